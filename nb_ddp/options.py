@@ -3,11 +3,15 @@
 import argparse
 import difflib
 import math
+import re
 import shlex
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from functools import lru_cache
 from typing import Any, Literal, NoReturn
+
+# ssh may put a host's name into a shell command, such as the user's ProxyCommand.
+_HOST = re.compile(r"(\w[\w.-]*@)*[\w:][\w.:-]*", re.ASCII)
 
 
 class BadOption(ValueError):
@@ -22,8 +26,17 @@ class Request:
     devices: tuple[int, ...] | None = None
     cpus: int | None = None
     share_gpu: bool = False
+    hosts: tuple[str, ...] | None = None
+    nodes: int | None = None
+    """With `hosts` or `nodes`, the fields above them are for each host."""
 
     def __post_init__(self) -> None:
+        if self.hosts is not None:
+            _require_hosts(self.hosts)
+        if self.nodes is not None:
+            _require_count("--nodes", self.nodes)
+        if self.hosts and self.nodes:
+            raise BadOption("--hosts (ssh) cannot go with --nodes (Slurm). Give one of them.")
         if self.gpus not in (None, "all"):
             _require_count("--gpus", self.gpus, ", or `all`")
         if self.cpus is not None:
@@ -76,6 +89,19 @@ def _require_distinct(flag: str, numbers: tuple[Any, ...]) -> None:
             raise BadOption(f"{flag} names {number} twice.")
 
 
+def _require_hosts(hosts: tuple[Any, ...]) -> None:
+    if not hosts:
+        raise BadOption("--hosts needs at least one name, as in `--hosts a,b`.")
+    for host in hosts:
+        if not (isinstance(host, str) and _HOST.fullmatch(host)):
+            raise BadOption(
+                f"--hosts takes names as ssh does, such as `gpu1` or `me@gpu1`, not {host!r}. "
+                "Ports and keys go in ~/.ssh/config."
+            )
+        if hosts.count(host) > 1:
+            raise BadOption(f"--hosts names {host} twice.")
+
+
 def _lenient(convert: Callable[[str], Any]) -> Callable[[str], Any]:
     """What does not convert stays text, for the checks above to name."""
 
@@ -104,6 +130,8 @@ _POOL_FLAGS: dict[str, dict[str, Any]] = {
     "--cpus": {"type": _lenient(int)},
     "--devices": {"nargs": "+", "action": "extend"},
     "--share-gpu": {"action": "store_true"},
+    "--hosts": {"nargs": "+", "action": "extend"},
+    "--nodes": {"type": _lenient(int)},
 }
 _CELL_FLAGS: dict[str, dict[str, Any]] = {
     "--ranks": {"nargs": "+", "action": "extend"},
@@ -136,6 +164,8 @@ def _parse(words: list[str], flags: dict[str, dict[str, Any]]) -> dict[str, Any]
     for key in ("devices", "ranks"):
         if values.get(key) is not None:
             values[key] = tuple(map(_lenient(int), _items(values[key])))
+    if values["hosts"] is not None:
+        values["hosts"] = tuple(_items(values["hosts"]))
     return values
 
 
