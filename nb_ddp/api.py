@@ -37,6 +37,8 @@ def run(
     devices: Sequence[int] | None = None,
     cpus: int | None = None,
     share_gpu: bool = False,
+    hosts: Sequence[str] | None = None,
+    nodes: int | None = None,
     ranks: Sequence[int] | None = None,
     timeout: float | None = None,
     fresh: bool = False,
@@ -54,7 +56,9 @@ def run(
 
     if not callable(function):
         raise TypeError(f"nb_ddp.run needs a function, not {type(function).__name__}")
-    request = Request(gpus, None if devices is None else tuple(devices), cpus, share_gpu)
+    numbers = None if devices is None else tuple(devices)
+    names = None if hosts is None else tuple(hosts.split(",") if isinstance(hosts, str) else hosts)
+    request = Request(gpus, numbers, cpus, share_gpu, names, nodes)
     selected = None if ranks is None else tuple(ranks)
     options = Options(request, selected, timeout=timeout, fresh=fresh, plain=plain)
     engine.namespace[CALL] = (function, args)

@@ -30,7 +30,7 @@ class Channel:
 
     def __init__(self, connection: socket.socket) -> None:
         self.connection = connection
-        self._outbox: queue.SimpleQueue[Delivery | None] = queue.SimpleQueue()
+        self._outbox: queue.SimpleQueue[Delivery | threading.Event | None] = queue.SimpleQueue()
         self._is_closed = False
         self._writer = threading.Thread(target=self._write, name="nb_ddp writer", daemon=True)
         self._writer.start()
@@ -41,8 +41,16 @@ class Channel:
             data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
             self._outbox.put(Delivery(data, [os.dup(fd) for fd in descriptors]))
 
+    def flush(self) -> None:
+        """Wait until all that was sent has been written."""
+        self._outbox.put(reached := threading.Event())
+        reached.wait()
+
     def _write(self) -> None:
         while (delivery := self._outbox.get()) is not None:
+            if isinstance(delivery, threading.Event):
+                delivery.set()
+                continue
             header = _HEADER.pack(len(delivery.message))
             with contextlib.suppress(OSError):  # the reader reports a lost peer
                 if delivery.descriptors:

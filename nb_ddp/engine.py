@@ -13,9 +13,10 @@ from typing import Any
 from nb_ddp import text, views
 from nb_ddp.cells import Cell
 from nb_ddp.diagnose import footer, machine, preflight, rank_names
+from nb_ddp.diagnose.layout import Layout
 from nb_ddp.diagnose.lines import Lines
-from nb_ddp.diagnose.preflight import Layout
 from nb_ddp.errors import DDPError, PreflightError, StateError, without_frames
+from nb_ddp.hosts.host import Host
 from nb_ddp.options import BadOption, Options, Request
 from nb_ddp.pool import interrupts
 from nb_ddp.pool.metrics import Metrics
@@ -70,12 +71,22 @@ class Engine:
 
     def _layout_for(self, request: Request, fresh: bool) -> Layout:
         running = self.tenancy.pool.layout if self.tenancy else None
-        if running and running.serves(request):
+        hosts: tuple[Host, ...] = ()
+        if request.hosts or request.nodes:
+            from nb_ddp.hosts import survey
+
+            hosts = survey.hosts_of(request, self.settings)
+        if running and not self.settings.rehearse:
+            running = replace(running, is_rehearsal=False)
+        if running and running.serves(request, hosts):
             return replace(running, is_rehearsal=False) if request.cpus else running
         if request == Request() and fresh and self._last_layout:
             return self._last_layout
+        if hosts:
+            return survey.plan(request, hosts, self.settings, running)
         snapshot = machine.snapshot(with_gpus=not request.cpus)
-        return preflight.plan(request, snapshot, self.settings, running.size if running else 0)
+        here = running.size if running and not running.hosts else 0
+        return preflight.plan(request, snapshot, self.settings, here)
 
     def stop(self) -> list[str]:
         """Fetches what was too big to return, then ends the pool. Returns what was lost."""
@@ -106,7 +117,7 @@ class Engine:
         request = options.request
         asked = request.cpus or request.gpus or len(request.devices or ())
         if isinstance(asked, int) and asked:
-            _check_ranks(options, asked)
+            _check_ranks(options, asked * (request.nodes or len(request.hosts or ()) or 1))
         for name in options.send:
             if name not in self.namespace:
                 raise BadOption(f"--in names `{name}`, which the notebook does not have.")
@@ -116,7 +127,7 @@ class Engine:
         layout = tenancy.pool.layout
         _check_ranks(options, layout.size)
         if layout.is_rehearsal:
-            notices.append(f"REHEARSAL: this machine has no GPU, so the cell runs on {layout}.")
+            notices.append(f"REHEARSAL: {layout.lack_of_gpus}, so the cell runs on {layout}.")
         with self._showing(cell.filename, options.plain) as (record, redraw):
             if self.last_run and self.last_run.ranks is not tenancy.pool.statuses:
                 self.last_run.close_logs()
@@ -249,6 +260,7 @@ class Engine:
         rows = [f"{pool.layout}, up {time.monotonic() - pool.started:.0f} s: {state}"]
         rows += [
             f"  rank {each.rank}  {each.state:<8}  pid {each.pid or '-'}  {each.device}"
+            + (f"  on {each.host}" if pool.layout.hosts else "")
             for each in pool.statuses
         ]
         held = {name: each for name, each in self.held.items() if not name.startswith("_")}

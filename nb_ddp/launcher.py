@@ -36,7 +36,8 @@ def notebook_launcher(
     """
     if num_nodes != 1 or node_rank != 0:
         raise PreflightError(
-            f"nb_ddp runs on one machine, so it cannot be node {node_rank} of {num_nodes}."
+            f"one notebook drives every host, so it cannot be node {node_rank} of {num_nodes}. "
+            "Run `%ddp start --hosts a,b` first, and leave those two arguments out."
         )
     precision = str(mixed_precision).lower()
     if precision not in _PRECISIONS:

@@ -6,7 +6,7 @@ import math
 import re
 import shlex
 from collections.abc import Callable
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from functools import lru_cache
 from typing import Any, Literal, NoReturn
 
@@ -47,6 +47,9 @@ class Request:
             raise BadOption("--cpus cannot go with --gpus, --devices or --share-gpu.")
         if self.devices and self.gpus not in (None, len(self.devices)) and not self.share_gpu:
             raise BadOption(f"--gpus {self.gpus} disagrees with --devices. Give only one of them.")
+
+    def for_one_host(self) -> "Request":
+        return replace(self, hosts=None, nodes=None)
 
 
 @dataclass(frozen=True)

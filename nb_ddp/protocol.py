@@ -2,6 +2,7 @@
 
 One run, with the kernel's messages on the left:
 
+    Find      -> Found                   on other hosts: are the cell's modules there?
     Prepare   -> Prepared | Lacking      state goes out
     Execute   -> Failed?, Finished       meanwhile: Probe -> Snapshot, and Abort
     Collect   -> Collected, then Receipt rank 0's changes come back
@@ -74,6 +75,12 @@ class Traffic:
 
 
 # From the kernel
+
+
+@dataclass
+class Find:
+    modules: list[str]
+    ambient: dict[str, Any]
 
 
 @dataclass
@@ -217,6 +224,11 @@ class Trouble:
 
 
 @dataclass
+class Found:
+    fingerprints: dict[str, bytes | None]
+
+
+@dataclass
 class Lacking:
     uids: list[int]
 
@@ -250,7 +262,8 @@ class Observations:
     backward_passes: int = 0
     unshuffled: int = 0
     """Passes over a shuffling sampler with one and the same epoch."""
-    written: set[str] = field(default_factory=set)
+    written: dict[str, int] = field(default_factory=dict)
+    """Files with their inodes, which are the same on all hosts that share a file system."""
     foreign_gpus: dict[int, int] = field(default_factory=dict)
     data_parallel: bool = False
 

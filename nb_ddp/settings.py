@@ -1,6 +1,8 @@
 """Defaults, changed with `%config DDP.name = value`."""
 
-from traitlets import Bool, Float, Int, List, Unicode, validate
+from typing import Any
+
+from traitlets import Bool, Dict, Float, Int, List, Unicode, Union, validate
 from traitlets.config import Configurable
 from traitlets.traitlets import TraitError
 
@@ -38,6 +40,35 @@ class DDP(Configurable):
     skip_checks = List(Unicode(), help=f"Warnings to turn off: {', '.join(CHECKS)}.").tag(
         config=True
     )
+    remote_python = Union(
+        [Unicode(), Dict(Unicode())],
+        help="The Python on other hosts, or a dict by host. Empty: the kernel's path, or python3.",
+    ).tag(config=True)
+    remote_directory = Union(
+        [Unicode(), Dict(Unicode())],
+        help="Where ranks on other hosts work, or a dict by host. Empty: the notebook's, or home.",
+    ).tag(config=True)
+    interface = Unicode(
+        help="The network interface between hosts. Empty: the fastest that they share."
+    ).tag(config=True)
+    connect_timeout = Float(20, min=1, help="Seconds that a host may take to log us in.").tag(
+        config=True
+    )
+    link_timeout = Float(
+        10, min=2, help="Seconds of silence after which a host counts as lost, and ends its ranks."
+    ).tag(config=True)
+
+    @validate("remote_python")
+    def _plain_paths(self, proposal: dict[str, Any]) -> Any:
+        value = proposal["value"]
+        for path in value.values() if isinstance(value, dict) else [value]:
+            if path.startswith("-") or not path.isprintable():
+                raise TraitError(f"remote_python takes the path of a Python, not {path!r}.")
+        return value
+
+    def for_host(self, setting: str, host: str) -> str:
+        value = getattr(self, setting)
+        return str(value.get(host, "") if isinstance(value, dict) else value)
 
     @validate("skip_checks")
     def _known_checks(self, proposal: dict[str, list[str]]) -> list[str]:

@@ -1,6 +1,6 @@
 """How sizes, ranks and lists are spelled in messages."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from itertools import groupby
 
 
@@ -20,6 +20,10 @@ def ranks(numbers: Iterable[int]) -> str:
         span = [number for _, number in pairs]
         spans.append(f"{span[0]}-{span[-1]}" if len(span) > 1 else str(span[0]))
     return f"{'rank' if len(ordered) == 1 else 'ranks'} {', '.join(spans)}"
+
+
+def hosts(names: Collection[str]) -> str:
+    return f"{'host' if len(names) == 1 else 'hosts'} {listing(names)}"
 
 
 def listing(items: Iterable[str], most: int = 8) -> str:

@@ -7,12 +7,35 @@ import { ACTIONS, STOP } from "./commands";
 import { duration } from "./format";
 import type { Pools } from "./pools";
 import { RankRow } from "./rank";
-import type { Pool } from "./snapshot";
+import type { Pool, Rank } from "./snapshot";
 import type { Watcher } from "./watcher";
 
 const WATCH_EVERY_MS = 30_000;
 // In a bigger pool, the row that matters may be scrolled away, so the heading names it.
 const ROWS_IN_SIGHT = 4;
+
+function Ranks({ label, ranks, watcher }: { label: string; ranks: Rank[]; watcher: Watcher }) {
+  return (
+    <ul aria-label={label}>
+      {ranks.map((rank) => (
+        <RankRow key={rank.rank} rank={rank} watcher={watcher} />
+      ))}
+    </ul>
+  );
+}
+
+function HostGroup({ host, pool, watcher }: { host: string; pool: Pool; watcher: Watcher }) {
+  const ranks = pool.ranks.filter((rank) => rank.host === host);
+  const states = [...new Set(ranks.map(({ state }) => state))].join(", ");
+  return (
+    <details className="nb-ddp-host" open>
+      <summary>
+        <b>{host}</b> <span className="nb-ddp-quiet">· {states}</span>
+      </summary>
+      <Ranks label={`Ranks on ${host}`} ranks={ranks} watcher={watcher} />
+    </details>
+  );
+}
 
 function PoolView({ pool, watcher }: { pool: Pool; watcher: Watcher }) {
   const { run } = watcher;
@@ -44,12 +67,15 @@ function PoolView({ pool, watcher }: { pool: Pool; watcher: Watcher }) {
           </div>
         )}
       </section>
-      {pool.isRehearsal && <p className="nb-ddp-alert">Rehearsal: this machine has no GPU.</p>}
-      <ul aria-label="Ranks">
-        {pool.ranks.map((rank) => (
-          <RankRow key={rank.rank} rank={rank} watcher={watcher} />
-        ))}
-      </ul>
+      {pool.isRehearsal && (
+        <p className="nb-ddp-alert">
+          Rehearsal: {pool.hosts.length ? "the hosts have" : "this machine has"} no GPU.
+        </p>
+      )}
+      {pool.hosts.map((host) => (
+        <HostGroup key={host} host={host} pool={pool} watcher={watcher} />
+      ))}
+      {!pool.hosts.length && <Ranks label="Ranks" ranks={pool.ranks} watcher={watcher} />}
     </div>
   );
 }

@@ -35,6 +35,8 @@ export interface Rank {
 export interface Pool {
   label: string;
   isRehearsal: boolean;
+  /** Empty for the kernel's own machine. */
+  hosts: string[];
   uptime: number;
   damage: string | null;
   ranks: Rank[];

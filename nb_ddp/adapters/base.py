@@ -19,16 +19,21 @@ class Place:
     """A rank, and the pool around it."""
 
     rank: int
+    size: int
     devices: tuple[str, ...]
-    """Each rank's device, as torch names it here."""
+    """Those of this host's ranks, as torch names them here."""
 
     @property
-    def size(self) -> int:
-        return len(self.devices)
+    def hosts(self) -> int:
+        return self.size // len(self.devices)
+
+    @property
+    def local_rank(self) -> int:
+        return self.rank % len(self.devices)
 
     @property
     def device(self) -> str:
-        return self.devices[self.rank]
+        return self.devices[self.local_rank]
 
     @property
     def is_cpu(self) -> bool:

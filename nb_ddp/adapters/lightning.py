@@ -48,13 +48,15 @@ def _fit_to_pool(package: Any, connector_class: Any, place: Place) -> None:
     @around(connector_class, "_set_parallel_devices_and_init_accelerator")
     def use_pools_devices(choose: Any, connector: Any) -> None:
         asked, nodes = connector._devices_flag, connector._num_nodes_flag
-        if nodes != 1 or _count(asked) not in (None, place.size):
-            setting = f"devices={asked!r}" if nodes == 1 else f"num_nodes={nodes}"
+        has_nodes = nodes in (1, place.hosts)
+        if not has_nodes or _count(asked) not in (None, len(place.devices)):
+            setting = f"devices={asked!r}" if has_nodes else f"num_nodes={nodes}"
+            where = "one machine" if place.hosts == 1 else f"{place.hosts} hosts"
             raise ValueError(
-                f"Lightning is given {setting}, but the pool has {pool} on one machine. Leave it "
+                f"Lightning is given {setting}, but the pool has {pool} on {where}. Leave it "
                 "out to use them all. For one device, use an ordinary cell."
             )
-        connector._devices_flag = "auto"
+        connector._devices_flag, connector._num_nodes_flag = "auto", place.hosts
         connector._parallel_devices = connector._parallel_devices or [
             torch.device(name) for name in place.devices
         ]

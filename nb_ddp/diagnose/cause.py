@@ -2,7 +2,7 @@
 
 import re
 import signal
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
 from nb_ddp import text
@@ -27,8 +27,12 @@ class Death:
     by_oom_killer: bool = False
     by_us: bool = False
     last_collective: Operation | None = None
+    lost: str = ""
+    """What became of its host, if that is all we know."""
 
     def __str__(self) -> str:
+        if self.lost:
+            return "was lost with its host"
         if self.by_oom_killer:
             return "was killed by the out-of-memory killer (SIGKILL)"
         if self.status is None:
@@ -45,13 +49,14 @@ class Death:
 class Outcome:
     """How the ranks' part of a run ended."""
 
+    name_ranks: Callable[[Collection[int]], str] = text.ranks
     failures: dict[int, Failed] = field(default_factory=dict)
     finished: dict[int, Finished] = field(default_factory=dict)
     deaths: dict[int, Death] = field(default_factory=dict)
     hang: hangs.Hang | None = None
     timed_out_after: float | None = None
     is_interrupted: bool = False
-    lost_agent: str | None = None
+    breakage: str | None = None
     stopped_at: float | None = None
     """When we first acted on the ranks. Errors after that are our own doing."""
     was_aborted: bool = False
@@ -99,8 +104,8 @@ def error_of(
         return HangError("\n".join([headline, *_places(outcome, lines)]))
     if first and isinstance(first[1], Death):
         return _died(first[0], deaths, outcome, lines)
-    if outcome.lost_agent and not own:
-        return RankError("\n".join([f"{outcome.lost_agent}.", *_places(outcome, lines)]), None)
+    if outcome.breakage and not own:
+        return RankError("\n".join([f"{outcome.breakage}.", *_places(outcome, lines)]), None)
     candidates = own or failures
     if not candidates:
         return None
@@ -125,7 +130,10 @@ def _died(rank: int, deaths: dict[int, Death], outcome: Outcome, lines: Lines) -
     death = deaths[rank]
     alike = sorted(other for other, each in deaths.items() if str(each) == str(death))
     also = f" (so did {text.ranks(set(alike) - {rank})})" if len(alike) > 1 else ""
-    rows = [f"rank {rank} {death}{also}."]
+    rows = [f"{outcome.name_ranks([rank])} {death}{also}."]
+    if death.lost:
+        gone = [other for other in alike if deaths[other].lost == death.lost]
+        rows = [f"{death.lost}. It had {text.ranks(gone)}."]
     if death.stack:
         rows += ["Its last Python stack:", *lines.traceback(death.stack)]
     output = outcome.outputs.get(rank, "")
@@ -146,7 +154,7 @@ def _raised(
     failure = failures[rank]
     alike = sorted(other for other, each in failures.items() if _gist(each) == _gist(failure))
     first = f" (first on rank {rank})" if len({failures[r].message for r in alike}) > 1 else ""
-    rows = [f"{text.ranks(alike)} raised {failure.type_name}{first}."]
+    rows = [f"{outcome.name_ranks(alike)} raised {failure.type_name}{first}."]
     for message, stack in failure.causes:
         rows += [*lines.traceback(stack), message, "That led to:"]
     rows += [*lines.traceback(failure.stack), failure.message]

@@ -38,7 +38,7 @@ def about_weights(name: str, weights: dict[int, Weights], compare: bool) -> Iter
         )
 
 
-def about_conduct(notes: dict[int, Observations]) -> Iterator[Warning]:
+def about_conduct(notes: dict[int, Observations], ranks_per_host: int) -> Iterator[Warning]:
     batches = [each.batches for each in notes.values()]
     if len(notes) > 1 and batches[0] and all(each == batches[0] for each in batches):
         yield (
@@ -52,11 +52,8 @@ def about_conduct(notes: dict[int, Observations]) -> Iterator[Warning]:
             f"A shuffling DistributedSampler gave the same order {passes} times. "
             "Call `sampler.set_epoch(epoch)` before each epoch.",
         )
-    writers: dict[str, list[int]] = defaultdict(list)
-    for rank, each in notes.items():
-        for path in each.written:
-            writers[path].append(rank)
-    if shared := sorted(path for path, ranks in writers.items() if len(ranks) > 1):
+    if writers := _common_files(notes, ranks_per_host):
+        shared = sorted(writers)
         yield (
             "shared_file",
             f"Several ranks wrote {text.listing(shared, 3)} ({text.ranks(writers[shared[0]])}), "
@@ -74,6 +71,18 @@ def about_conduct(notes: dict[int, Observations]) -> Iterator[Warning]:
             "devices",
             f"`nn.DataParallel` inside {text.ranks(parallel)} competes for every GPU. Use DDP.",
         )
+
+
+def _common_files(notes: dict[int, Observations], ranks_per_host: int) -> dict[str, list[int]]:
+    inodes: dict[str, dict[int, int]] = defaultdict(dict)
+    for rank, each in notes.items():
+        for path, inode in each.written.items():
+            inodes[path][rank] = inode
+    return {
+        path: list(found)
+        for path, found in inodes.items()
+        if min(len({*found.values()}), len({r // ranks_per_host for r in found})) < len(found)
+    }
 
 
 def about_source(strings: Collection[str], has_several_gpus: bool) -> Iterator[Warning]:

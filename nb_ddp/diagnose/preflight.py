@@ -1,9 +1,9 @@
 """Turns a request into a pool's layout, or refuses and says why."""
 
 import re
-from dataclasses import dataclass
 
 from nb_ddp import text
+from nb_ddp.diagnose.layout import Layout
 from nb_ddp.diagnose.machine import Gpu, Machine, TorchBuild
 from nb_ddp.errors import PreflightError
 from nb_ddp.options import Request
@@ -15,56 +15,9 @@ _SMALL_SHM = 1 << 30
 _USE_CPUS = "`--cpus N` runs on CPU ranks."
 
 
-@dataclass(frozen=True)
-class Layout:
-    size: int
-    gpus: tuple[Gpu, ...] = ()
-    """Each rank's GPU. Empty for CPU ranks."""
-    backend: str = "gloo"
-    is_rehearsal: bool = False
-    has_all_gpus: bool = False
-    without_p2p: bool = False
-    notices: tuple[str, ...] = ()
-
-    def serves(self, request: Request) -> bool:
-        if request.cpus:
-            return not self.gpus and self.size == request.cpus
-        if request == Request():
-            return True
-        if self.gpus and request.share_gpu != (self.backend == "gloo"):
-            return False
-        if request.devices:
-            indices = tuple(dict.fromkeys(gpu.index for gpu in self.gpus))
-            return indices == request.devices and request.gpus in (None, self.size)
-        fits = self.has_all_gpus if request.gpus == "all" else request.gpus in (None, self.size)
-        return fits and bool(self.gpus)
-
-    def has_ranks_of(self, other: "Layout") -> bool:
-        return (self.size, self.backend, self.uuids) == (other.size, other.backend, other.uuids)
-
-    def device_label(self, rank: int) -> str:
-        """The logical number, and the physical one that nvidia-smi shows."""
-        if not self.gpus:
-            return "cpu"
-        gpu = self.gpus[rank]
-        physical = f", physical {gpu.card.index}" if gpu.card else ""
-        return f"{self.device(rank)} (GPU {gpu.index}{physical}: {gpu.name})"
-
-    def device(self, rank: int) -> str:
-        return f"cuda:{self.uuids.index(self.gpus[rank].uuid)}" if self.gpus else "cpu"
-
-    @property
-    def uuids(self) -> list[str]:
-        return list(dict.fromkeys(gpu.uuid for gpu in self.gpus))
-
-    def __str__(self) -> str:
-        return f"{text.count(self.size, 'GPU rank' if self.gpus else 'CPU rank')} ({self.backend})"
-
-
 def plan(request: Request, machine: Machine, settings: DDP, running: int = 0) -> Layout:
     """`running`: the ranks of a pool that this one would replace."""
-    if machine.torch is None:
-        raise PreflightError("torch is not installed in the kernel's Python. `%pip install torch`.")
+    require_torch(machine)
     layout = _place(request, machine, settings)
     if layout.size > settings.max_ranks:
         raise PreflightError(
@@ -74,6 +27,12 @@ def plan(request: Request, machine: Machine, settings: DDP, running: int = 0) ->
     if problem := memory_problem(layout.size, machine, running):
         raise PreflightError(problem)
     return layout
+
+
+def require_torch(machine: Machine) -> TorchBuild:
+    if machine.torch is None:
+        raise PreflightError("torch is not installed in the kernel's Python. `%pip install torch`.")
+    return machine.torch
 
 
 def _place(request: Request, machine: Machine, settings: DDP) -> Layout:

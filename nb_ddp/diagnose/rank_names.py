@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from nb_ddp.diagnose.preflight import Layout
+from nb_ddp.diagnose.layout import Layout
 
 _WAYS = {"world_size": "use `dist.get_world_size()`", "device": "`del device` in the kernel"}
 
@@ -16,7 +16,8 @@ def names_a_gpu(device: object) -> bool:
 
 def notices(read: set[str], namespace: dict[str, Any], layout: Layout) -> Iterator[str]:
     numbers = range(layout.size)
-    own: dict[str, Any] = {"rank": numbers, "local_rank": numbers, "world_size": [layout.size]}
+    own: dict[str, Any] = {"rank": numbers, "world_size": [layout.size]}
+    own["local_rank"] = range(layout.local_size)
     own["device"] = [layout.device(rank) for rank in numbers]
     for name in sorted(own.keys() & read & namespace.keys()):
         value = namespace[name]

@@ -1,7 +1,6 @@
-"""The torchrun agent, kept on loopback. It also tells the kernel how each rank ended."""
+"""The torchrun agent, kept on one address. It also tells the kernel how each rank ended."""
 
 import os
-import socket
 import sys
 import threading
 import time
@@ -28,27 +27,21 @@ def _report_exits(reports: int) -> None:
 
 
 def main() -> None:
-    folder, reports, size, *rank_arguments = sys.argv[1:]
-    os.set_inheritable(int(reports), False)
+    folder, passed, address, port, index, hosts, name, size, *rank_arguments = sys.argv[1:]
+    reports, *listeners = map(int, passed.split(","))
+    for descriptor in (reports, *listeners):
+        os.set_inheritable(descriptor, False)
     from torch.distributed import TCPStore, run
 
-    # torchrun's store would listen on every interface. It joins this one instead.
-    listener = socket.create_server(("127.0.0.1", 0), backlog=1024)
-    port = listener.getsockname()[1]
-    _store = TCPStore(
-        "127.0.0.1",
-        port,
-        is_master=True,
-        multi_tenant=True,
-        wait_for_workers=False,
-        master_listen_fd=listener.detach(),
-    )
-    threading.Thread(target=_report_exits, args=(int(reports),), daemon=True).start()
+    # torchrun joins a store that this process already has on its port.
+    options = {"is_master": True, "multi_tenant": True, "wait_for_workers": False}
+    _stores = [TCPStore(address, int(port), master_listen_fd=fd, **options) for fd in listeners]  # type: ignore[arg-type]
+    threading.Thread(target=_report_exits, args=(reports,), daemon=True).start()
     run.main(
         [
-            *("--nnodes=1", "--node-rank=0", f"--nproc-per-node={size}", "--max-restarts=0"),
-            *("--master-addr=127.0.0.1", f"--master-port={port}", "--local-addr=127.0.0.1"),
-            f"--rdzv-id={os.path.basename(folder)}",
+            *(f"--nnodes={hosts}", f"--node-rank={index}", f"--nproc-per-node={size}"),
+            *(f"--master-addr={address}", f"--master-port={port}", f"--local-addr={address}"),
+            *(f"--rdzv-id={name}", "--max-restarts=0"),
             f"--log-dir={os.path.join(folder, 'torchrun')}",
             # When one rank dies, torchrun would end the rest before we can rescue their results.
             f"--monitor-interval={_A_YEAR}",

@@ -31,6 +31,8 @@ class Exchange:
 
     def redraw_if_due(self) -> None:
         if time.monotonic() - self._drawn_at >= _REDRAW_EVERY:
+            for rank, holdup in self.pool.crew.holdups().items():
+                self.pool.statuses[rank].detail = holdup
             self._redraw()
             self._drawn_at = time.monotonic()
 
@@ -42,8 +44,7 @@ class Exchange:
             return None
 
     def send(self, ranks: Iterable[int], message: object, descriptors: Sequence[int] = ()) -> None:
-        for rank in ranks:
-            self.pool.members[rank].channel.send(message, descriptors)
+        self.pool.crew.tell(set(ranks), message, descriptors)
 
     def replies(
         self, ranks: Iterable[int], deadline: float | None = None, together: bool = False
@@ -78,7 +79,7 @@ class Exchange:
                 deadline = min(deadline or limit, limit)
             for rank in waiting:
                 if deadline is not None and now >= deadline:
-                    pool.members[rank].kill()
+                    pool.crew.kill(rank)
                 elif now - began > 2:
                     pool.statuses[rank].detail = "has not answered yet"
         for rank in pool.living:

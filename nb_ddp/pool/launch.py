@@ -1,17 +1,38 @@
 """The folder, the environment and the command that start a pool."""
 
+import contextlib
 import os
+import socket
 import subprocess
 import sys
 import tempfile
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from nb_ddp import system, workspace
-from nb_ddp.diagnose.preflight import Layout
+from nb_ddp.diagnose.layout import Layout
 from nb_ddp.state.ambient import is_launch_variable
 from nb_ddp.state.local_modules import OWN_FOLDER
 
 _LONGEST_TEMP = 50  # a socket's whole path must fit in about 100 bytes
+
+
+@dataclass(frozen=True)
+class Job:
+    """One host's part of a pool."""
+
+    layout: Layout
+    index: int = 0
+    hosts: int = 1
+    address: str = "127.0.0.1"
+    port: int = 0
+    """The ranks' store is on the first host, which chooses the port."""
+    interface: str = ""
+    directory: str = ""
+    """Where the ranks work. Empty on the kernel's machine, where they follow the kernel."""
+    variables: dict[str, str] = field(default_factory=dict)
+    name: str = field(default_factory=lambda: f"nb_ddp-{os.urandom(4).hex()}")
+    secret: bytes = field(default_factory=lambda: os.urandom(32), repr=False)
 
 
 def private_folder() -> Path:
@@ -20,23 +41,31 @@ def private_folder() -> Path:
     return Path(tempfile.mkdtemp(prefix="nb_ddp-", dir=None if is_short else "/tmp"))
 
 
-def environment(layout: Layout) -> dict[str, str]:
+def python_path() -> str:
+    # The notebook's folder joins the path later, so that its `random.py` cannot break the start.
+    path = [
+        p for p in sys.path if os.path.isabs(p) and os.path.realpath(p) != os.path.realpath(".")
+    ]
+    return os.pathsep.join([*path, os.path.dirname(OWN_FOLDER.rstrip(os.sep))])
+
+
+def inherited_environment() -> dict[str, str]:
+    return {key: value for key, value in os.environ.items() if not is_launch_variable(key)}
+
+
+def environment(job: Job) -> dict[str, str]:
+    layout, interface = job.layout, job.interface or system.loopback_interface()
     defaults = {
         "OMP_NUM_THREADS": str(max(1, system.usable_cores() // layout.size)),
         "NCCL_DEBUG": "WARN",
         "TORCH_FR_BUFFER_SIZE": "1024",
         "TORCH_NCCL_TRACE_BUFFER_SIZE": "1024",
     }
-    inherited = {key: value for key, value in os.environ.items() if not is_launch_variable(key)}
-    # The notebook's folder joins the path later, so that its `random.py` cannot break the start.
-    path = [
-        p for p in sys.path if os.path.isabs(p) and os.path.realpath(p) != os.path.realpath(".")
-    ]
     ours = {
-        "PYTHONPATH": os.pathsep.join([*path, os.path.dirname(OWN_FOLDER.rstrip(os.sep))]),
+        "PYTHONPATH": python_path(),
         "CUDA_VISIBLE_DEVICES": ",".join(layout.uuids),
-        "GLOO_SOCKET_IFNAME": system.loopback_interface(),
-        "NCCL_SOCKET_IFNAME": system.loopback_interface(),
+        "GLOO_SOCKET_IFNAME": interface,
+        "NCCL_SOCKET_IFNAME": f"={interface}",  # without the sign, it is a prefix
         "NCCL_RAS_ENABLE": "0",
         "MPLBACKEND": "module://nb_ddp.rank.figures",
         # torch's watchdogs end a process that waits. We prove hangs, and never time them out.
@@ -44,22 +73,42 @@ def environment(layout: Layout) -> dict[str, str]:
         "TORCH_NCCL_ENABLE_MONITORING": "0",
         "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
     }
-    return defaults | inherited | ours | ({"NCCL_P2P_DISABLE": "1"} if layout.without_p2p else {})
+    ours |= {"NCCL_P2P_DISABLE": "1"} if layout.without_p2p else {}
+    return defaults | inherited_environment() | job.variables | ours
 
 
-def start_warden(folder: Path, layout: Layout, reports: int) -> subprocess.Popen[bytes]:
-    """`reports` gets a line `pid status` as each rank ends, and `agent status`."""
-    devices = ",".join(layout.device(rank) for rank in range(layout.size))
-    agent = ["-m", "nb_ddp.pool.agent", folder, reports, layout.size, layout.backend, devices]
-    warden = ["-m", "nb_ddp.pool.warden", folder, os.getpid(), reports, sys.executable, *agent]
-    with open(workspace.agent_log(folder), "ab") as log:
-        return subprocess.Popen(
-            [sys.executable, *map(str, warden)],
+def start_warden(
+    folder: Path, job: Job, reports: int, log: int | None
+) -> tuple[subprocess.Popen[bytes], int]:
+    """Returns it and the store's port. `reports` gets `pid status` as each rank ends.
+
+    It also gets `agent status`.
+    """
+    layout = job.layout
+    workspace.secret_file(folder).write_bytes(job.secret)
+    with contextlib.ExitStack() as files:
+        passed, port = [reports], job.port
+        if job.index == 0:  # torchrun's own store would listen on every interface
+            store = files.enter_context(socket.create_server((job.address, 0), backlog=1024))
+            passed, port = [reports, store.fileno()], store.getsockname()[1]
+        devices = ",".join(layout.device(rank) for rank in range(layout.size))
+        meeting = [job.address, port, job.index, job.hosts, job.name]
+        rank = [layout.backend, devices, job.directory]
+        agent = ["-m", "nb_ddp.pool.agent", folder, _listed(passed), *meeting, layout.size, *rank]
+        warden = ["-m", "nb_ddp.pool.warden", folder, os.getpid(), _listed(passed)]
+        output = log or files.enter_context(open(workspace.agent_log(folder), "ab"))
+        process = subprocess.Popen(
+            [sys.executable, *map(str, [*warden, sys.executable, *agent])],
             cwd=folder,
-            env=environment(layout),
+            env=environment(job),
             stdin=subprocess.PIPE,
-            stdout=log,
-            stderr=log,
-            pass_fds=[reports],
+            stdout=output,
+            stderr=output,
+            pass_fds=passed,
             start_new_session=True,
         )
+    return process, port
+
+
+def _listed(descriptors: list[int]) -> str:
+    return ",".join(map(str, descriptors))

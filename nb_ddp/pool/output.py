@@ -1,7 +1,5 @@
-"""Takes in all that one rank shows: its output pipe, and its displays, numbers and questions."""
+"""Takes in all that one rank shows: what it prints, and its displays, numbers and questions."""
 
-import os
-import selectors
 import threading
 from collections.abc import Callable
 from pathlib import Path
@@ -10,18 +8,13 @@ from nb_ddp import protocol
 from nb_ddp.pool.logs import Log
 from nb_ddp.pool.record import Output, Prompt
 
-_READ = 1 << 16
 
-
-class OutputPump:
-    def __init__(self, pipe: int, log: Path) -> None:
+class Intake:
+    def __init__(self, log: Path) -> None:
+        self.log = Log(log)
         self._sink: Output | None = None
         self._is_new_run = False
-        self._pipe: int | None = pipe
-        self._log = Log(log)
         self._lock = threading.Lock()
-        os.set_blocking(pipe, False)
-        threading.Thread(target=self._pump, args=(pipe,), name="nb_ddp output", daemon=True).start()
 
     @property
     def sink(self) -> Output | None:
@@ -35,37 +28,16 @@ class OutputPump:
                 self._sink.prompt.answer(None)
             self._sink, self._is_new_run = output, True
             if output:
-                output.log = self._log
+                output.log = self.log
 
-    def _pump(self, pipe: int) -> None:
-        with selectors.PollSelector() as selector:
-            selector.register(pipe, selectors.EVENT_READ)
-            while selector.select() and self.drain():
-                pass
+    def write(self, data: bytes) -> None:
         with self._lock:
-            self._pipe = None
-            os.close(pipe)
-
-    def drain(self) -> bool:
-        """Take in all that the rank has written so far. False once nobody can write any more."""
-        with self._lock:
-            for _ in range(16):  # more than a pipe holds, and a bound under a flood
-                try:
-                    data = b"" if self._pipe is None else os.read(self._pipe, _READ)
-                except BlockingIOError:
-                    break
-                if not data:
-                    return False
-                self._keep(data)
-        return True
-
-    def _keep(self, data: bytes) -> None:
-        if self._sink:
-            if self._is_new_run:
-                self._is_new_run = False
-                self._log.make_room()
-            self._sink.write(data)
-        self._log.write(data)
+            if self._sink:
+                if self._is_new_run:
+                    self._is_new_run = False
+                    self.log.make_room()
+                self._sink.write(data)
+            self.log.write(data)
 
     def take(self, message: object, reply: Callable[[object], None]) -> bool:
         """Act on a message if it is a kind of output. Between runs, nobody is looking."""

@@ -3,6 +3,7 @@
 import json
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
@@ -17,6 +18,7 @@ RankState = Literal["starting", "idle", "running", "waiting", "stopping", "faile
 MOST_EXHIBITS = 100
 MOST_EXHIBIT_BYTES = 8 << 20
 _TAIL = 32 << 10
+_USAGE_HISTORY = 40
 
 
 @dataclass
@@ -31,6 +33,7 @@ class RankStatus:
     waiting_for: tuple[int, ...] = ()
     detail: str = ""
     """Such as `waits for rank 0 in barrier #3`, or how it died."""
+    usage: deque[dict[str, int]] = field(default_factory=lambda: deque(maxlen=_USAGE_HISTORY))
 
 
 @dataclass

@@ -51,6 +51,7 @@ class Run:
 
     def execute(self, cell: Cell, options: Options, plan: Outgoing) -> Ending:
         ending, used = Ending(), names.usage(cell.code)
+        self._check_modules(cell, plan)
         with self._sent(plan):
             outcome = self._supervise(cell, options)
             ending.error = cause.error_of(
@@ -96,6 +97,15 @@ class Run:
             raise KeyboardInterrupt
         return values
 
+    def _check_modules(self, cell: Cell, plan: Outgoing) -> None:
+        if requirements := self._tenancy.requirements:
+            with self._exchange.counting_interrupts():
+                search = self._tenancy.ambient.search_changes()
+                found = requirements.check(self._exchange, plan, cell.source, search)
+            self._record.warnings += found
+            if self._exchange.interrupts:
+                raise KeyboardInterrupt
+
     @contextlib.contextmanager
     def _sent(self, plan: Outgoing) -> Iterator[None]:
         """Brings the ranks up to date. From then on, an interrupt cannot leave half a change."""
@@ -117,8 +127,9 @@ class Run:
     def _supervise(self, cell: Cell, options: Options) -> cause.Outcome:
         if self._exchange.interrupts or self._pool.damage:
             return cause.Outcome(
+                self._pool.layout.name_ranks,
                 deaths=self._pool.deaths,
-                lost_agent=self._pool.lost_agent,
+                breakage=self._pool.breakage,
                 is_interrupted=bool(self._exchange.interrupts),
                 stopped_at=time.time(),
             )
@@ -212,7 +223,7 @@ class Run:
         record, layout, wanted = self._record, self._pool.layout, self._settings.checks
         is_whole_pool = len(record.selected) == layout.size
         notes = {rank: outcome.finished[rank].observations for rank in record.selected}
-        found = list(checks.about_conduct(notes))
+        found = list(checks.about_conduct(notes, layout.local_size))
         has_several_gpus = len(layout.uuids) > 1 or (layout.is_rehearsal and layout.size > 1)
         found += checks.about_source(strings, has_several_gpus)
         for name in dict.fromkeys(name for each in reports.values() for name in each.weights):
@@ -239,6 +250,9 @@ class Run:
             self._record.culprit = error.rank
             if error.rank in outcome.failures and error.rank not in outcome.deaths:
                 error.cause = self._rebuild(outcome.failures[error.rank])
+        for lost in {death.lost for death in self._pool.deaths.values()} - {""}:
+            if ending.error and lost not in str(ending.error):
+                ending.remarks.append(f"Meanwhile, {lost}.")
         if killed := [rank for rank, death in self._pool.deaths.items() if death.by_us]:
             ending.remarks.append(
                 f"{text.ranks(killed).capitalize()} did not stop, and had to be killed."

@@ -1,7 +1,6 @@
 """Watches the ranks while they run a cell, and stops them: interrupt, then abort, then kill."""
 
 import math
-import signal
 import time
 
 from nb_ddp import protocol, text
@@ -19,13 +18,13 @@ _ABORT_ANYWAY_AFTER = 1.0
 
 class Supervisor:
     def __init__(self, exchange: Exchange, record: RunRecord, timeout: float | None) -> None:
-        self.outcome = Outcome()
+        self.outcome = Outcome(exchange.pool.layout.name_ranks)
         self._exchange = exchange
         self._pool = exchange.pool
         self._record = record
         self._timeout = timeout
         self._began = time.monotonic()
-        self._running = set(self._pool.members)
+        self._running = set(self._pool.intakes)
         self._snapshots: dict[int, protocol.Snapshot] = {}
         self._unanswered: set[int] = set()
         self._round = 0
@@ -87,7 +86,7 @@ class Supervisor:
                 rank,
                 protocol.Failed(time.time(), "an internal error", message.text, [], [], None, {}),
             )
-            self._pool.members[rank].kill()
+            self._pool.crew.kill(rank)
 
     def _blame(self, rank: int) -> None:
         if self._record.culprit is None:
@@ -110,8 +109,8 @@ class Supervisor:
             outcome.is_interrupted = outcome.is_interrupted or is_undecided
         elif self._timeout and now - self._began > self._timeout and is_undecided and self._running:
             outcome.timed_out_after = self._timeout
-        elif self._pool.lost_agent and is_undecided:
-            outcome.lost_agent = self._pool.lost_agent
+        elif self._pool.breakage and is_undecided:
+            outcome.breakage = self._pool.breakage
         else:
             return
         self._stop_due = min(self._stop_due, now)
@@ -148,11 +147,10 @@ class Supervisor:
         self._signalled_at, self.outcome.stopped_at = now, time.time()
         self.outcome.stacks = {r: s.stack for r, s in self._snapshots.items() if r in self._running}
         for rank in self._running:
-            member = self._pool.members[rank]
-            member.signal(signal.SIGINT)
+            self._pool.crew.interrupt(rank)
             self._kill_at[rank] = now + self._exchange.kill_after
-            if member.status.state != "failed":
-                member.status.state, member.status.detail = "stopping", "has not reacted yet"
+            if (status := self._pool.statuses[rank]).state != "failed":
+                status.state, status.detail = "stopping", "has not reacted yet"
 
     def _escalate(self, now: float) -> None:
         self._interrupt(now)
@@ -173,7 +171,7 @@ class Supervisor:
             if snapshot and snapshot.waits and self.outcome.deaths:  # NCCL never notices a death
                 self._abort({rank})
             if self._exchange.interrupts > 1 or now >= self._kill_at[rank]:
-                self._pool.members[rank].kill()
+                self._pool.crew.kill(rank)
 
     def _abort(self, ranks: set[int]) -> None:
         self._exchange.send(ranks - self._aborted, protocol.Abort())

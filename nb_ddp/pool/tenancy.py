@@ -1,12 +1,14 @@
 """One pool together with the state that the kernel has exchanged with it."""
 
+import os
 import time
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from nb_ddp.diagnose.preflight import Layout
+from nb_ddp.diagnose.layout import Layout
 from nb_ddp.errors import PreflightError
+from nb_ddp.hosts.requirements import Requirements
 from nb_ddp.pool import interrupts
 from nb_ddp.pool.exchange import Exchange
 from nb_ddp.pool.pool import Pool
@@ -20,8 +22,9 @@ class Tenancy:
     def __init__(self, layout: Layout, namespace: dict[str, Any], settings: DDP) -> None:
         self.settings = settings
         self.state = KernelState(namespace)
-        self.ambient = Ambient()
-        self.pool = Pool(layout)
+        self.ambient = Ambient(remote_root=os.getcwd() if layout.hosts else None)
+        self.requirements = Requirements() if layout.hosts else None
+        self.pool = Pool(layout, settings)
         self.unseen_notices = list(layout.notices)
         self.warned: set[object] = set()
         self.retired_because: str | None = None
@@ -46,17 +49,16 @@ class Tenancy:
         record.notices += self.unseen_notices
         self.unseen_notices = []
         record.outputs = [Output(each.rank, record.metrics) for each in pool.statuses]
-        for rank, member in pool.members.items():
-            member.output.sink = record.outputs[rank]
-            if not member.death:
-                member.status.state, member.status.detail = "idle", ""
-        pool.note_run()
+        for rank, intake in pool.intakes.items():
+            intake.sink = record.outputs[rank]
+        for rank in pool.living:
+            pool.statuses[rank].state, pool.statuses[rank].detail = "idle", ""
+        pool.crew.note_run()
         return exchange
 
     def detach(self) -> None:
-        for member in list(self.pool.members.values()):
-            member.output.drain()
-            member.output.sink = None
+        for intake in list(self.pool.intakes.values()):
+            intake.sink = None
 
     def _check_start(self) -> None:
         pool, settings, now = self.pool, self.settings, time.monotonic()
@@ -67,7 +69,7 @@ class Tenancy:
         if can_retry and pool.trial_began and now - pool.trial_began > settings.trial_timeout:
             with interrupts.postponed():
                 pool.stop()
-                self.pool = Pool(replace(layout, without_p2p=True))
+                self.pool = Pool(replace(layout, without_p2p=True), settings)
             self.unseen_notices.append(
                 f"NCCL's first all-reduce stalled for {settings.trial_timeout:g} s, so the pool "
                 "was started again without peer-to-peer (NCCL_P2P_DISABLE=1), which is slower. "
@@ -78,6 +80,6 @@ class Tenancy:
                 f"the pool did not start in {settings.startup_timeout:g} s "
                 f"(`%config DDP.startup_timeout`): {pool.startup_stage()}."
             )
-            pool.start_failure = pool.with_log(reason, 0 if pool.members else None)
+            pool.start_failure = pool.with_log(reason, 0 if 0 in pool.intakes else None)
             pool.stop()
             raise PreflightError(pool.start_failure)

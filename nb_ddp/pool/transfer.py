@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Collection
+from dataclasses import replace
 from typing import Any
 
 from nb_ddp import protocol, system, text
@@ -33,20 +34,29 @@ class Transfer:
         """The slow part of going out. An interrupt here leaves everything as it was."""
         size, ranks = plan.packing.size, self._exchange.pool.layout.size
         if size >= _SHOW_PROGRESS_FROM:
-            # Every rank makes its own copy of a small buffer, and of a change to one that it has.
-            sizes = [packing.cost([node]) for node in plan.packing if node.base is None]
-            need = size + ranks * (size - sum(each for each in sizes if each >= SHARED_FROM))
-            if need > (free := system.free_memory()):
-                raise StateError(
-                    f"sending {text.listing(plan.names)} needs {text.size(need)} of memory, and "
-                    f"{text.size(free)} is free. Load it inside the cell, each rank its own part, "
-                    "or keep it in a file (`np.memmap`, a Hugging Face data set on disk)."
-                )
+            self._require_memory(plan)
             self._record.activity = f"sending {text.size(size)}"
         try:
             return self._state.parcel(plan, out, with_routes=ranks > 1)
         except OSError as error:
             raise StateError(f"writing {text.size(size)} for the ranks failed: {error}") from None
+
+    def _require_memory(self, plan: Outgoing) -> None:
+        pool, size = self._exchange.pool, plan.packing.size
+        # Every rank makes its own copy of a small buffer, and of a change to one that it has.
+        sizes = [packing.cost([node]) for node in plan.packing if node.base is None]
+        private = size - sum(each for each in sizes if each >= SHARED_FROM)
+        for need, (free, host) in (
+            (size + pool.layout.local_size * private, pool.crew.free_memory()),
+            (size, (system.free_memory(), "")),
+        ):
+            if need > free:
+                raise StateError(
+                    f"sending {text.listing(plan.names)} needs {text.size(need)} of memory, and "
+                    f"{text.size(free)} is free{host and f' on host {host}'}. Load it inside the "
+                    "cell, each rank its own part, or keep it in a file (`np.memmap`, a Hugging "
+                    "Face data set on disk)."
+                )
 
     def progress(self, written: int, total: int) -> None:
         self._record.progress = min(1, written / total)
@@ -57,6 +67,7 @@ class Transfer:
         ranks = exchange.pool.living
         exchange.send(ranks, protocol.Prepare(parcel, changes), out.descriptors)
         out.close()
+        self._record.progress = None
         replies = {rank: reply.message for rank, reply in exchange.replies(ranks).items()}
         lacking = {
             r: each.uids for r, each in replies.items() if isinstance(each, protocol.Lacking)
@@ -66,7 +77,7 @@ class Transfer:
                 request = protocol.Prepare(self._state.parcel_for(uids, plan, extra), {}, True)
                 exchange.send([rank], request, extra.descriptors)
         replies |= {rank: reply.message for rank, reply in exchange.replies(lacking).items()}
-        self._record.activity, self._record.progress = "", None
+        self._record.activity = ""
 
         refusals, problems, reloaded = Refusals(), {}, set()
         for rank, reply in replies.items():
@@ -84,7 +95,8 @@ class Transfer:
         self._state.delivered(plan, refusals)
         if problems:
             raise StateError(
-                f"{text.ranks(problems)} could not rebuild what the cell reads.\n"
+                f"{exchange.pool.layout.name_ranks(problems)} could not rebuild what the cell "
+                "reads.\n"
                 f"  {next(iter(problems.values()))}\nCreate it inside the cell, or make it "
                 "importable from the kernel's `sys.path`.\nThe cell has not run."
             )
@@ -98,6 +110,8 @@ class Transfer:
         if 0 not in exchange.pool.living:
             return None
         self._record.activity = "bringing results back"
+        if exchange.pool.layout.hosts:
+            wanted = replace(wanted, free_memory=system.free_memory())
         exchange.send([0], protocol.Collect(wanted))
         relay = ShardRelay(exchange)
         reply = relay.reply_of_rank_0()
@@ -113,7 +127,7 @@ class Transfer:
             exchange.send([0], protocol.Receipt(self._state.take(results, site)))
             # Last, so that what the kernel imported above cannot leave a mark on random state.
             if wanted.only != frozenset():
-                self._ambient.apply(reply.message.ambient, load=False)
+                self._record.warnings += self._ambient.apply(reply.message.ambient, load=False)
         self._record.activity = ""
         return results
 

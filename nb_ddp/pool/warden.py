@@ -21,13 +21,16 @@ _TIME_TO_EXIT = 1.0
 
 
 class Warden:
-    def __init__(self, kernel_pid: int, reports: int, command: list[str]) -> None:
+    def __init__(self, kernel_pid: int, passed: list[int], command: list[str]) -> None:
+        """The agent inherits `passed`. The first of them is for reports."""
         self._kernel_pid = kernel_pid
-        self._reports = reports
+        self._reports = passed[0]
         self._adopts = system.adopt_orphans()
         self._known: set[psutil.Process] = set()
         self._is_told_to_stop = False
-        self._agent = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=[reports])
+        self._agent = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=passed)
+        for descriptor in passed[1:]:
+            os.close(descriptor)
         for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
             signal.signal(number, self._on_signal)
 
@@ -90,9 +93,9 @@ def _is_alive(process: psutil.Process) -> bool:
 
 
 def main() -> None:
-    folder, kernel_pid, reports, *command = sys.argv[1:]
+    folder, kernel_pid, passed, *command = sys.argv[1:]
     try:
-        warden = Warden(int(kernel_pid), int(reports), command)
+        warden = Warden(int(kernel_pid), [int(fd) for fd in passed.split(",")], command)
         try:
             warden.watch()
         finally:

@@ -15,7 +15,7 @@ from nb_ddp.channel import Channel
 
 
 def main() -> None:
-    folder, backend, device_name = Path(sys.argv[1]), sys.argv[2], sys.argv[3]
+    folder, (backend, devices, directory) = Path(sys.argv[1]), sys.argv[2:]
     rank = int(os.environ["RANK"])
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     stacks = os.open(workspace.stack_file(folder, rank), os.O_WRONLY | os.O_CREAT | os.O_APPEND)
@@ -45,7 +45,7 @@ def main() -> None:
     try:
         from nb_ddp.rank.worker import Worker
 
-        worker = Worker(channel, folder, backend, device_name, stacks)
+        worker = Worker(channel, folder, backend, devices, directory, stacks)
     except Exception:
         channel.send(protocol.Trouble(traceback.format_exc(limit=-3)))
         channel.close(flush_for=5)

@@ -48,7 +48,7 @@ class Observer:
 
     def end_cell(self) -> Observations:
         self._checks = frozenset()
-        self.notes.written = {path for path in self.notes.written if os.path.isfile(path)}
+        self.notes.written = {p: os.stat(p).st_ino for p in self.notes.written if os.path.isfile(p)}
         if self._device.type == "cuda":
             others = set(range(torch.cuda.device_count())) - {self._device.index}
             held = {index: torch.cuda.memory_reserved(index) for index in others}
@@ -94,7 +94,7 @@ class Observer:
     def _note_write(self, path: Any) -> None:
         is_path = isinstance(path, str | bytes | os.PathLike)
         if is_path and "shared_file" in self._checks and len(self.notes.written) < _MOST_FILES:
-            self.notes.written.add(os.path.abspath(os.fsdecode(path)))
+            self.notes.written[os.path.abspath(os.fsdecode(path))] = 0
 
     def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
         if event == "open":

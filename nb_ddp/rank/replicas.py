@@ -12,13 +12,15 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from nb_ddp.rank import internals
 from nb_ddp.rank.patching import around
+from nb_ddp.rank.signed import Courier
 from nb_ddp.state import placement, wrappers
 
 Key = tuple[str, int]
 
 
 class Replicas:
-    def __init__(self) -> None:
+    def __init__(self, courier: Courier) -> None:
+        self._courier = courier
         self._wrappers: weakref.WeakKeyDictionary[Any, Key] = weakref.WeakKeyDictionary()
         self._used: weakref.WeakSet[Any] = weakref.WeakSet()
         self._placed: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -63,8 +65,7 @@ class Replicas:
         groups = internals.live_groups()
         mine = {key: w for w, key in self._wrappers.items() if key[0] in groups}
         trained = [key for key, wrapper in mine.items() if wrapper in self._used]
-        reports: list[Any] = [None] * dist.get_world_size()
-        dist.all_gather_object(reports, (list(mine), trained, self._made))
+        reports = self._courier.all_gather((list(mine), trained, self._made))
         for _, _, made in reports:
             self._made |= {g: max(count, self._made.get(g, 0)) for g, count in made.items()}
         copied = False
@@ -84,15 +85,14 @@ class Replicas:
             dist.broadcast(values, members[0], group)
             parameter.data.copy_(values)
         steppers = self._steppers(parameters)
-        everyone: list[Any] = [None] * len(members)
-        dist.all_gather_object(everyone, list(steppers), group)
+        everyone = self._courier.all_gather(list(steppers), group)
         # A sharded optimizer owns other parameters on each rank, so its key is not common.
         for key in sorted(set.intersection(*map(set, everyone))):
             is_first = dist.get_rank() == members[0]
-            state = [_on_cpu(steppers[key].state_dict()) if is_first else None]
-            dist.broadcast_object_list(state, members[0], group)
+            own = _on_cpu(steppers[key].state_dict()) if is_first else None
+            state = self._courier.broadcast(own, members[0], group)
             if not is_first:
-                steppers[key].load_state_dict(state[0])
+                steppers[key].load_state_dict(state)
 
     def _steppers(self, parameters: list[Any]) -> dict[tuple[Any, ...], Any]:
         """The optimizers of these parameters and their schedulers, keyed alike on every rank."""

@@ -27,7 +27,8 @@ from nb_ddp.rank.libraries import Libraries
 from nb_ddp.rank.observer import Observer
 from nb_ddp.rank.probe import Prober
 from nb_ddp.rank.replicas import Replicas
-from nb_ddp.state import copies, digest, routes, survey, unpacking
+from nb_ddp.rank.signed import Courier
+from nb_ddp.state import copies, digest, modules, routes, survey, unpacking
 from nb_ddp.state.ambient import Ambient
 from nb_ddp.state.buffers import BufferWriter
 from nb_ddp.state.kinds.base import CannotTravel
@@ -39,10 +40,16 @@ _RELEASE_GPU_MEMORY_AFTER = 2.0
 
 class Worker:
     def __init__(
-        self, channel: Channel, folder: Path, backend: str, devices: str, stacks: int
+        self,
+        channel: Channel,
+        folder: Path,
+        backend: str,
+        devices: str,
+        directory: str,
+        stacks: int,
     ) -> None:
-        """`devices` lists each rank's device."""
-        rank = int(os.environ["RANK"])
+        """`devices` are those of this host's ranks. `directory` is empty beside the kernel."""
+        rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
         self._channel = channel
         self._stacks = stacks
         self._namespace = vars(sys.modules["__main__"])
@@ -57,16 +64,17 @@ class Worker:
         self._groups.prove(self._device)
 
         self._state = RankState(self._namespace) if rank == 0 else None
-        self._ambient = Ambient()
+        self._ambient = Ambient(remote_root=directory or None)
         self._modules = LocalModules()
-        self._replicas = Replicas()
+        carrier = self._device if backend == "nccl" else torch.device("cpu")
+        self._replicas = Replicas(Courier(workspace.secret_file(folder).read_bytes(), carrier))
         self._observer = Observer(self._device, stacks, self._replicas.note_training)
         self._prober = Prober(self._ledger, backend == "nccl")
         self._cells = CellRunner(self._namespace, self._device)
         self._inbox: queue.SimpleQueue[Delivery | None] = queue.SimpleQueue()
         self._is_idle = True
         self._is_cell_due = False
-        self._libraries = Libraries(Place(rank, tuple(devices.split(","))))
+        self._libraries = Libraries(Place(rank, size, tuple(devices.split(","))))
         self._shards = survey.OwnShards(self._namespace)
         spawning.install(folder)
         self._link = frontend.install(channel)
@@ -76,6 +84,7 @@ class Worker:
         uuid = f"{torch.cuda.get_device_properties(self._device).uuid}" if self._gpu else None
         self._channel.send(protocol.Ready(uuid))
         handlers: dict[type, Callable[[Delivery], None]] = {
+            protocol.Find: self._find,
             protocol.Prepare: self._prepare,
             protocol.Execute: self._execute,
             protocol.Collect: self._collect,
@@ -148,6 +157,12 @@ class Worker:
         self._namespace.clear()
         gc.collect()
         os._exit(0)
+
+    def _find(self, delivery: Delivery) -> None:
+        request: protocol.Find = delivery.message
+        self._ambient.apply(request.ambient, load=True)
+        importlib.invalidate_caches()
+        self._channel.send(protocol.Found({n: modules.fingerprint(n) for n in request.modules}))
 
     def _prepare(self, delivery: Delivery) -> None:
         request: protocol.Prepare = delivery.message

@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from functools import lru_cache, reduce
 from typing import Any
 
+from nb_ddp.state.local_modules import is_users_file
+
 Changes = dict[str, Any]
 
 # The launcher owns these: stale values in the kernel must not reach the ranks, or theirs return.
@@ -22,6 +24,12 @@ LAUNCH_VARIABLES = frozenset(
     | {"WANDB_SERVICE"}  # the address of a helper that ends with the process that started it
 )
 LAUNCH_PREFIXES = ("TORCHELASTIC_", "PET_")
+# These describe one machine, and would break another.
+_MACHINE_VARIABLES = frozenset(
+    {"PATH", "LD_LIBRARY_PATH", "PYTHONPATH", "HOME", "PWD", "TMPDIR", "TORCHINDUCTOR_CACHE_DIR"}
+)
+_MACHINE_PREFIXES = ("SLURM", "SSH_")
+_ROOT = "\0root"
 _ENV = "env "
 _TORCH_FLAGS = (
     *("cudnn.enabled", "cudnn.benchmark", "cudnn.deterministic", "cudnn.allow_tf32"),
@@ -166,33 +174,85 @@ def _read(setting: _Setting) -> Any:
         return None
 
 
-def _environment() -> Changes:
+def _remote_settings(root: str) -> dict[str, _Setting]:
+    """Between machines, `root` stands for the other side's, and each keeps its own libraries."""
+
+    def outward(path: str) -> str:
+        is_inside = os.path.isabs(path) and os.path.commonpath([root, path]) == root
+        return _ROOT + path[len(root.rstrip(os.sep)) :] if is_inside else path
+
+    def inward(path: str) -> str:
+        return os.path.normpath(root + path[len(_ROOT) :]) if path.startswith(_ROOT) else path
+
+    def read_path(_: Any) -> list[tuple[str, bool]]:
+        """The user's entries, and whether each comes before the libraries."""
+        own = [is_users_file(f"{entry}/") and not str(entry).endswith(".zip") for entry in sys.path]
+        return [(outward(str(it)), all(own[:i])) for i, it in enumerate(sys.path) if own[i]]
+
+    def extend_path(_: Any, entries: list[tuple[str, bool]]) -> None:
+        new = [(inward(it), is_first) for it, is_first in entries if inward(it) not in sys.path]
+        sys.path[:0] = [entry for entry, is_first in new if is_first]
+        sys.path += [entry for entry, is_first in new if not is_first]
+
+    return {
+        "directory": _Setting(
+            "os", lambda _: outward(os.getcwd()), lambda _, p: os.chdir(inward(p))
+        ),
+        "path": _Setting("sys", read_path, extend_path),
+    }
+
+
+def notebooks_variables() -> dict[str, str]:
+    """The environment variables that were set since the kernel started, for another machine."""
+    import psutil
+
+    inherited = psutil.Process().environ()
+    return {k: v for k, v in os.environ.items() if inherited.get(k) != v and _travels(k, True)}
+
+
+def _travels(name: str, is_remote: bool) -> bool:
+    is_machines = name in _MACHINE_VARIABLES or name.startswith(_MACHINE_PREFIXES)
+    return not (is_launch_variable(name) or (is_remote and is_machines))
+
+
+def _environment(is_remote: bool) -> Changes:
     # Decoding every variable for each cell would take longer than the cell's round trips.
-    return dict(_decoded(tuple(getattr(os.environ, "_data", os.environ).items())))
+    return dict(_decoded(tuple(getattr(os.environ, "_data", os.environ).items()), is_remote))
 
 
 @lru_cache(maxsize=1)
-def _decoded(_raw: object) -> Changes:
-    return {_ENV + key: value for key, value in os.environ.items() if not is_launch_variable(key)}
+def _decoded(_raw: object, is_remote: bool) -> Changes:
+    return {_ENV + key: value for key, value in os.environ.items() if _travels(key, is_remote)}
 
 
 class Ambient:
-    def __init__(self) -> None:
-        self._agreed: Changes = _environment()
+    def __init__(self, remote_root: str | None = None) -> None:
+        """`remote_root`: this side's working directory, if the other side is another machine."""
+        self._is_remote = remote_root is not None
+        self._settings = _SETTINGS | (_remote_settings(remote_root) if remote_root else {})
+        self._agreed: Changes = _environment(self._is_remote)
 
     def changes(self) -> Changes:
         """What differs from the last `agree`. None removes an environment variable."""
-        now = {name: v for name, s in _SETTINGS.items() if (v := _read(s)) is not None}
-        now |= _environment()
+        now = {name: v for name, s in self._settings.items() if (v := _read(s)) is not None}
+        now |= _environment(self._is_remote)
         gone = [name for name in self._agreed if name.startswith(_ENV) and name not in now]
         return {k: v for k, v in now.items() if self._agreed.get(k) != v} | dict.fromkeys(gone)
+
+    def search_changes(self) -> Changes:
+        """Those that decide where a module is found."""
+        return {k: v for k, v in self.changes().items() if k in ("directory", "path")}
 
     def agree(self, changes: Changes) -> None:
         self._agreed |= changes
         self._agreed = {name: value for name, value in self._agreed.items() if value is not None}
 
-    def apply(self, changes: Changes, load: bool) -> None:
-        """`load`: import a setting's module if need be. Otherwise such a setting is skipped."""
+    def apply(self, changes: Changes, load: bool) -> list[str]:
+        """`load`, as on a rank: import a setting's module if need be, and raise any failure.
+
+        Otherwise such a setting is skipped, and the failures are returned.
+        """
+        failures = []
         for name, value in changes.items():
             if name.startswith(_ENV):
                 if value is None:
@@ -201,10 +261,16 @@ class Ambient:
                     os.environ[name.removeprefix(_ENV)] = value
                 self.agree({name: value})
                 continue
-            setting = _SETTINGS[name]
+            setting = self._settings[name]
             if load or setting.module.partition(".")[0] in sys.modules:
                 module = importlib.import_module(setting.module)
-                if _read(setting) != value:
-                    with warnings.catch_warnings(action="ignore"):
-                        setting.write(module, value)
+                try:
+                    if _read(setting) != value:
+                        with warnings.catch_warnings(action="ignore"):
+                            setting.write(module, value)
+                except OSError as error:
+                    if load:
+                        raise OSError(f"it cannot follow the kernel's {name} ({error})") from None
+                    failures.append(f"The kernel cannot follow rank 0's {name} ({error}).")
                 self.agree({name: _read(setting)})
+        return failures

@@ -3,18 +3,21 @@
 import contextlib
 import importlib.util
 import os
+import re
 import sys
 import sysconfig
 import time
 
 _INSTALLED = tuple({sysconfig.get_path(key) + os.sep for key in ("stdlib", "purelib", "platlib")})
+# A frame may come from another host, whose Python is elsewhere.
+_LIBRARY = re.compile(r"(site|dist)-packages|/lib(64)?/python3[.\dt]+(/|\.zip)")
 OWN_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 def is_users_file(filename: str) -> bool:
     """A cell, or a file that is neither installed nor ours."""
     installed = filename.startswith((*_INSTALLED, OWN_FOLDER, "<frozen", "<string>"))
-    return not (installed or "site-packages" in filename or "dist-packages" in filename)
+    return not (installed or _LIBRARY.search(filename))
 
 
 class LocalModules:

@@ -1,5 +1,6 @@
 """Rank 0's side: what comes back to the kernel, and what stays and why."""
 
+import sys
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -26,6 +27,8 @@ class Wanted:
     limit: int | None = None
     words: frozenset[str] = frozenset()
     never: frozenset[str] = frozenset()
+    free_memory: int = sys.maxsize
+    """The kernel's, where it is on another machine."""
 
 
 @dataclass
@@ -108,7 +111,7 @@ class RankState(Replica):
         sendable = {name: roots[name] for name in chosen if name in roots}
         # An object that no variable leads to any more may still have a holder in the kernel.
         strays = [node for node in pending if node not in named and wanted.only is None]
-        sending = self._within_limit(sendable, strays, stuck, wanted.limit, held)
+        sending = self._within_limit(sendable, strays, stuck, wanted, held)
         for name, node in sendable.items():
             if name not in held and stuck and not stuck.isdisjoint(walk([node])):
                 held[name] = Held("stuck", packing.explain(name, node) or "")
@@ -154,13 +157,15 @@ class RankState(Replica):
         roots: dict[str, Node],
         strays: list[Node],
         stuck: set[Node],
-        limit: int | None,
+        wanted: Wanted,
         held: dict[str, Held],
     ) -> Packing:
         """As many variables as fit, smallest first. The rest go into `held`."""
         everything = self._pack(roots, strays, stuck)
         # The bytes exist twice for a moment: in transit, and in the kernel.
-        room = system.free_memory() // 2 if everything.size > 1 << 24 else everything.size
+        room, limit = everything.size, wanted.limit
+        if room > 1 << 24:
+            room = min(system.free_memory(), wanted.free_memory) // 2
         budget = room if limit is None else min(limit, room)
         if everything.size <= budget:
             return everything

@@ -16,7 +16,6 @@ from nb_ddp.errors import DDPError
 from nb_ddp.options import Request
 from nb_ddp.pool.pool import Pool
 from nb_ddp.views import jupyter, snapshot
-from nb_ddp.views.usage import Meter
 
 if TYPE_CHECKING:
     from nb_ddp.engine import Engine
@@ -38,7 +37,6 @@ class Feed:
         comm.get_comm_manager().register_comm(self._comm)
         self._thread: threading.Thread | None = None
         self._lock = threading.Lock()
-        self._meters: dict[int, Meter] = {}
         self._sampled_at = self._watched_until = 0.0
         self._is_busy = False
         self._cell_id: str | None = None
@@ -76,22 +74,16 @@ class Feed:
             time.sleep(_TICK)
 
     def _sample(self, pool: Pool) -> None:
-        meters, gpus = {}, pool.layout.gpus
-        for each in pool.statuses:
-            if each.pid and each.pid in self._meters and each.state != "dead":
-                meters[each.pid] = self._meters[each.pid]
-                meters[each.pid].sample()
-            elif each.pid and each.state != "dead":
-                card = gpus[each.rank].card if gpus else None
-                meters[each.pid] = Meter(each.pid, card.uuid if card else None)
-        self._meters, self._sampled_at = meters, time.monotonic()
+        for rank, sample in pool.crew.usage().items():
+            pool.statuses[rank].usage.append(sample)
+        self._sampled_at = time.monotonic()
 
     def _send(self, report: dict[str, str] | None = None) -> None:
         # Under the lock, so that an older snapshot cannot overtake a newer one.
         with self._lock:
             engine, pool, record = self._engine, self._pool(), self._engine.record
             state = {
-                "pool": pool and snapshot.of_pool(pool, engine.last_run, self._meters),
+                "pool": pool and snapshot.of_pool(pool, engine.last_run),
                 "run": record and snapshot.of_run(record, self._cell_id),
                 "report": report,
             }

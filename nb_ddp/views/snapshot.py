@@ -11,13 +11,12 @@ from nb_ddp.pool.terminal import unstyled
 from nb_ddp.protocol import Frame
 from nb_ddp.state.local_modules import is_users_file
 from nb_ddp.views import status
-from nb_ddp.views.usage import Meter
 
 _LAST_LINES = 8
 _MOST_FRAMES = 16
 
 
-def of_pool(pool: Pool, last_run: RunRecord | None, meters: dict[int, Meter]) -> dict[str, Any]:
+def of_pool(pool: Pool, last_run: RunRecord | None) -> dict[str, Any]:
     record = last_run if last_run and last_run.ranks is pool.statuses else None
     outputs = {each.rank: each for each in record.outputs} if record else {}
     awaited = {rank for each in pool.statuses for rank in each.waiting_for}
@@ -25,13 +24,14 @@ def of_pool(pool: Pool, last_run: RunRecord | None, meters: dict[int, Meter]) ->
     return {
         "label": str(pool.layout),
         "isRehearsal": pool.layout.is_rehearsal,
+        "hosts": [each.name for each in pool.layout.hosts],
         "uptime": time.monotonic() - pool.started,
         "damage": pool.damage,
         "ranks": [
             {
                 **_of_rank(each, outputs.get(each.rank), lines),
                 "isStraggler": each.rank in awaited and each.state == "running",
-                "usage": list(meters[each.pid].samples) if each.pid in meters else [],
+                "usage": [] if each.state == "dead" else list(each.usage),
             }
             for each in pool.statuses
         ],

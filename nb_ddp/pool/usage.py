@@ -1,13 +1,10 @@
 """Measures the CPU, memory and GPU that each rank uses."""
 
 import contextlib
-from collections import deque
 from functools import cache
 from typing import Any
 
 import psutil
-
-_HISTORY = 40
 
 
 @cache
@@ -32,20 +29,17 @@ def gpu_usage(uuid: str) -> dict[str, int]:
 
 
 class Meter:
-    """One rank's latest samples."""
-
     def __init__(self, pid: int, gpu_uuid: str | None) -> None:
-        self.samples: deque[dict[str, int]] = deque(maxlen=_HISTORY)
         self._gpu_uuid = gpu_uuid
         self._process: psutil.Process | None = None
         with contextlib.suppress(psutil.Error):
             self._process = psutil.Process(pid)
             self._process.cpu_percent()  # each reading is since the one before
 
-    def sample(self) -> None:
+    def sample(self) -> dict[str, int]:
         found = gpu_usage(self._gpu_uuid) if self._gpu_uuid else {}
         with contextlib.suppress(psutil.Error):
             if self._process:
                 found["cpu"] = round(self._process.cpu_percent())
                 found["ram"] = self._process.memory_info().rss
-        self.samples.append(found)
+        return found

@@ -1,10 +1,13 @@
-"""One rank, as the kernel holds it."""
+"""One rank's process, as seen from its own machine."""
 
 import contextlib
+import os
 import pickle
+import selectors
 import signal
 import threading
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import psutil
@@ -13,20 +16,15 @@ from nb_ddp import workspace
 from nb_ddp.channel import Channel
 from nb_ddp.diagnose import lines
 from nb_ddp.diagnose.cause import Death
-from nb_ddp.pool.output import OutputPump
-from nb_ddp.pool.record import RankStatus
 from nb_ddp.protocol import Hello, Operation, Stack
 
+_READ = 1 << 16
 
-class Member:
-    def __init__(
-        self, hello: Hello, channel: Channel, pipe: int, folder: Path, status: RankStatus
-    ) -> None:
-        self.rank = hello.rank
+
+class RankProcess:
+    def __init__(self, hello: Hello, channel: Channel, folder: Path) -> None:
+        self.rank, self.pid = hello.rank, hello.pid
         self.channel = channel
-        self.status = status
-        self.output = OutputPump(pipe, workspace.output_log(folder, hello.rank))
-        self.death: Death | None = None
         self.exit_status: int | None = None
         self.has_exited = threading.Event()
         self._folder = folder
@@ -34,7 +32,6 @@ class Member:
         self._process: psutil.Process | None = None
         with contextlib.suppress(psutil.Error):
             self._process = psutil.Process(hello.pid)  # it refuses a pid that has been reused
-        status.pid, status.host = hello.pid, hello.host
 
     def signal(self, number: int) -> None:
         if self._process:
@@ -57,10 +54,8 @@ class Member:
 
     def examine_death(self, moment: float, oom_killer_struck: bool) -> Death:
         by_oom = oom_killer_struck and self.exit_status == -signal.SIGKILL and not self._is_killed
-        stack = self._written_stack() or self.status.stack
-        return Death(
-            moment, self.exit_status, stack, by_oom, self._is_killed, self._last_collective()
-        )
+        stack, last = self._written_stack(), self._last_collective()
+        return Death(moment, self.exit_status, stack, by_oom, self._is_killed, last)
 
     def _written_stack(self) -> Stack:
         try:
@@ -77,3 +72,36 @@ class Member:
         except (OSError, EOFError, pickle.UnpicklingError):
             return None
         return found if isinstance(found, Operation) else None
+
+
+class OutputPipe:
+    """Hands what a rank prints to `keep`, from a thread of its own."""
+
+    def __init__(self, pipe: int, keep: Callable[[bytes], None]) -> None:
+        self._pipe: int | None = pipe
+        self._keep = keep
+        self._lock = threading.Lock()
+        os.set_blocking(pipe, False)
+        threading.Thread(target=self._pump, args=(pipe,), name="nb_ddp output", daemon=True).start()
+
+    def _pump(self, pipe: int) -> None:
+        with selectors.PollSelector() as selector:
+            selector.register(pipe, selectors.EVENT_READ)
+            while selector.select() and self.drain():
+                pass
+        with self._lock:
+            self._pipe = None
+            os.close(pipe)
+
+    def drain(self) -> bool:
+        """Take in all that the rank has written so far. False once nobody can write any more."""
+        with self._lock:
+            for _ in range(16):  # more than a pipe holds, and a bound under a flood
+                try:
+                    data = b"" if self._pipe is None else os.read(self._pipe, _READ)
+                except BlockingIOError:
+                    break
+                if not data:
+                    return False
+                self._keep(data)
+        return True

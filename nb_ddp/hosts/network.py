@@ -1,0 +1,96 @@
+"""A host's part in finding the network that all hosts share, and in noticing when it is cut.
+
+These connections carry one random token, which tells the right host from another machine that has
+the same address, and nothing else.
+"""
+
+import contextlib
+import ipaddress
+import math
+import secrets
+import socket
+import threading
+from typing import NamedTuple
+
+import psutil
+
+_KNOCK_TIMEOUT = 3.0
+
+
+class Address(NamedTuple):
+    interface: str
+    ip: str
+    speed: int
+    """Mbit/s, or 0 where the system does not tell."""
+
+
+class Door(NamedTuple):
+    ip: str
+    port: int
+    token: bytes
+
+
+def addresses() -> list[Address]:
+    """Those that another host might reach, the fastest first."""
+    states = psutil.net_if_stats()
+    found = [
+        Address(name, entry.address, states[name].speed)
+        for name, entries in psutil.net_if_addrs().items()
+        for entry in entries
+        if entry.family == socket.AF_INET and name in states and states[name].isup
+    ]
+    usable = [each for each in found if not ipaddress.ip_address(each.ip).is_loopback]
+    return sorted(usable, key=lambda each: -each.speed)
+
+
+class Porter:
+    """Answers other hosts' knocks until it is closed, and keeps their connections open."""
+
+    def __init__(self) -> None:
+        self._listener = socket.create_server(("", 0), backlog=1024)
+        self._guests: list[socket.socket] = []
+        self.door = Door("", self._listener.getsockname()[1], secrets.token_bytes(16))
+        threading.Thread(target=self._answer, name="nb_ddp porter", daemon=True).start()
+
+    def _answer(self) -> None:
+        with contextlib.suppress(OSError):
+            while True:
+                self._guests.append(self._listener.accept()[0])
+                with contextlib.suppress(OSError):
+                    self._guests[-1].sendall(self.door.token)
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            self._listener.shutdown(socket.SHUT_RDWR)
+        self._listener.close()
+
+
+def knock(door: Door) -> socket.socket | None:
+    try:
+        connection = socket.create_connection((door.ip, door.port), _KNOCK_TIMEOUT)
+    except OSError:
+        return None
+    with contextlib.suppress(OSError):
+        if connection.recv(len(door.token), socket.MSG_WAITALL) == door.token:
+            return connection
+    connection.close()
+    return None
+
+
+def is_cut(connection: socket.socket, patience: float) -> bool:
+    """Waits until the other host closes the connection, or has been out of reach for that long.
+
+    The two systems exchange the signs of life themselves, however busy their processes are.
+    """
+    interval = math.ceil(patience / 100)  # Linux sends at most 127 probes
+    idle = getattr(socket, "TCP_KEEPIDLE", None) or getattr(socket, "TCP_KEEPALIVE")  # noqa: B009
+    connection.setsockopt(socket.IPPROTO_TCP, idle, interval)
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, interval)
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, math.ceil(patience / interval))
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    connection.settimeout(None)
+    try:
+        connection.recv(1)
+    except OSError as error:
+        return not isinstance(error, ConnectionResetError)
+    return False

@@ -1,0 +1,64 @@
+"""Chooses the network on which the ranks meet: the fastest one that the hosts prove to share."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+from nb_ddp import text
+from nb_ddp.hosts import messages
+from nb_ddp.hosts.connection import Connection, Unusable
+from nb_ddp.hosts.network import Address
+
+
+def agree(connections: list[Connection], owned: list[list[Address]], wanted: str) -> list[Address]:
+    """Each host's address on that network. From then on, the hosts watch their links to each other.
+
+    `owned` has every host's addresses, and `wanted` is an interface's name or empty.
+    """
+    names = [each.host.name for each in connections]
+    usable = [[each for each in found if wanted in ("", each.interface)] for found in owned]
+    for name, found, left in zip(names, owned, usable, strict=True):
+        if not left:
+            kind = f"interface {wanted} (`%config DDP.interface`)" if wanted else "IPv4 address"
+            raise Unusable(f"host {name} has no {kind}. It has: {_spell(found)}")
+    with ThreadPoolExecutor(len(connections)) as threads:
+        doors = list(threads.map(lambda each: each.ask(messages.Listen()), connections))
+        knock = messages.Knock([doors[0]._replace(ip=each.ip) for each in usable[0]])
+        origins = list(threads.map(lambda each: each.ask(knock), connections[1:]))
+        chosen = _choose(names, usable, origins)
+        doors = [door._replace(ip=each.ip) for door, each in zip(doors, chosen, strict=True)]
+
+        def watch_earlier_hosts(index: int) -> None:
+            reached = connections[index].ask(messages.Knock(doors[:index], names[:index]))
+            if None in reached:
+                other = reached.index(None)
+                raise Unusable(
+                    f"host {names[index]} cannot reach {names[other]} at {doors[other].ip}. "
+                    "torch needs every port open between the hosts"
+                )
+
+        list(threads.map(watch_earlier_hosts, range(1, len(connections))))
+    return chosen
+
+
+def _choose(
+    names: list[str], usable: list[list[Address]], origins: list[list[str | None]]
+) -> list[Address]:
+    """`origins`: for each host but the first, from where it reached each address of the first."""
+    by_ip = [{each.ip: each for each in found} for found in usable[1:]]
+    options = [
+        [address, *(own.get(ips[index] or "") for own, ips in zip(by_ip, origins, strict=True))]
+        for index, address in enumerate(usable[0])
+    ]
+    for option in options:
+        if None not in option:
+            return [each for each in option if each]
+    best = min(options, key=lambda option: option.count(None))
+    apart = [name for name, address in zip(names, best, strict=True) if address is None]
+    rows = [f"  {name}: {_spell(found)}" for name, found in zip(names, usable, strict=True)]
+    raise Unusable(
+        f"the hosts share no network: {text.listing(apart)} cannot reach {names[0]}. "
+        "torch needs every port open between them.\n" + "\n".join(rows)
+    )
+
+
+def _spell(addresses: list[Address]) -> str:
+    return ", ".join(f"{each.interface} {each.ip}" for each in addresses) or "only loopback"

@@ -1,0 +1,93 @@
+"""Before a cell: does every host have its modules, and the kernel's version of the user's own?"""
+
+import ast
+import contextlib
+from collections import defaultdict
+from collections.abc import Iterator
+from itertools import takewhile
+from typing import Any
+
+from nb_ddp import protocol, text
+from nb_ddp.errors import PreflightError
+from nb_ddp.pool.exchange import Exchange
+from nb_ddp.state import modules
+from nb_ddp.state.kinds.code import Module, Named
+from nb_ddp.state.outgoing import Outgoing
+
+
+class Requirements:
+    """Lives as long as one pool."""
+
+    def __init__(self) -> None:
+        self._installed: set[str] = set()
+        self._users_own: set[str] = set()
+        """These can be edited at any time, so every cell compares them again."""
+        self._warned: set[tuple[object, ...]] = set()
+
+    def check(
+        self, exchange: Exchange, plan: Outgoing, source: str, ambient: dict[str, Any]
+    ) -> list[str]:
+        """Returns warnings. `ambient` has the changes that may move the ranks' `sys.path`."""
+        held = {name for name in set(_held_by(plan)) - self._installed if _is_findable(name)}
+        needed = held | set(_imported_first(source)) - self._installed
+        if not (names := sorted(needed | self._users_own)):
+            return []
+        layout = exchange.pool.layout
+        firsts = sorted({*range(0, layout.size, layout.local_size)} & {*exchange.pool.living})
+        exchange.send(firsts, protocol.Find(names, ambient))
+        found = {
+            layout.host_of(rank): reply.message.fingerprints
+            for rank, reply in sorted(exchange.replies(firsts).items())
+            if isinstance(reply.message, protocol.Found)
+        }
+        _refuse_missing(found, needed)
+        warnings = []
+        for name in names:
+            own = modules.fingerprint(name)
+            there = {host: each[name] for host, each in found.items()}
+            (self._users_own if own or any(there.values()) else self._installed).add(name)
+            stale = [host for host, each in there.items() if own and each and each != own]
+            if stale and (news := (name, own, *there.values())) not in self._warned:
+                self._warned.add(news)
+                warnings.append(
+                    f"`{name}` on {text.hosts(stale)} differs from the notebook's, and the ranks "
+                    "run their own copy. Files do not travel: copy it over."
+                )
+        return warnings
+
+
+def _refuse_missing(found: dict[str, dict[str, bytes | None]], needed: set[str]) -> None:
+    lacking: dict[str, list[str]] = defaultdict(list)
+    for host, fingerprints in found.items():
+        for name in sorted(name for name in needed if fingerprints[name] is None):
+            lacking[name].append(host)
+    if lacking:
+        rows = [f"`{name}` is missing on {text.hosts(hosts)}" for name, hosts in lacking.items()]
+        raise PreflightError(
+            f"the cell needs modules that the ranks lack: {'; '.join(rows)}. Install a package "
+            "there, or copy your own file into the ranks' working directory.\nThe cell has not run."
+        )
+
+
+def _is_findable(name: str) -> bool:
+    """One that was loaded from a path by hand is not looked for by name."""
+    return name != "__main__" and modules.fingerprint(name) is not None
+
+
+def _held_by(plan: Outgoing) -> Iterator[str]:
+    for node in plan.packing:
+        if isinstance(node.kind, Named):
+            yield node.kind.address[0].partition(".")[0]
+        elif isinstance(node.kind, Module) and node.seen.stamp:
+            yield node.seen.stamp.partition(".")[0]
+
+
+def _imported_first(source: str) -> Iterator[str]:
+    """Any other statement might provide for a later import, or guard it."""
+    with contextlib.suppress(SyntaxError):
+        body = ast.parse(source).body
+        for statement in takewhile(lambda it: isinstance(it, ast.Import | ast.ImportFrom), body):
+            if isinstance(statement, ast.Import):
+                yield from (alias.name.partition(".")[0] for alias in statement.names)
+            elif isinstance(statement, ast.ImportFrom) and statement.module and not statement.level:
+                yield statement.module.partition(".")[0]

@@ -1,0 +1,151 @@
+"""Preflight for several hosts: asks each what it has, and plans the same ranks on all of them."""
+
+import contextlib
+import os
+import subprocess
+import sys
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
+from dataclasses import replace
+from functools import cache
+
+from nb_ddp import text
+from nb_ddp.diagnose import machine, preflight
+from nb_ddp.diagnose.layout import Layout
+from nb_ddp.diagnose.machine import Machine
+from nb_ddp.errors import PreflightError, without_frames
+from nb_ddp.hosts.connection import Connection, Unusable
+from nb_ddp.hosts.host import Host
+from nb_ddp.options import Request
+from nb_ddp.pool import interrupts, launch
+from nb_ddp.pool.crew import in_background
+from nb_ddp.settings import DDP
+
+_MENTION_WAIT_AFTER = 3.0
+
+
+def hosts_of(request: Request, settings: DDP) -> tuple[Host, ...]:
+    return tuple(
+        Host(
+            name,
+            "ssh" if request.hosts else "srun",
+            settings.for_host("remote_python", name),
+            settings.for_host("remote_directory", name),
+        )
+        for name in request.hosts or _slurm_nodes(request.nodes or 0)
+    )
+
+
+def _slurm_nodes(count: int) -> list[str]:
+    job, nodes = os.environ.get("SLURM_JOB_ID"), os.environ.get("SLURM_JOB_NODELIST")
+    if not (job and nodes):
+        raise PreflightError(
+            "--nodes needs a Slurm allocation, and this kernel is in none. Start Jupyter inside "
+            f"`salloc --nodes={count}` or `sbatch`, or name machines for ssh with `--hosts a,b`."
+        )
+    names = _expand(nodes)
+    if count > len(names):
+        raise PreflightError(
+            f"--nodes {count} is more than Slurm job {job} has: "
+            f"{text.count(len(names), 'node')} ({nodes})."
+        )
+    return names[:count]
+
+
+@cache
+def _expand(nodes: str) -> list[str]:
+    command = ["scontrol", "--", "show", "hostnames", nodes]
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, timeout=30)
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise PreflightError(f"scontrol cannot list the nodes {nodes}: {error}.") from None
+    if done.returncode or not done.stdout.split():
+        raise PreflightError(f"scontrol cannot list the nodes {nodes}: {done.stderr.strip()}")
+    return done.stdout.split()
+
+
+def plan(request: Request, hosts: tuple[Host, ...], settings: DDP, old: Layout | None) -> Layout:
+    """`old` is the pool that this one would replace."""
+    own = preflight.require_torch(machine.snapshot(with_gpus=False))
+    parts, problems = {}, []
+    for name, found in describe(hosts, settings, with_gpus=not request.cpus).items():
+        running = old.local_size if old and name in (each.name for each in old.hosts) else 0
+        if problem := found if isinstance(found, str) else torch_problem(name, found, own.version):
+            problems.append(f"{problem}.")
+            continue
+        assert not isinstance(found, str)
+        try:
+            parts[name] = preflight.plan(request.for_one_host(), found, settings, running)
+        except PreflightError as error:
+            problems.append(f"on host {name}: {error}")
+    if problems:
+        raise PreflightError("\n".join(problems))
+    return _join(hosts, parts, settings)
+
+
+def _join(hosts: tuple[Host, ...], parts: dict[str, Layout], settings: DDP) -> Layout:
+    first = parts[hosts[0].name]
+    if len({str(part) for part in parts.values()}) > 1:
+        each = ", ".join(f"{name} would run {part}" for name, part in parts.items())
+        raise PreflightError(
+            f"every host must run the same ranks, but {each}. Say `--gpus N` or `--cpus N`."
+        )
+    if (size := first.size * len(hosts)) > settings.max_ranks:
+        raise PreflightError(
+            f"{size} ranks are more than the limit of {settings.max_ranks} "
+            "(`%config DDP.max_ranks`)."
+        )
+    return replace(
+        first,
+        size=size,
+        gpus=tuple(gpu for part in parts.values() for gpu in part.gpus),
+        has_all_gpus=all(part.has_all_gpus for part in parts.values()),
+        notices=tuple(f"On {name}: {it}" for name, part in parts.items() for it in part.notices),
+        hosts=hosts,
+    )
+
+
+def torch_problem(name: str, found: Machine, own: str) -> str | None:
+    """Builds of one release may differ: a laptop's CPU build drives a server's CUDA build."""
+    if found.torch is None:
+        return f"host {name} lacks torch. Install torch {own.partition('+')[0]} there"
+    if found.torch.version.partition("+")[0] != own.partition("+")[0]:
+        return (
+            f"host {name} has torch {found.torch.version}, and the kernel has {own}. "
+            "Install the same release on both"
+        )
+    return None
+
+
+def describe(hosts: tuple[Host, ...], settings: DDP, with_gpus: bool) -> dict[str, Machine | str]:
+    """Each host's machine, or why it cannot be used."""
+
+    def ask(connection: Connection) -> Machine | str:
+        try:
+            return connection.describe(with_gpus, os.getcwd()).machine
+        except Unusable as error:
+            return str(error)
+
+    try:
+        with ThreadPoolExecutor(len(hosts)) as threads, _connected(hosts, settings) as connections:
+            answers = {each.host.name: threads.submit(ask, each) for each in connections}
+            if wait(answers.values(), _MENTION_WAIT_AFTER).not_done:
+                late = [name for name, answer in answers.items() if not answer.done()]
+                print(f"[ddp] Waiting for {text.listing(late)} to answer.", file=sys.stderr)
+            return {name: answer.result() for name, answer in answers.items()}
+    except KeyboardInterrupt:
+        raise without_frames(KeyboardInterrupt("stopped before the cell began.")) from None
+
+
+@contextlib.contextmanager
+def _connected(hosts: tuple[Host, ...], settings: DDP) -> Iterator[list[Connection]]:
+    connections: list[Connection] = []
+    try:
+        with interrupts.postponed():
+            folder = launch.private_folder()
+            connections += [Connection(host, folder, settings, lambda _: None) for host in hosts]
+        yield connections
+    finally:
+        for connection in connections:
+            connection.hang_up()
+            in_background(connection.wait_until_closed)

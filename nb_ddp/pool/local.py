@@ -1,0 +1,153 @@
+"""The ranks on this machine, under one warden and one torchrun agent."""
+
+import contextlib
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import time
+from collections.abc import Collection, Sequence
+
+from nb_ddp import protocol, system, workspace
+from nb_ddp.channel import Channel, Delivery
+from nb_ddp.diagnose.cause import Death
+from nb_ddp.pool import launch
+from nb_ddp.pool.crew import Arrived, Broke, Died, Printed, Report, Said, Usage, in_background
+from nb_ddp.pool.process import OutputPipe, RankProcess
+from nb_ddp.pool.usage import Meter
+
+
+class LocalCrew:
+    def __init__(self, job: launch.Job, report: Report, log: int | None = None) -> None:
+        """`log` gets what the agent prints, in place of a file in the folder."""
+        self._layout = job.layout
+        self._report = report
+        self._processes: dict[int, RankProcess] = {}
+        self._meters: dict[int, Meter] = {}
+        self._oom_kills = system.oom_kills()
+        self._is_stopped = self._has_lost_agent = False
+        self.folder = launch.private_folder()
+        self._listener = socket.socket(socket.AF_UNIX)
+        self._listener.bind(str(workspace.socket_path(self.folder)))
+        self._listener.listen(job.layout.size)
+        reading, writing = os.pipe()
+        try:
+            self._warden, self.port = launch.start_warden(self.folder, job, writing, log)
+        finally:
+            os.close(writing)
+        in_background(self._accept)
+        in_background(self._await_warden)
+        in_background(self._read_exits, reading)
+
+    def tell(self, ranks: Collection[int], message: object, descriptors: Sequence[int]) -> None:
+        for rank in ranks:
+            self._processes[rank].channel.send(message, descriptors)
+
+    def interrupt(self, rank: int) -> None:
+        self._processes[rank].signal(signal.SIGINT)
+
+    def kill(self, rank: int) -> None:
+        self._processes[rank].kill()
+
+    def note_run(self) -> None:
+        self._oom_kills = system.oom_kills()
+
+    def usage(self) -> dict[int, Usage]:
+        return {rank: meter.sample() for rank, meter in list(self._meters.items())}
+
+    def free_memory(self) -> tuple[int, str]:
+        return system.free_memory(), ""
+
+    def holdups(self) -> dict[int, str]:
+        return {}
+
+    def log(self) -> str:
+        return workspace.end_of(workspace.agent_log(self.folder))
+
+    def _accept(self) -> None:
+        self._listener.settimeout(0.25)
+        with self._listener:
+            waiting = self._layout.size
+            while waiting and not self._is_stopped:
+                with contextlib.suppress(TimeoutError):
+                    connection, _ = self._listener.accept()
+                    connection.setblocking(True)
+                    in_background(self._read_rank, Channel(connection))
+                    waiting -= 1
+
+    def _read_rank(self, channel: Channel) -> None:
+        greeting = channel.receive()
+        if greeting is not None:
+            hello: protocol.Hello = greeting.message
+            rank, gpus = hello.rank, self._layout.gpus
+            process = self._processes[rank] = RankProcess(hello, channel, self.folder)
+            card = gpus[rank % len(gpus)].card if gpus else None
+            self._meters[rank] = Meter(hello.pid, card.uuid if card else None)
+            self._report(Delivery(Arrived(rank, hello.pid, hello.host)))
+            output = OutputPipe(
+                greeting.descriptors[0], lambda data: self._report(Delivery(Printed(rank, data)))
+            )
+            while not self._is_stopped and (delivery := channel.receive()):
+                output.drain()  # what it printed before this message comes first
+                self._report(Delivery(Said(rank, delivery.message), delivery.descriptors))
+            self._bury(process, output)
+        channel.close()
+
+    def _bury(self, process: RankProcess, output: OutputPipe) -> None:
+        moment = time.time()
+        if not self._is_stopped and not process.has_exited.wait(0.1 if self._has_lost_agent else 5):
+            process.signal(signal.SIGKILL)  # it closed our socket and lives on, so it is of no use
+        output.drain()
+        del self._meters[process.rank]
+        death = process.examine_death(moment, system.oom_kills() > self._oom_kills)
+        self._report(Delivery(Died(process.rank, death)))
+
+    def _read_exits(self, pipe: int) -> None:
+        with open(pipe) as lines:
+            for line in lines:
+                who, status = line.split()
+                processes = list(self._processes.values())
+                if process := next((each for each in processes if str(each.pid) == who), None):
+                    process.exit_status = int(status)
+                    process.has_exited.set()
+                    # Its children may hold the socket open.
+                    with contextlib.suppress(OSError):
+                        process.channel.connection.shutdown(socket.SHUT_RD)
+                elif who != "agent":
+                    self._break(f"a rank {Death(0, int(status))} before it could report")
+                elif sum(each.has_exited.is_set() for each in processes) < self._layout.size:
+                    self._break(f"the torchrun agent {Death(0, int(status))}")
+
+    def _await_warden(self) -> None:
+        self._break(f"the pool's warden {Death(0, self._warden.wait())}")
+
+    def _break(self, reason: str) -> None:
+        if not self._is_stopped:
+            self._has_lost_agent = True
+            self._report(Delivery(Broke(reason)))
+
+    def stop(self) -> None:
+        self._is_stopped = True
+        processes = list(self._processes.values())
+        for process in processes:
+            if self._warden.returncode is not None:
+                process.signal_children(signal.SIGKILL)
+            process.channel.close()
+        assert self._warden.stdin is not None
+        with contextlib.suppress(OSError):
+            os.write(self._warden.stdin.fileno(), b"stop")
+        self._warden.stdin.close()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._warden.wait(40)
+        if self._warden.returncode != 0:
+            self._clean_up_without_warden(processes)
+
+    def _clean_up_without_warden(self, processes: list[RankProcess]) -> None:
+        for process in processes:
+            process.kill()
+        # The agent is in the warden's process group, and exits once its ranks have.
+        with contextlib.suppress(OSError):
+            if self._warden.returncode is None:
+                os.killpg(self._warden.pid, signal.SIGKILL)
+        shutil.rmtree(self.folder, ignore_errors=True)

@@ -1,0 +1,54 @@
+"""Objects from rank to rank. The process group trusts the network, so each pickle is signed."""
+
+import hmac
+import pickle
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from nb_ddp.state.kinds.memory import bytes_at
+
+_DIGEST, _DIGEST_SIZE = "sha256", 32
+
+
+class Courier:
+    def __init__(self, secret: bytes, device: torch.device) -> None:
+        """`device` is where the backend wants its tensors."""
+        self._secret = secret
+        self._device = device
+
+    def broadcast(self, value: Any, source: int, group: Any = None) -> Any:
+        data = self._seal(value) if dist.get_rank() == source else b""
+        size = torch.tensor([len(data)], device=self._device)
+        dist.broadcast(size, source, group)
+        carrier = self._carrier(data, int(size))
+        dist.broadcast(carrier, source, group)
+        return value if data else self._open(carrier)
+
+    def all_gather(self, value: Any, group: Any = None) -> list[Any]:
+        data, count = self._seal(value), dist.get_world_size(group)
+        size = torch.tensor([len(data)], device=self._device)
+        sizes = [torch.empty_like(size) for _ in range(count)]
+        dist.all_gather(sizes, size, group)
+        own = self._carrier(data, max(map(int, sizes)))
+        carriers = [torch.empty_like(own) for _ in range(count)]
+        dist.all_gather(carriers, own, group)
+        return [self._open(each[: int(n)]) for each, n in zip(carriers, sizes, strict=True)]
+
+    def _seal(self, value: Any) -> bytes:
+        data = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+        return hmac.digest(self._secret, data, _DIGEST) + data
+
+    def _carrier(self, data: bytes, size: int) -> torch.Tensor:
+        padded = bytearray(size)
+        padded[: len(data)] = data
+        return torch.frombuffer(padded, dtype=torch.uint8).to(self._device)
+
+    def _open(self, carrier: torch.Tensor) -> Any:
+        here = carrier.cpu()
+        sealed = bytes_at(here.data_ptr(), len(here))
+        signature, data = sealed[:_DIGEST_SIZE], sealed[_DIGEST_SIZE:]
+        if not hmac.compare_digest(signature, hmac.digest(self._secret, data, _DIGEST)):
+            raise RuntimeError("a peer in the process group is not one of this pool's ranks")
+        return pickle.loads(data)

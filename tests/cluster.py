@@ -1,0 +1,241 @@
+"""Three machines in namespaces: a desk for the kernel, and hosts `a` and `b`, which run sshd.
+
+    a ---- desk ---- b      `uplink` on each host; the desk forwards nothing
+    '---- fabric ----'
+
+Both hosts also have a `docker0` with one and the same address. Neither sees the desk's folder, and
+no machine has a route to anywhere else.
+"""
+
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import time
+
+import psutil
+
+UPLINKS = {"a": "10.1.0", "b": "10.2.0"}
+FABRIC = {"a": "10.9.0.1", "b": "10.9.0.2"}
+SSH_TOOLS = ("ip", "unshare", "nsenter", "ssh", "ssh-keygen", "sshd")
+SLURM_TOOLS = ("munged", "slurmctld", "slurmd", "salloc", "srun", "sbatch")
+# The first process of a machine. All others end with it, and it ends with the tests.
+_INIT = "import signal, sys; signal.signal(signal.SIGCHLD, signal.SIG_IGN); print(flush=True); "
+_INIT += "sys.stdin.read()"
+_ENVIRONMENT = {"PATH": f"{os.environ['PATH']}:/usr/sbin:/sbin"}
+
+
+def obstacle(tools):
+    """Why the tests cannot run here, if so."""
+    if sys.platform != "linux" or os.geteuid() != 0:
+        return "making network namespaces needs root on Linux"
+    if missing := [tool for tool in tools if not shutil.which(tool, path=_ENVIRONMENT["PATH"])]:
+        return f"{', '.join(missing)} must be installed: see .ci/run"
+    trial = subprocess.run(["unshare", "--net", "--mount", "true"], capture_output=True, text=True)
+    return trial.stderr.strip() if trial.returncode else None
+
+
+def wait_for(condition, within, what):
+    end = time.monotonic() + within
+    while not condition():
+        assert time.monotonic() < end, f"{what} did not happen in {within} s"
+        time.sleep(0.05)
+
+
+class Machine:
+    def __init__(self, name, root):
+        self.name = name
+        self.home = root / f"home-{name}"
+        self.home.mkdir()
+        own = ["--net", "--mount", "--uts", "--pid", "--fork", "--kill-child"]
+        own += [] if name == "desk" else ["--mount-proc"]
+        self._holder = subprocess.Popen(
+            ["unshare", *own, sys.executable, "-IS", "-c", _INIT],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+        )
+        self._holder.stdout.readline()
+        self.pid = psutil.Process(self._holder.pid).children()[0].pid
+        self._daemons = []
+        files = {
+            "passwd": f"root:x:0:0::{self.home}:/bin/sh\nsshd:x:101:65534::/run/sshd:/bin/false\n",
+            "hosts": "127.0.0.1 localhost\n"
+            + "".join(f"{net}.2 {host}\n{net}.1 desk-{host}\n" for host, net in UPLINKS.items()),
+            "nsswitch.conf": "hosts: files\npasswd: files\ngroup: files\n",
+        }
+        for file, content in files.items():
+            (root / f"{name}.{file}").write_text(content)
+            self.run(f"mount --bind {root}/{name}.{file} /etc/{file}")
+        self.run(f"hostname {name}; ip link set lo up; mount -t tmpfs run /run; mkdir /run/sshd")
+
+    def enter(self, *, with_pids=True):
+        spaces = ["--net", "--mount", "--uts", *["--pid"] * with_pids]
+        return ["nsenter", f"--target={self.pid}", *spaces]
+
+    def run(self, script, **variables):
+        done = subprocess.run(
+            [*self.enter(), "sh", "-ec", script],
+            env=_ENVIRONMENT | variables,
+            capture_output=True,
+            text=True,
+            timeout=90,
+        )
+        assert done.returncode == 0, f"{script}\n{done.stdout}{done.stderr}"
+        return done.stdout
+
+    def start(self, *command, **variables):
+        with open(self.home / "daemons.log", "ab") as log:
+            self._daemons.append(
+                subprocess.Popen(
+                    [*self.enter(), *map(str, command)],
+                    env=_ENVIRONMENT | variables,
+                    stdin=subprocess.DEVNULL,
+                    stdout=log,
+                    stderr=log,
+                )
+            )
+
+    def pool_processes(self):
+        """All that runs here, but for init and the servers."""
+        space, found = os.readlink(f"/proc/{self.pid}/ns/pid"), []
+        for process in psutil.process_iter(["name", "status"]):
+            is_server = process.pid == self.pid or process.info["name"].startswith(
+                ("sshd", "slurm")
+            )
+            if not is_server and process.info["status"] != psutil.STATUS_ZOMBIE:
+                try:
+                    if os.readlink(f"/proc/{process.pid}/ns/pid") == space:
+                        found.append(process)
+                except OSError:
+                    continue
+        return found
+
+    def received(self, interface):
+        """The bytes that have come in through it."""
+        with open(f"/proc/{self.pid}/net/dev") as table:
+            rows = dict(line.strip().split(":") for line in table if ":" in line)
+        return int(rows[interface].split()[0])
+
+    def close(self):
+        self._holder.stdin.close()
+        self._holder.stdout.close()
+        for process in (self._holder, *self._daemons):
+            process.wait(30)
+
+
+class Cluster:
+    def __init__(self, root):
+        self.root = root
+        self.folder = root / "desk"
+        self.folder.mkdir()
+        self.desk = Machine("desk", root)
+        self.hosts = {name: Machine(name, root) for name in UPLINKS}
+        self.slurm = None
+        self._wire()
+        self._start_ssh()
+        self.python = self.script(
+            "python-on-desk",
+            f'exec {shlex.join(self.desk.enter(with_pids=False))} --wdns="$PWD" '
+            f'{shlex.quote(sys.executable)} "$@"',
+        )
+
+    def script(self, name, body):
+        path = self.root / name
+        path.write_text(f"#!/bin/sh\n{body}\n")
+        path.chmod(0o755)
+        return str(path)
+
+    def _wire(self):
+        a, b = self.hosts.values()
+        for name, host in self.hosts.items():
+            net = UPLINKS[name]
+            host.run(f"mount -t tmpfs nothing {self.folder}")
+            host.run("ip link add docker0 type veth peer name docker1; ip link set docker1 up")
+            self._cable(self.desk, f"to-{name}", host, "uplink")
+            self._raise(self.desk, f"to-{name}", f"{net}.1")
+            self._raise(host, "docker0", "172.17.0.1")
+            self._raise(host, "uplink", f"{net}.2")
+        self._cable(a, "fabric", b, "fabric")
+        for name, host in self.hosts.items():
+            self._raise(host, "fabric", FABRIC[name])
+
+    @staticmethod
+    def _cable(one, name, other, other_name):
+        ends = f"{name} netns {one.pid} type veth peer name {other_name} netns {other.pid}"
+        subprocess.run(["ip", "link", "add", *ends.split()], env=_ENVIRONMENT, check=True)
+
+    @staticmethod
+    def _raise(machine, interface, address):
+        machine.run(f"ip address add {address}/24 dev {interface}; ip link set {interface} up")
+
+    def set_link(self, host, interface, state):
+        self.hosts[host].run(f"ip link set {interface} {state}")
+
+    def _start_ssh(self):
+        root, keys = self.root, self.desk.home / ".ssh"
+        keys.mkdir(mode=0o700)
+        for key in (keys / "id_ed25519", root / "host_key"):
+            subprocess.run(["ssh-keygen", "-qt", "ed25519", "-N", "", "-f", key], check=True)
+        (keys / "known_hosts").write_text(f"a,b {(root / 'host_key.pub').read_text()}")
+        (keys / "config").write_text(
+            "Host keyless\n HostName a\n PubkeyAuthentication no\n"
+            "Host stranger\n HostName a\n HostKeyAlias stranger\n"
+            "Host refusing\n HostName a\n Port 23\n"
+            "Host absent\n HostName 10.1.0.99\n"
+            "Host a-*\n HostName a\n"
+            # The default exchange of keys costs each login a third of a second.
+            "Host *\n KexAlgorithms curve25519-sha256\n"
+        )
+        (root / "sshd_config").write_text(
+            f"HostKey {root}/host_key\nAuthorizedKeysFile {keys}/id_ed25519.pub\nStrictModes no\n"
+            f"PermitRootLogin yes\nPidFile none\nMaxStartups 50\nSetEnv PYTHONPATH={_checkout()}\n"
+        )
+        sshd = shutil.which("sshd", path=_ENVIRONMENT["PATH"])
+        for host in self.hosts.values():
+            host.start(sshd, "-De", "-f", root / "sshd_config")
+        for host in self.hosts.values():
+            wait_for(lambda host=host: host.run("ss -Htl"), 10, "sshd's start")
+
+    def start_slurm(self):
+        """Returns the environment that Slurm's commands need."""
+        if self.slurm:
+            return self.slurm
+        root = self.root
+        (root / "munge.key").write_bytes(os.urandom(128))
+        (root / "munge.key").chmod(0o600)
+        self.desk.run("ip address add 10.0.0.1/32 dev lo")
+        for name, host in self.hosts.items():
+            host.run(f"ip route add 10.0.0.1 via {UPLINKS[name]}.1")
+        (root / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
+        (root / "slurm.conf").write_text(
+            f"ClusterName=test\nSlurmctldHost=desk(10.0.0.1)\nSlurmUser=root\n"
+            f"AuthInfo=socket={root}/munge.socket\nStateSaveLocation={root}/slurm-state\n"
+            f"SlurmdSpoolDir=/run/slurmd\nProctrackType=proctrack/linuxproc\nTaskPlugin=task/none\n"
+            "MailProg=/bin/true\nSelectType=select/cons_tres\nSlurmdParameters=config_overrides\n"
+            "SchedulerParameters=batch_sched_delay=0\n"
+            "NodeName=a,b CPUs=2\nPartitionName=all Nodes=a,b Default=YES\n"
+        )
+        slurm = {"SLURM_CONF": str(root / "slurm.conf")}
+        files = ("key-file=munge.key", "socket=munge.socket", "pid-file=munge.pid")
+        files += ("seed-file=munge.seed",)
+        self.desk.start("munged", "-Ff", *(f"--{it.replace('=', f'={root}/')}" for it in files))
+        wait_for((root / "munge.socket").exists, 10, "munged's start")
+        self.desk.start("slurmctld", "-D", **slurm)
+        wait_for(lambda: self.desk.run("ss -Htl sport = 6817"), 20, "slurmctld's start")
+        for host in self.hosts.values():
+            host.start("slurmd", "-D", **slurm)
+        wait_for(lambda: self.desk.run("sinfo -ho %D/%t", **slurm) == "2/idle\n", 30, "two nodes")
+        self.slurm = slurm
+        return slurm
+
+    def pool_processes(self):
+        return [each for host in self.hosts.values() for each in host.pool_processes()]
+
+    def close(self):
+        for machine in (*self.hosts.values(), self.desk):
+            machine.close()
+
+
+def _checkout():
+    return os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
