@@ -12,9 +12,12 @@ import shlex
 import shutil
 import subprocess
 import sys
+import tempfile
 import time
+from pathlib import Path
 
 import psutil
+from notebook_driver import Notebook, survivors
 
 UPLINKS = {"a": "10.1.0", "b": "10.2.0"}
 FABRIC = {"a": "10.9.0.1", "b": "10.9.0.2"}
@@ -140,6 +143,11 @@ class Cluster:
             f'{shlex.quote(sys.executable)} "$@"',
         )
 
+    def new_notebook(self, **options):
+        folder = Path(tempfile.mkdtemp(dir=self.folder, prefix=""))
+        options.setdefault("python", self.python)
+        return Notebook(folder, **options)
+
     def script(self, name, body):
         path = self.root / name
         path.write_text(f"#!/bin/sh\n{body}\n")
@@ -232,10 +240,14 @@ class Cluster:
     def pool_processes(self):
         return [each for host in self.hosts.values() for each in host.pool_processes()]
 
+    def assert_no_process_is_left(self, within):
+        left = self.pool_processes()
+        assert not survivors(left, within) and not survivors(self.pool_processes(), 1)
+
     def close(self):
         for machine in (*self.hosts.values(), self.desk):
             machine.close()
 
 
 def _checkout():
-    return os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
+    return Path(__file__).resolve().parents[1]

@@ -34,3 +34,23 @@ def new_notebook(tmp_path_factory):
     yield make
     for notebook in notebooks:
         notebook.close()
+
+
+@pytest.fixture(scope="session")
+def cluster(tmp_path_factory):
+    """Hosts `a` and `b`, and a desk from which ssh reaches them."""
+    import cluster
+
+    if obstacle := cluster.obstacle(cluster.SSH_TOOLS):
+        pytest.skip(obstacle)
+    machines = cluster.Cluster(tmp_path_factory.mktemp("cluster"))
+    yield machines
+    machines.close()
+
+
+@pytest.fixture(scope="module")
+def desk_notebook(cluster):
+    notebook = cluster.new_notebook()
+    yield notebook
+    notebook.close()
+    cluster.assert_no_process_is_left(within=10)

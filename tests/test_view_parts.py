@@ -10,9 +10,10 @@ import pynvml
 import pytest
 
 from nb_ddp.diagnose.lines import Lines
+from nb_ddp.pool import usage
 from nb_ddp.pool.record import MOST_EXHIBITS, Output, RankStatus, RunRecord
 from nb_ddp.protocol import Display
-from nb_ddp.views import plain, saved, usage
+from nb_ddp.views import plain, saved
 
 BARE = """
 import sys
@@ -78,9 +79,7 @@ def test_a_card_without_utilisation_still_shows_its_memory(monkeypatch):
     monkeypatch.setattr(pynvml, "nvmlDeviceGetHandleByUUID", str)
     monkeypatch.setattr(pynvml, "nvmlDeviceGetUtilizationRates", unsupported)
     monkeypatch.setattr(pynvml, "nvmlDeviceGetMemoryInfo", lambda card, version: memory)
-    meter = usage.Meter(os.getpid(), "GPU-1")
-    meter.sample()
-    (sample,) = meter.samples
+    sample = usage.Meter(os.getpid(), "GPU-1").sample()
     assert sample.keys() == {"cpu", "ram", "gpuUsed", "gpuTotal"} and sample["gpuTotal"] == 4
 
 

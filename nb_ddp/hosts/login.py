@@ -67,7 +67,14 @@ def command(host: Host, connect_timeout: float) -> list[str]:
         *("BatchMode=yes", f"ConnectTimeout={max(1, int(connect_timeout / 2))}"),
         *("ClearAllForwardings=yes", "RemoteCommand=none", "ForwardX11=no"),
     )
-    return ["ssh", "-T", *(f"-o{each}" for each in options), "--", host.name, f"sh -c '{_SHELL}'"]
+    return [
+        "ssh",
+        "-T",
+        *(f"-o{each}" for each in options),
+        "--",
+        host.name,
+        f"exec sh -c '{_SHELL}'",
+    ]
 
 
 def preamble(host: Host) -> bytes:

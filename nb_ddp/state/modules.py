@@ -8,7 +8,7 @@ from pathlib import Path
 
 import xxhash
 
-from nb_ddp.state.local_modules import is_users_file
+from nb_ddp.state.local_modules import LocalModules, is_users_file
 
 INSTALLED = b""
 _MOST_FILES = 2000
@@ -33,6 +33,7 @@ def fingerprint(name: str) -> bytes | None:
 def _find(name: str) -> ModuleSpec | None:
     for finder in sys.meta_path:
         with contextlib.suppress(Exception):
-            if spec := finder.find_spec(name, None):
+            # Our own finder would take the search for an import.
+            if not isinstance(finder, LocalModules) and (spec := finder.find_spec(name, None)):
                 return spec
     return None

@@ -50,10 +50,10 @@ class PlainView:
         self._draw_output(is_last=False)
         record, now = self._record, time.monotonic()
         words = "\n".join(filter(None, [record.activity, *status.holdups(record)])).strip()
-        if words != self._status[0]:
-            self._status = (words, now)
-        elif words and words not in self._said and now - self._status[1] > _SAY_AFTER:
-            self._said.add(words)
+        if (gist := status.gist(words)) != self._status[0]:
+            self._status = (gist, now)
+        elif words and gist not in self._said and now - self._status[1] > _SAY_AFTER:
+            self._said.add(gist)
             print(f"[ddp] {words}", flush=True)
         self._prompter.ask_if_due(lambda rank: self._draw_output(is_last=False))
 

@@ -70,7 +70,7 @@ class RichView:
         record, now = self._record, time.monotonic()
         holdups = status.holdups(record)
         # Ranks wait for each other at every step. Only a wait that lasts is worth a line.
-        waits = [each.detail for each in record.ranks]
+        waits = [status.gist(each.detail) for each in record.ranks]
         if waits != self._holdups[0]:
             self._holdups = (waits, now)
         is_lasting = is_pausing or now - self._holdups[1] > _HOLDUP_AFTER

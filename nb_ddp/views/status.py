@@ -7,6 +7,7 @@ from nb_ddp.pool.record import Output, RunRecord
 from nb_ddp.pool.terminal import unstyled
 
 _PERCENT = re.compile(r"(\d{1,3})%\|")
+_MEASURE = re.compile(r"[\d.]+ (s|[KMGT]iB|B)(?= |$)", re.MULTILINE)
 
 
 def holdups(record: RunRecord) -> list[str]:
@@ -18,6 +19,11 @@ def holdups(record: RunRecord) -> list[str]:
             place = f"at {record.lines.innermost(each.stack)}" if each.stack else ""
             rows[each.rank] = f"{each.detail} {place}".strip()
     return table(rows)
+
+
+def gist(words: str) -> str:
+    """A holdup is still the same one while its seconds or bytes count up."""
+    return _MEASURE.sub("", words)
 
 
 def progress(output: Output) -> float | None:

@@ -1,6 +1,8 @@
 """The installed wheel in JupyterLab and Notebook 7, as a user sees it."""
 
 import re
+import shlex
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -188,6 +190,25 @@ def test_a_forgotten_pool_is_found_and_stopped(open_page, server):
     button(page, "Stop the pool of forgotten.ipynb").click()
     expect(page.sidebar).not_to_contain_text("forgotten.ipynb")
     assert are_gone(ranks)
+
+
+def test_ranks_are_grouped_by_host(open_page, cluster):
+    on_desk = shlex.join(cluster.desk.enter(with_pids=False))
+    (cluster.root / "bin").mkdir()
+    cluster.script("bin/ssh", f'exec {on_desk} {shutil.which("ssh")} "$@"')
+    setup = f"%load_ext nb_ddp\nimport os\nos.environ['PATH'] = '{cluster.root}/bin:/usr/bin:/bin'"
+    page = open_page("hosts.ipynb", setup, "%ddp start --hosts a,b --cpus 1")
+    page.command("nb_ddp:show")
+    page.run(0)
+    page.run(1)
+    for rank, host in enumerate("ab"):
+        rows = page.sidebar.get_by_role("list", name=f"Ranks on {host}").get_by_role("listitem")
+        expect(rows).to_have_text([re.compile(rf"rank {rank}\s*idle.*RAM \d+ MiB")])
+    page.sidebar.get_by_text("b · idle").click()
+    expect(page.rank(1)).to_be_hidden()
+    button(page, "Stop the pool").click()
+    expect(page.sidebar).to_contain_text("This notebook has no pool")
+    cluster.assert_no_process_is_left(within=10)
 
 
 def test_floods_prompts_and_failures_and_the_saved_notebook(open_page, server, browser):

@@ -1,0 +1,50 @@
+"""`--nodes`, in a kernel that a real Slurm has given two nodes."""
+
+import cluster as machines
+import pytest
+
+
+@pytest.fixture(scope="module")
+def slurm(cluster):
+    if obstacle := machines.obstacle(machines.SLURM_TOOLS):
+        pytest.skip(obstacle)
+    return cluster.start_slurm()
+
+
+def test_a_cell_runs_on_the_nodes_of_the_allocation(cluster, slurm):
+    granted = cluster.desk.run("salloc --nodes=2 --no-shell 2>&1", **slurm)
+    job = granted.split("Granted job allocation ")[1].split()[0]
+    env = slurm | {"SLURM_JOB_ID": job, "SLURM_JOB_NODELIST": "a,b"}
+    nb = cluster.new_notebook(env=env)
+    try:
+        too_many = nb.fails("%%ddp --nodes 3\npass", "PreflightError").traceback
+        assert f"more than Slurm job {job} has: 2 nodes" in too_many
+        nb.run("import socket\nevery_byte = torch.randint(256, (1 << 20,), dtype=torch.uint8)")
+        nb.run("expected = every_byte * 2")
+        nb.run("%%ddp --nodes 2 --cpus 1\ndist.all_reduce(every_byte)")
+        assert nb.value("torch.equal(every_byte, expected)")
+        assert nb.on_ranks("(socket.gethostname(), os.environ['SLURM_JOB_ID'])") == [
+            ("a", job),
+            ("b", job),
+        ]
+        failed = nb.fails("%%ddp\nif rank: dist.barrier()", "HangError")
+        assert "the pool is ready" in failed.traceback
+
+        nb.wait(nb.start("%%ddp\nprint('asleep'); time.sleep(600)"), until="asleep")
+        nb.process.kill()
+        cluster.assert_no_process_is_left(within=10)
+        machines.wait_for(lambda: not cluster.desk.run("squeue -hs", **slurm), 10, "the steps' end")
+    finally:
+        nb.close()
+        cluster.desk.run(f"scancel {job}", **slurm)
+
+
+def test_outside_an_allocation(monkeypatch):
+    from nb_ddp import PreflightError
+    from nb_ddp.hosts import survey
+    from nb_ddp.options import Request
+    from nb_ddp.settings import DDP
+
+    monkeypatch.delenv("SLURM_JOB_ID", raising=False)
+    with pytest.raises(PreflightError, match="salloc --nodes=2"):
+        survey.hosts_of(Request(nodes=2), DDP())
