@@ -1,7 +1,9 @@
 """`%%ddp` and `%ddp`."""
 
 import sys
+import traceback
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from IPython.core.error import UsageError
@@ -31,6 +33,32 @@ class Shown:
         return str(self._bundle[0].get("text/plain", ""))
 
 
+class History:
+    """The cells that this kernel has run, as the fields of `export.notebook.Entry`."""
+
+    def __init__(self, shell: Any) -> None:
+        self.flags: str | None = None
+        # IPython knows the cells before `%load_ext`, and from version 9 which of them failed.
+        errors = getattr(shell.history_manager, "exceptions", {})
+        self.runs: dict[int, dict[str, Any]] = {
+            number: {"source": source, "error": errors.get(number, {}).get("ename")}
+            for number, source in enumerate(getattr(shell.history_manager, "input_hist_raw", ()))
+        }
+
+    def record(self, result: Any) -> None:
+        if result is None or not result.info.store_history or result.execution_count is None:
+            return
+        source, error = result.info.raw_cell, result.error_before_exec or result.error_in_exec
+        run = {"source": source, "identity": result.info.cell_id, "flags": self.flags}
+        if error is not None:
+            frames = traceback.walk_tb(error.__traceback__)
+            line = next((n for frame, n in frames if frame.f_code.co_name == "<module>"), None)
+            blank = source[: len(source) - len(source.lstrip())].count("\n")  # IPython drops them
+            run |= {"error": type(error).__name__, "error_line": line and line + blank}
+        self.runs[result.execution_count] = run
+        self.flags = None
+
+
 @magics_class
 class DDPMagics(Magics):
     def __init__(self, shell: Any, engine: Engine) -> None:
@@ -39,6 +67,8 @@ class DDPMagics(Magics):
         self.engine = engine
         self.matcher = tools.RankNames(engine)
         self.ordinary = OrdinaryCells(shell, engine)
+        # On the shell, so that it outlasts `%reload_ext`.
+        self.history: History = vars(shell).setdefault("_nb_ddp_history", History(shell))
 
     @cell_magic("ddp")  # type: ignore[arg-type]
     def run_cell(self, line: str, cell: str) -> Any:
@@ -71,6 +101,7 @@ class DDPMagics(Magics):
 
         Flags take `{expr}` and `$name`. `%config DDP` lists the settings, and `%ddp?` the tools.
         """
+        self.history.flags = line
         try:
             asked = options.parse_options(line)
             ending = self.engine.execute(self._compile(cell), asked)
@@ -116,6 +147,7 @@ class DDPMagics(Magics):
         %ddp logs [RANK]      what the ranks have printed; `--save FILE` writes all of it
         %ddp debug [RANK]     open the debugger on the last cell's exception
         %ddp doctor [--json]  check this machine's GPUs, torch build and memory
+        %ddp export [FILE]    write the cells run so far as a torchrun script (--slurm, --force)
         """
         commands: dict[str, Callable[[list[str]], None]] = {
             "start": self._start,
@@ -126,6 +158,7 @@ class DDPMagics(Magics):
             "logs": lambda words: tools.logs(self.engine, words),
             "debug": lambda words: tools.debug(self.engine, words),
             "doctor": self._doctor,
+            "export": self._export,
         }
         try:
             command, *words = options.split(line) or ["status"]
@@ -171,6 +204,12 @@ class DDPMagics(Magics):
         _expect_only(words, "--json")
         print(doctor.report(machine.snapshot(), as_json=bool(words)))
 
+    def _export(self, words: list[str]) -> None:
+        from nb_ddp.export import command, notebook
+
+        entries = notebook.from_history(self.history.runs)
+        print(command.from_kernel(words, entries, Path(self._shell.starting_dir)))
+
 
 def _expect_only(words: list[str], *allowed: str) -> None:
     for word in words:
@@ -202,6 +241,7 @@ def install(shell: Any, engine: Engine) -> None:
     shell.input_transformers_post.append(_allow_empty_body)
     shell.events.register("pre_run_cell", magics.ordinary.before)
     shell.events.register("post_run_cell", magics.ordinary.after)
+    shell.events.register("post_run_cell", magics.history.record)
 
 
 def uninstall(shell: Any) -> None:
@@ -212,5 +252,6 @@ def uninstall(shell: Any) -> None:
     shell.input_transformers_post.remove(_allow_empty_body)
     shell.events.unregister("pre_run_cell", magics.ordinary.before)
     shell.events.unregister("post_run_cell", magics.ordinary.after)
+    shell.events.unregister("post_run_cell", magics.history.record)
     for kind in ("line", "cell"):
         shell.magics_manager.magics[kind].pop("ddp", None)
