@@ -23,6 +23,13 @@ from nb_ddp.options import BadOption
 pytestmark = pytest.mark.timeout(150)
 QUICKSTART = Path(__file__).parents[1] / "examples" / "quickstart.ipynb"
 TRAIN = "%%ddp --cpus 2\ntrain(model)"
+LOOP = "%%ddp --cpus 2\nfor x in data:\n    loss = train(model, x)\nprint(loss)"
+BOOK = {
+    "a": "import torch\nfrom mine import Net, load, train\ndata = load()",
+    "b": "torch.manual_seed(0)\nmodel = Net()",
+    "c": LOOP,
+    "d": "model.eval()\nprint(loss)",
+}
 SETUP = "import torch\nfrom mine import Net, train\nmodel = Net()"
 
 
@@ -104,7 +111,7 @@ def test_the_quickstart_reaches_the_same_weights(nb, tmp_path):
 
 def test_an_unseeded_notebook_full_of_notebook_habits_runs(export, tmp_path):
     (tmp_path / "work").mkdir()
-    export(
+    _, said = export(
         """
         from __future__ import annotations
         %load_ext nb_ddp
@@ -153,7 +160,7 @@ def test_an_unseeded_notebook_full_of_notebook_habits_runs(export, tmp_path):
         """,
     )
     with torchrun(tmp_path / "book.py"):
-        pass
+        assert "for 2 CPU ranks" in said and "is computed" not in said
     work = tmp_path / "work"
     first, second = (json.loads((work / f"{rank}.json").read_text()) for rank in range(2))
     assert first["drawn"] == second["drawn"]
@@ -207,10 +214,22 @@ def test_cells_before_the_extension_count_and_loading_it_stays_cheap(new_noteboo
     ("runs", "exported", "remark"),
     [
         # The whole notebook twice.
-        ([("a", SETUP), ("b", TRAIN), ("a", SETUP), ("b", TRAIN)], [3, 4], "run again as 3"),
+        ([*BOOK.items()] * 2, [5, 6, 7], "run again as 5"),
+        ([(key, BOOK[key]) for key in "abcd" * 2 + "abc"], [9, 10, 11], "run again as 9"),
+        # A new model, and the training again, as it was or edited.
+        ([(key, BOOK[key]) for key in "abcdbc"], [1, 5, 6], "run again as 6"),
+        ([*BOOK.items(), ("b", BOOK["b"]), ("c", LOOP + ";")], [1, 5, 6], "run again as 6"),
+        # A cell between the two changed the data by the first training's loss.
+        (
+            [*[*BOOK.items()][:3], ("e", "data.append(loss)"), *[*BOOK.items()][1:3]],
+            [*range(1, 7)],
+            "Exported",
+        ),
+        # The first cell again, for one more import: the model was made from its first run.
+        ([(key, BOOK[key]) for key in "abac"], [1, 2, 3, 4], "Exported"),
         # Training that carries on.
         ([("a", SETUP), ("b", TRAIN), ("b", TRAIN)], [1, 2, 3], "Exported"),
-        ([("a", SETUP), ("b", TRAIN), ("b", TRAIN + ";")], [1, 3], "earlier version ran as 2"),
+        ([("a", SETUP), ("b", TRAIN), ("b", TRAIN + ";")], [1, 3], "An earlier run, 2,"),
         ([("a", SETUP), ("b", TRAIN, "KeyboardInterrupt")], [1, 2], "runs it to its end"),
         ([("a", SETUP), ("b", TRAIN, "KeyboardInterrupt"), ("b", TRAIN)], [1, 3], "may differ"),
         ([("a", SETUP), ("b", TRAIN), ("b", TRAIN + ";", "RankError")], [1, 2], "with RankError"),

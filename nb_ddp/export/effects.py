@@ -1,6 +1,7 @@
 """What code may do besides binding names. Whatever is not known to be harmless counts."""
 
 import ast
+import re
 import sys
 
 from nb_ddp.export.source import walk_now
@@ -157,4 +158,27 @@ def changed_in_place(tree: ast.AST) -> set[str]:
                 found.add(name)
             case ast.Attribute(ast.Name(name), _, ast.Store()) if name != "self":
                 found.add(name)
+    return found
+
+
+def receivers(tree: ast.AST, imports: Imports) -> set[str]:
+    """The names whose methods the code calls or whose parts it sets, other than to look or plot."""
+    found = set()
+    for node in walk_now(tree):
+        if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute):
+            path = dotted(node.func, imports)
+            is_maths = path.startswith(("torch.", "numpy.")) and not re.search(
+                r"\.(set|use)_", path
+            )
+            if is_maths or path.startswith(_PLOTTING) or node.func.attr in _READERS:
+                continue
+            node = node.func
+        elif isinstance(node, ast.AugAssign):
+            node = node.target
+        elif isinstance(node, ast.Name) or not isinstance(getattr(node, "ctx", 0), ast.Store):
+            continue
+        while isinstance(node, ast.Attribute | ast.Subscript):
+            node = node.value
+        if isinstance(node, ast.Name):
+            found.add(node.id)
     return found

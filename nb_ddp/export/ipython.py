@@ -164,8 +164,8 @@ def _write_file(arguments: str, body: str, known: set[str]) -> str | None:
     if path is None:
         return None
     body += "" if body.endswith("\n") else "\n"
-    quoted = body.replace("\\", "\\\\").replace('"""', '\\"\\"\\"')
     append = ", append=True" if {"-a", "--append"} & set(arguments.split()) else ""
+    quoted = body.replace("\\", "\\\\").replace('"""', '\\"\\"\\"')
     return f'write_file({_path(path, known)}, """\\\n{quoted}"""{append})'
 
 

@@ -63,6 +63,7 @@ SET_ASIDE = []
 
 def begin_ordinary_cells():
     """Draw from rank 0's random streams, as the kernel did."""
+    torch.distributed.barrier()
     for read, write in RANDOM_STREAMS:
         own = read()
         write(from_rank_0(own))

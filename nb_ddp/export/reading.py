@@ -4,8 +4,9 @@ import ast
 import contextlib
 import re
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from types import CodeType
 
 from nb_ddp import options
@@ -47,6 +48,19 @@ class Cell:
     @property
     def reads_later(self) -> frozenset[str]:
         return frozenset().union(*(reads for _, reads in self.functions))
+
+    @cached_property
+    def own(self) -> frozenset[str]:
+        """What it assigns before it reads it. Unlike `usage`, this takes each loop to run."""
+        first_use: dict[str, tuple[int, bool]] = {}
+        nodes = list(ast.walk(self.source.tree))
+        updated = {node.target for node in nodes if isinstance(node, ast.AugAssign)}
+        for node in nodes:
+            if isinstance(node, ast.Name):
+                use = node.lineno, isinstance(node.ctx, ast.Store) and node not in updated
+                first_use[node.id] = min(use, first_use.get(node.id, use))
+        assigned = {name for name, (_, is_store) in first_use.items() if is_store}
+        return self.usage.writes & (assigned | self.usage.writes - self.usage.direct)
 
     def note(self, line: int, text: str) -> None:
         if all(text != old for _, old in self.notes):
@@ -170,13 +184,12 @@ class _Reader:
         kept = {k: v for k, v in self._imports.items() if k not in usage.writes}
         self._imports = kept | effects.imported(tree)
         stores = [n.id for n in ast.walk(tree) if isinstance(n, ast.Name) and _is_store(n)]
-        for statement in tree.body:
-            match statement:
-                case ast.Assign([ast.Name(name)], value) if stores.count(name) == 1:
-                    if effects.is_plain(value, self._plain):
-                        self._plain.add(name)
-                    with contextlib.suppress(ValueError, TypeError):
-                        self._constants[name] = self._value(value)
+        for target, value in _assignments(tree):
+            if isinstance(target, ast.Name) and stores.count(target.id) == 1:
+                if effects.is_plain(value, self._plain):
+                    self._plain.add(target.id)
+                with contextlib.suppress(ValueError, TypeError):
+                    self._constants[target.id] = self._value(value)
         for name in effects.changed_in_place(tree):
             self._constants.pop(name, None)
         for node in ast.walk(tree):
@@ -197,6 +210,15 @@ class _Reader:
                     seen.add(name)
                     todo += ast.walk(self._definitions[name])
         return False
+
+
+def _assignments(tree: ast.Module) -> Iterator[tuple[ast.expr, ast.expr]]:
+    for statement in tree.body:
+        match statement:
+            case ast.Assign([ast.Tuple(targets)], ast.Tuple(values)) if len(targets) == len(values):
+                yield from zip(targets, values, strict=True)
+            case ast.Assign([target], value) | ast.AnnAssign(target, _, ast.expr() as value):
+                yield target, value
 
 
 def _is_store(node: ast.Name) -> bool:

@@ -131,7 +131,12 @@ def report(plan: Plan) -> list[str]:
     lines = [f"Exported: {', '.join(cell.entry.label for cell in kept)}."]
     if plan.left_out:
         lines.append("Left out:")
-    for cell, reason in plan.left_out.items():
+    listed = dict(plan.left_out)
+    again = [cell for cell, reason in listed.items() if reason.startswith("it was run again")]
+    if len(again) > 10:
+        lines.append(f"  {', '.join(cell.entry.label for cell in again)}: they were run again.")
+        listed = {cell: listed[cell] for cell in listed if cell not in again}
+    for cell, reason in listed.items():
         start = cell.entry.source.strip().splitlines()[0]
         lines.append(f"  {cell.entry.label} ({start[:40]}{'...' * (len(start) > 40)}): {reason}.")
     notes = [f"  {c.entry.label}, line {n}: {note}" for c in kept for n, note in sorted(c.notes)]
