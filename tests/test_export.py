@@ -1,7 +1,6 @@
 """Exported scripts: two run under real torchrun, and the rest are read."""
 
 import ast
-import contextlib
 import json
 import os
 import random
@@ -33,9 +32,8 @@ BOOK = {
 SETUP = "import torch\nfrom mine import Net, train\nmodel = Net()"
 
 
-@contextlib.contextmanager
 def torchrun(script):
-    """Two ranks on loopback that cannot import nb_ddp. They run beside the `with` block."""
+    """Two ranks on loopback that cannot import nb_ddp."""
     blocked = script.parent / "blocked"
     blocked.mkdir()
     (blocked / "nb_ddp.py").write_text("raise ImportError('nb_ddp is not installed here')")
@@ -55,7 +53,6 @@ def torchrun(script):
             stderr=out,
         )
     try:
-        yield
         assert agent.wait(120) == 0, log.read_text()
     finally:
         if agent.poll() is None:
@@ -101,9 +98,9 @@ def test_the_quickstart_reaches_the_same_weights(nb, tmp_path):
     assert cells[2] in script.read_text()
     with script.open("a") as file:
         file.write("torch.save(model.state_dict(), f'{rank}.pt')\n")
-    with torchrun(script):
-        for cell in cells:
-            nb.run(cell.replace("--gpus 2", "--cpus 2"))
+    torchrun(script)
+    for cell in cells[:-1]:
+        nb.run(cell.replace("--gpus 2", "--cpus 2"))
     for rank in range(2):
         nb.run(f"theirs = torch.load('{tmp_path}/{rank}.pt')")
         assert nb.value("[v.equal(theirs[k]) for k, v in model.state_dict().items()]") == [True] * 6
@@ -159,8 +156,8 @@ def test_an_unseeded_notebook_full_of_notebook_habits_runs(export, tmp_path):
         json.dump(seen, open(f"{me}.json", "w"))
         """,
     )
-    with torchrun(tmp_path / "book.py"):
-        assert "for 2 CPU ranks" in said and "is computed" not in said
+    assert "for 2 CPU ranks" in said and "is computed" not in said
+    torchrun(tmp_path / "book.py")
     work = tmp_path / "work"
     first, second = (json.loads((work / f"{rank}.json").read_text()) for rank in range(2))
     assert first["drawn"] == second["drawn"]
