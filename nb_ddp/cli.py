@@ -5,6 +5,7 @@ import sys
 
 from nb_ddp import api
 from nb_ddp.errors import PreflightError
+from nb_ddp.options import BadOption, Request
 
 
 def main() -> int:
@@ -12,25 +13,34 @@ def main() -> int:
     commands = parser.add_subparsers(dest="command", required=True)
     checkup = commands.add_parser("doctor", help="check this machine's GPUs, torch and memory")
     checkup.add_argument("--json", action="store_true", help="everything, for a bug report")
+    checkup.add_argument(
+        "--hosts", type=lambda names: tuple(names.split(",")), help="these, by ssh"
+    )
+    checkup.add_argument("--nodes", type=int, help="that many of this Slurm allocation's")
     commands.add_parser("export", help="write a notebook as a script for torchrun")
     if sys.argv[1:2] == ["export"]:
         return _export(sys.argv[2:])
     arguments = parser.parse_args()
     try:
-        api.require_platform()
-    except PreflightError as error:
+        return _doctor(arguments)
+    except (PreflightError, BadOption) as error:
         print(error, file=sys.stderr)
         return 1
-    from nb_ddp.diagnose import doctor, machine
 
-    snapshot = machine.snapshot()
-    print(doctor.report(snapshot, arguments.json))
-    return int(any(finding.level == "problem" for finding in doctor.examine(snapshot)))
+
+def _doctor(arguments: argparse.Namespace) -> int:
+    api.require_platform()
+    from nb_ddp.diagnose import doctor
+    from nb_ddp.settings import DDP
+
+    request = Request(hosts=arguments.hosts, nodes=arguments.nodes)
+    report, has_problem = doctor.check_up(request, DDP(), arguments.json)
+    print(report)
+    return int(has_problem)
 
 
 def _export(words: list[str]) -> int:
     from nb_ddp.export import command
-    from nb_ddp.options import BadOption
 
     try:
         print(command.from_terminal(words))

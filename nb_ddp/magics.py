@@ -1,7 +1,6 @@
 """`%%ddp` and `%ddp`."""
 
 import sys
-import traceback
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,7 @@ from IPython.core.error import UsageError
 from IPython.core.magic import Magics, cell_magic, line_magic, magics_class
 
 from nb_ddp import cells, options, text, tools
-from nb_ddp.diagnose import doctor, machine
+from nb_ddp.cell_history import History
 from nb_ddp.engine import Engine
 from nb_ddp.errors import CellSyntaxError
 from nb_ddp.options import BadOption
@@ -31,32 +30,6 @@ class Shown:
 
     def __repr__(self) -> str:
         return str(self._bundle[0].get("text/plain", ""))
-
-
-class History:
-    """The cells that this kernel has run, as the fields of `export.notebook.Entry`."""
-
-    def __init__(self, shell: Any) -> None:
-        self.flags: str | None = None
-        # IPython knows the cells before `%load_ext`, and from version 9 which of them failed.
-        errors = getattr(shell.history_manager, "exceptions", {})
-        self.runs: dict[int, dict[str, Any]] = {
-            number: {"source": source, "error": errors.get(number, {}).get("ename")}
-            for number, source in enumerate(getattr(shell.history_manager, "input_hist_raw", ()))
-        }
-
-    def record(self, result: Any) -> None:
-        if result is None or not result.info.store_history or result.execution_count is None:
-            return
-        source, error = result.info.raw_cell, result.error_before_exec or result.error_in_exec
-        run = {"source": source, "identity": result.info.cell_id, "flags": self.flags}
-        if error is not None:
-            frames = traceback.walk_tb(error.__traceback__)
-            line = next((n for frame, n in frames if frame.f_code.co_name == "<module>"), None)
-            blank = source[: len(source) - len(source.lstrip())].count("\n")  # IPython drops them
-            run |= {"error": type(error).__name__, "error_line": line and line + blank}
-        self.runs[result.execution_count] = run
-        self.flags = None
 
 
 @magics_class
@@ -89,6 +62,8 @@ class DDPMagics(Magics):
           --devices 1,3  these GPUs, numbered as the kernel sees them
           --cpus N       N CPU ranks (gloo)
           --share-gpu    let ranks share GPUs (gloo on CUDA tensors)
+          --hosts a,b    on these machines, through ssh. The flags above are for each of them.
+          --nodes N      the same on N nodes of this Slurm allocation, through srun
           --fresh        start a new pool first
 
         The cell.
@@ -139,14 +114,14 @@ class DDPMagics(Magics):
     def run_command(self, line: str) -> None:
         """Manage the pool of ranks. `%%ddp?` describes the cell magic.
 
-        %ddp start [flags]    warm a pool in the background (--gpus, --devices, --cpus, --share-gpu)
+        %ddp start [flags]    warm a pool in the background (--gpus, --cpus, --hosts and so on)
         %ddp stop             end the pool, after fetching results that were too big to return
         %ddp restart [flags]  the same, then start a new one
         %ddp status           the ranks, and the variables that only they have
         %ddp pull [a b]       bring these back from rank 0; with no name, all that stayed
         %ddp logs [RANK]      what the ranks have printed; `--save FILE` writes all of it
         %ddp debug [RANK]     open the debugger on the last cell's exception
-        %ddp doctor [--json]  check this machine's GPUs, torch build and memory
+        %ddp doctor [--json]  check GPUs, torch build and memory, here or on --hosts or --nodes
         %ddp export [FILE]    write the cells run so far as a torchrun script (--slurm, --force)
         """
         commands: dict[str, Callable[[list[str]], None]] = {
@@ -177,17 +152,17 @@ class DDPMagics(Magics):
         assert self.engine.tenancy is not None
         pool = self.engine.tenancy.pool
         if pool.layout.is_rehearsal:
-            _tell(["REHEARSAL: this machine has no GPU, so the pool has CPU ranks."])
+            _tell([f"REHEARSAL: {pool.layout.lack_of_gpus}, so the pool has CPU ranks."])
         print(f"{pool.layout}: {'ready' if pool.is_ready else 'starting in the background'}.")
 
     def _stop(self, words: list[str]) -> None:
-        _expect_only(words)
+        _expect_nothing(words)
         was_running = self.engine.tenancy is not None
         _tell(self.engine.stop())
         print("The pool is stopped." if was_running else "No pool is running.")
 
     def _status(self, words: list[str]) -> None:
-        _expect_only(words)
+        _expect_nothing(words)
         print(self.engine.status())
 
     def _pull(self, words: list[str]) -> None:
@@ -201,8 +176,10 @@ class DDPMagics(Magics):
         )
 
     def _doctor(self, words: list[str]) -> None:
-        _expect_only(words, "--json")
-        print(doctor.report(machine.snapshot(), as_json=bool(words)))
+        from nb_ddp.diagnose import doctor
+
+        request = options.parse_request([word for word in words if word != "--json"])
+        print(doctor.check_up(request, self.engine.settings, as_json="--json" in words)[0])
 
     def _export(self, words: list[str]) -> None:
         from nb_ddp.export import command, notebook
@@ -211,10 +188,9 @@ class DDPMagics(Magics):
         print(command.from_kernel(words, entries, Path(self._shell.starting_dir)))
 
 
-def _expect_only(words: list[str], *allowed: str) -> None:
-    for word in words:
-        if word not in allowed:
-            raise BadOption(f"{word!r} is not expected here.")
+def _expect_nothing(words: list[str]) -> None:
+    if words:
+        raise BadOption(f"{words[0]!r} is not expected here.")
 
 
 def _allow_empty_body(lines: list[str]) -> list[str]:

@@ -8,7 +8,9 @@ from typing import Literal, NamedTuple
 
 from nb_ddp import text
 from nb_ddp.diagnose import preflight
-from nb_ddp.diagnose.machine import Machine
+from nb_ddp.diagnose.machine import Machine, snapshot
+from nb_ddp.options import BadOption, Request
+from nb_ddp.settings import DDP
 
 Level = Literal["ok", "warning", "problem"]
 
@@ -59,14 +61,49 @@ def _check(level: Level, topic: str, complaint: str | None, healthy: str) -> Fin
 
 
 def report(machine: Machine, as_json: bool = False) -> str:
-    findings = examine(machine)
-    if not as_json:
-        return "\n".join(f"{level:<8} {topic:<9} {words}" for level, topic, words in findings)
+    if as_json:
+        return json.dumps({"versions": _versions(), **_facts(machine)}, indent=2)
+    return _table(examine(machine))
+
+
+def check_up(request: Request, settings: DDP, as_json: bool) -> tuple[str, bool]:
+    """The report on this machine or on the request's hosts, and whether it has a problem."""
+    if request.for_one_host() != Request():
+        raise BadOption("doctor takes --json, and --hosts or --nodes.")
+    own = snapshot(with_gpus=request == Request())
+    if request == Request():
+        return report(own, as_json), _has_problem(examine(own))
+    from nb_ddp.hosts import survey
+
+    hosts = survey.describe(survey.hosts_of(request, settings), settings, own, with_gpus=True)
+    findings = {
+        name: [Finding("problem", "host", f"{it}.")] if isinstance(it, str) else examine(it)
+        for name, it in hosts.items()
+    }
+    words = "\n".join(f"--- {name}\n{_table(each)}" for name, each in findings.items())
+    if as_json:
+        facts = {
+            n: {"problem": it} if isinstance(it, str) else _facts(it) for n, it in hosts.items()
+        }
+        words = json.dumps({"versions": _versions(), "hosts": facts}, indent=2)
+    return words, any(map(_has_problem, findings.values()))
+
+
+def _has_problem(findings: list[Finding]) -> bool:
+    return any(each.level == "problem" for each in findings)
+
+
+def _table(findings: list[Finding]) -> str:
+    return "\n".join(f"{level:<8} {topic:<9} {words}" for level, topic, words in findings)
+
+
+def _facts(machine: Machine) -> dict[str, object]:
+    return {"machine": asdict(machine), "findings": [each._asdict() for each in examine(machine)]}
+
+
+def _versions() -> dict[str, str]:
     versions = {"python": platform.python_version(), "platform": platform.platform()}
     for package in ("nb_ddp", "ipykernel", "ipywidgets", "jupyterlab"):
         found = next(iter(metadata.distributions(name=package)), None)
         versions[package] = found.version if found else "not installed"
-    rows = [finding._asdict() for finding in findings]
-    return json.dumps(
-        {"versions": versions, "machine": asdict(machine), "findings": rows}, indent=2
-    )
+    return versions

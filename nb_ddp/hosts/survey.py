@@ -66,14 +66,13 @@ def _expand(nodes: str) -> list[str]:
 
 def plan(request: Request, hosts: tuple[Host, ...], settings: DDP, old: Layout | None) -> Layout:
     """`old` is the pool that this one would replace."""
-    own = preflight.require_torch(machine.snapshot(with_gpus=False))
+    own = machine.snapshot(with_gpus=False)
     parts, problems = {}, []
-    for name, found in describe(hosts, settings, with_gpus=not request.cpus).items():
+    for name, found in describe(hosts, settings, own, with_gpus=not request.cpus).items():
         running = old.local_size if old and name in (each.name for each in old.hosts) else 0
-        if problem := found if isinstance(found, str) else torch_problem(name, found, own.version):
-            problems.append(f"{problem}.")
+        if isinstance(found, str):
+            problems.append(f"{found}.")
             continue
-        assert not isinstance(found, str)
         try:
             parts[name] = preflight.plan(request.for_one_host(), found, settings, running)
         except PreflightError as error:
@@ -105,7 +104,7 @@ def _join(hosts: tuple[Host, ...], parts: dict[str, Layout], settings: DDP) -> L
     )
 
 
-def torch_problem(name: str, found: Machine, own: str) -> str | None:
+def _torch_problem(name: str, found: Machine, own: str) -> str | None:
     """Builds of one release may differ: a laptop's CPU build drives a server's CUDA build."""
     if found.torch is None:
         return f"host {name} lacks torch. Install torch {own.partition('+')[0]} there"
@@ -117,14 +116,18 @@ def torch_problem(name: str, found: Machine, own: str) -> str | None:
     return None
 
 
-def describe(hosts: tuple[Host, ...], settings: DDP, with_gpus: bool) -> dict[str, Machine | str]:
+def describe(
+    hosts: tuple[Host, ...], settings: DDP, own: Machine, with_gpus: bool
+) -> dict[str, Machine | str]:
     """Each host's machine, or why it cannot be used."""
+    version = preflight.require_torch(own).version
 
     def ask(connection: Connection) -> Machine | str:
         try:
-            return connection.describe(with_gpus, os.getcwd()).machine
+            found = connection.describe(with_gpus, os.getcwd()).machine
         except Unusable as error:
             return str(error)
+        return _torch_problem(connection.host.name, found, version) or found
 
     try:
         with ThreadPoolExecutor(len(hosts)) as threads, _connected(hosts, settings) as connections:

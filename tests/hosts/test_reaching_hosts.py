@@ -1,5 +1,7 @@
 """Preflight names each host that cannot be used, and why. Names and paths stay text."""
 
+import json
+import re
 import shutil
 import sys
 import venv
@@ -39,6 +41,16 @@ def test_hosts_that_ssh_cannot_enter(nb):
     assert "has not proved who it is" in said["stranger"]
     for name in ("refusing", "absent", "nowhere"):
         assert f"host {name} is unreachable (ssh: " in said[name]
+
+
+def test_the_doctor_examines_each_host(nb):
+    report = nb.run("%ddp doctor --hosts a,refusing").text
+    assert re.search(r"--- a\nok +torch .*--- refusing\nproblem +host .*unreachable", report, re.S)
+    tool = Path(sys.executable).with_name("nb-ddp")
+    printed = nb.run(f"!{tool} doctor --json --hosts b,refusing > report.json; echo $?").text
+    hosts = json.loads((nb.folder / "report.json").read_text())["hosts"]
+    assert hosts["b"]["machine"]["cores"] > 0 and "unreachable" in hosts["refusing"]["problem"]
+    assert printed.strip() == "1"
 
 
 def test_hosts_with_the_wrong_software(nb, cluster):

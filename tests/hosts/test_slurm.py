@@ -1,5 +1,8 @@
 """`--nodes`, in a kernel that a real Slurm has given two nodes."""
 
+import json
+import shlex
+
 import cluster as machines
 import pytest
 
@@ -37,6 +40,25 @@ def test_a_cell_runs_on_the_nodes_of_the_allocation(cluster, slurm):
     finally:
         nb.close()
         cluster.desk.run(f"scancel {job}", **slurm)
+
+
+def test_an_exported_sbatch_file_runs_as_it_stands(cluster, slurm):
+    from nb_ddp.export import command
+
+    folder = cluster.root / "it's shared"
+    folder.mkdir()
+    cell = """%%ddp --nodes 2 --cpus 1
+total = torch.tensor([rank + 1]); torch.distributed.all_reduce(total)
+print(f"{socket.gethostname()} has {total.item()}")"""
+    cells = [{"cell_type": "code", "source": each} for each in ("import socket, torch", cell)]
+    (folder / "job.ipynb").write_text(json.dumps({"cells": cells}))
+    command.from_terminal([str(folder / "job.ipynb"), "--slurm"])
+    # On these machines, a host's name has the address of a network that the other cannot reach.
+    network = {"MASTER_ADDR": machines.FABRIC["a"], "GLOO_SOCKET_IFNAME": "fabric"}
+    cluster.desk.run(f"cd {shlex.quote(str(folder))}; sbatch job.sbatch", **slurm, **network)
+    machines.wait_for(lambda: not cluster.desk.run("squeue -h", **slurm), 90, "the job's end")
+    output = next(folder.glob("slurm-*.out")).read_text()
+    assert "a has 3" in output and "b has 3" in output and "error" not in output.lower(), output
 
 
 def test_outside_an_allocation(monkeypatch):
