@@ -11,6 +11,7 @@ import time
 import growth
 import peers
 import psutil
+import steps
 from stopwatch import PATIENCE, kernel, median, once, spell, survivors
 
 ALL_REDUCE = "dist.all_reduce(torch.ones(1));"
@@ -100,50 +101,10 @@ def memory():
     row(work, ours, theirs, "%%px", "1.2 GiB", lambda size: f"{size / GIB:.2f} GiB")
 
 
-TRAIN = """
-from tqdm import tqdm
-torch.manual_seed(dist.get_rank())
-net = DDP({model})
-opt = torch.optim.SGD(net.parameters(), 1e-3)
-def train(steps):
-    for _ in steps:
-        opt.zero_grad(); net(torch.randn({shape})).square().mean().backward(); opt.step()
-train(range(20))
-began = time.perf_counter()
-train({steps})
-if dist.get_rank() == 0:
-    with open("rate.txt", "w") as file: print({count} / (time.perf_counter() - began), file=file)
-"""
-MODELS = {
-    "a small MLP with tqdm": {
-        "model": "nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 10))",
-        "shape": "32, 64",
-        "count": 2000,
-        "steps": "tqdm(range(2000))",
-    },
-    "a small transformer": {
-        "model": "nn.TransformerEncoder(nn.TransformerEncoderLayer(64, 4, 128), 2)",
-        "shape": "8, 32, 64",
-        "count": 200,
-        "steps": "range(200)",
-    },
-}
-
-
 def training():
-    with kernel() as nb:
-        for name, details in MODELS.items():
-            body = TRAIN.format(**details)
-            cells = {"ours": f"%%ddp --cpus 2\n{body}", "torchrun": peers.torchrun(nb, body)}
-            rates = {who: [] for who in cells}
-            for _ in range(5):
-                for who, cell in cells.items():
-                    nb.run(cell, PATIENCE)
-                    rates[who].append(float((nb.folder / "rate.txt").read_text()))
-            ours, theirs = (statistics.median(each) for each in rates.values())
-            spread = f"{min(rates['torchrun']):.0f} to {max(rates['torchrun']):.0f}"
-            work = f"Steps a second, {name} (torchrun's runs: {spread})"
-            row(work, ours, {"torchrun": theirs}, "torchrun", "0.98 or more", "{:.0f}".format)
+    for name, (ours, theirs, error) in steps.compare().items():
+        work = f"Steps a second, {name} (the ratio's standard error: {error:.3f})"
+        row(work, ours, {"torchrun": theirs}, "torchrun", "0.98 or more", "{:.0f}".format)
 
 
 def at_rest():

@@ -8,8 +8,9 @@ from typing import Any
 from IPython.core.error import UsageError
 from IPython.core.magic import Magics, cell_magic, line_magic, magics_class
 
-from nb_ddp import cells, options, text, tools
+from nb_ddp import cells, options, text
 from nb_ddp.cell_history import History
+from nb_ddp.completion import RankNames
 from nb_ddp.engine import Engine
 from nb_ddp.errors import CellSyntaxError
 from nb_ddp.options import BadOption
@@ -38,7 +39,7 @@ class DDPMagics(Magics):
         super().__init__(shell)
         self._shell = shell
         self.engine = engine
-        self.matcher = tools.RankNames(engine)
+        self.matcher = RankNames(engine)
         self.ordinary = OrdinaryCells(shell, engine)
         # On the shell, so that it outlasts `%reload_ext`.
         self.history: History = vars(shell).setdefault("_nb_ddp_history", History(shell))
@@ -124,6 +125,8 @@ class DDPMagics(Magics):
         %ddp doctor [--json]  check GPUs, torch build and memory, here or on --hosts or --nodes
         %ddp export [FILE]    write the cells run so far as a torchrun script (--slurm, --force)
         """
+        from nb_ddp import tools
+
         commands: dict[str, Callable[[list[str]], None]] = {
             "start": self._start,
             "stop": self._stop,

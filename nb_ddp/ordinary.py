@@ -9,7 +9,7 @@ from nb_ddp import text
 from nb_ddp.diagnose import footer
 from nb_ddp.engine import Engine
 from nb_ddp.errors import DDPError
-from nb_ddp.state import names, reach
+from nb_ddp.state import names
 
 _OURS = re.compile(r"(\s*#.*\n)*\s*(%%ddp\b|%ddp\b[^\n]*\s*\Z)")
 
@@ -49,6 +49,8 @@ class OrdinaryCells:
 
     def _held_within_reach(self, reads: set[str]) -> tuple[list[str], bool]:
         """The held variables that code with these reads may use, and whether it uses `eval`."""
+        from nb_ddp.state import reach
+
         engine = self._engine
         if engine.tenancy is None:
             return [], False

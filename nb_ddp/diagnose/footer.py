@@ -1,13 +1,17 @@
 """Says what went out, what came back, and what stayed and why."""
 
+from __future__ import annotations
+
 import types
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from nb_ddp import text
-from nb_ddp.state.outgoing import Outgoing
-from nb_ddp.state.results import Held, Results
+
+if TYPE_CHECKING:
+    from nb_ddp.state.outgoing import Outgoing
+    from nb_ddp.state.results import Held, Results
 
 _SIZE_FROM = 1 << 20
 

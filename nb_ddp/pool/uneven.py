@@ -1,14 +1,18 @@
 """Remembers values that differed between ranks, since a new pool gets only rank 0's."""
 
+from __future__ import annotations
+
 import sys
 import types
 from collections import defaultdict
 from collections.abc import Collection, Iterable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from nb_ddp import text
-from nb_ddp.pool.run import Ending
-from nb_ddp.state.outgoing import Outgoing
+
+if TYPE_CHECKING:
+    from nb_ddp.pool.run import Ending
+    from nb_ddp.state.outgoing import Outgoing
 
 
 class Origin(NamedTuple):

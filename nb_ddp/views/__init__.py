@@ -1,12 +1,12 @@
 """Shows a run. A view reads the run's record, from the thread that runs the cell."""
 
-from importlib.util import find_spec
-from typing import Protocol
+from __future__ import annotations
 
-from nb_ddp.pool.record import RunRecord
-from nb_ddp.views import jupyter
-from nb_ddp.views.plain import PlainView
-from nb_ddp.views.rich import RichView
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Protocol
+
+if TYPE_CHECKING:
+    from nb_ddp.pool.record import RunRecord
 
 
 class View(Protocol):
@@ -18,5 +18,9 @@ class View(Protocol):
 
 
 def open_view(record: RunRecord, plain: bool) -> View:
+    from nb_ddp.views import jupyter
+    from nb_ddp.views.plain import PlainView
+    from nb_ddp.views.rich import RichView
+
     is_rich = not plain and jupyter.has_front_end() and find_spec("anywidget")
     return RichView(record) if is_rich else PlainView(record)

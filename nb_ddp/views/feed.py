@@ -7,18 +7,19 @@ While the kernel is idle and no sidebar is open, only changes are sent, so that 
 sees an idle kernel as idle.
 """
 
+from __future__ import annotations
+
 import threading
 import time
 from typing import TYPE_CHECKING, Any
 
-from nb_ddp.diagnose import doctor, machine
 from nb_ddp.errors import DDPError
 from nb_ddp.options import Request
-from nb_ddp.pool.pool import Pool
-from nb_ddp.views import jupyter, snapshot
+from nb_ddp.views import jupyter
 
 if TYPE_CHECKING:
     from nb_ddp.engine import Engine
+    from nb_ddp.pool.pool import Pool
 
 TARGET = "nb_ddp"
 _TICK = 0.3
@@ -27,7 +28,7 @@ _WATCH_LASTS = 40.0
 
 
 class Feed:
-    def __init__(self, engine: "Engine", shell: Any) -> None:
+    def __init__(self, engine: Engine, shell: Any) -> None:
         import comm
 
         self._engine = engine
@@ -82,11 +83,12 @@ class Feed:
         # Under the lock, so that an older snapshot cannot overtake a newer one.
         with self._lock:
             engine, pool, record = self._engine, self._pool(), self._engine.record
-            state = {
-                "pool": pool and snapshot.of_pool(pool, engine.last_run),
-                "run": record and snapshot.of_run(record, self._cell_id),
-                "report": report,
-            }
+            state: dict[str, Any] = {"pool": None, "run": None, "report": report}
+            if pool:
+                from nb_ddp.views import snapshot
+
+                state["pool"] = snapshot.of_pool(pool, engine.last_run)
+                state["run"] = record and snapshot.of_run(record, self._cell_id)
             # With no parent, the message belongs to no cell.
             content = {"comm_id": self._comm.comm_id, "data": {TARGET: state}}
             self._kernel.session.send(self._kernel.iopub_socket, "comm_msg", content)
@@ -103,13 +105,15 @@ class Feed:
             elif request == "restart":
                 report = "\n".join(engine.start(Request(), fresh=True))
             elif request == "doctor":
+                from nb_ddp.diagnose import doctor, machine
+
                 report = doctor.report(machine.snapshot())
         except DDPError as error:
             report = str(error)
         self._send(None if report is None else {"request": request, "text": report})
 
 
-def start(engine: "Engine") -> None:
+def start(engine: Engine) -> None:
     """Does nothing outside a Jupyter kernel."""
     if hasattr(kernel := jupyter.kernel(), "iopub_socket"):
         Feed(engine, kernel.shell)
