@@ -33,7 +33,7 @@ torch.manual_seed(dist.get_rank())
 mlp = trainer(nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 10)), 32, 64)
 transformer = trainer(nn.TransformerEncoder(nn.TransformerEncoderLayer(64, 4, 128), 2), 8, 32, 64)
 """
-WORK = {"a small MLP with tqdm": "mlp(3000, tqdm)", "a small transformer": "transformer(300)"}
+WORK = {"a small MLP with tqdm": "mlp(1000, tqdm)", "a small transformer": "transformer(150)"}
 SERVE = """
 answers = open("answers", "w", buffering=1) if dist.get_rank() == 0 else open(os.devnull, "w")
 for line in open(f"orders{dist.get_rank()}"):

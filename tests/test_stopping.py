@@ -156,6 +156,24 @@ def test_a_rank_stopped_while_idle_does_not_hang_the_kernel(nb):
     assert nb.on_ranks("len(large)") == [500_000] * 2
 
 
+def test_a_probe_keeps_no_local_variable_alive(nb):
+    """A loader that is left to the collector takes 5 s a worker to end, and a tensor holds memory."""
+    nb.run(
+        """
+        %%ddp
+        import gc, weakref
+        def watched():
+            activations = torch.ones(1)
+            time.sleep(0.7)
+            return weakref.ref(activations)
+        gc.disable()
+        try: _left = watched(); time.sleep(0.1); is_freed = _left() is None
+        finally: gc.enable()
+        """
+    )
+    assert nb.on_ranks("is_freed") == [True, True]
+
+
 def test_loader_workers_stop_with_their_rank(nb):
     pids = nb.on_ranks("os.getpid()")
     nb.run(

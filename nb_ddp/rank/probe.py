@@ -45,7 +45,9 @@ class Prober:
 
     def traffic(self) -> Traffic:
         traffic = self._ledger.traffic()
-        others = [f for ident, f in sys._current_frames().items() if ident != self._main]
+        # Holding our own frame would make a cycle, and keep the cell's local variables alive.
+        own = (self._main, threading.get_ident())
+        others = [frame for ident, frame in sys._current_frames().items() if ident not in own]
         traffic.has_talker = any(
             _may_talk(frame) for top in others for frame in stacks.outward(top)
         )

@@ -63,13 +63,13 @@ class Feed:
         while True:
             pool, now = self._pool(), time.monotonic()
             is_running = self._engine.record is not None
-            states = pool and [(each.state, each.pid) for each in pool.statuses]
+            states = pool and [(each.state, each.pid, each.waiting_for) for each in pool.statuses]
             outline = (states, pool and pool.damage, is_running, id(self._engine.last_run))
             is_wanted = is_running or self._is_busy or now < self._watched_until
             is_due = pool is not None and is_wanted and now - self._sampled_at >= _SAMPLE_EVERY
             if pool and is_due:
                 self._sample(pool)
-            if is_running or is_due or outline != sent:
+            if is_due or outline != sent:
                 self._send()
                 sent = outline
             time.sleep(_TICK)

@@ -14,6 +14,8 @@ _WIDGET_AFTER = 0.3
 _LIVE_BUDGET = 100_000
 _BYTES_PER_SECOND = 500_000
 _HOLDUP_AFTER = 1.0
+# Ranks may share their cores with the kernel, so a longer cell is drawn less often, down to this.
+_SLOWEST_PACE = 0.25
 
 
 class RichView:
@@ -64,7 +66,8 @@ class RichView:
         """Drawing takes a small share of the kernel's time, and of the connection."""
         now = time.monotonic()
         sending = len(json.dumps(sent)) / _BYTES_PER_SECOND
-        self._due = now + min(3, max(5 * (now - began), sending))
+        pace = min(_SLOWEST_PACE, (now - self._record.started) / 4)
+        self._due = now + min(3, max(5 * (now - began), sending, pace))
 
     def _status(self, is_pausing: bool) -> dict[str, Any]:
         record, now = self._record, time.monotonic()
