@@ -34,6 +34,20 @@ def with_state(nb, work, sizes, making, reading):
     row(f"{work}, unchanged", sizes, again)
 
 
+def bare_writes(nb):
+    """The floor of a first read: what the system takes to fill that much new shared memory."""
+    write = """
+        file, piece = os.memfd_create("floor"), memoryview(state.numpy()).cast("B")
+        while piece: piece = piece[os.write(file, piece[:64 << 20]):]
+        """
+    sizes, seconds = (1, 10), []
+    for size in sizes:
+        nb.run(f"state = torch.ones({size} << 28)", PATIENCE)
+        seconds.append(once(nb, write))
+        nb.run("os.close(file); del state, piece", PATIENCE)
+    row("GiB of tensor, copied to shared memory without nb_ddp", sizes, seconds)
+
+
 def report():
     print("\n| Growth with | Time of a cell | Last over first |\n|---|---|---|")
     with kernel() as nb:
@@ -46,6 +60,7 @@ def report():
         nb.run("unread = torch.ones(10 << 28)", PATIENCE)
         row("GiB that no cell reads", (0, 10), [without, median(nb, EMPTY, 50)])
         nb.run("del unread")
+        bare_writes(nb)
         with_state(nb, "GiB of tensor", (1, 10), "torch.ones({} << 28)", "state.sum()")
         objects = "[{{'id': n, 'text': str(n)}} for n in range({})]"
         with_state(nb, "Dicts in a list", (100_000, 1_000_000), objects, "len(state)")

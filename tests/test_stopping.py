@@ -157,7 +157,7 @@ def test_a_rank_stopped_while_idle_does_not_hang_the_kernel(nb):
 
 
 def test_a_probe_keeps_no_local_variable_alive(nb):
-    """A loader that is left to the collector takes 5 s a worker to end, and a tensor holds memory."""
+    """Left to the collector, a loader takes 5 s a worker to end, and a tensor holds memory."""
     nb.run(
         """
         %%ddp

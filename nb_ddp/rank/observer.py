@@ -116,10 +116,9 @@ class Observer:
 
 def digest_of(batch: list[torch.Tensor]) -> bytes:
     digest = xxhash.xxh3_128()
-    for tensor in batch:
-        values = tensor.detach()
+    for values in batch:
         whole = values.numel() * values.element_size() == values.untyped_storage().nbytes()
         if not (whole and values.is_contiguous()):
-            values = values.clone(memory_format=torch.contiguous_format)
+            values = values.detach().clone(memory_format=torch.contiguous_format)
         digest.update(tensors.digest(values.untyped_storage()))
     return digest.digest()

@@ -1,5 +1,6 @@
 """Summaries of the models that variables hold, for comparing replicas."""
 
+from collections import defaultdict, deque
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,6 +13,7 @@ from nb_ddp.state import wrappers
 
 _DEPTH = 2
 _WIDTH = 64
+_known_finite: deque[tuple[bytes, bytes]] = deque(maxlen=16)
 
 
 def holders(namespace: dict[str, Any]) -> list[str]:
@@ -60,13 +62,19 @@ def _replicated(model: torch.nn.Module) -> list[torch.Tensor]:
 
 
 def _summary(parameters: list[torch.Tensor]) -> Weights:
-    layout = repr([(tuple(p.shape), p.dtype) for p in parameters]).encode()
-    floats = [p.detach() for p in parameters if p.dtype.is_floating_point and p.dtype.itemsize > 1]
-    # The extremes show a NaN or an infinity without a copy of the weights.
-    extremes = [torch.stack(p.aminmax()) for p in floats if p.numel()]
-    return Weights(
-        xxhash.xxh3_128_digest(layout),
-        digest_of(parameters),
-        all(bool(pair.isfinite().all()) for pair in extremes),
-        len({p.device for p in parameters if p.is_cuda}),
-    )
+    layout = xxhash.xxh3_128_digest(repr([(tuple(p.shape), p.dtype) for p in parameters]).encode())
+    digest = digest_of(parameters)
+    is_finite = (layout, digest) in _known_finite or _are_finite(parameters)
+    if is_finite:
+        _known_finite.append((layout, digest))
+    return Weights(layout, digest, is_finite, len({p.device for p in parameters if p.is_cuda}))
+
+
+@torch.no_grad()
+def _are_finite(parameters: list[torch.Tensor]) -> bool:
+    """The extremes show a NaN or an infinity without a copy of the weights."""
+    extremes: dict[object, list[torch.Tensor]] = defaultdict(list)
+    for each in parameters:
+        if each.dtype.is_floating_point and each.dtype.itemsize > 1 and each.numel():
+            extremes[each.device, each.dtype] += each.aminmax()
+    return all(bool(torch.stack(alike).isfinite().all()) for alike in extremes.values())

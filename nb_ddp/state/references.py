@@ -27,10 +27,9 @@ def swap(pairs: list[tuple[Any, Any]], namespace: dict[str, Any]) -> None:
     for holder in gc.get_referrers(*tuples) if tuples else ():
         if holder is not tuples:
             _rewrite(holder, rebuilt)
-    _rewrite_defaults(pairs)
 
 
-def _rewrite_defaults(pairs: list[tuple[Any, Any]]) -> None:
+def swap_in_all_defaults(pairs: list[tuple[Any, Any]]) -> None:
     """torch's own `def all_reduce(..., group=group.WORLD)` holds the group of its import."""
     kinds = {type(old) for old, _ in pairs}
     successors = {id(old): new for old, new in pairs}

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from nb_ddp.state import collector, kinds, unpacking
-from nb_ddp.state.graph import Graph, Node, walk
+from nb_ddp.state.graph import Graph, Node
 from nb_ddp.state.packing import Packing
 from nb_ddp.state.parcel import Parcel, Refusals
 from nb_ddp.state.site import Site
@@ -61,13 +61,18 @@ class Replica:
 
     def still_needed(self, roots: Iterable[Node], sending: Packing | None = None) -> set[Node]:
         """What these lead to on either side, once `sending` has arrived."""
-
-        def onward(node: Node) -> list[Node]:
-            if node.base is None or node.base is node.seen or (sending and node in sending):
-                return node.children
-            return [child for _, child in node.seen.links + node.base.links]
-
-        return set(walk(roots, onward))
+        kept = set(roots)
+        todo = list(kept)
+        while todo:  # not `walk`, whose calls would be a sixth of a cell's time
+            node = todo.pop()
+            links, base = node.seen.links, node.base
+            if not (base is None or base is node.seen or (sending and node in sending)):
+                links += base.links
+            for _, child in links:
+                if child not in kept:
+                    kept.add(child)
+                    todo.append(child)
+        return kept
 
     def forgotten_without(self, kept: set[Node]) -> list[int]:
         return [uid for uid, node in self.graph.nodes.items() if node.base and node not in kept]
