@@ -6,6 +6,8 @@ scripts/setup.sh dev
 export PATH="$PWD/.venv/bin:$PATH"
 ruff check .
 ruff format --check .
+bash scripts/check_frontend.sh &
+frontend=$!
 mypy
-if [ -f scripts/check_frontend.sh ]; then bash scripts/check_frontend.sh; fi
-pytest --numprocesses 2 --dist loadfile "$@"
+wait "$frontend"
+pytest --numprocesses 3 --dist loadfile "$@"
