@@ -9,21 +9,16 @@ import sys
 import time
 
 import growth
+import hosts
 import peers
 import psutil
 import steps
-from stopwatch import PATIENCE, kernel, median, once, spell, survivors
+from stopwatch import PATIENCE, kernel, median, once, row, survivors
 
 ALL_REDUCE = "dist.all_reduce(torch.ones(1));"
 NEW_TENSOR = "data = torch.rand(1 << 28)"
 READ = "data.sum();"
 GIB = 1 << 30
-
-
-def row(work, ours, others, against=None, goal=None, unit=spell):
-    peers_text = ", ".join(f"{name} {unit(value)}" for name, value in others.items())
-    ratio = f"{ours / others[against]:.2f} x {against}" if against else ""
-    print(f"| {work} | {unit(ours)} | {peers_text} | {ratio} | {goal or ''} |", flush=True)
 
 
 def latency():
@@ -167,14 +162,14 @@ def main():
     parts = {
         each.__name__: each for each in (latency, big_data, memory, training, at_rest, reactions)
     }
-    wanted = sys.argv[1:] or [*parts, "growth"]
+    parts |= {"hosts": hosts.report, "growth": growth.report}
     with open("/proc/cpuinfo") as file:
         cpu = re.search(r"model name\s*: (.*)", file.read())
     size = psutil.virtual_memory().total / GIB
     print(f"{cpu and cpu[1]}, {psutil.cpu_count()} cores, {size:.0f} GiB\n")
     print("| Work | nb_ddp | Peers | Ratio | Goal |\n|---|---|---|---|---|")
-    for name in wanted:
-        (parts | {"growth": growth.report})[name]()
+    for name in sys.argv[1:] or parts:
+        parts[name]()
 
 
 if __name__ == "__main__":

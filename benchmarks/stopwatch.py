@@ -10,7 +10,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 from notebook_driver import PRELUDE, Notebook, survivors
 
-__all__ = ["PATIENCE", "kernel", "median", "once", "spell", "survivors"]
+__all__ = ["PATIENCE", "kernel", "median", "once", "row", "spell", "survivors"]
 
 PATIENCE = 900
 
@@ -41,3 +41,9 @@ def median(nb, source, times=5, before=None):
 
 def spell(seconds):
     return f"{seconds:.2f} s" if seconds >= 1 else f"{seconds * 1000:.3g} ms"
+
+
+def row(work, ours, others, against=None, goal=None, unit=spell):
+    peers_text = ", ".join(f"{name} {unit(value)}" for name, value in others.items())
+    ratio = f"{ours / others[against]:.2f} x {against}" if against else ""
+    print(f"| {work} | {unit(ours)} | {peers_text} | {ratio} | {goal or ''} |", flush=True)

@@ -13,6 +13,7 @@ import pytest
 from nb_ddp import PreflightError
 from nb_ddp.diagnose import doctor, preflight
 from nb_ddp.diagnose.machine import Card, Gpu, Machine, TorchBuild
+from nb_ddp.hosts import survey
 from nb_ddp.options import Request
 from nb_ddp.pool import launch
 from nb_ddp.settings import DDP
@@ -41,9 +42,37 @@ def plan(machine, **request):
 
 def test_gpus_are_numbered_inside_the_mask_and_launched_by_uuid():
     layout = plan(server(visible=(1, 2), mask="1,2"), gpus=2)
-    assert launch.environment(layout)["CUDA_VISIBLE_DEVICES"] == "GPU-1,GPU-2"
+    assert launch.environment(launch.Job(layout))["CUDA_VISIBLE_DEVICES"] == "GPU-1,GPU-2"
     assert layout.device_label(1) == "cuda:1 (GPU 1, physical 2: A40)"
     assert plan(server(visible=(3, 2, 1, 0)), devices=(3, 1)).uuids == ["GPU-0", "GPU-2"]
+
+
+def plan_hosts(monkeypatch, machines, **request):
+    request = Request(hosts=tuple(machines), **request)
+    found = {name: replace(each, kernel_pid=None) for name, each in machines.items()}
+    monkeypatch.setattr(survey, "describe", lambda *_, **__: found)
+    return survey.plan(request, survey.hosts_of(request, DDP()), DDP(), None)
+
+
+def test_each_host_numbers_and_chooses_its_own_gpus(monkeypatch):
+    machines = {"a": server(), "b": server(held={0: {500: 30 * GIB}})}
+    layout = plan_hosts(monkeypatch, machines, gpus=2)
+    assert str(layout) == "4 GPU ranks (nccl) on a, b"
+    assert [layout.device(rank) for rank in range(4)] == ["cuda:0", "cuda:1"] * 2
+    assert launch.environment(launch.Job(layout.part(1)))["CUDA_VISIBLE_DEVICES"] == "GPU-1,GPU-2"
+    assert layout.serves(Request(gpus=2, hosts=("a", "b")), layout.hosts)
+    assert not layout.serves(Request(gpus=4, hosts=("a", "b")), layout.hosts)
+    assert not layout.serves(Request(gpus=4))
+
+
+def test_hosts_with_too_few_or_unequal_gpus(monkeypatch):
+    machines = {"a": server(), "b": server(visible=(0, 1))}
+    with pytest.raises(PreflightError, match=r"on host b: too few GPUs .* there sees 2 GPUs"):
+        plan_hosts(monkeypatch, machines, gpus=3)
+    with pytest.raises(PreflightError, match=r"a would run 4 GPU ranks .* b would run 2 GPU"):
+        plan_hosts(monkeypatch, machines)
+    with pytest.raises(PreflightError, match="b would run 2 CPU ranks"):
+        plan_hosts(monkeypatch, {"a": server(), "b": LAPTOP}, gpus=2)
 
 
 def test_defaults():
@@ -51,7 +80,7 @@ def test_defaults():
     assert str(plan(LAPTOP)) == str(plan(LAPTOP, gpus="all")) == "2 CPU ranks (gloo)"
     assert plan(LAPTOP, gpus=4) == preflight.Layout(4, is_rehearsal=True)
     assert "hides every GPU" in plan(server(visible=(), mask="")).notices[0]
-    assert launch.environment(plan(server(), cpus=2))["CUDA_VISIBLE_DEVICES"] == ""
+    assert launch.environment(launch.Job(plan(server(), cpus=2)))["CUDA_VISIBLE_DEVICES"] == ""
 
 
 def test_idle_gpus_come_first_and_holders_are_named():

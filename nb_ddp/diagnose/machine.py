@@ -63,7 +63,8 @@ class Machine:
     driver_cuda: tuple[int, int] | None = None
     driver_error: str | None = None
     environment: dict[str, str] = field(default_factory=dict)
-    kernel_pid: int = 0
+    kernel_pid: int | None = 0
+    """None on another host."""
 
 
 def snapshot(with_gpus: bool = True) -> Machine:

@@ -101,7 +101,7 @@ def _is_mig(gpu: Gpu) -> bool:
 def _load(gpu: Gpu, machine: Machine) -> int:
     """What others hold there, in steps so coarse that idle GPUs keep their order."""
     return (
-        (gpu.card.used - gpu.card.holders.get(machine.kernel_pid, 0)) // _BUSY_FROM
+        (gpu.card.used - gpu.card.holders.get(machine.kernel_pid or 0, 0)) // _BUSY_FROM
         if gpu.card
         else 0
     )
@@ -112,7 +112,8 @@ def visibility(machine: Machine) -> str:
     count, environment = len(machine.gpus), machine.environment
     numbers = f" (numbered 0 to {count - 1})" if count > 1 else ""
     total = f" of the machine's {len(machine.cards)}" if len(machine.cards) > count else ""
-    sentences = [f"The kernel sees {text.count(count, 'GPU')}{numbers}{total}."]
+    viewer = "A process there" if machine.kernel_pid is None else "The kernel"
+    sentences = [f"{viewer} sees {text.count(count, 'GPU')}{numbers}{total}."]
     mask = environment.get("CUDA_VISIBLE_DEVICES")
     if mask is not None and not mask.strip():
         sentences.append("CUDA_VISIBLE_DEVICES is set but empty, which hides every GPU.")

@@ -56,7 +56,7 @@ class Relay:
         match question:
             case messages.Describe(patience, with_gpus, directory, notebook_folder):
                 self._tunnel.patience = patience
-                snapshot = replace(machine.snapshot(with_gpus), kernel_pid=0)
+                snapshot = replace(machine.snapshot(with_gpus), kernel_pid=None)
                 entered = _enter(directory) if directory else _enter(notebook_folder) or _enter("~")
                 return messages.Description(snapshot, network.addresses(), entered)
             case messages.Listen():

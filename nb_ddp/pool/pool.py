@@ -77,6 +77,8 @@ class Pool:
     def _take(self, delivery: Delivery) -> None:
         self._has_crew.wait()
         match delivery.message:
+            case Said(rank) | Printed(rank) if rank not in self.intakes:
+                delivery.close()
             case Said(rank, message):
                 if self.intakes[rank].take(message, lambda it: self.crew.tell([rank], it, ())):
                     return

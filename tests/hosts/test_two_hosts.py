@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 from cluster import FABRIC
+from random_notebooks import assert_same_as_plain
 
 POOL = "--hosts a,b --cpus 2"
 QUICKSTART = Path(__file__).parents[2] / "examples/quickstart.ipynb"
@@ -62,6 +63,12 @@ def test_state_crosses_once_for_each_host_and_comes_back(nb, cluster):
     )
     assert all(copies < 0.1 for copies in traffic_of("%%ddp\ndata *= 2"))
     assert nb.value("alias is data and torch.equal(data, expected)")
+
+
+def test_random_notebooks_compute_what_they_do_without_a_pool(nb, new_notebook):
+    plain = new_notebook()
+    for seed in range(3):
+        assert_same_as_plain(plain, nb, POOL, 4, seed)
 
 
 def test_the_environment_travels_but_not_what_describes_a_machine(nb):
