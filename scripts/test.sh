@@ -10,4 +10,4 @@ bash scripts/check_frontend.sh &
 frontend=$!
 mypy
 wait "$frontend"
-pytest --numprocesses 3 --dist loadfile "$@"
+pytest --numprocesses 3 --dist loadgroup --no-loadscope-reorder "$@"

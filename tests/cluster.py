@@ -61,10 +61,10 @@ class Machine:
         self._holder.stdout.readline()
         self.pid = psutil.Process(self._holder.pid).children()[0].pid
         self._daemons = []
+        known = {host: f"{net}.2" for host, net in UPLINKS.items()} if name == "desk" else FABRIC
         files = {
             "passwd": f"root:x:0:0::{self.home}:/bin/sh\nsshd:x:101:65534::/run/sshd:/bin/false\n",
-            "hosts": "127.0.0.1 localhost\n"
-            + "".join(f"{net}.2 {host}\n{net}.1 desk-{host}\n" for host, net in UPLINKS.items()),
+            "hosts": "127.0.0.1 localhost\n" + "".join(f"{ip} {it}\n" for it, ip in known.items()),
             "nsswitch.conf": "hosts: files\npasswd: files\ngroup: files\n",
         }
         for file, content in files.items():

@@ -2,6 +2,8 @@
 
 import pytest
 
+SLOWEST = ("frameworks", "test_pages", "test_lifetime", "test_one_rank_is_no_magic")
+
 
 @pytest.fixture(scope="session")
 def shared_notebook(tmp_path_factory):
@@ -54,3 +56,17 @@ def desk_notebook(cluster):
     yield notebook
     notebook.close()
     cluster.assert_no_process_is_left(within=10)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    """A worker takes all tests that share a kernel, and the slowest groups start first."""
+
+    def group(item):
+        is_framework = item.path.parent.name == "frameworks"
+        return "frameworks" if is_framework else item.path.stem
+
+    if config.pluginmanager.hasplugin("xdist"):
+        items.sort(key=lambda item: [*SLOWEST, group(item)].index(group(item)))
+        for item in items:
+            item.add_marker(pytest.mark.xdist_group(group(item)))

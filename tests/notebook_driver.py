@@ -142,7 +142,7 @@ class Notebook:
         self._has_interrupted = True
         self.manager.interrupt_kernel()
 
-    def clear(self):
+    def clear(self, with_prelude=True):
         """An empty notebook again, on the same warm pool."""
         self.run(
             """
@@ -158,7 +158,8 @@ class Notebook:
         self.run(sweep.format(("In", "Out", "get_ipython", "exit", "quit", "open")))
         # Once a cell has assigned `_`, IPython stops keeping the last result there.
         self.run("[globals().pop(_n, None) for _n in ('_', '__', '___')];")
-        self.run(self._prelude)
+        if with_prelude:
+            self.run(self._prelude)
 
     def close(self):
         processes = []

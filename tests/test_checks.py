@@ -91,7 +91,7 @@ def test_a_hard_coded_first_gpu_is_reported(nb):
 
 def test_memory_on_another_ranks_gpu():
     notes = {0: Observations(), 1: Observations(foreign_gpus={0: 2 << 20})}
-    ((_, words),) = checks.about_conduct(notes)
+    ((_, words),) = checks.about_conduct(notes, ranks_per_host=2)
     assert "Rank 1 holds 2.0 MiB on cuda:0" in words
 
 

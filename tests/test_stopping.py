@@ -174,6 +174,24 @@ def test_a_probe_keeps_no_local_variable_alive(nb):
     assert nb.on_ranks("is_freed") == [True, True]
 
 
+@pytest.mark.parametrize("raising", ["raise KeyError", "kept = KeyError(); raise kept"])
+def test_a_failed_cells_local_variables_are_freed_before_the_next(nb, raising):
+    nb.fails(
+        f"""
+        %%ddp
+        import weakref
+        def step():
+            global _left
+            activations = torch.ones(1)
+            _left = weakref.ref(activations)
+            {raising}
+        step()
+        """,
+        "RankError",
+    )
+    assert nb.on_ranks("_left() is None") == [True, True]
+
+
 def test_loader_workers_stop_with_their_rank(nb):
     pids = nb.on_ranks("os.getpid()")
     nb.run(

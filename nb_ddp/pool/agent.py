@@ -1,5 +1,6 @@
 """The torchrun agent, kept on one address. It also tells the kernel how each rank ended."""
 
+import gc
 import os
 import sys
 import threading
@@ -31,6 +32,7 @@ def main() -> None:
     reports, *listeners = map(int, passed.split(","))
     for descriptor in (reports, *listeners):
         os.set_inheritable(descriptor, False)
+    gc.disable()  # it would take a quarter of the import's time, and the agent then only waits
     from torch.distributed import TCPStore, run
 
     # torchrun joins a store that this process already has on its port.

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from nb_ddp import protocol, workspace
 from nb_ddp.channel import Channel
+from nb_ddp.state import collector
 
 
 def main() -> None:
@@ -43,7 +44,10 @@ def main() -> None:
     sys.modules["__main__"] = types.ModuleType("__main__")
     sys.argv[:] = [""]
     try:
-        from nb_ddp.rank.worker import Worker
+        with collector.paused():
+            from nb_ddp.rank.worker import Worker
+
+            collector.promote_all()
 
         worker = Worker(channel, folder, backend, devices, directory, stacks)
     except Exception:

@@ -10,6 +10,7 @@ import os
 import signal
 import sys
 import traceback
+import weakref
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
@@ -62,10 +63,7 @@ class CellRunner:
         before = {name: id(value) for name, value in namespace.items()}
         self.shown = None
         if cell.filename != POST_MORTEM:
-            had_failed = getattr(sys, "last_value", None) is not None
-            sys.last_value = None
-            if had_failed:  # its frames are in a cycle, and may hold a loader's workers
-                gc.collect()
+            _release_last_error()
         had_grad = torch.is_grad_enabled()
         error = self._interruptibly(cell) if cell.is_selected else None
         if isinstance(error, KeyboardInterrupt):  # it can strike between the halves of `no_grad`
@@ -77,6 +75,7 @@ class CellRunner:
             sys.last_value = error
             on_error(error)
             _release_loaders(error)
+        del error  # its traceback holds this frame
         return [name for name, value in list(namespace.items()) if before.get(name) != id(value)]
 
     def _interruptibly(self, cell: Execute) -> BaseException | None:
@@ -108,6 +107,18 @@ class CellRunner:
         for name, value in own.items():
             if self._namespace.get(name) is self._provided.get(name) or name not in self._namespace:
                 self._namespace[name] = self._provided[name] = value
+
+
+def _release_last_error() -> None:
+    """Its frames may hold GPU memory. The collector is slow, so it runs only for a cycle."""
+    if (error := getattr(sys, "last_value", None)) is None:
+        sys.last_value = None
+        return
+    # Built-in exceptions take no weak reference, but what they hold does.
+    is_alive = weakref.ref(vars(error).setdefault("_nb_ddp_witness", set()))
+    sys.last_value = error = None
+    if is_alive() is not None:
+        gc.collect()
 
 
 def _release_loaders(error: BaseException) -> None:

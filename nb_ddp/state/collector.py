@@ -1,4 +1,4 @@
-"""Pauses the garbage collector while a graph is built, where it would take half of the time."""
+"""Pauses the garbage collector while many lasting objects are made, where it takes much time."""
 
 import gc
 from collections.abc import Iterator
@@ -14,3 +14,9 @@ def paused() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
+
+
+def promote_all() -> None:
+    """Count every object as old, without looking at any."""
+    gc.freeze()
+    gc.unfreeze()

@@ -8,6 +8,7 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 
 def run_all(nb, name):
     """Each code cell's outcome. Only those tagged as raising may fail."""
+    nb.clear(with_prelude=False)
     outcomes = []
     for cell in json.loads((EXAMPLES / f"{name}.ipynb").read_text())["cells"]:
         if cell["cell_type"] == "code":
@@ -28,16 +29,15 @@ def run_all(nb, name):
         ("lora", "'coming right up' in answer"),
     ],
 )
-def test_it_learns_without_a_complaint(new_notebook, name, has_learned):
-    nb = new_notebook(prelude="")
+def test_it_learns_without_a_complaint(nb, name, has_learned):
     for outcome in run_all(nb, name):
         assert outcome.warnings == []
         assert "stayed on the ranks" not in outcome.text
     assert nb.value(has_learned), outcome.result
 
 
-def test_the_tour_of_failures(new_notebook):
-    _, crash, hang, fixed, drift = run_all(new_notebook(prelude=""), "failures")
+def test_the_tour_of_failures(nb):
+    _, crash, hang, fixed, drift = run_all(nb, "failures")
     assert "rank 1 raised KeyError" in crash.traceback
     assert hang.error == "HangError" and "ddp.join()" in hang.traceback
     assert fixed.lines(1) == ["done"]

@@ -30,7 +30,7 @@ def test_notebook_launcher(launched):
     call = "notebook_launcher(train, (model, 0.1), num_processes=2, use_port='29501', {})"
     assert trains(launched, call.format("mixed_precision='bf16'")).lines(1) == ["2 bf16"]
     assert trains(launched, call.format("")).lines(1) == ["2 no"]
-    assert "one machine" in launched.fails(call.format("num_nodes=2"), "PreflightError").traceback
+    assert "--hosts a,b" in launched.fails(call.format("num_nodes=2"), "PreflightError").traceback
     assert "fp16" in launched.fails(call.format("mixed_precision='half'"), "ValueError").traceback
 
 

@@ -53,9 +53,7 @@ print(f"{socket.gethostname()} has {total.item()}")"""
     cells = [{"cell_type": "code", "source": each} for each in ("import socket, torch", cell)]
     (folder / "job.ipynb").write_text(json.dumps({"cells": cells}))
     command.from_terminal([str(folder / "job.ipynb"), "--slurm"])
-    # On these machines, a host's name has the address of a network that the other cannot reach.
-    network = {"MASTER_ADDR": machines.FABRIC["a"], "GLOO_SOCKET_IFNAME": "fabric"}
-    cluster.desk.run(f"cd {shlex.quote(str(folder))}; sbatch job.sbatch", **slurm, **network)
+    cluster.desk.run(f"cd {shlex.quote(str(folder))}; sbatch job.sbatch", **slurm)
     machines.wait_for(lambda: not cluster.desk.run("squeue -h", **slurm), 90, "the job's end")
     output = next(folder.glob("slurm-*.out")).read_text()
     assert "a has 3" in output and "b has 3" in output and "error" not in output.lower(), output
