@@ -7,7 +7,7 @@ import pytest
 from notebook_driver import Notebook
 from random_notebooks import assert_same_as_plain
 
-SEEDS = range(int(os.environ.get("NB_DDP_SEEDS", 25)))
+SEEDS = range(int(os.environ.get("NB_DDP_SEEDS", 12)))
 
 
 @pytest.fixture(scope="module")

@@ -179,17 +179,16 @@ def test_a_failed_cells_local_variables_are_freed_before_the_next(nb, raising):
     nb.fails(
         f"""
         %%ddp
-        import weakref
+        import sys, weakref
         def step():
-            global _left
             activations = torch.ones(1)
-            _left = weakref.ref(activations)
+            sys.left = weakref.ref(activations)
             {raising}
         step()
         """,
         "RankError",
     )
-    assert nb.on_ranks("_left() is None") == [True, True]
+    assert nb.on_ranks("sys.left() is None") == [True, True]
 
 
 def test_loader_workers_stop_with_their_rank(nb):

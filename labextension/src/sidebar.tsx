@@ -49,8 +49,10 @@ function PoolView({ pool, watcher }: { pool: Pool; watcher: Watcher }) {
   return (
     <div className={watcher.isConnected ? "" : "nb-ddp-stale"}>
       <section className="nb-ddp-pool">
-        <b>{pool.label}</b>
-        <span className="nb-ddp-quiet"> · up {duration(pool.uptime + watcher.age)}</span>
+        <b>{pool.label}</b>{" "}
+        <span className="nb-ddp-quiet nb-ddp-uptime">
+          · up {duration(pool.uptime + watcher.age)}
+        </span>
         <div>
           {!run && (pool.damage ? `Broken: ${pool.damage}` : isStarting ? "Starting" : "Ready")}
           {run && "Running "}

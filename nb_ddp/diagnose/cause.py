@@ -135,7 +135,8 @@ def _died(rank: int, deaths: dict[int, Death], outcome: Outcome, lines: Lines) -
         gone = [other for other in alike if deaths[other].lost == death.lost]
         rows = [f"{death.lost}. It had {text.ranks(gone)}."]
     if death.stack:
-        rows += ["Its last Python stack:", *lines.traceback(death.stack)]
+        heading = f"Rank {rank} was last seen at:" if death.lost else "Its last Python stack:"
+        rows += [heading, *lines.traceback(death.stack)]
     output = outcome.outputs.get(rank, "")
     if death.by_oom_killer:
         rows.append("Every rank has its own copy of what the cell makes. Use less, or fewer ranks.")
