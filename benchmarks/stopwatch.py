@@ -45,5 +45,5 @@ def spell(seconds):
 
 def row(work, ours, others, against=None, goal=None, unit=spell):
     peers_text = ", ".join(f"{name} {unit(value)}" for name, value in others.items())
-    ratio = f"{ours / others[against]:.2f} x {against}" if against else ""
+    ratio = f"{ours / others[against]:.3g} x {against}" if against else ""
     print(f"| {work} | {unit(ours)} | {peers_text} | {ratio} | {goal or ''} |", flush=True)

@@ -85,15 +85,20 @@ def oom_kills() -> int:
 
 
 def _cgroup_counter(v2_file: str, v1_file: str, *keys: str) -> int:
-    texts = _cgroup_files("memory", v1_file) or _cgroup_files("", v2_file)
-    rows = (line.split() for line in texts[0].splitlines()) if texts else ()
+    membership = _membership()
+    paths = _cgroup_paths(membership, "memory", v1_file) + _cgroup_paths(membership, "", v2_file)
+    rows = map(str.split, next(filter(None, map(_read, paths)), "").splitlines())
     return sum(int(row[1]) for row in rows if row[0] in keys)
 
 
 def _cgroup_files(controller: str, name: str) -> list[str]:
     """That file of our cgroup and of each above it, innermost first. Controller "" is v2."""
-    paths = _cgroup_paths(_read("/proc/self/cgroup") if LINUX else "", controller, name)
+    paths = _cgroup_paths(_membership(), controller, name)
     return [text for path in paths if (text := _read(path))]
+
+
+def _membership() -> str:
+    return _read("/proc/self/cgroup") if LINUX else ""
 
 
 @cache

@@ -183,3 +183,13 @@ def test_library_objects_keep_their_state_and_rest_when_unchanged(nb):
     look = "re.sub(r'0x\\w+', '', repr(inert))"
     assert nb.on_ranks(look) == [nb.value(look)] * 2
     assert not re.search("sent|back", nb.run("%%ddp\nadvance;").text)
+
+
+def test_a_big_tensor_that_is_copied_in_pieces_arrives_whole(nb):
+    nb.run(
+        "values = torch.randint(100, ((130 << 20) + 3,), dtype=torch.uint8); old = values.clone()"
+    )
+    nb.run("%%ddp\nvalues += 1")
+    assert nb.value("torch.equal(values, old + 1)")
+    nb.run("values += 1")
+    assert nb.on_ranks("torch.equal(values, old + 2)") == [True, True]

@@ -10,6 +10,7 @@ from nb_ddp.pool.exchange import Exchange
 from nb_ddp.pool.record import RunRecord
 
 _PROBE_EVERY = 0.2
+_PROBE_WHILE_ADVANCING = 0.4
 _PROBE_WHILE_STOPPING = 0.04
 # After a failure, the other ranks get a moment to reach the same error or the cell's end.
 _GRACE = 0.5
@@ -27,6 +28,8 @@ class Supervisor:
         self._running = set(self._pool.intakes)
         self._snapshots: dict[int, protocol.Snapshot] = {}
         self._unanswered: set[int] = set()
+        self._advancing: set[int] = set()
+        """Ranks that communicated between their last two answers."""
         self._round = 0
         self._probed_at = self._began
         self._suspicion: tuple[hangs.Hang, float] | None = None
@@ -39,8 +42,7 @@ class Supervisor:
         for rank in self._record.selected:
             self._pool.statuses[rank].state = "running"
         while self._running:
-            is_stopping = self._stop_due < math.inf
-            interval = _PROBE_WHILE_STOPPING if is_stopping else _PROBE_EVERY
+            interval = self._probe_interval()
             event = self._exchange.next_event(self._probed_at + interval - time.monotonic())
             if event:
                 self._take(event[0], event[1].message)
@@ -57,11 +59,20 @@ class Supervisor:
             self.outcome.outputs[rank] = output.tail.decode(errors="replace")
         return self.outcome
 
+    def _probe_interval(self) -> float:
+        if self._stop_due < math.inf:
+            return _PROBE_WHILE_STOPPING
+        return _PROBE_WHILE_ADVANCING if self._running <= self._advancing else _PROBE_EVERY
+
     def _take(self, rank: int, message: object) -> None:
         status, outcome = self._pool.statuses[rank], self.outcome
         if isinstance(message, protocol.Snapshot):
             if rank in self._unanswered and message.asked_at >= self._began:
                 self._unanswered.remove(rank)
+                earlier = self._snapshots.get(rank)
+                self._advancing.discard(rank)
+                if earlier and earlier.traffic.counters != message.traffic.counters:
+                    self._advancing.add(rank)
                 self._snapshots[rank] = message
                 self._look_for_hang()
                 self._show(rank, message)

@@ -6,7 +6,9 @@ from dataclasses import replace
 from typing import Any
 
 from nb_ddp import protocol, system, text
+from nb_ddp.channel import Delivery
 from nb_ddp.errors import StateError
+from nb_ddp.pool.crew import in_background
 from nb_ddp.pool.exchange import Exchange
 from nb_ddp.pool.record import RunRecord
 from nb_ddp.pool.shards import ShardRelay
@@ -128,6 +130,10 @@ class Transfer:
             # Last, so that what the kernel imported above cannot leave a mark on random state.
             if wanted.only != frozenset():
                 self._record.warnings += self._ambient.apply(reply.message.ambient, load=False)
+            if results.parcel.size >= _SHOW_PROGRESS_FROM:  # freeing that much takes a while
+                del site
+                in_background(Delivery(None, reply.descriptors).close)
+                reply.descriptors = []
         self._record.activity = ""
         return results
 

@@ -169,9 +169,9 @@ class Worker:
         parcel = request.parcel
         self._cells.expect_cell()
         self._ambient.apply(request.ambient, load=True)
-        if self._state:
+        if self._state and request.ambient:
             self._ambient.agree(self._ambient.changes())
-        importlib.invalidate_caches()
+        self._modules.expect_new_files()
         objects: dict[int, Any] = {}
         if not self._state:
             objects = routes.follow(parcel.edges, self._namespace)

@@ -25,11 +25,19 @@ class LocalModules:
         self._imported_at: dict[str, int] = {}
         self._versions: dict[str, tuple[str, int]] = {}
         self._old_objects: dict[object, object] = {}
+        self._are_listings_old = False
         sys.meta_path.insert(0, self)
+
+    def expect_new_files(self) -> None:
+        """Most cells import nothing, so Python's listings of folders are dropped only at need."""
+        self._are_listings_old = True
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> None:
         """Notes each import. Code that a library loads by hand, as torch.compile does, has none."""
         self._imported_at[name] = time.time_ns()
+        if self._are_listings_old:
+            self._are_listings_old = False
+            importlib.invalidate_caches()
 
     def reload_edited(self) -> list[str]:
         """Reload each module whose file changed, updating the objects that were made from it."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import cache
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Protocol
 
@@ -22,5 +23,10 @@ def open_view(record: RunRecord, plain: bool) -> View:
     from nb_ddp.views.plain import PlainView
     from nb_ddp.views.rich import RichView
 
-    is_rich = not plain and jupyter.has_front_end() and find_spec("anywidget")
+    is_rich = not plain and jupyter.has_front_end() and _has_widgets()
     return RichView(record) if is_rich else PlainView(record)
+
+
+@cache
+def _has_widgets() -> bool:
+    return find_spec("anywidget") is not None

@@ -3,8 +3,10 @@
 import json
 import time
 import uuid
+from functools import cached_property
 from typing import Any
 
+from nb_ddp import system
 from nb_ddp.pool.record import Exhibit, RunRecord
 from nb_ddp.views import chart, jupyter, markup, rows, saved, status
 from nb_ddp.views.prompts import Prompter
@@ -14,8 +16,8 @@ _WIDGET_AFTER = 0.3
 _LIVE_BUDGET = 100_000
 _BYTES_PER_SECOND = 500_000
 _HOLDUP_AFTER = 1.0
-# Ranks may share their cores with the kernel, so a longer cell is drawn less often, down to this.
-_SLOWEST_PACE = 0.25
+# Where the ranks fill every core, drawing slows them. A longer cell is then drawn less often.
+_CROWDED_PACE = 0.5
 
 
 class RichView:
@@ -62,11 +64,15 @@ class RichView:
                 setattr(self._widget, name, value)
         self._rest(began, changed)
 
+    @cached_property
+    def _is_crowded(self) -> bool:
+        return len(self._record.ranks) >= system.usable_cores()
+
     def _rest(self, began: float, sent: object) -> None:
         """Drawing takes a small share of the kernel's time, and of the connection."""
         now = time.monotonic()
         sending = len(json.dumps(sent)) / _BYTES_PER_SECOND
-        pace = min(_SLOWEST_PACE, (now - self._record.started) / 4)
+        pace = min(_CROWDED_PACE, (now - self._record.started) / 2) if self._is_crowded else 0
         self._due = now + min(3, max(5 * (now - began), sending, pace))
 
     def _status(self, is_pausing: bool) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from nb_ddp.state.buffers import CHUNK, BufferWriter
 from nb_ddp.state.kinds.adapted import Adapted
 from nb_ddp.state.kinds.base import CannotTravel, Capture, Content, Keyed, Kind, Parts
 from nb_ddp.state.kinds.containers import Instance
-from nb_ddp.state.kinds.memory import Memory, bytes_at
+from nb_ddp.state.kinds.memory import Memory, bytes_at, copy_to
 from nb_ddp.state.site import Site
 
 _FIELDS = ("requires_grad", "grad", "_backward_hooks", "_post_accumulate_grad_hooks")
@@ -130,8 +130,10 @@ class Storage(Memory):
                 return self.create(content, site)
             obj.resize_(size)
         source = site.buffers.view(content.payload)
+        if len(source) != size:
+            raise CannotTravel(f"{len(source)} of its {size} bytes arrived")
         if obj.device.type == "cpu":
-            bytes_at(obj.data_ptr(), size)[:] = source
+            copy_to(obj.data_ptr(), source)
         elif size:
             as_bytes(obj).copy_(torch.frombuffer(source, dtype=torch.uint8))
         return obj
