@@ -3,6 +3,7 @@
 import faulthandler
 import itertools
 import os
+import stat
 import sys
 import weakref
 from collections.abc import Callable, Iterator
@@ -48,7 +49,7 @@ class Observer:
 
     def end_cell(self) -> Observations:
         self._checks = frozenset()
-        self.notes.written = {p: os.stat(p).st_ino for p in self.notes.written if os.path.isfile(p)}
+        self.notes.written = {path: found for path in self.notes.written if (found := _inode(path))}
         if self._device.type == "cuda":
             others = set(range(torch.cuda.device_count())) - {self._device.index}
             held = {index: torch.cuda.memory_reserved(index) for index in others}
@@ -112,6 +113,15 @@ class Observer:
         """These ways to die give the fault handler no chance."""
         if os.getpid() == self._pid:
             faulthandler.dump_traceback(self._stacks)
+
+
+def _inode(path: str) -> int | None:
+    """None unless it is a regular file. Another rank may be removing it just now."""
+    try:
+        status = os.stat(path)
+    except (OSError, ValueError):
+        return None
+    return status.st_ino if stat.S_ISREG(status.st_mode) else None
 
 
 def digest_of(batch: list[torch.Tensor]) -> bytes:
