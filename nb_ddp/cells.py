@@ -77,7 +77,7 @@ class _Rewriter(ast.NodeTransformer):
         return list(self.visit(tree).body)
 
     def visit_Expr(self, node: ast.Expr) -> ast.AST:
-        match _shell_call(node.value):
+        match shell_call(node.value):
             case ["run_line_magic", "time", statement]:
                 body = self.parse(statement, node.lineno)
             case ["run_cell_magic", "time", "", cell]:
@@ -88,7 +88,7 @@ class _Rewriter(ast.NodeTransformer):
         return ast.copy_location(timed, node)
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
-        match _shell_call(node):
+        match shell_call(node):
             case ["system" | "getoutput" as function, command]:
                 call = _helper(function, ast.Constant(command), _mentions(command))
             case ["run_line_magic", "time", expression]:
@@ -114,7 +114,7 @@ def _mentions(command: str) -> ast.expr:
     return ast.Lambda(ast.arguments([], [], None, [], [], None, []), ast.Tuple(loads, ast.Load()))
 
 
-def _shell_call(node: ast.expr) -> list[str] | None:
+def shell_call(node: ast.expr) -> list[str] | None:
     """The method and the arguments of `get_ipython().method("...")`."""
     match node:
         case ast.Call(ast.Attribute(ast.Call(ast.Name("get_ipython")), method), arguments):

@@ -23,9 +23,8 @@ from nb_ddp.state.outgoing import Outgoing
 
 def execute(engine: Engine, cell: Cell, options: Options) -> Ending:
     request = options.request
-    asked = request.cpus or request.gpus or len(request.devices or ())
-    if isinstance(asked, int) and asked:
-        _check_ranks(options, asked * (request.nodes or len(request.hosts or ()) or 1))
+    if request.ranks_per_host:
+        _check_ranks(options, request.ranks_per_host * request.host_count)
     for name in options.send:
         if name not in engine.namespace:
             raise BadOption(f"--in names `{name}`, which the notebook does not have.")
@@ -114,7 +113,7 @@ def _showing(
             raise
         except KeyboardInterrupt:
             record.has_failed = True
-            raise without_frames(KeyboardInterrupt("stopped before the cell began.")) from None
+            raise interrupts.before_the_cell() from None
         finally:
             tenancy.detach()
             record.activity, record.progress = "", None

@@ -48,6 +48,16 @@ class Request:
         if self.devices and self.gpus not in (None, len(self.devices)) and not self.share_gpu:
             raise BadOption(f"--gpus {self.gpus} disagrees with --devices. Give only one of them.")
 
+    @property
+    def host_count(self) -> int:
+        return len(self.hosts) if self.hosts else self.nodes or 1
+
+    @property
+    def ranks_per_host(self) -> int | None:
+        """None where the machine decides."""
+        count = self.cpus or self.gpus or len(self.devices or ())
+        return count if isinstance(count, int) and count else None
+
     def for_one_host(self) -> "Request":
         return replace(self, hosts=None, nodes=None)
 

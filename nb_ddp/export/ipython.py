@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from IPython.core.inputtransformer2 import TransformerManager
 from IPython.utils.text import DollarFormatter
 
+from nb_ddp.cells import shell_call
 from nb_ddp.export.source import Source
 
 # They show something or set up the kernel, and change nothing that a script computes.
@@ -93,7 +94,7 @@ class _LineMagics:
             if not isinstance(node, ast.Expr | ast.Assign):
                 continue
             is_magic = self._source.lines[node.lineno - 1] != self._written[node.lineno - 1]
-            if is_magic and (call := _shell_call(node.value)):
+            if is_magic and (call := shell_call(node.value)):
                 new = self._replacement(call, node.lineno, isinstance(node, ast.Expr))
                 if new is not None:
                     self._source.replace(node.value, new)
@@ -137,13 +138,6 @@ class _LineMagics:
         if note:
             result.notes.append((line, note))
         return None
-
-
-def _shell_call(node: ast.expr) -> list[str] | None:
-    match node:
-        case ast.Call(ast.Attribute(ast.Call(ast.Name("get_ipython")), method), arguments):
-            return [method, *(ast.literal_eval(each) for each in arguments)]
-    return None
 
 
 def _one_word(arguments: str, *flags: str) -> str | None:

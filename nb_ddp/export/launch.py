@@ -33,21 +33,11 @@ srun --ntasks-per-node=1 {cpus}--kill-on-bad-exit=1 bash -c '
 """
 
 
-def nodes(request: Request) -> int:
-    return len(request.hosts) if request.hosts else request.nodes or 1
-
-
-def ranks_per_node(request: Request) -> int | None:
-    """None for as many as there are GPUs."""
-    count = request.cpus or request.gpus or len(request.devices or ())
-    return count if isinstance(count, int) and count else None
-
-
 def describe(request: Request) -> str:
-    count = ranks_per_node(request)
+    count = request.ranks_per_host
     kind = "CPU rank" if request.cpus else "GPU rank"
     each = text.count(count, kind) if count else "every GPU"
-    return each if nodes(request) == 1 else f"{each} on each of {nodes(request)} nodes"
+    return each if request.host_count == 1 else f"{each} on each of {request.host_count} nodes"
 
 
 def _relative(path: Path, start: Path) -> str:
@@ -57,21 +47,25 @@ def _relative(path: Path, start: Path) -> str:
 
 def torchrun(request: Request, script: Path, folder: Path) -> str:
     """To be run in `folder`."""
-    words = ["torchrun", f"--nproc-per-node={ranks_per_node(request) or 'gpu'}"]
+    words = ["torchrun", f"--nproc-per-node={request.ranks_per_host or 'gpu'}"]
     if request.devices:
         words.insert(0, f"CUDA_VISIBLE_DEVICES={','.join(map(str, request.devices))}")
-    if nodes(request) > 1:
+    if request.host_count > 1:
         first = request.hosts[0].rpartition("@")[2] if request.hosts else "$FIRST_NODE"
-        words += [f"--nnodes={nodes(request)}", "--node-rank=$NODE_RANK", f"--master-addr={first}"]
+        words += [
+            f"--nnodes={request.host_count}",
+            "--node-rank=$NODE_RANK",
+            f"--master-addr={first}",
+        ]
     return " ".join([*words, _relative(script, folder)])
 
 
 def sbatch(request: Request, script: Path, folder: Path) -> str:
     """It is written beside the script, and runs that in `folder`."""
-    count = ranks_per_node(request)
+    count = request.ranks_per_host
     # Slurm reads its own lines with its own quoting, so only plain characters go there.
     name = re.sub(r"[^\w.-]", "_", script.stem, flags=re.ASCII)
-    asked = [f"job-name={name}", f"nodes={nodes(request)}", "ntasks-per-node=1"]
+    asked = [f"job-name={name}", f"nodes={request.host_count}", "ntasks-per-node=1"]
     asked.append(f"cpus-per-task={count}" if count else "exclusive")
     if not request.cpus:
         gpus = len(request.devices or "1") if request.share_gpu else count

@@ -45,7 +45,7 @@ def plan(entries: list[Entry], flags: Request) -> Plan:
         raise BadOption("there is no working %%ddp cell to export." + "".join(failures[-5:]))
     asked = kept[-1].request
     own = _sized(asked)
-    if replace(flags, hosts=None, nodes=None) != Request():
+    if flags.for_one_host() != Request():
         asked = replace(flags, hosts=asked.hosts, nodes=asked.nodes)
     if flags.hosts or flags.nodes:
         asked = replace(asked, hosts=flags.hosts, nodes=flags.nodes)
@@ -54,7 +54,7 @@ def plan(entries: list[Entry], flags: Request) -> Plan:
         had = launch.describe(_sized(cell.request))
         if cell.uses_ranks and had != launch.describe(own):
             cell.note(1, f"This ran on {had}. The script has one size: {launch.describe(request)}.")
-        size = launch.nodes(request) * (launch.ranks_per_node(request) or 0)
+        size = request.host_count * (request.ranks_per_host or 0)
         if cell.options and cell.options.ranks and 0 < size <= max(cell.options.ranks):
             cell.note(1, f"`--ranks` names rank {max(cell.options.ranks)}, which the job lacks.")
     return Plan(cells, left_out, asked, request, adapting.adapt(kept))
@@ -62,8 +62,8 @@ def plan(entries: list[Entry], flags: Request) -> Plan:
 
 def _threads(request: Request) -> int | None:
     """Of a rank in this machine's pool. None if the script is for other machines."""
-    count = launch.ranks_per_node(request)
-    if not count or launch.nodes(request) > 1:
+    count = request.ranks_per_host
+    if not count or request.host_count > 1:
         return None
     setting = os.environ.get("OMP_NUM_THREADS", "")
     return int(setting) if setting.isdecimal() else max(1, system.usable_cores() // count)
@@ -83,7 +83,7 @@ def _sized(request: Request) -> Request:
 def write(plan: Plan, origin: str, path: Path, folder: Path, for_slurm: bool) -> str:
     """`folder` is the notebook's, which its paths are relative to."""
     where = "in the notebook's folder"
-    if launch.nodes(plan.request) > 1:
+    if plan.request.host_count > 1:
         where += " on each node, with NODE_RANK counting from 0"
     heading = f"Exported from {origin}. Run it {where}:\n\n"
     heading += f"    {launch.torchrun(plan.request, path, folder)}\n"

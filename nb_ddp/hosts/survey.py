@@ -13,7 +13,7 @@ from nb_ddp import text
 from nb_ddp.diagnose import machine, preflight
 from nb_ddp.diagnose.layout import Layout
 from nb_ddp.diagnose.machine import Machine
-from nb_ddp.errors import PreflightError, without_frames
+from nb_ddp.errors import PreflightError
 from nb_ddp.hosts.connection import Connection, Unusable
 from nb_ddp.hosts.host import Host
 from nb_ddp.options import Request
@@ -137,7 +137,7 @@ def describe(
                 print(f"[ddp] Waiting for {text.listing(late)} to answer.", file=sys.stderr)
             return {name: answer.result() for name, answer in answers.items()}
     except KeyboardInterrupt:
-        raise without_frames(KeyboardInterrupt("stopped before the cell began.")) from None
+        raise interrupts.before_the_cell() from None
 
 
 @contextlib.contextmanager

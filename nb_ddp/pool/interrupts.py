@@ -26,4 +26,8 @@ def postponed() -> Iterator[None]:
     with diverted(lambda: arrived.append(None)):
         yield
     if arrived:
-        raise without_frames(KeyboardInterrupt("stopped before the cell began."))
+        raise before_the_cell()
+
+
+def before_the_cell() -> KeyboardInterrupt:
+    return without_frames(KeyboardInterrupt("stopped before the cell began."))

@@ -241,7 +241,8 @@ class Ambient:
 
     def search_changes(self) -> Changes:
         """Those that decide where a module is found."""
-        return {k: v for k, v in self.changes().items() if k in ("directory", "path")}
+        now = {name: _read(self._settings[name]) for name in ("directory", "path")}
+        return {k: v for k, v in now.items() if v is not None and self._agreed.get(k) != v}
 
     def agree(self, changes: Changes) -> None:
         self._agreed |= changes
