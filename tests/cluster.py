@@ -7,6 +7,7 @@ Both hosts also have a `docker0` with one and the same address. Neither sees the
 no machine has a route to anywhere else.
 """
 
+import json
 import os
 import shlex
 import shutil
@@ -21,6 +22,7 @@ from notebook_driver import Notebook, survivors
 
 UPLINKS = {"a": "10.1.0", "b": "10.2.0"}
 FABRIC = {"a": "10.9.0.1", "b": "10.9.0.2"}
+CONTROLLER = "10.0.0.1"  # Slurm's, on the desk
 SSH_TOOLS = ("ip", "unshare", "nsenter", "ssh", "ssh-keygen", "sshd")
 SLURM_TOOLS = ("munged", "slurmctld", "slurmd", "salloc", "srun", "sbatch")
 # The first process of a machine. All others end with it, and it ends with the tests.
@@ -99,6 +101,15 @@ class Machine:
                 )
             )
 
+    def has_all_links_up(self):
+        links = json.loads(self.run("ip -json link show type veth"))
+        return all(link["operstate"] == "UP" for link in links)
+
+    def reaches(self, host):
+        knock = f"import socket; socket.create_connection(({host!r}, 22), 2)"
+        command = [*self.enter(), sys.executable, "-ISc", knock]
+        return subprocess.run(command, env=_ENVIRONMENT, capture_output=True).returncode == 0
+
     def pool_processes(self):
         """All that runs here, but for init and the servers."""
         space, found = os.readlink(f"/proc/{self.pid}/ns/pid"), []
@@ -167,6 +178,7 @@ class Cluster:
         self._cable(a, "fabric", b, "fabric")
         for name, host in self.hosts.items():
             self._raise(host, "fabric", FABRIC[name])
+        self._wait_for_links()
 
     @staticmethod
     def _cable(one, name, other, other_name):
@@ -177,8 +189,29 @@ class Cluster:
     def _raise(machine, interface, address):
         machine.run(f"ip address add {address}/24 dev {interface}; ip link set {interface} up")
 
-    def set_link(self, host, interface, state):
-        self.hosts[host].run(f"ip link set {interface} {state}")
+    def cut(self, host, *links):
+        self.hosts[host].run("; ".join(f"ip link set {link} down" for link in links))
+
+    def mend(self, host):
+        """Returns when its neighbours reach it, which is later than when its links are up.
+
+        Linux asks for a lost neighbour three times. Whoever connects in the second after the last
+        of them gets "No route to host", even if the neighbour is back. And both ends of a link
+        are still said to be down for up to a second.
+        """
+        self.hosts[host].run("ip link set uplink up; ip link set fabric up")
+        self._route_to_controller(host)
+        for machine in (self.desk, *self.hosts.values()):
+            wait_for(lambda it=machine: it.reaches(host), 20, f"{machine.name}'s way to {host}")
+        self._wait_for_links()
+
+    def _wait_for_links(self):
+        for name, host in self.hosts.items():
+            wait_for(host.has_all_links_up, 10, f"the rise of {name}'s links")
+
+    def _route_to_controller(self, host):
+        """A link that goes down takes its routes along."""
+        self.hosts[host].run(f"ip route replace {CONTROLLER} via {UPLINKS[host]}.1")
 
     def _start_ssh(self):
         root, keys = self.root, self.desk.home / ".ssh"
@@ -212,12 +245,12 @@ class Cluster:
         root = self.root
         (root / "munge.key").write_bytes(os.urandom(128))
         (root / "munge.key").chmod(0o600)
-        self.desk.run("ip address add 10.0.0.1/32 dev lo")
-        for name, host in self.hosts.items():
-            host.run(f"ip route add 10.0.0.1 via {UPLINKS[name]}.1")
+        self.desk.run(f"ip address add {CONTROLLER}/32 dev lo")
+        for host in self.hosts:
+            self._route_to_controller(host)
         (root / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
         (root / "slurm.conf").write_text(
-            f"ClusterName=test\nSlurmctldHost=desk(10.0.0.1)\nSlurmUser=root\n"
+            f"ClusterName=test\nSlurmctldHost=desk({CONTROLLER})\nSlurmUser=root\n"
             f"AuthInfo=socket={root}/munge.socket\nStateSaveLocation={root}/slurm-state\n"
             f"SlurmdSpoolDir=/run/slurmd\nProctrackType=proctrack/linuxproc\nTaskPlugin=task/none\n"
             "MailProg=/bin/true\nSelectType=select/cons_tres\nSlurmdParameters=config_overrides\n"

@@ -22,6 +22,10 @@ class Address(NamedTuple):
     ip: str
     speed: int
     """Mbit/s, or 0 where the system does not tell."""
+    is_up: bool
+
+    def __str__(self) -> str:
+        return f"{self.interface} {self.ip}{'' if self.is_up else ' (down)'}"
 
 
 class Door(NamedTuple):
@@ -31,13 +35,13 @@ class Door(NamedTuple):
 
 
 def addresses() -> list[Address]:
-    """Those that another host might reach, the fastest first."""
+    """All but loopback, the fastest first."""
     states = psutil.net_if_stats()
     found = [
-        Address(name, entry.address, states[name].speed)
+        Address(name, entry.address, states[name].speed, states[name].isup)
         for name, entries in psutil.net_if_addrs().items()
         for entry in entries
-        if entry.family == socket.AF_INET and name in states and states[name].isup
+        if entry.family == socket.AF_INET and name in states
     ]
     usable = [each for each in found if not ipaddress.ip_address(each.ip).is_loopback]
     return sorted(usable, key=lambda each: -each.speed)

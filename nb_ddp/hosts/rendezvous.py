@@ -14,16 +14,17 @@ def agree(connections: list[Connection], owned: list[list[Address]], wanted: str
     `owned` has every host's addresses, and `wanted` is an interface's name or empty.
     """
     names = [each.host.name for each in connections]
-    usable = [[each for each in found if wanted in ("", each.interface)] for found in owned]
+    allowed = [[each for each in found if wanted in ("", each.interface)] for found in owned]
+    usable = [[each for each in found if each.is_up] for found in allowed]
     for name, found, left in zip(names, owned, usable, strict=True):
         if not left:
             kind = f"interface {wanted} (`%config DDP.interface`)" if wanted else "IPv4 address"
-            raise Unusable(f"host {name} has no {kind}. It has: {_spell(found)}")
+            raise Unusable(f"host {name} has no {kind} that is up. It has: {_spell(found)}")
     with ThreadPoolExecutor(len(connections)) as threads:
         doors = list(threads.map(lambda each: each.ask(messages.Listen()), connections))
         knock = messages.Knock([doors[0]._replace(ip=each.ip) for each in usable[0]])
         origins = list(threads.map(lambda each: each.ask(knock), connections[1:]))
-        chosen = _choose(names, usable, origins)
+        chosen = _choose(names, allowed, usable, origins)
         doors = [door._replace(ip=each.ip) for door, each in zip(doors, chosen, strict=True)]
 
         def watch_earlier_hosts(index: int) -> None:
@@ -40,7 +41,10 @@ def agree(connections: list[Connection], owned: list[list[Address]], wanted: str
 
 
 def _choose(
-    names: list[str], usable: list[list[Address]], origins: list[list[str | None]]
+    names: list[str],
+    allowed: list[list[Address]],
+    usable: list[list[Address]],
+    origins: list[list[str | None]],
 ) -> list[Address]:
     """`origins`: for each host but the first, from where it reached each address of the first."""
     by_ip = [{each.ip: each for each in found} for found in usable[1:]]
@@ -53,7 +57,7 @@ def _choose(
             return [each for each in option if each]
     best = min(options, key=lambda option: option.count(None))
     apart = [name for name, address in zip(names, best, strict=True) if address is None]
-    rows = [f"  {name}: {_spell(found)}" for name, found in zip(names, usable, strict=True)]
+    rows = [f"  {name}: {_spell(found)}" for name, found in zip(names, allowed, strict=True)]
     raise Unusable(
         f"the hosts share no network: {text.listing(apart)} cannot reach {names[0]}. "
         "torch needs every port open between them.\n" + "\n".join(rows)
@@ -61,4 +65,4 @@ def _choose(
 
 
 def _spell(addresses: list[Address]) -> str:
-    return ", ".join(f"{each.interface} {each.ip}" for each in addresses) or "only loopback"
+    return ", ".join(map(str, addresses)) or "only loopback"

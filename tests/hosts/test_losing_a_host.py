@@ -26,8 +26,7 @@ BUSY = """
 def nb(cluster):
     notebook = cluster.new_notebook(prelude=PRELUDE)
     yield notebook
-    for interface in ("uplink", "fabric"):
-        cluster.set_link("b", interface, "up")
+    cluster.mend("b")
     notebook.close()
     cluster.assert_no_process_is_left(within=15)
 
@@ -40,33 +39,33 @@ def test_a_host_that_drops_off_the_network(nb, cluster):
     cell = under_way(nb)
     on_b = cluster.hosts["b"].pool_processes()
     assert len(on_b) == 5  # the relay, the warden, the agent, the rank and its child
-    cluster.hosts["b"].run("ip link set uplink down; ip link set fabric down")
+    cluster.cut("b", "uplink", "fabric")
     assert nb.wait(cell, deadline=LINK_TIMEOUT + 10).error == "RankError"
     assert re.search(r"host b was silent for 3 s \(.*\)\. It had rank 1\.", cell.traceback)
     assert nb.value("steps") >= 10
     assert not survivors(on_b, within=10)
 
-    cluster.hosts["b"].run("ip link set uplink up; ip link set fabric up")
+    cluster.mend("b")
     assert nb.on_ranks("rank") == [0, 1]
 
 
 def test_a_cut_between_the_hosts_alone(nb, cluster):
     cell = under_way(nb)
-    cluster.set_link("b", "fabric", "down")
+    cluster.cut("b", "fabric")
     assert nb.wait(cell, deadline=LINK_TIMEOUT + 10).error == "RankError"
     assert "the network between hosts a and b is cut" in cell.traceback
     assert nb.value("steps") >= 10
     refusal = nb.fails(BUSY, "PreflightError").traceback
-    assert (
-        "the hosts share no network: b cannot reach a" in refusal and "uplink 10.2.0.2" in refusal
-    )
+    assert "the hosts share no network: b cannot reach a" in refusal
+    assert re.search(r"b: .*uplink 10.2.0.2(,|$)", refusal, re.MULTILINE)
+    assert "fabric 10.9.0.2 (down)" in refusal
 
 
 def test_a_second_interrupt_does_not_wait_for_a_silent_host(nb, cluster):
     nb.run("%config DDP.link_timeout = 8")
     cell = under_way(nb)
     on_b = cluster.hosts["b"].pool_processes()
-    cluster.set_link("b", "uplink", "down")
+    cluster.cut("b", "uplink")
     nb.wait(cell, until="host b has been silent for")
     for _ in range(2):
         nb.interrupt()
