@@ -1,10 +1,16 @@
 import contextlib
+import ctypes
 import os
 import random
 import socket
 
+import pytest
+
+from nb_ddp import system
 from nb_ddp.channel import Channel
+from nb_ddp.state import buffers
 from nb_ddp.state.buffers import BufferReader, BufferWriter
+from nb_ddp.state.kinds.memory import copy_to
 
 
 def test_messages_and_descriptors_arrive_in_order():
@@ -43,3 +49,23 @@ def test_buffers_read_back_and_writes_stay_private():
         assert bytes(first.view(blob)) == data
         first.view(blob)[:] = bytes(len(data))
         assert bytes(second.view(blob)) == data
+
+
+@pytest.mark.parametrize("cores", [1, 2, 3, 64])
+def test_striped_buffers_read_back_whole_and_in_pieces(cores, monkeypatch):
+    monkeypatch.setattr(system, "usable_cores", lambda: cores)
+    monkeypatch.setattr(buffers, "CHUNK", 50_000)
+    monkeypatch.setattr(buffers, "_STRIPED_FROM", 20_000)
+    rng, progress = random.Random(cores), []
+    sizes = [0, 1, 19_999, 20_000, 100_000, 100_001, 150_001, 200_002, 1_000_003]
+    contents = [rng.randbytes(size) for size in rng.sample(sizes * 2, 18)]
+    with contextlib.closing(BufferWriter(progress.append)) as out:
+        blobs = [out.put_striped(memoryview(data)) for data in contents]
+        reader = BufferReader(out.descriptors, share=True)
+        assert len(out.descriptors) == min(cores, 4)
+    assert progress[-1] == sum(len(data) for data in contents if len(data) > 1)
+    for blob, data in zip(blobs, contents, strict=True):
+        assert reader.view(blob) == data and reader.lasting(blob) is None
+        target = ctypes.create_string_buffer(len(data) + 1)
+        copy_to(ctypes.addressof(target), reader.pieces(blob))
+        assert target.raw == data + b"\0"

@@ -193,3 +193,5 @@ def test_a_big_tensor_that_is_copied_in_pieces_arrives_whole(nb):
     assert nb.value("torch.equal(values, old + 1)")
     nb.run("values += 1")
     assert nb.on_ranks("torch.equal(values, old + 2)") == [True, True]
+    nb.run("%%ddp\nmade = values[1:] + 1")
+    assert nb.value("torch.equal(made, old[1:] + 3)")

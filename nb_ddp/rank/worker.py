@@ -221,7 +221,7 @@ class Worker:
 
     def _collect(self, delivery: Delivery) -> None:
         assert self._state is not None
-        with contextlib.closing(BufferWriter()) as out:
+        with contextlib.closing(BufferWriter(share=False)) as out:
             results = self._state.results(delivery.message.wanted, out, self._ask_ranks)
             changes = self._ambient.changes()
             self._channel.send(protocol.Collected(results, changes), out.descriptors)
@@ -237,7 +237,7 @@ class Worker:
         self._channel.send(protocol.Surveyed([self._shards.describe(delivery.message.paths)]))
 
     def _send_shards(self, delivery: Delivery) -> None:
-        with contextlib.closing(BufferWriter()) as out:
+        with contextlib.closing(BufferWriter(share=False)) as out:
             blobs = self._shards.write(delivery.message.uids, out)
             self._channel.send(protocol.Shards(blobs), out.descriptors)
 
@@ -265,7 +265,7 @@ class Worker:
         if request.name not in self._namespace:
             self._channel.send(protocol.Fetched(None))
             return
-        with contextlib.closing(BufferWriter()) as out:
+        with contextlib.closing(BufferWriter(share=False)) as out:
             try:
                 parcel = copies.pack(
                     request.name, self._namespace[request.name], out, request.by_name

@@ -118,7 +118,7 @@ class OwnShards:
         from nb_ddp.state.kinds import shards, tensors
 
         return {
-            key: tensors.STORAGE.payload(_compact(shards.piece(tensor)[1]), out, is_new=False)
+            key: tensors.put_whole(_compact(shards.piece(tensor)[1]), out, lasting=False)
             for key, tensor in self._find(keys)
         }
 

@@ -4,15 +4,13 @@ import ctypes
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from nb_ddp import system
-from nb_ddp.state.buffers import CHUNK
+from nb_ddp.state.buffers import CHUNK, threads_for_copying
 from nb_ddp.state.kinds.base import Capture, Content, Kind
 
 _view_of = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
     ("PyMemoryView_FromMemory", ctypes.pythonapi)
 )
 _WRITABLE = 0x200
-_MOST_THREADS = 4
 
 
 def bytes_at(address: int, size: int) -> memoryview:
@@ -20,19 +18,20 @@ def bytes_at(address: int, size: int) -> memoryview:
     return _view_of(address, size, _WRITABLE) if size else memoryview(bytearray())
 
 
-def copy_to(address: int, source: memoryview) -> None:
-    """`source` is writable. One thread is far from what the memory can do, so several share it."""
-    size = len(source)
-    if size <= CHUNK:
-        bytes_at(address, size)[:] = source
+def copy_to(address: int, sources: list[memoryview]) -> None:
+    """They are writable. One thread is far from what the memory can do, so several share it."""
+    moves = []
+    for source in filter(None, sources):
+        origin = ctypes.addressof(ctypes.c_char.from_buffer(source))
+        for start in range(0, len(source), CHUNK):
+            moves.append((address + start, origin + start, min(CHUNK, len(source) - start)))
+        address += len(source)
+    if sum(map(len, sources)) <= CHUNK:
+        for move in moves:
+            ctypes.memmove(*move)
         return
-    origin = ctypes.addressof(ctypes.c_char.from_buffer(source))
-
-    def copy(start: int) -> None:
-        ctypes.memmove(address + start, origin + start, min(CHUNK, size - start))
-
-    with ThreadPoolExecutor(min(_MOST_THREADS, system.usable_cores())) as threads:
-        list(threads.map(copy, range(0, size, CHUNK)))
+    with ThreadPoolExecutor(threads_for_copying()) as threads:
+        list(threads.map(lambda move: ctypes.memmove(*move), moves))
 
 
 class Memory(Kind):

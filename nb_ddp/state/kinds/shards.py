@@ -100,7 +100,7 @@ class Joined(tensors.Storage):
         if isinstance(obj, Whole):
             tensor: Any = obj.owner()
             return [obj.key, tensor.dtype, tuple(tensor.shape)]
-        return super().payload(obj, out, is_new)
+        return tensors.put_whole(obj, out, lasting=is_new)
 
     def update(self, obj: Any, content: Content, site: Site) -> Any:
         if isinstance(obj, Whole):

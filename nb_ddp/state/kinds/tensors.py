@@ -9,7 +9,7 @@ import xxhash
 
 from nb_ddp import adapters
 from nb_ddp.adapters.sharding import FLATTENED
-from nb_ddp.state.buffers import CHUNK, BufferWriter
+from nb_ddp.state.buffers import CHUNK, Blob, BufferWriter
 from nb_ddp.state.kinds.adapted import Adapted
 from nb_ddp.state.kinds.base import CannotTravel, Capture, Content, Keyed, Kind, Parts
 from nb_ddp.state.kinds.containers import Instance
@@ -83,6 +83,18 @@ def _hash_weights(device: torch.device) -> torch.Tensor:
     return (weights | 1).to(device)
 
 
+def put_whole(storage: torch.UntypedStorage, out: BufferWriter, lasting: bool) -> Blob:
+    on_cpu = storage.device.type == "cpu"
+    chunks = [bytes_at(storage.data_ptr(), storage.nbytes())] if on_cpu else _download(storage)
+    return out.put(chunks, storage.nbytes(), lasting=lasting and on_cpu)
+
+
+def _download(storage: torch.UntypedStorage) -> Iterator[memoryview]:
+    for chunk in as_bytes(storage).split(CHUNK):
+        copy = chunk.cpu()
+        yield bytes_at(copy.data_ptr(), len(copy))
+
+
 class Storage(Memory):
     def capture(self, obj: Any) -> Capture:
         return (), (obj.nbytes(), digest(obj), obj.device.type)
@@ -94,14 +106,9 @@ class Storage(Memory):
         return not obj.resizable()
 
     def payload(self, obj: Any, out: BufferWriter, is_new: bool) -> Any:
-        on_cpu = obj.device.type == "cpu"
-        chunks = [bytes_at(obj.data_ptr(), obj.nbytes())] if on_cpu else self._download(obj)
-        return out.put(chunks, obj.nbytes(), lasting=is_new and on_cpu)
-
-    def _download(self, storage: torch.UntypedStorage) -> Iterator[memoryview]:
-        for chunk in as_bytes(storage).split(CHUNK):
-            copy = chunk.cpu()
-            yield bytes_at(copy.data_ptr(), len(copy))
+        if (is_new and out.share) or obj.device.type != "cpu":
+            return put_whole(obj, out, lasting=is_new)
+        return out.put_striped(bytes_at(obj.data_ptr(), obj.nbytes()))
 
     def create(self, content: Content, site: Site) -> Any:
         size, _, device_type = content.stamp
@@ -129,13 +136,15 @@ class Storage(Memory):
             if not obj.resizable():
                 return self.create(content, site)
             obj.resize_(size)
-        source = site.buffers.view(content.payload)
-        if len(source) != size:
-            raise CannotTravel(f"{len(source)} of its {size} bytes arrived")
+        pieces = site.buffers.pieces(content.payload)
+        sizes = [len(piece) for piece in pieces]
+        if sum(sizes) != size:
+            raise CannotTravel(f"{sum(sizes)} of its {size} bytes arrived")
         if obj.device.type == "cpu":
-            copy_to(obj.data_ptr(), source)
+            copy_to(obj.data_ptr(), pieces)
         elif size:
-            as_bytes(obj).copy_(torch.frombuffer(source, dtype=torch.uint8))
+            for target, piece in zip(as_bytes(obj).split(sizes), pieces, strict=True):
+                target.copy_(torch.frombuffer(piece, dtype=torch.uint8))
         return obj
 
     def known_capture(self, obj: Any, content: Content) -> Capture | None:
