@@ -17,6 +17,8 @@ def main() -> int:
         "--hosts", type=lambda names: tuple(names.split(",")), help="these, by ssh"
     )
     checkup.add_argument("--nodes", type=int, help="that many of this Slurm allocation's")
+    checkup.add_argument("--remote-python", default="", help="as DDP.remote_python")
+    checkup.add_argument("--remote-directory", default="", help="as DDP.remote_directory")
     commands.add_parser("export", help="write a notebook as a script for torchrun")
     if sys.argv[1:2] == ["export"]:
         return _export(sys.argv[2:])
@@ -30,11 +32,19 @@ def main() -> int:
 
 def _doctor(arguments: argparse.Namespace) -> int:
     api.require_platform()
+    from traitlets import TraitError
+
     from nb_ddp.diagnose import doctor
     from nb_ddp.settings import DDP
 
     request = Request(hosts=arguments.hosts, nodes=arguments.nodes)
-    report, has_problem = doctor.check_up(request, DDP(), arguments.json)
+    try:
+        settings = DDP(
+            remote_python=arguments.remote_python, remote_directory=arguments.remote_directory
+        )
+    except TraitError as error:
+        raise BadOption(str(error)) from None
+    report, has_problem = doctor.check_up(request, settings, arguments.json)
     print(report)
     return int(has_problem)
 

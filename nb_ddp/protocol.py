@@ -31,6 +31,8 @@ class Frame(NamedTuple):
     file: str
     line: int
     function: str
+    source: str = ""
+    """The line as the rank has it. The kernel may lack that file, or have another version."""
 
 
 Stack = list[Frame]

@@ -151,7 +151,7 @@ def test_a_rank_that_does_not_react_is_killed(nb, body):
 def test_a_rank_stopped_while_idle_does_not_hang_the_kernel(nb):
     nb.run("%config DDP.kill_after = 0.5\nlarge = list(range(500_000))")
     os.kill(nb.on_ranks("os.getpid()")[1], signal.SIGSTOP)
-    cell = nb.wait(nb.start("%%ddp\nlen(large)"), until="has not answered")
+    cell = nb.wait(nb.start("%%ddp\nlen(large)"), until="rank 1  no answer yet")
     stopped(nb, cell, deadline=20)
     assert nb.on_ranks("len(large)") == [500_000] * 2
 

@@ -21,12 +21,14 @@ class Lines:
 
     def at(self, frame: Frame) -> str:
         """`line 4: loss.backward()`, with the cell or file where it is not the running cell."""
-        origin = self.cell_name(frame.file) or _short(frame.file)
-        words = [] if frame.file == self.cell_file else [origin]
+        cell = self.cell_name(frame.file)
+        words = [] if frame.file == self.cell_file else [cell or _short(frame.file)]
         words.append(f"line {frame.line}")
         if frame.function != "<module>":
             words.append(f"in {frame.function}")
-        source = linecache.getline(frame.file, frame.line).strip()
+        is_cell = cell or frame.file == self.cell_file
+        source = "" if is_cell else frame.source
+        source = (source or linecache.getline(frame.file, frame.line)).strip()
         return ", ".join(words) + (f": {source[:200]}" if source else "")
 
     def innermost(self, stack: Stack) -> str:

@@ -19,14 +19,18 @@ def plan(request: Request, machine: Machine, settings: DDP, running: int = 0) ->
     """`running`: the ranks of a pool that this one would replace."""
     require_torch(machine)
     layout = _place(request, machine, settings)
-    if layout.size > settings.max_ranks:
-        raise PreflightError(
-            f"{layout.size} ranks are more than the limit of {settings.max_ranks} "
-            f"(`%config DDP.max_ranks`). This machine has {text.count(machine.cores, 'core')}."
-        )
+    limit_ranks(layout.size, settings, f"This machine has {text.count(machine.cores, 'core')}.")
     if problem := memory_problem(layout.size, machine, running):
         raise PreflightError(problem)
     return layout
+
+
+def limit_ranks(size: int, settings: DDP, remark: str) -> None:
+    if size > settings.max_ranks:
+        raise PreflightError(
+            f"{size} ranks are more than the limit of {settings.max_ranks} "
+            f"(`%config DDP.max_ranks`). {remark}"
+        )
 
 
 def require_torch(machine: Machine) -> TorchBuild:

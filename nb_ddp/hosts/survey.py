@@ -89,11 +89,8 @@ def _join(hosts: tuple[Host, ...], parts: dict[str, Layout], settings: DDP) -> L
         raise PreflightError(
             f"every host must run the same ranks, but {each}. Say `--gpus N` or `--cpus N`."
         )
-    if (size := first.size * len(hosts)) > settings.max_ranks:
-        raise PreflightError(
-            f"{size} ranks are more than the limit of {settings.max_ranks} "
-            "(`%config DDP.max_ranks`)."
-        )
+    size = first.size * len(hosts)
+    preflight.limit_ranks(size, settings, f"Each of {len(hosts)} hosts would run {first.size}.")
     return replace(
         first,
         size=size,

@@ -81,7 +81,7 @@ class Exchange:
                 if deadline is not None and now >= deadline:
                     pool.crew.kill(rank)
                 elif now - began > 2:
-                    pool.statuses[rank].detail = "has not answered yet"
+                    pool.statuses[rank].detail = "no answer yet"
         for rank in pool.living:
             pool.statuses[rank].detail = ""
         return replies

@@ -157,6 +157,9 @@ class Pool:
                 return
             self.is_stopped = True
             self.crew.stop()
+            for status in self.statuses:
+                if status.rank not in self.intakes:
+                    status.state, status.detail = "dead", "was not launched"
             with contextlib.suppress(queue.Empty):
                 while True:
                     if event := self.events.get_nowait():

@@ -1,5 +1,6 @@
 """Python stacks as the user should see them."""
 
+import linecache
 import sys
 from collections.abc import Iterable, Iterator
 from types import FrameType, TracebackType
@@ -26,8 +27,13 @@ def of_traceback(traceback: TracebackType | None) -> Stack:
     return _visible(frames)
 
 
+def _describe(frame: FrameType, line: int) -> Frame:
+    file = frame.f_code.co_filename
+    return Frame(file, line, frame.f_code.co_name, linecache.getline(file, line))
+
+
 def _visible(frames: Iterable[tuple[FrameType, int]]) -> Stack:
-    stack = [Frame(f.f_code.co_filename, line or 0, f.f_code.co_name) for f, line in frames]
+    stack = [_describe(frame, line or 0) for frame, line in frames]
     start = next((i for i, frame in enumerate(stack) if is_users_file(frame.file)), 0)
     return [
         frame
@@ -40,5 +46,5 @@ def calling_line() -> Frame | None:
     """The innermost line of the user's that led here."""
     for frame in outward(sys._getframe(1)):
         if is_users_file(frame.f_code.co_filename):
-            return Frame(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name)
+            return _describe(frame, frame.f_lineno or 0)
     return None

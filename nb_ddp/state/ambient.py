@@ -186,7 +186,7 @@ def _remote_settings(root: str) -> dict[str, _Setting]:
 
     def read_path(_: Any) -> list[tuple[str, bool]]:
         """The user's entries, and whether each comes before the libraries."""
-        own = [is_users_file(f"{entry}/") and not str(entry).endswith(".zip") for entry in sys.path]
+        own = [is_users_file(f"{entry}/") for entry in sys.path]
         return [(outward(str(it)), all(own[:i])) for i, it in enumerate(sys.path) if own[i]]
 
     def extend_path(_: Any, entries: list[tuple[str, bool]]) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.util
+import linecache
 import os
 import re
 import sys
@@ -64,6 +65,7 @@ class LocalModules:
         # Bytecode caches go by whole seconds and size, so a quick edit can pass for none.
         with contextlib.suppress(OSError):
             os.remove(importlib.util.cache_from_source(file))
+        linecache.cache.pop(file, None)
         superreload(module, importlib.reload, self._old_objects)
         self._versions[name] = (file, version)
 

@@ -8,6 +8,7 @@ import venv
 from pathlib import Path
 
 import pytest
+from cluster import wait_for
 
 import nb_ddp
 
@@ -51,6 +52,18 @@ def test_the_doctor_examines_each_host(nb):
     hosts = json.loads((nb.folder / "report.json").read_text())["hosts"]
     assert hosts["b"]["machine"]["cores"] > 0 and "unreachable" in hosts["refusing"]["problem"]
     assert printed.strip() == "1"
+    for option, complaint in [
+        ("--remote-python=/no/python", "host b has no Python at /no/python"),
+        ("--remote-python=-c", "remote_python takes the path of a Python"),
+        ("--remote-directory=nowhere", "host b has no folder nowhere"),
+    ]:
+        assert complaint in nb.run(f"!{tool} doctor --hosts b {option}").text
+
+
+def test_the_limit_on_ranks_counts_every_host(nb):
+    nb.run("%config DDP.max_ranks = 3")
+    refusal = nb.fails("%%ddp --hosts a,b --cpus 2\npass", "PreflightError").traceback
+    assert "4 ranks are more than the limit of 3" in refusal and "2 hosts would run 2" in refusal
 
 
 def test_hosts_with_the_wrong_software(nb, cluster):
@@ -107,6 +120,11 @@ def test_an_interface_that_a_host_lacks(nb):
     assert (
         "host a has no interface ib0" in failed.traceback and "fabric 10.9.0.1" in failed.traceback
     )
+
+    def states():
+        return re.findall(r"rank \d +(\w+)", nb.run("%ddp status").text)
+
+    wait_for(lambda: states() == ["dead", "dead"], 20, "the end of ranks that were not launched")
 
 
 def test_one_host_with_odd_paths_and_a_talkative_login(nb, cluster):

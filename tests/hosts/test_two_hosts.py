@@ -2,6 +2,7 @@
 
 import json
 import re
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -82,8 +83,13 @@ def test_folders_and_paths_follow_the_notebook(nb, cluster):
     for folder in (nb.folder, *(host.home for host in cluster.hosts.values())):
         (folder / "sub/lib").mkdir(parents=True)
         (folder / "sub/lib/helper.py").write_text("answer = 42")
+        with zipfile.ZipFile(folder / "sub/bundle.zip", "w") as bundle:
+            bundle.writestr("zipped.py", "answer = 43")
     nb.run("import sys; os.chdir('sub'); sys.path.append(os.path.abspath('lib')); import helper")
     assert nb.on_ranks("(helper.answer, os.getcwd()[-10:])")[2] == (42, "home-b/sub")
+    nb.run("sys.path.append(os.path.abspath('bundle.zip')); import zipped")
+    assert nb.on_ranks("zipped.answer") == [43] * 4
+    assert nb.on_ranks("sum(entry.endswith('.zip') for entry in sys.path)") == [2] * 4
     nb.run("%%ddp\nos.chdir('..')")
     assert nb.value("os.getcwd()") == str(nb.folder)
 
@@ -111,6 +117,19 @@ def test_a_module_that_a_host_lacks_or_has_stale_is_named(nb, cluster):
     b.write_text(a.read_text())
     assert nb.run("%%ddp\nlayer.width").warnings == []
     assert nb.on_ranks("layer.width") == [1] * 4
+
+
+def test_errors_and_hangs_quote_a_file_that_only_the_hosts_have(nb, cluster):
+    def write(body):
+        for host in cluster.hosts.values():
+            host.run('printf %s "$TEXT" > /run/local.py', TEXT=f"def step(dist):\n    {body}\n")
+
+    write("raise KeyError('first')")
+    nb.run("%%ddp\nimport sys; sys.path.append('/run')")
+    cell = "%%ddp\nimport local as _local\n_local.step(dist)"
+    assert "in step: raise KeyError('first')" in nb.fails(cell, "RankError").traceback
+    write("dist.get_rank() or dist.barrier()")
+    assert "in step: dist.get_rank() or dist.barrier()" in nb.fails(cell, "HangError").traceback
 
 
 def test_a_file_of_the_same_name_on_two_hosts_is_no_clash(nb, cluster):
