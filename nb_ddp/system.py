@@ -1,5 +1,6 @@
 """What differs between Linux and other systems, each with its portable fallback."""
 
+import contextlib
 import ctypes
 import os
 import socket
@@ -7,7 +8,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from pathlib import Path
 LINUX = sys.platform == "linux" and not os.environ.get("NB_DDP_PORTABLE")
 
 _MFD_CLOEXEC = 1
-_PR_SET_CHILD_SUBREAPER = 36
+_PR_SET_TIMERSLACK, _PR_GET_TIMERSLACK, _PR_SET_CHILD_SUBREAPER = 29, 30, 36
 _CGROUPS = Path("/sys/fs/cgroup")
 
 
@@ -32,6 +33,21 @@ def anonymous_file() -> int:
 def adopt_orphans() -> bool:
     """Become the parent of every descendant that loses its own. False where that is impossible."""
     return bool(LINUX and ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0) == 0)
+
+
+@contextlib.contextmanager
+def late_timers(seconds: float) -> Iterator[None]:
+    """Threads that start inside may overrun their timeouts by this much. Events still wake them."""
+    if not LINUX:
+        yield
+        return
+    prctl = ctypes.CDLL(None).prctl
+    usual = prctl(_PR_GET_TIMERSLACK, 0, 0, 0, 0)
+    try:
+        prctl(_PR_SET_TIMERSLACK, ctypes.c_ulong(int(seconds * 1e9)), 0, 0, 0)
+        yield
+    finally:
+        prctl(_PR_SET_TIMERSLACK, ctypes.c_ulong(max(usual, 0)), 0, 0, 0)
 
 
 def loopback_interface() -> str:

@@ -62,6 +62,23 @@ def test_only_this_user_and_only_loopback(nb):
     assert (stat.S_IMODE(folder.st_mode), folder.st_uid) == (0o700, os.getuid())
 
 
+def test_gloos_loop_has_late_timers_and_the_cells_threads_do_not(nb):
+    def slack(thread):
+        return int(Path(f"/proc/{thread}/timerslack_ns").read_text())
+
+    try:
+        slack(nb.process.pid)
+    except OSError:
+        pytest.skip("reading another process's timers needs Linux and CAP_SYS_NICE")
+    nb.run("%%ddp\nimport threading\n_idle = threading.Timer(60, int); _idle.start()")
+    pid, own_thread = nb.on_ranks("os.getpid(), _idle.native_id")[0]
+    tasks = Path(f"/proc/{pid}/task").iterdir()
+    loops = [each.name for each in tasks if (each / "comm").read_text() == "gloo_tcp_loop\n"]
+    assert {slack(each) for each in loops} == {10_000_000}
+    assert slack(pid) == slack(own_thread) == slack(os.getpid())
+    nb.run("%%ddp\n_idle.cancel()")
+
+
 def test_a_second_notebook_with_stale_launch_variables(nb, new_notebook):
     (port, _) = nb.on_ranks("os.environ['MASTER_PORT']")
     stale = {"MASTER_PORT": port, "MASTER_ADDR": "127.0.0.9", "RANK": "7", "WORLD_SIZE": "9"}

@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
+from nb_ddp import system
 from nb_ddp.rank import internals
 from nb_ddp.rank.ledger import Ledger
 from nb_ddp.rank.patching import around
@@ -23,6 +24,9 @@ from nb_ddp.state import references
 
 # Slow work is never killed. The store counts milliseconds in 32 bits, which is 24 days.
 PATIENCE = timedelta(days=20)
+# gloo's event loop wakes every 10 ms, which is most of an idle pool's work. Closing a connection
+# waits for one such turn, so much more than this would slow a recovery down.
+_GLOO_LATENESS = 0.01
 
 
 @contextlib.contextmanager
@@ -89,7 +93,9 @@ class Groups:
             members, name = tuple(args[2]) or tuple(range(self._size)), args[5]
             is_member = self._rank in members
             wait = self._ledger.meeting("new_group", name, members) if is_member else None
-            with _collecting_sockets(self._sockets):
+            is_gloo = args[3] == "gloo"
+            timers = system.late_timers(_GLOO_LATENESS) if is_gloo else contextlib.nullcontext()
+            with _collecting_sockets(self._sockets), timers:
                 return self._ledger.during(wait, make, *args, **kwargs)
 
     @_without_greeting()
