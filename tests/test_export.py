@@ -361,8 +361,10 @@ def test_the_sbatch_file_keeps_names_as_text(tmp_path):
     env |= {"SLURM_JOB_ID": "7", "SLURM_JOB_NUM_NODES": "2", "SLURM_CPUS_PER_TASK": "2"}
     env["SLURMD_NODENAME"] = "first"
     shown = subprocess.check_output(["bash", f"{name}.sbatch"], cwd=out, env=env, timeout=20)
-    assert shown.decode().split("\0")[:-1] == [
-        *(str(folder), "-m", "torch.distributed.run", "--nproc-per-node=2", "--nnodes=2"),
+    words = shown.decode().split("\0")[:-1]
+    assert "\nrun.main()\n" in words.pop(2)
+    assert words == [
+        *(str(folder), "-c", "--nproc-per-node=2", "--nnodes=2"),
         *("--node-rank=1", "--master-addr=first", "--master-port=20007", f"../out/{name}.py"),
     ]
 

@@ -24,9 +24,23 @@ MASTER_ADDR="${{MASTER_ADDR:-${{SLURMD_NODENAME:-$(hostname)}}}}"
 MASTER_PORT="${{MASTER_PORT:-$((20000 + SLURM_JOB_ID % 10000))}}"
 export PYTHON MASTER_ADDR MASTER_PORT
 
+# torchrun, with its store kept open until every node has left. Otherwise the first node may close
+# it too soon, and a job that went well ends in a traceback.
+export TORCHRUN='
+import os
+from torch.distributed import TCPStore, run
+node, nodes = int(os.environ["SLURM_NODEID"]), int(os.environ["SLURM_JOB_NUM_NODES"])
+address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+store = TCPStore(*address, is_master=node == 0, multi_tenant=True, wait_for_workers=False)
+run.main()
+store.set(f"left/{{node}}", "")
+if node == 0:
+    store.wait([f"left/{{other}}" for other in range(nodes)])
+'
+
 # One torchrun on each node. The single quotes leave SLURM_NODEID for that node to fill in.
 srun --ntasks-per-node=1 {cpus}--kill-on-bad-exit=1 bash -c '
-    exec "$PYTHON" -m torch.distributed.run --nproc-per-node={ranks} \\
+    exec "$PYTHON" -c "$TORCHRUN" --nproc-per-node={ranks} \\
         --nnodes="$SLURM_JOB_NUM_NODES" --node-rank="$SLURM_NODEID" \\
         --master-addr="$MASTER_ADDR" --master-port="$MASTER_PORT" "$1"
 ' torchrun {script}

@@ -6,6 +6,19 @@ import shlex
 import cluster as machines
 import pytest
 
+# As on a busy machine, the second node's torchrun is held up inside its last barrier.
+LATE_TO_LEAVE = """
+import os, time
+if os.environ["SLURM_NODEID"] == "1" and "LOCAL_RANK" not in os.environ:
+    from torch.distributed.elastic.utils import store
+    def check_in_and_dawdle(*args, check_in=store._barrier_nonblocking, **kwargs):
+        key = check_in(*args, **kwargs)
+        if "terminal_state" in key:
+            print("dawdling", flush=True); time.sleep(3)
+        return key
+    store._barrier_nonblocking = check_in_and_dawdle
+"""
+
 
 @pytest.fixture(scope="module")
 def slurm(cluster):
@@ -53,10 +66,13 @@ print(f"{socket.gethostname()} has {total.item()}")"""
     cells = [{"cell_type": "code", "source": each} for each in ("import socket, torch", cell)]
     (folder / "job.ipynb").write_text(json.dumps({"cells": cells}))
     command.from_terminal([str(folder / "job.ipynb"), "--slurm"])
-    cluster.desk.run(f"cd {shlex.quote(str(folder))}; sbatch job.sbatch", **slurm)
+    (folder / "sitecustomize.py").write_text(LATE_TO_LEAVE)
+    submit = f"cd {shlex.quote(str(folder))}; sbatch job.sbatch"
+    cluster.desk.run(submit, PYTHONPATH=str(folder), **slurm)
     machines.wait_for(lambda: not cluster.desk.run("squeue -h", **slurm), 90, "the job's end")
     output = next(folder.glob("slurm-*.out")).read_text()
     assert "a has 3" in output and "b has 3" in output and "error" not in output.lower(), output
+    assert "dawdling" in output
 
 
 def test_outside_an_allocation(monkeypatch):
