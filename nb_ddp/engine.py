@@ -56,7 +56,8 @@ class Engine:
 
     def start(self, request: Request, fresh: bool = False) -> list[str]:
         """Make sure that a fitting pool is up or coming up. Returns what the user should know."""
-        from nb_ddp.pool.tenancy import Tenancy
+        with interrupts.postponed():  # half an import cannot be taken up again
+            from nb_ddp.pool.tenancy import Tenancy
 
         old = self.tenancy
         layout = self._layout_for(request, fresh)
@@ -123,7 +124,8 @@ class Engine:
         return sorted(name for name in self.held if not name.startswith("_"))
 
     def execute(self, cell: Cell, options: Options) -> Ending:
-        from nb_ddp import execution
+        with interrupts.postponed():
+            from nb_ddp import execution
 
         return execution.execute(self, cell, options)
 

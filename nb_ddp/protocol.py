@@ -117,6 +117,11 @@ class Abort:
 
 
 @dataclass
+class Insist:
+    """An interrupt must wait no longer for the end of an import."""
+
+
+@dataclass
 class Collect:
     wanted: Wanted
 
@@ -281,6 +286,7 @@ class Finished:
     group_count: int
     gpu_error: str | None
     """The GPU cannot be used again by this process."""
+    broken_import: str | None
 
 
 @dataclass
@@ -298,6 +304,8 @@ class Snapshot:
     has_handler: bool
     """The user's code has replaced our SIGINT handler with a function."""
     backward_passes: int
+    awaited_import: str | None = None
+    """It will raise its interrupt once this module is whole."""
 
 
 @dataclass

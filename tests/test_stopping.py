@@ -156,6 +156,89 @@ def test_a_rank_stopped_while_idle_does_not_hang_the_kernel(nb):
     assert nb.on_ranks("len(large)") == [500_000] * 2
 
 
+UNTIL_RELEASED = "while not (here / 'go').exists(): sleep(0.01)"
+
+
+def slow_library(nb, name, pause=UNTIL_RELEASED, where="site-packages"):
+    """Like sympy, it cannot be imported again once its `core` has been left behind."""
+    package = nb.folder / where / name
+    package.mkdir(parents=True)
+    (package / "core.py").write_text("answer = 42")
+    (package / "slow.py").write_text(
+        "import pathlib, sys; from time import sleep; here = pathlib.Path(__file__).parent\n"
+        f"if not (here / 'go').exists(): (here / 'begun').touch(); print('going')\n{pause}"
+    )
+    (package / "__init__.py").write_text(
+        f"import {name}.core, {name}.slow\nanswer = {name}.core.answer"
+    )
+    nb.run(f"import sys; sys.path.append({str(package.parent)!r})")
+    return package
+
+
+def test_an_interrupt_waits_for_the_end_of_a_short_import(nb):
+    pids = nb.on_ranks("os.getpid()")
+    slow_library(nb, "brief", "while not sys.gettrace(): sleep(0.01)")  # until it has arrived
+    cell = stopped(nb, started(nb, "%%ddp\n__import__('brief')\nwent_on = True"))
+    assert "the pool is ready" in cell.traceback and nb.value("'went_on' not in globals()")
+    assert nb.on_ranks("os.getpid(), __import__('brief').answer, sys.gettrace()") == [
+        (pid, 42, None) for pid in pids
+    ]
+
+
+def test_a_peers_error_waits_for_an_import_and_the_view_says_so(nb):
+    pids = nb.on_ranks("os.getpid()")
+    nb.run("%config DDP.kill_after = 60")
+    package = slow_library(nb, "lengthy")
+    cell = nb.start(
+        f"""
+        %%ddp
+        while rank == 0 and not os.path.exists({str(package / "begun")!r}): time.sleep(0.01)
+        1 / rank; __import__("lengthy"); time.sleep(600)
+        """
+    )
+    nb.wait(cell, until="is finishing its import of lengthy")
+    time.sleep(1.6)  # longer than an interrupt would wait
+    (package / "go").touch()
+    assert nb.wait(cell).error == "RankError" and "ZeroDivisionError" in cell.traceback
+    assert nb.on_ranks("os.getpid(), __import__('lengthy').answer") == [(pid, 42) for pid in pids]
+
+
+def test_an_import_that_has_to_be_broken_off_costs_the_pool_and_no_result(nb):
+    package = slow_library(nb, "endless")
+    cell = stopped(nb, started(nb, "%%ddp\nkept = 7\n__import__('endless')"))
+    assert "was stopped while importing endless" in cell.traceback
+    assert "A new pool is starting" in cell.traceback and "killed" not in cell.traceback
+    (package / "go").touch()
+    assert nb.on_ranks("kept, __import__('endless').answer") == [(7, 42)] * 2
+
+
+def test_the_users_own_module_is_interrupted_like_a_cell(nb):
+    slow_library(nb, "training", "while True: exec('sleep(0.01)')", where="own")
+    cell = stopped(nb, started(nb, "%%ddp\n__import__('training')"))
+    assert "the pool is ready" in cell.traceback and "finishing" not in cell.text
+
+
+def test_an_interrupt_does_not_break_the_kernels_own_first_imports(new_notebook):
+    nb = new_notebook(prelude="%load_ext nb_ddp", front_end=True)
+    nb.run(
+        """
+        import signal, sys
+        class Striker:
+            targets = ["psutil._common", "anywidget.widget"]
+            def find_spec(self, name, *_):
+                if name in self.targets:
+                    self.targets.remove(name); signal.raise_signal(signal.SIGINT)
+        for name in [name for name in sys.modules if name.startswith("psutil")]:
+            del sys.modules[name]
+        sys.meta_path.insert(0, Striker())
+        """
+    )
+    for package in ("psutil", "anywidget"):
+        cell = nb.fails("%%ddp --cpus 1\nimport time; time.sleep(600)", "KeyboardInterrupt")
+        assert "stopped before the cell began" in cell.traceback
+        assert nb.value(f"{package!r} in sys.modules")
+
+
 def test_a_probe_keeps_no_local_variable_alive(nb):
     """Left to the collector, a loader takes 5 s a worker to end, and a tensor holds memory."""
     nb.run(

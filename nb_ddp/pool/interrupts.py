@@ -29,5 +29,15 @@ def postponed() -> Iterator[None]:
         raise before_the_cell()
 
 
+@contextmanager
+def delayed() -> Iterator[None]:
+    """Unlike `postponed`, this leaves it to the handler outside what an interrupt means."""
+    arrived: list[None] = []
+    with diverted(lambda: arrived.append(None)):
+        yield
+    for _ in arrived:
+        signal.raise_signal(signal.SIGINT)
+
+
 def before_the_cell() -> KeyboardInterrupt:
     return without_frames(KeyboardInterrupt("stopped before the cell began."))

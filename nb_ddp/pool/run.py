@@ -157,6 +157,11 @@ class Run:
         for rank, each in finished.items():
             if each.gpu_error:
                 tenancy.retired_because = f"rank {rank}'s GPU cannot be used again after that error"
+            elif each.broken_import:
+                tenancy.retired_because = (
+                    f"rank {rank} was stopped while importing {each.broken_import}, "
+                    "which cannot be imported again in that process"
+                )
         if tenancy.damage or not finished:
             return
         traffic = {rank: each.traffic for rank, each in finished.items()}

@@ -15,6 +15,8 @@ _PROBE_WHILE_STOPPING = 0.04
 # After a failure, the other ranks get a moment to reach the same error or the cell's end.
 _GRACE = 0.5
 _ABORT_ANYWAY_AFTER = 1.0
+# Breaking off an import costs the pool, but an interrupt has only 2 s.
+_IMPORT_MAY_TAKE = 1.3
 
 
 class Supervisor:
@@ -37,6 +39,7 @@ class Supervisor:
         self._kill_at: dict[int, float] = {}
         self._signalled_at: float | None = None
         self._aborted: set[int] = set()
+        self._has_insisted = False
 
     def watch(self) -> Outcome:
         for rank in self._record.selected:
@@ -167,6 +170,9 @@ class Supervisor:
         self._interrupt(now)
         assert self._signalled_at is not None
         is_overdue = now > self._signalled_at + _ABORT_ANYWAY_AFTER
+        if not self._has_insisted and now > self._signalled_at + self._patience_for_imports():
+            self._has_insisted = True
+            self._exchange.send(self._running, protocol.Insist())
         for rank in self._running:
             snapshot = self._snapshots.get(rank)
             if snapshot and snapshot.asked_at < self._signalled_at:
@@ -184,6 +190,13 @@ class Supervisor:
             if self._exchange.interrupts > 1 or now >= self._kill_at[rank]:
                 self._pool.crew.kill(rank)
 
+    def _patience_for_imports(self) -> float:
+        longest = self._exchange.kill_after / 2
+        is_for_a_peers_error = self._record.culprit is not None and not (
+            self._exchange.interrupts or self.outcome.deaths
+        )
+        return longest if is_for_a_peers_error else min(longest, _IMPORT_MAY_TAKE)
+
     def _abort(self, ranks: set[int]) -> None:
         self._exchange.send(ranks - self._aborted, protocol.Abort())
         self._aborted |= ranks
@@ -196,6 +209,8 @@ class Supervisor:
         if status.state == "stopping":
             if snapshot.is_handling:
                 status.detail = "is running its own handler; interrupt again to kill it"
+            elif snapshot.awaited_import:
+                status.detail = f"is finishing its import of {snapshot.awaited_import}"
             return
         status.state, status.detail = "running", ""
         traffic = {other: each.traffic for other, each in self._snapshots.items()}

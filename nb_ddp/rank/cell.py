@@ -19,6 +19,7 @@ import torch
 
 from nb_ddp.protocol import POST_MORTEM, Execute
 from nb_ddp.rank import display, frontend, helper
+from nb_ddp.rank.import_guard import ImportGuard
 from nb_ddp.rank.patching import around
 from nb_ddp.state import ambient, names
 
@@ -32,6 +33,7 @@ class CellRunner:
         self._pid = os.getpid()
         self.is_running = False
         self._is_interrupt_due = False
+        self.imports = ImportGuard()
         self.shown: display.Bundle | None = None
         namespace[names.HELPER] = helper
         around(os, "system")(helper.os_system)
@@ -39,13 +41,14 @@ class CellRunner:
 
     def on_interrupt(self, number: int, frame: FrameType | None) -> None:
         """Only the user's code is interrupted, never an exchange with the kernel."""
-        if self.is_running or os.getpid() != self._pid:
+        if os.getpid() != self._pid or (self.is_running and not self.imports.absorbs(frame)):
             raise KeyboardInterrupt
         self._is_interrupt_due = True
 
     def expect_cell(self) -> None:
         """An interrupt from now on is meant for the coming cell."""
         self._is_interrupt_due = False
+        self.imports.expect_cell()
 
     def _take_signals(self) -> None:
         signal.signal(signal.SIGINT, self.on_interrupt)
@@ -87,6 +90,7 @@ class CellRunner:
                 self._evaluate(cell)
             finally:
                 self.is_running = False
+                self.imports.release()
                 frontend.stop_debugging()
         except BaseException as error:
             return error

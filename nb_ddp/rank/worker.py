@@ -135,6 +135,8 @@ class Worker:
                 self._link.deliver(message)
             elif isinstance(message, protocol.Abort):
                 self._groups.begin_abort()
+            elif isinstance(message, protocol.Insist):
+                self._cells.imports.lose_patience()
             else:
                 self._is_cell_due |= isinstance(message, protocol.Execute)
                 self._inbox.put(delivery)
@@ -148,7 +150,9 @@ class Worker:
         with contextlib.suppress(RuntimeError, KeyError):
             is_done = not self._is_cell_due
             handler = self._cells.on_interrupt
-            self._channel.send(self._prober.snapshot(probe.asked_at, is_done, handler, passes))
+            snapshot = self._prober.snapshot(probe.asked_at, is_done, handler, passes)
+            snapshot.awaited_import = self._cells.imports.awaited
+            self._channel.send(snapshot)
 
     def _exit(self) -> None:
         """Run exit handlers and close the user's files, without waiting for any thread."""
@@ -216,6 +220,7 @@ class Worker:
                 observations,
                 count,
                 gpu_error,
+                self._cells.imports.broken,
             )
         )
 

@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from nb_ddp import system
+from nb_ddp.pool import interrupts
 from nb_ddp.pool.record import Exhibit, RunRecord
 from nb_ddp.views import chart, jupyter, markup, rows, saved, status
 from nb_ddp.views.prompts import Prompter
@@ -47,11 +48,12 @@ class RichView:
         self._update(is_pausing=True)
 
     def _update(self, is_pausing: bool = False) -> None:
-        from nb_ddp.views.widget import RunWidget
-
         began = time.monotonic()
         state = {"status": self._status(is_pausing), **self._content()}
         if self._widget is None:
+            with interrupts.delayed():  # half an import cannot be taken up again
+                from nb_ddp.views.widget import RunWidget
+
             self._widget = RunWidget(**state)
             data = {**self._widget.bundle(), "text/plain": f"[ddp] running on {self._record.pool}"}
             jupyter.publish(data, self._id)
