@@ -13,7 +13,7 @@ import hosts
 import peers
 import psutil
 import steps
-from stopwatch import PATIENCE, kernel, median, once, row, survivors
+from stopwatch import PATIENCE, in_turns, kernel, median, once, row, survivors
 
 ALL_REDUCE = "dist.all_reduce(torch.ones(1));"
 NEW_TENSOR = "data = torch.rand(1 << 28)"
@@ -23,17 +23,19 @@ GIB = 1 << 30
 
 def latency():
     cold, warm = {}, {}
-    with peers.px_kernel() as nb:
-        cold["ipyparallel"] = once(nb, peers.start_px(2))
-        warm["%%px"] = median(nb, f"%%px\n{ALL_REDUCE}", 100)
-        warm["plain cell"] = median(nb, "torch.ones(1).sum();", 100)
     with peers.fork_kernel() as nb:
         cold["fork"] = warm["fork"] = median(nb, peers.fork(ALL_REDUCE))
     with kernel() as nb:
         cold["torchrun"] = warm["torchrun"] = median(nb, peers.torchrun(nb, ALL_REDUCE), 3)
         cell = f"%%ddp --cpus 2\n{ALL_REDUCE}"
-        row("The first cell, cold", median(nb, cell, 3, "%ddp stop"), cold, "torchrun", "1.0")
-        row("A warm cell with one all-reduce", median(nb, cell, 100), warm, "%%px", "0.8")
+        first = median(nb, cell, 3, "%ddp stop")
+        with peers.px_kernel() as px:
+            cold["ipyparallel"] = once(px, peers.start_px(2))
+            ours, warm["%%px"], warm["plain cell"] = in_turns(
+                (nb, cell), (px, f"%%px\n{ALL_REDUCE}"), (px, "torch.ones(1).sum();")
+            )
+        row("The first cell, cold", first, cold, "torchrun", "1.0")
+        row("A warm cell with one all-reduce", ours, warm, "%%px", "0.8")
         wait = (
             "%ddp restart\nwhile not nb_ddp.engine.current().tenancy.pool.is_ready: time.sleep(0.1)"
         )

@@ -10,7 +10,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 from notebook_driver import PRELUDE, Notebook, survivors
 
-__all__ = ["PATIENCE", "kernel", "median", "once", "row", "spell", "survivors"]
+__all__ = ["PATIENCE", "in_turns", "kernel", "median", "once", "row", "spell", "survivors"]
 
 PATIENCE = 900
 
@@ -37,6 +37,12 @@ def median(nb, source, times=5, before=None):
             nb.attempt(before, PATIENCE)
         seconds.append(once(nb, source))
     return statistics.median(seconds)
+
+
+def in_turns(*contenders):
+    """Each (kernel, cell)'s median. A machine's speed drifts by more than these differ."""
+    turns = [[median(nb, source, 10) for nb, source in contenders] for _ in range(30)]
+    return map(statistics.median, zip(*turns, strict=True))
 
 
 def spell(seconds):
