@@ -6,6 +6,7 @@ import signal
 import stat
 import sys
 import time
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -62,6 +63,7 @@ def test_only_this_user_and_only_loopback(nb):
     assert (stat.S_IMODE(folder.st_mode), folder.st_uid) == (0o700, os.getuid())
 
 
+@pytest.mark.skipif(version("torch").startswith("2.8."), reason="its gloo names no threads")
 def test_gloos_loop_has_late_timers_and_the_cells_threads_do_not(nb):
     def slack(thread):
         return int(Path(f"/proc/{thread}/timerslack_ns").read_text())
