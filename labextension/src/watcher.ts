@@ -19,6 +19,8 @@ export class Watcher {
   pending: Request | null = null;
   /** The kernel has loaded nb_ddp, and so can take requests. */
   private commId: string | null = null;
+  /** A kernel that is being restarted may tell of its pool for some seconds more. */
+  private endedCommId: string | null = null;
   private kernelSession: string | null = null;
   private receivedAt = 0;
 
@@ -32,6 +34,7 @@ export class Watcher {
     }, this);
     context.statusChanged.connect((_, status) => {
       if (status === "restarting") {
+        this.endedCommId = this.commId ?? this.endedCommId;
         this.forget(RESTARTED);
       } else if (status === "autorestarting" || status === "dead") {
         // A death is first announced as a restart.
@@ -106,6 +109,7 @@ export class Watcher {
         .then(({ content }) => {
           if (content.status === "ok") {
             this.commId = Object.keys(content.comms)[0] ?? null;
+            this.endedCommId = null; // if the restart failed, that kernel is still ours
             this.send("watch");
           }
         })
@@ -116,6 +120,9 @@ export class Watcher {
   private receive(message: KernelMessage.IMessage): void {
     const session = message.header.session;
     if (KernelMessage.isCommMsgMsg(message) && message.content.data?.[TARGET]) {
+      if (message.content.comm_id === this.endedCommId) {
+        return;
+      }
       const snapshot = message.content.data[TARGET] as unknown as Snapshot;
       this.commId = message.content.comm_id;
       this.kernelSession = session;

@@ -33,6 +33,12 @@ STAGED = """
     dist.barrier()
     print("the end")
     """
+SLOW_TO_END = """
+    import signal
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    print("deaf")
+    time.sleep(600)
+    """
 
 
 @pytest.fixture(scope="module")
@@ -137,7 +143,8 @@ def test_watching_a_run_and_stopping_it(open_page, server, app):
 
 
 def test_a_reload_catches_up_and_a_restart_or_death_is_told(open_page, server):
-    page = open_page("reload.ipynb", SETUP, STAGED, "len(In)", "os.kill(os.getpid(), 9)")
+    cells = (SETUP, STAGED, "len(In)", "os.kill(os.getpid(), 9)", SLOW_TO_END)
+    page = open_page("reload.ipynb", *cells)
     page.command("nb_ddp:show")
     page.run(0)
     output = page.start(1)
@@ -170,8 +177,11 @@ def test_a_reload_catches_up_and_a_restart_or_death_is_told(open_page, server):
     page.wait_for_kernel()
     page.start(0)
     ranks = ranks_of(page)
+    # This kernel goes on telling of its pool for seconds after the restart was asked for.
+    expect(page.start(4)).to_contain_text("deaf")
     page.page.evaluate("jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
     expect(page.sidebar).to_contain_text("The kernel was restarted")
+    expect(page.rank(0)).to_have_count(0)
     assert are_gone(ranks)
 
 
