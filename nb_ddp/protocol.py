@@ -118,7 +118,7 @@ class Abort:
 
 @dataclass
 class Insist:
-    """An interrupt must wait no longer for the end of an import."""
+    """An interrupt must take effect now, in an import or in a call that it did not wake."""
 
 
 @dataclass

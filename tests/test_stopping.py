@@ -95,6 +95,21 @@ def test_training_goes_on_after_an_error_or_a_hang(nb, fault, error):
     assert_trains_on_in_step(nb, pids)
 
 
+@pytest.mark.parametrize("wait", ["time.sleep(600)", "os.read(os.pipe()[0], 1)", "!sleep 600"])
+def test_an_interrupt_that_misses_the_main_thread_still_stops_it(nb, wait):
+    """Another thread takes the signal, as it may whenever the process has been paused."""
+    pids = nb.on_ranks("os.getpid()")
+    source = f"""
+        %%ddp
+        import signal, threading
+        threading.Timer(0.3, print, ["going"]).start()
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+        {wait}
+        """
+    stopped(nb, started(nb, source))
+    assert nb.on_ranks("os.getpid()") == pids
+
+
 def test_timeout(nb):
     cell = nb.fails("%%ddp --timeout 0.5\nbefore = 1\ntime.sleep(600)", "HangError")
     assert "timeout of 0.5 s" in cell.traceback and "ranks 0-1  line 2" in cell.traceback

@@ -9,6 +9,7 @@ import marshal
 import os
 import signal
 import sys
+import threading
 import traceback
 import weakref
 from collections.abc import Callable
@@ -22,6 +23,9 @@ from nb_ddp.rank import display, frontend, helper
 from nb_ddp.rank.import_guard import ImportGuard
 from nb_ddp.rank.patching import around
 from nb_ddp.state import ambient, names
+
+# A spare one is harmless, whatever handler the user's code has given it.
+_WAKE_SIGNAL = signal.SIGWINCH
 
 
 class CellRunner:
@@ -37,6 +41,7 @@ class CellRunner:
         self.shown: display.Bundle | None = None
         namespace[names.HELPER] = helper
         around(os, "system")(helper.os_system)
+        signal.signal(_WAKE_SIGNAL, lambda *_: None)
         self._take_signals()
 
     def on_interrupt(self, number: int, frame: FrameType | None) -> None:
@@ -44,6 +49,15 @@ class CellRunner:
         if os.getpid() != self._pid or (self.is_running and not self.imports.absorbs(frame)):
             raise KeyboardInterrupt
         self._is_interrupt_due = True
+
+    def insist(self) -> None:
+        """From another thread, for an interrupt that has not ended the cell.
+
+        Python only notes a signal that another thread took, or that came just before a blocking
+        call. The main thread runs the handler once any signal has woken it.
+        """
+        self.imports.lose_patience()
+        signal.pthread_kill(threading.main_thread().ident or 0, _WAKE_SIGNAL)
 
     def expect_cell(self) -> None:
         """An interrupt from now on is meant for the coming cell."""

@@ -136,7 +136,7 @@ class Worker:
             elif isinstance(message, protocol.Abort):
                 self._groups.begin_abort()
             elif isinstance(message, protocol.Insist):
-                self._cells.imports.lose_patience()
+                self._cells.insist()
             else:
                 self._is_cell_due |= isinstance(message, protocol.Execute)
                 self._inbox.put(delivery)
