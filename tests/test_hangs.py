@@ -123,6 +123,17 @@ def test_a_data_set_that_does_not_split_over_three(three_ranks):
     assert_hang(three_ranks, source, "ranks 0-1 wait in all_reduce", "ranks 0-1: 3; rank 2: 2")
 
 
+def test_a_rank_that_joins_the_deadlock_late_is_in_the_report(three_ranks):
+    nb, patience = three_ranks, "nb_ddp.pool.supervisor._LATECOMERS_MAY_TAKE"
+    nb.run("import nb_ddp.pool.supervisor")
+    source = "%%ddp\nif rank == 1: time.sleep(1)\nif rank < 2: dist.barrier()"
+    nb.run(f"_usual = {patience}; {patience} = 600")  # so that the machine's speed plays no part
+    try:
+        assert_hang(nb, source, "ranks 0-1 wait in barrier", "rank 2 will never join")
+    finally:
+        nb.run(f"{patience} = _usual")
+
+
 def test_subgroups_hang_and_work_again(three_ranks):
     nb = three_ranks
     nb.run(
@@ -136,7 +147,7 @@ def test_subgroups_hang_and_work_again(three_ranks):
     )
     cycle = "%%ddp\ndist.barrier([low, high, ends['group']][rank])"
     assert_hang(nb, cycle, "of ranks 0-1", "of ranks 1-2", "of ranks 0, 2", "wait for each other")
-    # A rank outside the deadlock may work on for ever, and does not delay the proof.
+    # A rank outside the deadlock may work on for ever, and does not hold up the proof.
     busy = "%%ddp\nif rank == 0: time.sleep(600)\nif rank == 1: dist.barrier(high)"
     assert_hang(nb, busy, "which rank 2 will never join", "rank 0 line 1")
     nb.run(

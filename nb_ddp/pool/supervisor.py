@@ -14,6 +14,8 @@ _PROBE_WHILE_ADVANCING = 0.4
 _PROBE_WHILE_STOPPING = 0.04
 # After a failure, the other ranks get a moment to reach the same error or the cell's end.
 _GRACE = 0.5
+# A rank on its way into a deadlock belongs in the report, but the report has only 2 s.
+_LATECOMERS_MAY_TAKE = 0.6
 _ABORT_ANYWAY_AFTER = 1.0
 # Breaking off an import costs the pool, but an interrupt has only 2 s.
 _IMPORT_MAY_TAKE = 1.3
@@ -143,6 +145,9 @@ class Supervisor:
             self._suspicion = (proof, time.monotonic()) if proof else None
             return
         earlier, since = self._suspicion
+        may_grow = self._stop_due == math.inf and not self._running <= proof.waits.keys()
+        if may_grow and time.monotonic() < since + _LATECOMERS_MAY_TAKE:
+            return
         if all(self._snapshots[rank].asked_at > since for rank in earlier.witnesses):
             self._act_on(proof)
 
