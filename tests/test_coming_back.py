@@ -65,6 +65,12 @@ def test_one_value_that_cannot_return_costs_nothing_else(nb):
     assert "stayed" not in nb.run("%%ddp\ndel loader").text
 
 
+def test_a_value_that_leads_into_the_rank_stays(nb):
+    source = "%%ddp\nthreads = __import__('threading').enumerate(); count = len(threads)"
+    assert "stayed on the ranks: threads" in nb.run(source, deadline=30).text
+    assert nb.value("count") >= 2
+
+
 def test_a_change_through_a_holder_that_stays_still_returns(nb):
     nb.run("net = nn.Linear(1, 1)")
     nb.run("%%ddp\nsteps = (layer.weight.data.add_(1) for layer in [net] * 2)")

@@ -245,6 +245,33 @@ def test_what_cannot_travel_stops_the_cell_with_its_path(nb):
     assert "older `cfg`" in nb.run("%%ddp\npass").text
 
 
+@pytest.mark.parametrize(
+    ("value", "words"),
+    [
+        ("get_ipython()", "(ZMQInteractiveShell): it is the kernel itself"),
+        ("get_ipython().kernel", "(IPythonKernel): it is the kernel itself"),
+        ("globals()", "it is the kernel itself"),
+        ("bar := __import__('tqdm').tqdm(), bar.close()", "(tqdm): it writes for the process"),
+        ("nb_ddp.engine.current()", "(Engine): it is a part of nb_ddp"),
+        ("nb_ddp.engine.current().tenancy.state", "(Graph): it is a part of nb_ddp"),
+        ("nb_ddp.engine.current().tenancy.state.graph.nodes", "(Node): it is a part of nb_ddp"),
+    ],
+)
+def test_a_value_that_leads_into_the_kernel_is_refused(nb, value, words):
+    nb.run(f"box = [{value}]")
+    cell = nb.attempt("%%ddp\nbox", deadline=30)  # an endless scan would fill the memory
+    assert cell.error == "StateError" and words in cell.traceback, cell.traceback
+    nb.run("del box")
+    assert nb.on_ranks("rank") == [0, 1]
+
+
+def test_a_loop_with_a_bar_runs_in_the_kernel_and_then_on_the_ranks(nb):
+    loop = "bar = tqdm(range(3 + rank))\nfor _ in bar: bar.set_description('step')"
+    nb.run(f"from tqdm import tqdm\nrank = 0\n{loop}\ndel rank")
+    assert "stayed" not in nb.run(f"%%ddp\n{loop}", deadline=30).text
+    assert nb.on_ranks("bar.n") == [3, 4]
+
+
 def test_what_a_rank_cannot_rebuild_stops_the_cell(nb):
     nb.run(
         """

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from functools import lru_cache
 from typing import Any, TypeVar
 
-from nb_ddp.adapters import accelerate, lightning, sharding, trackers, transformers
+from nb_ddp.adapters import accelerate, lightning, machinery, sharding, trackers, transformers
 from nb_ddp.adapters.base import Adapter, ClassName, State, View
 
 _Entry = TypeVar("_Entry")
@@ -16,6 +16,7 @@ _Entry = TypeVar("_Entry")
 ADAPTERS: tuple[Adapter, ...] = (
     accelerate.ADAPTER,
     lightning.ADAPTER,
+    machinery.ADAPTER,
     sharding.ADAPTER,
     trackers.ADAPTER,
     transformers.ADAPTER,

@@ -1,4 +1,4 @@
-"""TensorBoard and wandb: a writer belongs to one process, and the kernel reads its files."""
+"""TensorBoard, wandb and tqdm: a writer belongs to the one process that made it."""
 
 import weakref
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 from nb_ddp.adapters.base import Adapter, Hooks, Place
 from nb_ddp.rank.patching import around
 
-_WRITES_HERE = "it writes for the process that made it"
+_WRITERS = [("torch", "SummaryWriter"), ("wandb", "Run"), ("tqdm", "tqdm")]
 
 
 class _TensorBoard(Hooks):
@@ -27,5 +27,5 @@ class _TensorBoard(Hooks):
 
 ADAPTER = Adapter(
     hooks={"torch.utils.tensorboard": _TensorBoard},
-    bound={("torch", "SummaryWriter"): _WRITES_HERE, ("wandb", "Run"): _WRITES_HERE},
+    bound=dict.fromkeys(_WRITERS, "it writes for the process that made it"),
 )
