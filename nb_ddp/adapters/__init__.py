@@ -34,6 +34,10 @@ def why_bound(cls: type) -> str | None:
     return next((why for adapter in ADAPTERS for why in _entries(cls, adapter.bound)), None)
 
 
+def is_loose(obj: Any) -> bool:
+    return any(test(obj) for adapter in ADAPTERS for test in _entries(type(obj), adapter.loose))
+
+
 def has_view(cls: type) -> bool:
     """Whether a view stands in for all of the class's own pickling methods."""
     methods = ("__getstate__", "__setstate__", "__reduce__", "__reduce_ex__")

@@ -61,6 +61,8 @@ class Adapter:
     """(module, class, attribute): the kernel gets the attribute in place of the wrapper."""
     bound: Mapping[ClassName, str] = field(default_factory=dict)
     """Objects that stay in the process that made them, and why."""
+    loose: Mapping[ClassName, Callable[[Any], bool]] = field(default_factory=dict)
+    """Those of a bound class that pass this test travel after all, as plain objects."""
     views: Mapping[ClassName, View] = field(default_factory=dict)
     """Turns an object's attributes into those that travel. Each process keeps its own others."""
 

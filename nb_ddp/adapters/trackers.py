@@ -28,4 +28,5 @@ class _TensorBoard(Hooks):
 ADAPTER = Adapter(
     hooks={"torch.utils.tensorboard": _TensorBoard},
     bound=dict.fromkeys(_WRITERS, "it writes for the process that made it"),
+    loose={("tqdm", "tqdm"): lambda bar: "fp" not in vars(bar)},  # made with `disable=True`
 )

@@ -176,6 +176,8 @@ def _torch_rule(cls: type) -> Rule | None:
 
 
 def _bound(why: str, obj: Any) -> Kind:
+    if adapters.is_loose(obj):
+        return _INSTANCE
     raise Bound(why)
 
 
