@@ -272,6 +272,24 @@ def test_a_loop_with_a_bar_runs_in_the_kernel_and_then_on_the_ranks(nb):
     assert nb.on_ranks("bar.n") == [3, 4]
 
 
+def test_a_disabled_bar_travels_with_its_holder(nb):
+    nb.run("from tqdm import tqdm\nholder = {'bar': tqdm(range(3), disable=True)}")
+    assert "stayed" not in nb.run("%%ddp\nholder['sum'] = sum(holder['bar'])").text
+    assert nb.value("holder['sum']") == 3
+
+
+def test_an_old_value_that_the_cell_replaces_need_not_travel(nb):
+    source = "with open(os.devnull) as file: file.read()\nassert file.closed"
+    nb.run(source)
+    nb.run(f"%%ddp\n{source}")
+    nb.run("stream = (n for n in 'ab')")
+    source = "%%ddp\nfor _ in range(world_size): stream = iter('c')\nletter = next(stream)"
+    assert "run `del stream`" in nb.fails(source, "StateError").traceback
+    nb.run("del stream")
+    nb.run(source)
+    assert nb.value("letter") == "c"
+
+
 def test_what_a_rank_cannot_rebuild_stops_the_cell(nb):
     nb.run(
         """

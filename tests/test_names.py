@@ -19,6 +19,8 @@ def reads(source):
         ("for x in y: x", "y"),
         ("for x in y: pass\nx", "x y"),
         ("try: x = f()\nexcept E: x", "f E x"),
+        ("with c as x: f()\nx", "c f"),
+        ("with c: x = f()\nx", "c f x"),
         ("f'{a:{b}}'", "a b"),
         ("[a for i in b if c]", "a b c"),
         ("@d\ndef f(p=q): return lambda: p + r", "d q r"),
@@ -40,13 +42,21 @@ def random_block(rng, depth):
             continue
         heads = [["if coin():", "else:"], [f"for {a} in range(coin()):"], ["while coin():"]]
         heads += [["try:", "except ZeroDivisionError:"], ["try:", "finally:"]]
+        heads += [[f"with forgiving() as {a}:"]]
         for head in rng.choice(heads):
             lines += [head, *(f"    {line}" for line in random_block(rng, depth - 1))]
     return lines
 
 
+@contextlib.contextmanager
+def forgiving():
+    with contextlib.suppress(ZeroDivisionError):
+        yield 1
+
+
 def test_a_random_program_needs_no_name_beyond_its_reads():
     rng = random.Random(0)
+    helpers = {"coin": lambda: rng.random() < 0.5, "forgiving": forgiving}
     withheld = 0
     for _ in range(400):
         source = "\n".join(random_block(rng, 3))
@@ -54,5 +64,5 @@ def test_a_random_program_needs_no_name_beyond_its_reads():
         withheld += 4 - len(given)
         for _ in range(5):
             with contextlib.suppress(ZeroDivisionError):
-                exec(source, {**dict.fromkeys(given, 0), "coin": lambda: rng.random() < 0.5})
+                exec(source, dict.fromkeys(given, 0) | helpers)
     assert withheld > 400

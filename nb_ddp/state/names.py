@@ -92,11 +92,11 @@ def _assigned_before(
             assigned &= known[index]
         known[index] = assigned
         step = steps[index]
-        if step.offset in handlers:
-            todo.append((handlers[step.offset], assigned))
         if step.opname in _STORES:
             assigned |= {step.argval}
-        elif step.opname in _DELETES:
+        elif step.offset in handlers:  # a store cannot raise, so `with a as b` always assigns
+            todo.append((handlers[step.offset], assigned))
+        if step.opname in _DELETES:
             assigned -= {step.argval}
         if step.opname not in _ENDS | _ALWAYS_JUMPS and index + 1 < len(steps):
             todo.append((index + 1, assigned))

@@ -72,7 +72,7 @@ class KernelState(Replica):
             if stuck and not stuck.isdisjoint(walk([node])):
                 # Where the cell assigns a name itself, its old value is probably never read.
                 if name in cell.direct or name in also or name not in cell.writes:
-                    raise _cannot_go(name, node, callers)
+                    raise _cannot_go(name, node, callers, name in cell.writes)
                 del roots[name]
         # Further names for what the ranks have anyway cost nothing, and keep it reachable.
         for name, value in namespace.items():
@@ -258,12 +258,20 @@ def _has_graph(value: Any) -> bool:
     return bool(torch and isinstance(value, torch.Tensor) and value.grad_fn is not None)
 
 
-def _cannot_go(name: str, node: Node, callers: dict[str, str | None]) -> StateError:
+def _cannot_go(
+    name: str, node: Node, callers: dict[str, str | None], is_assigned: bool
+) -> StateError:
+    advice = (
+        f"The cell assigns `{name}`, but might read it first. "
+        f"If the old value is not needed, run `del {name}`."
+        if is_assigned
+        else "Create it inside the cell, or keep it out of what the cell reads "
+        "(in a class of your own, leave it out in `__getstate__`)."
+    )
     chain = [packing.explain(name, node) or name]
     while (caller := callers[name]) is not None:
         chain.insert(0, name := caller)
     return StateError(
         f"the cell reads something that cannot go to the ranks.\n  {' -> '.join(chain)}\n"
-        "Create it inside the cell, or keep it out of what the cell reads "
-        "(in a class of your own, leave it out in `__getstate__`).\nThe cell has not run."
+        f"{advice}\nThe cell has not run."
     )
