@@ -2,11 +2,17 @@
 
 import os
 import signal
+import subprocess
+import sys
 import time
 
 import psutil
 import pytest
 from notebook_driver import survivors
+
+from nb_ddp import workspace
+from nb_ddp.pool import process
+from nb_ddp.protocol import Hello
 
 TRAINING = """
 torch.manual_seed(0)
@@ -161,6 +167,23 @@ def test_a_rank_that_does_not_react_is_killed(nb, body):
     assert "SIGSTOP" in body or "line " in cell.traceback
     assert survivors(processes, within=10) == []
     assert nb.on_ranks("rank") == [0, 1]
+
+
+def test_a_rank_that_is_slow_to_write_its_stack_is_waited_for(tmp_path, monkeypatch):
+    monkeypatch.setattr(process, "_STACK_MAY_TAKE", 60)  # so that the machine's speed plays no part
+    dump = f'Thread 1\n  File "cell", line 7 in f\n  File "{process.__file__}", line 1 in serve\n'
+    script = (
+        f"import signal, time; wanted = [{workspace.STACK_SIGNAL}]\n"
+        "signal.pthread_sigmask(signal.SIG_BLOCK, wanted); print(flush=True)\n"
+        "signal.sigwait(wanted); time.sleep(0.2)\n"
+        f"open({str(workspace.stack_file(tmp_path, 0))!r}, 'w').write({dump!r}); time.sleep(60)"
+    )
+    with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE) as child:
+        child.stdout.readline()
+        rank = process.RankProcess(Hello(0, child.pid, ""), None, tmp_path)
+        rank.kill()
+    assert child.returncode == -signal.SIGKILL
+    assert [frame.line for frame in rank.examine_death(0, False).stack] == [7]
 
 
 def test_a_rank_stopped_while_idle_does_not_hang_the_kernel(nb):

@@ -55,8 +55,8 @@ def user_frame(stack: Stack) -> Frame | None:
     return next((frame for frame in reversed(stack) if is_users_file(frame.file)), None)
 
 
-def parse_dump(dump: str) -> Stack:
-    """The main thread's stack in the last of faulthandler's dumps."""
+def parse_dump(dump: str) -> Stack | None:
+    """The main thread's stack in the last of faulthandler's dumps, if it has been written."""
     for thread in reversed(re.split(r"^(?:Current thread|Thread|Stack) .*$", dump, flags=re.M)):
         found = re.findall(r'^  File "(.*)", line (\d+) in (.*)$', thread, flags=re.M)
         stack = [Frame(file, int(line), function) for file, line, function in reversed(found)]
@@ -64,7 +64,7 @@ def parse_dump(dump: str) -> Stack:
             return [
                 f for f in stack if not f.file.startswith((OWN_FOLDER, "<frozen runpy", "<nb_ddp"))
             ]
-    return []
+    return None
 
 
 def _short(file: str) -> str:

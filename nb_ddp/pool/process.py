@@ -19,6 +19,7 @@ from nb_ddp.diagnose.cause import Death
 from nb_ddp.protocol import Hello, Operation, Stack
 
 _READ = 1 << 16
+_STACK_MAY_TAKE = 0.5
 
 
 class RankProcess:
@@ -49,19 +50,27 @@ class RankProcess:
         if not self._is_killed:
             self._is_killed = True
             self.signal(workspace.STACK_SIGNAL)
-            time.sleep(0.02)
+            end = time.monotonic() + _STACK_MAY_TAKE
+            while self._written_stack() is None and self._can_run() and time.monotonic() < end:
+                time.sleep(0.005)
             self.signal(signal.SIGKILL)
+
+    def _can_run(self) -> bool:
+        with contextlib.suppress(psutil.Error):
+            if self._process:
+                return self._process.status() in (psutil.STATUS_RUNNING, psutil.STATUS_SLEEPING)
+        return False
 
     def examine_death(self, moment: float, oom_killer_struck: bool) -> Death:
         by_oom = oom_killer_struck and self.exit_status == -signal.SIGKILL and not self._is_killed
-        stack, last = self._written_stack(), self._last_collective()
+        stack, last = self._written_stack() or [], self._last_collective()
         return Death(moment, self.exit_status, stack, by_oom, self._is_killed, last)
 
-    def _written_stack(self) -> Stack:
+    def _written_stack(self) -> Stack | None:
         try:
             dump = workspace.stack_file(self._folder, self.rank).read_text(errors="replace")
         except OSError:
-            return []
+            return None
         return lines.parse_dump(dump)
 
     def _last_collective(self) -> Operation | None:
