@@ -8,7 +8,8 @@ import pytest
 from notebook_driver import survivors
 
 LINK_TIMEOUT = 3
-PRELUDE = f"%load_ext nb_ddp\n%config DDP.link_timeout = {LINK_TIMEOUT}\nimport os, time"
+# The kernel needs torch to take in the results. That import must not count against a deadline.
+PRELUDE = f"%load_ext nb_ddp\n%config DDP.link_timeout = {LINK_TIMEOUT}\nimport os, time, torch"
 BUSY = """
     %%ddp --hosts a,b --cpus 1
     import subprocess, torch, torch.distributed as dist
