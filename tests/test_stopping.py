@@ -344,6 +344,13 @@ def test_a_shell_command_is_stopped(nb):
         )
 
 
+def test_a_stopped_shell_command_leaves_no_zombie(nb):
+    pids = nb.on_ranks("os.getpid()")
+    stopped(nb, started(nb, "%%ddp\n!sleep 0.2; echo going; exec sleep 600"))
+    children = [child for pid in pids for child in psutil.Process(pid).children()]
+    assert [child for child in children if child.name() == "sleep"] == []
+
+
 def test_an_idle_rank_survives_the_death_of_a_loader_worker(nb):
     nb.run("%%ddp\nbatches = iter(DataLoader(range(9), num_workers=1))")
     pids, workers = zip(*nb.on_ranks("os.getpid(), batches._workers[0].pid"), strict=True)

@@ -59,5 +59,6 @@ def _shell(shell: str, command: Any, **streams: Any) -> tuple[int, str | None]:
         except BaseException:
             with contextlib.suppress(OSError):
                 os.killpg(child.pid, signal.SIGKILL)
+                child.wait()
             raise
     return child.returncode, output
