@@ -2,6 +2,9 @@
 
 import pytest
 
+# Since Python 3.14, tqdm's own lock would leave a helper process under the shared kernel.
+IMPORT_TQDM = "import threading; from tqdm import tqdm; tqdm.set_lock(threading.RLock())"
+
 
 def test_reads_are_found_through_every_kind_of_code(nb):
     nb.run(
@@ -251,14 +254,14 @@ def test_what_cannot_travel_stops_the_cell_with_its_path(nb):
         ("get_ipython()", "(ZMQInteractiveShell): it is the kernel itself"),
         ("get_ipython().kernel", "(IPythonKernel): it is the kernel itself"),
         ("globals()", "it is the kernel itself"),
-        ("bar := __import__('tqdm').tqdm(), bar.close()", "(tqdm): it writes for the process"),
+        ("bar := tqdm(), bar.close()", "(tqdm): it writes for the process"),
         ("nb_ddp.engine.current()", "(Engine): it is a part of nb_ddp"),
         ("nb_ddp.engine.current().tenancy.state", "(Graph): it is a part of nb_ddp"),
         ("nb_ddp.engine.current().tenancy.state.graph.nodes", "(Node): it is a part of nb_ddp"),
     ],
 )
 def test_a_value_that_leads_into_the_kernel_is_refused(nb, value, words):
-    nb.run(f"box = [{value}]")
+    nb.run(f"{IMPORT_TQDM}\nbox = [{value}]")
     cell = nb.attempt("%%ddp\nbox", deadline=30)  # an endless scan would fill the memory
     assert cell.error == "StateError" and words in cell.traceback, cell.traceback
     nb.run("del box")
@@ -267,13 +270,13 @@ def test_a_value_that_leads_into_the_kernel_is_refused(nb, value, words):
 
 def test_a_loop_with_a_bar_runs_in_the_kernel_and_then_on_the_ranks(nb):
     loop = "bar = tqdm(range(3 + rank))\nfor _ in bar: bar.set_description('step')"
-    nb.run(f"from tqdm import tqdm\nrank = 0\n{loop}\ndel rank")
+    nb.run(f"{IMPORT_TQDM}\nrank = 0\n{loop}\ndel rank")
     assert "stayed" not in nb.run(f"%%ddp\n{loop}", deadline=30).text
     assert nb.on_ranks("bar.n") == [3, 4]
 
 
 def test_a_disabled_bar_travels_with_its_holder(nb):
-    nb.run("from tqdm import tqdm\nholder = {'bar': tqdm(range(3), disable=True)}")
+    nb.run(f"{IMPORT_TQDM}\nholder = dict(bar=tqdm(range(3), disable=True))")
     assert "stayed" not in nb.run("%%ddp\nholder['sum'] = sum(holder['bar'])").text
     assert nb.value("holder['sum']") == 3
 
