@@ -1,5 +1,9 @@
 """The errors that a user sees. Each shows its own text, never this package's frames."""
 
+import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
 _Error = TypeVar("_Error", bound=BaseException)
@@ -59,6 +63,20 @@ def without_frames(error: _Error) -> _Error:
     lines = _render(error)
     vars(error)["_render_traceback_"] = lambda: lines
     return error
+
+
+@contextmanager
+def releasing_frames() -> Iterator[None]:
+    """A decorator. IPython keeps the last error, whose frames would keep the user's data alive."""
+    callers = sys.exception()
+    try:
+        yield
+    except (DDPError, KeyboardInterrupt) as error:
+        link: BaseException | None = error
+        while link is not None and link is not callers:
+            traceback.clear_frames(link.__traceback__)
+            link = link.__context__
+        raise
 
 
 def _render(error: BaseException) -> list[str]:

@@ -11,7 +11,7 @@ from nb_ddp.cells import Cell
 from nb_ddp.diagnose import footer, rank_names
 from nb_ddp.diagnose.lines import Lines
 from nb_ddp.engine import Engine
-from nb_ddp.errors import DDPError, PreflightError, StateError, without_frames
+from nb_ddp.errors import DDPError, PreflightError, StateError, releasing_frames, without_frames
 from nb_ddp.options import BadOption, Options
 from nb_ddp.pool import interrupts
 from nb_ddp.pool.record import RunRecord
@@ -21,6 +21,7 @@ from nb_ddp.state import names
 from nb_ddp.state.outgoing import Outgoing
 
 
+@releasing_frames()
 def execute(engine: Engine, cell: Cell, options: Options) -> Ending:
     request = options.request
     if request.ranks_per_host:
@@ -41,7 +42,7 @@ def execute(engine: Engine, cell: Cell, options: Options) -> Ending:
         engine.last_run = record
         record.notices += notices
         record.selected = tuple(sorted(options.ranks or range(layout.size)))
-        plan = _plan(engine, names.usage(cell.code), options.send)
+        plan = _plan(engine, record, redraw, names.usage(cell.code), options.send)
         record.notices += [
             *plan.notices,
             *rank_names.notices(plan.read, engine.namespace, layout),
@@ -60,10 +61,12 @@ def execute(engine: Engine, cell: Cell, options: Options) -> Ending:
     return ending
 
 
+@releasing_frames()
 def pull(engine: Engine, wanted: Collection[str]) -> list[str]:
     tenancy = _running_pool(engine)
     with _showing(engine, "", plain=True) as (record, redraw):
-        results = Run(tenancy, record, redraw).pull(_plan(engine, NOTHING), frozenset(wanted))
+        plan = _plan(engine, record, redraw)
+        results = Run(tenancy, record, redraw).pull(plan, frozenset(wanted))
     if results is None:
         raise StateError(f"rank 0 cannot send anything: {tenancy.damage or 'it failed'}.")
     engine.uneven.note_arrivals(results.returned, engine.namespace)
@@ -74,13 +77,15 @@ def pull(engine: Engine, wanted: Collection[str]) -> list[str]:
     return results.returned
 
 
+@releasing_frames()
 def gather(engine: Engine, name: str) -> list[Any]:
     tenancy = _running_pool(engine)
     if tenancy.damage:
         raise StateError(f"the ranks' variables are gone: {tenancy.damage}.")
     reads = names.usage(compile(name, "<gather>", "exec"))
     with _showing(engine, "", plain=True) as (record, redraw):
-        return Run(tenancy, record, redraw).gather(_plan(engine, reads), name)
+        plan = _plan(engine, record, redraw, reads)
+        return Run(tenancy, record, redraw).gather(plan, name)
 
 
 def _running_pool(engine: Engine) -> Tenancy:
@@ -89,11 +94,18 @@ def _running_pool(engine: Engine) -> Tenancy:
     return engine.tenancy
 
 
-def _plan(engine: Engine, used: names.Usage, also: Collection[str] = ()) -> Outgoing:
+def _plan(
+    engine: Engine,
+    record: RunRecord,
+    redraw: Callable[[], None],
+    used: names.Usage = NOTHING,
+    also: Collection[str] = (),
+) -> Outgoing:
     withheld = {"device"} if rank_names.names_a_gpu(engine.namespace.get("device")) else set()
     if getattr(engine.namespace.get("open"), "__wrapped__", None) is not None:
         withheld.add("open")  # IPython's guard around the built-in
-    return _running_pool(engine).state.plan(used, also, withheld)
+    tenancy = _running_pool(engine)
+    return tenancy.state.plan(used, also, withheld, tenancy.reporter(record, redraw))
 
 
 @contextlib.contextmanager
@@ -108,11 +120,12 @@ def _showing(
         view = views.open_view(record, plain or engine.settings.plain)
         try:
             yield record, view.draw
-        except DDPError:
+        except (DDPError, KeyboardInterrupt) as error:
             record.has_failed = True
-            raise
-        except KeyboardInterrupt:
-            record.has_failed = True
+            with interrupts.diverted(lambda: None):
+                tenancy.state.drop_unsent()
+            if isinstance(error, DDPError):
+                raise
             raise interrupts.before_the_cell() from None
         finally:
             tenancy.detach()
@@ -151,10 +164,10 @@ def _replace(engine: Engine, tenancy: Tenancy) -> list[str]:
     assert record is not None
     rescuable = frozenset(engine.deferred())
     if rescuable and 0 in tenancy.pool.living:
+        unseen = RunRecord(record.lines), lambda: None
         with contextlib.suppress(DDPError):
-            Run(tenancy, RunRecord(record.lines), lambda: None).pull(
-                _plan(engine, NOTHING), rescuable
-            )
+            plan = _plan(engine, *unseen)
+            Run(tenancy, *unseen).pull(plan, rescuable)
     engine.uneven.note_arrivals(rescuable - engine.held.keys(), engine.namespace)
     lost = engine.only_on_ranks()
     record.ranks = [copy.copy(status) for status in record.ranks]

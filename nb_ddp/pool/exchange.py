@@ -10,7 +10,7 @@ from nb_ddp.channel import Delivery
 from nb_ddp.pool.interrupts import diverted
 from nb_ddp.pool.pool import Event, Pool
 
-_REDRAW_EVERY = 0.1
+REDRAW_EVERY = 0.1
 
 
 class Exchange:
@@ -30,16 +30,16 @@ class Exchange:
         self.pool.events.put(None)
 
     def redraw_if_due(self) -> None:
-        if time.monotonic() - self._drawn_at >= _REDRAW_EVERY:
+        if time.monotonic() - self._drawn_at >= REDRAW_EVERY:
             for rank, holdup in self.pool.crew.holdups().items():
                 self.pool.statuses[rank].detail = holdup
             self._redraw()
             self._drawn_at = time.monotonic()
 
-    def next_event(self, within: float = _REDRAW_EVERY) -> Event:
+    def next_event(self, within: float = REDRAW_EVERY) -> Event:
         self.redraw_if_due()
         try:
-            return self.pool.events.get(timeout=max(0, min(within, _REDRAW_EVERY)))
+            return self.pool.events.get(timeout=max(0, min(within, REDRAW_EVERY)))
         except queue.Empty:
             return None
 

@@ -10,12 +10,12 @@ from nb_ddp.diagnose.layout import Layout
 from nb_ddp.errors import PreflightError
 from nb_ddp.hosts.requirements import Requirements
 from nb_ddp.pool import interrupts
-from nb_ddp.pool.exchange import Exchange
+from nb_ddp.pool.exchange import REDRAW_EVERY, Exchange
 from nb_ddp.pool.pool import Pool
 from nb_ddp.pool.record import Output, RunRecord
 from nb_ddp.settings import DDP
 from nb_ddp.state.ambient import Ambient
-from nb_ddp.state.outgoing import KernelState
+from nb_ddp.state.outgoing import KernelState, Report
 
 
 class Tenancy:
@@ -32,6 +32,21 @@ class Tenancy:
     @property
     def damage(self) -> str | None:
         return self.pool.damage or self.retired_because
+
+    def reporter(self, record: RunRecord, redraw: Callable[[], None]) -> Report:
+        """Shows a search for state that lasts."""
+        due = time.monotonic() + REDRAW_EVERY
+
+        def report(name: str | None, count: int) -> None:
+            nonlocal due
+            if time.monotonic() >= due:
+                record.pool, record.ranks = str(self.pool.layout), self.pool.statuses
+                doing = f"preparing `{name}`" if name else "looking for changes"
+                record.activity = f"{doing}: {count:,} objects so far"
+                redraw()
+                due = time.monotonic() + REDRAW_EVERY
+
+        return report
 
     def attach(self, record: RunRecord, redraw: Callable[[], None]) -> Exchange:
         """Wait until the ranks are up, and send their output to this record."""

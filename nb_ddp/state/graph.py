@@ -12,6 +12,9 @@ from nb_ddp.state import kinds, wrappers
 from nb_ddp.state.kinds.base import Capture, Kind, Parts
 
 Links = tuple[tuple[int, "Node"], ...]
+Pulse = Callable[[int], None]
+"""Called often during a scan, with the number of objects met so far."""
+_PULSE_EVERY = 64
 
 
 @dataclass(slots=True, eq=False)
@@ -94,7 +97,9 @@ class Graph:
         if self._by_id.get(id(node.obj)) is node:
             del self._by_id[id(node.obj)]
 
-    def scan(self, start: Iterable[Node], only_unseen: bool = False) -> list[Node]:
+    def scan(
+        self, start: Iterable[Node], only_unseen: bool = False, pulse: Pulse | None = None
+    ) -> list[Node]:
         """Refresh all that these lead to, and return the nodes that this scan had not met."""
         met, todo, visited = [], list(start), self.visited
         while todo:
@@ -106,17 +111,20 @@ class Graph:
             met.append(node)
             for _, child in reversed(node.seen.links):
                 todo.append(child)
+            if pulse and not len(visited) % _PULSE_EVERY:
+                pulse(len(visited))
         return met
 
-    def finish_scan(self) -> None:
-        """Look at every other node too: it can change through a holder that we cannot see."""
-        self.scan([node for node in self.nodes.values() if node not in self.visited])
+    def finish_scan(self, pulse: Pulse | None = None) -> None:
+        """Look at all else that the other side has: it can change through an unseen holder."""
+        rest = [node for node in self.nodes.values() if node.base and node not in self.visited]
+        self.scan(rest, pulse=pulse)
         if self.changed:
             # Pickling methods may copy what they hold, so a change inside them is theirs too.
             for node in self.ancestors(self.changed, _hides_changes) - self.changed:
                 if node.kind and node.kind.copies_parts and node.base and not node.problem:
                     self.refresh(node, force=True)
-                    self.scan(node.children)
+                    self.scan(node.children, pulse=pulse)
 
     def refresh(self, node: Node, force: bool = False, known: Capture | None = None) -> None:
         old = node.seen

@@ -3,8 +3,9 @@
 import re
 import sys
 from collections import deque
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from nb_ddp.errors import StateError
@@ -18,6 +19,9 @@ from nb_ddp.state.parcel import Parcel, Refusals
 from nb_ddp.state.replica import Replica
 from nb_ddp.state.results import Held, Results
 from nb_ddp.state.site import Site
+
+Report = Callable[[str | None, int], None]
+"""Takes the variable that is being searched, if any, and the number of objects met so far."""
 
 _ABSENT = object()
 _OUTPUT_HISTORY = re.compile(r"_+\d*|_i+\d*")
@@ -59,14 +63,16 @@ class KernelState(Replica):
         self._rewritten.update(name for name in names if name in self.bound)
 
     @collector.paused()
-    def plan(self, cell: Usage, also: Collection[str], withheld: Collection[str]) -> Outgoing:
+    def plan(
+        self, cell: Usage, also: Collection[str], withheld: Collection[str], report: Report
+    ) -> Outgoing:
         """`also` names go to any rank that lacks them. `withheld` names never go."""
         graph, namespace = self.graph, self.namespace
         self._drop_overwritten()
         graph.begin_scan()
-        roots, callers, words = self._scan_reads([*sorted(cell.reads), *also], withheld)
+        roots, callers, words = self._scan_reads([*sorted(cell.reads), *also], withheld, report)
         read = set(graph.visited)
-        graph.finish_scan()
+        graph.finish_scan(partial(report, None))
         stuck = packing.blocked(graph)
         for name, node in list(roots.items()):
             if stuck and not stuck.isdisjoint(walk([node])):
@@ -126,7 +132,7 @@ class KernelState(Replica):
         return plan
 
     def _scan_reads(
-        self, names: list[str], withheld: Collection[str]
+        self, names: list[str], withheld: Collection[str], report: Report
     ) -> tuple[dict[str, Node], dict[str, str | None], set[str]]:
         roots: dict[str, Node] = {}
         callers: dict[str, str | None] = {}
@@ -141,7 +147,7 @@ class KernelState(Replica):
                 queue += ((inner, name) for inner in sorted(self.held[name].reads))
             elif name in self.namespace and name not in withheld:
                 roots[name] = self.graph.node_for(self.namespace[name])
-                for node in self.graph.scan([roots[name]]):
+                for node in self.graph.scan([roots[name]], pulse=partial(report, name)):
                     if reads_notebook(node.obj):
                         used = usage(node.obj.__code__)
                         queue += ((inner, name) for inner in sorted(used.reads))
@@ -175,6 +181,11 @@ class KernelState(Replica):
         self._to_forget = []
         self.graph.changed.clear()
         self.graph.keep_only(plan.kept)
+
+    def drop_unsent(self) -> None:
+        """A plan was given up, and what only it met must not be kept alive."""
+        exchanged = [node for node in self.graph.nodes.values() if node.base]
+        self.graph.keep_only(self.still_needed([*self.bound.values(), *exchanged]))
 
     def take(self, results: Results, site: Site) -> Refusals:
         refusals = self.receive(results.parcel, site)

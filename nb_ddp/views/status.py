@@ -7,7 +7,7 @@ from nb_ddp.pool.record import Output, RunRecord
 from nb_ddp.pool.terminal import unstyled
 
 _PERCENT = re.compile(r"(\d{1,3})%\|")
-_MEASURE = re.compile(r"[\d.]+ (s|[KMGT]iB|B)(?= |$)", re.MULTILINE)
+_MEASURE = re.compile(r"[\d.,]+ (s|[KMGT]iB|B|objects)(?= |$)", re.MULTILINE)
 
 
 def holdups(record: RunRecord) -> list[str]:
@@ -22,7 +22,7 @@ def holdups(record: RunRecord) -> list[str]:
 
 
 def gist(words: str) -> str:
-    """A holdup is still the same one while its seconds or bytes count up."""
+    """A holdup is still the same one while its seconds, bytes or objects count up."""
     return _MEASURE.sub("", words)
 
 
