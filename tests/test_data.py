@@ -195,3 +195,15 @@ def test_a_big_tensor_that_is_copied_in_pieces_arrives_whole(nb):
     assert nb.on_ranks("torch.equal(values, old + 2)") == [True, True]
     nb.run("%%ddp\nmade = values[1:] + 1")
     assert nb.value("torch.equal(made, old[1:] + 3)")
+
+
+@pytest.mark.parametrize("library", ["torch", "numpy"])
+def test_a_change_in_any_piece_of_a_big_block_is_seen(nb, library):
+    piece = 64 << 20
+    nb.run(f"import numpy, {library} as lib; block = lib.zeros({2 * piece + 3}, dtype=lib.uint8)")
+    nb.run("%%ddp\nblock;")
+    # A write through NumPy shows only in the hash. The last change swaps two pieces.
+    for change in ("[-1] = 1", f"[{piece - 1}] = 1", f"[[{piece - 1}, {2 * piece - 1}]] = 0, 1"):
+        nb.run(f"numpy.asarray(block){change}")
+        places = f"block[[{piece - 1}, {2 * piece - 1}, -1]].tolist()"
+        assert nb.on_ranks(places) == [nb.value(places)] * 2

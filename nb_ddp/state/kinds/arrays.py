@@ -4,11 +4,10 @@ import sys
 from typing import Any
 
 import numpy as np
-import xxhash
 
 from nb_ddp.state.buffers import BufferWriter
 from nb_ddp.state.kinds.base import Capture, Content, Kind, Parts
-from nb_ddp.state.kinds.memory import Memory
+from nb_ddp.state.kinds.memory import Memory, hash_of
 from nb_ddp.state.site import Site
 
 
@@ -64,7 +63,7 @@ class Array(Memory):
     def capture(self, obj: Any) -> Capture:
         strides = obj.strides if obj.size and _is_dense(obj) else None
         details = (obj.shape, obj.dtype, strides, obj.flags.writeable)
-        return (), (obj.nbytes, xxhash.xxh3_128_digest(self._bytes(obj)), details)
+        return (), (obj.nbytes, hash_of(self._bytes(obj)), details)
 
     def _bytes(self, obj: Any) -> memoryview:
         if not obj.nbytes:

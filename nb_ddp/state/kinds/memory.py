@@ -4,6 +4,8 @@ import ctypes
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+import xxhash
+
 from nb_ddp.state.buffers import CHUNK, threads_for_copying
 from nb_ddp.state.kinds.base import Capture, Content, Kind
 
@@ -32,6 +34,16 @@ def copy_to(address: int, sources: list[memoryview]) -> None:
         return
     with ThreadPoolExecutor(threads_for_copying()) as threads:
         list(threads.map(lambda move: ctypes.memmove(*move), moves))
+
+
+def hash_of(data: memoryview) -> bytes:
+    """Threads share a big block. The result does not depend on their number, as hosts differ."""
+    if len(data) <= CHUNK:
+        return xxhash.xxh3_128_digest(data)
+    pieces = (data[start : start + CHUNK] for start in range(0, len(data), CHUNK))
+    with ThreadPoolExecutor(threads_for_copying()) as threads:
+        digests = threads.map(lambda piece: xxhash.xxh3_128(piece).digest(), pieces)
+        return xxhash.xxh3_128_digest(b"".join(digests))
 
 
 class Memory(Kind):

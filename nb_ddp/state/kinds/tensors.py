@@ -13,7 +13,7 @@ from nb_ddp.state.buffers import CHUNK, Blob, BufferWriter
 from nb_ddp.state.kinds.adapted import Adapted
 from nb_ddp.state.kinds.base import CannotTravel, Capture, Content, Keyed, Kind, Parts
 from nb_ddp.state.kinds.containers import Instance
-from nb_ddp.state.kinds.memory import Memory, bytes_at, copy_to
+from nb_ddp.state.kinds.memory import Memory, bytes_at, copy_to, hash_of
 from nb_ddp.state.site import Site
 
 _FIELDS = ("requires_grad", "grad", "_backward_hooks", "_post_accumulate_grad_hooks")
@@ -57,7 +57,7 @@ def as_bytes(storage: torch.UntypedStorage) -> torch.Tensor:
 def digest(storage: torch.UntypedStorage) -> bytes:
     size = storage.nbytes()
     if storage.device.type == "cpu":
-        return xxhash.xxh3_128_digest(bytes_at(storage.data_ptr(), size))
+        return hash_of(bytes_at(storage.data_ptr(), size))
     # A sum of words with random 64-bit weights, so that only the sums leave the GPU.
     raw = as_bytes(storage)
     whole = size - size % 4
