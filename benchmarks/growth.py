@@ -1,8 +1,6 @@
 """How a cell's time grows with ranks, bytes, objects and the age of the pool."""
 
-import statistics
-
-from stopwatch import PATIENCE, kernel, median, once, spell
+from stopwatch import PATIENCE, in_turns, kernel, median, once, spell
 
 EMPTY = "%%ddp\ndist.barrier()"
 
@@ -20,6 +18,17 @@ def with_ranks(nb):
         warm.append(median(nb, EMPTY, 30))
     row("Ranks, cold", sizes, cold)
     row("Ranks, a warm cell", sizes, warm)
+
+
+def with_what_should_be_free():
+    """Two pools take turns, since the machine's drift would pass for growth."""
+    with kernel() as plain, kernel() as laden:
+        for nb, cells in (plain, 10), (laden, 1000):
+            for n in range(cells):
+                nb.run(f"%%ddp --cpus 2\nvalue = {n}; dist.barrier()")
+        row("Cells run before", (10, 1000), list(in_turns((plain, EMPTY), (laden, EMPTY))))
+        laden.run("unread = torch.ones(10 << 28)", PATIENCE)
+        row("GiB that no cell reads", (0, 10), list(in_turns((plain, EMPTY), (laden, EMPTY))))
 
 
 def with_state(nb, work, sizes, making, reading):
@@ -50,16 +59,10 @@ def bare_writes(nb):
 
 def report():
     print("\n| Growth with | Time of a cell | Last over first |\n|---|---|---|")
+    with_what_should_be_free()
     with kernel() as nb:
         with_ranks(nb)
         nb.run("%%ddp --cpus 2\npass")
-        times = [once(nb, f"%%ddp\nvalue = {n}; dist.barrier()") for n in range(1010)]
-        ages = [statistics.median(times[n - 10 : n + 10]) for n in (10, 1000)]
-        row("Cells run before", (10, 1000), ages)
-        without = median(nb, EMPTY, 50)
-        nb.run("unread = torch.ones(10 << 28)", PATIENCE)
-        row("GiB that no cell reads", (0, 10), [without, median(nb, EMPTY, 50)])
-        nb.run("del unread")
         bare_writes(nb)
         with_state(nb, "GiB of tensor", (1, 10), "torch.ones({} << 28)", "state.sum()")
         objects = "[{{'id': n, 'text': str(n)}} for n in range({})]"

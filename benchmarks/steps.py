@@ -15,7 +15,7 @@ import peers
 import psutil
 from stopwatch import PATIENCE, kernel, survivors
 
-LAUNCHES, TURNS = 4, 6
+LAUNCHES, TURNS = 16, 6
 SETUP = """
 from tqdm import tqdm
 def trainer(model, *shape):
