@@ -1,0 +1,69 @@
+#!/usr/bin/env bash
+# Builds the simulated GPU machine of docs/simulator.md, or whatever of it is out of date.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+[[ $(uname -sm) == "Linux x86_64" ]] && command -v g++ >/dev/null ||
+  { echo "The GPU simulator needs Linux on x86_64, and g++." >&2; exit 3; }
+
+source=$PWD/tests/simulator
+root=${SIMULATOR_BUILD:-$PWD/.venv/simulator}
+python=$([ -x .venv/bin/pip ] && echo .venv/bin/python || echo "${PYTHON:-python3}")
+torch=$root/site/torch
+mkdir -p "$root/lib" "$root/work"
+exec 9>"$root/lock" && flock 9
+
+# fetch FOLDER PACKAGE...
+fetch() {
+  local folder=$root/$1 && shift
+  [[ $(cat "$folder.installed" 2>/dev/null) == "$*" ]] && return
+  echo "Fetching $* for the GPU simulator"
+  rm -rf "$folder"
+  "$python" -m pip install --quiet --no-deps --no-compile --target "$folder" "$@"
+  echo "$*" >"$folder.installed"
+}
+
+# build LIBRARY ARGUMENT...: unless the arguments, their files and the headers are as they were.
+build() {
+  local name=$1 files=("$source"/*.h "$root"/*.installed) stamp argument && shift
+  for argument; do [[ $argument == *.cpp ]] && files+=("$argument"); done
+  stamp=$({ echo "${*//$source/}" && cat "${files[@]}"; } | sha256sum)
+  [[ -f $root/lib/$name && $(cat "$root/work/$name.built" 2>/dev/null) == "$stamp" ]] && return
+  g++ -std=c++20 -shared -fPIC -pthread -I"$source" -isystem "$root/headers/nvidia/cu13/include" \
+    -Wl,-soname,"$name" -Wl,-rpath,'$ORIGIN' -L"$root/lib" -o "$root/work/$name" "$@"
+  mv "$root/work/$name" "$root/lib/$name" # a running process keeps the old one
+  echo "$stamp" >"$root/work/$name.built"
+}
+
+stand_in() { build "$1" -O1 "$root/work/$1.cpp" -Wl,--version-script,"$root/work/$1.map" "${@:2}"; }
+
+fetch headers nvidia-cuda-runtime==13.0.96 nvidia-cuda-crt==13.0.88
+fetch site torch==2.14.1
+
+stubs=$(cat "$source/stubs.py" "$root/site.installed" | sha256sum)
+if [[ $(cat "$root/work/stubs.built" 2>/dev/null) != "$stubs" ]]; then
+  "$python" "$source/stubs.py" "$torch" "$root/work"
+  echo "$stubs" >"$root/work/stubs.built"
+fi
+stand_in libcuda.so.1 "$source/driver.cpp"
+stand_in libcudart.so.13 "$source/runtime.cpp" "$source/streams.cpp" -l:libcuda.so.1
+build libsimulated_kernels.so "$source/kernels.cpp" -isystem "$torch/include" -l:libcudart.so.13 \
+  -L"$torch/lib" -ltorch_cuda -ltorch_cpu -lc10_cuda -lc10 &
+kernels=$!
+trap wait EXIT
+for stub in "$root"/work/*.cpp; do
+  name=$(basename "$stub" .cpp)
+  case $name in
+    libcuda.so.1 | libcudart.so.13) ;;
+    libnvidia-ml.so.1) stand_in "$name" "$source/nvml.cpp" ;;
+    libnccl.so.2) stand_in "$name" "$source/nccl.cpp" -l:libcudart.so.13 -l:libcuda.so.1 ;;
+    *) stand_in "$name" -O0 ;;
+  esac
+done
+wait "$kernels"
+
+# Python may be told not to keep what it compiles, and each rank would then take seconds longer.
+if [[ ! -f $root/site/compiled ]] && "$python" -c 'import sympy' 2>/dev/null; then
+  PYTHONDONTWRITEBYTECODE= scripts/simulated.sh "$python" -c \
+    'import torch._dynamo, torch.distributed.fsdp, torch.distributed.run, torch.distributed.checkpoint'
+  touch "$root/site/compiled"
+fi

@@ -1,0 +1,1 @@
+"""A machine with simulated GPUs: see docs/simulator.md."""
