@@ -143,11 +143,15 @@ def _conclude(engine: Engine, ending: Ending, record: RunRecord) -> None:
     if damage := tenancy.damage:
         if tenancy.retired_because or not ending.error:
             remarks.append(f"{damage[0].upper()}{damage[1:]}.")
-        remarks.append(
-            "Rank 0's results are in the kernel; what only the other ranks had is lost."
-            if ending.has_results
-            else "This cell's results are lost. The kernel's variables are as they were."
-        )
+        if ending.has_results:
+            remarks.append(
+                "Rank 0's results are in the kernel; what only the other ranks had is lost."
+            )
+        elif not ending.rescued:
+            remarks.append("This cell's results are lost. The kernel's variables are as they were.")
+        if ending.rescued:
+            remarks.append(f"Rescued into the kernel: {ending.rescued}.")
+            remarks += [] if ending.has_results else ["This cell's other results are lost."]
         remarks += _replace(engine, tenancy)
         remarks.append("A new pool is starting.")
     elif ending.error:

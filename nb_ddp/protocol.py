@@ -4,11 +4,13 @@ One run, with the kernel's messages on the left:
 
     Find      -> Found                   on other hosts: are the cell's modules there?
     Prepare   -> Prepared | Lacking      state goes out
-    Execute   -> Failed?, Finished       meanwhile: Probe -> Snapshot, and Abort
+    Execute   -> Failed?, Finished       meanwhile: Probe -> Snapshot
+                                         to stop it: Hold -> Holding, StopAt; Save -> Saved, Abort
+    Recover   -> Recovered               only if the cell left things out of step
     Collect   -> Collected, then Receipt rank 0's changes come back
     Survey    -> Surveyed, SendShards -> Shards     within Collect, if any tensor is sharded
     Inspect   -> Inspected               do the ranks agree?
-    Recover   -> Recovered               only if the cell left things out of step
+    Rescue    -> Rescued                 a survivor's replicas, if rank 0's cannot be had
 
 At any time, a rank may send Logged, or a Question, for whose Answer it waits.
 
@@ -76,6 +78,26 @@ class Traffic:
     """Another thread may still communicate."""
 
 
+@dataclass
+class Progress:
+    """How far a rank's training got in this cell."""
+
+    steps: int = 0
+    sharded_steps: int = 0
+    scheduler_steps: int = 0
+    is_at_boundary: bool = False
+    """It was stopped where its training loop turns round."""
+    owes_scheduler: bool = False
+    """It is between an optimizer's step and the scheduler's step that goes with it."""
+    is_damaged: bool = False
+    """An update was broken off, or ran on gradients that were not reduced."""
+
+    @property
+    def merit(self) -> tuple[int, ...]:
+        """The replica with the most is the one to keep."""
+        return not self.is_damaged, not self.owes_scheduler, self.steps, self.scheduler_steps
+
+
 # From the kernel
 
 
@@ -112,6 +134,28 @@ class Probe:
 
 
 @dataclass
+class Hold:
+    """Begin no further optimizer step until StopAt comes."""
+
+    asked_at: float
+
+
+@dataclass
+class StopAt:
+    steps: int | None
+    """The cell's last optimizer step. None: go on, for the kernel sends the signal itself."""
+    is_exact: bool = False
+    """Stop only where the training loop turns round."""
+    within: float = 0
+    """Otherwise, the seconds in which the rank may catch up."""
+
+
+@dataclass
+class Save:
+    """An abort is coming. Keep the last whole step from the work that is queued on the GPU."""
+
+
+@dataclass
 class Abort:
     """Free the rank from any collective. The process group must be formed again afterwards."""
 
@@ -124,6 +168,14 @@ class Insist:
 @dataclass
 class Collect:
     wanted: Wanted
+    keeps_trained: bool = False
+    """What this cell trained is no whole step's state, and must not replace the kernel's."""
+
+
+@dataclass
+class Rescue:
+    by_name: frozenset[str]
+    """As in Fetch."""
 
 
 @dataclass
@@ -157,6 +209,9 @@ class Recover:
     groups: list[str]
     """The subgroups that all of their members have."""
     group_count: int
+    progress: dict[int, Progress]
+    drop_gradients: bool
+    resync: bool
 
 
 @dataclass
@@ -287,6 +342,20 @@ class Finished:
     gpu_error: str | None
     """The GPU cannot be used again by this process."""
     broken_import: str | None
+    progress: Progress
+
+
+@dataclass
+class Holding:
+    asked_at: float
+    steps: int
+    is_training: bool
+    """Its last optimizer step was a moment ago."""
+
+
+@dataclass
+class Saved:
+    pass
 
 
 @dataclass
@@ -341,11 +410,25 @@ class Inspected:
 
 @dataclass
 class Recovered:
-    resynced: bool
-    """Replicas were set to their first rank's weights."""
+    sources: list[int]
+    """The ranks whose replicas this one's now equal."""
+    progress: Progress
+    dropped_gradients: bool
+
+
+@dataclass
+class Rescued:
+    parcel: Parcel | None
+    """Models, optimizers and schedulers, by their paths. None if it has no replica."""
+    kept: frozenset[str] = frozenset()
+    """The paths that led to the same objects before the cell."""
 
 
 @dataclass
 class Fetched:
     parcel: Parcel | None
     """None if the rank has no such variable."""
+
+
+ASIDES = (Snapshot, Holding, Saved)
+"""Answers from a side thread, which may come late, between other replies."""

@@ -2,6 +2,8 @@
 
 import pytest
 
+pytest.register_assert_rewrite("whole_steps")
+
 SLOWEST = ("frameworks", "test_pages", "test_lifetime", "test_one_rank_is_no_magic")
 
 

@@ -46,6 +46,8 @@ def describe(
 def reason(held: Held) -> str:
     if held.why == "size":
         return f"{held.detail}; fetched when a cell reads it"
+    if held.why == "damaged":
+        return "it may hold half a step; `%ddp pull` fetches it"
     return held.detail if held.why == "stuck" else "not asked for; `%ddp pull` fetches it"
 
 

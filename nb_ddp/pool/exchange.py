@@ -1,5 +1,6 @@
 """Waiting for ranks. Every wait here redraws the view, and ends on a death or an interrupt."""
 
+import math
 import queue
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -51,28 +52,30 @@ class Exchange:
     ) -> dict[int, Delivery]:
         """One reply from each rank that survives. The caller closes them.
 
-        `together`: the ranks need each other for this, so one's trouble ends the wait.
+        `together`: the ranks need each other for this, so one's trouble aborts the others.
         """
         pool, waiting = self.pool, set(ranks)
         replies: dict[int, Delivery] = {}
         interrupts, began = self.interrupts, time.monotonic()
+        has_failed = False
         while waiting:
             if event := self.next_event():
                 rank, delivery = event
-                if isinstance(delivery.message, protocol.Snapshot) or rank not in waiting:
+                if isinstance(delivery.message, protocol.ASIDES) or rank not in waiting:
                     delivery.close()
                     continue
                 replies[rank] = delivery
                 waiting.remove(rank)
-                if together and isinstance(delivery.message, protocol.Trouble):
-                    break
+                has_failed |= isinstance(delivery.message, protocol.Trouble)
                 continue
             deaths = pool.deaths
             if pool.events.empty():  # a dead rank's last words come before its death
                 waiting -= deaths.keys()
-            if together and pool.damage:
-                break
             now = time.monotonic()
+            if together and (has_failed or pool.damage):
+                together = False
+                self.send(waiting, protocol.Abort())
+                deadline = min(deadline or math.inf, now + self.kill_after)
             if self.interrupts > interrupts:
                 interrupts = self.interrupts
                 limit = now + (self.kill_after if interrupts == 1 else 0)

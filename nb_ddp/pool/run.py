@@ -9,10 +9,11 @@ from typing import Any
 
 from nb_ddp import protocol, text
 from nb_ddp.cells import Cell
-from nb_ddp.diagnose import cause, checks, footer, hangs
+from nb_ddp.diagnose import cause, checks, footer
 from nb_ddp.diagnose.rank_names import names_a_gpu
 from nb_ddp.errors import DDPError, RankError
 from nb_ddp.options import Options
+from nb_ddp.pool import recovery
 from nb_ddp.pool.record import RunRecord
 from nb_ddp.pool.supervisor import Supervisor
 from nb_ddp.pool.tenancy import Tenancy
@@ -31,6 +32,8 @@ class Ending:
     remarks: list[str] = field(default_factory=list)
     """What the error should add about the state that it leaves."""
     has_results: bool = False
+    rescued: str = ""
+    """What a survivor gave in place of rank 0's results, as in `model from rank 1`."""
     shown: tuple[dict[str, Any], dict[str, Any]] | None = None
     values: list[Any] = field(default_factory=list)
     returned: list[str] = field(default_factory=list)
@@ -61,8 +64,9 @@ class Run:
             self._state.note_partly_assigned(
                 {name for each in outcome.finished.values() for name in assigned - {*each.assigned}}
             )
-            wanted = self._wanted(cell, options, used.words)
-            results = self._transfer.request_results(wanted)
+            results = self._recover_and_collect(
+                outcome, ending, self._wanted(cell, options, used.words), cell.in_notebook
+            )
             self._state.note_local(assigned)
             ending.has_results = results is not None
             ending.returned = (
@@ -70,7 +74,6 @@ class Run:
             )
             if first := outcome.finished.get(self._record.selected[0]):
                 ending.shown = first.shown
-            self._recover(outcome, ending)
             is_sound = not ending.error and not self._tenancy.damage and bool(outcome.finished)
             reports = self._inspect(outcome, ending, plan.read | assigned if is_sound else set())
             if is_sound:
@@ -151,45 +154,26 @@ class Run:
             return Wanted(frozenset(options.bring), words=words)
         return Wanted(limit=self._settings.return_limit, words=words)
 
-    def _recover(self, outcome: cause.Outcome, ending: Ending) -> None:
-        """Leave no collective half done, and no replica half a step ahead."""
-        tenancy, finished = self._tenancy, outcome.finished
-        for rank, each in finished.items():
-            if each.gpu_error:
-                tenancy.retired_because = f"rank {rank}'s GPU cannot be used again after that error"
-            elif each.broken_import:
-                tenancy.retired_because = (
-                    f"rank {rank} was stopped while importing {each.broken_import}, "
-                    "which cannot be imported again in that process"
-                )
-        if tenancy.damage or not finished:
-            return
-        traffic = {rank: each.traffic for rank, each in finished.items()}
-        is_settled = ending.error is not None or not any(t.has_talker for t in traffic.values())
-        leftovers = hangs.leftovers(traffic) if is_settled else []
-        counts = {each.group_count for each in finished.values()}
-        regroup = bool(leftovers or outcome.was_aborted or outcome.mismatch() or len(counts) > 1)
-        regroup = regroup or any(cause.is_knock_on(each) for each in outcome.failures.values())
-        if not regroup and not outcome.failures:
-            return
-        if leftovers and not ending.error:
-            self._record.warnings.append(
-                f"{text.ranks(rank for rank, _ in leftovers).capitalize()} left {leftovers[0][1]} "
-                "unmatched at the end of the cell. It was dropped, so that it cannot pair with a "
-                "later one, and its tensors may hold partial results."
-            )
-        self._record.activity = "recovering"
-        ranks = self._pool.living
-        self._exchange.send(
-            ranks, protocol.Recover(regroup, hangs.common_subgroups(traffic), max(counts))
-        )
-        deadline = time.monotonic() + self._settings.startup_timeout
-        replies = [each.message for each in self._exchange.replies(ranks, deadline, True).values()]
-        self._record.activity = ""
-        if troubles := [each.text for each in replies if isinstance(each, protocol.Trouble)]:
-            tenancy.retired_because = f"the process group could not be formed again ({troubles[0]})"
-        elif any(each.resynced for each in replies):
-            ending.remarks.append("Each DDP model and its optimizer now match their first rank's.")
+    def _recover_and_collect(
+        self, outcome: cause.Outcome, ending: Ending, wanted: Wanted, in_notebook: bool
+    ) -> Results | None:
+        """In this order, since rank 0's replica may be one that has to be repaired."""
+        tenancy, failed = self._tenancy, ending.error is not None
+        state = recovery.recover(tenancy, self._exchange, self._record, outcome, failed)
+        ending.remarks += state.remarks
+        results = self._transfer.request_results(wanted, keeps_trained=0 in state.damaged)
+        lacks_replicas = results is None or 0 in state.damaged | state.broken
+        is_rescuable = tenancy.damage and lacks_replicas and wanted.only != frozenset()
+        if is_rescuable and state.donor and (paths := self._transfer.rescue(state.donor)):
+            shown = text.listing(path.replace(f"{names.CALL}[1]", "args") for path in paths)
+            ending.rescued = f"{shown} from rank {state.donor}"
+            return results
+        if state.damaged:
+            # A call's arguments cannot be pulled later, so the next call must start from ours.
+            if not (in_notebook or tenancy.damage):
+                tenancy.retired_because = "the ranks' weights were given up"
+            ending.remarks.append(recovery.describe_damage(state.damaged, bool(tenancy.damage)))
+        return results
 
     def _inspect(
         self, outcome: cause.Outcome, ending: Ending, touched: set[str]

@@ -1,4 +1,4 @@
-"""Watches the ranks while they run a cell, and stops them: interrupt, then abort, then kill."""
+"""Watches the ranks while they run a cell, and decides when they must stop."""
 
 import math
 import time
@@ -8,6 +8,7 @@ from nb_ddp.diagnose import hang_report, hangs
 from nb_ddp.diagnose.cause import Outcome
 from nb_ddp.pool.exchange import Exchange
 from nb_ddp.pool.record import RunRecord
+from nb_ddp.pool.stopping import Stopper
 
 _PROBE_EVERY = 0.2
 _PROBE_WHILE_ADVANCING = 0.4
@@ -16,9 +17,6 @@ _PROBE_WHILE_STOPPING = 0.04
 _GRACE = 0.5
 # A rank on its way into a deadlock belongs in the report, but the report has only 2 s.
 _LATECOMERS_MAY_TAKE = 0.6
-_ABORT_ANYWAY_AFTER = 1.0
-# Breaking off an import costs the pool, but an interrupt has only 2 s.
-_IMPORT_MAY_TAKE = 1.3
 
 
 class Supervisor:
@@ -38,10 +36,7 @@ class Supervisor:
         self._probed_at = self._began
         self._suspicion: tuple[hangs.Hang, float] | None = None
         self._stop_due = math.inf
-        self._kill_at: dict[int, float] = {}
-        self._signalled_at: float | None = None
-        self._aborted: set[int] = set()
-        self._has_insisted = False
+        self._stopper = Stopper(exchange, self.outcome, self._running)
 
     def watch(self) -> Outcome:
         for rank in self._record.selected:
@@ -56,10 +51,9 @@ class Supervisor:
             now = time.monotonic()
             self._decide_to_stop(now)
             if now >= self._stop_due and self._running:
-                self._escalate(now)
+                self._stop(now)
             if now >= self._probed_at + interval and self._running:
                 self._probe(now)
-        self.outcome.was_aborted = bool(self._aborted)
         for rank, output in enumerate(self._record.outputs):
             self.outcome.outputs[rank] = output.tail.decode(errors="replace")
         return self.outcome
@@ -81,6 +75,8 @@ class Supervisor:
                 self._snapshots[rank] = message
                 self._look_for_hang()
                 self._show(rank, message)
+        elif isinstance(message, protocol.Holding | protocol.Saved):
+            self._stopper.take(rank, message)
         elif isinstance(message, protocol.Failed):
             outcome.failures[rank] = message
             if outcome.stopped_at is None or message.time < outcome.stopped_at:
@@ -157,54 +153,17 @@ class Supervisor:
         if self._stop_due == math.inf or self._running <= {*proof.waits, *self.outcome.failures}:
             self._stop_due = min(self._stop_due, time.monotonic())
         if time.monotonic() >= self._stop_due:
-            self._interrupt(time.monotonic())
-            self._abort(set(proof.waits))
+            self._stopper.free(proof.waits)
 
-    def _interrupt(self, now: float) -> None:
-        if self._signalled_at is not None:
-            return
-        self._signalled_at, self.outcome.stopped_at = now, time.time()
-        self.outcome.stacks = {r: s.stack for r, s in self._snapshots.items() if r in self._running}
-        for rank in self._running:
-            self._pool.crew.interrupt(rank)
-            self._kill_at[rank] = now + self._exchange.kill_after
-            if (status := self._pool.statuses[rank]).state != "failed":
-                status.state, status.detail = "stopping", "has not reacted yet"
-
-    def _escalate(self, now: float) -> None:
-        self._interrupt(now)
-        assert self._signalled_at is not None
-        is_overdue = now > self._signalled_at + _ABORT_ANYWAY_AFTER
-        if not self._has_insisted and now > self._signalled_at + self._patience_for_imports():
-            self._has_insisted = True
-            self._exchange.send(self._running, protocol.Insist())
-        for rank in self._running:
-            snapshot = self._snapshots.get(rank)
-            if snapshot and snapshot.asked_at < self._signalled_at:
-                snapshot = None
-            if snapshot and snapshot.is_handling:
-                self._kill_at[rank] = max(
-                    self._kill_at[rank], snapshot.asked_at + self._exchange.kill_after
-                )
-                if rank in self._unanswered:  # saving can hold the GIL
-                    self._kill_at[rank] = now + self._exchange.kill_after
-            elif snapshot and not snapshot.has_handler and (snapshot.waits or is_overdue):
-                self._abort({rank})
-            if snapshot and snapshot.waits and self.outcome.deaths:  # NCCL never notices a death
-                self._abort({rank})
-            if self._exchange.interrupts > 1 or now >= self._kill_at[rank]:
-                self._pool.crew.kill(rank)
-
-    def _patience_for_imports(self) -> float:
-        longest = self._exchange.kill_after / 2
-        is_for_a_peers_error = self._record.culprit is not None and not (
-            self._exchange.interrupts or self.outcome.deaths
-        )
-        return longest if is_for_a_peers_error else min(longest, _IMPORT_MAY_TAKE)
-
-    def _abort(self, ranks: set[int]) -> None:
-        self._exchange.send(ranks - self._aborted, protocol.Abort())
-        self._aborted |= ranks
+    def _stop(self, now: float) -> None:
+        if self.outcome.stopped_at is None:
+            self.outcome.stopped_at = time.time()
+            seen = self._snapshots.items()
+            self.outcome.stacks = {r: each.stack for r, each in seen if r in self._running}
+            for rank in self._running:
+                if (status := self._pool.statuses[rank]).state != "failed":
+                    status.state, status.detail = "stopping", "has not reacted yet"
+        self._stopper.advance(now, self._snapshots, self._unanswered)
 
     def _show(self, rank: int, snapshot: protocol.Snapshot) -> None:
         status = self._pool.statuses[rank]

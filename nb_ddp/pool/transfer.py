@@ -106,7 +106,7 @@ class Transfer:
         if reloaded:
             self._record.notices.append(f"The ranks reloaded {text.listing(sorted(reloaded))}.")
 
-    def request_results(self, wanted: Wanted) -> Results | None:
+    def request_results(self, wanted: Wanted, keeps_trained: bool = False) -> Results | None:
         """Rank 0's changes, applied. None if rank 0 could not send them."""
         exchange = self._exchange
         if 0 not in exchange.pool.living:
@@ -114,7 +114,7 @@ class Transfer:
         self._record.activity = "bringing results back"
         if exchange.pool.layout.hosts:
             wanted = replace(wanted, free_memory=system.free_memory())
-        exchange.send([0], protocol.Collect(wanted))
+        exchange.send([0], protocol.Collect(wanted, keeps_trained))
         relay = ShardRelay(exchange)
         reply = relay.reply_of_rank_0()
         if reply is None:
@@ -137,13 +137,35 @@ class Transfer:
         self._record.activity = ""
         return results
 
+    def rescue(self, donor: int) -> list[str]:
+        """Puts that rank's replicas into the kernel. Returns their names."""
+        self._record.activity = f"rescuing the weights from rank {donor}"
+        self._exchange.send([donor], protocol.Rescue(self._shared_names()))
+        reply = self._exchange.replies([donor]).get(donor)
+        self._record.activity = ""
+        if reply is None:
+            return []
+        with contextlib.closing(reply):
+            try:
+                if isinstance(reply.message, protocol.Trouble):
+                    raise CannotTravel(reply.message.text)
+                if reply.message.parcel is None:
+                    return []
+                from nb_ddp.state import rescue  # it imports torch
+
+                site = unpacking.site_for(self._state.namespace, reply.descriptors, share=False)
+                return rescue.apply(reply.message.parcel, reply.message.kept, site)
+            except Exception as error:  # the user's own classes take part
+                self._record.warnings.append(f"Rank {donor}'s weights cannot be rescued: {error}")
+                return []
+
+    def _shared_names(self) -> frozenset[str]:
+        namespace, held = self._state.namespace, self._state.held
+        return frozenset(key for key in self._state.bound if key in namespace and key not in held)
+
     def fetch(self, name: str, ranks: Collection[int]) -> list[Any]:
         """A copy of each rank's variable."""
-        namespace = self._state.namespace
-        shared = frozenset(
-            key for key in self._state.bound if key in namespace and key not in self._state.held
-        )
-        self._exchange.send(ranks, protocol.Fetch(name, shared))
+        self._exchange.send(ranks, protocol.Fetch(name, self._shared_names()))
         replies = self._exchange.replies(ranks)
         try:
             if missing := [

@@ -29,7 +29,10 @@ _WAKE_SIGNAL = signal.SIGWINCH
 
 
 class CellRunner:
-    def __init__(self, namespace: dict[str, Any], device: torch.device) -> None:
+    def __init__(
+        self, namespace: dict[str, Any], device: torch.device, before_interrupt: Callable[[], None]
+    ) -> None:
+        self._before_interrupt = before_interrupt
         self._namespace = namespace
         self._device = device
         self._launch = {k: v for k, v in os.environ.items() if ambient.is_launch_variable(k)}
@@ -46,7 +49,10 @@ class CellRunner:
 
     def on_interrupt(self, number: int, frame: FrameType | None) -> None:
         """Only the user's code is interrupted, never an exchange with the kernel."""
-        if os.getpid() != self._pid or (self.is_running and not self.imports.absorbs(frame)):
+        if os.getpid() != self._pid:
+            raise KeyboardInterrupt
+        if self.is_running and not self.imports.absorbs(frame):
+            self._before_interrupt()
             raise KeyboardInterrupt
         self._is_interrupt_due = True
 
@@ -91,7 +97,7 @@ class CellRunner:
         if error and not (isinstance(error, SystemExit) and error.code in (0, None)):
             sys.last_value = error
             on_error(error)
-            _release_loaders(error)
+            _release_frames(error)
         del error  # its traceback holds this frame
         return [name for name, value in list(namespace.items()) if before.get(name) != id(value)]
 
@@ -139,12 +145,18 @@ def _release_last_error() -> None:
         gc.collect()
 
 
-def _release_loaders(error: BaseException) -> None:
-    """The error is kept for debugging, and must not keep a DataLoader's workers running."""
+def _release_frames(error: BaseException) -> None:
+    """The error is kept for debugging, and must not keep a DataLoader's workers running.
+
+    Nor must it keep the activations that filled the GPU.
+    """
+    links: list[BaseException] = []
     link: BaseException | None = error
-    for _ in range(10):
-        for frame, _ in traceback.walk_tb(link.__traceback__) if link else ():
-            if frame.f_globals.get("__name__") == "torch.utils.data.dataloader":
-                with contextlib.suppress(RuntimeError):
-                    frame.clear()
-        link = link and link.__context__
+    while link is not None and len(links) < 10:
+        links.append(link)
+        link = link.__context__
+    is_out_of_memory = any(isinstance(each, torch.OutOfMemoryError) for each in links)
+    for frame, _ in (step for each in links for step in traceback.walk_tb(each.__traceback__)):
+        if is_out_of_memory or frame.f_globals.get("__name__") == "torch.utils.data.dataloader":
+            with contextlib.suppress(RuntimeError):
+                frame.clear()

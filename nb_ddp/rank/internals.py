@@ -66,6 +66,7 @@ def rebuild_reducer(wrapper: Any) -> None:
     with different layouts, and gradients would then be summed into the wrong parameters.
     """
     wrapper.reducer._remove_autograd_hooks()
+    wrapper.reducer = wrapper.logger = None  # the GPU may have no room for two sets of buckets
     parameters, expect_sparse = wrapper._build_params_for_reducer()
     names = wrapper._build_debug_param_to_name_mapping(parameters)
     wrapper._ddp_init_helper(parameters, expect_sparse, names, wrapper.static_graph)
@@ -77,10 +78,6 @@ def rebuild_reducer(wrapper: Any) -> None:
         wrapper.logger._set_static_graph()
     for hook, state in wrapper._comm_hooks:
         dist._register_comm_hook(wrapper.reducer, state, hook)
-
-
-def synced_parameters(wrapper: Any) -> list[Any]:
-    return list(wrapper._module_parameters)
 
 
 def parameter_names(wrapper: Any) -> list[str]:

@@ -18,22 +18,14 @@ class Courier:
         self._secret = secret
         self._device = device
 
-    def broadcast(self, value: Any, source: int, group: Any = None) -> Any:
-        data = self._seal(value) if dist.get_rank() == source else b""
-        size = torch.tensor([len(data)], device=self._device)
-        dist.broadcast(size, source, group)
-        carrier = self._carrier(data, int(size))
-        dist.broadcast(carrier, source, group)
-        return value if data else self._open(carrier)
-
-    def all_gather(self, value: Any, group: Any = None) -> list[Any]:
-        data, count = self._seal(value), dist.get_world_size(group)
+    def all_gather(self, value: Any) -> list[Any]:
+        data, count = self._seal(value), dist.get_world_size()
         size = torch.tensor([len(data)], device=self._device)
         sizes = [torch.empty_like(size) for _ in range(count)]
-        dist.all_gather(sizes, size, group)
+        dist.all_gather(sizes, size)
         own = self._carrier(data, max(map(int, sizes)))
         carriers = [torch.empty_like(own) for _ in range(count)]
-        dist.all_gather(carriers, own, group)
+        dist.all_gather(carriers, own)
         return [self._open(each[: int(n)]) for each, n in zip(carriers, sizes, strict=True)]
 
     def _seal(self, value: Any) -> bytes:

@@ -1,7 +1,7 @@
 """Summaries of the models that variables hold, for comparing replicas."""
 
+import re
 from collections import defaultdict, deque
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -9,21 +9,19 @@ import xxhash
 
 from nb_ddp.protocol import Weights
 from nb_ddp.rank.observer import digest_of
-from nb_ddp.state import wrappers
+from nb_ddp.state import training
 
-_DEPTH = 2
-_WIDTH = 64
 _known_finite: deque[tuple[bytes, bytes]] = deque(maxlen=16)
 
 
 def holders(namespace: dict[str, Any]) -> list[str]:
-    return [name for name, value in list(namespace.items()) if any(_models(name, value, _DEPTH))]
+    return list(dict.fromkeys(re.split(r"[.\[]", path)[0] for path, _ in _models(namespace)))
 
 
 def summarize(names: list[str], namespace: dict[str, Any]) -> dict[str, Weights]:
     found: dict[str, Weights] = {}
     covered: set[int] = set()
-    models = [pair for name in names for pair in _models(name, namespace.get(name), _DEPTH)]
+    models = _models({name: namespace.get(name) for name in names})
     # A layer or an alias of a model that is already there would only repeat its warning.
     for path, model in sorted(models, key=lambda pair: -sum(1 for _ in pair[1].modules())):
         if id(model) not in covered:
@@ -33,20 +31,9 @@ def summarize(names: list[str], namespace: dict[str, Any]) -> dict[str, Weights]
     return found
 
 
-def _models(path: str, value: Any, depth: int) -> Iterator[tuple[str, torch.nn.Module]]:
-    cls = type(value)
-    if issubclass(cls, torch.nn.Module):
-        yield path, wrappers.layers(value)[-1]
-        return
-    inside: dict[str, Any] = {}
-    if cls in (list, tuple) and len(value) <= _WIDTH:
-        inside = {f"[{index}]": item for index, item in enumerate(value)}
-    elif cls is dict and len(value) <= _WIDTH:
-        inside = {f"[{key!r}]": item for key, item in value.items()}
-    elif cls.__module__ in ("__main__", "types"):
-        inside = {f".{key}": item for key, item in getattr(value, "__dict__", {}).items()}
-    for step, item in inside.items() if depth else ():
-        yield from _models(path + step, item, depth - 1)
+def _models(variables: dict[str, Any]) -> list[tuple[str, torch.nn.Module]]:
+    parts = training.parts_of(variables).items()
+    return [(path, part) for path, part in parts if isinstance(part, torch.nn.Module)]
 
 
 def _replicated(model: torch.nn.Module) -> list[torch.Tensor]:

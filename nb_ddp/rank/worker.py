@@ -27,8 +27,10 @@ from nb_ddp.rank.libraries import Libraries
 from nb_ddp.rank.observer import Observer
 from nb_ddp.rank.probe import Prober
 from nb_ddp.rank.replicas import Replicas
+from nb_ddp.rank.rollback import Rollback
 from nb_ddp.rank.signed import Courier
-from nb_ddp.state import copies, digest, modules, routes, survey, unpacking
+from nb_ddp.rank.steps import Steps
+from nb_ddp.state import copies, digest, modules, rescue, routes, survey, training, unpacking
 from nb_ddp.state.ambient import Ambient
 from nb_ddp.state.buffers import BufferWriter
 from nb_ddp.state.kinds.base import CannotTravel
@@ -67,10 +69,15 @@ class Worker:
         self._ambient = Ambient(remote_root=directory or None)
         self._modules = LocalModules()
         carrier = self._device if backend == "nccl" else torch.device("cpu")
-        self._replicas = Replicas(Courier(workspace.secret_file(folder).read_bytes(), carrier))
+        courier = Courier(workspace.secret_file(folder).read_bytes(), carrier)
+        self._replicas = Replicas(courier, carrier)
+        ranks_here = len(devices.split(","))
+        self._steps = Steps(Rollback(self._device, ranks_here) if backend == "nccl" else None)
+        self._survivor = rescue.Survivor(self._namespace)
+        self._is_aborted = False
         self._observer = Observer(self._device, stacks, self._replicas.note_training)
         self._prober = Prober(self._ledger, backend == "nccl")
-        self._cells = CellRunner(self._namespace, self._device)
+        self._cells = CellRunner(self._namespace, self._device, self._before_interrupt)
         self._inbox: queue.SimpleQueue[Delivery | None] = queue.SimpleQueue()
         self._is_idle = True
         self._is_cell_due = False
@@ -94,6 +101,7 @@ class Worker:
             protocol.Inspect: self._inspect,
             protocol.Recover: self._recover,
             protocol.Fetch: self._fetch,
+            protocol.Rescue: self._rescue,
         }
         while delivery := self._next_request():
             try:
@@ -133,16 +141,34 @@ class Worker:
                 self._answer_probe(message)
             elif isinstance(message, protocol.Answer):
                 self._link.deliver(message)
+            elif isinstance(message, protocol.Hold):
+                steps, is_training = self._steps.boundary.hold(), self._steps.is_training
+                self._channel.send(protocol.Holding(message.asked_at, steps, is_training))
+            elif isinstance(message, protocol.StopAt):
+                self._steps.boundary.stop_at(message)
+            elif isinstance(message, protocol.Save):
+                self._steps.begin_saving(self._replicas.trained, self._say_saved)
             elif isinstance(message, protocol.Abort):
+                self._is_aborted = True
+                self._steps.boundary.insist()
                 self._groups.begin_abort()
             elif isinstance(message, protocol.Insist):
                 self._cells.insist()
+                self._steps.boundary.insist()
             else:
                 self._is_cell_due |= isinstance(message, protocol.Execute)
                 self._inbox.put(delivery)
         if not self._is_idle:
             os.kill(os.getpid(), signal.SIGKILL)
         self._inbox.put(None)
+
+    def _say_saved(self) -> None:
+        self._channel.send(protocol.Saved())
+
+    def _before_interrupt(self) -> None:
+        """The user's handler may write a checkpoint."""
+        if self._is_aborted:
+            self._steps.undo_aborted_steps()
 
     def _answer_probe(self, probe: protocol.Probe) -> None:
         passes = self._observer.notes.backward_passes
@@ -172,6 +198,8 @@ class Worker:
         request: protocol.Prepare = delivery.message
         parcel = request.parcel
         self._cells.expect_cell()
+        self._steps.begin_cell()
+        self._is_aborted = False
         self._ambient.apply(request.ambient, load=True)
         if self._state and request.ambient:
             self._ambient.agree(self._ambient.changes())
@@ -197,8 +225,11 @@ class Worker:
         self._ledger.begin_cell()
         self._replicas.begin_cell()
         self._libraries.begin_cell()
+        if not self._state:
+            self._survivor.begin_cell()
         self._observer.begin_cell(cell.checks)
         assigned = self._cells.run(cell, lambda error: self._channel.send(failure.describe(error)))
+        self._steps.boundary.close()
         self._link.end_cell()
         self._is_cell_due = False
         self._libraries.end_cell(failed=sys.last_value is not None)
@@ -208,6 +239,7 @@ class Worker:
                 torch.cuda.synchronize(self._device)  # NCCL calls return before they are done
             except RuntimeError as error:
                 gpu_error = text.error(error)
+        progress = self._steps.end_cell(sys.last_value)
         observations = self._observer.end_cell()
         traffic, count = self._prober.traffic(), internals.world.group_count
         shown = self._cells.shown
@@ -221,13 +253,20 @@ class Worker:
                 count,
                 gpu_error,
                 self._cells.imports.broken,
+                progress,
             )
         )
 
     def _collect(self, delivery: Delivery) -> None:
         assert self._state is not None
+        request: protocol.Collect = delivery.message
+        if self._is_aborted:  # there was no recovery
+            self._replicas.drop_gradients()
+        optimizers = (*self._steps.optimizers, *self._steps.damaged)
+        kept = optimizers if request.keeps_trained else ()
+        damaged = [parameter for each in kept for parameter in training.parameters_of(each)]
         with contextlib.closing(BufferWriter(share=False)) as out:
-            results = self._state.results(delivery.message.wanted, out, self._ask_ranks)
+            results = self._state.results(request.wanted, out, self._ask_ranks, damaged)
             changes = self._ambient.changes()
             self._channel.send(protocol.Collected(results, changes), out.descriptors)
         self._ambient.agree(changes)
@@ -260,10 +299,29 @@ class Worker:
 
     def _recover(self, delivery: Delivery) -> None:
         request: protocol.Recover = delivery.message
+        dropped = request.drop_gradients and self._replicas.drop_gradients()
         if request.regroup:
+            if self._gpu:  # NCCL's buffers do not come from torch's cache
+                torch.cuda.empty_cache()
             self._groups.form_again(request.groups, request.group_count)
+        self._is_aborted = False
         self._libraries.repair()
-        self._channel.send(protocol.Recovered(self._replicas.repair()))
+        self._replicas.rebuild_wrappers()
+        copied = self._replicas.resync(request.progress) if request.resync else {}
+        for source, parameters in copied.items():
+            self._steps.take_over(request.progress[source], parameters)
+        self._channel.send(protocol.Recovered(sorted(copied), self._steps.progress, dropped))
+
+    def _rescue(self, delivery: Delivery) -> None:
+        self._replicas.drop_gradients()
+        with contextlib.closing(BufferWriter(share=False)) as out:
+            models = self._replicas.shared_with(0)
+            try:
+                parcel, kept = self._survivor.pack(models, out, delivery.message.by_name)
+            except CannotTravel as error:
+                self._channel.send(protocol.Trouble(str(error)))
+            else:
+                self._channel.send(protocol.Rescued(parcel, kept), out.descriptors)
 
     def _fetch(self, delivery: Delivery) -> None:
         request: protocol.Fetch = delivery.message

@@ -17,7 +17,7 @@ from nb_ddp.state.parcel import Parcel, Refusals
 from nb_ddp.state.replica import Replica
 from nb_ddp.state.site import Site
 
-Why = Literal["asked", "size", "stuck"]
+Why = Literal["asked", "size", "stuck", "damaged"]
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,10 @@ class RankState(Replica):
         return refusals
 
     @collector.paused()
-    def results(self, wanted: Wanted, out: BufferWriter, ask: survey.Ask) -> Results:
+    def results(
+        self, wanted: Wanted, out: BufferWriter, ask: survey.Ask, damaged: Collection[Any] = ()
+    ) -> Results:
+        """Whatever leads to a `damaged` object stays."""
         graph = self.graph
         survey.prepare()
         graph.begin_scan()
@@ -92,6 +95,7 @@ class RankState(Replica):
         self._copies = moves.unchanged_copies(pending)
         ahead = graph.ancestors(pending)
         stuck = packing.blocked(graph)
+        unsound = graph.ancestors(node for obj in damaged if (node := graph.find(obj)))
 
         held: dict[str, Held] = {}
         chosen: list[str] = []
@@ -103,7 +107,9 @@ class RankState(Replica):
             node = roots.get(name)
             is_news = self._last_roots.get(name) is not node or node in touched
             earlier = None if is_news else self._held.get(name)
-            if name in wanted.only if wanted.only is not None else earlier is None:
+            if node in unsound:
+                held[name] = Held("damaged")
+            elif name in wanted.only if wanted.only is not None else earlier is None:
                 chosen.append(name)
             else:
                 held[name] = Held(earlier.why, earlier.detail, False) if earlier else Held("asked")
@@ -111,6 +117,7 @@ class RankState(Replica):
         sendable = {name: roots[name] for name in chosen if name in roots}
         # An object that no variable leads to any more may still have a holder in the kernel.
         strays = [node for node in pending if node not in named and wanted.only is None]
+        strays = [] if unsound else strays
         sending = self._within_limit(sendable, strays, stuck, wanted, held)
         for name, node in sendable.items():
             if name not in held and stuck and not stuck.isdisjoint(walk([node])):

@@ -1,0 +1,77 @@
+"""When rank 0 is lost, a survivor's replicas take the place of its results."""
+
+import contextlib
+import copy
+import re
+import weakref
+from collections.abc import Collection
+from typing import Any
+
+import torch
+
+from nb_ddp.state import copies, training
+from nb_ddp.state.buffers import BufferWriter
+from nb_ddp.state.parcel import Parcel
+from nb_ddp.state.site import Site
+
+_NAME = "replicas"
+
+
+class Survivor:
+    """A rank other than 0. It has no graph, so paths tell which objects the kernel has too."""
+
+    def __init__(self, namespace: dict[str, Any]) -> None:
+        self._namespace = namespace
+        self._before: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
+
+    def begin_cell(self) -> None:
+        self._before = weakref.WeakValueDictionary(training.parts_of(self._namespace))
+
+    def pack(
+        self, models: list[Any], out: BufferWriter, by_name: Collection[str]
+    ) -> tuple[Parcel | None, frozenset[str]]:
+        """All that holds these models' weights, and the paths that the cell did not assign."""
+        replicated = {id(parameter) for model in models for parameter in model.parameters()}
+        parts = {
+            path: part
+            for path, part in training.parts_of(self._namespace).items()
+            if not replicated.isdisjoint(map(id, training.parameters_of(part)))
+        }
+        kept = frozenset(path for path, part in parts.items() if self._before.get(path) is part)
+        return (copies.pack(_NAME, parts, out, by_name) if parts else None), kept
+
+
+def apply(parcel: Parcel, kept: Collection[str], site: Site) -> list[str]:
+    """Updates the kernel's objects in place, and binds the new ones. Returns their names."""
+    arrived: dict[str, Any] = copies.unpack(parcel, site)[_NAME]
+    own = training.parts_of(site.namespace)
+    twins: dict[int, Any] = {}
+    names = []
+    for path, part in arrived.items():
+        if path in kept and type(own.get(path)) is type(part):
+            with contextlib.suppress(RuntimeError, ValueError):  # the cell changed its layers
+                twins |= _load(own[path], part)
+                names.append(path)
+    for path, part in arrived.items():
+        if path not in names and (path.isidentifier() or id(part) not in twins):
+            name = path if path.isidentifier() else "_".join(["rescued", *re.findall(r"\w+", path)])
+            site.namespace[name] = copy.deepcopy(part, twins) if twins else part
+            names.append(name)
+    return names
+
+
+def _load(own: Any, part: Any) -> dict[int, Any]:
+    """Returns the kernel's twin of each object in `part`."""
+    if not isinstance(part, torch.nn.Module):
+        own.load_state_dict(part.state_dict())
+        return {id(part): own}
+    shapes = [{k: tuple(p.shape) for k, p in it.named_parameters()} for it in (own, part)]
+    if shapes[0] != shapes[1]:
+        raise ValueError
+    own.load_state_dict(part.state_dict())
+    own.zero_grad()
+    pairs = [
+        *zip(part.modules(), own.modules(), strict=False),
+        *zip(part.parameters(), own.parameters(), strict=True),
+    ]
+    return {id(theirs): ours for theirs, ours in pairs}
