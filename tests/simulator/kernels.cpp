@@ -226,10 +226,13 @@ void copy(const OperatorHandle& op, Stack* stack) {
   stack->push_back(at::native::copy_(inputs[0].toTensor(), inputs[1].toTensor(), inputs[2].toBool()));
 }
 
-// With mixed devices, the general version is a loop over the tensors.
-void foreach(const OperatorHandle& op, Stack* stack) {
-  if (is_on_one_device(op, *stack)) return launch(op, stack);
+// For an operator whose version for other devices only calls further operators.
+void decompose(const OperatorHandle& op, Stack* stack) {
   op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), stack);
+}
+
+void foreach(const OperatorHandle& op, Stack* stack) {
+  is_on_one_device(op, *stack) ? launch(op, stack) : decompose(op, stack);
 }
 
 // Only CUDA's softmax turns half into float as it goes.
@@ -307,6 +310,8 @@ extern "C" void replace_kernels() {
   for (auto name : {"_softmax", "_log_softmax"}) aten.impl(name, boxed<softmax>());
   for (auto name : {"_softmax_backward_data", "_log_softmax_backward_data"})
     aten.impl(name, boxed<softmax_backward>());
+  auto& autograd = *new torch::Library(torch::Library::IMPL, "aten", c10::DispatchKey::AutogradCUDA, __FILE__, 0);
+  autograd.impl("_fused_rms_norm", boxed<decompose>());
   aten.impl("native_dropout", dropout);
   aten.impl("cudnn_batch_norm", batch_norm);
   aten.impl("cudnn_batch_norm_backward", batch_norm_backward);
