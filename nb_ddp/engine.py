@@ -46,6 +46,8 @@ class Engine:
         """Those of the latest cell that logged any."""
         self.cell_name: Callable[[str], str | None] = lambda file: None
         self._last_layout: Layout | None = None
+        self._last_request = Request()
+        """The one that the last pool was started for."""
         self.uneven = Uneven()
         self.in_use = threading.Lock()
         atexit.register(self.shut_down)
@@ -60,36 +62,52 @@ class Engine:
             from nb_ddp.pool.tenancy import Tenancy
 
         old = self.tenancy
-        layout = self._layout_for(request, fresh)
-        if old and not fresh and not old.damage and layout.has_ranks_of(old.pool.layout):
-            old.pool.layout = self._last_layout = layout
+        before = old.pool.layout if old else None
+        is_lasting = old and not fresh and not old.damage
+        layout = self._known_layout(request, fresh)
+        if layout and request == Request():
+            request = self._last_request
+        if layout is None or (layout.gpus and not is_lasting):  # a GPU may be gone, or busy by now
+            layout = self._plan(request, before)
+        if old and is_lasting and layout.has_ranks_of(old.pool.layout):
+            old.pool.layout = self._last_layout = _like(old.pool.layout, layout)
             return []
         notices = []
         if old and old.pool.is_ready and not fresh:
             why = f"{old.damage} while idle" if old.damage else f"the last had {old.pool.layout}"
+            why = old.pool.loss[0] if old.pool.loss else why
             notices.append(f"Starting a new pool of {layout}: {why}.")
         notices += self.stop()
+        if before and before.gpus and layout.gpus:
+            # Only now is all the memory in use somebody else's. A container cannot tell by pid.
+            layout = _like(before, self._plan(request, None))
         with interrupts.postponed():
             self.tenancy = Tenancy(layout, self.namespace, self.settings)
-            self._last_layout = layout
+            self._last_layout, self._last_request = layout, request
         return notices
 
-    def _layout_for(self, request: Request, fresh: bool) -> Layout:
-        from nb_ddp.diagnose import machine, preflight
-
+    def _known_layout(self, request: Request, fresh: bool) -> Layout | None:
+        """That of the running or the last pool, if the request means it."""
         running = self.tenancy.pool.layout if self.tenancy else None
-        hosts: tuple[Host, ...] = ()
-        if request.hosts or request.nodes:
-            from nb_ddp.hosts import survey
-
-            hosts = survey.hosts_of(request, self.settings)
         if running and not self.settings.rehearse:
             running = replace(running, is_rehearsal=False)
-        if running and running.serves(request, hosts):
+        if running and running.serves(request, self._hosts_of(request)):
             return replace(running, is_rehearsal=False) if request.cpus else running
-        if request == Request() and fresh and self._last_layout:
-            return self._last_layout
-        if hosts:
+        return self._last_layout if request == Request() and fresh else None
+
+    def _hosts_of(self, request: Request) -> tuple[Host, ...]:
+        if not (request.hosts or request.nodes):
+            return ()
+        from nb_ddp.hosts import survey
+
+        return survey.hosts_of(request, self.settings)
+
+    def _plan(self, request: Request, running: Layout | None) -> Layout:
+        from nb_ddp.diagnose import machine, preflight
+
+        if hosts := self._hosts_of(request):
+            from nb_ddp.hosts import survey
+
             return survey.plan(request, hosts, self.settings, running)
         snapshot = machine.snapshot(with_gpus=not request.cpus)
         here = running.size if running and not running.hosts else 0
@@ -156,6 +174,11 @@ class Engine:
             for name in self.only_on_ranks()
         ]
         return "\n".join(rows)
+
+
+def _like(old: Layout, new: Layout) -> Layout:
+    """Links that did not work between the same GPUs are not tried again."""
+    return replace(new, without_p2p=True) if old.without_p2p and new.has_ranks_of(old) else new
 
 
 _engine: Engine | None = None

@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from nb_ddp import text, views
+from nb_ddp.accelerators.runtime import names_a_gpu
 from nb_ddp.cells import Cell
 from nb_ddp.diagnose import footer, rank_names
 from nb_ddp.diagnose.lines import Lines
@@ -101,7 +102,7 @@ def _plan(
     used: names.Usage = NOTHING,
     also: Collection[str] = (),
 ) -> Outgoing:
-    withheld = {"device"} if rank_names.names_a_gpu(engine.namespace.get("device")) else set()
+    withheld = {"device"} if names_a_gpu(engine.namespace.get("device")) else set()
     if getattr(engine.namespace.get("open"), "__wrapped__", None) is not None:
         withheld.add("open")  # IPython's guard around the built-in
     tenancy = _running_pool(engine)
@@ -139,9 +140,13 @@ def _showing(
 def _conclude(engine: Engine, ending: Ending, record: RunRecord) -> None:
     """Replace a damaged pool, and tell the user what is left."""
     tenancy = _running_pool(engine)
-    remarks = ending.remarks
+    remarks, loss = ending.remarks, tenancy.pool.loss
+    if loss and ending.error:
+        said = str(ending.error)
+        headline = "" if said.startswith(loss[0]) else f"{loss[0]}. That led to:\n"
+        ending.error.args = (f"{headline}{said}\nHint: {loss[1]}",)
     if damage := tenancy.damage:
-        if tenancy.retired_because or not ending.error:
+        if (tenancy.retired_because and not loss) or not ending.error:
             remarks.append(f"{damage[0].upper()}{damage[1:]}.")
         if ending.has_results:
             remarks.append(
@@ -153,7 +158,11 @@ def _conclude(engine: Engine, ending: Ending, record: RunRecord) -> None:
             remarks.append(f"Rescued into the kernel: {ending.rescued}.")
             remarks += [] if ending.has_results else ["This cell's other results are lost."]
         remarks += _replace(engine, tenancy)
-        remarks.append("A new pool is starting.")
+        remarks.append(
+            "The next cell chooses among the GPUs that are left."
+            if loss
+            else "A new pool is starting."
+        )
     elif ending.error:
         remarks.append("Every variable is still there, and the pool is ready.")
     if ending.error:
@@ -175,9 +184,11 @@ def _replace(engine: Engine, tenancy: Tenancy) -> list[str]:
     engine.uneven.note_arrivals(rescuable - engine.held.keys(), engine.namespace)
     lost = engine.only_on_ranks()
     record.ranks = [copy.copy(status) for status in record.ranks]
-    threading.Thread(target=tenancy.pool.stop, name="nb_ddp stop", daemon=True).start()
+    old = tenancy.pool
+    threading.Thread(target=old.stop, name="nb_ddp stop", daemon=True).start()
     tenancy.state.graph.keep_only(set())
-    engine.tenancy = Tenancy(tenancy.pool.layout, engine.namespace, engine.settings)
+    if not old.loss:
+        engine.tenancy = Tenancy(old.layout, engine.namespace, engine.settings, replaces=old)
     return [f"Also lost: the newest {text.listing(lost, 20)}."] if lost else []
 
 

@@ -30,7 +30,7 @@ def notebook_launcher(
 ) -> None:
     """Call `function(*args)` on `num_processes` GPUs, with accelerate's arguments.
 
-    It is `nb_ddp.run`, so the kernel may have used CUDA, and a model that is passed in is trained
+    It is `nb_ddp.run`, so the kernel may have used a GPU, and a model that is passed in is trained
     afterwards. The pool finds its own port and watches its own ranks: the arguments about
     rendezvous, monitoring and log prefixes are accepted and have no effect.
     """

@@ -58,11 +58,11 @@ class DDPMagics(Magics):
         again to kill the ranks.
 
         The pool. With no flag: the running one, else all GPUs, else 2 CPU ranks.
-          --gpus N|all   N ranks with one GPU each (NCCL), idle GPUs first. On a machine
-                         with no GPU, a rehearsal on N CPU ranks.
+          --gpus N|all   N ranks with one GPU each (NCCL or RCCL), idle GPUs first. On a
+                         machine with no GPU, a rehearsal on N CPU ranks.
           --devices 1,3  these GPUs, numbered as the kernel sees them
           --cpus N       N CPU ranks (gloo)
-          --share-gpu    let ranks share GPUs (gloo on CUDA tensors)
+          --share-gpu    let ranks share GPUs (gloo on GPU tensors)
           --hosts a,b    on these machines, through ssh. The flags above are for each of them.
           --nodes N      the same on N nodes of this Slurm allocation, through srun
           --fresh        start a new pool first

@@ -25,6 +25,11 @@ def secret_file(folder: Path) -> Path:
     return folder / "secret"
 
 
+def hold_file(folder: Path) -> Path:
+    """While it exists, the agent launches no rank."""
+    return folder / "hold"
+
+
 def output_log(folder: Path, rank: int) -> Path:
     return folder / f"rank{rank}.log"
 

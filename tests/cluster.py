@@ -11,6 +11,7 @@ import json
 import os
 import shlex
 import shutil
+import stat
 import subprocess
 import sys
 import tempfile
@@ -255,8 +256,13 @@ class Cluster:
             f"SlurmdSpoolDir=/run/slurmd\nProctrackType=proctrack/linuxproc\nTaskPlugin=task/none\n"
             "MailProg=/bin/true\nSelectType=select/cons_tres\nSlurmdParameters=config_overrides\n"
             "SchedulerParameters=batch_sched_delay=0\n"
-            "NodeName=a,b CPUs=2\nPartitionName=all Nodes=a,b Default=YES\n"
+            "GresTypes=gpu\nNodeName=a,b CPUs=2 Gres=gpu:2\n"
+            "PartitionName=all Nodes=a,b Default=YES\n"
         )
+        # Slurm counts device files, and hands out their numbers. It never opens them.
+        for number in range(2):
+            os.mknod(root / f"gpu{number}", stat.S_IFCHR, os.makedev(1, 3 + 2 * number))
+        (root / "gres.conf").write_text(f"Name=gpu File={root}/gpu[0-1]\n")
         slurm = {"SLURM_CONF": str(root / "slurm.conf")}
         files = ("key-file=munge.key", "socket=munge.socket", "pid-file=munge.pid")
         files += ("seed-file=munge.seed",)

@@ -74,7 +74,7 @@ REAL = {
 }
 # As torch and NCCL word them.
 FROM_A_GPU = {
-    "CUDA out of memory": "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 4.00 GiB.",
+    "GPU out of memory": "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 4.00 GiB.",
     "device-side assert": "torch.AcceleratorError: CUDA error: device-side assert triggered",
     "no kernel for this GPU": "no kernel image is available for execution on the device",
     "duplicate GPU": "ncclInvalidUsage: ...\nDuplicate GPU detected : rank 0 and rank 1 both on",

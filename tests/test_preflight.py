@@ -11,8 +11,9 @@ from pathlib import Path
 import pytest
 
 from nb_ddp import PreflightError
+from nb_ddp.accelerators.base import Card, Gpu, TorchBuild
 from nb_ddp.diagnose import doctor, preflight
-from nb_ddp.diagnose.machine import Card, Gpu, Machine, TorchBuild
+from nb_ddp.diagnose.machine import Machine
 from nb_ddp.hosts import survey
 from nb_ddp.options import Request
 from nb_ddp.pool import launch
@@ -27,9 +28,12 @@ def server(visible=(0, 1, 2, 3), capability=(8, 6), held=None, mask=None, **chan
     """Four cards. `visible` has the physical numbers, in the order in which CUDA counts them."""
     held = [(held or {}).get(index, {}) for index in range(4)]
     cards = [Card(i, f"GPU-{i}", "A40", 48 * GIB, sum(h.values()), h) for i, h in enumerate(held)]
-    gpus = [Gpu(n, f"GPU-{i}", "A40", capability, cards[i]) for n, i in enumerate(visible)]
+    gpus = [
+        Gpu(n, f"GPU-{i}", "A40", capability, cards[i], ordinal=i) for n, i in enumerate(visible)
+    ]
     environment = {} if mask is None else {"CUDA_VISIBLE_DEVICES": mask}
-    base = Machine(BUILD, 16, 64 * GIB, None, 8 * GIB, tuple(cards), tuple(gpus), (12, 4))
+    found = {"cards": tuple(cards), "gpus": tuple(gpus), "driver_cuda": (12, 4)}
+    base = Machine(BUILD, 16, 64 * GIB, None, 8 * GIB, **found)
     return replace(base, **{"environment": environment, "kernel_pid": KERNEL, **changes})
 
 
@@ -40,9 +44,9 @@ def plan(machine, **request):
     return preflight.plan(Request(**request), machine, DDP())
 
 
-def test_gpus_are_numbered_inside_the_mask_and_launched_by_uuid():
+def test_gpus_are_numbered_inside_the_mask_and_launched_by_number():
     layout = plan(server(visible=(1, 2), mask="1,2"), gpus=2)
-    assert launch.environment(launch.Job(layout))["CUDA_VISIBLE_DEVICES"] == "GPU-1,GPU-2"
+    assert launch.environment(launch.Job(layout))["CUDA_VISIBLE_DEVICES"] == "1,2"
     assert layout.device_label(1) == "cuda:1 (GPU 1, physical 2: A40)"
     assert plan(server(visible=(3, 2, 1, 0)), devices=(3, 1)).uuids == ["GPU-0", "GPU-2"]
 
@@ -59,7 +63,7 @@ def test_each_host_numbers_and_chooses_its_own_gpus(monkeypatch):
     layout = plan_hosts(monkeypatch, machines, gpus=2)
     assert str(layout) == "4 GPU ranks (nccl) on a, b"
     assert [layout.device(rank) for rank in range(4)] == ["cuda:0", "cuda:1"] * 2
-    assert launch.environment(launch.Job(layout.part(1)))["CUDA_VISIBLE_DEVICES"] == "GPU-1,GPU-2"
+    assert launch.environment(launch.Job(layout.part(1)))["CUDA_VISIBLE_DEVICES"] == "1,2"
     assert layout.serves(Request(gpus=2, hosts=("a", "b")), layout.hosts)
     assert not layout.serves(Request(gpus=4, hosts=("a", "b")), layout.hosts)
     assert not layout.serves(Request(gpus=4))

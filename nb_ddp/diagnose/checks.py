@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator
 
 from nb_ddp import text
+from nb_ddp.accelerators.runtime import FIRST_GPU, device_name
 from nb_ddp.protocol import Observations, Weights
 
 Warning = tuple[str, str]
@@ -63,8 +64,8 @@ def about_conduct(notes: dict[int, Observations], ranks_per_host: int) -> Iterat
         for index, size in each.foreign_gpus.items():
             yield (
                 "devices",
-                f"Rank {rank} holds {text.size(size)} on cuda:{index}, another rank's GPU. Use "
-                "`device`, and `torch.load(..., map_location=device)`.",
+                f"Rank {rank} holds {text.size(size)} on {device_name(index)}, another rank's GPU. "
+                "Use `device`, and `torch.load(..., map_location=device)`.",
             )
     if parallel := [rank for rank, each in notes.items() if each.data_parallel]:
         yield (
@@ -86,5 +87,8 @@ def _common_files(notes: dict[int, Observations], ranks_per_host: int) -> dict[s
 
 
 def about_source(strings: Collection[str], has_several_gpus: bool) -> Iterator[Warning]:
-    if has_several_gpus and "cuda:0" in strings:
-        yield "devices", 'A hard-coded "cuda:0" puts every rank on the first GPU. Use `device`.'
+    if has_several_gpus and FIRST_GPU in strings:
+        yield (
+            "devices",
+            f'A hard-coded "{FIRST_GPU}" puts every rank on the first GPU. Use `device`.',
+        )

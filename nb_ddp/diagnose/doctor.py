@@ -25,23 +25,23 @@ def examine(machine: Machine) -> list[Finding]:
     build = machine.torch
     if build is None:
         return [Finding("problem", "torch", "torch is not installed in this Python.")]
-    kind = f"CUDA {build.cuda}" if build.cuda else "CPU-only"
-    findings = [
-        _check("problem", "torch", preflight.build_problem(machine), f"{build.version}, {kind}")
-    ]
-    if machine.cards or machine.gpus:
+    healthy = f"{build.version}, {preflight.kind_of(build)}"
+    problem = preflight.build_problem(machine)
+    findings = [_check("problem", "torch", problem, healthy)]
+    if machine.gpus or machine.lost or (machine.cards and not problem):
+        is_well = machine.gpus and not machine.lost
         findings.append(
-            Finding("ok" if machine.gpus else "problem", "GPUs", preflight.visibility(machine))
+            Finding("ok" if is_well else "problem", "GPUs", preflight.visibility(machine))
         )
-    elif not machine.driver_error:
-        findings.append(Finding("warning", "GPUs", "None. `--gpus N` rehearses on N CPU ranks."))
+    elif not problem:
+        lack = preflight.ON_A_MAC if machine.is_mac else "None."
+        findings.append(Finding("warning", "GPUs", f"{lack} `--gpus N` rehearses on N CPU ranks."))
     for gpu in machine.gpus:
         topic = f"GPU {gpu.index}"
         physical = f", physical {gpu.card.index}" if gpu.card else ""
-        healthy = f"{gpu.name}, sm_{gpu.capability[0]}{gpu.capability[1]}{physical}, {gpu.uuid}"
-        findings.append(
-            _check("problem", topic, preflight.architecture_problem(gpu, build), healthy)
-        )
+        healthy = f"{gpu.name}, {gpu.architecture}{physical}, {gpu.uuid}"
+        level: Level = "warning" if gpu.is_spare else "problem"
+        findings.append(_check(level, topic, preflight.architecture_problem(gpu, build), healthy))
         if busy := preflight.busy_notice(gpu, machine):
             findings.append(Finding("warning", topic, busy))
     if machine.shared_memory is not None:

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from nb_ddp import text
+from nb_ddp.accelerators import error_pattern
+from nb_ddp.accelerators.runtime import FIRST_GPU
 
 
 @dataclass(frozen=True)
@@ -100,27 +102,28 @@ HINTS = (
     Hint("tracker not started", r"You must call wandb\.init\(\)|No active run", _TRACKER),
     Hint("tracker is None", rf"'NoneType' object has no attribute '({_TRACKER_CALLS})'", _TRACKER),
     Hint(
-        "CUDA out of memory",
-        "CUDA out of memory|CUDA error: out of memory",
+        "GPU out of memory",
+        error_pattern("out of memory"),
         "Each rank holds the whole model and its own batch. Make the batch smaller and "
         "accumulate gradients, use bf16, or `del` what earlier cells left. `%ddp doctor` shows "
         "who else holds GPU memory, the kernel included.",
     ),
     Hint(
         "device-side assert",
-        "device-side assert triggered",
+        error_pattern("assert"),
         "A GPU kernel got a bad index: often a label or token id beyond the layer's size. The "
         "line above may be later than the fault. Run the cell with `--cpus 2` for the exact one.",
     ),
     Hint(
         "no kernel for this GPU",
-        "no kernel image is available|invalid device function",
+        error_pattern("no kernel"),
         "This torch, or an extension, was not built for this GPU. `%ddp doctor` compares the two.",
     ),
     Hint(
         "duplicate GPU",
         "Duplicate GPU detected",
-        'Two ranks used one GPU. Use `device` in place of "cuda:0", and do not call `set_device`.',
+        f'Two ranks used one GPU. Use `device` in place of "{FIRST_GPU}", and do not call '
+        "`set_device`.",
     ),
     Hint(
         "shared memory",
@@ -129,7 +132,7 @@ HINTS = (
     ),
     Hint(
         "NCCL system error",
-        "ncclSystemError|ncclUnhandledCudaError|ncclInternalError",
+        r"nccl(System|Unhandled\w+|Internal)Error",
         _nccl_system,
     ),
     Hint(

@@ -4,7 +4,8 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from nb_ddp import text
-from nb_ddp.diagnose.machine import Gpu
+from nb_ddp.accelerators import runtime, vendor_of
+from nb_ddp.accelerators.base import Gpu
 from nb_ddp.hosts.host import Host
 from nb_ddp.options import Request
 
@@ -68,7 +69,7 @@ class Layout:
         return own == others
 
     def device_label(self, rank: int) -> str:
-        """The logical number, and the physical one that nvidia-smi shows."""
+        """The logical number, and the physical one that the vendor's tool shows."""
         if not self.gpus:
             return "cpu"
         gpu = self.gpus[rank]
@@ -78,11 +79,17 @@ class Layout:
     def device(self, rank: int) -> str:
         if self.hosts:
             return self.part(rank // self.local_size).device(rank % self.local_size)
-        return f"cuda:{self.uuids.index(self.gpus[rank].uuid)}" if self.gpus else "cpu"
+        return runtime.device_name(self.uuids.index(self.gpus[rank].uuid)) if self.gpus else "cpu"
 
     @property
     def uuids(self) -> list[str]:
         return list(dict.fromkeys(gpu.uuid for gpu in self.gpus))
+
+    @property
+    def library(self) -> str:
+        """The backend, as its users call it."""
+        is_vendors = self.gpus and self.backend == "nccl"
+        return vendor_of(self.gpus[0]).collectives.lower() if is_vendors else self.backend
 
     @property
     def lack_of_gpus(self) -> str:
@@ -91,4 +98,4 @@ class Layout:
     def __str__(self) -> str:
         ranks = text.count(self.size, "GPU rank" if self.gpus else "CPU rank")
         where = f" on {text.listing((each.name for each in self.hosts), 4)}" if self.hosts else ""
-        return f"{ranks} ({self.backend}){where}"
+        return f"{ranks} ({self.library}){where}"

@@ -2,9 +2,11 @@
 
 import re
 
-from nb_ddp import text
+from nb_ddp import accelerators, text
+from nb_ddp.accelerators import vendor_of
+from nb_ddp.accelerators.base import Gpu, TorchBuild
 from nb_ddp.diagnose.layout import Layout
-from nb_ddp.diagnose.machine import Gpu, Machine, TorchBuild
+from nb_ddp.diagnose.machine import Machine
 from nb_ddp.errors import PreflightError
 from nb_ddp.options import Request
 from nb_ddp.settings import DDP
@@ -13,6 +15,7 @@ MEMORY_PER_PROCESS = 220 << 20
 _BUSY_FROM = 1 << 30
 _SMALL_SHM = 1 << 30
 _USE_CPUS = "`--cpus N` runs on CPU ranks."
+ON_A_MAC = "torch has no collectives for a Mac's GPU (MPS), so the ranks run on CPUs."
 
 
 def plan(request: Request, machine: Machine, settings: DDP, running: int = 0) -> Layout:
@@ -42,38 +45,50 @@ def require_torch(machine: Machine) -> TorchBuild:
 def _place(request: Request, machine: Machine, settings: DDP) -> Layout:
     if request.cpus:
         return Layout(request.cpus)
-    has_hardware = machine.cards or machine.gpus or machine.driver_error
-    if request == Request() and not machine.gpus and not machine.driver_error:
-        hidden = (f"Running on CPU ranks. {visibility(machine)}",) if has_hardware else ()
-        return Layout(settings.cpu_ranks, notices=hidden)
-    if not has_hardware:
+    remarks = (ON_A_MAC,) * machine.is_mac
+    if request == Request() and not expects_gpus(machine):
+        hidden = (f"Running on CPU ranks. {visibility(machine)}",) * machine.has_hardware
+        return Layout(settings.cpu_ranks, notices=remarks + hidden)
+    if not machine.has_hardware:
         if request.devices:
             raise PreflightError(f"--devices names GPUs, and this machine has none. {_USE_CPUS}")
         if not settings.rehearse:
             raise PreflightError(f"this machine has no GPU, and DDP.rehearse is off. {_USE_CPUS}")
         size = request.gpus if isinstance(request.gpus, int) else settings.cpu_ranks
-        return Layout(size, is_rehearsal=True)
+        return Layout(size, is_rehearsal=True, notices=remarks)
     if problem := build_problem(machine):
         raise PreflightError(f"{problem} {_USE_CPUS}")
     gpus = _choose(request, machine)
     for gpu in gpus:
         if machine.torch and (problem := architecture_problem(gpu, machine.torch)):
-            raise PreflightError(problem)
+            raise PreflightError(f"{problem} {_USE_CPUS}")
     distinct = list({gpu.uuid: gpu for gpu in gpus}.values())
     if len(distinct) > 1 and not request.share_gpu and any(map(_is_mig, gpus)):
         raise PreflightError(
             "NCCL cannot connect MIG instances. Use whole GPUs, or add `--share-gpu` for gloo."
         )
     notices = [note for gpu in distinct if (note := busy_notice(gpu, machine))]
+    notices += [loss_notice(machine)] if machine.lost else []
     if len(distinct) > 1 and (note := shared_memory_notice(machine)):
         notices.append(note)
     return Layout(
         len(gpus),
         tuple(gpus),
         "gloo" if request.share_gpu else "nccl",
-        has_all_gpus=len(gpus) == len(machine.gpus),
+        has_all_gpus=len(gpus) == len(machine.offered),
         notices=tuple(notices),
     )
+
+
+def expects_gpus(machine: Machine) -> bool:
+    """Whether a cell with no flag means GPUs: there is an accelerator, and nobody has hidden it."""
+    if machine.offered or not machine.has_hardware:
+        return bool(machine.offered)
+    masks = [machine.environment[n] for n in vendor_of(machine).masks_in_force(machine.environment)]
+    if machine.unsupported or not masks:
+        return True
+    is_blank = any(not re.match(r"\s*(\d|GPU-|MIG-)", mask) for mask in masks)
+    return not is_blank and bool(machine.lost or build_problem(machine))
 
 
 def _choose(request: Request, machine: Machine) -> list[Gpu]:
@@ -84,9 +99,11 @@ def _choose(request: Request, machine: Machine) -> list[Gpu]:
         candidates = [visible[index] for index in request.devices]
     else:
         usable = [
-            g for g in visible if not (machine.torch and architecture_problem(g, machine.torch))
+            g
+            for g in machine.offered
+            if not (machine.torch and architecture_problem(g, machine.torch))
         ]
-        candidates = sorted(visible, key=lambda gpu: (gpu not in usable, _load(gpu, machine)))
+        candidates = sorted(machine.offered, key=lambda g: (g not in usable, _load(g, machine)))
     count = request.gpus if isinstance(request.gpus, int) else len(candidates)
     if not candidates or (count > len(candidates) and not request.share_gpu):
         advice = "`--share-gpu` lets ranks share a GPU." if candidates else _USE_CPUS
@@ -118,75 +135,82 @@ def visibility(machine: Machine) -> str:
     total = f" of the machine's {len(machine.cards)}" if len(machine.cards) > count else ""
     viewer = "A process there" if machine.kernel_pid is None else "The kernel"
     sentences = [f"{viewer} sees {text.count(count, 'GPU')}{numbers}{total}."]
-    mask = environment.get("CUDA_VISIBLE_DEVICES")
-    if mask is not None and not mask.strip():
-        sentences.append("CUDA_VISIBLE_DEVICES is set but empty, which hides every GPU.")
-    elif mask is not None:
-        entries = [entry.strip() for entry in mask.split(",")]
-        sentences.append(f"CUDA_VISIBLE_DEVICES is {mask}, and GPUs are numbered inside it.")
-        if len(set(entries)) < len(entries):
-            sentences.append("It names a GPU twice.")
-        elif len(entries) > count and not mask.startswith("MIG-"):
-            sentences.append(f"CUDA stops reading it at {entries[count]!r}, which names no GPU.")
+    sentences += [loss_notice(machine)] if machine.lost else []
+    sentences += [
+        f"GPU {gpu.index} is integrated graphics, which only `--devices` chooses."
+        for gpu in machine.gpus
+        if gpu.is_spare
+    ]
+    masks = vendor_of(machine).masks_in_force(environment)
+    for name in masks:
+        sentences += _about_mask(name, machine, is_last=name == masks[-1])
     if any(card.has_mig for card in machine.cards):
-        sentences.append("MIG is on, and CUDA shows a process only some of the instances.")
+        sentences.append("MIG is on, and a process sees only some of the instances.")
     if job := environment.get("SLURM_JOB_ID"):
         sentences.append(f"This is Slurm job {job}: ask Slurm for more, as with `--gres=gpu:N`.")
     return " ".join(sentences)
 
 
+def _about_mask(name: str, machine: Machine, is_last: bool) -> list[str]:
+    mask, count = machine.environment[name], len(machine.gpus)
+    if not mask.strip():
+        return [f"{name} is set but empty, which hides every GPU."]
+    entries = [entry.strip() for entry in mask.split(",")]
+    sentences = [f"{name} is {mask}, and GPUs are numbered inside it."]
+    if len(set(entries)) < len(entries):
+        sentences.append("It names a GPU twice.")
+    elif is_last and len(entries) > count and not (mask.startswith("MIG-") or machine.lost):
+        runtime = vendor_of(machine).runtime
+        sentences.append(f"{runtime} stops reading it at {entries[count]!r}, which names no GPU.")
+    return sentences
+
+
+def loss_notice(machine: Machine) -> str:
+    vendor = vendor_of(machine)
+    losses = ", and ".join(map(vendor.loss, machine.lost))
+    return f"{losses[0].upper()}{losses[1:]}. {vendor.loss_advice()}"
+
+
+def kind_of(build: TorchBuild) -> str:
+    """Such as `ROCm 6.4`."""
+    if vendor := accelerators.of_build(build):
+        return f"{vendor.toolkit} {vendor.toolkit_of(build)}"
+    return "XPU" if build.xpu else "CPU-only"
+
+
 def build_problem(machine: Machine) -> str | None:
-    """Why this torch cannot use any of the machine's GPUs."""
-    build = machine.torch
-    if machine.driver_error:
-        return f"the NVIDIA driver does not work: {machine.driver_error}. Check `nvidia-smi`."
-    if build is None or not (machine.gpus or machine.cards):
-        return None
-    if build.cuda is None:
-        name = (machine.gpus or machine.cards)[0].name
-        return f"torch {build.version} is a CPU-only build, beside a {name}. Install a CUDA build."
-    # Within one major version, a runtime works on an older driver.
-    if machine.driver_cuda and int(build.cuda.split(".")[0]) > machine.driver_cuda[0]:
-        major, minor = machine.driver_cuda
+    """Why this torch cannot use any of the machine's accelerators."""
+    build, vendor = machine.torch, vendor_of(machine)
+    if machine.unsupported:
+        names = text.listing(dict.fromkeys(machine.unsupported))
         return (
-            f"torch {build.version} needs CUDA {build.cuda}, and the driver supports "
-            f"{major}.{minor}. Update the driver, or install a torch built for CUDA {major}."
+            f"this machine has an accelerator that nb_ddp cannot use: {names}. "
+            f"It runs on {' and '.join(accelerators.VENDORS)} GPUs."
         )
-    return None
-
-
-# The first CUDA release that knew each architecture.
-_FIRST_CUDA = {(8, 0): "11.0", (8, 6): "11.1", (8, 9): "11.8", (9, 0): "11.8", (10, 0): "12.8"}
-_FIRST_CUDA |= {(10, 3): "12.9", (11, 0): "13.0", (12, 0): "12.8", (12, 1): "12.9"}
+    problems = []
+    if machine.driver_error:
+        problems.append(
+            f"the {vendor.name} driver does not work: {machine.driver_error}. "
+            f"Check `{vendor.tool}`."
+        )
+    if build and machine.has_hardware and not vendor.toolkit_of(build):
+        names = next((each.name for each in machine.offered or machine.cards), f"{vendor.name} GPU")
+        problems.append(
+            f"torch {build.version} is a {kind_of(build)} build, beside a {names}. "
+            f"Install a {vendor.toolkit} build."
+        )
+    elif build and machine.has_hardware and not problems:
+        return vendor.driver_problem(machine, build)
+    return " Also, ".join(problems) or None
 
 
 def architecture_problem(gpu: Gpu, build: TorchBuild) -> str | None:
-    targets = [_target(name) for name in build.architectures]
-    if not targets or any(_runs_on(gpu.capability, *target) for target in targets):
+    if accelerators.of_build(build) is not vendor_of(gpu) or not build.architectures:
         return None
-    if gpu.capability < min(version for _, version, _ in targets):
-        advice = "Install an older torch, or its build for an older CUDA."
-    else:
-        cuda = _FIRST_CUDA.get(gpu.capability)
-        advice = f"Install a torch built for {f'CUDA {cuda} or newer' if cuda else 'a newer CUDA'}."
-    return (
-        f"GPU {gpu.index} ({gpu.name}) is sm_{gpu.capability[0]}{gpu.capability[1]}, and torch "
-        f"{build.version} (CUDA {build.cuda}) has kernels only for "
-        f"{', '.join(build.architectures)}. {advice}"
-    )
-
-
-def _target(name: str) -> tuple[str, tuple[int, int], str]:
-    form, number, suffix = re.findall(r"(\w+)_(\d+)([af]?)", name)[0]
-    return form, divmod(int(number), 10), suffix
-
-
-def _runs_on(capability: tuple[int, int], form: str, version: tuple[int, int], suffix: str) -> bool:
-    """Machine code serves later minor versions, PTX every later GPU, and an `a` build only one."""
-    if suffix == "a":
-        return capability == version
-    return capability >= version and (
-        capability[0] == version[0] or (form, suffix) == ("compute", "")
+    advice = vendor_of(gpu).architecture_advice(gpu, build)
+    return advice and (
+        f"GPU {gpu.index} ({gpu.name}) is {gpu.architecture}, and torch {build.version} "
+        f"({kind_of(build)}) has kernels only for {', '.join(build.architectures)}. {advice}"
     )
 
 
@@ -206,8 +230,8 @@ def shared_memory_notice(machine: Machine) -> str | None:
     if machine.shared_memory is None or machine.shared_memory >= _SMALL_SHM:
         return None
     return (
-        f"/dev/shm has only {text.size(machine.shared_memory)}. NCCL and DataLoader workers use it "
-        "and may fail. Start the container with `--shm-size=8g`."
+        f"/dev/shm has only {text.size(machine.shared_memory)}. {vendor_of(machine).collectives} "
+        "and DataLoader workers use it and may fail. Start the container with `--shm-size=8g`."
     )
 
 

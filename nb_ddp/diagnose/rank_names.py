@@ -1,17 +1,12 @@
 """Where the notebook has its own `rank`, `local_rank`, `world_size` or `device`."""
 
-import re
 from collections.abc import Iterator
 from typing import Any
 
+from nb_ddp.accelerators.runtime import names_a_gpu
 from nb_ddp.diagnose.layout import Layout
 
 _WAYS = {"world_size": "use `dist.get_world_size()`", "device": "`del device` in the kernel"}
-
-
-def names_a_gpu(device: object) -> bool:
-    is_device = isinstance(device, str) or type(device).__module__ == "torch"
-    return is_device and bool(re.fullmatch(r"cuda(:\d+)?", str(device)))
 
 
 def notices(read: set[str], namespace: dict[str, Any], layout: Layout) -> Iterator[str]:

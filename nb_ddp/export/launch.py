@@ -6,7 +6,8 @@ import shlex
 import sys
 from pathlib import Path
 
-from nb_ddp import text
+from nb_ddp import accelerators, text
+from nb_ddp.diagnose import machine
 from nb_ddp.options import Request
 
 _SBATCH = """\
@@ -63,7 +64,8 @@ def torchrun(request: Request, script: Path, folder: Path) -> str:
     """To be run in `folder`."""
     words = ["torchrun", f"--nproc-per-node={request.ranks_per_host or 'gpu'}"]
     if request.devices:
-        words.insert(0, f"CUDA_VISIBLE_DEVICES={','.join(map(str, request.devices))}")
+        mask = accelerators.mask_variable(machine.torch_build())
+        words.insert(0, f"{mask}={','.join(map(str, request.devices))}")
     if request.host_count > 1:
         first = request.hosts[0].rpartition("@")[2] if request.hosts else "$FIRST_NODE"
         words += [

@@ -5,8 +5,10 @@ The parts read no name that a notebook is likely to assign, such as `rank`, `dis
 
 import ast
 import importlib.util
+import json
 import re
 
+from nb_ddp import accelerators
 from nb_ddp.options import Request
 
 _SAME_HASHES = """\
@@ -20,8 +22,8 @@ rank = RANK = int(os.environ["RANK"])
 local_rank = LOCAL_RANK = int(os.environ["LOCAL_RANK"])
 world_size = WORLD_SIZE = int(os.environ["WORLD_SIZE"])
 """
-_ON_CPUS = """\
-os.environ["CUDA_VISIBLE_DEVICES"] = ""  # CPU ranks see no GPU
+_ON_CPUS = f"""\
+os.environ.update({json.dumps(accelerators.NO_GPUS)})  # CPU ranks see no GPU
 device = DEVICE = torch.device("cpu")
 torch.distributed.init_process_group("gloo")
 """

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from nb_ddp import system
+from nb_ddp.diagnose import machine, preflight
 from nb_ddp.export import adapting, launch, preamble, reading, selection
 from nb_ddp.export.notebook import Entry
 from nb_ddp.export.reading import Cell
@@ -73,9 +74,7 @@ def _sized(request: Request) -> Request:
     """With no flag, the pool that this machine would start."""
     if request.cpus or request.gpus or request.devices:
         return request
-    import torch
-
-    if request.share_gpu or torch.cuda.device_count():
+    if request.share_gpu or preflight.expects_gpus(machine.snapshot()):
         return replace(request, gpus="all")
     return replace(request, cpus=DDP().cpu_ranks)
 

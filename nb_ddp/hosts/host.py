@@ -12,3 +12,5 @@ class Host:
     """Empty: the kernel's own path if the host has it, else `python3`."""
     directory: str = ""
     """Empty: the notebook's folder if the host has it, else the home folder."""
+    gpus: int = 0
+    """How many the Slurm job has there."""

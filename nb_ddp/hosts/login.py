@@ -40,6 +40,12 @@ print("\\n" + {GREETING.decode()!r} + json.dumps(facts), flush=True)
 if "build" in facts:
     relay.main()
 """
+# srun takes these from the job as its own flags. They would give our one task a task's share of
+# the node's GPUs, or ask one node for those of all.
+_SHARES_OF_GPUS = (
+    *("GPUS", "GPUS_PER_TASK", "GPUS_PER_NODE", "GPUS_PER_SOCKET", "GPU_BIND"),
+    *("NTASKS_PER_GPU", "NTASKS_PER_TRES", "TRES_PER_TASK", "TRES_BIND"),
+)
 _SSH_TROUBLES = {
     r"Permission denied.*(password|keyboard-interactive)": (
         "wants a password, which a notebook cannot type. Give it your key: `ssh-copy-id {name}`"
@@ -58,9 +64,11 @@ _SSH_TROUBLES = {
 def command(host: Host, connect_timeout: float) -> list[str]:
     if host.via == "srun":
         return [
+            *("env", *(f"-uSLURM_{name}" for name in _SHARES_OF_GPUS)),
             *("srun", "--nodes=1", "--ntasks=1", f"--nodelist={host.name}", "--job-name=nb_ddp"),
             # All of the job's share of that node, even if the kernel runs in a step there.
             *("--overlap", "--whole", "--cpu-bind=none", "--mpi=none", "--export=ALL"),
+            *[f"--gpus-per-node={host.gpus}"] * bool(host.gpus),
             *("--unbuffered", "--input=all", "--quiet", "sh", "-c", _SHELL),
         ]
     options = (

@@ -4,7 +4,7 @@ import functools
 import os
 import threading
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 
 from nb_ddp import protocol, text, workspace
@@ -23,7 +23,10 @@ _TIME_TO_KILL = 1.5
 
 
 class RemoteCrew:
-    def __init__(self, layout: Layout, settings: DDP, report: Report) -> None:
+    def __init__(
+        self, layout: Layout, settings: DDP, report: Report, after: Callable[[], None] | None
+    ) -> None:
+        """The ranks are launched once `after` has returned."""
         self.folder = launch.private_folder()
         self._layout = layout
         self._report = report
@@ -35,14 +38,22 @@ class RemoteCrew:
             for index, host in enumerate(layout.hosts)
         ]
         job = launch.Job(layout, variables=ambient.notebooks_variables())
-        in_background(self._launch, job, os.getcwd(), settings.interface)
+        in_background(self._launch, job, os.getcwd(), settings.interface, after)
 
-    def _launch(self, job: launch.Job, notebook_folder: str, interface: str) -> None:
+    def _launch(
+        self,
+        job: launch.Job,
+        notebook_folder: str,
+        interface: str,
+        after: Callable[[], None] | None,
+    ) -> None:
         connections = self._connections
         try:
             owned = [each.describe(False, notebook_folder).addresses for each in connections]
             places = rendezvous.agree(connections, owned, interface) if owned[1:] else []
             job = replace(job, hosts=len(connections), address=places[0].ip) if places else job
+            if after:
+                after()
             for index, connection in enumerate(connections):
                 own = replace(job, layout=self._layout.part(index), index=index)
                 own = replace(own, interface=places[index].interface) if places else own

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -25,14 +26,17 @@ _MENTION_WAIT_AFTER = 3.0
 
 
 def hosts_of(request: Request, settings: DDP) -> tuple[Host, ...]:
+    names = request.hosts or _slurm_nodes(request.nodes or 0)
+    gpus = {} if request.hosts else _slurm_gpus(os.environ["SLURM_JOB_ID"])
     return tuple(
         Host(
             name,
             "ssh" if request.hosts else "srun",
             settings.for_host("remote_python", name),
             settings.for_host("remote_directory", name),
+            gpus.get(name, 0),
         )
-        for name in request.hosts or _slurm_nodes(request.nodes or 0)
+        for name in names
     )
 
 
@@ -52,16 +56,31 @@ def _slurm_nodes(count: int) -> list[str]:
     return names[:count]
 
 
-@cache
 def _expand(nodes: str) -> list[str]:
-    command = ["scontrol", "--", "show", "hostnames", nodes]
+    return _scontrol(f"list the nodes {nodes}", "--", "show", "hostnames", nodes).split()
+
+
+def _slurm_gpus(job: str) -> dict[str, int]:
+    """How many GPUs the job has on each node. No variable tells that for every way of asking."""
+    details = _scontrol(f"describe job {job}", "--details", "--", "show", "job", job)
+    counts: dict[str, int] = {}
+    for nodes, resources in re.findall(r"^\s+Nodes=(\S+) .*\bGRES=(\S+)", details, re.M):
+        spans = ",".join(re.findall(r"\bgpu\b[^(,]*\(IDX:([\d,-]+)\)", resources))
+        ends = re.findall(r"(\d+)(?:-(\d+))?", spans)
+        count = sum(int(last or first) - int(first) + 1 for first, last in ends)
+        counts |= dict.fromkeys(_expand(nodes), count)
+    return counts
+
+
+@cache
+def _scontrol(purpose: str, *words: str) -> str:
     try:
-        done = subprocess.run(command, capture_output=True, text=True, timeout=30)
+        done = subprocess.run(["scontrol", *words], capture_output=True, text=True, timeout=30)
     except (OSError, subprocess.TimeoutExpired) as error:
-        raise PreflightError(f"scontrol cannot list the nodes {nodes}: {error}.") from None
+        raise PreflightError(f"scontrol cannot {purpose}: {error}.") from None
     if done.returncode or not done.stdout.split():
-        raise PreflightError(f"scontrol cannot list the nodes {nodes}: {done.stderr.strip()}")
-    return done.stdout.split()
+        raise PreflightError(f"scontrol cannot {purpose}: {done.stderr.strip()}")
+    return done.stdout
 
 
 def plan(request: Request, hosts: tuple[Host, ...], settings: DDP, old: Layout | None) -> Layout:
@@ -84,6 +103,13 @@ def plan(request: Request, hosts: tuple[Host, ...], settings: DDP, old: Layout |
 
 def _join(hosts: tuple[Host, ...], parts: dict[str, Layout], settings: DDP) -> Layout:
     first = parts[hosts[0].name]
+    makers = {name: part.gpus[0].vendor for name, part in parts.items() if part.backend == "nccl"}
+    if len(set(makers.values())) > 1:
+        each = ", ".join(f"{name} has {maker}'s" for name, maker in makers.items())
+        raise PreflightError(
+            f"GPUs of different vendors cannot connect, and {each}. Choose hosts of one kind, or "
+            "add `--share-gpu` for gloo."
+        )
     if len({str(part) for part in parts.values()}) > 1:
         each = ", ".join(f"{name} would run {part}" for name, part in parts.items())
         raise PreflightError(
@@ -102,7 +128,7 @@ def _join(hosts: tuple[Host, ...], parts: dict[str, Layout], settings: DDP) -> L
 
 
 def _torch_problem(name: str, found: Machine, own: str) -> str | None:
-    """Builds of one release may differ: a laptop's CPU build drives a server's CUDA build."""
+    """Builds of one release may differ: a laptop's CPU build drives a server's GPU build."""
     if found.torch is None:
         return f"host {name} lacks torch. Install torch {own.partition('+')[0]} there"
     if found.torch.version.partition("+")[0] != own.partition("+")[0]:

@@ -5,6 +5,9 @@ import os
 import sys
 import threading
 import time
+from pathlib import Path
+
+from nb_ddp import workspace
 
 _A_YEAR = 365 * 24 * 3600
 
@@ -38,6 +41,8 @@ def main() -> None:
     # torchrun joins a store that this process already has on its port.
     options = {"is_master": True, "multi_tenant": True, "wait_for_workers": False}
     _stores = [TCPStore(address, int(port), master_listen_fd=fd, **options) for fd in listeners]  # type: ignore[arg-type]
+    while workspace.hold_file(Path(folder)).exists():
+        time.sleep(0.02)
     threading.Thread(target=_report_exits, args=(reports,), daemon=True).start()
     run.main(
         [

@@ -38,6 +38,12 @@ class Broke(NamedTuple):
     reason: str
 
 
+class CardLost(NamedTuple):
+    """That rank's GPU has fallen off the bus. This comes before any error that it causes."""
+
+    rank: int
+
+
 Report = Callable[[Delivery], None]
 """Takes one of the above, from any thread. It owns the descriptors."""
 

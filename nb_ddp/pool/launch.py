@@ -9,7 +9,8 @@ import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from nb_ddp import system, workspace
+from nb_ddp import accelerators, system, workspace
+from nb_ddp.accelerators import nccl
 from nb_ddp.diagnose.layout import Layout
 from nb_ddp.state.ambient import is_launch_variable
 from nb_ddp.state.local_modules import OWN_FOLDER
@@ -46,7 +47,11 @@ def python_path() -> str:
     path = [
         p for p in sys.path if os.path.isabs(p) and os.path.realpath(p) != os.path.realpath(".")
     ]
-    return os.pathsep.join([*path, os.path.dirname(OWN_FOLDER.rstrip(os.sep))])
+    # Ours may be in that folder, and must still come before any other copy.
+    home, package = os.path.split(OWN_FOLDER.rstrip(os.sep))
+    copies = (n for n, entry in enumerate(path) if os.path.isdir(os.path.join(entry, package)))
+    path.insert(next(copies, len(path)), home)
+    return os.pathsep.join(path)
 
 
 def inherited_environment() -> dict[str, str]:
@@ -55,25 +60,16 @@ def inherited_environment() -> dict[str, str]:
 
 def environment(job: Job) -> dict[str, str]:
     layout, interface = job.layout, job.interface or system.loopback_interface()
-    defaults = {
-        "OMP_NUM_THREADS": str(max(1, system.usable_cores() // layout.size)),
-        "NCCL_DEBUG": "WARN",
-        "TORCH_FR_BUFFER_SIZE": "1024",
-        "TORCH_NCCL_TRACE_BUFFER_SIZE": "1024",
-    }
+    threads = max(1, system.usable_cores() // layout.size)
+    defaults = {"OMP_NUM_THREADS": str(threads), **nccl.DEFAULTS}
+    gpus = list({gpu.uuid: gpu for gpu in layout.gpus}.values())
     ours = {
         "PYTHONPATH": python_path(),
-        "CUDA_VISIBLE_DEVICES": ",".join(layout.uuids),
         "GLOO_SOCKET_IFNAME": interface,
-        "NCCL_SOCKET_IFNAME": f"={interface}",  # without the sign, it is a prefix
-        "NCCL_RAS_ENABLE": "0",
         "MPLBACKEND": "module://nb_ddp.rank.figures",
-        # torch's watchdogs end a process that waits. We prove hangs, and never time them out.
-        "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
-        "TORCH_NCCL_ENABLE_MONITORING": "0",
-        "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
+        **(accelerators.vendor_of(gpus[0]).environment(gpus) if gpus else accelerators.NO_GPUS),
+        **nccl.environment(interface, layout.without_p2p),
     }
-    ours |= {"NCCL_P2P_DISABLE": "1"} if layout.without_p2p else {}
     return defaults | inherited_environment() | job.variables | ours
 
 

@@ -7,21 +7,45 @@ import signal
 import socket
 import subprocess
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from nb_ddp import protocol, system, workspace
+from nb_ddp.accelerators import vendor_of
 from nb_ddp.channel import Channel, Delivery
 from nb_ddp.diagnose.cause import Death
 from nb_ddp.pool import launch
-from nb_ddp.pool.crew import Arrived, Broke, Died, Printed, Report, Said, Usage, in_background
+from nb_ddp.pool.crew import (
+    Arrived,
+    Broke,
+    CardLost,
+    Died,
+    Printed,
+    Report,
+    Said,
+    Usage,
+    in_background,
+)
 from nb_ddp.pool.process import OutputPipe, RankProcess
 from nb_ddp.pool.usage import Meter
 
+_CHECK_CARDS_EVERY = 1.0
+_RELEASE_MAY_TAKE = 10.0
+
 
 class LocalCrew:
-    def __init__(self, job: launch.Job, report: Report, log: int | None = None) -> None:
-        """`log` gets what the agent prints, in place of a file in the folder."""
+    def __init__(
+        self,
+        job: launch.Job,
+        report: Report,
+        log: int | None = None,
+        after: Callable[[], None] | None = None,
+    ) -> None:
+        """`log` gets what the agent prints, in place of a file in the folder.
+
+        The ranks are launched once `after` has returned.
+        """
         self._layout = job.layout
+        self._first_rank = job.index * job.layout.size
         self._report = report
         self._processes: dict[int, RankProcess] = {}
         self._meters: dict[int, Meter] = {}
@@ -31,6 +55,9 @@ class LocalCrew:
         self._listener = socket.socket(socket.AF_UNIX)
         self._listener.bind(str(workspace.socket_path(self.folder)))
         self._listener.listen(job.layout.size)
+        if after:
+            workspace.hold_file(self.folder).touch()
+            in_background(self._release, after)
         reading, writing = os.pipe()
         try:
             self._warden, self.port = launch.start_warden(self.folder, job, writing, log)
@@ -39,6 +66,7 @@ class LocalCrew:
         in_background(self._accept)
         in_background(self._await_warden)
         in_background(self._read_exits, reading)
+        in_background(self._watch_cards)
 
     def tell(self, ranks: Collection[int], message: object, descriptors: Sequence[int]) -> None:
         for rank in ranks:
@@ -65,6 +93,24 @@ class LocalCrew:
     def log(self) -> str:
         return workspace.end_of(workspace.agent_log(self.folder))
 
+    def _release(self, after: Callable[[], None]) -> None:
+        try:
+            after()
+        finally:
+            workspace.hold_file(self.folder).unlink(missing_ok=True)
+
+    def _watch_cards(self) -> None:
+        """A rank may wait for a lost card for ever, and never raise."""
+        while self._layout.gpus and not self._is_stopped and not self._report_lost_card():
+            time.sleep(_CHECK_CARDS_EVERY)
+
+    def _report_lost_card(self) -> bool:
+        for rank, gpu in enumerate(self._layout.gpus, self._first_rank):
+            if gpu.card and vendor_of(gpu).is_lost(gpu.card):
+                self._report(Delivery(CardLost(rank)))
+                return True
+        return False
+
     def _accept(self) -> None:
         self._listener.settimeout(0.25)
         with self._listener:
@@ -82,14 +128,15 @@ class LocalCrew:
             hello: protocol.Hello = greeting.message
             rank, gpus = hello.rank, self._layout.gpus
             process = self._processes[rank] = RankProcess(hello, channel, self.folder)
-            card = gpus[rank % len(gpus)].card if gpus else None
-            self._meters[rank] = Meter(hello.pid, card.uuid if card else None)
+            self._meters[rank] = Meter(hello.pid, gpus[rank % len(gpus)] if gpus else None)
             self._report(Delivery(Arrived(rank, hello.pid, hello.host)))
             output = OutputPipe(
                 greeting.descriptors[0], lambda data: self._report(Delivery(Printed(rank, data)))
             )
             while not self._is_stopped and (delivery := channel.receive()):
                 output.drain()  # what it printed before this message comes first
+                if _tells_of_an_error(delivery.message):
+                    self._report_lost_card()
                 self._report(Delivery(Said(rank, delivery.message), delivery.descriptors))
             self._bury(process, output)
         channel.close()
@@ -100,6 +147,8 @@ class LocalCrew:
             process.signal(signal.SIGKILL)  # it closed our socket and lives on, so it is of no use
         output.drain()
         del self._meters[process.rank]
+        if not self._is_stopped:
+            self._report_lost_card()
         death = process.examine_death(moment, system.oom_kills() > self._oom_kills)
         self._report(Delivery(Died(process.rank, death)))
 
@@ -142,6 +191,13 @@ class LocalCrew:
             self._warden.wait(40)
         if self._warden.returncode != 0:
             self._clean_up_without_warden(processes)
+        self._await_memory({process.pid for process in processes})
+
+    def _await_memory(self, pids: set[int]) -> None:
+        end = time.monotonic() + _RELEASE_MAY_TAKE
+        for gpu in self._layout.gpus:
+            while gpu.card and vendor_of(gpu).is_held_by(gpu.card, pids) and time.monotonic() < end:
+                time.sleep(0.05)
 
     def _clean_up_without_warden(self, processes: list[RankProcess]) -> None:
         for process in processes:
@@ -151,3 +207,9 @@ class LocalCrew:
             if self._warden.returncode is None:
                 os.killpg(self._warden.pid, signal.SIGKILL)
         shutil.rmtree(self.folder, ignore_errors=True)
+
+
+def _tells_of_an_error(message: object) -> bool:
+    if isinstance(message, protocol.Finished):
+        return message.gpu_error is not None
+    return isinstance(message, protocol.Failed | protocol.Trouble)

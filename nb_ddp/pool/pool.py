@@ -7,11 +7,12 @@ import threading
 import time
 
 from nb_ddp import protocol, workspace
+from nb_ddp.accelerators import vendor_of
 from nb_ddp.channel import Delivery
 from nb_ddp.diagnose.cause import Death
 from nb_ddp.diagnose.hints import Evidence, hint_for
 from nb_ddp.diagnose.layout import Layout
-from nb_ddp.pool.crew import Arrived, Broke, Crew, Died, Printed, Said, in_background
+from nb_ddp.pool.crew import Arrived, Broke, CardLost, Crew, Died, Printed, Said, in_background
 from nb_ddp.pool.launch import Job
 from nb_ddp.pool.local import LocalCrew
 from nb_ddp.pool.output import Intake
@@ -23,8 +24,10 @@ Event = tuple[int, Delivery] | None
 
 
 class Pool:
-    def __init__(self, layout: Layout, settings: DDP) -> None:
+    def __init__(self, layout: Layout, settings: DDP, replaces: "Pool | None" = None) -> None:
+        """The ranks are launched when those of `replaces` have let go of their GPUs."""
         self.layout = layout
+        self._predecessor = replaces if replaces and replaces.layout.gpus else None
         self.started = time.monotonic()
         self.statuses = [
             RankStatus(rank, layout.device_label(rank), host=layout.host_of(rank))
@@ -35,6 +38,8 @@ class Pool:
         self.events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         self.start_failure: str | None = None
         self.breakage: str | None = None
+        self.loss: tuple[str, str] | None = None
+        """If a card has fallen off the bus: words that say so, and advice."""
         self.trial_began: float | None = None
         self.is_stopped = False
         self._deaths: dict[int, Death] = {}
@@ -48,11 +53,17 @@ class Pool:
         self._has_crew.set()
 
     def _muster(self, settings: DDP) -> Crew:
+        after = self._await_predecessor if self._predecessor else None
         if not self.layout.hosts:
-            return LocalCrew(Job(self.layout), self._take)
+            return LocalCrew(Job(self.layout), self._take, after=after)
         from nb_ddp.hosts.remote import RemoteCrew
 
-        return RemoteCrew(self.layout, settings, self._take)
+        return RemoteCrew(self.layout, settings, self._take, after)
+
+    def _await_predecessor(self) -> None:
+        if predecessor := self._predecessor:
+            predecessor.stop()
+            self._predecessor = None
 
     @property
     def is_ready(self) -> bool:
@@ -69,6 +80,8 @@ class Pool:
     @property
     def damage(self) -> str | None:
         """Why it cannot run another cell."""
+        if self.loss:
+            return self.loss[0]
         if deaths := self.deaths:
             rank = min(deaths, key=lambda rank: deaths[rank].time)
             return deaths[rank].lost or f"{self.layout.name_ranks([rank])} {deaths[rank]}"
@@ -96,6 +109,8 @@ class Pool:
                     self.intakes[rank] = Intake(workspace.output_log(self.folder, rank))
             case Died(rank, death):
                 self._bury(rank, death)
+            case CardLost(rank) if not (self.is_stopped or self.loss):
+                self._lose_card(rank)
             case Broke(reason) if not self.is_stopped:
                 self.breakage = self.breakage or reason
                 self._fail_start(reason)
@@ -108,14 +123,22 @@ class Pool:
             if len(self._joined) == self.layout.size:
                 self.trial_began = time.monotonic()
         elif isinstance(message, protocol.Ready):
-            expected = gpus[rank].uuid if gpus else ""
-            if expected.startswith("GPU-") and expected != f"GPU-{message.gpu_uuid}":
-                self._fail_start(f"{name} is on GPU-{message.gpu_uuid}, not on {expected}", rank)
+            if gpus and not vendor_of(gpus[rank]).is_same(gpus[rank], message.gpu_uuid or ""):
+                reason = f"{name} is on GPU-{message.gpu_uuid}, not on {gpus[rank].uuid}"
+                self._fail_start(reason, rank)
             else:
                 self.statuses[rank].state = "idle"
                 self._ready.add(rank)
         elif isinstance(message, protocol.Trouble):
             self._fail_start(f"{name} could not start:\n{message.text.rstrip()}", rank)
+
+    def _lose_card(self, rank: int) -> None:
+        gpu, vendor = self.layout.gpus[rank], vendor_of(self.layout.gpus[rank])
+        assert gpu.card is not None
+        reason = f"{vendor.loss(gpu.card.index)} under {self.layout.name_ranks([rank])}"
+        self.loss = reason, vendor.loss_advice()
+        self.breakage = self.breakage or reason
+        self._fail_start(f"{reason}. {vendor.loss_advice()}")
 
     def _bury(self, rank: int, death: Death) -> None:
         status = self.statuses[rank]
@@ -157,6 +180,7 @@ class Pool:
                 return
             self.is_stopped = True
             self.crew.stop()
+            self._await_predecessor()
             for status in self.statuses:
                 if status.rank not in self.intakes:
                     status.state, status.detail = "dead", "was not launched"

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from nb_ddp import protocol, text
+from nb_ddp.accelerators.runtime import names_a_gpu
 from nb_ddp.cells import Cell
 from nb_ddp.diagnose import cause, checks, footer
-from nb_ddp.diagnose.rank_names import names_a_gpu
 from nb_ddp.errors import DDPError, RankError
 from nb_ddp.options import Options
 from nb_ddp.pool import recovery

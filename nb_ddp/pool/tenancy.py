@@ -19,12 +19,14 @@ from nb_ddp.state.outgoing import KernelState, Report
 
 
 class Tenancy:
-    def __init__(self, layout: Layout, namespace: dict[str, Any], settings: DDP) -> None:
+    def __init__(
+        self, layout: Layout, namespace: dict[str, Any], settings: DDP, replaces: Pool | None = None
+    ) -> None:
         self.settings = settings
         self.state = KernelState(namespace)
         self.ambient = Ambient(remote_root=os.getcwd() if layout.hosts else None)
         self.requirements = Requirements() if layout.hosts else None
-        self.pool = Pool(layout, settings)
+        self.pool = Pool(layout, settings, replaces)
         self.unseen_notices = list(layout.notices)
         self.warned: set[object] = set()
         self.retired_because: str | None = None
@@ -86,8 +88,9 @@ class Tenancy:
                 pool.stop()
                 self.pool = Pool(replace(layout, without_p2p=True), settings)
             self.unseen_notices.append(
-                f"NCCL's first all-reduce stalled for {settings.trial_timeout:g} s, so the pool "
-                "was started again without peer-to-peer (NCCL_P2P_DISABLE=1), which is slower. "
+                f"{layout.library.upper()}'s first all-reduce stalled for "
+                f"{settings.trial_timeout:g} s, so the pool was started again without "
+                "peer-to-peer (NCCL_P2P_DISABLE=1), which is slower. "
                 "An IOMMU or PCI ACS setting is the usual cause."
             )
         elif now - pool.started > settings.startup_timeout:

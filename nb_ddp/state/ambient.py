@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from functools import lru_cache, reduce
 from typing import Any
 
+from nb_ddp import accelerators
+from nb_ddp.accelerators import nccl, runtime
 from nb_ddp.state.local_modules import is_users_file
 
 Changes = dict[str, Any]
@@ -19,7 +21,7 @@ Changes = dict[str, Any]
 LAUNCH_VARIABLES = frozenset(
     {"RANK", "LOCAL_RANK", "GROUP_RANK", "ROLE_RANK", "ROLE_NAME", "NODE_RANK", "WORLD_SIZE"}
     | {"LOCAL_WORLD_SIZE", "GROUP_WORLD_SIZE", "ROLE_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"}
-    | {"CUDA_VISIBLE_DEVICES", "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "NCCL_COMM_ID"}
+    | {"GLOO_SOCKET_IFNAME", *accelerators.VISIBILITY_VARIABLES, *nccl.VARIABLES}
     | {"PYTHON_EXEC", "TORCH_DISTRIBUTED_DEBUG", "JPY_PARENT_PID", "MPLBACKEND"}
     | {"WANDB_SERVICE"}  # the address of a helper that ends with the process that started it
 )
@@ -31,13 +33,9 @@ _MACHINE_VARIABLES = frozenset(
 _MACHINE_PREFIXES = ("SLURM", "SSH_")
 _ROOT = "\0root"
 _ENV = "env "
-_TORCH_FLAGS = (
-    *("cudnn.enabled", "cudnn.benchmark", "cudnn.deterministic", "cudnn.allow_tf32"),
-    *("cuda.matmul.allow_fp16_reduced_precision_reduction", "mkldnn.enabled"),
-    *("cuda.matmul.allow_bf16_reduced_precision_reduction",),
-)
+_TORCH_FLAGS = (*runtime.BACKEND_FLAGS, "mkldnn.enabled")
 # Newer torch has these beside the older switches, and refuses to read a mix of the two.
-_PRECISIONS = ("", "cuda.matmul.", "cudnn.", "cudnn.conv.", "cudnn.rnn.", "mkldnn.matmul.")
+_PRECISIONS = ("", *runtime.PRECISION_OWNERS, "mkldnn.matmul.")
 
 
 def is_launch_variable(name: str) -> bool:
@@ -83,32 +81,6 @@ def _byte_tensor(torch: Any, data: bytes) -> Any:
     return torch.frombuffer(bytearray(data), dtype=torch.uint8)
 
 
-@dataclass(frozen=True)
-class _Mark:
-    """Compares as the call that it holds, and travels empty."""
-
-    call: object = None
-
-    def __reduce__(self) -> tuple[type, tuple[()]]:
-        return _Mark, ()
-
-
-def _cuda_random(torch: Any) -> Any:
-    if torch.cuda.is_initialized():
-        return _tensor_bytes(torch.cuda.get_rng_state())
-    # Before CUDA starts, seeding only queues a call. Each call is a write, of an equal seed too.
-    calls = torch.cuda._lazy_seed_tracker.get_calls()
-    return torch.initial_seed(), tuple(_Mark(call[0]) for call in calls if call)
-
-
-def _set_cuda_random(torch: Any, state: Any) -> None:
-    if torch.cuda.is_initialized():
-        if isinstance(state, bytes):
-            torch.cuda.set_rng_state(_byte_tensor(torch, state))
-        else:
-            torch.cuda.manual_seed(state[0])
-
-
 def _root_logging(_: Any) -> Any:
     streams = [h for h in logging.root.handlers if type(h) is logging.StreamHandler]
     formatter = streams[0].formatter or logging.Formatter() if streams else None
@@ -133,7 +105,7 @@ _SETTINGS = {
         lambda torch: _tensor_bytes(torch.get_rng_state()),
         lambda torch, state: torch.set_rng_state(_byte_tensor(torch, state)),
     ),
-    "cuda random": _Setting("torch", _cuda_random, _set_cuda_random),
+    "gpu random": _Setting("torch", runtime.random_state, runtime.set_random_state),
     # A module's hooks are keyed by this count, so one from each side must not get the same.
     "hook count": _Setting(
         "torch.utils.hooks",

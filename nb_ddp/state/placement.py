@@ -4,6 +4,8 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+from nb_ddp.accelerators.runtime import is_on_gpu
+
 
 class Placement:
     """Moves whole storages, so that the views of one stay together."""
@@ -27,7 +29,7 @@ class Placement:
         torch = sys.modules.get("torch")
         if not (torch and isinstance(tensor, torch.Tensor) and isinstance(leader, torch.Tensor)):
             return
-        if not leader.is_cuda or not tensor.is_cpu or tensor.layout is not torch.strided:
+        if not is_on_gpu(leader) or not tensor.is_cpu or tensor.layout is not torch.strided:
             return
         storage = tensor.untyped_storage()
         key = id(storage)

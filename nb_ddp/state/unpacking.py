@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from nb_ddp import text
+from nb_ddp.accelerators import runtime
 from nb_ddp.state import collector, graph, references
 from nb_ddp.state.buffers import BufferReader
 from nb_ddp.state.kinds.base import Content, Kind
@@ -175,7 +176,7 @@ class _Builder:
 
     def _place_optimizer_state(self) -> None:
         torch = sys.modules.get("torch")
-        if torch and torch.cuda.is_initialized():
+        if torch and runtime.is_started(torch):
             for uid, obj in self._objects.items():
                 if issubclass(type(obj), torch.optim.Optimizer) and uid not in self._failed:
                     for tensor, parameter in optimizer_state(obj):

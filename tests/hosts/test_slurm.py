@@ -2,6 +2,8 @@
 
 import json
 import shlex
+import sys
+from pathlib import Path
 
 import cluster as machines
 import pytest
@@ -53,6 +55,28 @@ def test_a_cell_runs_on_the_nodes_of_the_allocation(cluster, slurm):
     finally:
         nb.close()
         cluster.desk.run(f"scancel {job}", **slurm)
+
+
+@pytest.mark.parametrize(
+    ("asked", "numbers"),
+    [
+        ("--ntasks-per-node=2 --gpus-per-task=1", "0,1"),
+        ("--gpus=4", "0,1"),
+        ("--gpus=4 --ntasks-per-gpu=1", "0,1"),
+        ("--gres=gpu:2", "0,1"),
+        ("--gpus-per-node=1", "0"),
+    ],
+)
+def test_a_node_gets_all_gpus_that_the_job_has_there(cluster, slurm, asked, numbers):
+    doctor = f"{sys.executable} -c 'from nb_ddp.cli import main; main()' doctor --nodes 2 --json"
+    checkout = str(Path(__file__).parents[2])
+    said = cluster.desk.run(
+        f"salloc --quiet --nodes=2 {asked} {doctor} </dev/null", PYTHONPATH=checkout, **slurm
+    )
+    hosts = json.loads(said)["hosts"].values()
+    assert [each.get("problem") for each in hosts] == [None, None]
+    seen = [each["machine"]["environment"]["CUDA_VISIBLE_DEVICES"] for each in hosts]
+    assert seen == [numbers, numbers]
 
 
 def test_an_exported_sbatch_file_runs_as_it_stands(cluster, slurm):

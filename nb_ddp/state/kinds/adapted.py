@@ -45,7 +45,7 @@ class TrainingArguments(Adapted):
     """The kernel's say "rank 0 of 1", so each rank looks for its devices again."""
 
     def capture(self, obj: Any) -> Capture:
-        # In the kernel, a rank's own would start CUDA, and DeepSpeed's are filled in for a size.
+        # In the kernel, a rank's own would start a GPU, and DeepSpeed's are filled in for a size.
         if (_is_rank() and id(obj) not in _rebuilt) or getattr(obj, "deepspeed", None):
             raise Bound(ONE_PROCESS)
         return super().capture(obj)

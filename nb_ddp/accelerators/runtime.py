@@ -1,0 +1,92 @@
+"""torch's side of a GPU. It calls AMD's `cuda` too, so nothing here depends on the vendor.
+
+`torch.accelerator` serves where the GPU has been started. It cannot say whether that is so.
+"""
+
+import re
+import struct
+from dataclasses import dataclass
+from typing import Any
+
+DEVICE_TYPE = "cuda"
+FIRST_GPU = f"{DEVICE_TYPE}:0"
+BACKEND_FLAGS = (
+    *("cudnn.enabled", "cudnn.benchmark", "cudnn.deterministic", "cudnn.allow_tf32"),
+    "cuda.matmul.allow_fp16_reduced_precision_reduction",
+    "cuda.matmul.allow_bf16_reduced_precision_reduction",
+)
+"""Switches under `torch.backends`."""
+PRECISION_OWNERS = ("cuda.matmul.", "cudnn.", "cudnn.conv.", "cudnn.rnn.")
+"""Those under `torch.backends` that have an `fp32_precision`."""
+
+
+def device_name(index: int) -> str:
+    return f"{DEVICE_TYPE}:{index}"
+
+
+def names_a_gpu(device: object) -> bool:
+    is_device = isinstance(device, str) or type(device).__module__ == "torch"
+    return is_device and bool(re.fullmatch(rf"{DEVICE_TYPE}(:\d+)?", str(device)))
+
+
+def is_on_gpu(tensor: Any) -> bool:
+    return bool(tensor.is_cuda)
+
+
+def is_started(torch: Any) -> bool:
+    return bool(torch.cuda.is_initialized())
+
+
+def random_state(torch: Any) -> bytes:
+    """That of the GPU's generator, or the one that it will start with. So starting is no change."""
+    if is_started(torch):
+        return bytes(torch.cuda.get_rng_state().tolist())
+    # Until then, torch queues the calls. It makes the latest seeding after all the others.
+    seedings = filter(None, torch.cuda._lazy_seed_tracker.get_calls())
+    for call, _ in reversed([*torch.cuda._queued_calls, *seedings]):
+        if state := _state_after(call):
+            return state
+    # The generator would take an arbitrary seed. This one is as good, and known in advance.
+    set_random_state(torch, _seeded(torch.initial_seed()))
+    return _seeded(torch.initial_seed())
+
+
+def set_random_state(torch: Any, state: bytes) -> None:
+    cuda, restore = torch.cuda, _Restore(torch, state)
+    if is_started(torch):
+        cuda.set_rng_state(restore.tensor())
+        return
+    # This is the latest write, and the next may be any of torch's own. So it ends the one queue.
+    cuda._lazy_seed_tracker.__init__()
+    cuda._queued_calls[:] = [each for each in cuda._queued_calls if not _state_after(each[0])]
+    cuda._queued_calls.append((restore, []))
+
+
+@dataclass(frozen=True)
+class _Restore:
+    torch: Any
+    state: bytes
+
+    def tensor(self) -> Any:
+        return self.torch.frombuffer(bytearray(self.state), dtype=self.torch.uint8)
+
+    def __call__(self) -> None:
+        for generator in self.torch.cuda.default_generators:  # any of them may become the current
+            generator.set_state(self.tensor())
+
+
+def _seeded(seed: int) -> bytes:
+    return struct.pack("Qq", seed % 2**64, 0)  # the seed, and how far the stream has been read
+
+
+def _state_after(call: Any) -> bytes | None:
+    """What a queued call will give the first GPU's generator, if anything."""
+    if isinstance(call, _Restore):
+        return call.state
+    if getattr(call, "__module__", None) != "torch.cuda.random":
+        return None
+    cells = zip(call.__code__.co_freevars, call.__closure__ or (), strict=True)
+    given = {name: cell.cell_contents for name, cell in cells}
+    if "new_state" in given and not given["device"].index:
+        return bytes(given["new_state"].tolist())
+    return _seeded(given["seed"]) if "seed" in given else None
