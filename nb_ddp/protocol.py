@@ -44,6 +44,10 @@ Counter = tuple[Any, ...]
 """Names one stream of operations, such as a group's collectives or one rank's sends to another."""
 
 
+ON_CPU = ":cpu"
+"""After a group's name, for the gloo half of a group that has NCCL too. It counts by itself."""
+
+
 class Operation(NamedTuple):
     group: str
     number: int
@@ -64,6 +68,10 @@ class Wait:
     goal: int
     any_peer: bool = False
     """Then the peers' counters together must reach the goal."""
+    is_on_gpu: bool = False
+    """Then it is a kernel that runs, and the peers' kernels must start too."""
+    holds_up: dict[Counter, int] = field(default_factory=dict, compare=False)
+    """Of each of this rank's counters, the first operation that cannot start before it ends."""
 
 
 @dataclass
@@ -375,6 +383,8 @@ class Snapshot:
     backward_passes: int
     awaited_import: str | None = None
     """It will raise its interrupt once this module is whole."""
+    running: list[Wait] = field(default_factory=list)
+    """NCCL's kernels that have started and not ended, whatever the main thread does."""
 
 
 @dataclass

@@ -5,13 +5,14 @@ from collections.abc import Collection
 
 from nb_ddp import text
 from nb_ddp.diagnose.hangs import Hang, Mismatch
-from nb_ddp.diagnose.lines import Lines
-from nb_ddp.protocol import Operation, Snapshot, Wait
+from nb_ddp.diagnose.lines import Lines, user_frame
+from nb_ddp.protocol import ON_CPU, Operation, Snapshot, Wait
 
 _SAME_CALLS = (
     "Every rank of a group must call the same collectives in the same order, "
     "on tensors of the same size and type."
 )
+_MAKING_GROUPS = {"new_group", "split_group"}
 _UNEVEN = (
     "The ranks had different numbers of batches. Even them out (DistributedSampler does), "
     "or loop inside `with ddp.join():`."
@@ -29,12 +30,13 @@ def table(rows: dict[int, str]) -> list[str]:
 
 def name_of(wait: Wait, world_size: int) -> str:
     operation = wait.operation
+    where = " on the CPU" if operation.group.endswith(ON_CPU) else ""
     if operation.name in ("send", "recv"):
         peer = "any rank" if wait.any_peer else text.ranks(wait.peers)
-        return f"{operation.name} {'to' if operation.name == 'send' else 'from'} {peer}"
-    number = "" if operation.name == "new_group" else f" #{operation.number}"
+        return f"{operation.name} {'to' if operation.name == 'send' else 'from'} {peer}{where}"
+    number = "" if operation.name in _MAKING_GROUPS else f" #{operation.number}"
     group = f" of {text.ranks(wait.peers)}" if len(wait.peers) < world_size else ""
-    return f"{operation.name}{number}{group}"
+    return f"{operation.name}{number}{group}{where}"
 
 
 def _call(operation: Operation) -> str:
@@ -63,6 +65,7 @@ def hang(proof: Hang, lines: Lines, selected: Collection[int]) -> str:
     uneven = f"{_UNEVEN} Training steps begun: {counts}."
     if proof.mismatch:
         places = {rank: lines.innermost(each.stack) for rank, each in snapshots.items()}
+        places |= {r: _place(snapshots[r], w, lines) for r, w in proof.waits.items() if w.is_on_gpu}
         return mismatch(proof.mismatch, lines, places) + (f"\n{uneven}" if is_uneven else "")
     first, wait = next(iter(proof.waits.items()))
     waiting = [rank for rank, other in proof.waits.items() if other.counter == wait.counter]
@@ -71,9 +74,9 @@ def hang(proof: Hang, lines: Lines, selected: Collection[int]) -> str:
         f"{text.ranks(waiting)} {verb} in {name_of(wait, size)}, "
         f"which {text.ranks(proof.absent[first])} will never join."
     )
+    waits = {rank: kernels[0] for rank, kernels in proof.kernels.items()} | proof.waits
     rows = {
-        r: _row(each, proof.waits.get(r), lines, r in selected, size)
-        for r, each in snapshots.items()
+        r: _row(each, waits.get(r), lines, r in selected, size) for r, each in snapshots.items()
     }
     return "\n".join([headline, *table(rows), uneven if is_uneven else _fix(proof, selected)])
 
@@ -82,10 +85,10 @@ def _row(snapshot: Snapshot, wait: Wait | None, lines: Lines, is_selected: bool,
     passes = snapshot.backward_passes
     if wait:
         step = f", in training step {passes}" if passes else ""
-        journal = {(each.group, each.number): each.frame for each in snapshot.traffic.journal}
-        issued_at = journal.get((wait.operation.group, wait.goal)) if snapshot.is_done else None
-        place = lines.at(issued_at) if issued_at else lines.innermost(snapshot.stack)
-        return f"{place}   (waits in {name_of(wait, size)}{step})"
+        place, now = _place(snapshot, wait, lines), user_frame(snapshot.stack)
+        is_ahead = wait.is_on_gpu and now and not snapshot.is_done and lines.at(now) != place
+        ahead = f"; Python has gone on to {lines.innermost(snapshot.stack)}" if is_ahead else ""
+        return f"{place}   (waits in {name_of(wait, size)}{step}{ahead})"
     if not is_selected:
         return "is not in --ranks"
     if snapshot.is_done:
@@ -95,21 +98,44 @@ def _row(snapshot: Snapshot, wait: Wait | None, lines: Lines, is_selected: bool,
     return lines.innermost(snapshot.stack)
 
 
+def _place(snapshot: Snapshot, wait: Wait, lines: Lines) -> str:
+    """The line that issued an operation, where the rank may have left it."""
+    journal = {(each.group, each.number): each.frame for each in snapshot.traffic.journal}
+    issued_at = journal.get((wait.operation.group, wait.goal)) if snapshot.is_done else None
+    issued_at = wait.operation.frame if wait.is_on_gpu else issued_at
+    return lines.at(issued_at) if issued_at else lines.innermost(snapshot.stack)
+
+
 def _fix(proof: Hang, selected: Collection[int]) -> str:
     names = {wait.operation.name for wait in proof.waits.values()}
     absent = {rank for ranks in proof.absent.values() for rank in ranks}
     if not absent <= set(selected):
         return "Collectives, DDP's too, need every rank of their group. Leave out `--ranks`."
-    if "new_group" in names:
-        return "Every rank must call `new_group`, in the same order and with the same members."
+    if making := sorted(names & _MAKING_GROUPS):
+        return f"Every rank must call `{making[0]}`, in the same order and with the same members."
+    groups = {wait.operation.group for wait in proof.waits.values()}
+    if any(group + ON_CPU in groups for group in groups):
+        return (
+            "CPU tensors travel over gloo and GPU tensors over NCCL, so the two never meet. "
+            "Give every rank's tensor the same kind of device, and make the calls in one order."
+        )
+    if names <= {"send", "recv"} and _is_over_nccl(proof):
+        return (
+            "Each send needs a recv on its peer, and NCCL runs them in order. Let one side send "
+            "first, or put both into one `batch_isend_irecv`, on both sides."
+        )
     if names <= {"send", "recv"}:
         return (
             "Each send needs a recv on its peer. Let one side send first, "
             "or use `isend` and `irecv` and wait for both afterwards."
         )
-    if absent <= proof.waits.keys():
+    if absent <= {*proof.waits, *proof.kernels}:
         return "The ranks wait for each other. Call collectives in the same order on all of them."
     return (
         "Every rank must make this call: move it out of any `if rank == ...`. "
         "To run a DDP model on one rank alone, call `ddp.module`."
     )
+
+
+def _is_over_nccl(proof: Hang) -> bool:
+    return any(wait.is_on_gpu or wait.counter[0] == "connect" for wait in proof.waits.values())

@@ -3,9 +3,9 @@
 import math
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from nb_ddp.protocol import Operation, Snapshot, Traffic, Wait
+from nb_ddp.protocol import ON_CPU, Counter, Operation, Snapshot, Traffic, Wait
 
 Mismatch = dict[int, Operation]
 """Different ranks' versions of one collective."""
@@ -18,22 +18,29 @@ class Hang:
     """For each waiting rank, the ranks that will never join it."""
     mismatch: Mismatch | None
     snapshots: dict[int, Snapshot]
+    kernels: dict[int, list[Wait]] = field(default_factory=dict)
+    """NCCL's kernels that can never end, on ranks that wait and on ranks that do not yet."""
 
     @property
     def witnesses(self) -> set[int]:
         """The ranks whose snapshots the proof rests on."""
         return {
             *self.waits,
+            *self.kernels,
             *(self.mismatch or ()),
             *(r for rs in self.absent.values() for r in rs),
         }
 
     def still_holds(self, later: "Hang") -> bool:
         """Snapshots are not simultaneous. Two equal sets of them show that nothing moved."""
-        return all(later.waits.get(rank) == wait for rank, wait in self.waits.items()) and all(
+        return self._stuck() <= later._stuck() and all(
             later.snapshots[rank].traffic.counters == self.snapshots[rank].traffic.counters
             for rank in self.witnesses - set(self.mismatch or ())
         )
+
+    def _stuck(self) -> set[tuple[bool, int, Counter, int]]:
+        hosts = {(True, rank, wait.counter, wait.goal) for rank, wait in self.waits.items()}
+        return hosts | {(False, r, w.counter, w.goal) for r, ws in self.kernels.items() for w in ws}
 
 
 def absent_peers(wait: Wait, traffic: Mapping[int, Traffic]) -> tuple[int, ...]:
@@ -52,13 +59,17 @@ def _count(wait: Wait, traffic: Traffic | None) -> float:
     if kind == "recv":
         return counters.get(wait.counter, 0) + counters.get(("recv any", group, rest[0]), 0)
     if kind == "collectives" and wait.counter not in counters:
-        has_destroyed_it = ("new_group", group, wait.peers) in counters
+        has_destroyed_it = ("new_group", group.removesuffix(ON_CPU), wait.peers) in counters
         return math.inf if has_destroyed_it and group not in traffic.members else 0
     return counters.get(wait.counter, 0)
 
 
 def prove(snapshots: dict[int, Snapshot]) -> Hang | None:
-    """The largest set of ranks that wait only for each other and for ranks that are done."""
+    """The largest set of ranks that wait only for each other and for ranks that are done.
+
+    On a GPU, a peer joins when its kernel starts. One that it has issued may be queued for ever,
+    behind a kernel that cannot end. So kernels are suspected and cleared as ranks are.
+    """
     quiet = {rank: each for rank, each in snapshots.items() if not each.traffic.has_talker}
     stuck = {rank for rank, each in quiet.items() if each.waits}
     if not stuck:
@@ -68,25 +79,41 @@ def prove(snapshots: dict[int, Snapshot]) -> Hang | None:
     clashes = mismatches({rank: each.recorded for rank, each in snapshots.items()})
     clashes |= mismatches({rank: each.journal for rank, each in traffic.items()})
 
+    kernels = {rank: each.running for rank, each in snapshots.items()}
+
     def never_joining(wait: Wait) -> tuple[int, ...]:
         absent = absent_peers(wait, traffic)
         frozen = tuple(peer for peer in absent if peer in stuck or peer in done)
-        return () if wait.any_peer and frozen != absent else frozen
+        if wait.any_peer:
+            return frozen if frozen == absent else ()
+        return tuple(peer for peer in wait.peers if peer in frozen or is_held_up(wait, peer))
 
-    def clash(wait: Wait) -> Mismatch | None:
-        is_collective = wait.counter[0] == "collectives"
-        return clashes.get((wait.operation.group, wait.goal)) if is_collective else None
+    def is_held_up(wait: Wait, peer: int) -> bool:
+        return wait.is_on_gpu and any(
+            kernel.holds_up.get(wait.counter, math.inf) <= wait.goal
+            for kernel in kernels.get(peer, ())
+        )
 
-    # We cannot tell which of its operations a rank waits for, so all must be hopeless.
-    while hopeful := {
-        rank for rank in stuck if not all(never_joining(w) or clash(w) for w in quiet[rank].waits)
-    }:
-        stuck -= hopeful
+    def is_hopeless(wait: Wait) -> bool:
+        is_clash = wait.counter[0] == "collectives" and (wait.operation.group, wait.goal) in clashes
+        return is_clash or bool(never_joining(wait))
+
+    def is_stuck(waits: list[Wait]) -> bool:
+        # We cannot tell which of gloo's operations a rank waits for. Of the GPU's, it needs all.
+        on_gpu = [is_hopeless(wait) for wait in waits if wait.is_on_gpu]
+        others = [is_hopeless(wait) for wait in waits if not wait.is_on_gpu]
+        return all(others) and (any(on_gpu) or not on_gpu)
+
+    suspects = None
+    while stuck and suspects != (suspects := len(stuck) + sum(map(len, kernels.values()))):
+        kernels = {rank: list(filter(is_hopeless, each)) for rank, each in kernels.items()}
+        stuck = {rank for rank in stuck if is_stuck(quiet[rank].waits)}
     if not stuck:
         return None
-    waits = {rank: quiet[rank].waits[0] for rank in sorted(stuck)}
+    waits = {rank: next(filter(is_hopeless, quiet[rank].waits)) for rank in sorted(stuck)}
     absent = {rank: never_joining(wait) for rank, wait in waits.items()}
-    return Hang(waits, absent, earliest(clashes), dict(snapshots))
+    endless = {rank: each for rank, each in kernels.items() if each}
+    return Hang(waits, absent, earliest(clashes), dict(snapshots), endless)
 
 
 def mismatches(operations: Mapping[int, Iterable[Operation]]) -> dict[tuple[str, int], Mismatch]:

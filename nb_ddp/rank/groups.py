@@ -1,5 +1,6 @@
 """The rank's process groups: formed once, abortable from another thread, and formed again."""
 
+import collections
 import contextlib
 import inspect
 import os
@@ -7,18 +8,24 @@ import socket
 import stat
 import sys
 import threading
+import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
+import xxhash
+from torch.distributed import device_mesh
 from torch.distributed import distributed_c10d as c10d
 
 from nb_ddp import system
-from nb_ddp.rank import internals
+from nb_ddp.protocol import Operation
+from nb_ddp.rank import internals, recorder
+from nb_ddp.rank.graphs import Graphs
 from nb_ddp.rank.ledger import Ledger
+from nb_ddp.rank.meetings import Meetings
 from nb_ddp.rank.patching import around
 from nb_ddp.state import references
 
@@ -27,6 +34,9 @@ PATIENCE = timedelta(days=20)
 # gloo's event loop wakes every 10 ms, which is most of an idle pool's work. Closing a connection
 # waits for one such turn, so much more than this would slow a recovery down.
 _GLOO_LATENESS = 0.01
+_BOTH = "cpu:gloo,cuda:nccl"
+# It takes about a second, unless something that we cannot reach holds a communicator.
+_ABORT_MAY_TAKE = 10.0
 
 
 @contextlib.contextmanager
@@ -54,10 +64,12 @@ class Groups:
         self._address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
         self._init, self._destroy = dist.init_process_group, dist.destroy_process_group
         self._generation = 0
-        self._aborting: threading.Thread | None = None
+        self._aborting: list[threading.Thread] = []
         self._sockets: dict[int, int] = {}
         self._store_sockets: dict[int, int] = {}
-        self._recipes: dict[str, tuple[int, tuple[Any, ...], dict[str, Any]]] = {}
+        self._recipes: dict[str, dict[str, Any]] = {}
+        self._splits: collections.Counter[tuple[int, ...]] = collections.Counter()
+        self._gpu = _Gpu(self._rank, ledger) if backend == "nccl" else None
         internals.set_default_timeout(PATIENCE)
         warnings.filterwarnings("ignore", r"barrier\(\): using the device under current context")
         warnings.filterwarnings("ignore", r"No device id is provided via `init_process_group`")
@@ -68,35 +80,101 @@ class Groups:
         # A pasted script sets up and tears down the group that the pool keeps.
         @around(c10d, "init_process_group", dist)
         def keep_group(init: Any, *args: Any, **kwargs: Any) -> None:
-            asked = inspect.signature(init).bind(*args, **kwargs).arguments.get("world_size")
-            if asked not in (None, -1, self._size):
-                raise ValueError(
-                    f"init_process_group asks for a world size of {asked}, "
-                    f"but the pool has {self._size} ranks"
-                )
+            self._check_request(_arguments(init, args, kwargs))
 
         @around(c10d, "destroy_process_group", dist)
         def destroy_subgroup(destroy: Any, group: Any = None) -> None:
             if group is not None and group is not dist.group.WORLD:
+                if self._gpu and group in internals.world.pg_names:
+                    self._gpu.graphs.drop(group.group_name)
                 destroy(group)
 
-        @around(c10d, "_new_group_with_tag")
-        def remember_recipe(make: Any, *args: Any, **kwargs: Any) -> Any:
-            count = internals.world.group_count
-            group = make(*args, **kwargs)
-            if isinstance(group, dist.ProcessGroup):
-                self._recipes[group.group_name] = (count, args, kwargs)
-            return group
+        around(c10d, "_new_process_group_helper")(self._make)
+        if self._gpu:
+            around(c10d, "split_group", dist, device_mesh)(self._split)
 
-        @around(c10d, "_new_process_group_helper")
-        def connect(make: Any, *args: Any, **kwargs: Any) -> Any:
-            members, name = tuple(args[2]) or tuple(range(self._size)), args[5]
-            is_member = self._rank in members
-            wait = self._ledger.meeting("new_group", name, members) if is_member else None
-            is_gloo = args[3] == "gloo"
-            timers = system.late_timers(_GLOO_LATENESS) if is_gloo else contextlib.nullcontext()
-            with _collecting_sockets(self._sockets), timers:
-                return self._ledger.during(wait, make, *args, **kwargs)
+    def _check_request(self, asked: dict[str, Any]) -> None:
+        if (size := asked.get("world_size")) not in (None, -1, self._size):
+            raise ValueError(
+                f"init_process_group asks for a world size of {size}, "
+                f"but the pool has {self._size} ranks"
+            )
+        # A script for GPUs may rehearse on CPU ranks, and one for gloo may run on GPUs.
+        backends = {
+            each.rpartition(":")[2] for each in str(asked.get("backend")).lower().split(",")
+        }
+        if not backends <= {"gloo", "nccl", "none", "undefined"}:
+            has = "gloo for CPU tensors and NCCL for GPU tensors" if self._gpu else "gloo"
+            raise ValueError(
+                f"init_process_group asks for the backend {asked['backend']!r}, "
+                f"but the pool's group has {has}. Leave out `backend`."
+            )
+        if self._gpu and (device := asked.get("device_id")) is not None:
+            index = device if isinstance(device, int) else torch.device(device).index
+            if index not in (None, self._gpu.device.index):
+                raise ValueError(
+                    f"init_process_group asks for device_id={device}, but rank {self._rank} is on "
+                    f"{self._gpu.device}. Use the index in LOCAL_RANK."
+                )
+
+    def _make(self, make: Any, *args: Any, **kwargs: Any) -> Any:
+        """Every group is made here, by its members alone."""
+        recipe = _arguments(make, args, kwargs)
+        ranks, name = tuple(recipe["global_ranks_in_group"]), recipe["group_name"]
+        members, asked = ranks or tuple(range(self._size)), recipe["backend"]
+        wait = self._ledger.meeting("new_group", name, members) if self._rank in members else None
+        if self._gpu:
+            recipe |= {"backend": _BOTH if asked == "nccl" else asked, "device_id": None}
+        has_gloo = "gloo" in recipe["backend"]
+        timers = system.late_timers(_GLOO_LATENESS) if has_gloo else contextlib.nullcontext()
+        known = internals.live_groups().values()
+        with _collecting_sockets(self._sockets), timers, _world_unbound():
+            group, store = self._ledger.during(wait, make, **recipe)
+        if isinstance(group, dist.ProcessGroup) and group not in known:
+            internals.world.pg_map[group] = (asked, store)  # for `get_backend`
+            internals.world.pg_group_ranks[group] = {rank: i for i, rank in enumerate(members)}
+            if self._gpu:
+                self._gpu.adopt(group)
+            if ranks:
+                self._recipes[name] = recipe | {"backend": asked}
+                if self._gpu:
+                    self._gpu.connect(group)
+        return group, store
+
+    def _split(self, split: Any, *args: Any, **kwargs: Any) -> Any:
+        """torch's own would connect where nothing can stop it, and could not be done again."""
+        assert self._gpu
+        asked = _arguments(split, args, kwargs)
+        parent: Any = asked.get("parent_pg") or dist.group.WORLD
+        everyone, parts = internals.members(parent), asked.get("split_ranks")
+        listed = [rank for part in parts or () for rank in part]
+        is_valid = len(set(listed)) == len(listed) and set(listed) <= set(range(len(everyone)))
+        if not (parts and all(parts) and is_valid):
+            raise ValueError(
+                f"split_group needs lists of its parent's ranks 0 to {len(everyone) - 1}, "
+                f"none empty and no rank twice, but split_ranks is {parts}"
+            )
+        self._splits[everyone] += 1
+        serial = f"{self._generation}.{self._splits[everyone]}"
+        meeting = Operation(parent.group_name, 0, "split_group")
+        self._gpu.meetings.hold(meeting, everyone, "split_group", serial)
+        for part in parts:
+            if self._rank in (members := [everyone[rank] for rank in part]):
+                return self._make_from(
+                    group_size=len(members),
+                    group_rank=members.index(self._rank),
+                    global_ranks_in_group=members,
+                    backend=dist.Backend(asked.get("backend") or dist.get_backend(parent)),
+                    group_name=xxhash.xxh3_128_hexdigest(f"{serial} {everyone} {members}".encode()),
+                    backend_options=asked.get("pg_options"),
+                    timeout=asked.get("timeout") or PATIENCE,
+                    group_desc=asked.get("group_desc"),
+                )
+        return dist.GroupMember.NON_GROUP_MEMBER
+
+    def _make_from(self, **recipe: Any) -> Any:
+        recipe["store"] = c10d._get_default_store()
+        return c10d._new_process_group_helper(**recipe)[0]
 
     @_without_greeting()
     def _form(self) -> None:
@@ -105,6 +183,8 @@ class Groups:
         with _collecting_sockets(self._store_sockets):
             client = dist.TCPStore(*self._address, is_master=False, timeout=PATIENCE)
         store = dist.PrefixStore(f"nb_ddp/{self._generation}", client)
+        if self._gpu:
+            self._gpu.meetings.reset(store)
         excepthook = sys.excepthook
         self._init(
             self._backend, store=store, rank=self._rank, world_size=self._size, timeout=PATIENCE
@@ -120,41 +200,127 @@ class Groups:
             raise RuntimeError(f"a trial all-reduce gave {total.max().item()}, not {expected}")
 
     def begin_abort(self) -> None:
-        """NCCL's abort can block, and the caller must go on answering probes."""
-        self._aborting = threading.Thread(target=self._abort, name="nb_ddp abort", daemon=True)
-        self._aborting.start()
+        """Make every blocked operation fail. gloo has no abort, so its sockets are shut.
 
-    def _abort(self) -> None:
-        """Make every blocked operation fail. gloo has no abort, so its sockets are shut."""
-        _shut(self._sockets)
-        if self._ledger.current is not None:
-            _shut(self._store_sockets)
+        NCCL's abort can block, and the caller must go on answering probes. Each group gets a
+        thread, because one's abort waits for the kernels of all.
+        """
+        if self._gpu:
+            self._gpu.meetings.is_aborted = True
+        jobs = [self._shut_sockets]
         if torch.cuda.is_initialized():
-            internals.abort_nccl()
+            backends = map(internals.nccl_backend, internals.live_groups().values())
+            jobs += [backend.abort for backend in backends if backend]
+        if self._gpu:
+            jobs = [self._gpu.on_device(job) for job in (*jobs, self._gpu.graphs.drop)]
+        for job in jobs:
+            thread = threading.Thread(target=job, name="nb_ddp abort", daemon=True)
+            thread.start()
+            self._aborting.append(thread)
+
+    def finish_abort(self, timeout: float) -> bool:
+        """Whether every abort that was begun has ended."""
+        deadline = time.monotonic() + timeout
+        if self._gpu and self._aborting:
+            self._gpu.graphs.drop()  # one may have been in capture when the abort began
+        for thread in self._aborting:
+            thread.join(max(0, deadline - time.monotonic()))
+        self._aborting = [thread for thread in self._aborting if thread.is_alive()]
+        return not self._aborting
+
+    def _await_abort(self) -> None:
+        if not self.finish_abort(_ABORT_MAY_TAKE):
+            raise RuntimeError(
+                f"NCCL's abort had not ended after {_ABORT_MAY_TAKE:g} s. It waits for every "
+                "kernel on the GPU, and for CUDA graphs that a library made in C++"
+            )
+
+    def _shut_sockets(self) -> None:
+        _shut(self._sockets)
+        if (wait := self._ledger.current) and wait.counter[0] == "new_group":
+            _shut(self._store_sockets)
 
     @_without_greeting()
     def form_again(self, subgroups: list[str], group_count: int) -> None:
         """Replace the groups, in every variable and wrapper that holds one too."""
         old = internals.live_groups()
-        if self._aborting:
-            self._aborting.join()
-        self._abort()
+        self._await_abort()
+        self.begin_abort()
+        self._await_abort()
         self._destroy()
         self._sockets.clear()
         self._store_sockets.clear()
+        self._splits.clear()
         self._ledger.reset()
         self._form()
+        if self._gpu:
+            self._gpu.graphs.forget_compiled()
+            self._gpu.connect(dist.group.WORLD)
         recipes, self._recipes = self._recipes, {}
-        for name, (count, args, kwargs) in recipes.items():
+        for name, recipe in recipes.items():
             if name in subgroups:
-                internals.world.group_count = count
-                c10d._new_group_with_tag(*args, **kwargs)
+                self._make_from(**recipe)
         internals.world.group_count = group_count
         pairs = [
             (old.pop(name), new) for name, new in internals.live_groups().items() if name in old
         ]
         references.swap(pairs, vars(sys.modules["__main__"]))
         references.swap_in_all_defaults(pairs)
+
+
+class _Gpu:
+    """What groups need on NCCL alone."""
+
+    def __init__(self, rank: int, ledger: Ledger) -> None:
+        assert ledger.streams
+        # Or the first collective of each algorithm would connect too, even from C++.
+        os.environ.setdefault("NCCL_RUNTIME_CONNECT", "0")
+        entries = max(int(os.environ.get("TORCH_FR_BUFFER_SIZE", 0)), recorder.GPU_ENTRIES)
+        os.environ["TORCH_FR_BUFFER_SIZE"] = str(entries)
+        self.device = torch.device("cuda", torch.cuda.current_device())
+        self.meetings = Meetings(rank, ledger)
+        self.graphs = Graphs(ledger, ledger.streams)
+        self._stream = torch.cuda.Stream()
+        self._token = torch.empty(1, device=self.device)
+
+    def adopt(self, group: Any) -> None:
+        if backend := internals.nccl_backend(group):
+            group.bound_device_id = self.device  # or its barrier would be gloo's
+            backend._enable_collectives_timing()  # then the recorder tells started from queued
+
+    def connect(self, group: Any) -> None:
+        """With a collective. torch's eager mode would put all sends and receives in one queue."""
+        members = internals.members(group)
+        if internals.nccl_backend(group) and len(members) > 1:
+            self.meetings.hold(Operation(group.group_name, 0, "new_group"), members, members)
+            with torch.cuda.stream(self._stream):
+                dist.all_reduce(self._token, group=group)
+
+    def on_device(self, job: Callable[[], None]) -> Callable[[], None]:
+        def run() -> None:
+            with contextlib.suppress(RuntimeError):  # the GPU has failed
+                torch.cuda.set_device(self.device)  # or a new thread would open GPU 0
+            job()
+
+        return run
+
+
+def _arguments(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    return dict(inspect.signature(function).bind(*args, **kwargs).arguments)
+
+
+@contextlib.contextmanager
+def _world_unbound() -> Iterator[None]:
+    """While the world is bound to a GPU, torch makes a new group by splitting it."""
+    world = dist.group.WORLD
+    if world is None or (device := world.bound_device_id) is None:
+        yield
+        return
+    try:
+        world.bound_device_id = None
+        yield
+    finally:
+        world.bound_device_id = device
 
 
 def _open_sockets() -> dict[int, int]:

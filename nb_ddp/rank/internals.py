@@ -1,7 +1,5 @@
 """torch's private interfaces. Where one is missing, recovery fails and the pool restarts."""
 
-import contextlib
-import json
 from datetime import timedelta
 from typing import Any
 
@@ -11,6 +9,7 @@ from torch.distributed import distributed_c10d as c10d
 
 native: Any = torch._C._distributed_c10d
 world: Any = c10d._world
+_CPU, _CUDA = torch.device("cpu"), torch.device("cuda")
 
 
 def live_groups() -> dict[str, Any]:
@@ -21,42 +20,29 @@ def members(group: Any) -> tuple[int, ...]:
     return tuple(world.pg_group_ranks.get(group, ()))
 
 
-def operations_issued(group: Any) -> int:
+def nccl_backend(group: Any) -> Any:
+    if _CUDA not in group._device_types:
+        return None
+    backend = group._get_backend(_CUDA)
+    backend = getattr(backend, "wrapped_pg", backend)
+    return backend if type(backend).__name__.startswith("ProcessGroupNCCL") else None
+
+
+def cpu_backend(group: Any) -> Any:
+    return group._get_backend(_CPU) if _CPU in group._device_types else None
+
+
+def operations_issued(backend: Any) -> int:
     """The backend's count, of calls from C++ too. gloo includes sends and receives."""
     try:
-        return int(group._get_sequence_number_for_group())
+        return int(backend._get_sequence_number_for_group())
     except RuntimeError:
         return 0
-
-
-def flight_record(nccl: bool) -> list[dict[str, Any]]:
-    """The backends' latest operations, oldest first."""
-    entries = []
-    for name in ("_dump_fr_trace_json", "_dump_nccl_trace_json")[: 1 + nccl]:
-        if dump := getattr(native, name, None):
-            entries += json.loads(dump()).get("entries", [])
-    # Where NCCL uses the common recorder, both dumps have the same entries.
-    return list({(each["time_created_ns"], each["record_id"]): each for each in entries}.values())
 
 
 def set_default_timeout(timeout: timedelta) -> None:
     for name in ("default_pg_timeout", "default_pg_nccl_timeout"):
         setattr(c10d, name, timeout)
-
-
-def abort_nccl() -> None:
-    backends = []
-    for group in reversed(live_groups().values()):
-        with contextlib.suppress(RuntimeError):  # it has no CUDA backend
-            backends.append(group._get_backend(torch.device("cuda")))
-    backends = [each for each in backends if type(each).__name__.startswith("ProcessGroupNCCL")]
-    with contextlib.ExitStack() as batch:
-        # As one NCCL group call, or one communicator's abort can wait for another's kernel.
-        if len(backends) > 1 and hasattr(backends[-1], "_group_start"):
-            backends[-1]._group_start()
-            batch.callback(backends[-1]._group_end)
-        for backend in backends:
-            backend.abort()
 
 
 def rebuild_reducer(wrapper: Any) -> None:

@@ -1,6 +1,8 @@
 """Counts this rank's communication, so that the kernel can prove a hang from all ranks' counts."""
 
 import collections
+import dataclasses
+import functools
 import os
 import pickle
 import queue
@@ -12,12 +14,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from nb_ddp.protocol import Counter, Operation, Traffic, Wait
-from nb_ddp.rank import internals, stacks
+from nb_ddp.protocol import ON_CPU, Counter, Operation, Traffic, Wait
+from nb_ddp.rank import internals, recorder, stacks
 from nb_ddp.rank.patching import around
+from nb_ddp.rank.streams import Streams, own_counter
 
 # ProcessGroup's methods, under the names that users know.
-_COLLECTIVES = {
+COLLECTIVES = {
     "allreduce": "all_reduce",
     "allgather": "all_gather",
     "_allgather_base": "all_gather_into_tensor",
@@ -27,11 +30,15 @@ _COLLECTIVES = {
     "alltoall": "all_to_all",
     "alltoall_base": "all_to_all",
     "all_to_all_single": "all_to_all",
+    "gather_single": "gather",
+    "allreduce_coalesced": "all_reduce_coalesced",
+    "allgather_into_tensor_coalesced": "all_gather_coalesced",
+    "all_gather_single_coalesced": "all_gather_coalesced",
+    "reduce_scatter_tensor_coalesced": "reduce_scatter_coalesced",
+    "reduce_scatter_single_coalesced": "reduce_scatter_coalesced",
     **{name: name for name in ("broadcast", "reduce", "gather", "scatter")},
     **{name: name for name in ("reduce_scatter", "barrier")},
 }
-# In these, every rank's first tensor has the same size.
-_EVEN = {"all_reduce", "broadcast", "reduce", "all_gather_into_tensor", "reduce_scatter_tensor"}
 _RECORD_LIFETIME = 1.0
 
 
@@ -39,14 +46,16 @@ class Ledger:
     def __init__(self, rank: int, uses_nccl: bool, last_collective: int) -> None:
         """`last_collective` is a file that gets each collective before it is called."""
         self._rank = rank
-        self._uses_nccl = uses_nccl
         self._last_collective = last_collective
         self._main = threading.main_thread().ident
+        self.streams = Streams() if uses_nccl else None
         self.reset()
-        for method, name in _COLLECTIVES.items():
+        for method, name in COLLECTIVES.items():
             self._watch_collective(method, name)
-        for method in ("send", "recv", "recv_anysource", "monitored_barrier", "_end_coalescing"):
+        for method in ("send", "recv", "recv_anysource", "monitored_barrier"):
             self._watch_uncounted(method)
+        around(dist.ProcessGroup, "_start_coalescing")(self._start_coalescing)
+        around(dist.ProcessGroup, "_end_coalescing")(self._end_coalescing)
         around(internals.native.Work, "wait")(self._wait_for_work)
         around(torch._C.Future, "wait")(lambda wait, future: wait(future))
 
@@ -57,30 +66,79 @@ class Ledger:
         self._uncounted: collections.Counter[str] = collections.Counter()
         self._frozen: dict[str, int] = {}
         self._journal: collections.deque[Operation] = collections.deque(maxlen=32)
-        self._transfers: dict[int, Wait] = {}
-        self._last_transfer: dict[str, Wait] = {}
+        self._works: dict[int, Wait] = {}
+        self._coalescing: dict[str, list[Wait]] = {}
         self._since = time.time_ns()
         self._record: tuple[float, Any, list[Operation], list[Wait]] = (0, None, [], [])
+        if self.streams:
+            self.streams.reset()
 
     def begin_cell(self) -> None:
         self._journal.clear()
         os.ftruncate(self._last_collective, 0)
 
+    def route(self, group: Any, args: tuple[Any, ...]) -> tuple[str | None, bool]:
+        """The name that a call counts under, and whether it goes to NCCL."""
+        name = internals.world.pg_names.get(group)
+        if name is None or not (self.streams and internals.nccl_backend(group)):
+            return name, False
+        if _is_for_cpu(args):
+            return (name + ON_CPU if internals.cpu_backend(group) else None), False
+        return name, True
+
+    def _backend(self, name: str, group: Any) -> Any:
+        if name.endswith(ON_CPU):
+            return internals.cpu_backend(group)
+        return (self.streams and internals.nccl_backend(group)) or group
+
     def collectives(self, name: str, group: Any) -> int:
-        """How many collectives this rank has issued on a group."""
+        """How many collectives this rank has issued on one backend of a group."""
         if name in self._frozen:
             return self._frozen[name]
-        return internals.operations_issued(group) - self._uncounted[name]
+        return internals.operations_issued(self._backend(name, group)) - self._uncounted[name]
+
+    def launched(self, name: str) -> int:
+        """How many collectives NCCL has taken for a group."""
+        group = internals.live_groups().get(name)
+        return self.collectives(name, group) if group and internals.nccl_backend(group) else 0
+
+    def count(self, more: dict[Counter, int]) -> dict[Counter, int]:
+        """For what no call of a backend shows. Returns the counts before."""
+        before = {}
+        for counter, count in more.items():
+            kind, group, *rest = counter
+            if kind == "collectives":
+                before[counter] = self.launched(group)
+                self._uncounted[group] -= count
+            else:
+                before[counter] = self._counters[counter]
+                self._counters[counter] += count
+                if kind == "recv":
+                    self._counters["recv all", group, rest[0]] += count
+        return before
+
+    def renumber(self) -> None:
+        """After a capture or a replay, which the backend's numbers know nothing of."""
+        if self.streams:
+            self.streams.shift(dict(self._uncounted))
 
     def traffic(self) -> Traffic:
         groups = internals.live_groups()
+        for name, group in list(groups.items()) if self.streams else ():
+            if internals.nccl_backend(group) and internals.cpu_backend(group):
+                groups[name + ON_CPU] = group
         counters = dict(self._counters)
         counters |= {("collectives", n): self.collectives(n, g) for n, g in groups.items()}
         members = {name: internals.members(group) for name, group in groups.items()}
         return Traffic(counters, members, list(self._journal))
 
+    def is_coalescing(self, name: str) -> bool:
+        return name in self._coalescing
+
     def during(self, wait: Wait | None, call: Any, *args: Any, **kwargs: Any) -> Any:
-        if threading.get_ident() != self._main:
+        # On a GPU, autograd's own thread works for the main one.
+        is_backward = self.streams and torch._C._current_graph_task_id() >= 0
+        if threading.get_ident() != self._main and not is_backward:
             return call(*args, **kwargs)
         outer = self.current
         try:
@@ -96,50 +154,93 @@ class Ledger:
         number = self._counters[counter]
         return Wait(Operation(group, number, kind), members, counter, number)
 
-    def _watch_collective(self, method: str, name: str) -> None:
+    def _watch_collective(self, method: str, kind: str) -> None:
         @around(dist.ProcessGroup, method)
         def collective(call: Any, group: Any, *args: Any, **kwargs: Any) -> Any:
-            group_name = internals.world.pg_names.get(group)
-            if group_name is None:
+            given = (*args, *kwargs.values())
+            name, is_on_gpu = self.route(group, given)
+            if name is None:
                 return call(group, *args, **kwargs)
-            number = self.collectives(group_name, group) + 1
-            first = args[0] if args and name in _EVEN else None
-            first = first[0] if isinstance(first, list) and first else first
-            if isinstance(first, torch.Tensor):
-                details = (tuple(first.shape), str(first.dtype).removeprefix("torch."))
-            else:
-                details = (None, "")  # type: ignore[assignment]
-            root = getattr(args[-1], "rootRank", None) if args else None
-            operation = Operation(group_name, number, name, *details, stacks.calling_line(), root)
-            self._journal.append(operation)
-            os.pwrite(self._last_collective, pickle.dumps(operation), 0)
-            if not self._uses_nccl:
+            operation = _operation(name, self.collectives(name, group) + 1, kind, args)
+            is_captured = is_on_gpu and self.streams and self.streams.captured is not None
+            if not is_captured and name not in self._coalescing:
+                self._journal.append(operation)
+                os.pwrite(self._last_collective, pickle.dumps(operation), 0)
+            if not self.streams:
                 return call(group, *args, **kwargs)
-            # NCCL connects inside a group's first call, before it records anything.
-            wait = Wait(operation, internals.members(group), ("collectives", group_name), number)
-            self._frozen[group_name] = number
-            try:
-                return self.during(wait, call, group, *args, **kwargs)
-            finally:
-                self._frozen.pop(group_name, None)
+            members, counter = internals.members(group), ("collectives", name)
+            wait = Wait(operation, members, counter, operation.number, is_on_gpu=is_on_gpu)
+            issue = functools.partial(call, group, *args, **kwargs)
+            if not is_on_gpu:
+                return self._remember(issue(), wait)
+            blocks = kind == "barrier" and not any(getattr(x, "asyncOp", False) for x in given)
+            return self._launch(name, [wait], issue, blocks)
+
+    def _launch(self, name: str, waits: list[Wait], issue: Any, blocks: bool = False) -> Any:
+        assert self.streams
+        if name in self._coalescing:
+            work = issue()
+            self._coalescing[name] += waits
+            return work
+        return self.during(waits[0], self.streams.launch, waits, issue, blocks)
+
+    def _start_coalescing(self, start: Any, group: Any, device: Any) -> None:
+        name, is_on_gpu = self.route(group, (device,))
+        if name and is_on_gpu:
+            self._coalescing[name] = []
+        start(group, device)
+
+    def _end_coalescing(self, end: Any, group: Any, device: Any) -> Any:
+        name = self.route(group, (device,))[0] or ""
+        parts = self._coalescing.pop(name, [])
+        waits = [wait for wait in parts if wait.counter[0] != "collectives"]
+        if first := next((wait for wait in parts if wait.counter[0] == "collectives"), None):
+            number = self.collectives(name, group)  # they share one
+            operation = first.operation._replace(number=number)
+            waits.append(dataclasses.replace(first, operation=operation, goal=number))
+        issue = functools.partial(end, group, device)
+        return self._launch(name, waits, issue) if waits else issue()
 
     def _watch_uncounted(self, method: str) -> None:
         @around(dist.ProcessGroup, method)
         def uncounted(call: Any, group: Any, *args: Any, **kwargs: Any) -> Any:
-            name = internals.world.pg_names.get(group)
-            if name is None or (method == "_end_coalescing" and name not in self._last_transfer):
-                return call(group, *args, **kwargs)
+            is_barrier = method == "monitored_barrier"
+            name, is_on_gpu = self.route(group, (torch.device("cpu"),) if is_barrier else args)
+            issue = functools.partial(call, group, *args, **kwargs)
+            if name is None or (is_on_gpu and (method == "recv_anysource" or len(args) != 3)):
+                return issue()
+            if is_on_gpu:
+                return self._transfer_on_gpu(method, name, internals.members(group), args, issue)
             wait = self._describe(method, name, internals.members(group), args)
             before = self._frozen[name] = self.collectives(name, group)
             try:
-                work = self.during(wait, call, group, *args, **kwargs)
+                return self._remember(self.during(wait, issue), wait)
             finally:
-                self._uncounted[name] = internals.operations_issued(group) - before
+                issued = internals.operations_issued(self._backend(name, group))
+                self._uncounted[name] = issued - before
                 self._frozen.pop(name, None)
-            if work is not None and wait is not None:
-                self._transfers[id(work)] = self._last_transfer[name] = wait
-                weakref.finalize(work, self._transfers.pop, id(work), None).atexit = False
-            return work
+
+    def _transfer_on_gpu(
+        self, method: str, name: str, members: tuple[int, ...], args: tuple[Any, ...], issue: Any
+    ) -> Any:
+        # NCCL ignores tags. But what is in a batch travels on another communicator than the rest.
+        way = "batch" if name in self._coalescing else "single"
+        wait = self._describe(method, name, members, (*args[:2], way))
+        if wait is None:
+            return issue()
+        operation = wait.operation._replace(frame=stacks.calling_line())
+        wait = dataclasses.replace(wait, operation=operation, is_on_gpu=True)
+        try:
+            return self._launch(name, [wait], issue)
+        except Exception:
+            self.count({own_counter(wait): -1})
+            raise
+
+    def _remember(self, work: Any, wait: Wait | None) -> Any:
+        if work is not None and wait is not None:
+            self._works[id(work)] = wait
+            weakref.finalize(work, self._works.pop, id(work), None).atexit = False
+        return work
 
     def _describe(
         self, method: str, group: str, members: tuple[int, ...], args: tuple[Any, ...]
@@ -166,13 +267,15 @@ class Ledger:
         return Wait(Operation(group, goal, method), (peer,), (answer, group, tag, me), goal)
 
     def _wait_for_work(self, call: Any, work: Any, *args: Any, **kwargs: Any) -> Any:
-        wait = self._transfers.get(id(work))
+        if self.streams:
+            self.streams.wait_for(work)
+        wait = self._works.get(id(work))
         if wait and wait.any_peer:
             return self.during(wait, _in_thread, lambda: call(work, *args, **kwargs))
         return self.during(wait, call, work, *args, **kwargs)
 
     def unfinished(self, traffic: Traffic) -> tuple[list[Operation], list[Wait]]:
-        """The backend's record of collectives, and each group's oldest unfinished one."""
+        """gloo's record of collectives, and each group's oldest unfinished one."""
         read_at, counters, operations, waits = self._record
         if counters != traffic.counters or time.monotonic() - read_at > _RECORD_LIFETIME:
             operations, waits = self._read_record(traffic)
@@ -180,40 +283,44 @@ class Ledger:
         return operations, waits
 
     def _read_record(self, traffic: Traffic) -> tuple[list[Operation], list[Wait]]:
-        groups = internals.live_groups()
-        numbers = {name: traffic.counters.get(("collectives", name), 0) for name in groups}
+        """gloo's own numbers include sends and receives, so ours are counted back from the last."""
+        numbers = {name: traffic.counters.get(("collectives", name), 0) for name in traffic.members}
         operations: list[Operation] = []
         oldest: dict[str, Wait] = {}
-        entries = internals.flight_record(self._uses_nccl)
-        for entry in reversed(entries):
+        for entry in reversed(recorder.gloo()):
             group = entry["process_group"][0]
-            if entry["time_created_ns"] < self._since or group not in traffic.members:
+            group += ON_CPU if group + ON_CPU in numbers else ""
+            if entry["time_created_ns"] < self._since or group not in numbers:
                 continue
-            is_open = not entry["retired"] and entry["state"] != "completed"
-            if entry["is_p2p"]:
-                if is_open and group in self._last_transfer:
-                    oldest[group] = self._last_transfer[group]
-                continue
-            name = entry["profiling_name"].partition(":")[2].removeprefix("all_reduce_")
-            is_even = name in _EVEN and entry["input_sizes"]
-            details = (
-                (tuple(entry["input_sizes"][0]), _dtype(entry["input_dtypes"][0]))
-                if is_even
-                else ()
-            )
-            operation = Operation(group, numbers.get(group, 0), name, *details)
-            numbers[group] = operation.number - 1
+            operation = recorder.operation(entry, group, numbers[group])
+            numbers[group] -= 1
             operations.append(operation)
-            if is_open:
+            if not entry["retired"] and entry["state"] != "completed":
                 counter = ("collectives", group)
                 oldest[group] = Wait(operation, traffic.members[group], counter, operation.number)
         return operations[::-1], list(oldest.values())
 
 
-def _dtype(recorded: str) -> str:
-    """The recorder says `Float` where Python says `float32`."""
-    dtype = getattr(torch, recorded.lower(), None)
-    return str(dtype).removeprefix("torch.") if isinstance(dtype, torch.dtype) else recorded
+def _operation(group: str, number: int, name: str, args: tuple[Any, ...]) -> Operation:
+    first = args[0] if args and name in recorder.EVEN else None
+    first = first[0] if isinstance(first, list) and first else first
+    root = getattr(args[-1], "rootRank", None) if args else None
+    operation = Operation(group, number, name, frame=stacks.calling_line(), root=root)
+    if isinstance(first, torch.Tensor):
+        dtype = str(first.dtype).removeprefix("torch.")
+        return operation._replace(shape=tuple(first.shape), dtype=dtype)
+    return operation
+
+
+def _is_for_cpu(args: Any) -> bool:
+    """By the first tensor, or by the device that a barrier's options name."""
+    for value in args:
+        while isinstance(value, list | tuple) and value:
+            value = value[0]
+        device = getattr(value, "device", value)
+        if isinstance(device, torch.device):
+            return device.type == "cpu"
+    return False
 
 
 def _in_thread(call: Any) -> Any:

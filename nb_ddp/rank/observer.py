@@ -1,5 +1,6 @@
 """Watches a cell for mistakes that raise no error. The kernel compares the ranks' notes."""
 
+import contextlib
 import faulthandler
 import itertools
 import os
@@ -20,6 +21,7 @@ from nb_ddp.rank.patching import around
 from nb_ddp.state.kinds import tensors
 
 _MOST_FILES = 1000
+_WORDS_AT_ONCE = 1 << 18
 
 
 class Observer:
@@ -32,6 +34,7 @@ class Observer:
         self._on_training = on_training
         self._checks: frozenset[str] = frozenset()
         self._passes: weakref.WeakKeyDictionary[Any, tuple[int, int]] = weakref.WeakKeyDictionary()
+        self._batches: dict[int, list[bytes | torch.Tensor]] = {}
         self._foreign_before: dict[int, int] = {}
         around(DistributedDataParallel, "_pre_forward")(self._before_forward)
         # Compiled code must call the wrapper as it is, and not trace it.
@@ -46,9 +49,15 @@ class Observer:
 
     def begin_cell(self, checks: frozenset[str]) -> None:
         self.notes, self._checks = Observations(), checks
+        self._batches = {}
 
     def end_cell(self) -> Observations:
         self._checks = frozenset()
+        with contextlib.suppress(RuntimeError):  # the GPU has failed
+            for step, parts in self._batches.items():
+                values = [each if isinstance(each, bytes) else each.item() for each in parts]
+                self.notes.batches[step] = xxhash.xxh3_128_digest(repr(values).encode())
+        self._batches = {}
         self.notes.written = {path: found for path in self.notes.written if (found := _inode(path))}
         if self._device.type == "cuda":
             others = set(range(torch.cuda.device_count())) - {self._device.index}
@@ -65,8 +74,11 @@ class Observer:
             if step & (step - 1) == 0 and "same_batches" in self._checks:
                 batch = [x for x in tree_leaves((inputs, kwargs)) if type(x) is torch.Tensor]
                 dense = [x for x in batch if x.layout is torch.strided and not x.is_nested]
-                if dense:
-                    self.notes.batches[step] = digest_of(dense)
+                on_gpu = any(x.is_cuda for x in dense)
+                if dense and not (on_gpu and torch.cuda.is_current_stream_capturing()):
+                    self._batches[step] = [
+                        _checksum(x) if x.is_cuda else digest_of([x]) for x in dense
+                    ]
         return call(wrapper, *inputs, **kwargs)
 
     def _sample(self, call: Any, sampler: Any) -> Iterator[int]:
@@ -122,6 +134,20 @@ def _inode(path: str) -> int | None:
     except (OSError, ValueError):
         return None
     return status.st_ino if stat.S_ISREG(status.st_mode) else None
+
+
+def _checksum(values: torch.Tensor) -> torch.Tensor:
+    """It stays on the GPU until the cell ends, so the host never waits for it."""
+    raw = values.detach().contiguous().view(-1)
+    raw = raw.view(torch.int32 if raw.element_size() % 4 == 0 else torch.uint8)
+    weights = torch.arange(1, min(len(raw), _WORDS_AT_ONCE) + 1, device=raw.device)
+    for odd in (0x5851F42D4C957F2D, 0x2545F4914F6CDD1D):
+        weights = weights * odd
+        weights = weights ^ (weights >> 29)
+    total = torch.full((), len(raw), device=raw.device)
+    for words in raw.split(_WORDS_AT_ONCE):
+        total = total * 31 + (words * weights[: len(words)]).sum()
+    return total
 
 
 def digest_of(batch: list[torch.Tensor]) -> bytes:

@@ -1,8 +1,13 @@
 """Answers the kernel's probes from a side thread, whatever the main thread is blocked in."""
 
+import _thread
+import itertools
+import linecache
 import os
+import re
 import signal
 import sys
+import sysconfig
 import threading
 import time
 from collections.abc import Callable
@@ -14,7 +19,7 @@ import torch.distributed as dist
 from nb_ddp import system
 from nb_ddp.protocol import Operation, Snapshot, Traffic, Wait
 from nb_ddp.rank import ledger as ledger_module
-from nb_ddp.rank import stacks
+from nb_ddp.rank import recorder, stacks
 from nb_ddp.rank.ledger import Ledger
 from nb_ddp.state.local_modules import is_users_file
 
@@ -33,21 +38,41 @@ _COMMUNICATING_WORDS = frozenset(
     | {name for name in dir(dist) if name.endswith(("_tensor", "_single", "_object_list"))}
 )
 _ASLEEP_BELOW = 0.05
+_FOR_THE_WHOLE_GPU = tuple(
+    os.path.join(_TORCH, package, module)
+    for package in ("cuda", "accelerator")
+    for module in ("__init__.py", "memory.py")
+)
+# Our own waits for the GPU, which poll.
+_POLLING_PLACES = tuple(
+    os.path.join(os.path.dirname(__file__), name) for name in ("steps.py", "rollback.py")
+)
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+_IDLE_CALL = re.compile(r"[\w.]*\b(sleep|input|acquire|system)\(")
+_PULSE = signal.SIGURG
 
 
 class Prober:
     def __init__(self, ledger: Ledger, uses_nccl: bool) -> None:
         self._ledger = ledger
-        self._uses_nccl = uses_nccl
+        self._streams = ledger.streams if uses_nccl else None
         self._main = threading.main_thread().ident or 0
         self._cpu_time = system.main_thread_clock()
         self._last: tuple[object, float, float] = (None, 0.0, 0.0)
+        self._last_counters: object = None
+        self._last_running: list[Wait] = []
+        self._recorded: tuple[object, list[Operation]] = (None, [])
+        self._unheard: dict[int, object] = {}
+        self._hear = self._unheard.pop  # a handler in C, which `torch.compile` does not look at
+        if self._streams:
+            signal.signal(_PULSE, self._hear)
 
     def traffic(self) -> Traffic:
         traffic = self._ledger.traffic()
         # Holding our own frame would make a cycle, and keep the cell's local variables alive.
         own = (self._main, threading.get_ident())
         others = [frame for ident, frame in sys._current_frames().items() if ident not in own]
+        others = [top for top in others if not (self._streams and _is_autograds(top))]
         traffic.has_talker = any(
             _may_talk(frame) for top in others for frame in stacks.outward(top)
         )
@@ -60,12 +85,12 @@ class Prober:
         traffic = self.traffic()
         recorded: list[Operation] = []
         waits: list[Wait] = []
-        if self._is_blocked(top, traffic):
-            current = self._ledger.current
+        running: list[Wait] = []
+        if self._streams:
+            recorded, waits, running = self._look_at_gpu(top, traffic, is_done)
+        elif all(self._observe(top, traffic)) and _is_in_wait(top):
             recorded, waits = self._ledger.unfinished(traffic)
-            # NCCL runs calls in order, so an older one may be what holds up the current one.
-            if current and not (self._uses_nccl and waits):
-                waits = [current]
+            waits = [current] if (current := self._ledger.current) else waits
         handler = signal.getsignal(signal.SIGINT)
         has_handler = callable(handler) and handler not in (own_handler, signal.default_int_handler)
         code = getattr(handler, "__code__", None) if has_handler else None
@@ -80,22 +105,68 @@ class Prober:
             is_handling=not is_done and (is_handling or self._handles_interrupt()),
             has_handler=has_handler,
             backward_passes=passes,
+            running=running,
         )
 
-    def _is_blocked(self, top: FrameType, traffic: Traffic) -> bool:
-        """Whether the main thread has sat in one waiting call since the last probe."""
+    def _observe(self, top: FrameType, traffic: Traffic) -> tuple[bool, bool]:
+        """Whether the thread is where it was at the last probe, and whether it slept since."""
         place = (id(top), top.f_lasti, traffic.counters)
         now, cpu = time.monotonic(), self._cpu_time()
         last_place, last_time, last_cpu = self._last
         self._last = (place, now, cpu)
-        if place != last_place:
-            return False
-        is_asleep = cpu - last_cpu < _ASLEEP_BELOW * (now - last_time)
-        is_in_wait = top.f_code.co_filename.startswith(_WAITING_PLACES)
-        if self._uses_nccl:
-            # Waiting for the GPU is a busy loop, and any line that reads a tensor can do it.
-            return is_in_wait or not is_asleep
-        return is_in_wait and is_asleep
+        return place == last_place, cpu - last_cpu < _ASLEEP_BELOW * (now - last_time)
+
+    def _look_at_gpu(
+        self, top: FrameType, traffic: Traffic, is_done: bool
+    ) -> tuple[list[Operation], list[Wait], list[Wait]]:
+        """The record, what the main thread waits for, and what runs on the GPU."""
+        assert self._streams
+        top = next((f for f in sys._current_frames().values() if _is_autograds(f)), top)
+        has_stayed, is_asleep = self._observe(top, traffic)
+        is_in_one_call = self._ran_no_python() and has_stayed
+        counters, self._last_counters = self._last_counters, traffic.counters
+        if counters != traffic.counters:
+            return [], [], []
+        kernels = self._streams.running(traffic)
+        running = [wait for wait, _ in kernels or ()]
+        recorded = self._record_of_nccl(traffic, running)
+        current, waits = self._ledger.current, []
+        if current and not current.is_on_gpu:
+            return recorded + self._ledger.unfinished(traffic)[0], [current], running
+        file = top.f_code.co_filename
+        if is_done or (is_in_one_call and _waits_for_whole_gpu(top)):
+            waits = list(running)
+        elif file in _POLLING_PLACES or (is_in_one_call and not _is_idle(top)):
+            # Any line can wait for the GPU: to read a tensor, or for room in the launch queue.
+            waits = [wait for wait, is_awaited in kernels or () if is_awaited]
+            if current and kernels is None:  # NCCL is connecting
+                waits = [current]
+            elif is_asleep and _is_in_wait(top) and "cuda" not in file.removeprefix(_TORCH):
+                on_cpu, unfinished = self._ledger.unfinished(traffic)
+                recorded, waits = recorded + on_cpu, waits + unfinished
+        return recorded, waits, running
+
+    def _ran_no_python(self) -> bool:
+        """Since the last probe. Only running Python makes the main thread handle a signal."""
+        if signal.getsignal(_PULSE) is not self._hear:
+            return True
+        is_unheard = _PULSE in self._unheard
+        self._unheard[_PULSE] = None
+        _thread.interrupt_main(_PULSE)  # no real signal, so it breaks off no system call
+        return is_unheard
+
+    def _record_of_nccl(self, traffic: Traffic, running: list[Wait]) -> list[Operation]:
+        """The whole record is slow to read, so only once a kernel has run for two probes."""
+        assert self._streams
+        earlier, self._last_running = self._last_running, running
+        if self._recorded[0] != traffic.counters:
+            if not {(w.counter, w.goal) for w in earlier} & {(w.counter, w.goal) for w in running}:
+                return []
+            with self._streams.queries:
+                entries = recorder.nccl(False) if self._streams.captured is None else []
+            numbered = self._streams.numbered([e for e in entries if not e["is_p2p"]], traffic)
+            self._recorded = (traffic.counters, [operation for _, operation in numbered])
+        return self._recorded[1]
 
     def _handles_interrupt(self) -> bool:
         handled = sys._current_exceptions().get(self._main)
@@ -105,6 +176,31 @@ class Prober:
                 return error is not None
             error = error.__context__
         return False
+
+
+def _is_in_wait(top: FrameType) -> bool:
+    return top.f_code.co_filename.startswith(_WAITING_PLACES)
+
+
+def _waits_for_whole_gpu(top: FrameType) -> bool:
+    code = top.f_code
+    return code.co_filename in _FOR_THE_WHOLE_GPU and code.co_name in ("synchronize", "empty_cache")
+
+
+def _is_idle(top: FrameType) -> bool:
+    """Whether the call is plainly no wait for the GPU, which may spin or sleep."""
+    code = top.f_code
+    if code.co_filename.startswith(_STANDARD_LIBRARY) and "-packages" not in code.co_filename:
+        return True
+    line, _, column, _ = next(itertools.islice(code.co_positions(), top.f_lasti // 2, None))
+    source = linecache.getline(code.co_filename, line or 0).encode()[column:]
+    return bool(_IDLE_CALL.match(source.decode(errors="replace")))
+
+
+def _is_autograds(top: FrameType) -> bool:
+    """Whether this is the thread that runs a GPU's backward pass, which Python did not start."""
+    *_, bottom = stacks.outward(top)
+    return bottom.f_code.co_name not in ("_bootstrap", "_run_module_as_main")
 
 
 def _may_talk(frame: FrameType) -> bool:
