@@ -13,14 +13,14 @@ _DIGEST, _DIGEST_SIZE = "sha256", 32
 
 
 class Courier:
-    def __init__(self, secret: bytes, device: torch.device) -> None:
-        """`device` is where the backend wants its tensors."""
+    """It uses CPU tensors, since the GPU may have just run out of memory."""
+
+    def __init__(self, secret: bytes) -> None:
         self._secret = secret
-        self._device = device
 
     def all_gather(self, value: Any) -> list[Any]:
         data, count = self._seal(value), dist.get_world_size()
-        size = torch.tensor([len(data)], device=self._device)
+        size = torch.tensor([len(data)])
         sizes = [torch.empty_like(size) for _ in range(count)]
         dist.all_gather(sizes, size)
         own = self._carrier(data, max(map(int, sizes)))
@@ -35,11 +35,10 @@ class Courier:
     def _carrier(self, data: bytes, size: int) -> torch.Tensor:
         padded = bytearray(size)
         padded[: len(data)] = data
-        return torch.frombuffer(padded, dtype=torch.uint8).to(self._device)
+        return torch.frombuffer(padded, dtype=torch.uint8)
 
     def _open(self, carrier: torch.Tensor) -> Any:
-        here = carrier.cpu()
-        sealed = bytes_at(here.data_ptr(), len(here))
+        sealed = bytes_at(carrier.data_ptr(), len(carrier))
         signature, data = sealed[:_DIGEST_SIZE], sealed[_DIGEST_SIZE:]
         if not hmac.compare_digest(signature, hmac.digest(self._secret, data, _DIGEST)):
             raise RuntimeError("a peer in the process group is not one of this pool's ranks")

@@ -69,7 +69,7 @@ class Worker:
         self._ambient = Ambient(remote_root=directory or None)
         self._modules = LocalModules()
         carrier = self._device if backend == "nccl" else torch.device("cpu")
-        courier = Courier(workspace.secret_file(folder).read_bytes(), carrier)
+        courier = Courier(workspace.secret_file(folder).read_bytes())
         self._replicas = Replicas(courier, carrier)
         ranks_here = len(devices.split(","))
         self._steps = Steps(Rollback(self._device, ranks_here) if backend == "nccl" else None)

@@ -202,17 +202,14 @@ def test_recovery_unpickles_nothing_from_a_rank_without_the_pools_secret(nb):
         class _Marker:
             def __reduce__(self): return os.mkdir, ("unpickled",)
         try:
-            Courier(b"other" if rank == 3 else b"ours", device).broadcast(_Marker(), 3)
+            Courier(b"other" if rank == 3 else b"ours").all_gather(rank == 3 and _Marker())
             verdict = "sent"
         except RuntimeError as error:
             verdict = str(error)
         """
     )
     refusal = "a peer in the process group is not one of this pool's ranks"
-    assert nb.on_ranks("(verdict, os.path.exists('unpickled'))") == [
-        *[(refusal, False)] * 3,
-        ("sent", False),
-    ]
+    assert nb.on_ranks("(verdict, os.path.exists('unpickled'))") == [(refusal, False)] * 4
 
 
 def test_the_quickstart_trains_as_on_four_local_ranks(nb, cluster):

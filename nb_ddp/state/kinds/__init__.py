@@ -99,7 +99,8 @@ class Sorter:
 
     def _definition(self, obj: Any) -> Kind:
         if code.is_importable(obj):
-            return code.Named(obj.__module__, obj.__qualname__)
+            is_hooked = obj.__name__ == "step" and hasattr(obj, "hooked")
+            return (code.HookedStep if is_hooked else code.Named)(obj.__module__, obj.__qualname__)
         name = obj.__qualname__
         if name in self._by_name and vars(sys.modules["__main__"]).get(name) is obj:
             return code.Named("__main__", name)

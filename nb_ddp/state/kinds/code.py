@@ -57,6 +57,16 @@ class Named(Kind):
         return find(importlib.import_module(module), qualname)
 
 
+class HookedStep(Named):
+    """An optimizer class's `step`, as a scheduler holds it. It runs hooks only once wrapped."""
+
+    def create(self, content: Content, site: Site) -> Any:
+        module, qualname = self.address
+        owner = find(importlib.import_module(module), qualname.removesuffix(".step"))
+        object.__new__(owner)._patch_step_function()  # as the class's first instance does
+        return super().create(content, site)
+
+
 class Module(Kind):
     portable = True
 
