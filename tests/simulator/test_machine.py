@@ -349,7 +349,8 @@ def test_the_first_collective_blocks_the_host(rank):
     join_nccl(device_id=torch.device("cuda", rank))
     x = torch.ones(1, device="cuda")
     if rank == 0:
-        assert blocks(first := in_thread(dist.all_reduce, x))
+        first = in_thread(dist.all_reduce, x)
+        assert blocks(first)
     meet("blocked")
     dist.all_reduce(x) if rank else first.result()
     assert x.item() == 2
@@ -376,7 +377,8 @@ def test_an_abort_waits_for_other_groups_kernels(rank):
     if rank == 0:
         for group in groups:
             dist.all_reduce(torch.ones(1, device="cuda"), group=group, async_op=True)
-        assert blocks(first := in_thread(groups[0].abort))
+        first = in_thread(groups[0].abort)
+        assert blocks(first)
         groups[1].abort()
         first.result()
 
@@ -391,7 +393,8 @@ def test_a_graph_replays_collectives_and_holds_up_an_abort(rank):
     for _ in range(3):
         graph.replay()
     assert x.item() == 8
-    assert blocks(abort := in_thread(dist.group.WORLD.abort))
+    abort = in_thread(dist.group.WORLD.abort)
+    assert blocks(abort)
     graph.reset()
     abort.result()
 
