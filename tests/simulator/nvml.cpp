@@ -10,7 +10,8 @@ enum Status { OK = 0, INVALID = 2, NOT_SUPPORTED = 3, NOT_FOUND = 6, TOO_SMALL =
 using Handle = long;  // the card's index plus one
 struct Memory { unsigned long long total, free, used; };
 struct Memory2 { unsigned version; unsigned long long total, reserved, free, used; };
-struct Process { unsigned pid; unsigned long long used; unsigned gpu_instance, compute_instance; };
+struct Process { unsigned pid; unsigned long long used; };
+struct Process2 { unsigned pid; unsigned long long used; unsigned gpu_instance = ~0U, compute_instance = ~0U; };
 struct Utilization { unsigned gpu, memory; };
 
 Status check(Handle handle) {
@@ -26,6 +27,17 @@ Status find(std::string (*name_of)(int), const std::string& name, Handle* handle
   for (int card = 0; card < machine::cards(); card++)
     if (name.ends_with(name_of(card))) return check(*handle = card + 1);
   return NOT_FOUND;
+}
+
+template <class Entry>
+Status list_holders(Handle card, unsigned* count, Entry* found) {
+  TRY(check(card));
+  auto holders = machine::holders(card - 1);
+  bool fits = holders.size() <= *count;
+  *count = holders.size();
+  if (!fits) return TOO_SMALL;
+  for (auto [pid, bytes] : holders) *found++ = {unsigned(pid), bytes};
+  return OK;
 }
 }  // namespace
 
@@ -73,13 +85,11 @@ Status nvmlDeviceGetMemoryInfo_v2(Handle card, Memory2* memory) {
   return OK;
 }
 
-Status nvmlDeviceGetComputeRunningProcesses_v3(Handle card, unsigned* count, Process* found) {
-  TRY(check(card));
-  auto holders = machine::holders(card - 1);
-  bool fits = holders.size() <= *count;
-  *count = holders.size();
-  if (!fits) return TOO_SMALL;
-  for (auto [pid, bytes] : holders) *found++ = {unsigned(pid), bytes, ~0U, ~0U};
-  return OK;
+Status nvmlDeviceGetComputeRunningProcesses(Handle card, unsigned* count, Process* found) {
+  return list_holders(card, count, found);
+}
+
+Status nvmlDeviceGetComputeRunningProcesses_v3(Handle card, unsigned* count, Process2* found) {
+  return list_holders(card, count, found);
 }
 }

@@ -53,7 +53,7 @@ class Blocks {
   bool contains(const void* address) {
     std::lock_guard lock(mutex);
     auto block = sizes.upper_bound((const char*)address);
-    return block-- != sizes.begin() && address < block->first + block->second;
+    return block != sizes.begin() && (--block, address < block->first + block->second);
   }
 };
 Blocks &allocated = *new Blocks, &pinned = *new Blocks;

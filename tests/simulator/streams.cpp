@@ -34,6 +34,7 @@ struct Capture {
   cudaStreamCaptureMode mode;
   std::thread::id thread = std::this_thread::get_id();
   cudaGraph_t graph = new CUgraph_st;
+  cudaGraphNode_t last_node = nullptr;  // all that the next kernel depends on, as a number
   bool is_invalid = false, has_ended = false;
 };
 
@@ -180,6 +181,7 @@ cudaError_t simulator::launch(cudaStream_t stream, Kernel kernel) {
   if (stream->capture) {
     if (stream->capture->is_invalid) return noted(cudaErrorStreamCaptureInvalidated);
     stream->capture->graph->kernels.push_back(std::move(kernel));
+    stream->capture->last_node = (cudaGraphNode_t)stream->capture->graph->kernels.size();
     return cudaSuccess;
   }
   while (stream->launched - stream->finished >= QUEUE_DEPTH) {
@@ -366,9 +368,8 @@ cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t* graph) {
 
 cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, cudaStreamCaptureStatus* status, unsigned long long* id,
                                      cudaGraph_t* graph, const cudaGraphNode_t** dependencies,
-                                     const cudaGraphEdgeData**, size_t*) {
+                                     const cudaGraphEdgeData** edges, size_t* count) {
   TRY(enter());
-  if (dependencies) unsupported("the nodes of a graph");
   Lock lock(mutex);
   auto capture = resolve(stream)->capture;
   *status = !capture              ? cudaStreamCaptureStatusNone
@@ -376,6 +377,9 @@ cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, cudaStreamCaptureStatu
                                   : cudaStreamCaptureStatusActive;
   if (capture && id) *id = capture->id;
   if (capture && graph) *graph = capture->graph;
+  if (capture && dependencies) *dependencies = &capture->last_node;
+  if (capture && edges) *edges = nullptr;
+  if (capture && count) *count = !capture->graph->kernels.empty();
   return cudaSuccess;
 }
 
