@@ -21,22 +21,23 @@ KEPT = {}  # each rank has its own, from call to call
 FOR_EVER = 10**9
 
 
-def problem():
+def problem(**options):
     """In float64, so that one wrong step shows after any number of right ones."""
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 1)).double()
-    optimizer = torch.optim.Adam(model.parameters(), 0.003)
+    optimizer = torch.optim.Adam(model.parameters(), 0.003, **options)
     return model, optimizer, torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.999)
 
 
 def loss_of(model, step, rank=0, size=1):
-    batch = torch.randn(8, 9, generator=torch.Generator().manual_seed(step), dtype=torch.float64)
-    mine = batch[rank::size].to(next(model.parameters()).device)
+    """The batch is made on the model's device, so nothing makes the host wait for a GPU."""
+    places = torch.arange(72, dtype=torch.float64, device=next(model.parameters()).device)
+    mine = (places.square() * (0.37 + step)).sin().view(8, 9)[rank::size]
     return (model(mine[:, :8]) - mine[:, 8:]).square().mean()
 
 
 def own_device():
-    return torch.accelerator.current_accelerator() if dist.get_backend() == "nccl" else "cpu"
+    return "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def train(model, optimizer, scheduler, steps, at=lambda *_: None, style="ddp"):

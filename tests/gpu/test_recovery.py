@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.distributed as dist
-import whole_steps
+from simulator import faults
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel as DDP
 from whole_steps import (
@@ -14,7 +14,9 @@ from whole_steps import (
     assert_whole_and_trains_on,
     fail,
     fault,
+    identity,
     interrupted,
+    kept_state,
     problem,
     state_of,
     train,
@@ -22,11 +24,129 @@ from whole_steps import (
 
 import nb_ddp
 
+SLOW = 300_000_000  # cycles: a few tenths of a second
+simulated = pytest.mark.skipif(not faults.is_simulated(), reason="only a simulator has this fault")
+
 
 @pytest.fixture
 def options(two_gpus):
     return {"gpus": 2}
 
 
+def both(*faults):
+    return lambda *here: [each(*here) for each in faults]
+
+
+def slow_gpu(place, step, rank):
+    if place == "forward" and step < 6:
+        torch.cuda._sleep(SLOW // 2 * (1 + rank))
+
+
+def reading_the_loss(place, step, rank):
+    if place == "schedule":
+        torch.ones(1, device="cuda").item()
+
+
+def train_and_save(path, *arguments):
+    try:
+        train(*arguments)
+    except KeyboardInterrupt:
+        torch.save(kept_state(), path)
+        raise
+
+
+def assert_on_the_gpu():
+    torch.cuda.synchronize()  # its part of the last step is out
+    torch._assert_async(torch.zeros((), device="cuda"))
+    torch.cuda.synchronize()
+
+
+def run_out_of_memory():
+    """Rank 1 does, in step 3. The card stays full, as if of the user's other variables."""
+    model = nn.Linear(width := 2048, width).cuda()
+    KEPT["big"] = wrapped, optimizer = DDP(model), torch.optim.Adam(model.parameters())
+    for step in range(3):
+        loss = wrapped(torch.ones(1, width, device="cuda") * dist.get_rank()).sum()
+        if step == 2:
+            hoard_memory(KEPT.setdefault("hoard", []))
+            if dist.get_rank() == 1:
+                torch.empty(1 << 30, device="cuda")
+        loss.backward()
+        optimizer.step()
+
+
+def hoard_memory(blocks):
+    size = torch.cuda.mem_get_info()[0]
+    while size >= 1 << 20:
+        try:
+            blocks.append(torch.empty(size, dtype=torch.uint8, device="cuda"))
+        except torch.OutOfMemoryError:
+            size //= 2
+
+
+def steps_of_the_big_model():
+    KEPT.pop("hoard").clear()
+    wrapped, optimizer = KEPT.pop("big")
+    state = optimizer.state[wrapped.module.weight]
+    return state["step"].item(), wrapped.module.weight.sum().item(), state["exp_avg"].sum().item()
+
+
 class TestOnNccl(WholeSteps):
-    pass
+    @pytest.mark.parametrize("pace", [slow_gpu, reading_the_loss])
+    @pytest.mark.parametrize("rank", [0, 1])
+    def test_an_error_while_the_peer_is_ahead_or_blocked(self, pace, rank):
+        parts = problem()
+        with pytest.raises(nb_ddp.RankError, match=f"rank {rank} raised KeyError"):
+            nb_ddp.run(train, *parts, FOR_EVER, both(pace, fault("backward", 3, [rank], fail)))
+        assert assert_whole_and_trains_on(parts) == 3
+
+    def test_an_interrupt_while_the_host_is_ahead(self, pool, flag):
+        parts = problem()
+        with interrupted(flag):
+            at = both(slow_gpu, fault("forward", 2, [0], flag.touch))
+            nb_ddp.run(train, *parts, FOR_EVER, at)
+        assert nb_ddp.run(identity) == pool
+        assert assert_whole_and_trains_on(parts) >= 2
+
+    @pytest.mark.parametrize("kind", ["fused", "foreach"])
+    def test_an_optimizer_that_counts_on_the_gpu_or_on_the_host(self, kind):
+        parts = problem(**{kind: True})
+        with pytest.raises(nb_ddp.HangError):
+            nb_ddp.run(lambda *it: train(*it, 8 - 5 * dist.get_rank()), *parts)
+        assert assert_whole(state_of(*parts), *nb_ddp.run(kept_state)) == 3
+
+    def test_a_checkpoint_from_the_users_handler_is_whole(self, tmp_path):
+        parts, path = problem(), tmp_path / "checkpoint"
+        with pytest.raises(nb_ddp.RankError, match="rank 1 raised KeyError"):
+            nb_ddp.run(train_and_save, path, *parts, FOR_EVER, fault("forward", 3, [1], fail))
+        assert assert_whole(torch.load(path)) == 3
+
+    def test_recovery_needs_no_memory(self, pool):
+        with pytest.raises(nb_ddp.RankError, match=r"(?s)OutOfMemoryError.*the pool is ready"):
+            nb_ddp.run(run_out_of_memory)
+        first, second = nb_ddp.run(steps_of_the_big_model)
+        assert first == second and first[0] == 2
+
+    @simulated
+    def test_an_asynchronous_error_in_training(self):
+        parts = problem()
+        cut = fault("forward", 3, [1], lambda: (torch.cuda.synchronize(), faults.network_error()))
+        with pytest.raises(nb_ddp.DDPError, match="ncclRemoteError"):
+            nb_ddp.run(train, *parts, FOR_EVER, cut, timeout=30)
+        assert assert_whole_and_trains_on(parts) == 3
+
+    def test_the_replica_is_rescued_when_rank_0s_gpu_fails(self):
+        parts = problem()
+        with pytest.raises(nb_ddp.RankError, match=r"(?s)device-side assert.*from rank 1"):
+            nb_ddp.run(train, *parts, FOR_EVER, fault("forward", 3, [0], assert_on_the_gpu))
+        assert assert_whole(state_of(*parts)) == 3
+
+
+def test_ranks_that_share_a_gpu(tmp_path):
+    parts, flag, shared = problem(), tmp_path / "under way", {"gpus": 2, "share_gpu": True}
+    with pytest.raises(nb_ddp.RankError, match="rank 0 raised KeyError"):
+        nb_ddp.run(train, *parts, FOR_EVER, fault("schedule", 3, [0], fail), **shared)
+    assert assert_whole_and_trains_on(parts) == 4
+    with interrupted(flag):
+        nb_ddp.run(train, *parts, FOR_EVER, fault("forward", 2, [0], flag.touch))
+    assert assert_whole_and_trains_on(parts) > 8
