@@ -5,7 +5,7 @@ import sys
 
 from nb_ddp import api
 from nb_ddp.errors import PreflightError
-from nb_ddp.options import BadOption, Request
+from nb_ddp.options import BadOption, parse_request
 
 
 def main() -> int:
@@ -14,8 +14,13 @@ def main() -> int:
     checkup = commands.add_parser("doctor", help="check this machine's GPUs, torch and memory")
     checkup.add_argument("--json", action="store_true", help="everything, for a bug report")
     checkup.add_argument(
-        "--hosts", type=lambda names: tuple(names.split(",")), help="these, by ssh"
+        "--selftest", action="store_true", help="also train, stop and recover, in about a minute"
     )
+    checkup.add_argument("--gpus", help="the self-test's size: a number, or all")
+    checkup.add_argument("--devices", help="these GPUs for the self-test, as in 1,3")
+    checkup.add_argument("--cpus", help="that many CPU ranks for the self-test")
+    checkup.add_argument("--share-gpu", action="store_true", help="its ranks may share GPUs")
+    checkup.add_argument("--hosts", help="these, by ssh")
     checkup.add_argument("--nodes", type=int, help="that many of this Slurm allocation's")
     checkup.add_argument("--remote-python", default="", help="as DDP.remote_python")
     checkup.add_argument("--remote-directory", default="", help="as DDP.remote_directory")
@@ -28,6 +33,8 @@ def main() -> int:
     except (PreflightError, BadOption) as error:
         print(error, file=sys.stderr)
         return 1
+    except KeyboardInterrupt:
+        return 130
 
 
 def _doctor(arguments: argparse.Namespace) -> int:
@@ -37,13 +44,19 @@ def _doctor(arguments: argparse.Namespace) -> int:
     from nb_ddp.diagnose import doctor
     from nb_ddp.settings import DDP
 
-    request = Request(hosts=arguments.hosts, nodes=arguments.nodes)
+    given = {name: vars(arguments)[name] for name in ("gpus", "devices", "cpus", "hosts", "nodes")}
+    flags = [f"--{name}={value}" for name, value in given.items() if value is not None]
+    request = parse_request(flags + ["--share-gpu"] * arguments.share_gpu)
     try:
         settings = DDP(
             remote_python=arguments.remote_python, remote_directory=arguments.remote_directory
         )
     except TraitError as error:
         raise BadOption(str(error)) from None
+    if arguments.selftest:
+        from nb_ddp import selftest
+
+        return int(not selftest.run(request, settings, arguments.json))
     report, has_problem = doctor.check_up(request, settings, arguments.json)
     print(report)
     return int(has_problem)

@@ -123,6 +123,8 @@ class DDPMagics(Magics):
         %ddp logs [RANK]      what the ranks have printed; `--save FILE` writes all of it
         %ddp debug [RANK]     open the debugger on the last cell's exception
         %ddp doctor [--json]  check GPUs, torch build and memory, here or on --hosts or --nodes
+        %ddp doctor --selftest [flags]
+                              train, stop and recover on a pool of its own, and check the results
         %ddp export [FILE]    write the cells run so far as a torchrun script (--slurm, --force)
         """
         from nb_ddp import tools
@@ -181,8 +183,14 @@ class DDPMagics(Magics):
     def _doctor(self, words: list[str]) -> None:
         from nb_ddp.diagnose import doctor
 
-        request = options.parse_request([word for word in words if word != "--json"])
-        print(doctor.check_up(request, self.engine.settings, as_json="--json" in words)[0])
+        request = options.parse_request([it for it in words if it not in ("--json", "--selftest")])
+        settings, as_json = self.engine.settings, "--json" in words
+        if "--selftest" in words:
+            from nb_ddp import selftest
+
+            selftest.run(request, settings, as_json)
+        else:
+            print(doctor.check_up(request, settings, as_json)[0])
 
     def _export(self, words: list[str]) -> None:
         from nb_ddp.export import command, notebook

@@ -37,6 +37,23 @@ def is_started(torch: Any) -> bool:
     return bool(torch.cuda.is_initialized())
 
 
+def synchronize(torch: Any, device: Any) -> None:
+    if device.type == DEVICE_TYPE:
+        torch.accelerator.synchronize(device)
+
+
+def keep_busy(torch: Any, device: Any) -> None:
+    """Queues a few milliseconds of work, if that is a GPU."""
+    if device.type == DEVICE_TYPE:
+        torch.cuda._sleep(4_000_000)
+
+
+def collectives_version(torch: Any, device: Any) -> str:
+    """NCCL's or RCCL's. Empty on a CPU."""
+    has_one = device.type == DEVICE_TYPE and torch.distributed.is_nccl_available()
+    return ".".join(map(str, torch.cuda.nccl.version())) if has_one else ""
+
+
 def random_state(torch: Any) -> bytes:
     """That of the GPU's generator, or the one that it will start with. So starting is no change."""
     if is_started(torch):

@@ -2,6 +2,7 @@
 
 import json
 import platform
+from collections.abc import Iterable
 from dataclasses import asdict
 from importlib import metadata
 from typing import Literal, NamedTuple
@@ -62,14 +63,14 @@ def _check(level: Level, topic: str, complaint: str | None, healthy: str) -> Fin
 
 def report(machine: Machine, as_json: bool = False) -> str:
     if as_json:
-        return json.dumps({"versions": _versions(), **_facts(machine)}, indent=2)
-    return _table(examine(machine))
+        return json.dumps({"versions": versions(), **_facts(machine)}, indent=2)
+    return table(examine(machine))
 
 
 def check_up(request: Request, settings: DDP, as_json: bool) -> tuple[str, bool]:
     """The report on this machine or on the request's hosts, and whether it has a problem."""
     if request.for_one_host() != Request():
-        raise BadOption("doctor takes --json, and --hosts or --nodes.")
+        raise BadOption("doctor takes --json, and --hosts or --nodes. A size goes with --selftest.")
     own = snapshot(with_gpus=request == Request())
     if request == Request():
         return report(own, as_json), _has_problem(examine(own))
@@ -80,12 +81,12 @@ def check_up(request: Request, settings: DDP, as_json: bool) -> tuple[str, bool]
         name: [Finding("problem", "host", f"{it}.")] if isinstance(it, str) else examine(it)
         for name, it in hosts.items()
     }
-    words = "\n".join(f"--- {name}\n{_table(each)}" for name, each in findings.items())
+    words = "\n".join(f"--- {name}\n{table(each)}" for name, each in findings.items())
     if as_json:
         facts = {
             n: {"problem": it} if isinstance(it, str) else _facts(it) for n, it in hosts.items()
         }
-        words = json.dumps({"versions": _versions(), "hosts": facts}, indent=2)
+        words = json.dumps({"versions": versions(), "hosts": facts}, indent=2)
     return words, any(map(_has_problem, findings.values()))
 
 
@@ -93,17 +94,18 @@ def _has_problem(findings: list[Finding]) -> bool:
     return any(each.level == "problem" for each in findings)
 
 
-def _table(findings: list[Finding]) -> str:
-    return "\n".join(f"{level:<8} {topic:<9} {words}" for level, topic, words in findings)
+def table(findings: Iterable[tuple[str, str, str]]) -> str:
+    rows = (f"{level:<8} {topic:<9} {words}" for level, topic, words in findings)
+    return "\n".join(row.replace("\n", "\n" + " " * 19) for row in rows)
 
 
 def _facts(machine: Machine) -> dict[str, object]:
     return {"machine": asdict(machine), "findings": [each._asdict() for each in examine(machine)]}
 
 
-def _versions() -> dict[str, str]:
-    versions = {"python": platform.python_version(), "platform": platform.platform()}
+def versions() -> dict[str, str]:
+    known = {"python": platform.python_version(), "platform": platform.platform()}
     for package in ("nb_ddp", "ipykernel", "ipywidgets", "jupyterlab"):
         found = next(iter(metadata.distributions(name=package)), None)
-        versions[package] = found.version if found else "not installed"
-    return versions
+        known[package] = found.version if found else "not installed"
+    return known
