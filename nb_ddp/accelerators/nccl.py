@@ -4,6 +4,8 @@ import os
 
 _RECORDER = "TORCH_FR_BUFFER_SIZE"
 _RECORDS = 1024
+# A host can be about a thousand launches ahead on each stream, and the oldest is the one to know.
+RECORDS_ON_GPUS = 4096
 _FIXED = {
     "NCCL_RAS_ENABLE": "0",  # it would listen on a port of its own
     # torch's watchdogs end a process that waits. We prove hangs, and never time them out.
@@ -23,14 +25,19 @@ _DEPRECATED |= {"TORCH_NCCL_TRACE_BUFFER_SIZE"}
 
 VARIABLES = frozenset({*_FIXED, *_DEPRECATED, _RECORDER, "NCCL_SOCKET_IFNAME", "NCCL_COMM_ID"})
 """The kernel's values of these never reach a rank."""
-DEFAULTS = {"NCCL_DEBUG": "WARN"}
+DEFAULTS = {
+    "NCCL_DEBUG": "WARN",
+    # Or the first collective of each algorithm would connect too, where no abort can reach it.
+    "NCCL_RUNTIME_CONNECT": "0",
+}
 
 
-def environment(interface: str, without_p2p: bool) -> dict[str, str]:
+def environment(backend: str, interface: str, without_p2p: bool) -> dict[str, str]:
     asked = os.environ.get(_RECORDER, "")
+    records = RECORDS_ON_GPUS if backend == "nccl" else _RECORDS
     return {
         **_FIXED,
-        _RECORDER: str(max(_RECORDS, int(asked) if asked.isdecimal() else 0)),
+        _RECORDER: str(max(records, int(asked) if asked.isdecimal() else 0)),
         "NCCL_SOCKET_IFNAME": f"={interface}",  # without the sign, it is a prefix
         **({"NCCL_P2P_DISABLE": "1"} if without_p2p else {}),
     }

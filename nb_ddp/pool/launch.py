@@ -68,7 +68,7 @@ def environment(job: Job) -> dict[str, str]:
         "GLOO_SOCKET_IFNAME": interface,
         "MPLBACKEND": "module://nb_ddp.rank.figures",
         **(accelerators.vendor_of(gpus[0]).environment(gpus) if gpus else accelerators.NO_GPUS),
-        **nccl.environment(interface, layout.without_p2p),
+        **nccl.environment(layout.backend, interface, layout.without_p2p),
     }
     return defaults | inherited_environment() | job.variables | ours
 

@@ -22,7 +22,7 @@ from torch.distributed import distributed_c10d as c10d
 
 from nb_ddp import system
 from nb_ddp.protocol import Operation
-from nb_ddp.rank import internals, recorder
+from nb_ddp.rank import internals
 from nb_ddp.rank.graphs import Graphs
 from nb_ddp.rank.ledger import Ledger
 from nb_ddp.rank.meetings import Meetings
@@ -273,10 +273,6 @@ class _Gpu:
 
     def __init__(self, rank: int, ledger: Ledger) -> None:
         assert ledger.streams
-        # Or the first collective of each algorithm would connect too, even from C++.
-        os.environ.setdefault("NCCL_RUNTIME_CONNECT", "0")
-        entries = max(int(os.environ.get("TORCH_FR_BUFFER_SIZE", 0)), recorder.GPU_ENTRIES)
-        os.environ["TORCH_FR_BUFFER_SIZE"] = str(entries)
         self.device = torch.device("cuda", torch.cuda.current_device())
         self.meetings = Meetings(rank, ledger)
         self.graphs = Graphs(ledger, ledger.streams)

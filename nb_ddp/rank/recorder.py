@@ -11,8 +11,6 @@ from nb_ddp.rank import internals
 
 Entry = dict[str, Any]
 
-# A host can be about a thousand launches ahead on each stream, and the oldest is the one to know.
-GPU_ENTRIES = 4096
 # In these, every rank's first tensor has the same size.
 EVEN = {"all_reduce", "broadcast", "reduce", "all_gather_into_tensor", "reduce_scatter_tensor"}
 

@@ -20,6 +20,7 @@ from typing import Any
 
 import torch
 
+from nb_ddp.accelerators.nccl import RECORDS_ON_GPUS
 from nb_ddp.protocol import Counter, Frame, Operation, Traffic, Wait
 from nb_ddp.rank import internals, recorder, stacks
 from nb_ddp.rank.patching import around
@@ -303,4 +304,4 @@ def _stream_id(stream: Any) -> int:
 
 
 def _log() -> collections.deque[Any]:
-    return collections.deque(maxlen=recorder.GPU_ENTRIES)
+    return collections.deque(maxlen=RECORDS_ON_GPUS)
