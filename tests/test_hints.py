@@ -80,6 +80,10 @@ FROM_A_GPU = {
     "duplicate GPU": "ncclInvalidUsage: ...\nDuplicate GPU detected : rank 0 and rank 1 both on",
     "NCCL system error": "ncclSystemError: System call (e.g. socket, malloc) or external library",
 }
+FROM_AMD = {
+    "GPU out of memory": "torch.OutOfMemoryError: HIP out of memory. Tried to allocate 4.00 GiB.",
+    "no kernel for this GPU": "RuntimeError: HIP error: invalid device function",
+}
 IN_OTHER_FILES = {"shared tensor resized", "name only in the kernel"}
 
 
@@ -94,10 +98,10 @@ def test_a_real_error_gets_its_hint(nb, name):
     assert "Hint: " in shown and [phrase for phrase in phrases if phrase not in shown] == [], shown
 
 
-@pytest.mark.parametrize("name", FROM_A_GPU)
-def test_a_gpu_error_gets_its_hint(name):
+@pytest.mark.parametrize(("name", "message"), [*FROM_A_GPU.items(), *FROM_AMD.items()])
+def test_a_gpu_error_gets_its_hint(name, message):
     (hint,) = [hint for hint in HINTS if hint.name == name]
-    evidence = Evidence(FROM_A_GPU[name])
+    evidence = Evidence(message)
     assert hint_for(evidence) == (hint.advice(evidence) if callable(hint.advice) else hint.advice)
 
 

@@ -1,8 +1,6 @@
 """Preflight and the doctor, on described machines."""
 
 import json
-import os
-import shutil
 import subprocess
 import sys
 from dataclasses import replace
@@ -172,17 +170,3 @@ def test_the_doctor_in_a_terminal_and_in_a_notebook(nb):
     assert report["machine"]["torch"]["version"] == torch.__version__
     assert torch.__version__ in nb.run("%ddp doctor").text
     assert not nb.value("torch.cuda.is_initialized()")
-
-
-def test_the_snapshot_pairs_cudas_gpus_with_nvmls_by_uuid(tmp_path):
-    if not shutil.which("cc"):
-        pytest.skip("the stand-in for the driver needs a C compiler")
-    for library in ("libcuda.so.1", "libnvidia-ml.so.1"):
-        source = Path(__file__).with_name("fake_driver.c")
-        subprocess.run(["cc", "-shared", "-fPIC", "-o", tmp_path / library, source], check=True)
-    command = [Path(sys.executable).with_name("nb-ddp"), "doctor"]
-    env = {**os.environ, "LD_LIBRARY_PATH": str(tmp_path)}
-    report = subprocess.run(command, env=env, capture_output=True, text=True, timeout=90).stdout
-    assert "GPU 1 has 3.0 GiB of 16.0 GiB in use: pid 4242 holds 3.0 GiB" in report
-    assert "Fast, sm_90, physical 1, GPU-bbbbbbbb-" in report
-    assert "Slow, sm_86, physical 0, GPU-aaaaaaaa-" in report

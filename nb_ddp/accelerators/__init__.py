@@ -4,14 +4,14 @@
 have no working driver, or no vendor here. `runtime` is torch's side, and `nccl` its settings.
 """
 
-from nb_ddp.accelerators import pci
+from nb_ddp.accelerators import nccl, pci
 from nb_ddp.accelerators.amd import Amd
 from nb_ddp.accelerators.base import Gpu, Inventory, TorchBuild, Vendor
 from nb_ddp.accelerators.nvidia import Nvidia
 
 VENDORS: dict[str, Vendor] = {each.name: each for each in (Nvidia(), Amd())}
 VISIBILITY_VARIABLES = frozenset(name for each in VENDORS.values() for name in each.variables)
-PREFIXES = ("CUDA_", "NCCL_", "HIP_", "ROCR_", "HSA_", "RCCL_")
+PREFIXES = ("CUDA_", "HIP_", "ROCR_", "HSA_", *nccl.PREFIXES)
 """Those of the environment variables that belong in a bug report."""
 NO_GPUS = {each.masks[0]: "" for each in VENDORS.values()}
 """The environment of a process that is to see no GPU."""

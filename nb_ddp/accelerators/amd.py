@@ -54,11 +54,11 @@ class Amd(Vendor):
         described = _ask_amdsmi() if devices else {}
         cards = [self._card(n, it, described.get(it.address, {})) for n, it in enumerate(devices)]
         lost = tuple(card.index for card in cards if self.is_lost(card))
+        gpus, error = _gpus(cards) if build and build.hip else ([], None)
+        # HIP may go on listing a card that is lost.
+        working = (gpu for gpu in gpus if not (gpu.card and gpu.card.index in lost))
+        gpus = [replace(gpu, index=index) for index, gpu in enumerate(working)]
         cards = [card for card in cards if card.index not in lost]
-        gpus: list[Gpu] = []
-        error = None
-        if build and build.hip:
-            gpus, error = _gpus(cards)
         if build and not cards:  # integrated graphics will do, if torch has kernels for it
             gpus = [replace(it, is_spare=it.is_spare and not _has(build, it)) for it in gpus]
         if gpus or not cards:

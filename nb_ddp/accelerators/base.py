@@ -149,6 +149,18 @@ class Vendor(ABC):
     def is_lost(self, card: Card) -> bool:
         """Whether it has fallen off the bus."""
 
+    def is_slice(self, name: str) -> bool:
+        """Whether that UUID, or that mask, names a part of a card that has its own memory."""
+        return False
+
+    def connection_problem(self, gpus: Sequence[Gpu]) -> str | None:
+        """Why the vendor's collectives cannot run between these."""
+        return None
+
+    def remarks(self, found: Inventory) -> list[str]:
+        """What hides GPUs here, apart from the masks."""
+        return []
+
     def loss(self, physical: int) -> str:
         return f"physical GPU {physical} has fallen off the bus"
 

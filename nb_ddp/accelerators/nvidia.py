@@ -99,7 +99,18 @@ class Nvidia(Vendor):
         return {_MASK: ",".join(names), _ORDER: "PCI_BUS_ID"}
 
     def is_same(self, gpu: Gpu, uuid: str) -> bool:
-        return gpu.uuid.startswith("MIG-") or gpu.uuid == f"GPU-{uuid}"
+        return self.is_slice(gpu.uuid) or gpu.uuid == f"GPU-{uuid}"
+
+    def is_slice(self, name: str) -> bool:
+        return name.strip().startswith("MIG-")
+
+    def connection_problem(self, gpus: Sequence[Gpu]) -> str | None:
+        has_slices = len(gpus) > 1 and any(self.is_slice(gpu.uuid) for gpu in gpus)
+        return "NCCL cannot connect MIG instances." if has_slices else None
+
+    def remarks(self, found: Inventory) -> list[str]:
+        has_mig = any(card.has_mig for card in found.cards)
+        return ["MIG is on, and a process sees only some of the instances."] * has_mig
 
     def usage(self, card: Card) -> dict[str, int]:
         nvml, found = _nvml(), {}

@@ -8,16 +8,26 @@ ROOT = Path("/")
 _DISPLAY, _PROCESSING = 0x03, 0x12
 # As JAX knows them. Google's other devices are disks and network cards.
 _TPUS = {0x27, 0x56, 0x5E, 0x62, 0x63, 0x6F, 0x76, 0x7C, 0x83}
-# AMD's integrated graphics and the old display chips of servers have numbers outside this.
-_AMD_CARDS = range(0x6600, 0x9000)
+# Integrated graphics, and cards that are too old for any torch, are only display adapters.
+_NVIDIA_FROM = 0x1340  # Maxwell
+_VEGAS = (range(0x66A0, 0x66B0), range(0x6860, 0x6880), range(0x69A0, 0x69B0))
+_AMD_CARDS = (*_VEGAS, range(0x7310, 0x7800))
 _NODES = {
     "NVIDIA": ("nvidia[0-9]*",),
     "AMD": ("kfd",),
     "Intel": ("dri/renderD*",),
     "Habana": ("accel/accel*", "hl[0-9]*"),
     "Google": ("accel[0-9]*", "vfio/[0-9]*"),
+    "Amazon": ("neuron[0-9]*",),
+    "Huawei": ("davinci[0-9]*",),
 }
-_NAMES = {"Intel": "Intel GPU (XPU)", "Habana": "Intel Gaudi", "Google": "Google TPU"}
+_NAMES = {
+    "Intel": "Intel GPU (XPU)",
+    "Habana": "Intel Gaudi",
+    "Google": "Google TPU",
+    "Amazon": "AWS Trainium or Inferentia",
+    "Huawei": "Huawei Ascend",
+}
 
 
 @dataclass(frozen=True)
@@ -67,24 +77,28 @@ def _vendor(address: str) -> str | None:
     """None for whatever is no accelerator, such as integrated graphics."""
     vendor, model, kind = (int(read(address, f) or "0", 16) for f in ("vendor", "device", "class"))
     match vendor:
-        case 0x10DE if kind >> 16 == _DISPLAY:
+        case 0x10DE if kind >> 16 == _DISPLAY and model >= _NVIDIA_FROM:
             return "NVIDIA"
-        case 0x1002 if kind >> 16 in (_DISPLAY, _PROCESSING) and model in _AMD_CARDS:
+        case 0x1002 if kind >> 16 in (_DISPLAY, _PROCESSING) and any(
+            model in r for r in _AMD_CARDS
+        ):
             return "AMD"
-        case 0x8086 if kind >> 16 == _DISPLAY and not address.endswith(":00:02.0"):
-            return None if read(address, "physfn/device") else "Intel"  # or a slice of that one
+        case 0x8086 if kind >> 16 == _DISPLAY and ":00:02." not in address:  # the integrated one's
+            return "Intel"
         case 0x1DA3:
             return "Habana"
         case 0x1AE0 if model in _TPUS:
             return "Google"
+        case 0x1D0F if model >> 12 == 7:  # the others are disks, network cards and displays
+            return "Amazon"
+        case 0x19E5 if model >> 12 == 0xD:
+            return "Huawei"
     return None
 
 
 def _is_given(device: Device) -> bool:
     if device.driver in ("vfio-pci", "pci-stub") and device.vendor != "Google":
         return False  # it is kept for a virtual machine
-    if device.driver == "radeon":
-        return False  # it is older than ROCm
     if device.driver in ("", "nouveau"):
         return not _is_in_container()
     nodes = [node for each in _NODES[device.vendor] for node in (ROOT / "dev").glob(each)]

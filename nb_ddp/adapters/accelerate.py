@@ -3,6 +3,7 @@
 import weakref
 from typing import Any
 
+from nb_ddp.accelerators import runtime
 from nb_ddp.adapters.base import (
     ONE_PROCESS,
     SOURCE,
@@ -78,7 +79,7 @@ class _Hooks(Hooks):
         return prepared
 
     def _prepare_model(self, prepare: Any, *args: Any, **kwargs: Any) -> Any:
-        if self._place.device in ("cpu", f"cuda:{self._place.local_rank}"):
+        if self._place.device in ("cpu", runtime.device_name(self._place.local_rank)):
             return self._prepare(prepare, *args, **kwargs)
         # Ranks that share a GPU: without this, DDP gets the rank as its device's number.
         with self._patch_environment(accelerate_bypass_device_map="true"):

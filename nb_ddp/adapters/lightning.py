@@ -8,6 +8,7 @@ import weakref
 from typing import Any
 
 from nb_ddp import text
+from nb_ddp.accelerators import runtime
 from nb_ddp.adapters.base import ONE_PROCESS, SOURCE, Adapter, Place, State, blanking, source_of
 from nb_ddp.rank.patching import around
 
@@ -37,7 +38,7 @@ def _fit_to_pool(package: Any, connector_class: Any, place: Place) -> None:
             flags["strategy"] = copy.copy(flags["strategy"])
         asked = flags["accelerator"]
         is_preset = getattr(flags["strategy"], "_accelerator", None) is not None
-        if place.is_cpu and asked in ("auto", "gpu", "cuda") and not is_preset:
+        if place.is_cpu and asked in ("auto", "gpu", runtime.DEVICE_TYPE) and not is_preset:
             flags["accelerator"] = "cpu"
             if asked != "auto" and place.rank == 0:
                 print(f"[ddp] accelerator={asked!r} runs on this pool's {pool}.", file=sys.stderr)

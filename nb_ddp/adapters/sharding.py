@@ -58,7 +58,7 @@ class _FullyShard(Hooks):
         if self._place.is_cpu and options.get("mesh") is None:
             from torch.distributed.device_mesh import init_device_mesh
 
-            # A CUDA build of torch picks "cuda", whatever the rank runs on.
+            # A GPU build of torch picks the GPU, whatever the rank runs on.
             options["mesh"] = init_device_mesh("cpu", (self._place.size,))
         sharded = shard(module, **options)
         self._options.update(dict.fromkeys(modules, described))

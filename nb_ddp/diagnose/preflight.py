@@ -63,10 +63,8 @@ def _place(request: Request, machine: Machine, settings: DDP) -> Layout:
         if machine.torch and (problem := architecture_problem(gpu, machine.torch)):
             raise PreflightError(f"{problem} {_USE_CPUS}")
     distinct = list({gpu.uuid: gpu for gpu in gpus}.values())
-    if len(distinct) > 1 and not request.share_gpu and any(map(_is_mig, gpus)):
-        raise PreflightError(
-            "NCCL cannot connect MIG instances. Use whole GPUs, or add `--share-gpu` for gloo."
-        )
+    if not request.share_gpu and (problem := vendor_of(machine).connection_problem(distinct)):
+        raise PreflightError(f"{problem} Use whole GPUs, or add `--share-gpu` for gloo.")
     notices = [note for gpu in distinct if (note := busy_notice(gpu, machine))]
     notices += [loss_notice(machine)] if machine.lost else []
     if len(distinct) > 1 and (note := shared_memory_notice(machine)):
@@ -84,10 +82,11 @@ def expects_gpus(machine: Machine) -> bool:
     """Whether a cell with no flag means GPUs: there is an accelerator, and nobody has hidden it."""
     if machine.offered or not machine.has_hardware:
         return bool(machine.offered)
-    masks = [machine.environment[n] for n in vendor_of(machine).masks_in_force(machine.environment)]
+    vendor = vendor_of(machine)
+    masks = [machine.environment[name] for name in vendor.masks_in_force(machine.environment)]
     if machine.unsupported or not masks:
         return True
-    is_blank = any(not re.match(r"\s*(\d|GPU-|MIG-)", mask) for mask in masks)
+    is_blank = any(not (re.match(r"\s*(\d|GPU-)", mask) or vendor.is_slice(mask)) for mask in masks)
     return not is_blank and bool(machine.lost or build_problem(machine))
 
 
@@ -115,10 +114,6 @@ def _choose(request: Request, machine: Machine) -> list[Gpu]:
     return [chosen[rank % len(chosen)] for rank in range(count)]
 
 
-def _is_mig(gpu: Gpu) -> bool:
-    return gpu.uuid.startswith("MIG-")
-
-
 def _load(gpu: Gpu, machine: Machine) -> int:
     """What others hold there, in steps so coarse that idle GPUs keep their order."""
     return (
@@ -144,24 +139,24 @@ def visibility(machine: Machine) -> str:
     masks = vendor_of(machine).masks_in_force(environment)
     for name in masks:
         sentences += _about_mask(name, machine, is_last=name == masks[-1])
-    if any(card.has_mig for card in machine.cards):
-        sentences.append("MIG is on, and a process sees only some of the instances.")
+    sentences += vendor_of(machine).remarks(machine)
     if job := environment.get("SLURM_JOB_ID"):
         sentences.append(f"This is Slurm job {job}: ask Slurm for more, as with `--gres=gpu:N`.")
     return " ".join(sentences)
 
 
 def _about_mask(name: str, machine: Machine, is_last: bool) -> list[str]:
-    mask, count = machine.environment[name], len(machine.gpus)
+    mask, count, vendor = machine.environment[name], len(machine.gpus), vendor_of(machine)
     if not mask.strip():
         return [f"{name} is set but empty, which hides every GPU."]
     entries = [entry.strip() for entry in mask.split(",")]
     sentences = [f"{name} is {mask}, and GPUs are numbered inside it."]
     if len(set(entries)) < len(entries):
         sentences.append("It names a GPU twice.")
-    elif is_last and len(entries) > count and not (mask.startswith("MIG-") or machine.lost):
-        runtime = vendor_of(machine).runtime
-        sentences.append(f"{runtime} stops reading it at {entries[count]!r}, which names no GPU.")
+    elif is_last and len(entries) > count and not (vendor.is_slice(mask) or machine.lost):
+        sentences.append(
+            f"{vendor.runtime} stops reading it at {entries[count]!r}, which names no GPU."
+        )
     return sentences
 
 
@@ -195,8 +190,9 @@ def build_problem(machine: Machine) -> str | None:
         )
     if build and machine.has_hardware and not vendor.toolkit_of(build):
         names = next((each.name for each in machine.offered or machine.cards), f"{vendor.name} GPU")
+        article = "an" if names.startswith(vendor.name) else "a"
         problems.append(
-            f"torch {build.version} is a {kind_of(build)} build, beside a {names}. "
+            f"torch {build.version} is a {kind_of(build)} build, beside {article} {names}. "
             f"Install a {vendor.toolkit} build."
         )
     elif build and machine.has_hardware and not problems:
@@ -216,7 +212,7 @@ def architecture_problem(gpu: Gpu, build: TorchBuild) -> str | None:
 
 def busy_notice(gpu: Gpu, machine: Machine) -> str | None:
     card = gpu.card
-    if card is None or card.used < _BUSY_FROM or _is_mig(gpu):
+    if card is None or card.used < _BUSY_FROM or vendor_of(gpu).is_slice(gpu.uuid):
         return None
     holders = [
         f"{'this kernel' if pid == machine.kernel_pid else f'pid {pid}'} holds {text.size(size)}"

@@ -5,6 +5,7 @@ import builtins
 import re
 
 from nb_ddp import text
+from nb_ddp.accelerators import nccl, runtime
 from nb_ddp.export import effects
 from nb_ddp.export.reading import Cell
 from nb_ddp.export.source import compiled, last_line, walk_now
@@ -127,7 +128,7 @@ def _adapt_lightning(cell: Cell, call: ast.Call, is_in_kernel: bool) -> None:
         spelling = ast.unparse(value)
         if name in wanted:
             cell.source.replace(value, wanted.pop(name))
-        elif name == "accelerator" and spelling in ("'gpu'", "'cuda'"):
+        elif name == "accelerator" and spelling in ("'gpu'", repr(runtime.DEVICE_TYPE)):
             cell.source.replace(value, '"auto"')
         elif name == "strategy" and re.match(r"'ddp_(notebook|fork|spawn)", spelling):
             cell.source.replace(value, re.sub("_(notebook|fork|spawn)", "", spelling))
@@ -138,16 +139,20 @@ def _adapt_lightning(cell: Cell, call: ast.Call, is_in_kernel: bool) -> None:
         cell.source.insert(last_line(call), (call.end_col_offset or 0) - 1, added)
 
 
+def _is_numbered_gpu(name: str) -> bool:
+    return ":" in name and runtime.names_a_gpu(name)
+
+
 def _note_expression(cell: Cell, node: ast.expr) -> None:
     path = effects.dotted(node, cell.imports)
     match node:
         case ast.Constant("spawn" | "forkserver" as method):
             cell.note(node.lineno, f"A {method!r} worker runs this whole script again. Use 'fork'.")
-        case ast.Constant(str(name)) if cell.options is None and re.fullmatch(r"cuda:\d+", name):
+        case ast.Constant(str(name)) if cell.options is None and _is_numbered_gpu(name):
             if not re.match(r"\s*device\s*=", cell.source.lines[node.lineno - 1]):
                 cell.note(node.lineno, f"Every rank would use {name}. Use `device`.")
         case ast.Subscript(value, ast.Constant(str(name)), ast.Store()):
-            is_early = ambient.is_launch_variable(name) or name.startswith(("NCCL_", "OMP_"))
+            is_early = ambient.is_launch_variable(name) or name.startswith((*nccl.PREFIXES, "OMP_"))
             if is_early and effects.dotted(value, cell.imports) == "os.environ":
                 cell.note(node.lineno, f"{name} is read before this line runs. Set it at launch.")
         case _ if path == "nb_ddp.log":

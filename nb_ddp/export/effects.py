@@ -4,6 +4,7 @@ import ast
 import re
 import sys
 
+from nb_ddp.accelerators import runtime
 from nb_ddp.export.source import walk_now
 
 Imports = dict[str, str]
@@ -150,7 +151,7 @@ def changed_in_place(tree: ast.AST) -> set[str]:
         match node:
             case ast.Call(ast.Attribute(ast.Name(name), "append" | "extend" | "update" | "add")):
                 found.add(name)
-            case ast.Call(ast.Attribute(ast.Name(name), "to" | "cuda")):
+            case ast.Call(ast.Attribute(ast.Name(name), "to" | runtime.DEVICE_TYPE)):
                 found.add(name)
             case ast.Call(ast.Name("fully_shard"), [ast.Name(name), *_]):
                 found.add(name)

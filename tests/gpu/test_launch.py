@@ -6,6 +6,7 @@ import sys
 import textwrap
 import time
 
+import described
 import pytest
 import torch
 import torch.distributed as dist
@@ -13,7 +14,9 @@ from simulator import faults
 
 import nb_ddp
 from nb_ddp import engine
-from nb_ddp.diagnose import doctor, machine
+from nb_ddp.diagnose import doctor, machine, preflight
+from nb_ddp.options import Request
+from nb_ddp.settings import DDP
 
 HOARD = []  # each rank has its own
 GPUS = machine.snapshot().gpus
@@ -49,6 +52,22 @@ def test_libraries_can_read_the_ranks_gpus_as_integers(own_pool):
     physical = [gpu.card.index for gpu in chosen]
     seen = nb_ddp.run(describe_launch, devices=[1, 0])
     assert seen == [(physical, "PCI_BUS_ID", gpu.uuid) for gpu in chosen]
+
+
+@simulated
+def test_gpus_are_paired_with_cards_by_uuid():
+    """CUDA and NVML count the simulator's cards in opposite orders."""
+    assert [gpu.card.index for gpu in GPUS] == [*reversed(range(len(GPUS)))]
+    assert [gpu.card.uuid for gpu in GPUS] == [gpu.uuid for gpu in GPUS]
+
+
+@simulated
+@pytest.mark.parametrize(("build", "kind"), [({}, "CPU-only"), ({"hip": "6.4.1"}, "ROCm 6.4")])
+def test_working_cards_under_another_torch_are_refused(monkeypatch, tmp_path, build, kind):
+    described.install_torch(monkeypatch, tmp_path, **build)
+    for request in Request(), Request(gpus=2):
+        with pytest.raises(nb_ddp.PreflightError, match=f"is a {kind} build.*Install a CUDA build"):
+            preflight.plan(request, machine.snapshot(), DDP())
 
 
 HOSTILE = {
@@ -158,6 +177,8 @@ def slow_driver(own_pool, monkeypatch):
 
 def test_a_pool_of_another_size_does_not_take_the_old_one_for_a_stranger(slow_driver, capsys):
     held = nb_ddp.run(fill_the_card, gpus=2)
+    holders = [list(gpu.card.holders) for gpu in machine.snapshot().gpus if gpu.uuid in held]
+    assert holders == [[pid] for pid in nb_ddp.run(os.getpid)] or not faults.is_simulated()
     assert nb_ddp.run(uuid, gpus=1) == held[:1]
     assert "in use" not in capsys.readouterr().err
 
@@ -188,8 +209,13 @@ def lose_a_card(then):
     then()
 
 
+def keep_reducing():
+    while True:  # the driver takes a moment to notice
+        total()
+
+
 @simulated
-@pytest.mark.parametrize("then", [total, lambda: time.sleep(600)], ids=["raises", "silent"])
+@pytest.mark.parametrize("then", [keep_reducing, lambda: time.sleep(600)], ids=["raises", "silent"])
 def test_a_card_that_is_lost_during_a_cell_is_the_cause(mended, capsys, then):
     physical = GPUS[1].card.index
     with pytest.raises(nb_ddp.RankError) as caught:
