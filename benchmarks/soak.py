@@ -1,6 +1,7 @@
 """Runs cells with random faults at random moments, and reports what went wrong.
 
 .venv/bin/python benchmarks/soak.py --cells 250 --ranks 2 4
+scripts/simulated.sh python benchmarks/soak.py --gpus
 """
 
 import argparse
@@ -14,31 +15,42 @@ from pathlib import Path
 
 import psutil
 
-sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
+sys.path.insert(0, TESTS := str(Path(__file__).resolve().parent.parent / "tests"))
 from notebook_driver import Notebook, survivors
 
-SETUP = """
+SETUP = '''
 %config DDP.kill_after = 3
-torch.manual_seed(0)
-model = nn.Sequential(nn.Linear(8, 32), nn.ReLU(), nn.Linear(32, 1))
-opt = torch.optim.Adam(model.parameters(), 1e-3)
+import copy, whole_steps
+model, opt, sched = whole_steps.problem()
+sched.gamma = 0.99999
+twin = copy.deepcopy((model, opt, sched))
 cargo, diary, originals = torch.zeros(16 << 20), [], [model, opt]
-def train(steps):
-    ddp = DDP(model)
-    for _ in range(steps):
-        opt.zero_grad(); ddp(torch.randn(4, 8) + dist.get_rank()).square().mean().backward()
-        opt.step()
-"""
+def train(*arguments):
+    whole_steps.train(model, opt, sched, *arguments)
+def equals_twin():
+    """The twin takes the same steps in one process. Rounding must not add up over the cells."""
+    whole_steps.catch_up(*twin, sched.last_epoch)
+    states = whole_steps.state_of(model, opt, sched), whole_steps.state_of(*twin)
+    for its, ours in zip(twin, (model, opt, sched)):
+        its.load_state_dict(copy.deepcopy(ours.state_dict()))
+    torch.testing.assert_close(*states, atol=1e-9, rtol=1e-7)
+'''
 # After any fault, this must give the right sum, and no warning that replicas have drifted.
-HEALTHY = "train(3); total = torch.ones(1); dist.all_reduce(total); assert total == world_size"
+HEALTHY = (
+    "train(3); total = torch.ones(1, device=device); dist.all_reduce(total); "
+    "assert total == world_size"
+)
+RECEIVE = "dist.recv(torch.ones(1, device=device), (rank + 1) % world_size)"
+FAIL_AT = "whole_steps.fault({place!r}, 2, [{victim}], whole_steps.fail)"
 # name: (weight, body, the errors that it may end with, what strikes it at a random moment)
 CELLS = {
     "healthy": (30, HEALTHY, {None}, None),
     "slow rank": (5, f"time.sleep(0.8 * (rank == {{victim}})); {HEALTHY}", {None}, None),
-    "error": (10, "train(2); 1 / (rank - {victim}); train(2)", {"RankError"}, None),
+    "error": (4, "train(2); 1 / (rank - {victim}); train(2)", {"RankError"}, None),
+    "error in a step": (6, f"train(9, {FAIL_AT})", {"RankError"}, None),
     "uneven batches": (6, "train(2 + (rank == {victim}))", {"HangError"}, None),
     "absent rank": (5, "rank == {victim} or dist.barrier()", {"HangError"}, None),
-    "receive cycle": (4, "dist.recv(torch.ones(1), (rank + 1) % world_size)", {"HangError"}, None),
+    "receive cycle": (4, RECEIVE, {"HangError"}, None),
     "interrupted training": (12, "train(10**9)", {"KeyboardInterrupt"}, "interrupt"),
     "interrupted transfer": (14, "cargo += 1", {None, "KeyboardInterrupt"}, "interrupt"),
     "interrupted start": (1, "train(10**9)", {"KeyboardInterrupt"}, "interrupt"),
@@ -47,12 +59,15 @@ CELLS = {
     "killed at start": (1, "train(1)", {None, "RankError", "PreflightError"}, "kill"),
     "crash": (1, "rank == {victim} and os.abort(); dist.barrier()", {"RankError"}, None),
 }
+FAULTS = ("hang", "orphan", "false alarm", "missed fault", "lost variable", "unlike the twin")
 PIDS = "[s.pid for s in nb_ddp.engine.current().tenancy.pool.statuses]"
 
 
 class Soak:
-    def __init__(self, notebook, ranks, seed):
+    def __init__(self, notebook, ranks, seed, gpus):
         self.nb, self.ranks, self.rng = notebook, ranks, random.Random(seed)
+        self.magic = f"%%ddp --{'gpus' if gpus else 'cpus'} {ranks}"
+        self.steps = 0
         self.faults = []
         self.kinds = collections.Counter()
         self.seen = set()
@@ -61,6 +76,7 @@ class Soak:
         self.rank_use = collections.defaultdict(list)
 
     def run(self, cells):
+        self.nb.run(f"import sys; sys.path.insert(0, {TESTS!r})")
         self.nb.run(SETUP)
         self.healthy_cell("the first cell")
         for number in range(cells):
@@ -89,7 +105,8 @@ class Soak:
         _, body, endings, strike = CELLS[kind]
         victim = self.rng.randrange(self.ranks)
         fresh = " --fresh" * ("start" in kind)
-        cell = self.nb.start(f"%%ddp --cpus {self.ranks}{fresh}\n{body.format(victim=victim)}")
+        place = self.rng.choice(["forward", "backward", "update", "schedule"])
+        cell = self.nb.start(f"{self.magic}{fresh}\n{body.format(victim=victim, place=place)}")
         if strike:
             self.nb.wait_until_busy(cell)
             time.sleep(self.rng.uniform(0.01, 5 if fresh else 0.4))
@@ -107,7 +124,7 @@ class Soak:
 
     def healthy_cell(self, label):
         self.seen.update(self.nb.descendants())
-        cell = self.nb.start(f"%%ddp --cpus {self.ranks}\n{HEALTHY}")
+        cell = self.nb.start(f"{self.magic}\n{HEALTHY}")
         self.check(cell, {None}, label)
         if self.pids != (pids := self.nb.value(PIDS)):
             self.nb.run("%%ddp\ncargo += 1")  # so that its first arrival is not taken for growth
@@ -123,6 +140,10 @@ class Soak:
         if cell.error not in endings or warnings:
             kind = "false alarm" if cell.error or warnings else "missed fault"
             self.faults.append((kind, f"{label}: {cell.text}{cell.traceback}"))
+        if (comparison := self.nb.attempt("equals_twin()")).error:
+            story = f"{label}: {cell.text}{cell.traceback}{comparison.traceback[-600:]}"
+            self.faults.append(("unlike the twin", story))
+        self.steps = self.nb.value("sched.last_epoch")
 
     def growth(self):
         """Descriptors and MiB: the least in the last quarter, less the least in the second."""
@@ -143,9 +164,9 @@ def use(process):
     return process.num_fds(), process.memory_full_info().uss >> 20
 
 
-def soak(ranks, cells, seed):
+def soak(ranks, cells, seed, gpus=False):
     with tempfile.TemporaryDirectory() as folder, contextlib.closing(Notebook(Path(folder))) as nb:
-        result = Soak(nb, ranks, seed)
+        result = Soak(nb, ranks, seed, gpus)
         try:
             result.run(cells)
         except AssertionError as error:
@@ -157,14 +178,16 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cells", type=int, default=250, help="for each size of pool")
     parser.add_argument("--ranks", type=int, nargs="+", default=[2, 4])
+    parser.add_argument("--gpus", action="store_true", help="one for each rank")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     failed = False
     for ranks in arguments.ranks:
-        result = soak(ranks, arguments.cells, arguments.seed + ranks)
+        result = soak(ranks, arguments.cells, arguments.seed + ranks, arguments.gpus)
         print(f"{ranks} ranks, {result.kinds.total()} cells: {dict(result.kinds)}")
+        print(f"  optimizer steps: {result.steps}")
         counts = collections.Counter(kind for kind, _ in result.faults)
-        for kind in ("hang", "orphan", "false alarm", "missed fault", "lost variable"):
+        for kind in FAULTS:
             print(f"  {kind}: {counts[kind]}")
         for name, (descriptors, memory) in result.growth().items():
             print(f"  growth of {name}: {descriptors:+} descriptors, {memory:+} MiB")

@@ -81,13 +81,16 @@ def kept_state():
     return state_of(*KEPT["parts"])
 
 
-def state_after(steps):
-    model, optimizer, scheduler = parts = problem()
-    for step in range(steps):
-        loss_of(model, step).backward()
+def catch_up(model, optimizer, scheduler, steps):
+    while scheduler.last_epoch < steps:
+        loss_of(model, scheduler.last_epoch).backward()
         optimizer.step()
         scheduler.step()
         optimizer.zero_grad()
+
+
+def state_after(steps):
+    catch_up(*(parts := problem()), steps)
     return state_of(*parts)
 
 

@@ -77,6 +77,8 @@ def _request(record: RunRecord, outcome: cause.Outcome, failed: bool) -> protoco
     counts = {each.group_count for each in finished.values()}
     regroup = bool(leftovers or outcome.was_aborted or outcome.mismatch() or len(counts) > 1)
     regroup = regroup or any(cause.is_knock_on(each) for each in outcome.failures.values())
+    # NCCL's group keeps the tensors of its last collectives, such as DDP's buckets.
+    regroup = regroup or any("OutOfMemory" in each.type_name for each in outcome.failures.values())
     if not regroup and not outcome.failures:
         return None
     if leftovers and not failed:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from nb_ddp.protocol import Counter, Operation, Wait
-from nb_ddp.rank import stacks
+from nb_ddp.rank import recorder, stacks
 from nb_ddp.rank.ledger import Ledger
 from nb_ddp.rank.patching import around
 from nb_ddp.rank.streams import Launch, Streams, own_counter
@@ -69,6 +69,7 @@ class Graphs:
         if streams.captured is not None:  # torch has an error for this, or it is another thread's
             return begin(graph, *args, **kwargs)  # type: ignore[no-any-return]
         with streams.queries:
+            recorder.forget_nccl()
             begin(graph, *args, **kwargs)
             self._before = self._ledger.traffic().counters
             self._noted = dict(self._before)

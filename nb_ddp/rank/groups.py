@@ -265,7 +265,7 @@ class Groups:
             (old.pop(name), new) for name, new in internals.live_groups().items() if name in old
         ]
         references.swap(pairs, vars(sys.modules["__main__"]))
-        references.swap_in_all_defaults(pairs)
+        references.swap_in_libraries(pairs)
 
 
 class _Gpu:

@@ -17,7 +17,7 @@ import torch.distributed as dist
 from nb_ddp.protocol import ON_CPU, Counter, Operation, Traffic, Wait
 from nb_ddp.rank import internals, recorder, stacks
 from nb_ddp.rank.patching import around
-from nb_ddp.rank.streams import Streams, own_counter
+from nb_ddp.rank.streams import Launch, Streams, own_counter
 
 # ProcessGroup's methods, under the names that users know.
 COLLECTIVES = {
@@ -173,8 +173,12 @@ class Ledger:
             issue = functools.partial(call, group, *args, **kwargs)
             if not is_on_gpu:
                 return self._remember(issue(), wait)
-            blocks = kind == "barrier" and not any(getattr(x, "asyncOp", False) for x in given)
-            return self._launch(name, [wait], issue, blocks)
+            is_async = any(getattr(x, "asyncOp", False) for x in given)
+            if _is_uneven(given) and not (is_async or is_captured or name in self._coalescing):
+                # The recorder watches another stream than the one that this runs on.
+                with self.streams.replaying([wait], lambda: [Launch([wait], 0)]):
+                    return issue()
+            return self._launch(name, [wait], issue, blocks=kind == "barrier" and not is_async)
 
     def _launch(self, name: str, waits: list[Wait], issue: Any, blocks: bool = False) -> Any:
         assert self.streams
@@ -321,6 +325,12 @@ def _is_for_cpu(args: Any) -> bool:
         if isinstance(device, torch.device):
             return device.type == "cpu"
     return False
+
+
+def _is_uneven(args: Any) -> bool:
+    """An all_gather or reduce_scatter whose parts differ in size."""
+    nested = (each[0] for each in args if isinstance(each, list) and each)
+    return any(isinstance(parts, list) and len({p.shape for p in parts}) > 1 for parts in nested)
 
 
 def _in_thread(call: Any) -> Any:

@@ -35,6 +35,12 @@ def nccl(only_unfinished: bool) -> list[Entry]:
     ]
 
 
+def forget_nccl() -> None:
+    """An entry that never ends keeps events which torch lends out again, to a capture too."""
+    if reset := getattr(internals.native, "_reset_fr_recording_nccl", None):
+        reset()
+
+
 def _read(name: str, **options: bool) -> list[Entry]:
     dump = getattr(internals.native, name, None)
     return json.loads(dump(**options)).get("entries", []) if dump else []

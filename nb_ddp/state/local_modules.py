@@ -10,6 +10,9 @@ import sysconfig
 import time
 
 _INSTALLED = tuple({sysconfig.get_path(key) + os.sep for key in ("stdlib", "purelib", "platlib")})
+# A torch that was built from source, or installed with `--target`, is anywhere.
+_TORCH = importlib.util.find_spec("torch")
+_INSTALLED += (os.path.dirname(_TORCH.origin) + os.sep,) if _TORCH and _TORCH.origin else ()
 # A frame may come from another host, whose Python is elsewhere.
 _LIBRARY = re.compile(r"(site|dist)-packages|/lib(64)?/python3[.\dt]+(/|\.zip)")
 OWN_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep

@@ -1,6 +1,7 @@
 """Point everything that holds one object at another, for objects that cannot change in place."""
 
 import gc
+import sys
 import types
 from typing import Any
 
@@ -29,10 +30,17 @@ def swap(pairs: list[tuple[Any, Any]], namespace: dict[str, Any]) -> None:
             _rewrite(holder, rebuilt)
 
 
-def swap_in_all_defaults(pairs: list[tuple[Any, Any]]) -> None:
-    """torch's own `def all_reduce(..., group=group.WORLD)` holds the group of its import."""
+def swap_in_libraries(pairs: list[tuple[Any, Any]]) -> None:
+    """In what `swap` cannot find: modules' tables of groups, and default arguments.
+
+    torch's own `def all_reduce(..., group=group.WORLD)` holds the group of its import.
+    """
     kinds = {type(old) for old, _ in pairs}
     successors = {id(old): new for old, new in pairs}
+    for module in list(sys.modules.values()):
+        for value in list(_attributes(module).values()):
+            if type(value) is dict and not gc.is_tracked(value):
+                _rewrite(value, successors)
     for each in gc.get_objects():
         defaults = each.__defaults__ if type(each) is types.FunctionType else None
         if defaults and not kinds.isdisjoint(map(type, defaults)):

@@ -153,7 +153,8 @@ def crossed_through_an_event():
 
 
 def crossed_with_ddp():
-    group, loss = other_group(), DDP(nn.Linear(4, 1).cuda())(ones()).sum()
+    group, model = other_group(), DDP(nn.Linear(4, 1).cuda())
+    loss = model(ones()).sum()
     for step in in_own_order(loss.backward, lambda: dist.all_reduce(ones(), group=group)):
         step()
 

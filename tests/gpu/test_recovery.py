@@ -61,18 +61,17 @@ def assert_on_the_gpu():
     torch.cuda.synchronize()
 
 
-def run_out_of_memory():
-    """Rank 1 does, in step 3. The card stays full, as if of the user's other variables."""
+def run_out_of_memory(full_ranks):
+    """In step 3. The cards stay full, as if of the user's other variables."""
     model = nn.Linear(width := 2048, width).cuda()
     KEPT["big"] = wrapped, optimizer = DDP(model), torch.optim.Adam(model.parameters())
     for step in range(3):
         loss = wrapped(torch.ones(1, width, device="cuda") * dist.get_rank()).sum()
-        if step == 2:
+        if step == 2 and dist.get_rank() in full_ranks:
             hoard_memory(KEPT.setdefault("hoard", []))
-            if dist.get_rank() == 1:
-                torch.empty(1 << 30, device="cuda")
         loss.backward()
         optimizer.step()
+        optimizer.zero_grad()
 
 
 def hoard_memory(blocks):
@@ -85,7 +84,7 @@ def hoard_memory(blocks):
 
 
 def steps_of_the_big_model():
-    KEPT.pop("hoard").clear()
+    KEPT.pop("hoard", []).clear()
     wrapped, optimizer = KEPT.pop("big")
     state = optimizer.state[wrapped.module.weight]
     return state["step"].item(), wrapped.module.weight.sum().item(), state["exp_avg"].sum().item()
@@ -121,9 +120,10 @@ class TestOnNccl(WholeSteps):
             nb_ddp.run(train_and_save, path, *parts, FOR_EVER, fault("forward", 3, [1], fail))
         assert assert_whole(torch.load(path)) == 3
 
-    def test_recovery_needs_no_memory(self, pool):
+    @pytest.mark.parametrize("full_ranks", [[0, 1], [1]], ids=["both", "one"])
+    def test_recovery_needs_no_memory(self, full_ranks):
         with pytest.raises(nb_ddp.RankError, match=r"(?s)OutOfMemoryError.*the pool is ready"):
-            nb_ddp.run(run_out_of_memory)
+            nb_ddp.run(run_out_of_memory, full_ranks)
         first, second = nb_ddp.run(steps_of_the_big_model)
         assert first == second and first[0] == 2
 
