@@ -246,6 +246,13 @@ class WholeSteps:
         assert [pid for pid, _ in nb_ddp.run(identity)] == [pid for pid, _ in pool]
         assert assert_whole_and_trains_on(parts) == steps
 
+    def test_gradients_of_a_step_that_no_rank_took_are_dropped(self, flag):
+        parts = problem()
+        stall = fault("update", 0, [0, 1], lambda: (flag.touch(), time.sleep(600)))
+        with interrupted(flag, delay=0.3):
+            nb_ddp.run(train, *parts, FOR_EVER, stall)
+        assert assert_whole_and_trains_on(parts) == 0
+
     def test_a_torn_update_is_repaired_from_the_clean_replica(self, flag):
         parts = tearing([0], flag)
         with interrupted(flag) as caught:

@@ -90,12 +90,14 @@ def _request(record: RunRecord, outcome: cause.Outcome, failed: bool) -> protoco
     progress = {rank: each.progress for rank, each in finished.items()}
     is_even = len({each.merit for each in progress.values()}) == 1
     is_at_boundary = is_even and all(each.is_at_boundary for each in progress.values())
+    # After an error of all the ranks, the gradients stay, for debugging.
+    is_mid_step = bool(outcome.stopped_at) and len(progress) > 1 and not is_at_boundary
     return protocol.Recover(
         regroup,
         hangs.common_subgroups(traffic),
         max(counts),
         progress,
-        drop_gradients=failed and (regroup or not is_even),
+        drop_gradients=failed and (regroup or not is_even or is_mid_step),
         resync=regroup or not is_at_boundary,
     )
 
