@@ -132,5 +132,8 @@ def describe_damage(ranks: set[int], is_pool_lost: bool) -> str:
         words += " The kernel keeps its earlier model and optimizer."
     if is_pool_lost:
         return words
-    pull = ", and `%ddp pull` takes the ranks' as they are" if 0 in ranks else ""
-    return f"{words} `%ddp restart` goes back to the kernel's{pull}."
+    pull = ", and `%ddp pull` takes the ranks'" if 0 in ranks else ""
+    return (
+        f"{words} The next %%ddp cell goes on from the ranks' weights as they are. "
+        f"`%ddp restart` goes back to the kernel's{pull}."
+    )

@@ -43,10 +43,6 @@ _FOR_THE_WHOLE_GPU = tuple(
     for package in ("cuda", "accelerator")
     for module in ("__init__.py", "memory.py")
 )
-# Our own waits for the GPU, which poll.
-_POLLING_PLACES = tuple(
-    os.path.join(os.path.dirname(__file__), name) for name in ("steps.py", "rollback.py")
-)
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _IDLE_CALL = re.compile(r"[\w.]*\b(sleep|input|acquire|system)\(")
 _PULSE = signal.SIGURG
@@ -136,7 +132,7 @@ class Prober:
         file = top.f_code.co_filename
         if is_done or (is_in_one_call and _waits_for_whole_gpu(top)):
             waits = list(running)
-        elif file in _POLLING_PLACES or (is_in_one_call and not _is_idle(top)):
+        elif is_in_one_call and not _is_idle(top):
             # Any line can wait for the GPU: to read a tensor, or for room in the launch queue.
             waits = [wait for wait, is_awaited in kernels or () if is_awaited]
             if current and kernels is None:  # NCCL is connecting

@@ -1,5 +1,6 @@
 """Follows a cell's optimizer steps, to know whether its weights are those of a whole step."""
 
+import contextlib
 import sys
 import threading
 import time
@@ -148,6 +149,13 @@ class Steps:
             habits.is_scheduled_each_step = habits.steps_since_scheduler == 1
             habits.steps_since_scheduler = 0
         return result
+
+    def await_queued_steps(self) -> None:
+        """Unless all ranks have stopped after the same step, which is then sure to end."""
+        if self._rollback and self.boundary.stopped_after is None:
+            with contextlib.suppress(RuntimeError):  # the GPU has failed
+                for optimizer in self.optimizers:
+                    self._rollback.await_last_step(optimizer)
 
     def undo_aborted_steps(self) -> None:
         """After an abort, go back to where the GPU had got."""

@@ -166,7 +166,9 @@ class Worker:
         self._channel.send(protocol.Saved())
 
     def _before_interrupt(self) -> None:
-        """The user's handler may write a checkpoint."""
+        """The user's handler may write a checkpoint. A queued step must be done, or taken back."""
+        if not self._is_aborted:
+            self._steps.await_queued_steps()
         if self._is_aborted:
             self._steps.undo_aborted_steps()
 

@@ -1,5 +1,7 @@
 """The rule of whole steps on GPUs, where the host runs ahead of the device."""
 
+import time
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -17,6 +19,7 @@ from whole_steps import (
     identity,
     interrupted,
     kept_state,
+    loss_of,
     problem,
     state_of,
     train,
@@ -53,6 +56,25 @@ def train_and_save(path, *arguments):
     except KeyboardInterrupt:
         torch.save(kept_state(), path)
         raise
+
+
+def replay_steps(model, optimizer, counts, flag):
+    def step():
+        loss_of(wrapped, 0, dist.get_rank(), 2).backward()
+        optimizer.step()
+
+    side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    with torch.cuda.stream(side):
+        wrapped = DDP(model.cuda())
+        for _ in range(12):
+            step()
+            optimizer.zero_grad()
+    torch.cuda.synchronize()
+    with torch.cuda.graph(graph):
+        step()
+    flag.touch()
+    for _ in range(counts[dist.get_rank()]):
+        graph.replay()
 
 
 def assert_on_the_gpu():
@@ -114,11 +136,30 @@ class TestOnNccl(WholeSteps):
             nb_ddp.run(lambda *it: train(*it, 8 - 5 * dist.get_rank()), *parts)
         assert assert_whole(state_of(*parts), *nb_ddp.run(kept_state)) == 3
 
-    def test_a_checkpoint_from_the_users_handler_is_whole(self, tmp_path):
+    @pytest.mark.parametrize("pause", [0, 600], ids=["blocked", "in Python"])
+    def test_a_checkpoint_from_the_users_handler_is_whole(self, tmp_path, pause):
         parts, path = problem(), tmp_path / "checkpoint"
+        at = both(
+            fault("forward", 3, [1], fail), fault("forward", 4, [0], lambda: time.sleep(pause))
+        )
         with pytest.raises(nb_ddp.RankError, match="rank 1 raised KeyError"):
-            nb_ddp.run(train_and_save, path, *parts, FOR_EVER, fault("forward", 3, [1], fail))
+            nb_ddp.run(train_and_save, path, *parts, FOR_EVER, at)
         assert assert_whole(torch.load(path)) == 3
+
+    @pytest.mark.parametrize("ending", ["interrupt", "hang"])
+    def test_steps_in_a_cuda_graph(self, flag, ending):
+        """No hook sees them, so the optimizer's own count says how many there were."""
+        model, optimizer, _ = problem(fused=True, capturable=True)
+        with interrupted(flag, 0.05) if ending == "interrupt" else pytest.raises(nb_ddp.HangError):
+            counts = [FOR_EVER] * 2 if ending == "interrupt" else [9, 4]
+            nb_ddp.run(replay_steps, model, optimizer, counts, flag)
+        twin, twin_optimizer, _ = problem()
+        for _ in range(steps := int(optimizer.state[model[0].bias]["step"])):
+            twin_optimizer.zero_grad()
+            loss_of(twin, 0).backward()
+            twin_optimizer.step()
+        assert steps == 16 or ending == "interrupt"
+        torch.testing.assert_close(model.state_dict(), twin.state_dict(), atol=1e-9, rtol=1e-7)
 
     @pytest.mark.parametrize("full_ranks", [[0, 1], [1]], ids=["both", "one"])
     def test_recovery_needs_no_memory(self, full_ranks):
