@@ -3,7 +3,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 [[ $(uname -sm) == "Linux x86_64" ]] && command -v g++ >/dev/null ||
-  { echo "The GPU simulator needs Linux on x86_64, and g++." >&2; exit 3; }
+  { echo "No tests can run on simulated GPUs here: that needs Linux on x86_64, and g++." >&2; exit 3; }
 
 source=$PWD/tests/simulator
 root=${SIMULATOR_BUILD:-$PWD/.venv/simulator}
@@ -26,7 +26,8 @@ fetch() {
 build() {
   local name=$1 files=("$source"/*.h "$root"/*.installed) stamp argument && shift
   for argument; do [[ $argument == *.cpp ]] && files+=("$argument"); done
-  stamp=$({ echo "${*//$source/}" && cat "${files[@]}"; } | sha256sum)
+  local words=${*//$source/}
+  stamp=$({ echo "${words//$root/}" && cat "${files[@]}"; } | sha256sum)
   [[ -f $root/lib/$name && $(cat "$root/work/$name.built" 2>/dev/null) == "$stamp" ]] && return
   g++ -std=c++20 -shared -fPIC -pthread -I"$source" -isystem "$root/headers/nvidia/cu13/include" \
     -Wl,-soname,"$name" -Wl,-rpath,'$ORIGIN' -L"$root/lib" -o "$root/work/$name" "$@"

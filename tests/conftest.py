@@ -1,10 +1,40 @@
 """Kernels for the tests. Jupyter is imported late, since the GPU tests run without it."""
 
+import os
+from typing import NamedTuple
+
 import pytest
+from simulator import faults
 
 pytest.register_assert_rewrite("whole_steps")
 
 SLOWEST = ("frameworks", "test_pages", "test_lifetime", "test_one_rank_is_no_magic")
+
+
+class Ranks(NamedTuple):
+    """The pool that tests in a notebook share."""
+
+    count: int
+    kind: str
+
+    @property
+    def flag(self):
+        return f"--{self.kind}s {self.count}"
+
+
+def pytest_addoption(parser):
+    words = "run only the tests for GPUs, and give those in a notebook N GPU ranks"
+    parser.addoption("--gpus", type=int, metavar="N", help=words)
+
+
+def pytest_configure():
+    os.environ.update(faults.new_machine())  # so that no worker meets another's faults
+
+
+@pytest.fixture(scope="session")
+def ranks(pytestconfig):
+    gpus = pytestconfig.getoption("gpus")
+    return Ranks(gpus, "gpu") if gpus else Ranks(2, "cpu")
 
 
 @pytest.fixture(scope="session")
@@ -17,10 +47,10 @@ def shared_notebook(tmp_path_factory):
 
 
 @pytest.fixture
-def nb(shared_notebook):
-    """An empty notebook with a warm pool of 2 CPU ranks, which the tests share."""
+def nb(shared_notebook, ranks):
+    """An empty notebook with a warm pool, which the tests share: 2 CPU ranks, or `--gpus`."""
     shared_notebook.clear()
-    shared_notebook.run("%ddp start --cpus 2")
+    shared_notebook.run(f"%ddp start {ranks.flag}")
     return shared_notebook
 
 
@@ -62,13 +92,28 @@ def desk_notebook(cluster):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    """A worker takes all tests that share a kernel, and the slowest groups start first."""
-
-    def group(item):
-        is_framework = item.path.parent.name == "frameworks"
-        return "frameworks" if is_framework else item.path.stem
-
+    if config.getoption("gpus"):
+        config.hook.pytest_deselected(items=[item for item in items if not _is_for_gpus(item)])
+        items[:] = filter(_is_for_gpus, items)
     if config.pluginmanager.hasplugin("xdist"):
-        items.sort(key=lambda item: [*SLOWEST, group(item)].index(group(item)))
+        # A worker takes all tests that share a kernel, and the slowest groups start first.
+        items.sort(key=lambda item: [*SLOWEST, _group(item)].index(_group(item)))
         for item in items:
-            item.add_marker(pytest.mark.xdist_group(group(item)))
+            item.add_marker(pytest.mark.xdist_group(_group(item)))
+
+
+def _is_for_gpus(item):
+    return item.path.parent.name in ("gpu", "simulator") or item.get_closest_marker("any_pool")
+
+
+def _group(item):
+    return "frameworks" if item.path.parent.name == "frameworks" else item.path.stem
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    """The simulator has all that a test could need, so a skip there would hide a fault."""
+    report = yield
+    if report.skipped and faults.is_simulated() and item.config.getoption("gpus"):
+        report.outcome, report.longrepr = "failed", f"It must not be skipped: {report.longrepr}"
+    return report

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 import psutil
 from jupyter_client import KernelManager
 from jupyter_client.kernelspec import KernelSpec
+from simulator import faults
 
 PRELUDE = """
 %load_ext nb_ddp
@@ -54,7 +55,8 @@ class Notebook:
         self.manager = KernelManager(transport="ipc", ip=str(folder / ".kernel"))
         command = [python, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
         self.manager._kernel_spec = KernelSpec(argv=command, language="python")
-        environment = {**os.environ, "IPYTHONDIR": str(folder / ".ipython"), **(env or {})}
+        environment = os.environ | faults.new_machine()
+        environment |= {"IPYTHONDIR": str(folder / ".ipython"), **(env or {})}
         environment.pop("PYTEST_CURRENT_TEST", None)  # ipykernel captures no C output under it
         self.manager.start_kernel(cwd=str(folder), env=environment)
         self.client = self.manager.client()

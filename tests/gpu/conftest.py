@@ -1,15 +1,23 @@
 """The GPU tests need torch, pytest and nb_ddp, and no Jupyter: `python -m pytest tests/gpu`."""
 
 import os
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 
-from nb_ddp import engine
-from nb_ddp.diagnose import machine, preflight
+NEEDED = ("cloudpickle", "psutil", "pynvml", "pytest_timeout", "torch", "traitlets", "xxhash")
+PACKAGES = {"pynvml": "nvidia-ml-py", "pytest_timeout": "pytest-timeout"}
+
+
+def pytest_configure():
+    if missing := [PACKAGES.get(name, name) for name in NEEDED if not find_spec(name)]:
+        pytest.exit(f"The GPU tests need more: pip install {' '.join(missing)}", returncode=4)
 
 
 def pytest_collection_modifyitems(items):
+    from nb_ddp.diagnose import machine
+
     has_gpu = bool(machine.snapshot().gpus)
     for item in items:
         if Path(__file__).parent in item.path.parents:
@@ -19,6 +27,8 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(scope="module", autouse=True)
 def no_pool_left():
+    from nb_ddp import engine
+
     yield
     engine.current().shut_down()
 
@@ -26,6 +36,8 @@ def no_pool_left():
 @pytest.fixture
 def two_gpus(monkeypatch, tmp_path_factory):
     """Lets `gpus=2` work with one GPU. NCCL allows that if it believes in two hosts."""
+    from nb_ddp.diagnose import machine, preflight
+
     gpus = machine.snapshot().gpus
     if len(gpus) == 1:
         folder = tmp_path_factory.mktemp("hosts")

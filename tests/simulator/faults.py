@@ -6,6 +6,7 @@ dictionaries are variables to set before a pool starts.
 
 import ctypes
 import os
+import tempfile
 from pathlib import Path
 
 BROKEN_P2P = {"SIMULATED_BROKEN_P2P": "1"}
@@ -19,6 +20,13 @@ def slow_release(seconds):
 
 def is_simulated():
     return "SIMULATED_MACHINE" in os.environ
+
+
+def new_machine():
+    """Variables for cards of one's own, with no memory taken and none lost. Empty on real cards."""
+    if not is_simulated():
+        return {}
+    return {"SIMULATED_MACHINE": tempfile.mkdtemp(dir=os.environ["SIMULATED_MACHINE"])}
 
 
 def fill_memory(leave=0):

@@ -36,9 +36,8 @@ def in_processes(count=1, **variables):
     """Runs the test's body in new processes, each given its rank if there are several."""
 
     def decorate(body):
-        def test(tmp_path):
-            (tmp_path / "machine").mkdir()
-            environment = {"SIMULATED_MACHINE": str(tmp_path / "machine"), **variables}
+        def test():
+            environment = faults.new_machine() | variables
             links = [PROCESSES.Pipe() for _ in range(count)]
             ranks = [
                 PROCESSES.Process(
@@ -299,7 +298,7 @@ def test_a_card_falls_off_the_bus():
     assert holders(1) == {}
 
 
-def check_collectives(rank):
+def check_collectives(rank, is_blocking=True):
     long = torch.arange(100_000.0, device="cuda")  # more than is sent at once
     own, everyone = long + rank, torch.cat([long, long + 1, long + 2])
     for dtype in torch.float32, torch.bfloat16, torch.float16, torch.int64:
@@ -315,8 +314,9 @@ def check_collectives(rank):
     assert torch.cat(parts).equal(everyone)
     dist.reduce_scatter(x, parts)
     assert x.equal(3 * own)
-    dist.all_to_all_single(x := torch.empty_like(everyone), own.repeat(3))
-    assert x.equal(everyone)
+    if is_blocking:  # torch's all2all_single_equal_split takes ncclInProgress for an error
+        dist.all_to_all_single(x := torch.empty_like(everyone), own.repeat(3))
+        assert x.equal(everyone)
     dist.gather(-own, parts if rank == 0 else None)
     assert rank or torch.cat(parts).equal(-everyone)
     x, before, after = torch.empty_like(own), (rank - 1) % 3, (rank + 1) % 3
@@ -341,7 +341,18 @@ def test_collectives(rank):
 @in_processes(3, TORCH_NCCL_USE_COMM_NONBLOCKING="1")
 def test_collectives_of_a_non_blocking_communicator(rank):
     join_nccl(device_id=torch.device("cuda", rank))
-    check_collectives(rank)
+    check_collectives(rank, is_blocking=False)
+
+
+@in_processes(8, SIMULATED_GPUS="8")
+def test_eight_cards(rank):
+    join_nccl()
+    model = nn.parallel.DistributedDataParallel(nn.Linear(1, 1).cuda())
+    model(torch.full((1, 1), float(rank), device="cuda")).backward()
+    assert model.module.weight.grad.item() == 3.5
+    dist.all_gather_object(uuids := [None] * 8, str(torch.cuda.get_device_properties().uuid))
+    assert len(set(uuids)) == torch.cuda.device_count() == 8
+    meet("done")
 
 
 @in_processes(2)
