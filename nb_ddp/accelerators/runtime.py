@@ -42,6 +42,24 @@ def synchronize(torch: Any, device: Any) -> None:
         torch.accelerator.synchronize(device)
 
 
+def uuid(torch: Any, device: Any) -> str:
+    return str(torch.cuda.get_device_properties(device).uuid)
+
+
+def release_memory(torch: Any) -> None:
+    torch.cuda.empty_cache()
+
+
+def memory_on_others(torch: Any, device: Any) -> dict[int, int]:
+    """The bytes that this process holds on each GPU but that one."""
+    others = set(range(torch.cuda.device_count())) - {device.index}
+    return {index: torch.cuda.memory_reserved(index) for index in others}
+
+
+def is_capturing(torch: Any) -> bool:
+    return bool(torch.cuda.is_current_stream_capturing())
+
+
 def keep_busy(torch: Any, device: Any) -> None:
     """Queues a few milliseconds of work, if that is a GPU."""
     if device.type == DEVICE_TYPE:

@@ -5,7 +5,7 @@
     blocked               its collectives are aborted; on GPUs, every rank saves its weights first
     no reaction           it is killed
 
-rank/boundary.py and rank/rollback.py are the ranks' side.
+rank/boundary.py and rank/gpu/rollback.py are the ranks' side.
 """
 
 import math

@@ -4,13 +4,11 @@ import collections
 import contextlib
 import inspect
 import os
-import socket
-import stat
 import sys
 import threading
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
 
@@ -21,11 +19,11 @@ from torch.distributed import device_mesh
 from torch.distributed import distributed_c10d as c10d
 
 from nb_ddp import system
+from nb_ddp.accelerators import runtime
 from nb_ddp.protocol import Operation
-from nb_ddp.rank import internals
-from nb_ddp.rank.graphs import Graphs
+from nb_ddp.rank import internals, sockets
+from nb_ddp.rank.gpu.communicators import Communicators, world_unbound
 from nb_ddp.rank.ledger import Ledger
-from nb_ddp.rank.meetings import Meetings
 from nb_ddp.rank.patching import around
 from nb_ddp.state import references
 
@@ -69,7 +67,7 @@ class Groups:
         self._store_sockets: dict[int, int] = {}
         self._recipes: dict[str, dict[str, Any]] = {}
         self._splits: collections.Counter[tuple[int, ...]] = collections.Counter()
-        self._gpu = _Gpu(self._rank, ledger) if backend == "nccl" else None
+        self._gpu = Communicators(self._rank, ledger) if backend == "nccl" else None
         internals.set_default_timeout(PATIENCE)
         warnings.filterwarnings("ignore", r"barrier\(\): using the device under current context")
         warnings.filterwarnings("ignore", r"No device id is provided via `init_process_group`")
@@ -128,7 +126,7 @@ class Groups:
         has_gloo = "gloo" in recipe["backend"]
         timers = system.late_timers(_GLOO_LATENESS) if has_gloo else contextlib.nullcontext()
         known = internals.live_groups().values()
-        with _collecting_sockets(self._sockets), timers, _world_unbound():
+        with sockets.collecting(self._sockets), timers, world_unbound():
             group, store = self._ledger.during(wait, make, **recipe)
         if isinstance(group, dist.ProcessGroup) and group not in known:
             internals.world.pg_map[group] = (asked, store)  # for `get_backend`
@@ -180,7 +178,7 @@ class Groups:
     def _form(self) -> None:
         # A second init on the same keys would read the first one's addresses.
         self._generation += 1
-        with _collecting_sockets(self._store_sockets):
+        with sockets.collecting(self._store_sockets):
             client = dist.TCPStore(*self._address, is_master=False, timeout=PATIENCE)
         store = dist.PrefixStore(f"nb_ddp/{self._generation}", client)
         if self._gpu:
@@ -208,7 +206,7 @@ class Groups:
         if self._gpu:
             self._gpu.meetings.is_aborted = True
         jobs = [self._shut_sockets]
-        if torch.cuda.is_initialized():
+        if runtime.is_started(torch):
             backends = map(internals.nccl_backend, internals.live_groups().values())
             jobs += [backend.abort for backend in backends if backend]
         if self._gpu:
@@ -218,27 +216,23 @@ class Groups:
             thread.start()
             self._aborting.append(thread)
 
-    def finish_abort(self, timeout: float) -> bool:
-        """Whether every abort that was begun has ended."""
-        deadline = time.monotonic() + timeout
+    def _await_abort(self) -> None:
+        deadline = time.monotonic() + _ABORT_MAY_TAKE
         if self._gpu and self._aborting:
             self._gpu.graphs.drop()  # one may have been in capture when the abort began
         for thread in self._aborting:
             thread.join(max(0, deadline - time.monotonic()))
         self._aborting = [thread for thread in self._aborting if thread.is_alive()]
-        return not self._aborting
-
-    def _await_abort(self) -> None:
-        if not self.finish_abort(_ABORT_MAY_TAKE):
+        if self._aborting:
             raise RuntimeError(
                 f"NCCL's abort had not ended after {_ABORT_MAY_TAKE:g} s. It waits for every "
                 "kernel on the GPU, and for CUDA graphs that a library made in C++"
             )
 
     def _shut_sockets(self) -> None:
-        _shut(self._sockets)
+        sockets.shut(self._sockets)
         if (wait := self._ledger.current) and wait.counter[0] == "new_group":
-            _shut(self._store_sockets)
+            sockets.shut(self._store_sockets)
 
     @_without_greeting()
     def form_again(self, subgroups: list[str], group_count: int) -> None:
@@ -268,79 +262,5 @@ class Groups:
         references.swap_in_libraries(pairs)
 
 
-class _Gpu:
-    """What groups need on NCCL alone."""
-
-    def __init__(self, rank: int, ledger: Ledger) -> None:
-        assert ledger.streams
-        self.device = torch.device("cuda", torch.cuda.current_device())
-        self.meetings = Meetings(rank, ledger)
-        self.graphs = Graphs(ledger, ledger.streams)
-        self._stream = torch.cuda.Stream()
-        self._token = torch.empty(1, device=self.device)
-
-    def adopt(self, group: Any) -> None:
-        if backend := internals.nccl_backend(group):
-            group.bound_device_id = self.device  # or its barrier would be gloo's
-            backend._enable_collectives_timing()  # then the recorder tells started from queued
-
-    def connect(self, group: Any) -> None:
-        """With a collective. torch's eager mode would put all sends and receives in one queue."""
-        members = internals.members(group)
-        if internals.nccl_backend(group) and len(members) > 1:
-            self.meetings.hold(Operation(group.group_name, 0, "new_group"), members, members)
-            with torch.cuda.stream(self._stream):
-                dist.all_reduce(self._token, group=group)
-
-    def on_device(self, job: Callable[[], None]) -> Callable[[], None]:
-        def run() -> None:
-            with contextlib.suppress(RuntimeError):  # the GPU has failed
-                torch.cuda.set_device(self.device)  # or a new thread would open GPU 0
-            job()
-
-        return run
-
-
 def _arguments(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     return dict(inspect.signature(function).bind(*args, **kwargs).arguments)
-
-
-@contextlib.contextmanager
-def _world_unbound() -> Iterator[None]:
-    """While the world is bound to a GPU, torch makes a new group by splitting it."""
-    world = dist.group.WORLD
-    if world is None or (device := world.bound_device_id) is None:
-        yield
-        return
-    try:
-        world.bound_device_id = None
-        yield
-    finally:
-        world.bound_device_id = device
-
-
-def _open_sockets() -> dict[int, int]:
-    """Descriptors with their inodes, which tell a socket from a later one of the same number."""
-    found = {}
-    for descriptor in map(int, os.listdir("/dev/fd")):
-        with contextlib.suppress(OSError):
-            status = os.fstat(descriptor)
-            if stat.S_ISSOCK(status.st_mode):
-                found[descriptor] = status.st_ino
-    return found
-
-
-@contextlib.contextmanager
-def _collecting_sockets(into: dict[int, int]) -> Iterator[None]:
-    before = _open_sockets().items()
-    try:
-        yield
-    finally:
-        into.update(_open_sockets().items() - before)
-
-
-def _shut(sockets: dict[int, int]) -> None:
-    for descriptor, _ in sockets.copy().items() & _open_sockets().items():
-        with contextlib.suppress(OSError), socket.socket(fileno=os.dup(descriptor)) as connection:
-            connection.getpeername()  # a listening socket has none, and must stay as it is
-            connection.shutdown(socket.SHUT_RDWR)

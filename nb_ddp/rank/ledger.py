@@ -16,8 +16,8 @@ import torch.distributed as dist
 
 from nb_ddp.protocol import ON_CPU, Counter, Operation, Traffic, Wait
 from nb_ddp.rank import internals, recorder, stacks
+from nb_ddp.rank.gpu.streams import Launch, Streams, own_counter
 from nb_ddp.rank.patching import around
-from nb_ddp.rank.streams import Launch, Streams, own_counter
 
 # ProcessGroup's methods, under the names that users know.
 COLLECTIVES = {

@@ -16,6 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_leaves
 from torch.utils.data import DistributedSampler
 
+from nb_ddp.accelerators import runtime
 from nb_ddp.protocol import Observations
 from nb_ddp.rank.patching import around
 from nb_ddp.state.kinds import tensors
@@ -59,9 +60,8 @@ class Observer:
                 self.notes.batches[step] = xxhash.xxh3_128_digest(repr(values).encode())
         self._batches = {}
         self.notes.written = {path: found for path in self.notes.written if (found := _inode(path))}
-        if self._device.type == "cuda":
-            others = set(range(torch.cuda.device_count())) - {self._device.index}
-            held = {index: torch.cuda.memory_reserved(index) for index in others}
+        if self._device.type != "cpu":
+            held = runtime.memory_on_others(torch, self._device)
             grown = {i: size for i, size in held.items() if size > self._foreign_before.get(i, 0)}
             self.notes.foreign_gpus, self._foreign_before = grown, held
         return self.notes
@@ -74,10 +74,10 @@ class Observer:
             if step & (step - 1) == 0 and "same_batches" in self._checks:
                 batch = [x for x in tree_leaves((inputs, kwargs)) if type(x) is torch.Tensor]
                 dense = [x for x in batch if x.layout is torch.strided and not x.is_nested]
-                on_gpu = any(x.is_cuda for x in dense)
-                if dense and not (on_gpu and torch.cuda.is_current_stream_capturing()):
+                on_gpu = any(map(runtime.is_on_gpu, dense))
+                if dense and not (on_gpu and runtime.is_capturing(torch)):
                     self._batches[step] = [
-                        _checksum(x) if x.is_cuda else digest_of([x]) for x in dense
+                        _checksum(x) if runtime.is_on_gpu(x) else digest_of([x]) for x in dense
                     ]
         return call(wrapper, *inputs, **kwargs)
 

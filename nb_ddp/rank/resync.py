@@ -138,7 +138,7 @@ def _assign(entries: dict[str, Any], values: dict[str, Any], device: torch.devic
         old: Any = entries.get(key)
         if not isinstance(value, Slot):
             new = _placed(value, device)
-            if _is_like(old, new):  # a CUDA graph has its address
+            if _is_like(old, new):  # a captured graph has its address
                 old.copy_(new)
             else:
                 entries[key] = new

@@ -19,8 +19,8 @@ from torch.optim.optimizer import (
 
 from nb_ddp.protocol import Progress
 from nb_ddp.rank.boundary import StepBoundary
+from nb_ddp.rank.gpu.rollback import Rollback
 from nb_ddp.rank.patching import around
-from nb_ddp.rank.rollback import Rollback
 from nb_ddp.state import training
 
 _TRAINING_IF_WITHIN = 3.0

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import xxhash
 
+from nb_ddp.accelerators import runtime
 from nb_ddp.protocol import Weights
 from nb_ddp.rank.observer import digest_of
 from nb_ddp.state import training
@@ -54,7 +55,9 @@ def _summary(parameters: list[torch.Tensor]) -> Weights:
     is_finite = (layout, digest) in _known_finite or _are_finite(parameters)
     if is_finite:
         _known_finite.append((layout, digest))
-    return Weights(layout, digest, is_finite, len({p.device for p in parameters if p.is_cuda}))
+    return Weights(
+        layout, digest, is_finite, len({p.device for p in parameters if runtime.is_on_gpu(p)})
+    )
 
 
 @torch.no_grad()

@@ -17,17 +17,18 @@ from typing import Any
 import torch
 
 from nb_ddp import protocol, text, workspace
+from nb_ddp.accelerators import runtime
 from nb_ddp.adapters.base import Place
 from nb_ddp.channel import Channel, Delivery
 from nb_ddp.rank import failure, frontend, internals, spawning, weights
 from nb_ddp.rank.cell import CellRunner
+from nb_ddp.rank.gpu.rollback import Rollback
 from nb_ddp.rank.groups import Groups
 from nb_ddp.rank.ledger import Ledger
 from nb_ddp.rank.libraries import Libraries
 from nb_ddp.rank.observer import Observer
 from nb_ddp.rank.probe import Prober
 from nb_ddp.rank.replicas import Replicas
-from nb_ddp.rank.rollback import Rollback
 from nb_ddp.rank.signed import Courier
 from nb_ddp.rank.steps import Steps
 from nb_ddp.state import copies, digest, modules, rescue, routes, survey, training, unpacking
@@ -56,9 +57,9 @@ class Worker:
         self._stacks = stacks
         self._namespace = vars(sys.modules["__main__"])
         self._device = torch.device(devices.split(",")[int(os.environ["LOCAL_RANK"])])
-        self._gpu = str(self._device) if self._device.type == "cuda" else None
+        self._gpu = str(self._device) if self._device.type != "cpu" else None
         if self._gpu:
-            torch.cuda.set_device(self._device)
+            torch.accelerator.set_device_index(self._device)
         journal = os.open(workspace.last_collective_file(folder, rank), os.O_WRONLY | os.O_CREAT)
         self._ledger = Ledger(rank, backend == "nccl", journal)
         self._groups = Groups(backend, self._ledger)
@@ -88,7 +89,7 @@ class Worker:
 
     def serve(self) -> None:
         threading.Thread(target=self._listen, name="nb_ddp listener", daemon=True).start()
-        uuid = f"{torch.cuda.get_device_properties(self._device).uuid}" if self._gpu else None
+        uuid = runtime.uuid(torch, self._device) if self._gpu else None
         self._channel.send(protocol.Ready(uuid))
         handlers: dict[type, Callable[[Delivery], None]] = {
             protocol.Find: self._find,
@@ -124,7 +125,7 @@ class Worker:
                 patience = None
                 gc.collect()
                 with contextlib.suppress(RuntimeError):
-                    torch.cuda.empty_cache()
+                    runtime.release_memory(torch)
             except Exception as error:  # from a signal handler, such as DataLoader's for SIGCHLD
                 print(text.error(error), file=sys.stderr)
             else:
@@ -238,7 +239,7 @@ class Worker:
         gpu_error = None
         if self._gpu:
             try:
-                torch.cuda.synchronize(self._device)  # NCCL calls return before they are done
+                runtime.synchronize(torch, self._device)  # NCCL calls return before they are done
             except RuntimeError as error:
                 gpu_error = text.error(error)
         progress = self._steps.end_cell(sys.last_value)
@@ -304,7 +305,7 @@ class Worker:
         dropped = request.drop_gradients and self._replicas.drop_gradients()
         if request.regroup:
             if self._gpu:  # NCCL's buffers do not come from torch's cache
-                torch.cuda.empty_cache()
+                runtime.release_memory(torch)
             self._groups.form_again(request.groups, request.group_count)
         self._is_aborted = False
         self._libraries.repair()

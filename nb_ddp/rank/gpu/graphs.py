@@ -13,9 +13,9 @@ import torch
 
 from nb_ddp.protocol import Counter, Operation, Wait
 from nb_ddp.rank import recorder, stacks
+from nb_ddp.rank.gpu.streams import Launch, Streams, own_counter
 from nb_ddp.rank.ledger import Ledger
 from nb_ddp.rank.patching import around
-from nb_ddp.rank.streams import Launch, Streams, own_counter
 
 # A peer that misses a replay misses its first operations. More would only slow the proof down.
 _STEPS_TO_PROVE_FROM = 32
