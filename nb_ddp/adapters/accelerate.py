@@ -1,5 +1,6 @@
 """accelerate keeps its settings in singletons and marks what it prepares, for one run a process."""
 
+import sys
 import weakref
 from typing import Any
 
@@ -31,17 +32,19 @@ class _Hooks(Hooks):
     def __init__(self, accelerate: Any, place: Place) -> None:
         self._singletons = accelerate.state
         self._patch_environment = accelerate.utils.patch_environment
-        self._place = place
         self._is_first_of_cell = True
         self._accelerators: weakref.WeakSet[Any] = weakref.WeakSet()
         self._makers: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
         around(accelerate.Accelerator, "__init__")(self._start_afresh)
         around(accelerate.Accelerator, "prepare")(self._prepare_all)
-        around(accelerate.Accelerator, "prepare_model")(self._prepare_model)
-        for method in ("prepare_optimizer", "prepare_scheduler", "prepare_data_loader"):
-            around(accelerate.Accelerator, method)(self._prepare)
+        for kind in ("model", "optimizer", "scheduler", "data_loader"):
+            around(accelerate.Accelerator, f"prepare_{kind}")(self._prepare)
         if place.is_cpu:
             around(accelerate.PartialState, "__init__")(_on_cpu)
+        elif place.device != runtime.device_name(place.local_rank):
+            # Ranks share a GPU, and accelerate takes a rank's number for its device's.
+            around(accelerate.PartialState, "wait_for_everyone")(_meet_on_own_gpu)
+            around(accelerate.Accelerator, "prepare_model")(self._without_device_ids)
         # It refuses some GPUs by name, but the pool has tried an all-reduce on them.
         around(self._singletons, "check_cuda_p2p_ib_support")(lambda _: True)
 
@@ -78,12 +81,9 @@ class _Hooks(Hooks):
             self._makers[prepared] = weakref.ref(accelerator)
         return prepared
 
-    def _prepare_model(self, prepare: Any, *args: Any, **kwargs: Any) -> Any:
-        if self._place.device in ("cpu", runtime.device_name(self._place.local_rank)):
-            return self._prepare(prepare, *args, **kwargs)
-        # Ranks that share a GPU: without this, DDP gets the rank as its device's number.
+    def _without_device_ids(self, prepare: Any, *args: Any, **kwargs: Any) -> Any:
         with self._patch_environment(accelerate_bypass_device_map="true"):
-            return self._prepare(prepare, *args, **kwargs)
+            return prepare(*args, **kwargs)
 
     def _plain(self, obj: Any, accelerator: Any) -> Any:
         """Running `model = accelerator.prepare(model)` again undoes the last Accelerator's work."""
@@ -102,6 +102,10 @@ class _Hooks(Hooks):
 def _on_cpu(init: Any, state: Any, cpu: bool = False, **kwargs: Any) -> None:
     """Unless it is told so, accelerate takes a CPU rank for a lone process."""
     init(state, True, **kwargs)
+
+
+def _meet_on_own_gpu(_: Any, state: Any) -> None:
+    sys.modules["torch.distributed"].barrier(device_ids=[state.device.index])
 
 
 _PREPARED_HERE = "it was prepared for the process that made it"

@@ -10,16 +10,22 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import nb_ddp
-from nb_ddp import engine
+from nb_ddp.diagnose import machine
 
 
-@pytest.fixture(params=["nccl", "shared"])
-def pool(request):
-    """The options for two new ranks."""
-    engine.current().shut_down()
-    if request.param == "nccl":
-        request.getfixturevalue("two_gpus")
-    return {"gpus": 2, "share_gpu": request.param == "shared"}
+@pytest.fixture(scope="module", params=["shared", "nccl"])
+def layout(request):
+    """The tests of one layout run in a row, so that their pool imports each library once."""
+    return request.param
+
+
+@pytest.fixture
+def pool(request, layout):
+    """The options for two ranks."""
+    if layout == "shared":
+        return {"gpus": 2, "devices": [0], "share_gpu": True}
+    request.getfixturevalue("two_gpus")
+    return {"gpus": 2}
 
 
 def problem():
@@ -108,6 +114,20 @@ def test_lightning(pool):
     assert_steps_like_one_process(with_lightning, pool)
 
 
+def meet_through_accelerate():
+    from accelerate import PartialState
+
+    state = PartialState()
+    state.wait_for_everyone()
+    return state.device.index, torch.cuda.current_device()
+
+
+def test_accelerates_barrier_is_on_the_ranks_own_gpu(pool, layout):
+    pytest.importorskip("accelerate")
+    second = 0 if layout == "shared" else 1 % len(machine.snapshot().gpus)
+    assert nb_ddp.run(meet_through_accelerate, **pool) == [(0, 0), (second, second)]
+
+
 def test_accelerate_with_bf16(pool):
     pytest.importorskip("accelerate")
     assert_steps_like_one_process(with_accelerate, pool, tolerance=5e-3)
@@ -137,7 +157,6 @@ def test_lora_brings_back_only_its_own_weights(pool, monkeypatch):
 
 
 def test_fsdp2(two_gpus):
-    engine.current().shut_down()
     assert_steps_like_one_process(with_fsdp, {"gpus": 2})
 
 
