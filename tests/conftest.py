@@ -21,6 +21,10 @@ class Ranks(NamedTuple):
     def flag(self):
         return f"--{self.kind}s {self.count}"
 
+    @property
+    def device_type(self):
+        return "cuda" if self.kind == "gpu" else "cpu"
+
 
 def pytest_addoption(parser):
     words = "run only the tests for GPUs, and give those in a notebook N GPU ranks"
@@ -93,8 +97,11 @@ def desk_notebook(cluster):
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     if config.getoption("gpus"):
-        config.hook.pytest_deselected(items=[item for item in items if not _is_for_gpus(item)])
-        items[:] = filter(_is_for_gpus, items)
+        left_out = [item for item in items if not _is_for_gpus(item)]
+    else:
+        left_out = [item for item in items if item.get_closest_marker("gpu_pool")]
+    config.hook.pytest_deselected(items=left_out)
+    items[:] = [item for item in items if item not in left_out]
     if config.pluginmanager.hasplugin("xdist"):
         # A worker takes all tests that share a kernel, and the slowest groups start first.
         items.sort(key=lambda item: [*SLOWEST, _group(item)].index(_group(item)))
@@ -103,11 +110,15 @@ def pytest_collection_modifyitems(config, items):
 
 
 def _is_for_gpus(item):
-    return item.path.parent.name in ("gpu", "simulator") or item.get_closest_marker("any_pool")
+    is_marked = item.get_closest_marker("any_pool") or item.get_closest_marker("gpu_pool")
+    return is_marked or item.path.parent.name in ("gpu", "simulator")
 
 
 def _group(item):
-    return "frameworks" if item.path.parent.name == "frameworks" else item.path.stem
+    if item.path.parent.name == "frameworks":
+        return "frameworks"
+    is_on_shared_gpus = item.config.getoption("gpus") and "nb" in item.fixturenames
+    return "notebook" if is_on_shared_gpus else item.path.stem
 
 
 @pytest.hookimpl(wrapper=True)

@@ -9,8 +9,9 @@ import pytest
 LAST = "__import__('sys').last_value"
 
 
+@pytest.mark.any_pool
 def test_one_rank_fails_while_the_other_waits(nb):
-    source = '%%ddp --cpus 2\nif rank == 1: {}["label"]\ndist.all_reduce(torch.ones(1))'
+    source = '%%ddp\nif rank == 1: {}["label"]\ndist.all_reduce(torch.ones(1, device=device))'
     assert nb.fails(source, "RankError").traceback.splitlines()[:3] == [
         "RankError: rank 1 raised KeyError.",
         '  line 1: if rank == 1: {}["label"]',
@@ -66,15 +67,17 @@ def test_endless_recursion_is_short(nb):
 @pytest.mark.parametrize(
     ("death", "words"),
     [
-        ("os.kill(os.getpid(), 9)", "rank 1 was killed by SIGKILL"),
+        pytest.param(
+            "os.kill(os.getpid(), 9)", "rank 1 was killed by SIGKILL", marks=pytest.mark.any_pool
+        ),
         ("__import__('ctypes').string_at(0)", "rank 1 crashed with SIGSEGV"),
         ("os._exit(3)", "rank 1 exited with status 3"),
     ],
 )
-def test_a_dead_rank_is_blamed_and_rank_0_is_rescued(nb, death, words):
+def test_a_dead_rank_is_blamed_and_rank_0_is_rescued(nb, ranks, death, words):
     nb.run("%config DDP.return_limit = 10_000")
     source = f"""
-        %%ddp --cpus 2
+        %%ddp
         small, big, stream = 1, torch.ones(9000), (n for n in "ab")
         if rank == 1: {death}
         dist.barrier()
@@ -83,7 +86,7 @@ def test_a_dead_rank_is_blamed_and_rank_0_is_rescued(nb, death, words):
     assert words in shown and f"line 2: if rank == 1: {death}" in shown
     assert "Connection" not in shown and "Also lost: the newest stream" in shown
     assert nb.value(f"small, len(big), {LAST}.rank") == (1, 9000, 1)
-    assert "2 CPU ranks" in nb.run("%ddp status").text
+    assert f"{ranks.count} {ranks.kind.upper()} ranks" in nb.run("%ddp status").text
     cell = nb.run("%%ddp\nprint(small)")
     open_files = [os.path.realpath(fd) for fd in Path(f"/proc/{nb.process.pid}/fd").iterdir()]
     assert [file for file in open_files if file.endswith(".log (deleted)")] == []

@@ -18,28 +18,37 @@ def assert_hang(nb, source, *phrases):
     pids = nb.on_ranks("os.getpid()")
     message = " ".join(nb.fails(source, "HangError").traceback.split())
     assert [phrase for phrase in phrases if phrase not in message] == [], message
-    nb.run("%%ddp\ntotal = torch.full((4,), 10.0); dist.all_reduce(total)")
+    nb.run("%%ddp\ntotal = torch.full((4,), 10.0, device=device); dist.all_reduce(total)")
     assert nb.on_ranks("os.getpid(), total[0].item()") == [(pid, 10 * len(pids)) for pid in pids]
 
 
-HANGS = {
+HANGS_ON_ANY_POOL = {
     "uneven batches": (
-        "m = DDP(nn.Linear(2, 1))\nfor _ in range(3 + rank): m(torch.ones(1, 2)).sum().backward()",
+        "m, x = DDP(nn.Linear(2, 1).to(device)), torch.ones(1, 2, device=device)\n"
+        "for _ in range(4 if rank else 3): m(x).sum().backward()",
         "rank 0 finished the cell after 3 training steps",
-        "rank 1 line 2: for _ in range(3 + rank): m(torch.ones(1, 2)).sum().backward()",
+        "{others} line 2: for _ in range(4 if rank else 3): m(x).sum().backward()",
         "ddp.join()",
     ),
+    "kinds": (
+        "if rank == 0: dist.barrier()\nelse: dist.all_reduce(torch.ones(4, device=device))",
+        "rank 0 barrier line 1",
+        "{others} all_reduce(float32[4]) line 2",
+    ),
+    "both receive": (
+        "dist.recv(torch.zeros(1, device=device), src=rank ^ 1)",
+        "waits in recv from rank 1",
+        "waits in recv from rank 0",
+        "isend",
+    ),
+}
+HANGS = {
     "uneven batches, then a barrier": (
         "m = DDP(nn.Linear(2, 1))\nfor _ in range(3 + rank):\n"
         "    m(torch.ones(1, 2)).sum().backward()\ndist.barrier()",
         "rank 0 barrier line 4",
         "rank 1 all_reduce(float32[3])",
         "rank 0: 3; rank 1: 4",
-    ),
-    "kinds": (
-        "if rank == 0: dist.barrier()\nelse: dist.all_reduce(torch.ones(4))",
-        "rank 0 barrier line 1",
-        "rank 1 all_reduce(float32[4]) line 2",
     ),
     "order": (
         "steps = [dist.barrier, lambda: dist.broadcast(torch.ones(1), 1)]\n"
@@ -52,12 +61,6 @@ HANGS = {
         "dist.all_reduce(torch.ones(2, dtype=[torch.float32, torch.int32][rank]))",
         "all_reduce(float32[2])",
         "all_reduce(int32[2])",
-    ),
-    "both receive": (
-        "dist.recv(torch.zeros(1), src=1 - rank)",
-        "waits in recv from rank 1",
-        "waits in recv from rank 0",
-        "isend",
     ),
     "both send": ("dist.send(torch.zeros(1), dst=1 - rank)", "send to rank 1", "send to rank 0"),
     "tags": (
@@ -95,6 +98,14 @@ HANGS = {
 def test_a_hang_is_named(nb, name):
     source, *phrases = HANGS[name]
     assert_hang(nb, f"%%ddp --cpus 2\n{source}", *phrases)
+
+
+@pytest.mark.any_pool
+@pytest.mark.parametrize("name", HANGS_ON_ANY_POOL)
+def test_a_hang_is_named_on_any_pool(nb, ranks, name):
+    source, *phrases = HANGS_ON_ANY_POOL[name]
+    others = "rank 1" if ranks.count == 2 else f"ranks 1-{ranks.count - 1}"
+    assert_hang(nb, f"%%ddp\n{source}", *(phrase.format(others=others) for phrase in phrases))
 
 
 def test_a_group_in_a_default_argument_is_replaced(nb):
@@ -166,8 +177,9 @@ def test_subgroups_hang_and_work_again(three_ranks):
     ]
 
 
+@pytest.mark.any_pool
 def test_slow_work_is_left_alone_and_the_view_says_who_waits(nb):
-    cell = nb.run("%%ddp --cpus 2\nif rank == 0: time.sleep(20)\ndist.barrier()")
+    cell = nb.run("%%ddp\nif rank == 0: time.sleep(20)\ndist.barrier()")
     assert "waits for rank 0 in barrier" in cell.text and "line 2: dist.barrier()" in cell.text
     assert "line 1: if rank == 0: time.sleep(20)" in cell.text
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+from simulator import faults
 from steps import HELPERS
 
 HERE = Path(__file__).parent
@@ -24,21 +25,21 @@ def framework_notebook(tmp_path_factory):
 
 
 @pytest.fixture
-def nb(framework_notebook):
+def nb(framework_notebook, ranks):
     framework_notebook.clear()
-    framework_notebook.run("%ddp start --cpus 2")
+    framework_notebook.run(f"%ddp start {ranks.flag}")
     return framework_notebook
 
 
 @pytest.fixture(scope="session")
-def references(tmp_path_factory):
+def references(tmp_path_factory, ranks):
     """The folder of the weights that plain torchrun gives."""
     from notebook_driver import survivors
 
     folder = tmp_path_factory.mktemp("references")
-    environment = os.environ | OFFLINE | {"CUDA_VISIBLE_DEVICES": ""}
+    environment = os.environ | OFFLINE | faults.new_machine()
     with open(folder / "log", "w") as log:
-        command = [sys.executable, HERE / "reference.py"]
+        command = [sys.executable, HERE / "reference.py", str(ranks.count), ranks.kind]
         job = subprocess.Popen(command, cwd=folder, env=environment, stdout=log, stderr=log)
     try:
         assert job.wait(300) == 0, (folder / "log").read_text()

@@ -1,6 +1,7 @@
 """Ordinary training code: what the kernel runs first, and then a cell. Each trains `model`.
 
 The tests run it through `%%ddp`, and reference.py runs the same text under plain torchrun.
+It suits CPU and GPU ranks, two or four.
 """
 
 from textwrap import dedent
@@ -22,8 +23,10 @@ DATA = """
     x, y = torch.randn(32, 3), torch.randn(32, 1)
     data = torch.utils.data.TensorDataset(x, y)
     mse = nn.functional.mse_loss
+    def loss_on(net, first, stride):
+        return mse(net(x[first::stride].to(device)), y[first::stride].to(device))
 """
-# Five rows do not split evenly over two ranks, and the last layer's one row leaves a rank empty.
+# Five rows do not split evenly over the ranks, and the last layer's one row leaves a rank empty.
 MLP = """
     model = nn.Sequential(nn.Linear(3, 5), nn.Tanh(), nn.Linear(5, 1))
 """
@@ -45,7 +48,9 @@ LIGHTNING_MODULE = """
     quiet = dict(logger=False, enable_checkpointing=False, enable_progress_bar=False)
 """
 LIGHTNING_FIT = """
-    trainer = L.Trainer(accelerator="cpu", devices=2, strategy="ddp", max_epochs=2, **quiet)
+    trainer = L.Trainer(
+        accelerator=device.type, devices=world_size, strategy="ddp", max_epochs=2, **quiet
+    )
     trainer.fit(model, DataLoader(data, batch_size=4))
 """
 LANGUAGE_MODEL = """
@@ -93,7 +98,7 @@ RECIPES = {
         loader = DataLoader(data, batch_size=4)
         """,
         """
-        fabric = L.Fabric(accelerator="cpu", devices=2, strategy="ddp")
+        fabric = L.Fabric(accelerator=device.type, devices=world_size, strategy="ddp")
         fabric.launch()
         model, opt = fabric.setup(model, opt)
         loader = fabric.setup_dataloaders(loader)
@@ -140,25 +145,25 @@ RECIPES = {
         fully_shard(model[0]); fully_shard(model)
         opt = torch.optim.Adam(model.parameters(), 0.05)
         def step():
-            opt.zero_grad(); mse(model(x[rank::2]), y[rank::2]).backward(); opt.step()
+            opt.zero_grad(); loss_on(model, rank, world_size).backward(); opt.step()
         for _ in range(3): step()
         """,
     ),
     "tensor_parallel": recipe(
         DATA,
         """
-        model = nn.Sequential(nn.Linear(3, 6), nn.Tanh(), nn.Linear(6, 1))
+        model = nn.Sequential(nn.Linear(3, 8), nn.Tanh(), nn.Linear(8, 1))
         """,
         """
         from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.tensor.parallel import (
             ColwiseParallel, RowwiseParallel, parallelize_module,
         )
-        mesh = init_device_mesh("cpu", (2,))
+        mesh = init_device_mesh(device.type, (world_size,))
         parallelize_module(model, mesh, {"0": ColwiseParallel(), "2": RowwiseParallel()})
         opt = torch.optim.SGD(model.parameters(), 0.1)
         def step():
-            opt.zero_grad(); mse(model(x), y).backward(); opt.step()
+            opt.zero_grad(); loss_on(model, 0, 1).backward(); opt.step()
         for _ in range(3): step()
         """,
     ),
@@ -167,10 +172,10 @@ RECIPES = {
         MLP,
         """
         from torch.distributed.optim import ZeroRedundancyOptimizer
-        ddp = DDP(model)
+        ddp = DDP(model.to(device))
         opt = ZeroRedundancyOptimizer(ddp.parameters(), torch.optim.Adam, lr=0.05)
         def step():
-            opt.zero_grad(); mse(ddp(x[rank::2]), y[rank::2]).backward(); opt.step()
+            opt.zero_grad(); loss_on(ddp, rank, world_size).backward(); opt.step()
         for _ in range(3): step()
         """,
     ),
@@ -178,22 +183,22 @@ RECIPES = {
         DATA,
         MLP,
         """
-        model = torch.compile(DDP(model), backend="aot_eager")
+        model = torch.compile(DDP(model.to(device)), backend="aot_eager")
         opt = torch.optim.SGD(model.parameters(), 0.1)
         for _ in range(3):
-            opt.zero_grad(); mse(model(x[rank::2]), y[rank::2]).backward(); opt.step()
+            opt.zero_grad(); loss_on(model, rank, world_size).backward(); opt.step()
         """,
     ),
     "no_sync": recipe(
         DATA,
         MLP,
         """
-        ddp = DDP(model)
+        ddp = DDP(model.to(device))
         opt = torch.optim.SGD(ddp.parameters(), 0.1)
         for _ in range(2):
             with ddp.no_sync():
-                mse(ddp(x[rank::4]), y[rank::4]).backward()
-            mse(ddp(x[2 + rank::4]), y[2 + rank::4]).backward()
+                loss_on(ddp, rank, 2 * world_size).backward()
+            loss_on(ddp, world_size + rank, 2 * world_size).backward()
             opt.step(); opt.zero_grad()
         """,
     ),
@@ -201,22 +206,22 @@ RECIPES = {
         DATA,
         MLP,
         """
-        ddp = DDP(model)
+        ddp = DDP(model.to(device))
         opt = torch.optim.SGD(ddp.parameters(), 0.1)
         with ddp.join():
             for _ in range(2 + 2 * rank):
-                opt.zero_grad(); mse(ddp(x[rank::2]), y[rank::2]).backward(); opt.step()
+                opt.zero_grad(); loss_on(ddp, rank, world_size).backward(); opt.step()
         """,
     ),
     "subgroup": recipe(
         DATA,
         MLP,
         """
-        group = dist.new_group([0, 1])
-        ddp = DDP(model, process_group=group)
+        group = dist.new_group(list(range(world_size)))
+        ddp = DDP(model.to(device), process_group=group)
         opt = torch.optim.SGD(ddp.parameters(), 0.1)
         def step():
-            opt.zero_grad(); mse(ddp(x[rank::2]), y[rank::2]).backward(); opt.step()
+            opt.zero_grad(); loss_on(ddp, rank, world_size).backward(); opt.step()
         for _ in range(3): step()
         """,
     ),

@@ -1,4 +1,7 @@
-"""Runs every recipe under plain torchrun, without nb_ddp, and saves its weights as NAME.pt."""
+"""Runs every recipe under plain torchrun, without nb_ddp, and saves its weights as NAME.pt.
+
+Usage: reference.py COUNT cpu|gpu
+"""
 
 import os
 import socket
@@ -11,7 +14,7 @@ from torch.distributed import run
 from torch.distributed.tensor import DTensor
 
 
-def launch():
+def launch(count, kind):
     # torchrun's store would listen on every interface. It joins this one instead.
     listener = socket.create_server(("127.0.0.1", 0))
     port = listener.getsockname()[1]
@@ -20,19 +23,26 @@ def launch():
         "127.0.0.1", port, is_master=True, master_listen_fd=listener.detach(), **options
     )
     loopback = "lo0" if sys.platform == "darwin" else "lo"
-    os.environ.update(GLOO_SOCKET_IFNAME=loopback, ACCELERATE_USE_CPU="1", OMP_NUM_THREADS="1")
-    run.main(["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}", __file__])
+    os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback, NCCL_RAS_ENABLE="0")
+    if kind == "cpu":
+        os.environ.update(ACCELERATE_USE_CPU="1", CUDA_VISIBLE_DEVICES="")
+    address = ["--master-addr=127.0.0.1", f"--master-port={port}"]
+    run.main([f"--nproc-per-node={count}", *address, __file__])
 
 
 def train():
-    dist.init_process_group("gloo")
+    device = torch.device("cpu")
+    if torch.cuda.is_available():
+        torch.cuda.set_device(device := torch.device("cuda", int(os.environ["LOCAL_RANK"])))
+    dist.init_process_group("gloo" if device.type == "cpu" else "nccl")
     for name, recipe in RECIPES.items():
         scope = {"__name__": "__main__", "torch": torch, "nn": torch.nn, "dist": dist}
         scope |= {"DDP": torch.nn.parallel.DistributedDataParallel, "rank": dist.get_rank()}
+        scope |= {"world_size": dist.get_world_size(), "device": device}
         scope["DataLoader"] = torch.utils.data.DataLoader
         exec(f"{recipe.setup}\n{recipe.cell}", scope)
         weights = [
-            (each.full_tensor() if isinstance(each, DTensor) else each).detach()
+            (each.full_tensor() if isinstance(each, DTensor) else each).detach().cpu()
             for each in scope["model"].parameters()
         ]
         if dist.get_rank() == 0:
@@ -43,4 +53,4 @@ def train():
 
 
 if __name__ == "__main__":
-    train() if "TORCHELASTIC_RUN_ID" in os.environ else launch()
+    train() if "TORCHELASTIC_RUN_ID" in os.environ else launch(*sys.argv[1:])

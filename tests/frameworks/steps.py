@@ -29,7 +29,8 @@ def trains(nb, cell):
 def assert_in_step(nb):
     values = "[getattr(p, 'full_tensor', p.detach)().tolist() for p in model.parameters()]"
     digest = f"hash(tuple(torch.cat([torch.tensor(v).flatten() for v in {values}]).tolist()))"
-    assert nb.on_ranks(digest) == [nb.value(digest)] * 2
+    theirs = nb.on_ranks(digest)
+    assert len(theirs) > 1 and set(theirs) == {nb.value(digest)}
 
 
 def interrupt(nb, cell):

@@ -1,15 +1,17 @@
+import pytest
 from steps import interrupt, set_up, trains
 
+pytestmark = pytest.mark.any_pool
 SEE_DTYPE = "seen = []; model[0].register_forward_hook(lambda m, i, out: seen.append(out.dtype));"
 
 
-def test_f3_end_training_then_a_new_accelerator_with_another_precision(nb):
+def test_f3_end_training_then_a_new_accelerator_with_another_precision(nb, ranks):
     cell = set_up(nb, "accelerate") + "accelerator.end_training()"
     nb.run(SEE_DTYPE)
     for precision, dtype in [("no", "float32"), ("bf16", "bfloat16"), ("no", "float32")]:
         nb.run(f"precision = {precision!r}; seen.clear()")
         assert "stayed on the ranks" not in trains(nb, cell).text
-        assert nb.value("list(map(str, seen))") == [f"torch.{dtype}"] * 4
+        assert nb.value("list(map(str, seen))") == [f"torch.{dtype}"] * (8 // ranks.count)
         assert nb.value("model(x) is not None and seen[-1] is torch.float32")
 
 
@@ -41,13 +43,13 @@ for a, b in loader:
     trains(nb, "%%ddp\nepoch()")
     interrupt(nb, half_way.format("print('under way'); time.sleep(600)"))
     nb.run("opt.param_groups[0]['lr'] = 0.125")
-    assert nb.on_ranks("opt.param_groups[0]['lr']") == [0.125, 0.125]
+    assert set(nb.on_ranks("opt.param_groups[0]['lr']")) == {0.125}
     trains(nb, "%%ddp\nepoch()")
 
 
-def test_a_partial_state_knows_its_rank(nb):
+def test_a_partial_state_knows_its_rank(nb, ranks):
     nb.run("%%ddp\nfrom accelerate import PartialState; PartialState._reset_state()")
-    assert nb.on_ranks("PartialState().process_index") == [0, 1]
+    assert nb.on_ranks("PartialState().process_index") == list(range(ranks.count))
 
 
 def test_the_kernels_accelerator_and_what_it_prepared_are_refused(nb):

@@ -2,6 +2,8 @@ import pytest
 from recipes import RECIPES
 from steps import set_up, trains
 
+pytestmark = pytest.mark.any_pool
+
 
 @pytest.mark.timeout(480)
 @pytest.mark.parametrize("name", RECIPES)

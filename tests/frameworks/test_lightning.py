@@ -1,6 +1,7 @@
 import pytest
-from steps import interrupt, set_up, trains
+from steps import assert_in_step, interrupt, set_up, trains
 
+pytestmark = pytest.mark.any_pool
 FIT = """%%ddp
 trainer = L.Trainer(max_epochs=1, {}, **quiet)
 trainer.fit(model, DataLoader(data, batch_size=4))
@@ -11,25 +12,28 @@ trainer.fit(model, DataLoader(data, batch_size=4))
 @pytest.mark.parametrize(
     "settings", ["num_nodes=1", "strategy='ddp_notebook', devices=-1", "accelerator='gpu'"]
 )
-def test_a_trainer_takes_the_pool(nb, package, settings):
+def test_a_trainer_takes_the_pool(nb, ranks, package, settings):
     set_up(nb, package)
     cell = trains(nb, FIT.format(settings))
-    assert nb.on_ranks("trainer.world_size, trainer.global_step") == [(2, 4), (2, 4)]
-    assert ("runs on this pool's 2 CPU ranks" in cell.text) == ("gpu" in settings)
+    seen = nb.on_ranks("trainer.world_size, trainer.global_step, trainer.strategy.root_device.type")
+    assert seen == [(ranks.count, 8 // ranks.count, ranks.device_type)] * ranks.count
+    is_rehearsal = "gpu" in settings and ranks.kind == "cpu"
+    assert ("runs on this pool's 2 CPU ranks" in cell.text) == is_rehearsal
     assert "stayed on the ranks" not in cell.text
 
 
 @pytest.mark.parametrize(
     ("source", "words"),
     [
-        ("L.Trainer(devices=1)", "devices=1, but the pool has 2 CPU ranks"),
-        ("L.Fabric(devices=[0, 1, 2])", "devices=[0, 1, 2], but the pool has 2 CPU ranks"),
+        ("L.Trainer(devices=1)", "devices=1, but the pool has {pool}"),
+        ("L.Fabric(devices=[0, 1, 2])", "devices=[0, 1, 2], but the pool has {pool}"),
         ("L.Trainer(num_nodes=2)", "num_nodes=2"),
         ("L.Trainer(strategy=L.pytorch.strategies.SingleDeviceStrategy())", "a separate copy"),
         ("L.Fabric(strategy=L.fabric.strategies.SingleDeviceStrategy())", "a separate copy"),
     ],
 )
-def test_unrelated_copies_are_refused(nb, source, words):
+def test_unrelated_copies_are_refused(nb, ranks, source, words):
+    words = words.format(pool="2 CPU ranks" if ranks.kind == "cpu" else f"{ranks.count} ranks")
     assert words in nb.fails(f"%%ddp\nimport lightning as L\n{source}", "RankError").traceback
 
 
@@ -43,9 +47,8 @@ def test_validate_checkpoint_and_resume(nb):
         trainer = L.Trainer(max_epochs=1, callbacks=[saver], default_root_dir="resume")
         trainer.fit(model, loader, loader)
     """)
-    assert nb.value(
-        "same(weights(Net.load_from_checkpoint(saver.best_model_path)), weights(model))"
-    )
+    nb.run("loaded = Net.load_from_checkpoint(saver.best_model_path, map_location='cpu')")
+    assert nb.value("same(weights(loaded), weights(model))")
     nb.run("%%ddp\nscores = trainer.validate(model, loader)")
     assert nb.value("scores[0]['val_loss']") == pytest.approx(nb.value("mse(model(x), y).item()"))
     nb.run("""
@@ -104,6 +107,24 @@ def test_it_fits_again_after_an_error_and_after_an_interrupt(nb):
     assert nb.value("'forward' not in vars(model)")
 
 
+def test_an_interrupt_of_healthy_training_leaves_a_whole_step(nb):
+    cell = set_up(nb, "lightning")
+    nb.run("""
+        import copy
+        twin, loader = copy.deepcopy(model), DataLoader(data, batch_size=4)
+        class Announce(L.Callback):
+            def on_train_batch_end(self, trainer, *_):
+                if trainer.global_step == 5: print("under way")
+    """)
+    fit = "%%ddp\ntrainer = L.Trainer({}, **quiet)\ntrainer.fit({}, loader)"
+    interrupt(nb, fit.format("max_epochs=-1, callbacks=[Announce()]", "model"))
+    assert_in_step(nb)
+    (steps,) = set(nb.on_ranks("int(trainer.optimizers[0].state[model.layers[0].bias]['step'])"))
+    nb.run(fit.format(f"max_steps={steps}", "twin"))
+    assert steps >= 5 and nb.value("same(weights(model), weights(twin))")
+    trains(nb, cell)
+
+
 def test_a_smoke_tested_module_travels_but_its_trainer_is_refused(nb):
     set_up(nb, "lightning")
     nb.run("""
@@ -129,11 +150,12 @@ def test_a_smoke_tested_module_travels_but_its_trainer_is_refused(nb):
         assert "stayed on the ranks" not in cell.text
 
 
-def test_fabric_leaves_plain_objects_and_works_after_an_error(nb):
+def test_fabric_leaves_plain_objects_and_works_after_an_error(nb, ranks):
     cell = set_up(nb, "fabric")
     trains(nb, cell)
     assert nb.value("type(opt).__name__, len(opt.state), len(loader)") == ("Adam", 4, 8)
-    nb.fails("%%ddp\nloss = model(x).sum(); 1 / (1 - rank); fabric.backward(loss)", "RankError")
-    trains(nb, "%%ddp\nfabric.backward(model(x[rank::2]).sum()); opt.step()")
+    failing = "%%ddp\nloss = loss_on(model, 0, 1); 1 / (1 - rank); fabric.backward(loss)"
+    nb.fails(failing, "RankError")
+    trains(nb, "%%ddp\nfabric.backward(loss_on(model, rank, world_size)); opt.step()")
     trains(nb, cell)
-    assert nb.on_ranks("len(loader)") == [4, 4]
+    assert nb.on_ranks("len(loader)") == [8 // ranks.count] * ranks.count

@@ -3,13 +3,16 @@ from recipes import DATA
 from steps import HELPERS, assert_in_step, interrupt, set_up, trains
 
 STEP = "%%ddp\nstep()"
+ROWS = {2: [3, 2], 4: [2, 2, 1, 0]}  # of the first layer, by the number of ranks
 
 
-def test_f4_the_kernel_has_every_row_and_the_ranks_keep_shards(nb):
+@pytest.mark.any_pool
+def test_f4_the_kernel_has_every_row_and_the_ranks_keep_shards(nb, ranks):
     trains(nb, set_up(nb, "fsdp"))
     assert nb.value("[tuple(p.shape) for p in model.parameters()]") == [(5, 3), (5,), (1, 5), (1,)]
-    assert nb.on_ranks("len(model[0].weight.to_local())") == [3, 2]
-    nb.run("%%ddp\nwith torch.no_grad(): out = model(x)")
+    assert nb.on_ranks("len(model[0].weight.to_local())") == ROWS[ranks.count]
+    assert set(nb.on_ranks("model[0].weight.device.type")) == {ranks.device_type}
+    nb.run("%%ddp\nwith torch.no_grad(): out = model(x.to(device)).cpu()")
     assert nb.value("torch.allclose(model(x), out)")
     moment = "opt.state[model[0].weight]['exp_avg']"
     assert nb.on_ranks(f"{moment}.full_tensor().tolist()")[0] == nb.value(f"{moment}.tolist()")
@@ -17,13 +20,16 @@ def test_f4_the_kernel_has_every_row_and_the_ranks_keep_shards(nb):
     trains(nb, STEP)
 
 
-def test_a_change_to_another_ranks_shard_alone_comes_back(nb):
+@pytest.mark.any_pool
+def test_a_change_to_another_ranks_shard_alone_comes_back(nb, ranks):
     nb.run(set_up(nb, "fsdp"))
     nb.run("%%ddp\nif rank == 1: model[0].bias.to_local().detach().fill_(7)")
-    assert nb.value("(model[0].bias == 7).tolist()") == [False] * 3 + [True] * 2
+    owners = [rank for rank, rows in enumerate(ROWS[ranks.count]) for _ in range(rows)]
+    assert nb.value("(model[0].bias == 7).tolist()") == [rank == 1 for rank in owners]
 
 
 @pytest.mark.parametrize("name", ["fsdp", "tensor_parallel"])
+@pytest.mark.any_pool
 def test_the_kernels_changes_reach_the_shards(nb, name):
     nb.run(set_up(nb, name))
     for change in (
@@ -40,6 +46,7 @@ def test_the_kernels_changes_reach_the_shards(nb, name):
     assert nb.value("calls") == [1]
 
 
+@pytest.mark.any_pool
 def test_a_cell_that_undoes_the_kernels_change_comes_back(nb):
     nb.run(set_up(nb, "fsdp"))
     nb.run("%%ddp\nsaved = model[0].bias.detach().clone()")
@@ -48,7 +55,8 @@ def test_a_cell_that_undoes_the_kernels_change_comes_back(nb):
     assert nb.value("torch.equal(model[0].bias, saved) and bool(saved.all())")
 
 
-def test_the_size_limit_counts_the_whole_and_it_is_fetched_when_read(nb):
+@pytest.mark.any_pool
+def test_the_size_limit_counts_the_whole_and_it_is_fetched_when_read(nb, ranks):
     nb.run("%config DDP.return_limit = 200_000")
     cell = nb.run("""
         %%ddp
@@ -60,7 +68,7 @@ def test_the_size_limit_counts_the_whole_and_it_is_fetched_when_read(nb):
     """)
     assert "stayed on the ranks: model" in cell.text
     assert "fetched from rank 0: model" in nb.run("rows = model.weight.mean(1).tolist()").text
-    assert nb.value("rows") == [0] * 128 + [1] * 128
+    assert nb.value("rows") == [row * ranks.count // 256 for row in range(256)]
 
 
 def test_what_cannot_be_joined_is_named_and_stays(nb):
@@ -83,6 +91,7 @@ def test_what_cannot_be_joined_is_named_and_stays(nb):
 
 
 @pytest.mark.parametrize("name", ["fsdp", "tensor_parallel", "zero", "subgroup"])
+@pytest.mark.any_pool
 def test_a_stop_half_way_through_a_step_leaves_no_trace(nb, name):
     cell = set_up(nb, name)
     nb.run(cell)
@@ -104,6 +113,7 @@ finally: hook.remove()
     assert nb.value("same(expected, weights(model))")
 
 
+@pytest.mark.any_pool
 def test_sharding_again_with_other_options_is_refused(nb):
     nb.run(set_up(nb, "fsdp"))
     refusal = nb.fails("%%ddp\nfully_shard(model, reshard_after_forward=False)", "RankError")
@@ -149,12 +159,14 @@ def test_fsdp2_over_tensor_parallel_and_over_replicas(new_notebook):
     nb.run("torch.testing.assert_close(weights(model), weights(alone))")
 
 
+@pytest.mark.any_pool
 def test_zero_keeps_its_state_on_the_ranks(nb):
     assert "stayed on the ranks" not in trains(nb, set_up(nb, "zero")).text
     assert sum(nb.on_ranks("len(opt.optim.state)")) == 4
     assert "each rank holds a part of its state" in nb.attempt("opt").text
 
 
+@pytest.mark.any_pool
 def test_distributed_checkpoint(nb, tmp_path):
     nb.run(set_up(nb, "fsdp"))
     nb.run(f"""

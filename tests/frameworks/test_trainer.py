@@ -1,8 +1,9 @@
 import re
 
 import pytest
-from steps import interrupt, set_up, trains
+from steps import assert_in_step, interrupt, set_up, trains
 
+pytestmark = pytest.mark.any_pool
 TRAINER = "Trainer(model, args, train_dataset=table, data_collator=collator, {})"
 
 
@@ -17,7 +18,7 @@ def test_f1_a_model_that_was_smoke_tested_in_the_kernel(nb, bf16):
     assert "only on the ranks" in nb.run("trainer;").text
 
 
-def test_f2_arguments_made_in_the_kernel(nb, tmp_path):
+def test_f2_arguments_made_in_the_kernel(nb, ranks, tmp_path):
     set_up(nb, "trainer")
     nb.run(f"""
         from transformers import TrainerCallback
@@ -26,13 +27,16 @@ def test_f2_arguments_made_in_the_kernel(nb, tmp_path):
     """)
     cell = f"%%ddp\ntrainer = {TRAINER.format('')}\ntrainer.train();"
     trains(nb, cell)
-    assert nb.on_ranks("args.world_size, args.should_save") == [(2, True), (2, False)]
+    everyone = range(ranks.count)
+    seen = nb.on_ranks("args.world_size, args.should_save, args.device.type")
+    assert seen == [(ranks.count, rank == 0, ranks.device_type) for rank in everyone]
     assert nb.value("args.world_size") == 1
     saved = {path.name for path in (tmp_path / "checkpoint-3").iterdir()}
     assert {"model.safetensors", "rng_state_0.pth", "rng_state_1.pth"} <= saved
     nb.run("args.max_steps = 5")
     trains(nb, cell.replace("train()", "train(resume_from_checkpoint=True)"))
-    assert nb.on_ranks("trainer.state.global_step, args.process_index") == [(5, 0), (5, 1)]
+    seen = nb.on_ranks("trainer.state.global_step, args.process_index")
+    assert seen == [(5, rank) for rank in everyone]
 
 
 def test_it_trains_again_after_an_error_and_after_an_interrupt(nb):
@@ -51,6 +55,29 @@ def test_it_trains_again_after_an_error_and_after_an_interrupt(nb):
     trains(nb, "%%ddp --in act\ntrainer.train();")
     nb.run("def act(): print('under way'); time.sleep(600)")
     interrupt(nb, troubled)
+    trains(nb, cell)
+
+
+def test_an_interrupt_of_healthy_training_leaves_a_whole_step(nb):
+    cell = set_up(nb, "trainer")
+    nb.run("""
+        import copy
+        from transformers import TrainerCallback
+        twin = copy.deepcopy(model)
+        class Announce(TrainerCallback):
+            def on_step_end(self, args, state, control, **kwargs):
+                if state.global_step == 2: print("under way")
+    """)
+    train = """%%ddp
+args = TrainingArguments(**options | dict(max_steps={}, lr_scheduler_type="constant"))
+trainer = Trainer({}, args, train_dataset=table, data_collator=collator, callbacks=[Announce()])
+trainer.train();
+"""
+    interrupt(nb, train.format(100_000, "model"))
+    assert_in_step(nb)
+    (steps,) = set(nb.on_ranks("int(trainer.optimizer.state[model.lm_head.weight]['step'])"))
+    nb.run(train.format(steps, "twin"))
+    assert steps >= 2 and nb.value("same(weights(model), weights(twin))")
     trains(nb, cell)
 
 
