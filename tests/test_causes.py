@@ -10,7 +10,7 @@ LAST = "__import__('sys').last_value"
 
 
 @pytest.mark.any_pool
-def test_one_rank_fails_while_the_other_waits(nb):
+def test_one_rank_fails_while_the_other_waits(nb, ranks):
     source = '%%ddp\nif rank == 1: {}["label"]\ndist.all_reduce(torch.ones(1, device=device))'
     assert nb.fails(source, "RankError").traceback.splitlines()[:3] == [
         "RankError: rank 1 raised KeyError.",
@@ -18,7 +18,8 @@ def test_one_rank_fails_while_the_other_waits(nb):
         "KeyError: 'label'",
     ]
     assert nb.value(f"{LAST}.rank, repr({LAST}.cause)") == (1, "KeyError('label')")
-    assert "dist.all_reduce" in nb.value(f"{LAST}.others[0]")
+    if ranks.kind == "cpu":  # on NCCL the call returns at once, and so raises nothing
+        assert "dist.all_reduce" in nb.value(f"{LAST}.others[0]")
     nb.run("%%ddp\ndist.barrier()")
 
 
