@@ -27,7 +27,8 @@ class Replica:
             u for u in parcel.bindings.values() if u in nodes and nodes[u].kind is kinds.VALUE
         ]
         objects = {uid: nodes[uid].obj for uid in (*parcel.needs, *values) if uid in nodes}
-        unpacked = unpacking.unpack(parcel, objects, site)
+        known = (node.obj for node in nodes.values() if node.base)
+        unpacked = unpacking.unpack(parcel, objects, site, known=known)
         for name in parcel.unbound:
             self.bound.pop(name, None)
         self._take_snapshots(parcel, objects, unpacked)

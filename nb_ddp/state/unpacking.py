@@ -5,7 +5,7 @@ import importlib
 import pickle
 import sys
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -35,8 +35,17 @@ class Unpacked:
 
 
 @collector.paused()
-def unpack(parcel: Parcel, objects: dict[int, Any], site: Site, binds: bool = True) -> Unpacked:
-    """`objects` has the receiver's existing objects by number, and gains the new ones."""
+def unpack(
+    parcel: Parcel,
+    objects: dict[int, Any],
+    site: Site,
+    binds: bool = True,
+    known: Iterable[Any] = (),
+) -> Unpacked:
+    """`objects` has the receiver's existing objects by number, and gains the new ones.
+
+    `known` has those that the parcel may not mention, such as an optimizer whose state it fills.
+    """
     for name in parcel.imports:
         if name not in sys.modules:
             with contextlib.suppress(Exception):
@@ -63,7 +72,7 @@ def unpack(parcel: Parcel, objects: dict[int, Any], site: Site, binds: bool = Tr
     build_and_bind([*simple, *(name for name in parcel.bindings if name not in simple)])
     for uid in parcel.patches:
         builder.build(uid)
-    builder.finish()
+    builder.finish(known)
     for name, uid in parcel.bindings.items():
         if uid in refusals.nodes:
             refusals.names[name] = refusals.nodes[uid]
@@ -152,12 +161,12 @@ class _Builder:
         self._failed[uid] = reason
         self._stack += self._waiting.pop(uid, ())
 
-    def finish(self) -> None:
+    def finish(self, known: Iterable[Any]) -> None:
         for tasks in self._waiting.values():
             for uid, _ in tasks:
                 self._failed[uid] = "it holds itself in a way that cannot be rebuilt"
         self._refuse_holders()
-        self._place_optimizer_state()
+        self._place_optimizer_state(known)
         if moved := self._site.placement.moved:
             for uid, obj in self._objects.items():
                 self._objects[uid] = moved.get(id(obj), obj)
@@ -174,10 +183,11 @@ class _Builder:
                         self._failed[uid] = self._failed[child]
                         grew = self.result.applied.pop(uid, None) is not None or grew
 
-    def _place_optimizer_state(self) -> None:
+    def _place_optimizer_state(self, known: Iterable[Any]) -> None:
         torch = sys.modules.get("torch")
-        if torch and runtime.is_started(torch):
-            for uid, obj in self._objects.items():
-                if issubclass(type(obj), torch.optim.Optimizer) and uid not in self._failed:
+        if torch and runtime.is_started(torch) and self.result.applied:
+            whole = [obj for uid, obj in self._objects.items() if uid not in self._failed]
+            for obj in (*whole, *known):
+                if issubclass(type(obj), torch.optim.Optimizer):
                     for tensor, parameter in optimizer_state(obj):
                         self._site.placement.follow(tensor, parameter)

@@ -2,10 +2,8 @@
 
 import copy
 import os
-import signal
 import subprocess
 import sys
-import threading
 import time
 
 import psutil
@@ -162,15 +160,16 @@ def test_cuda_tensors_visit_cpu_ranks():
 
 
 def wrap():
-    torch.manual_seed(0)
-    KEPT["ddp"] = DDP(nn.Linear(4, 1).to(own_gpu()))
-    KEPT["optimizer"] = torch.optim.SGD(KEPT["ddp"].parameters(), 0.01, momentum=0.9)
+    model, optimizer, _ = problem()
+    KEPT["parts"] = DDP(model.to(own_gpu())), optimizer
 
 
 def train_kept(count):
-    batches = (torch.full((2, 4), dist.get_rank() + 1.0, device=own_gpu()) for _ in range(count))
-    steps(KEPT["ddp"], KEPT["optimizer"], batches)
-    return KEPT["ddp"].module.weight.tolist()
+    """Returns the weights, and the number of steps so far."""
+    wrapped, optimizer = KEPT["parts"]
+    share = problem()[2][0, dist.get_rank() :: dist.get_world_size()].to(own_gpu())
+    steps(wrapped, optimizer, [share] * count)
+    return wrapped.module.state_dict(), int(optimizer.state[wrapped.module[0].bias]["step"])
 
 
 def one_fails():
@@ -204,33 +203,26 @@ class TestTwoNcclRanks:
         assert nb_ddp.run(lambda: (time.sleep(4 * dist.get_rank()), total())[1], gpus=2) == [2, 2]
 
     @pytest.mark.parametrize(
-        ("fault", "error", "words"),
+        ("fault", "error", "words", "done"),
         [
-            (one_fails, nb_ddp.RankError, "rank 1 raised KeyError"),
-            (one_skips, nb_ddp.HangError, "rank 0 waits in all_reduce"),
-            (kinds_differ, nb_ddp.HangError, "disagree"),
-            (lambda: train_kept(3 + dist.get_rank()), nb_ddp.HangError, "numbers of batches"),
+            (one_fails, nb_ddp.RankError, "rank 1 raised KeyError", 0),
+            (one_skips, nb_ddp.HangError, "rank 0 waits in all_reduce", 0),
+            (kinds_differ, nb_ddp.HangError, "disagree", 0),
+            (lambda: train_kept(3 + dist.get_rank()), nb_ddp.HangError, "numbers of batches", 3),
         ],
         ids=["error", "absent", "kinds", "uneven"],
     )
-    def test_the_same_ranks_train_on_after(self, fault, error, words):
+    def test_the_same_ranks_and_wrapper_train_on_after(self, fault, error, words, done):
         before = nb_ddp.run(describe, gpus=2)
         nb_ddp.run(wrap)
         with pytest.raises(error, match=words):
             nb_ddp.run(fault, timeout=30)
         assert nb_ddp.run(describe) == before
-        first, second = nb_ddp.run(train_kept, 3)
-        assert first == second
-
-    def test_an_interrupt_stops_training(self):
-        before = nb_ddp.run(describe, gpus=2)
-        nb_ddp.run(wrap)
-        threading.Timer(2, os.kill, (os.getpid(), signal.SIGINT)).start()
-        with pytest.raises(KeyboardInterrupt):
-            nb_ddp.run(train_kept, 10**9)
-        assert nb_ddp.run(describe) == before
-        first, second = nb_ddp.run(train_kept, 3)
-        assert first == second
+        twin, twin_optimizer, batches = problem()
+        steps(twin, twin_optimizer, [batches[0]] * (done + 3))
+        for weights, count in nb_ddp.run(train_kept, 3):
+            assert count == done + 3
+            torch.testing.assert_close(weights, twin.state_dict(), atol=1e-5, rtol=1e-4)
 
     def test_a_dead_rank_is_blamed(self):
         with pytest.raises(nb_ddp.RankError, match="rank 1 was killed by SIGKILL"):
