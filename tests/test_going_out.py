@@ -1,5 +1,7 @@
 """What a cell reads arrives, whole and alive."""
 
+import struct
+
 import pytest
 
 # Since Python 3.14, tqdm's own lock would leave a helper process under the shared kernel.
@@ -354,16 +356,18 @@ def test_deleting_in_the_kernel_frees_at_once(nb):
     assert nb.on_ranks("'data' in globals()") == [False, False]
 
 
-def test_seeding_twice_alike_still_counts_for_the_gpus():
+def test_seeding_alike_after_a_rank_has_drawn_counts_for_the_gpus():
     import torch
 
     from nb_ddp.state.ambient import Ambient
 
-    ambient = Ambient()
+    settings, seeded = Ambient(), struct.pack("Qq", 5, 0)
     for _ in range(3):
         torch.manual_seed(5)
         torch.manual_seed(5)
-        changes = ambient.changes()
-        assert changes["cuda random"][0] == 5
-        ambient.agree(changes)
-        assert ambient.changes() == {}
+        changes = settings.changes()
+        assert changes["gpu random"] == seeded
+        settings.agree(changes)
+        assert settings.changes() == {}
+        settings.apply({"gpu random": struct.pack("Qq", 5, 4)}, load=False)
+        assert settings.changes() == {}

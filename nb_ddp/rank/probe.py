@@ -123,7 +123,7 @@ class Prober:
         counters, self._last_counters = self._last_counters, traffic.counters
         if counters != traffic.counters:
             return [], [], []
-        kernels = self._streams.running(traffic)
+        kernels = self._streams.running(traffic, is_done)
         running = [wait for wait, _ in kernels or ()]
         recorded = self._record_of_nccl(traffic, running)
         current, waits = self._ledger.current, []

@@ -177,8 +177,11 @@ def slow_driver(own_pool, monkeypatch):
 
 def test_a_pool_of_another_size_does_not_take_the_old_one_for_a_stranger(slow_driver, capsys):
     held = nb_ddp.run(fill_the_card, gpus=2)
-    holders = [list(gpu.card.holders) for gpu in machine.snapshot().gpus if gpu.uuid in held]
-    assert holders == [[pid] for pid in nb_ddp.run(os.getpid)] or not faults.is_simulated()
+    cards = [gpu.card for gpu in machine.snapshot().gpus if gpu.uuid in held]
+    holders = [
+        {*card.holders} - {os.getpid()} for card in cards
+    ]  # another test may start CUDA here
+    assert holders == [{pid} for pid in nb_ddp.run(os.getpid)] or not faults.is_simulated()
     assert nb_ddp.run(uuid, gpus=1) == held[:1]
     assert "in use" not in capsys.readouterr().err
 

@@ -1,5 +1,6 @@
 """The rule of whole steps on GPUs, where the host runs ahead of the device."""
 
+import gc
 import time
 
 import pytest
@@ -97,6 +98,8 @@ def run_out_of_memory(full_ranks):
 
 
 def hoard_memory(blocks):
+    gc.collect()  # or what is freed later would let the step go on
+    torch.cuda.synchronize()
     size = torch.cuda.mem_get_info()[0]
     while size >= 1 << 20:
         try:

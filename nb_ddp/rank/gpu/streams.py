@@ -158,7 +158,7 @@ class Streams:
         self._backwards.append((time.time_ns(), stacks.calling_line()))
         return run(*args, **kwargs)
 
-    def running(self, traffic: Traffic) -> list[tuple[Wait, bool]] | None:
+    def running(self, traffic: Traffic, is_done: bool) -> list[tuple[Wait, bool]] | None:
         """Each operation that has started, and whether a stream of the user's waits for it.
 
         None if nothing is queued at all.
@@ -176,7 +176,11 @@ class Streams:
             held, is_awaited = _held_by(launch, queued)
             for step in steps:
                 holds_up = _earliest(held + _held_by(step, steps)[0])
-                found += [(self._placed(wait, step, holds_up), is_awaited) for wait in step.waits]
+                for wait in step.waits:
+                    frame = wait.operation.frame or self._line_of(step, is_done)
+                    operation = wait.operation._replace(frame=frame)
+                    placed = dataclasses.replace(wait, operation=operation, holds_up=holds_up)
+                    found.append((placed, is_awaited))
         return found if queued or started else None
 
     def _unfinished(
@@ -227,18 +231,13 @@ class Streams:
                 number = entry["collective_seq_id"] - ahead.get(group, 0)
                 yield entry, recorder.operation(entry, group, number)
 
-    def _placed(self, wait: Wait, launch: Launch, holds_up: dict[Counter, int]) -> Wait:
-        frame = wait.operation.frame or self._line_of(launch)
-        return dataclasses.replace(
-            wait, operation=wait.operation._replace(frame=frame), holds_up=holds_up
-        )
-
-    def _line_of(self, launch: Launch) -> Frame | None:
-        """The recorder's stacks are slow to read, so only for what still runs at a second look."""
+    def _line_of(self, launch: Launch, is_done: bool) -> Frame | None:
+        """The recorder's stacks are slow to read, so in a running cell only at a second look."""
         at = launch.issued_at
-        if at not in self._lines:
+        is_new = at not in self._lines
+        if is_new:
             self._lines = dict([*self._lines.items()][-64:]) | {at: None}
-        elif self._lines[at] is None:
+        if self._lines[at] is None and (is_done or not is_new):
             with self.queries:
                 stack = recorder.stack_at(at) if self.captured is None else []
             lines = (
