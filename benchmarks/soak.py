@@ -60,7 +60,7 @@ CELLS = {
     "crash": (1, "rank == {victim} and os.abort(); dist.barrier()", {"RankError"}, None),
 }
 FAULTS = ("hang", "orphan", "false alarm", "missed fault", "lost variable", "unlike the twin")
-PIDS = "[s.pid for s in nb_ddp.engine.current().tenancy.pool.statuses]"
+PIDS = "[s.pid for s in nb_ddp.jupyter.current.session().pool.statuses]"
 
 
 class Soak:
@@ -89,7 +89,7 @@ class Soak:
                 f"diary == list(range({number + 1})) and originals == [model, opt]"
             ):
                 self.faults.append(("lost variable", f"cell {number} ({kind})"))
-            # A pool has a warden, an agent and its ranks. Those of earlier pools must be gone.
+            # A pool has a reaper, an agent and its ranks. Those of earlier pools must be gone.
             ours = set(self.nb.descendants())
             current = {process for process in ours if process.pid in self.pids}
             current |= {parent for rank in current for parent in rank.parents()} & ours
@@ -114,7 +114,7 @@ class Soak:
             if strike == "interrupt":
                 self.nb.interrupt()
             else:
-                # The newest process is a rank, or at the very start the agent or the warden.
+                # The newest process is a rank, or at the very start the agent or the reaper.
                 with contextlib.suppress(psutil.Error, IndexError):
                     newest = sorted(self.nb.descendants(), key=lambda each: each.create_time())
                     ranks = [each for each in newest if each.pid == self.pids[victim]]

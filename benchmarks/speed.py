@@ -37,7 +37,8 @@ def latency():
         row("The first cell, cold", first, cold, "torchrun", "1.0")
         row("A warm cell with one all-reduce", ours, warm, "%%px", "0.8")
         wait = (
-            "%ddp restart\nwhile not nb_ddp.engine.current().tenancy.pool.is_ready: time.sleep(0.1)"
+            "%ddp restart\npool = nb_ddp.jupyter.current.session().pool\n"
+            "while not pool.is_ready: time.sleep(0.1)"
         )
         row("The first cell after `%ddp start`", median(nb, cell, 3, wait), {})
         script = {"torchrun": cold["torchrun"]}
@@ -142,7 +143,7 @@ def reactions():
         )
         for work, body, interrupt in [
             ("A barrier that one rank skips", "rank or dist.barrier()", False),
-            ("Uneven batches", f"for _ in range(3 + rank): {step}", False),
+            ("RankDifferences batches", f"for _ in range(3 + rank): {step}", False),
             ("An interrupt during training", f"while True: {step}; opt.step()", True),
             ("An interrupt in a collective", "time.sleep(99) if rank else dist.barrier()", True),
         ]:

@@ -1,13 +1,15 @@
-"""The functions of the package. Ranks import it too, so the kernel's side is imported late."""
+"""The functions of the package."""
 
 import sys
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, Literal, SupportsFloat, TypeVar
+from typing import Any, Literal, SupportsFloat, TypeVar
 
 from nb_ddp.errors import PreflightError
-
-if TYPE_CHECKING:
-    from nb_ddp.engine import Engine
+from nb_ddp.jupyter import current
+from nb_ddp.model import cells
+from nb_ddp.model.names import CALL
+from nb_ddp.model.options import Options, Request
+from nb_ddp.session.session import Session
 
 _Result = TypeVar("_Result")
 
@@ -20,13 +22,11 @@ def require_platform() -> None:
         )
 
 
-def _engine() -> "Engine":
+def _session() -> Session:
     require_platform()
     if "nb_ddp.rank.worker" in sys.modules:
         raise PreflightError("this is already a rank. Call it from an ordinary cell.")
-    from nb_ddp import engine
-
-    return engine.current()
+    return current.session()
 
 
 def run(
@@ -49,11 +49,7 @@ def run(
     The options are those of `%%ddp`. As in a cell, what rank 0 changes in place comes back: a model
     that is passed in is trained afterwards. The pool stays warm for the next call.
     """
-    engine = _engine()
-    from nb_ddp import cells
-    from nb_ddp.options import Options, Request
-    from nb_ddp.state.names import CALL
-
+    session = _session()
     if not callable(function):
         raise TypeError(f"nb_ddp.run needs a function, not {type(function).__name__}")
     numbers = None if devices is None else tuple(devices)
@@ -61,18 +57,19 @@ def run(
     request = Request(gpus, numbers, cpus, share_gpu, names, nodes)
     selected = None if ranks is None else tuple(ranks)
     options = Options(request, selected, timeout=timeout, fresh=fresh, plain=plain)
-    engine.namespace[CALL] = (function, args)
-    try:
-        return engine.execute(cells.call_cell(), options).values
-    finally:
-        engine.namespace.pop(CALL, None)
+    with session.turn():
+        session.namespace[CALL] = (function, args)
+        try:
+            return session.execute(cells.call_cell(), options).values
+        finally:
+            session.namespace.pop(CALL, None)
 
 
 def gather(name: str) -> list[Any]:
     """A copy of every rank's variable `name`, in the order of the ranks."""
     if not (isinstance(name, str) and name.isidentifier()):
         raise TypeError('nb_ddp.gather takes a variable\'s name, as in gather("loss")')
-    return _engine().gather(name)
+    return _session().gather(name)
 
 
 def log(step: int | None = None, **values: SupportsFloat) -> None:
@@ -80,7 +77,7 @@ def log(step: int | None = None, **values: SupportsFloat) -> None:
 
     `step` defaults to the one after that name's last. Outside a rank, this does nothing.
     """
-    if link := sys.modules.get("nb_ddp.rank.link"):
+    if link := sys.modules.get("nb_ddp.rank.notebook.link"):
         link.log(step, values)
 
 
@@ -89,17 +86,17 @@ def history() -> list[dict[str, float]]:
 
     A row is like `{"step": 0, "rank": 1, "loss": 2.3}`, so `pandas.DataFrame` takes the list.
     """
-    return _engine().metrics.rows()
+    return _session().metrics.rows()
 
 
 def load_ipython_extension(shell: Any) -> None:
-    engine = _engine()
-    from nb_ddp import magics
+    session = _session()
+    from nb_ddp.jupyter import magics  # it needs IPython
 
-    magics.install(shell, engine)
+    magics.install(shell, session)
 
 
 def unload_ipython_extension(shell: Any) -> None:
-    from nb_ddp import magics
+    from nb_ddp.jupyter import magics  # it needs IPython
 
     magics.uninstall(shell)

@@ -3,9 +3,14 @@
 import argparse
 import sys
 
+from traitlets import TraitError
+
 from nb_ddp import api
+from nb_ddp.doctor import report, selftest
 from nb_ddp.errors import PreflightError
-from nb_ddp.options import BadOption, parse_request
+from nb_ddp.export import command
+from nb_ddp.model.options import BadOption, parse_request
+from nb_ddp.settings import DDP
 
 
 def main() -> int:
@@ -39,11 +44,6 @@ def main() -> int:
 
 def _doctor(arguments: argparse.Namespace) -> int:
     api.require_platform()
-    from traitlets import TraitError
-
-    from nb_ddp.diagnose import doctor
-    from nb_ddp.settings import DDP
-
     given = {name: vars(arguments)[name] for name in ("gpus", "devices", "cpus", "hosts", "nodes")}
     flags = [f"--{name}={value}" for name, value in given.items() if value is not None]
     request = parse_request(flags + ["--share-gpu"] * arguments.share_gpu)
@@ -54,17 +54,13 @@ def _doctor(arguments: argparse.Namespace) -> int:
     except TraitError as error:
         raise BadOption(str(error)) from None
     if arguments.selftest:
-        from nb_ddp import selftest
-
         return int(not selftest.run(request, settings, arguments.json))
-    report, has_problem = doctor.check_up(request, settings, arguments.json)
-    print(report)
+    words, has_problem = report.check_up(request, settings, arguments.json)
+    print(words)
     return int(has_problem)
 
 
 def _export(words: list[str]) -> int:
-    from nb_ddp.export import command
-
     try:
         print(command.from_terminal(words))
     except BadOption as error:

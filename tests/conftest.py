@@ -115,7 +115,7 @@ def _is_for_gpus(item):
 
 
 def _group(item):
-    if item.path.parent.name == "frameworks":
+    if item.path.parent.name == "adapters":
         return "frameworks"
     is_on_shared_gpus = item.config.getoption("gpus") and "nb" in item.fixturenames
     return "notebook" if is_on_shared_gpus else item.path.stem

@@ -148,14 +148,14 @@ class Notebook:
         """An empty notebook again, on the same warm pool."""
         self.run(
             """
-            import nb_ddp.engine as _e, traitlets.config as _c
-            for _n, _t in _e.current().settings.traits(config=True).items():
-                setattr(_e.current().settings, _n, _t.default())
+            import nb_ddp.jupyter.current as _e, traitlets.config as _c
+            for _n, _t in _e.session().settings.traits(config=True).items():
+                setattr(_e.session().settings, _n, _t.default())
             get_ipython().config.pop("DDP", None)
             """
         )
         sweep = "[globals().pop(_n) for _n in list(globals()) if _n[0] != '_' and _n not in {}];"
-        if self.value("_e.current().tenancy is not None"):
+        if self.value("_e.session().pool is not None"):
             self.run("%%ddp --plain\n" + sweep.format(()))
         self.run(sweep.format(("In", "Out", "get_ipython", "exit", "quit", "open")))
         # Once a cell has assigned `_`, IPython stops keeping the last result there.

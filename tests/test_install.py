@@ -24,7 +24,7 @@ def call(*command, cwd):
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_the_quickstart(tmp_path, source):
-    from nb_ddp.diagnose import machine
+    from nb_ddp.compat import machine
 
     if len(machine.snapshot().gpus) == 1:
         pytest.skip("the quickstart needs two GPUs, or none")

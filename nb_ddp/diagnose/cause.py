@@ -5,12 +5,13 @@ import signal
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
-from nb_ddp import text
+from nb_ddp.base import text
+from nb_ddp.base.threads import reporting
 from nb_ddp.diagnose import hang_report, hangs
 from nb_ddp.diagnose.hints import Evidence, hint_for
-from nb_ddp.diagnose.lines import Lines, user_frame
 from nb_ddp.errors import HangError, RankError
-from nb_ddp.protocol import Failed, Finished, Operation, Stack
+from nb_ddp.model.lines import Lines, user_frame
+from nb_ddp.model.protocol import Failed, Finished, Operation, Stack
 
 _KNOCK_ON = re.compile(
     r"Connection (closed|reset) by|Broken pipe|Socket (unexpectedly )?closed|Read error \["
@@ -64,6 +65,10 @@ class Outcome:
     """Where each unfinished rank was last seen before that."""
     outputs: dict[int, str] = field(default_factory=dict)
 
+    @property
+    def assigned(self) -> set[str]:
+        return {name for each in self.finished.values() for name in each.assigned}
+
     def mismatch(self) -> hangs.Mismatch | None:
         journals = {rank: each.traffic.journal for rank, each in self.finished.items()}
         last = {r: [d.last_collective] for r, d in self.deaths.items() if d.last_collective}
@@ -77,6 +82,18 @@ def is_knock_on(failure: Failed) -> bool:
 
 
 def error_of(
+    outcome: Outcome, lines: Lines, selected: Collection[int], kernel_names: Collection[str]
+) -> BaseException | None:
+    mishaps: list[str] = []
+    with reporting("search for the cause", mishaps.append):
+        return _error_of(outcome, lines, selected, kernel_names)
+    rows = [f"rank {rank}: {each.message}" for rank, each in sorted(outcome.failures.items())]
+    rows += [f"rank {rank} {death}" for rank, death in sorted(outcome.deaths.items())]
+    first = min(outcome.failures, key=lambda rank: outcome.failures[rank].time, default=None)
+    return RankError("\n".join([*(rows or ["the cell was stopped."]), f"{mishaps[0]}."]), first)
+
+
+def _error_of(
     outcome: Outcome, lines: Lines, selected: Collection[int], kernel_names: Collection[str]
 ) -> BaseException | None:
     deadline = outcome.stopped_at or float("inf")

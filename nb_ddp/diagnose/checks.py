@@ -3,9 +3,9 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 
-from nb_ddp import text
-from nb_ddp.accelerators.runtime import FIRST_GPU, device_name
-from nb_ddp.protocol import Observations, Weights
+from nb_ddp.base import text
+from nb_ddp.compat.accelerators.runtime import FIRST_GPU, device_name
+from nb_ddp.model.protocol import Observations, Weights
 
 Warning = tuple[str, str]
 """The check's name, as in `DDP.skip_checks`, and its text."""

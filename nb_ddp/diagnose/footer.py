@@ -1,17 +1,13 @@
 """Says what went out, what came back, and what stayed and why."""
 
-from __future__ import annotations
-
 import types
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from nb_ddp import text
-
-if TYPE_CHECKING:
-    from nb_ddp.state.outgoing import Outgoing
-    from nb_ddp.state.results import Held, Results
+from nb_ddp.base import text
+from nb_ddp.model.delta import Held, Results
+from nb_ddp.state import Outgoing
 
 _SIZE_FROM = 1 << 20
 
@@ -24,10 +20,10 @@ def describe(
     rank_names: list[str],
 ) -> list[str]:
     """`rank_names`: the notebook's own `rank` or `device`, where the cell assigned them."""
-    trips = [("sent", plan.names, plan.packing.size)]
+    trips = [("sent", plan.names, plan.size)]
     if results:
-        trips.append(("back", [n for n in results.returned if n not in held], results.parcel.size))
-        trips.append(("deleted", results.parcel.unbound, 0))
+        trips.append(("back", [n for n in results.returned if n not in held], results.delta.size))
+        trips.append(("deleted", results.delta.unbound, 0))
     parts = [
         f"{verb}: {text.listing(shown)}" + (f" ({text.size(size)})" if size >= _SIZE_FROM else "")
         for verb, names, size in trips
@@ -41,6 +37,10 @@ def describe(
         stayed["each rank has its own"] = rank_names
     lines = [f"stayed on the ranks: {text.listing(names)} ({why})" for why, names in stayed.items()]
     return [" · ".join(parts), *lines] if parts else lines
+
+
+def only_on_ranks(held: dict[str, Held]) -> list[str]:
+    return sorted(name for name in held if not name.startswith("_"))
 
 
 def reason(held: Held) -> str:

@@ -3,10 +3,10 @@
 from collections import defaultdict
 from collections.abc import Collection
 
-from nb_ddp import text
+from nb_ddp.base import text
 from nb_ddp.diagnose.hangs import Hang, Mismatch
-from nb_ddp.diagnose.lines import Lines, user_frame
-from nb_ddp.protocol import ON_CPU, Operation, Snapshot, Wait
+from nb_ddp.model.lines import Lines, user_frame
+from nb_ddp.model.protocol import ON_CPU, Operation, Snapshot, Wait
 
 _SAME_CALLS = (
     "Every rank of a group must call the same collectives in the same order, "
@@ -42,6 +42,7 @@ def name_of(wait: Wait, world_size: int) -> str:
 def _call(operation: Operation) -> str:
     details = [] if operation.shape is None else [f"{operation.dtype}{list(operation.shape)}"]
     details += [] if operation.root is None else [f"root {operation.root}"]
+    details += ["from an earlier cell's thread"] * operation.is_late
     return operation.name + (f"({', '.join(details)})" if details else "")
 
 

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 
-from nb_ddp.protocol import ON_CPU, Counter, Operation, Snapshot, Traffic, Wait
+from nb_ddp.model.protocol import ON_CPU, Counter, Operation, Snapshot, Traffic, Wait
 
 Mismatch = dict[int, Operation]
 """Different ranks' versions of one collective."""
@@ -130,7 +130,7 @@ def earliest(clashes: dict[tuple[str, int], Mismatch]) -> Mismatch | None:
 
 def _form(operation: Operation) -> tuple[object, ...]:
     elements = None if operation.shape is None else math.prod(operation.shape)
-    return operation.name, elements, operation.dtype, operation.root
+    return operation.name, elements, operation.dtype, operation.root, operation.is_late
 
 
 def leftovers(traffic: Mapping[int, Traffic]) -> list[tuple[int, str]]:
@@ -145,6 +145,11 @@ def leftovers(traffic: Mapping[int, Traffic]) -> list[tuple[int, str]]:
                 if any(traffic[peer].counters.get(counter, count) < count for peer in peers):
                     issued = {each.number: each.name for each in own.journal if each.group == group}
                     found.append((rank, issued.get(count, "a collective")))
+            elif kind == "late":
+                if any(
+                    traffic[p].counters.get(counter, 0) < count for p in rest[0] if p in traffic
+                ):
+                    found.append((rank, "a call from an earlier cell's thread"))
             elif kind == "recv all":
                 sent = ("send", group, rest[0], rank)
                 if count > sum(traffic[peer].counters.get(sent, 0) for peer in peers):
@@ -154,6 +159,13 @@ def leftovers(traffic: Mapping[int, Traffic]) -> list[tuple[int, str]]:
                 if sent_there > traffic[rest[1]].counters.get(("recv all", group, rest[0]), 0):
                     found.append((rank, "send"))
     return found
+
+
+def may_catch_up(traffic: Mapping[int, Traffic]) -> set[int]:
+    """The ranks that are behind, and have a thread that could still make up for it."""
+    ahead = {rank for rank, _ in leftovers(traffic)}
+    talkers = {rank for rank, each in traffic.items() if each.has_talker}
+    return (talkers if ahead == traffic.keys() else talkers - ahead) if ahead else set()
 
 
 def common_subgroups(traffic: Mapping[int, Traffic]) -> list[str]:

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from nb_ddp import text
-from nb_ddp.accelerators import error_pattern
-from nb_ddp.accelerators.runtime import FIRST_GPU
+from nb_ddp.base import text
+from nb_ddp.compat.accelerators import error_pattern
+from nb_ddp.compat.accelerators.runtime import FIRST_GPU
 
 
 @dataclass(frozen=True)

@@ -2,13 +2,14 @@
 
 import re
 
-from nb_ddp import accelerators, text
-from nb_ddp.accelerators import vendor_of
-from nb_ddp.accelerators.base import Gpu, TorchBuild
-from nb_ddp.diagnose.layout import Layout
-from nb_ddp.diagnose.machine import Machine
+from nb_ddp.base import text
+from nb_ddp.compat import accelerators
+from nb_ddp.compat.accelerators import vendor_of
+from nb_ddp.compat.accelerators.base import Gpu, TorchBuild
+from nb_ddp.compat.machine import Machine
 from nb_ddp.errors import PreflightError
-from nb_ddp.options import Request
+from nb_ddp.model.layout import Layout
+from nb_ddp.model.options import Request
 from nb_ddp.settings import DDP
 
 MEMORY_PER_PROCESS = 220 << 20

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
-from nb_ddp.accelerators.runtime import names_a_gpu
-from nb_ddp.diagnose.layout import Layout
+from nb_ddp.compat.accelerators.runtime import names_a_gpu
+from nb_ddp.model.layout import Layout
 
 _WAYS = {"world_size": "use `dist.get_world_size()`", "device": "`del device` in the kernel"}
 

@@ -4,12 +4,13 @@ import ast
 import builtins
 import re
 
-from nb_ddp import text
-from nb_ddp.accelerators import nccl, runtime
+from nb_ddp.base import text
+from nb_ddp.compat.accelerators import nccl, runtime
+from nb_ddp.compat.environment import is_launch_variable
 from nb_ddp.export import effects
 from nb_ddp.export.reading import Cell
 from nb_ddp.export.source import compiled, last_line, walk_now
-from nb_ddp.state import ambient, names
+from nb_ddp.model import names
 
 _KERNEL_ONLY = ("IPython", "ipywidgets", "google.colab", "tqdm.notebook", "tqdm.tqdm_notebook")
 _GENERATORS = ("numpy.random.default_rng", "numpy.random.RandomState", "random.Random")
@@ -152,7 +153,7 @@ def _note_expression(cell: Cell, node: ast.expr) -> None:
             if not re.match(r"\s*device\s*=", cell.source.lines[node.lineno - 1]):
                 cell.note(node.lineno, f"Every rank would use {name}. Use `device`.")
         case ast.Subscript(value, ast.Constant(str(name)), ast.Store()):
-            is_early = ambient.is_launch_variable(name) or name.startswith((*nccl.PREFIXES, "OMP_"))
+            is_early = is_launch_variable(name) or name.startswith((*nccl.PREFIXES, "OMP_"))
             if is_early and effects.dotted(value, cell.imports) == "os.environ":
                 cell.note(node.lineno, f"{name} is read before this line runs. Set it at launch.")
         case _ if path == "nb_ddp.log":

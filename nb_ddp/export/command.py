@@ -7,10 +7,10 @@ import sys
 from pathlib import Path
 from typing import NoReturn
 
-from nb_ddp import options
 from nb_ddp.export import launch, notebook, script
 from nb_ddp.export.notebook import Entry
-from nb_ddp.options import BadOption
+from nb_ddp.model import options
+from nb_ddp.model.options import BadOption
 
 _POOL = "--gpus, --cpus, --devices, --share-gpu, --nodes and --hosts replace the notebook's own."
 

@@ -4,7 +4,7 @@ import ast
 import re
 import sys
 
-from nb_ddp.accelerators import runtime
+from nb_ddp.compat.accelerators import runtime
 from nb_ddp.export.source import walk_now
 
 Imports = dict[str, str]

@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from IPython.core.inputtransformer2 import TransformerManager
 from IPython.utils.text import DollarFormatter
 
-from nb_ddp.cells import shell_call
 from nb_ddp.export.source import Source
+from nb_ddp.model.cells import shell_call
 
 # They show something or set up the kernel, and change nothing that a script computes.
 _COSMETIC = frozenset(

@@ -6,9 +6,9 @@ import shlex
 import sys
 from pathlib import Path
 
-from nb_ddp import accelerators, text
-from nb_ddp.diagnose import machine
-from nb_ddp.options import Request
+from nb_ddp.base import text
+from nb_ddp.compat import accelerators, machine
+from nb_ddp.model.options import Request
 
 _SBATCH = """\
 #!/bin/bash

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from nb_ddp.options import BadOption
+from nb_ddp.model.options import BadOption
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ import importlib.util
 import json
 import re
 
-from nb_ddp import accelerators
-from nb_ddp.options import Request
+from nb_ddp.compat import accelerators
+from nb_ddp.model.options import Request
 
 _SAME_HASHES = """\
 # A set of strings must have the same order on every rank, and Python fixes that as it starts.

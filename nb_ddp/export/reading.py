@@ -9,12 +9,11 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from types import CodeType
 
-from nb_ddp import options
 from nb_ddp.export import effects, ipython
 from nb_ddp.export.notebook import Entry
 from nb_ddp.export.source import Source, compiled, first_line, last_line, walk_now
-from nb_ddp.options import BadOption, Options, Request
-from nb_ddp.state import names
+from nb_ddp.model import names, options
+from nb_ddp.model.options import BadOption, Options, Request
 
 _FIELD = re.compile(r"\{([^{}]*)\}|\$(\w+)")
 _UNKNOWN = "\ufffd"

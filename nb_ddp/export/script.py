@@ -7,13 +7,14 @@ import warnings
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from nb_ddp import system
-from nb_ddp.diagnose import machine, preflight
+from nb_ddp.base import system
+from nb_ddp.compat import machine
+from nb_ddp.diagnose import preflight
 from nb_ddp.export import adapting, launch, preamble, reading, selection
 from nb_ddp.export.notebook import Entry
 from nb_ddp.export.reading import Cell
 from nb_ddp.export.source import comment, indent
-from nb_ddp.options import BadOption, Request
+from nb_ddp.model.options import BadOption, Request
 from nb_ddp.settings import DDP
 
 

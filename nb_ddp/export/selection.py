@@ -2,7 +2,7 @@
 
 from nb_ddp.export import reruns
 from nb_ddp.export.reading import Cell
-from nb_ddp.state.reach import DYNAMIC_ACCESS
+from nb_ddp.model.names import DYNAMIC_ACCESS
 
 
 def left_out(cells: list[Cell]) -> dict[Cell, str]:

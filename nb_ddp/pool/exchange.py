@@ -1,51 +1,89 @@
-"""Waiting for ranks. Every wait here redraws the view, and ends on a death or an interrupt."""
+"""One run's requests to the ranks. Each wait redraws, and ends on a death or an interrupt."""
 
+import itertools
 import math
 import queue
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import AbstractContextManager
+from typing import TypeVar
 
-from nb_ddp import protocol
-from nb_ddp.channel import Delivery
-from nb_ddp.pool.interrupts import diverted
+from nb_ddp.base.channel import Delivery
+from nb_ddp.base.interrupts import diverted
+from nb_ddp.model import protocol
+from nb_ddp.output.record import RunRecord
 from nb_ddp.pool.pool import Event, Pool
 
 REDRAW_EVERY = 0.1
+_Reply = TypeVar("_Reply")
+_ids = itertools.count(1)
 
 
 class Exchange:
-    def __init__(self, pool: Pool, redraw: Callable[[], None], kill_after: float) -> None:
+    def __init__(
+        self, pool: Pool, record: RunRecord, redraw: Callable[[], None], kill_after: float
+    ) -> None:
         self.pool = pool
+        self.record = record
         self.kill_after = kill_after
         self.interrupts = 0
         self._redraw = redraw
         self._drawn_at = time.monotonic()
+        self._latest_id = 0
+        self._awaited: dict[int, int] = {}
+        """The id of each rank's latest request."""
+        record.pool, record.ranks = str(pool.layout), pool.statuses
 
     def counting_interrupts(self) -> AbstractContextManager[None]:
         """Inside this, an interrupt is a number to act on and no exception."""
-        return diverted(self._on_interrupt)
+        return diverted(self.interrupt)
 
-    def _on_interrupt(self) -> None:
+    def interrupt(self) -> None:
         self.interrupts += 1
         self.pool.events.put(None)
 
     def redraw_if_due(self) -> None:
         if time.monotonic() - self._drawn_at >= REDRAW_EVERY:
-            for rank, holdup in self.pool.crew.holdups().items():
+            for rank, holdup in self.pool.launcher.holdups().items():
                 self.pool.statuses[rank].detail = holdup
+            self.pool.pass_notices(self.record)
             self._redraw()
             self._drawn_at = time.monotonic()
+
+    def request(
+        self, ranks: Collection[int], message: protocol.Message, descriptors: Sequence[int] = ()
+    ) -> None:
+        """From now on, these ranks' replies to earlier requests are dropped."""
+        message.request_id = self._latest_id = next(_ids)
+        self._awaited |= dict.fromkeys(ranks, message.request_id)
+        self.pool.launcher.tell(set(ranks), message, descriptors)
+
+    def order(self, ranks: Iterable[int], message: protocol.Message) -> None:
+        """For a rank's listener, about the latest request, whose id it shares."""
+        message.request_id = self._latest_id
+        self.pool.launcher.tell(set(ranks), message, ())
 
     def next_event(self, within: float = REDRAW_EVERY) -> Event:
         self.redraw_if_due()
         try:
-            return self.pool.events.get(timeout=max(0, min(within, REDRAW_EVERY)))
+            event = self.pool.events.get(timeout=max(0, min(within, REDRAW_EVERY)))
         except queue.Empty:
             return None
+        if event is None or event[1].message.request_id == self._awaited.get(event[0]):
+            return event
+        rank, stale = event
+        stale.close()
+        if isinstance(stale.message, protocol.Trouble):
+            self.pool.notify(f"An earlier request failed on rank {rank}: {stale.message.text}")
+        return None
 
-    def send(self, ranks: Iterable[int], message: object, descriptors: Sequence[int] = ()) -> None:
-        self.pool.crew.tell(set(ranks), message, descriptors)
+    def ask(
+        self, ranks: Collection[int], message: protocol.Message, kind: type[_Reply]
+    ) -> dict[int, _Reply]:
+        """The replies that are of that kind. They carry no buffers."""
+        self.request(ranks, message)
+        replies = sorted(self.replies(ranks).items())
+        return {rank: it.message for rank, it in replies if isinstance(it.message, kind)}
 
     def replies(
         self, ranks: Iterable[int], deadline: float | None = None, together: bool = False
@@ -61,12 +99,12 @@ class Exchange:
         while waiting:
             if event := self.next_event():
                 rank, delivery = event
-                if isinstance(delivery.message, protocol.ASIDES) or rank not in waiting:
+                if rank in waiting:
+                    replies[rank] = delivery
+                    waiting.remove(rank)
+                    has_failed |= isinstance(delivery.message, protocol.Trouble)
+                else:
                     delivery.close()
-                    continue
-                replies[rank] = delivery
-                waiting.remove(rank)
-                has_failed |= isinstance(delivery.message, protocol.Trouble)
                 continue
             deaths = pool.deaths
             if pool.events.empty():  # a dead rank's last words come before its death
@@ -74,7 +112,7 @@ class Exchange:
             now = time.monotonic()
             if together and (has_failed or pool.damage):
                 together = False
-                self.send(waiting, protocol.Abort())
+                self.order(waiting, protocol.Abort())
                 deadline = min(deadline or math.inf, now + self.kill_after)
             if self.interrupts > interrupts:
                 interrupts = self.interrupts
@@ -82,7 +120,7 @@ class Exchange:
                 deadline = min(deadline or limit, limit)
             for rank in waiting:
                 if deadline is not None and now >= deadline:
-                    pool.crew.kill(rank)
+                    pool.launcher.kill(rank)
                 elif now - began > 2:
                     pool.statuses[rank].detail = "no answer yet"
         for rank in pool.living:

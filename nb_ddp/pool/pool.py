@@ -5,18 +5,22 @@ import os
 import queue
 import threading
 import time
+from collections import deque
 
-from nb_ddp import protocol, workspace
-from nb_ddp.accelerators import vendor_of
-from nb_ddp.channel import Delivery
+from nb_ddp.base import workspace
+from nb_ddp.base.channel import Delivery
+from nb_ddp.base.threads import in_background, reporting
+from nb_ddp.compat.accelerators import vendor_of
 from nb_ddp.diagnose.cause import Death
 from nb_ddp.diagnose.hints import Evidence, hint_for
-from nb_ddp.diagnose.layout import Layout
-from nb_ddp.pool.crew import Arrived, Broke, CardLost, Crew, Died, Printed, Said, in_background
-from nb_ddp.pool.launch import Job
-from nb_ddp.pool.local import LocalCrew
-from nb_ddp.pool.output import Intake
-from nb_ddp.pool.record import RankStatus
+from nb_ddp.model import protocol
+from nb_ddp.model.layout import Layout
+from nb_ddp.output.record import Output, PoolRecord, RankStatus, RunRecord
+from nb_ddp.output.router import OutputRouter
+from nb_ddp.pool.launcher import Arrived, Broke, CardLost, Died, Launcher, Printed, Said
+from nb_ddp.pool.local.launch import Job
+from nb_ddp.pool.local.launcher import LocalLauncher
+from nb_ddp.pool.remote.launcher import RemoteLauncher
 from nb_ddp.settings import DDP
 
 Event = tuple[int, Delivery] | None
@@ -33,7 +37,7 @@ class Pool:
             RankStatus(rank, layout.device_label(rank), host=layout.host_of(rank))
             for rank in range(layout.size)
         ]
-        self.intakes: dict[int, Intake] = {}
+        self.routers: dict[int, OutputRouter] = {}
         """One for each rank that has been launched."""
         self.events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         self.start_failure: str | None = None
@@ -42,23 +46,28 @@ class Pool:
         """If a card has fallen off the bus: words that say so, and advice."""
         self.trial_began: float | None = None
         self.is_stopped = False
+        self.retired_because: str | None = None
+        """The ranks live, and must not run another cell."""
+        self.has_threads = False
+        """The last cell left threads of the user's behind."""
+        self.unpatched: dict[str, str] = {}
+        self._notices = deque(layout.notices)
+        self._said: set[str] = set()
         self._deaths: dict[int, Death] = {}
         self._joined: set[int] = set()
         self._ready: set[int] = set()
         self._owner = os.getpid()
         self._stopping = threading.Lock()
-        self._has_crew = threading.Event()
-        self.crew = self._muster(settings)
-        self.folder = self.crew.folder
-        self._has_crew.set()
+        self._has_launcher = threading.Event()
+        self.launcher = self._launch(settings)
+        self.folder = self.launcher.folder
+        self._has_launcher.set()
 
-    def _muster(self, settings: DDP) -> Crew:
+    def _launch(self, settings: DDP) -> Launcher:
         after = self._await_predecessor if self._predecessor else None
         if not self.layout.hosts:
-            return LocalCrew(Job(self.layout), self._take, after=after)
-        from nb_ddp.hosts.remote import RemoteCrew
-
-        return RemoteCrew(self.layout, settings, self._take, after)
+            return LocalLauncher(Job(self.layout), self._take, after=after)
+        return RemoteLauncher(self.layout, settings, self._take, after)
 
     def _await_predecessor(self) -> None:
         if predecessor := self._predecessor:
@@ -75,7 +84,7 @@ class Pool:
 
     @property
     def living(self) -> list[int]:
-        return sorted(self.intakes.keys() - self._deaths.keys())
+        return sorted(self.routers.keys() - self._deaths.keys())
 
     @property
     def damage(self) -> str | None:
@@ -85,35 +94,86 @@ class Pool:
         if deaths := self.deaths:
             rank = min(deaths, key=lambda rank: deaths[rank].time)
             return deaths[rank].lost or f"{self.layout.name_ranks([rank])} {deaths[rank]}"
-        return self.breakage or self.start_failure
+        return self.breakage or self.start_failure or self.retired_because
+
+    def record(self) -> PoolRecord:
+        state = self.statuses, self.is_ready, self.damage, self.unpatched
+        return PoolRecord(self.layout, self.started, *state, self.launcher.usage)
+
+    def attach(self, record: RunRecord) -> None:
+        """Sends the ranks' output to this record."""
+        self.pass_notices(record)
+        record.outputs = [Output(each.rank, record.metrics) for each in self.statuses]
+        for rank, router in self.routers.items():
+            router.sink = record.outputs[rank]
+        for rank in self.living:
+            self.statuses[rank].state, self.statuses[rank].detail = "idle", ""
+        self.launcher.note_run()
+
+    def detach(self, record: RunRecord) -> None:
+        if record.ranks is self.statuses:
+            self.pass_notices(record)
+        for router in list(self.routers.values()):
+            router.sink = None
+
+    def notify(self, words: str) -> None:
+        """From any thread. The running cell or the next shows it, once."""
+        if words not in self._said:
+            self._said.add(words)
+            self._notices.append(words)
+
+    def pass_notices(self, record: RunRecord) -> None:
+        while self._notices:
+            record.notices.append(self._notices.popleft())
 
     def _take(self, delivery: Delivery) -> None:
-        self._has_crew.wait()
+        self._has_launcher.wait()
+        with reporting("reader", lambda words: self._lose(delivery.message, words)):
+            self._dispatch(delivery)
+
+    def _lose(self, report: object, reason: str) -> None:
+        """Without some output, a cell can go on. Without a reply, it would wait for ever."""
+        if isinstance(report, Printed):
+            self.notify(reason)
+            return
+        self._break(reason)
+        if isinstance(report, Said):
+            self.launcher.kill(report.rank)
+
+    def _break(self, reason: str) -> None:
+        if not self.is_stopped:
+            self.breakage = self.breakage or reason
+            self._fail_start(reason)
+            self.events.put(None)
+
+    def _dispatch(self, delivery: Delivery) -> None:
         match delivery.message:
-            case Said(rank) | Printed(rank) if rank not in self.intakes:
+            case Said(rank) | Printed(rank) if rank not in self.routers:
                 delivery.close()
+            case Said(_, protocol.Notice(words, unpatched)):
+                self.unpatched = self.unpatched | unpatched
+                self.notify(words)
             case Said(rank, message):
-                if self.intakes[rank].take(message, lambda it: self.crew.tell([rank], it, ())):
+                if self.routers[rank].take(message, lambda it: self.launcher.tell([rank], it, ())):
                     return
                 if rank in self._ready:
                     self.events.put((rank, Delivery(message, delivery.descriptors)))
                     return
                 self._follow_start(rank, message)
             case Printed(rank, data):
-                self.intakes[rank].write(data)
+                self.routers[rank].write(data)
                 return
             case Arrived(rank, pid, host):
                 status = self.statuses[rank]
                 status.pid, status.host = pid, status.host or host
                 with contextlib.suppress(FileNotFoundError):  # the pool has been stopped
-                    self.intakes[rank] = Intake(workspace.output_log(self.folder, rank))
+                    self.routers[rank] = OutputRouter(workspace.output_log(self.folder, rank))
             case Died(rank, death):
                 self._bury(rank, death)
             case CardLost(rank) if not (self.is_stopped or self.loss):
                 self._lose_card(rank)
-            case Broke(reason) if not self.is_stopped:
-                self.breakage = self.breakage or reason
-                self._fail_start(reason)
+            case Broke(reason):
+                self._break(reason)
         self.events.put(None)
 
     def _follow_start(self, rank: int, message: object) -> None:
@@ -155,7 +215,7 @@ class Pool:
     def with_log(self, reason: str, rank: int | None) -> str:
         """The reason, then the end of that rank's log or the agent's, then any hint."""
         if rank is None:
-            log = self.crew.log()
+            log = self.launcher.log()
         else:
             log = workspace.end_of(workspace.output_log(self.folder, rank))
         rows = [reason, *(f"  {line}" for line in log.splitlines()[-12:])]
@@ -165,7 +225,7 @@ class Pool:
     def startup_stage(self) -> str:
         late = [rank for rank in range(self.layout.size) if rank not in self._ready]
         name = self.layout.name_ranks
-        if absent := [rank for rank in late if rank not in self.intakes]:
+        if absent := [rank for rank in late if rank not in self.routers]:
             return f"torchrun has not launched {name(absent)}"
         if importing := [rank for rank in late if rank not in self._joined]:
             return f"{name(importing)} had not imported torch and joined the group"
@@ -179,10 +239,10 @@ class Pool:
             if self.is_stopped:
                 return
             self.is_stopped = True
-            self.crew.stop()
+            self.launcher.stop()
             self._await_predecessor()
             for status in self.statuses:
-                if status.rank not in self.intakes:
+                if status.rank not in self.routers:
                     status.state, status.detail = "dead", "was not launched"
             with contextlib.suppress(queue.Empty):
                 while True:

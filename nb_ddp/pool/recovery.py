@@ -3,11 +3,14 @@
 import time
 from dataclasses import dataclass, field
 
-from nb_ddp import protocol, text
+from nb_ddp.base import text
 from nb_ddp.diagnose import cause, hangs
+from nb_ddp.model import protocol
+from nb_ddp.output.record import RunRecord
 from nb_ddp.pool.exchange import Exchange
-from nb_ddp.pool.record import RunRecord
-from nb_ddp.pool.tenancy import Tenancy
+from nb_ddp.settings import DDP
+
+_CATCHING_UP = 0.05
 
 
 @dataclass
@@ -37,9 +40,8 @@ class Recovery:
         return max(sound, key=lambda rank: self.progress[rank].merit, default=None)
 
 
-def recover(
-    tenancy: Tenancy, exchange: Exchange, record: RunRecord, outcome: cause.Outcome, failed: bool
-) -> Recovery:
+def recover(exchange: Exchange, outcome: cause.Outcome, failed: bool, settings: DDP) -> Recovery:
+    pool, record = exchange.pool, exchange.record
     finished = outcome.finished
     recovery = Recovery(
         {rank: each.progress for rank, each in finished.items()},
@@ -48,33 +50,88 @@ def recover(
     )
     for rank, each in finished.items():
         if each.gpu_error:
-            tenancy.retired_because = f"rank {rank}'s GPU cannot be used again after that error"
+            pool.retired_because = f"rank {rank}'s GPU cannot be used again after that error"
         elif each.broken_import:
-            tenancy.retired_because = (
+            pool.retired_because = (
                 f"rank {rank} was stopped while importing {each.broken_import}, "
                 "which cannot be imported again in that process"
             )
-    if finished and not tenancy.damage and (request := _request(record, outcome, failed)):
-        record.activity = "recovering"
-        exchange.send(finished, request)
-        deadline = time.monotonic() + tenancy.settings.startup_timeout
-        replies = {r: e.message for r, e in exchange.replies(finished, deadline, True).items()}
-        record.activity = ""
-        if troubles := [it.text for it in replies.values() if isinstance(it, protocol.Trouble)]:
-            tenancy.retired_because = f"the process group could not be formed again ({troubles[0]})"
-        repaired = {r: it for r, it in replies.items() if isinstance(it, protocol.Recovered)}
+    if any(each.traffic.has_threads for each in finished.values()):
+        pool.has_threads = True
+        if hangs.leftovers({rank: each.traffic for rank, each in finished.items()}):
+            # A thread may have made its call since its rank finished.
+            for rank, now in exchange.ask(
+                finished, protocol.Settle(None), protocol.Settled
+            ).items():
+                finished[rank].traffic = now.traffic
+    if finished and not pool.damage and (request := _request(record, outcome, failed)):
+        repaired = _repair(exchange, request, settings)
         recovery.progress |= {r: it.progress for r, it in repaired.items()}
         recovery.remarks += _describe_repair(list(repaired.values()))
     recovery.remarks[:0] = _describe_place(recovery, [finished[r].progress for r in finished])
     return recovery
 
 
+def settle_old_threads(exchange: Exchange, settings: DDP) -> None:
+    """Before a cell: no call of an earlier cell's thread may be open, or the two would pair.
+
+    From then on, such threads meet only each other: see rank/collectives/threads.py.
+    """
+    pool, record = exchange.pool, exchange.record
+    if not pool.has_threads or pool.damage:
+        return
+    with exchange.counting_interrupts():
+        while True:
+            replies = exchange.ask(pool.living, protocol.Settle(False), protocol.Settled)
+            traffic = {rank: each.traffic for rank, each in replies.items()}
+            if not (behind := hangs.may_catch_up(traffic)) or exchange.interrupts or pool.damage:
+                break
+            record.activity = f"waiting for a thread of an earlier cell on {text.ranks(behind)}"
+            exchange.ask(pool.living, protocol.Settle(True), protocol.Settled)
+            time.sleep(_CATCHING_UP)
+            exchange.redraw_if_due()
+        record.activity = ""
+        pool.has_threads = any(each.has_threads for each in traffic.values())
+        if (leftovers := hangs.leftovers(traffic)) and not pool.damage:
+            record.warnings.append(_describe_leftovers(leftovers, "after an earlier cell"))
+            exchange.order(pool.living, protocol.Abort())
+            progress = dict.fromkeys(traffic, protocol.Progress())
+            count = max(each.group_count for each in traffic.values())
+            groups = hangs.common_subgroups(traffic)
+            _repair(
+                exchange, protocol.Recover(True, groups, count, progress, False, False), settings
+            )
+    if exchange.interrupts:
+        raise KeyboardInterrupt
+
+
+def _repair(
+    exchange: Exchange, request: protocol.Recover, settings: DDP
+) -> dict[int, protocol.Recovered]:
+    ranks, deadline = request.progress.keys(), time.monotonic() + settings.startup_timeout
+    with exchange.record.doing("recovering"):
+        exchange.request(ranks, request)
+        replies = {r: it.message for r, it in exchange.replies(ranks, deadline, True).items()}
+    if troubles := [it.text for it in replies.values() if isinstance(it, protocol.Trouble)]:
+        reason = f"the process group could not be formed again ({troubles[0]})"
+        exchange.pool.retired_because = reason
+    return {rank: it for rank, it in replies.items() if isinstance(it, protocol.Recovered)}
+
+
+def _describe_leftovers(leftovers: list[tuple[int, str]], when: str) -> str:
+    return (
+        f"{text.ranks(rank for rank, _ in leftovers).capitalize()} left {leftovers[0][1]} "
+        f"unmatched {when}. It was dropped, so that it cannot pair with a later one, and its "
+        "tensors may hold partial results."
+    )
+
+
 def _request(record: RunRecord, outcome: cause.Outcome, failed: bool) -> protocol.Recover | None:
     finished = outcome.finished
     traffic = {rank: each.traffic for rank, each in finished.items()}
-    is_settled = failed or not any(each.has_talker for each in traffic.values())
+    is_settled = failed or not hangs.may_catch_up(traffic)
     leftovers = hangs.leftovers(traffic) if is_settled else []
-    counts = {each.group_count for each in finished.values()}
+    counts = {each.group_count for each in traffic.values()}
     regroup = bool(leftovers or outcome.was_aborted or outcome.mismatch() or len(counts) > 1)
     regroup = regroup or any(cause.is_knock_on(each) for each in outcome.failures.values())
     # NCCL's group keeps the tensors of its last collectives, such as DDP's buckets.
@@ -82,11 +139,7 @@ def _request(record: RunRecord, outcome: cause.Outcome, failed: bool) -> protoco
     if not regroup and not outcome.failures:
         return None
     if leftovers and not failed:
-        record.warnings.append(
-            f"{text.ranks(rank for rank, _ in leftovers).capitalize()} left {leftovers[0][1]} "
-            "unmatched at the end of the cell. It was dropped, so that it cannot pair with a "
-            "later one, and its tensors may hold partial results."
-        )
+        record.warnings.append(_describe_leftovers(leftovers, "at the end of the cell"))
     progress = {rank: each.progress for rank, each in finished.items()}
     is_even = len({each.merit for each in progress.values()}) == 1
     is_at_boundary = is_even and all(each.is_at_boundary for each in progress.values())

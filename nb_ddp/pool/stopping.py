@@ -5,16 +5,16 @@
     blocked               its collectives are aborted; on GPUs, every rank saves its weights first
     no reaction           it is killed
 
-rank/boundary.py and rank/gpu/rollback.py are the ranks' side.
+rank/training/boundary.py and rank/training/rollback.py are the ranks' side.
 """
 
 import math
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 
-from nb_ddp import protocol
 from nb_ddp.diagnose import hangs
 from nb_ddp.diagnose.cause import Outcome
+from nb_ddp.model import protocol
 from nb_ddp.pool.exchange import Exchange
 
 # A rank that has not answered by then holds the GIL, and only a signal can reach it.
@@ -82,7 +82,7 @@ class Stopper:
             self._escalate(now, now - self._began, snapshots, silent)
         for rank in self._running:
             if self._exchange.interrupts > 1 or now >= self._kill_at[rank]:
-                self._pool.crew.kill(rank)
+                self._pool.launcher.kill(rank)
 
     @property
     def _is_troubled(self) -> bool:
@@ -95,7 +95,7 @@ class Stopper:
 
     def _ask(self, now: float, is_exact: bool) -> None:
         self._poll = _Poll(now, is_exact)
-        self._exchange.send(self._running, protocol.Hold(now))
+        self._exchange.order(self._running, protocol.Hold(now))
 
     def _order(self, poll: _Poll, now: float) -> None:
         self._poll = None
@@ -105,14 +105,14 @@ class Stopper:
         self._ordered |= poll.answers.keys()
         deaf = self._running - self._ordered
         if poll.is_exact and not deaf and any(each.is_training for each in answers):
-            self._exchange.send(self._running, protocol.StopAt(furthest + 1, is_exact=True))
+            self._exchange.order(self._running, protocol.StopAt(furthest + 1, is_exact=True))
             return
         self._interrupted_at = now
         catch_up = protocol.StopAt(furthest, within=_CATCHING_UP_MAY_TAKE)
-        self._exchange.send(self._running - deaf, catch_up)
-        self._exchange.send(deaf, protocol.StopAt(None))
+        self._exchange.order(self._running - deaf, catch_up)
+        self._exchange.order(deaf, protocol.StopAt(None))
         for rank in deaf:
-            self._pool.crew.interrupt(rank)
+            self._pool.launcher.interrupt(rank)
 
     def _escalate(
         self,
@@ -123,7 +123,7 @@ class Stopper:
     ) -> None:
         if not self._has_insisted and waited > self._patience():
             self._has_insisted = True
-            self._exchange.send(self._running, protocol.Insist())
+            self._exchange.order(self._running, protocol.Insist())
         traffic = {rank: each.traffic for rank, each in snapshots.items()}
         is_overdue = waited > _INSIST_AFTER
         for rank in self._running:
@@ -156,9 +156,9 @@ class Stopper:
         if self._pool.layout.backend != "gloo":
             if self._saved is None:
                 self._saved = set()
-                self._exchange.send(self._running, protocol.Save())
+                self._exchange.order(self._running, protocol.Save())
             if not self._running <= self._saved:
                 return
-        self._exchange.send(ranks, protocol.Abort())
+        self._exchange.order(ranks, protocol.Abort())
         self._aborted |= ranks
         self._outcome.was_aborted = True

@@ -3,11 +3,11 @@
 import math
 import time
 
-from nb_ddp import protocol, text
+from nb_ddp.base import text
 from nb_ddp.diagnose import hang_report, hangs
 from nb_ddp.diagnose.cause import Outcome
+from nb_ddp.model import protocol
 from nb_ddp.pool.exchange import Exchange
-from nb_ddp.pool.record import RunRecord
 from nb_ddp.pool.stopping import Stopper
 
 _PROBE_EVERY = 0.2
@@ -20,14 +20,15 @@ _LATECOMERS_MAY_TAKE = 0.6
 
 
 class Supervisor:
-    def __init__(self, exchange: Exchange, record: RunRecord, timeout: float | None) -> None:
+    def __init__(self, exchange: Exchange, cell: protocol.Execute, timeout: float | None) -> None:
+        """Starts the cell, unless an interrupt or a death has come first."""
         self.outcome = Outcome(exchange.pool.layout.name_ranks)
         self._exchange = exchange
         self._pool = exchange.pool
-        self._record = record
+        self._record = exchange.record
         self._timeout = timeout
         self._began = time.monotonic()
-        self._running = set(self._pool.intakes)
+        self._running: set[int] = set()
         self._snapshots: dict[int, protocol.Snapshot] = {}
         self._unanswered: set[int] = set()
         self._advancing: set[int] = set()
@@ -37,10 +38,17 @@ class Supervisor:
         self._suspicion: tuple[hangs.Hang, float] | None = None
         self._stop_due = math.inf
         self._stopper = Stopper(exchange, self.outcome, self._running)
+        if exchange.interrupts or self._pool.damage:
+            self.outcome.deaths, self.outcome.breakage = self._pool.deaths, self._pool.breakage
+            self.outcome.is_interrupted = bool(exchange.interrupts)
+            self.outcome.stopped_at = time.time()
+            return
+        self._running.update(self._pool.routers)
+        exchange.request(self._pool.living, cell)
+        for rank in cell.selected:
+            self._pool.statuses[rank].state = "running"
 
     def watch(self) -> Outcome:
-        for rank in self._record.selected:
-            self._pool.statuses[rank].state = "running"
         while self._running:
             interval = self._probe_interval()
             event = self._exchange.next_event(self._probed_at + interval - time.monotonic())
@@ -66,7 +74,7 @@ class Supervisor:
     def _take(self, rank: int, message: object) -> None:
         status, outcome = self._pool.statuses[rank], self.outcome
         if isinstance(message, protocol.Snapshot):
-            if rank in self._unanswered and message.asked_at >= self._began:
+            if rank in self._unanswered:
                 self._unanswered.remove(rank)
                 earlier = self._snapshots.get(rank)
                 self._advancing.discard(rank)
@@ -98,7 +106,7 @@ class Supervisor:
                 rank,
                 protocol.Failed(time.time(), "an internal error", message.text, [], [], None, {}),
             )
-            self._pool.crew.kill(rank)
+            self._pool.launcher.kill(rank)
 
     def _blame(self, rank: int) -> None:
         if self._record.culprit is None:
@@ -131,7 +139,7 @@ class Supervisor:
         # A rank that holds the GIL cannot answer. It is asked again now and then, not flooded.
         self._round += 1
         asked = [r for r in self._pool.living if r not in self._unanswered or self._round % 10 == 0]
-        self._exchange.send(asked, protocol.Probe(now))
+        self._exchange.order(asked, protocol.Probe(now))
         self._unanswered.update(asked)
         self._probed_at = now
 

@@ -10,9 +10,9 @@ import traceback
 import types
 from pathlib import Path
 
-from nb_ddp import protocol, workspace
-from nb_ddp.channel import Channel
-from nb_ddp.state import collector
+from nb_ddp.base import collector, workspace
+from nb_ddp.base.channel import Channel
+from nb_ddp.model import protocol
 
 
 def main() -> None:

@@ -18,11 +18,12 @@ from typing import Any
 
 import torch
 
-from nb_ddp.protocol import POST_MORTEM, Execute
-from nb_ddp.rank import display, frontend, helper
+from nb_ddp.compat import patches
+from nb_ddp.compat.environment import is_launch_variable
+from nb_ddp.model import names
+from nb_ddp.model.protocol import POST_MORTEM, Execute
 from nb_ddp.rank.import_guard import ImportGuard
-from nb_ddp.rank.patching import around
-from nb_ddp.state import ambient, names
+from nb_ddp.rank.notebook import display, frontend, helper
 
 # A spare one is harmless, whatever handler the user's code has given it.
 _WAKE_SIGNAL = signal.SIGWINCH
@@ -35,7 +36,7 @@ class CellRunner:
         self._before_interrupt = before_interrupt
         self._namespace = namespace
         self._device = device
-        self._launch = {k: v for k, v in os.environ.items() if ambient.is_launch_variable(k)}
+        self._launch = {k: v for k, v in os.environ.items() if is_launch_variable(k)}
         self._provided: dict[str, Any] = {}
         self._pid = os.getpid()
         self.is_running = False
@@ -43,7 +44,7 @@ class CellRunner:
         self.imports = ImportGuard()
         self.shown: display.Bundle | None = None
         namespace[names.HELPER] = helper
-        around(os, "system")(helper.os_system)
+        patches.SYSTEM.wrap(helper.os_system)
         signal.signal(_WAKE_SIGNAL, lambda *_: None)
         self._take_signals()
 
@@ -88,13 +89,13 @@ class CellRunner:
         if cell.filename != POST_MORTEM:
             _release_last_error()
         had_grad = torch.is_grad_enabled()
-        error = self._interruptibly(cell) if cell.is_selected else None
+        error = self._interruptibly(cell) if int(self._launch["RANK"]) in cell.selected else None
         if isinstance(error, KeyboardInterrupt):  # it can strike between the halves of `no_grad`
             torch.set_grad_enabled(had_grad)
         self._take_signals()
         if os.getpid() != self._pid:  # the cell forked, and the child has reached its end
             os._exit(0)
-        if error and not (isinstance(error, SystemExit) and error.code in (0, None)):
+        if error is not None and not (isinstance(error, SystemExit) and error.code in (0, None)):
             sys.last_value = error
             on_error(error)
             _release_frames(error)

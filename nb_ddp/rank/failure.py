@@ -1,41 +1,53 @@
 """Describes a cell's exception for the kernel."""
 
 import contextlib
+import inspect
 import sys
 import time
 import traceback
-from typing import Any
 
-import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from nb_ddp.protocol import Failed, Stack
-from nb_ddp.rank import internals, stacks
-from nb_ddp.state import copies
-from nb_ddp.state.buffers import BufferWriter
+from nb_ddp.base import text
+from nb_ddp.base.buffers import BufferWriter
+from nb_ddp.base.threads import reporting
+from nb_ddp.compat import internals
+from nb_ddp.model.protocol import Failed
+from nb_ddp.rank import stacks
+from nb_ddp.state import pack_copy
 
 _LONGEST_MESSAGE = 20_000
 _MOST_CAUSES = 5
+_HAS_FORWARD_SYNC = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
 
 
 def describe(error: BaseException) -> Failed:
-    moment = time.time()
-    causes: list[tuple[str, Stack]] = []
-    link = error
-    while len(causes) < _MOST_CAUSES:
-        earlier = link.__cause__ or (None if link.__suppress_context__ else link.__context__)
+    """Any part may run the user's code and fail, which must cost only that part."""
+    failed = Failed(time.time(), type(error).__name__, text.error(error), [], [], None, {})
+    mishaps: list[str] = []
+    for add in (_add_text, _add_causes, _add_facts):
+        with reporting("description of this error", mishaps.append):
+            add(failed, error)
+    failed.message += "".join(f"\n({words}.)" for words in mishaps[:1])
+    with contextlib.suppress(BaseException):
+        # The notebook's own exception classes are named, so that `except` matches in the kernel.
+        notebook = vars(sys.modules["__main__"])
+        failed.exception = pack_copy("error", error, BufferWriter(inline=True), notebook)
+    return failed
+
+
+def _add_text(failed: Failed, error: BaseException) -> None:
+    failed.stack = stacks.of_traceback(error.__traceback__)
+    failed.message = _text(error)
+
+
+def _add_causes(failed: Failed, link: BaseException) -> None:
+    while len(failed.causes) < _MOST_CAUSES:
+        earlier = link.__cause__ if link.__suppress_context__ else link.__context__
         if earlier is None:
             break
-        causes.insert(0, (_text(earlier), stacks.of_traceback(earlier.__traceback__)))
+        failed.causes.insert(0, (_text(earlier), stacks.of_traceback(earlier.__traceback__)))
         link = earlier
-    parcel = None
-    with contextlib.suppress(Exception):
-        # The notebook's own exception classes are named, so that `except` matches in the kernel.
-        parcel = copies.pack(
-            "error", error, BufferWriter(inline=True), vars(sys.modules["__main__"])
-        )
-    stack = stacks.of_traceback(error.__traceback__)
-    return Failed(moment, type(error).__name__, _text(error), stack, causes, parcel, _facts(error))
 
 
 def _text(error: BaseException) -> str:
@@ -45,18 +57,10 @@ def _text(error: BaseException) -> str:
     return message
 
 
-def _facts(error: BaseException) -> dict[str, Any]:
-    facts: dict[str, Any] = {
-        "has_forward_sync_buffers": "forward_sync_buffers" in _ddp_arguments(),
-    }
+def _add_facts(failed: Failed, error: BaseException) -> None:
+    failed.facts["has_forward_sync_buffers"] = _HAS_FORWARD_SYNC
     for frame, _ in traceback.walk_tb(error.__traceback__):
         if frame.f_code.co_name == "_pre_forward":
             wrapper = frame.f_locals.get("self")
             if isinstance(wrapper, DistributedDataParallel):
-                facts["parameters"] = internals.parameter_names(wrapper)
-    return facts
-
-
-def _ddp_arguments() -> tuple[str, ...]:
-    init: Any = torch.nn.parallel.DistributedDataParallel.__init__
-    return tuple(init.__wrapped__.__code__.co_varnames)
+                failed.facts["parameters"] = internals.parameter_names(wrapper)

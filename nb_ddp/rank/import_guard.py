@@ -10,8 +10,8 @@ import threading
 from types import FrameType
 from typing import Any
 
+from nb_ddp.base.sources import is_users_file
 from nb_ddp.rank import stacks
-from nb_ddp.state.local_modules import is_users_file
 
 
 class ImportGuard:

@@ -7,9 +7,10 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from nb_ddp import adapters
-from nb_ddp.adapters.base import Hooks, Place
-from nb_ddp.rank import imports
+import wrapt
+
+from nb_ddp.compat import adapters
+from nb_ddp.compat.adapters.base import Hooks, Place
 
 
 class Libraries(Hooks):
@@ -18,7 +19,7 @@ class Libraries(Hooks):
         self._active: list[Hooks] = []
         for adapter in adapters.ADAPTERS:
             for name, start in adapter.hooks.items():
-                imports.after_import(name, functools.partial(self._start, start))
+                wrapt.register_post_import_hook(functools.partial(self._start, start), name)
 
     def _start(self, start: Callable[[Any, Place], Hooks | None], module: ModuleType) -> None:
         try:

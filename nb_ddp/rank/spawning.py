@@ -3,13 +3,14 @@
 import multiprocessing
 import sys
 import types
-from multiprocessing import context, reduction
+from multiprocessing import context
 from pathlib import Path
 from typing import Any
 
-from nb_ddp.state import copies, unpacking
-from nb_ddp.state.buffers import BufferWriter
-from nb_ddp.state.parcel import Parcel
+from nb_ddp.base.buffers import BufferWriter
+from nb_ddp.compat import patches
+from nb_ddp.model.delta import Delta
+from nb_ddp.state import pack_copy, unpack_copy
 
 _CARRIED = "<carried>"
 
@@ -17,7 +18,8 @@ _CARRIED = "<carried>"
 def install(folder: Path) -> None:
     # multiprocessing removes its temporary folder only on a clean exit.
     multiprocessing.current_process()._config["tempdir"] = str(folder)  # type: ignore[attr-defined]
-    reduction.ForkingPickler.reducer_override = _reduce  # type: ignore[method-assign]
+    for module, name in patches.SPAWN.targets():
+        getattr(module, name).reducer_override = _reduce
 
 
 def _reduce(pickler: Any, obj: Any) -> Any:
@@ -29,12 +31,12 @@ def _reduce(pickler: Any, obj: Any) -> Any:
     own_name = getattr(obj, "__name__", "")
     name = own_name if namespace.get(own_name) is obj else _CARRIED
     out = BufferWriter(inline=True)
-    return _define, (name, copies.pack(name, obj, out, globals_from=namespace))
+    return _define, (name, pack_copy(name, obj, out, globals_from=namespace))
 
 
-def _define(name: str, parcel: Parcel) -> Any:
+def _define(name: str, delta: Delta) -> Any:
     namespace = vars(sys.modules["__main__"])
-    values = copies.unpack(parcel, unpacking.site_for(namespace, [], share=False))
+    values = unpack_copy(delta, namespace)
     if name == _CARRIED:
         namespace.pop(name, None)
     for key, value in values.items():

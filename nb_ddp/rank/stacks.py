@@ -5,8 +5,8 @@ import sys
 from collections.abc import Iterable, Iterator
 from types import FrameType, TracebackType
 
-from nb_ddp.protocol import Frame, Stack
-from nb_ddp.state.local_modules import OWN_FOLDER, is_users_file
+from nb_ddp.base.sources import OWN_FOLDER, is_users_file
+from nb_ddp.model.protocol import Frame, Stack
 
 
 def outward(frame: FrameType | None) -> Iterator[FrameType]:

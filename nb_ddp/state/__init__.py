@@ -1,9 +1,30 @@
 """Variables that travel: one object graph, kept equal in the kernel and on the ranks.
 
-    namespace -> graph.Graph -> packing.pack -> Parcel -> unpacking.unpack -> namespace
+    namespace -> graph.Graph -> packing.Packing -> Delta -> unpacking.unpack -> namespace
 
 Every mutable object is a node with a number that the kernel and rank 0 both know. A scan compares
-each node with its last snapshot, a parcel carries the nodes that differ, and the receiver updates
+each node with its last snapshot, a delta carries the nodes that differ, and the receiver updates
 its own objects in place. So aliases survive, and an optimizer keeps its model. The other ranks keep
 no graph: routes.py finds their objects by the path from a variable.
+
+The rest of the package uses only the names below.
 """
+
+from nb_ddp.state.copies import pack_copy, unpack_copy
+from nb_ddp.state.digest import tensor_digest
+from nb_ddp.state.kernel_state import KernelState
+from nb_ddp.state.kinds.base import CannotTravel
+from nb_ddp.state.outgoing import Outgoing
+from nb_ddp.state.rank_state import RankState
+from nb_ddp.state.references import swap_everywhere
+
+__all__ = [
+    "CannotTravel",
+    "KernelState",
+    "Outgoing",
+    "RankState",
+    "pack_copy",
+    "swap_everywhere",
+    "tensor_digest",
+    "unpack_copy",
+]

@@ -1,25 +1,24 @@
 """One-off copies, with no lasting link: for `gather`, exceptions and spawned workers."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
+from nb_ddp.base.buffers import BufferWriter
+from nb_ddp.model.delta import Delta
+from nb_ddp.model.names import HOUSEKEEPING, usage
 from nb_ddp.state import packing, unpacking
-from nb_ddp.state.buffers import BufferWriter
 from nb_ddp.state.graph import Graph
 from nb_ddp.state.kinds.base import CannotTravel
 from nb_ddp.state.kinds.code import reads_notebook
-from nb_ddp.state.names import HOUSEKEEPING, usage
-from nb_ddp.state.parcel import Parcel
-from nb_ddp.state.site import Site
 
 
-def pack(
+def pack_copy(
     name: str,
     value: Any,
     out: BufferWriter,
     by_name: Collection[str] = (),
     globals_from: dict[str, Any] | None = None,
-) -> Parcel:
+) -> Delta:
     """With `globals_from`, the variables that its code reads go too, where they can."""
     graph = Graph(on_rank=True, by_name=by_name)
     roots = {name: graph.node_for(value)}
@@ -35,15 +34,18 @@ def pack(
     if roots[name] in stuck:
         raise CannotTravel(packing.explain(name, roots[name]))
     sendable = {key: node for key, node in roots.items() if node not in stuck}
-    parcel = packing.Packing(graph, [], sendable).parcel(out)
-    parcel.imports = packing.submodules(graph.visited, words)
+    delta = packing.Packing(graph, [], sendable).delta(out)
+    delta.imports = packing.submodules(graph.visited, words)
     graph.keep_only(set())
-    return parcel
+    return delta
 
 
-def unpack(parcel: Parcel, site: Site) -> dict[str, Any]:
+def unpack_copy(
+    delta: Delta, namespace: dict[str, Any], descriptors: Sequence[int] = ()
+) -> dict[str, Any]:
+    receiver = unpacking.receiver_for(namespace, descriptors, share=False)
     objects: dict[int, Any] = {}
-    refusals = unpacking.unpack(parcel, objects, site, binds=False).refusals
+    refusals = unpacking.unpack(delta, objects, receiver, binds=False).refusals
     for reason in refusals.names.values():
         raise CannotTravel(reason)
-    return {name: objects[uid] for name, uid in parcel.bindings.items()}
+    return {name: objects[uid] for name, uid in delta.bindings.items()}

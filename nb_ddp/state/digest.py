@@ -5,7 +5,7 @@ from typing import Any
 
 import xxhash
 
-from nb_ddp.state import collector
+from nb_ddp.base import collector
 from nb_ddp.state.graph import Graph, Node
 from nb_ddp.state.kinds.base import Keyed
 
@@ -21,6 +21,12 @@ def content_digests(values: dict[str, Any]) -> dict[str, bytes]:
     digests = {name: _digest(root) for name, root in roots.items()}
     graph.keep_only(set())
     return digests
+
+
+def tensor_digest(values: list[Any]) -> bytes:
+    from nb_ddp.state.kinds import tensors
+
+    return xxhash.xxh3_128_digest(b"".join(tensors.digest(tensors.compact(it)) for it in values))
 
 
 def _digest(root: Node) -> bytes:

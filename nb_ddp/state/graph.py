@@ -8,7 +8,8 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from nb_ddp.state import kinds, wrappers
+from nb_ddp.compat import wrappers
+from nb_ddp.state import kinds
 from nb_ddp.state.kinds.base import Capture, Kind, Parts
 
 Links = tuple[tuple[int, "Node"], ...]
@@ -67,7 +68,7 @@ class Graph:
 
     def begin_scan(self) -> None:
         self.visited = set()
-        self.sorter = kinds.Sorter(self._by_name)
+        self.classifier = kinds.Classifier(self._by_name)
         self._wrappers = wrappers.wrapper_types()
 
     def find(self, obj: Any) -> Node | None:
@@ -129,7 +130,7 @@ class Graph:
     def refresh(self, node: Node, force: bool = False, known: Capture | None = None) -> None:
         old = node.seen
         try:
-            kind = node.kind = node.kind or self.sorter.kind_of(node.obj)
+            kind = node.kind = node.kind or self.classifier.kind_of(node.obj)
             parts, stamp = known or kind.capture(node.obj)
             same = old is not _UNSEEN and not force and stamp == old.stamp
             if same and not kind.same_parts(old.parts, parts):
@@ -152,7 +153,7 @@ class Graph:
             self._notice_rewrite(node)
 
     def link(self, parts: Parts) -> Links:
-        indices = self.sorter.mutable_indices(parts)
+        indices = self.classifier.mutable_indices(parts)
         return tuple([(index, self.node_for(parts[index])) for index in indices])
 
     def _notice_rewrite(self, tensor: Node) -> None:
@@ -180,16 +181,16 @@ class Graph:
                 continue
             child = children.get(index)
             if child is None:
-                is_steady = not self.sorter.is_atom(now) or _equal_atoms(now, again)
+                is_steady = not self.classifier.is_atom(now) or _equal_atoms(now, again)
                 if is_steady and not _equal_atoms(before, now):
                     return False
                 continue
             if child.kind is None or id(now) in self._by_id or type(now) is not type(before):
                 return False
-            inner, stamp = self.sorter.kind_of(now).capture(now)
+            inner, stamp = self.classifier.kind_of(now).capture(now)
             if stamp != child.seen.stamp or len(trail) > 100:
                 return False
-            inner_echo = inner if again is now else self.sorter.kind_of(again).capture(again)[0]
+            inner_echo = inner if again is now else self.classifier.kind_of(again).capture(again)[0]
             if not self._same_shape(child.seen, inner, inner_echo, trail | {id(now)}):
                 return False
         return True

@@ -3,7 +3,7 @@
 That is why a frozen base model does not come back with its LoRA weights.
 """
 
-from nb_ddp import system
+from nb_ddp.base import system
 from nb_ddp.state.graph import Node
 
 

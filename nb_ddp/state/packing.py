@@ -1,4 +1,4 @@
-"""Turns changed nodes into a parcel."""
+"""Turns changed nodes into a delta."""
 
 import io
 import marshal
@@ -10,14 +10,13 @@ from typing import Any, ClassVar
 
 import cloudpickle
 
-from nb_ddp import text
-from nb_ddp.state import collector
-from nb_ddp.state.buffers import BufferWriter
+from nb_ddp.base import collector, text
+from nb_ddp.base.buffers import BufferWriter
+from nb_ddp.model.delta import Delta
 from nb_ddp.state.graph import Graph, Links, Node, Shape
 from nb_ddp.state.kinds.base import CannotTravel, Keyed, Parts
 from nb_ddp.state.kinds.code import Module
 from nb_ddp.state.kinds.memory import Memory
-from nb_ddp.state.parcel import Parcel
 
 _BYTES_PER_PART = 8
 
@@ -37,7 +36,7 @@ def _dumps(records: object) -> bytes:
 
 
 def is_described(node: Node) -> bool:
-    """Whether a parcel that mentions the node must carry its record."""
+    """Whether a delta that mentions the node must carry its record."""
     return node.base is None or bool(node.kind and node.kind.portable)
 
 
@@ -146,7 +145,7 @@ class Packing:
         return iter(self._plans)
 
     @collector.paused()
-    def parcel(self, out: BufferWriter) -> Parcel:
+    def delta(self, out: BufferWriter) -> Delta:
         records = {}
         hosts = {new: (old, None) for new, old in self._copies.items()} | self._hosts()
         for node, (parts, links, removed) in self._plans.items():
@@ -163,7 +162,7 @@ class Packing:
                 parts = tuple(plain)
             numbers = [(index, child.uid) for index, child in links]
             records[node.uid] = (node.kind, parts, numbers, node.seen.stamp, payload, removed)
-        return Parcel(
+        return Delta(
             records=_dumps(records) if records else b"",
             patches=[node.uid for node in self.patches],
             bindings={name: node.uid for name, node in self.bindings.items()},

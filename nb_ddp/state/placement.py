@@ -1,10 +1,9 @@
 """Which device an arriving tensor ends on: one that replaces a GPU tensor stays on that GPU."""
 
 import sys
-from collections.abc import Iterator
 from typing import Any
 
-from nb_ddp.accelerators.runtime import is_on_gpu
+from nb_ddp.compat.accelerators.runtime import is_on_gpu
 
 
 class Placement:
@@ -43,14 +42,3 @@ class Placement:
 def _point_at(tensor: Any, storage: Any) -> None:
     blank = tensor.new_empty(0, device=storage.device)
     tensor.data = blank.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
-
-
-def optimizer_state(optimizer: Any) -> Iterator[tuple[Any, Any]]:
-    """Each tensor of state that belongs on its parameter's device, with that parameter."""
-    tensor = sys.modules["torch"].Tensor
-    for group in optimizer.param_groups:
-        counts_on_device = group.get("capturable") or group.get("fused")
-        for parameter in group["params"]:
-            for key, value in optimizer.state.get(parameter, {}).items():
-                if isinstance(value, tensor) and (key != "step" or counts_on_device):
-                    yield value, parameter

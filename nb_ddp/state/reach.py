@@ -7,10 +7,9 @@ import types
 from collections.abc import Iterable
 from typing import Any
 
+from nb_ddp.model.names import HOUSEKEEPING, usage
 from nb_ddp.state.kinds.code import is_importable, reads_notebook
-from nb_ddp.state.names import HOUSEKEEPING, usage
 
-DYNAMIC_ACCESS = frozenset({"eval", "exec", "globals", "locals", "vars"})
 _LEAVES = (types.ModuleType, types.FrameType, str, int, float)
 
 

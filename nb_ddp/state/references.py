@@ -5,6 +5,7 @@ import sys
 import types
 from typing import Any
 
+from nb_ddp.base.raw import attributes
 from nb_ddp.state.reach import reach
 
 
@@ -30,15 +31,16 @@ def swap(pairs: list[tuple[Any, Any]], namespace: dict[str, Any]) -> None:
             _rewrite(holder, rebuilt)
 
 
-def swap_in_libraries(pairs: list[tuple[Any, Any]]) -> None:
-    """In what `swap` cannot find: modules' tables of groups, and default arguments.
+def swap_everywhere(pairs: list[tuple[Any, Any]], namespace: dict[str, Any]) -> None:
+    """Also in what `swap` cannot find: modules' tables of groups, and default arguments.
 
     torch's own `def all_reduce(..., group=group.WORLD)` holds the group of its import.
     """
+    swap(pairs, namespace)
     kinds = {type(old) for old, _ in pairs}
     successors = {id(old): new for old, new in pairs}
     for module in list(sys.modules.values()):
-        for value in list(_attributes(module).values()):
+        for value in list(attributes(module).values()):
             if type(value) is dict and not gc.is_tracked(value):
                 _rewrite(value, successors)
     for each in gc.get_objects():
@@ -56,15 +58,7 @@ def _rewrite(holder: Any, successors: dict[int, Any]) -> None:
         if id(holder.cell_contents) in successors:
             holder.cell_contents = successors[id(holder.cell_contents)]
     else:
-        table = holder if issubclass(type(holder), dict) else _attributes(holder)
+        table = holder if issubclass(type(holder), dict) else attributes(holder)
         for key, value in list(dict.items(table)):
             if id(value) in successors:
                 dict.__setitem__(table, key, successors[id(value)])
-
-
-def _attributes(obj: Any) -> dict[str, Any]:
-    try:
-        found = object.__getattribute__(obj, "__dict__")
-    except AttributeError:
-        return {}
-    return found if type(found) is dict else {}

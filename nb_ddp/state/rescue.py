@@ -3,16 +3,15 @@
 import contextlib
 import copy
 import re
+import sys
 import weakref
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
-import torch
-
-from nb_ddp.state import copies, training
-from nb_ddp.state.buffers import BufferWriter
-from nb_ddp.state.parcel import Parcel
-from nb_ddp.state.site import Site
+from nb_ddp.base.buffers import BufferWriter
+from nb_ddp.compat import training
+from nb_ddp.model.delta import Delta
+from nb_ddp.state import copies
 
 _NAME = "replicas"
 
@@ -24,12 +23,12 @@ class Survivor:
         self._namespace = namespace
         self._before: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
 
-    def begin_cell(self) -> None:
+    def note_kernels_objects(self) -> None:
         self._before = weakref.WeakValueDictionary(training.parts_of(self._namespace))
 
     def pack(
         self, models: list[Any], out: BufferWriter, by_name: Collection[str]
-    ) -> tuple[Parcel | None, frozenset[str]]:
+    ) -> tuple[Delta | None, frozenset[str]]:
         """All that holds these models' weights, and the paths that the cell did not assign."""
         replicated = {id(parameter) for model in models for parameter in model.parameters()}
         parts = {
@@ -38,13 +37,15 @@ class Survivor:
             if not replicated.isdisjoint(map(id, training.parameters_of(part)))
         }
         kept = frozenset(path for path, part in parts.items() if self._before.get(path) is part)
-        return (copies.pack(_NAME, parts, out, by_name) if parts else None), kept
+        return (copies.pack_copy(_NAME, parts, out, by_name) if parts else None), kept
 
 
-def apply(parcel: Parcel, kept: Collection[str], site: Site) -> list[str]:
+def apply(
+    delta: Delta, kept: Collection[str], namespace: dict[str, Any], descriptors: Sequence[int]
+) -> list[str]:
     """Updates the kernel's objects in place, and binds the new ones. Returns their names."""
-    arrived: dict[str, Any] = copies.unpack(parcel, site)[_NAME]
-    own = training.parts_of(site.namespace)
+    arrived: dict[str, Any] = copies.unpack_copy(delta, namespace, descriptors)[_NAME]
+    own = training.parts_of(namespace)
     twins: dict[int, Any] = {}
     names = []
     for path, part in arrived.items():
@@ -55,14 +56,14 @@ def apply(parcel: Parcel, kept: Collection[str], site: Site) -> list[str]:
     for path, part in arrived.items():
         if path not in names and (path.isidentifier() or id(part) not in twins):
             name = path if path.isidentifier() else "_".join(["rescued", *re.findall(r"\w+", path)])
-            site.namespace[name] = copy.deepcopy(part, twins) if twins else part
+            namespace[name] = copy.deepcopy(part, twins) if twins else part
             names.append(name)
     return names
 
 
 def _load(own: Any, part: Any) -> dict[int, Any]:
     """Returns the kernel's twin of each object in `part`."""
-    if not isinstance(part, torch.nn.Module):
+    if not isinstance(part, sys.modules["torch"].nn.Module):
         own.load_state_dict(part.state_dict())
         return {id(part): own}
     shapes = [{k: tuple(p.shape) for k, p in it.named_parameters()} for it in (own, part)]

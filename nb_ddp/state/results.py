@@ -1,63 +1,22 @@
 """Rank 0's side: what comes back to the kernel, and what stays and why."""
 
-import sys
 from collections.abc import Collection
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
-from nb_ddp import system, text
-from nb_ddp.state import collector, moves, packing, survey
-from nb_ddp.state.buffers import BufferWriter
+from nb_ddp.base import collector, system, text
+from nb_ddp.base.buffers import BufferWriter
+from nb_ddp.model.delta import Delta, Held, Refusals, Results, Wanted
+from nb_ddp.model.names import HOUSEKEEPING, RANK_NAMES, usage
+from nb_ddp.state import moves, packing, sharding
 from nb_ddp.state.graph import Node, walk
 from nb_ddp.state.kinds.base import Bound
 from nb_ddp.state.kinds.code import reads_notebook
-from nb_ddp.state.names import HOUSEKEEPING, RANK_NAMES, usage
 from nb_ddp.state.packing import Packing
-from nb_ddp.state.parcel import Parcel, Refusals
-from nb_ddp.state.replica import Replica
-from nb_ddp.state.site import Site
-
-Why = Literal["asked", "size", "stuck", "damaged"]
+from nb_ddp.state.receiver import Receiver
+from nb_ddp.state.side import Side
 
 
-@dataclass(frozen=True)
-class Wanted:
-    only: frozenset[str] | None = None
-    """None: whatever the cell changed."""
-    limit: int | None = None
-    words: frozenset[str] = frozenset()
-    never: frozenset[str] = frozenset()
-    free_memory: int = sys.maxsize
-    """The kernel's, where it is on another machine."""
-
-
-@dataclass
-class Held:
-    """A variable whose newest value is on rank 0 alone."""
-
-    why: Why
-    detail: str = ""
-    is_news: bool = True
-    is_partial: bool = False
-    """The kernel has the object, with every change that could travel."""
-    reads: frozenset[str] = frozenset()
-    """Globals that the notebook code inside it reads."""
-    stale: list[int] = field(default_factory=list)
-    """The kernel's objects that lack its changes."""
-
-
-@dataclass
-class Results:
-    parcel: Parcel
-    returned: list[str]
-    held: dict[str, Held]
-    unknown: list[str]
-    """Asked for by name, but rank 0 has no such variable."""
-    sharded: list[int] = field(default_factory=list)
-    """Objects of the parcel whose bytes the ranks have in pieces."""
-
-
-class RankState(Replica):
+class FirstRank(Side):
     def __init__(self, namespace: dict[str, Any]) -> None:
         super().__init__(namespace, on_rank=True)
         self._last_roots: dict[str, Node] = {}
@@ -65,22 +24,23 @@ class RankState(Replica):
         self._copies: dict[Node, Node] = {}
         self._in_flight: tuple[Packing, list[str], set[Node]] | None = None
 
-    def receive(self, parcel: Parcel, site: Site) -> Refusals:
-        refusals = super().receive(parcel, site)
-        for name in (*parcel.unbound, *parcel.bindings):
+    def receive(self, delta: Delta, receiver: Receiver) -> Refusals:
+        refusals = super().receive(delta, receiver)
+        bound = self.bound
+        for name in (*delta.unbound, *delta.bindings):
             self._held.pop(name, None)
             self._last_roots.pop(name, None)
-            if name in self.bound:
-                self._last_roots[name] = self.bound[name]
+            if name in bound:
+                self._last_roots[name] = bound[name]
         return refusals
 
     @collector.paused()
     def results(
-        self, wanted: Wanted, out: BufferWriter, ask: survey.Ask, damaged: Collection[Any] = ()
+        self, wanted: Wanted, out: BufferWriter, ask: sharding.Ask, damaged: Collection[Any] = ()
     ) -> Results:
         """Whatever leads to a `damaged` object stays."""
-        graph = self.graph
-        survey.prepare()
+        graph, bound = self.graph, self.bound
+        sharding.prepare()
         graph.begin_scan()
         roots = {
             name: graph.node_for(value)
@@ -88,7 +48,7 @@ class RankState(Replica):
             if name not in HOUSEKEEPING and name not in RANK_NAMES and name not in wanted.never
         }
         named = set(graph.scan(reversed(roots.values())))
-        surveyed = survey.conduct(graph, roots, ask)
+        sharded = sharding.conduct(graph, roots, ask)
         graph.finish_scan()
         touched = graph.ancestors(graph.changed)
         pending = [node for node in graph.nodes.values() if node.is_pending]
@@ -99,10 +59,8 @@ class RankState(Replica):
 
         held: dict[str, Held] = {}
         chosen: list[str] = []
-        deleted = [n for n in self.bound if n not in self.namespace and n not in RANK_NAMES]
-        differing = [
-            n for n, node in roots.items() if self.bound.get(n) is not node or node in ahead
-        ]
+        deleted = [n for n in bound if n not in self.namespace and n not in RANK_NAMES]
+        differing = [n for n, node in roots.items() if bound.get(n) is not node or node in ahead]
         for name in (*differing, *deleted):
             node = roots.get(name)
             is_news = self._last_roots.get(name) is not node or node in touched
@@ -124,22 +82,20 @@ class RankState(Replica):
                 held[name] = Held("stuck", packing.explain(name, node) or "")
                 held[name].is_news = not isinstance(node.problem, Bound)
         for name in held.keys() & roots.keys():
-            held[name].is_partial = (
-                held[name].why == "stuck" and self.bound.get(name) is roots[name]
-            )
+            held[name].is_partial = held[name].why == "stuck" and bound.get(name) is roots[name]
             self._describe(held[name], roots[name], ahead)
 
-        parcel = sending.parcel(out)
-        parcel.unbound = unbound
-        parcel.imports = packing.submodules(sending.bindings.values(), wanted.words)
-        agreed = {k: v for k, v in self.bound.items() if k not in unbound} | sending.bindings
+        delta = sending.delta(out)
+        delta.unbound = unbound
+        delta.imports = packing.submodules(sending.bindings.values(), wanted.words)
+        agreed = {k: v for k, v in bound.items() if k not in unbound} | sending.bindings
         kept = self.still_needed([*roots.values(), *agreed.values()], sending)
-        parcel.forgotten = self.forgotten_without(kept)
+        delta.forgotten = self.forgotten_without(kept)
         graph.changed.clear()
         self._last_roots, self._held, self._in_flight = roots, held, (sending, unbound, kept)
         unknown = [n for n in wanted.only or () if n not in self.namespace and n not in deleted]
         returned = [name for name in sendable if name not in held]
-        return Results(parcel, returned, held, unknown, [n.uid for n in surveyed if n in sending])
+        return Results(delta, returned, held, unknown, [n.uid for n in sharded if n in sending])
 
     def acknowledge(self, refusals: Refusals) -> None:
         """The kernel has applied the results, but for these."""
@@ -152,10 +108,11 @@ class RankState(Replica):
 
     def _pack(self, roots: dict[str, Node], strays: list[Node], stuck: Collection[Node]) -> Packing:
         changed = [node for node in walk(roots.values()) if node.is_pending]
+        bound = self.bound
         return Packing(
             self.graph,
             [node for node in (*changed, *strays) if node not in stuck],
-            {n: v for n, v in roots.items() if self.bound.get(n) is not v and v not in stuck},
+            {n: v for n, v in roots.items() if bound.get(n) is not v and v not in stuck},
             copies=self._copies,
         )
 

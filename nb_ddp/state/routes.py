@@ -1,6 +1,6 @@
 """How ranks other than 0 find their own version of an object that the kernel knows by number.
 
-A model made in a cell exists once per rank, but only rank 0's came back. So a parcel lists the
+A model made in a cell exists once per rank, but only rank 0's came back. So a delta lists the
 steps from variables to the objects that it patches or mentions, and each rank follows them.
 """
 
@@ -8,9 +8,10 @@ from collections import defaultdict, deque
 from collections.abc import Collection, Hashable, Iterable
 from typing import Any
 
-from nb_ddp.state import kinds, packing, wrappers
+from nb_ddp.compat import wrappers
+from nb_ddp.model.delta import Edge
+from nb_ddp.state import kinds, packing
 from nb_ddp.state.graph import Graph, Node, walk
-from nb_ddp.state.parcel import Edge
 
 
 def note_origins(bindings: dict[str, Node], patches: Iterable[Node]) -> None:
@@ -54,7 +55,7 @@ def follow(edges: list[Edge], namespace: dict[str, Any]) -> dict[int, Any]:
     for edge in edges:
         onward[edge.parent].append(edge)
     found: dict[int, Any] = {}
-    sorter, wrapper_types = kinds.Sorter(), wrappers.wrapper_types()
+    classifier, wrapper_types = kinds.Classifier(), wrappers.wrapper_types()
     first: deque[tuple[Edge, Any]] = deque()
     later: deque[tuple[Edge, Any]] = deque()
 
@@ -70,17 +71,17 @@ def follow(edges: list[Edge], namespace: dict[str, Any]) -> dict[int, Any]:
             if edge.child not in found and wrappers.type_name(obj) == edge.type_name:
                 found[edge.child] = obj
                 if edge.child in onward:
-                    offer(edge.child, slots(obj, sorter))
+                    offer(edge.child, slots(obj, classifier))
     return found
 
 
-def slots(obj: Any, sorter: kinds.Sorter) -> dict[Hashable, Any]:
+def slots(obj: Any, classifier: kinds.Classifier) -> dict[Hashable, Any]:
     try:
-        kind = sorter.kind_of(obj)
+        kind = classifier.kind_of(obj)
         parts, _ = kind.capture(obj)
     except Exception:
         return {}
-    return {kind.slot(parts, index): parts[index] for index in sorter.mutable_indices(parts)}
+    return {kind.slot(parts, index): parts[index] for index in classifier.mutable_indices(parts)}
 
 
 def make_up_for(

@@ -1,4 +1,4 @@
-"""Applies a parcel: builds its new objects and updates the existing ones in place."""
+"""Applies a delta: builds its new objects and updates the existing ones in place."""
 
 import contextlib
 import importlib
@@ -7,25 +7,36 @@ import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
-from nb_ddp import text
-from nb_ddp.accelerators import runtime
-from nb_ddp.state import collector, graph, references
-from nb_ddp.state.buffers import BufferReader
+from nb_ddp.base import collector, text
+from nb_ddp.base.buffers import BufferReader
+from nb_ddp.compat.accelerators import runtime
+from nb_ddp.compat.training import optimizer_state
+from nb_ddp.model.delta import Delta, Refusals
+from nb_ddp.state import graph, references
 from nb_ddp.state.kinds.base import Content, Kind
 from nb_ddp.state.kinds.code import Function
 from nb_ddp.state.kinds.reduced import Class
-from nb_ddp.state.parcel import Parcel, Record, Refusals
-from nb_ddp.state.placement import optimizer_state
-from nb_ddp.state.site import Site
+from nb_ddp.state.receiver import Receiver
 
 
-def site_for(
+def receiver_for(
     namespace: dict[str, Any], descriptors: Sequence[int], *, share: bool, gpu: str | None = None
-) -> Site:
-    """`share`: let big buffers live in the parcel's memory, which all ranks have in common."""
-    return Site(namespace, BufferReader(descriptors, share), gpu, graph.alike)
+) -> Receiver:
+    """`share`: let big buffers live in the delta's memory, which all ranks have in common."""
+    return Receiver(namespace, BufferReader(descriptors, share), gpu, graph.alike)
+
+
+class Record(NamedTuple):
+    """One object's state. Where a part is a node, `parts` has None and `links` its number."""
+
+    kind: Kind
+    parts: tuple[Any, ...]
+    links: list[tuple[int, int]]
+    stamp: Any
+    payload: Any
+    removed: int | None
 
 
 @dataclass
@@ -36,44 +47,44 @@ class Unpacked:
 
 @collector.paused()
 def unpack(
-    parcel: Parcel,
+    delta: Delta,
     objects: dict[int, Any],
-    site: Site,
+    receiver: Receiver,
     binds: bool = True,
     known: Iterable[Any] = (),
 ) -> Unpacked:
     """`objects` has the receiver's existing objects by number, and gains the new ones.
 
-    `known` has those that the parcel may not mention, such as an optimizer whose state it fills.
+    `known` has those that the delta may not mention, such as an optimizer whose state it fills.
     """
-    for name in parcel.imports:
+    for name in delta.imports:
         if name not in sys.modules:
             with contextlib.suppress(Exception):
                 importlib.import_module(name)
-    builder = _Builder(parcel, objects, site)
-    refusals, namespace = builder.result.refusals, site.namespace
-    for name in parcel.unbound:
+    builder = _Builder(delta, objects, receiver)
+    refusals, namespace = builder.result.refusals, receiver.namespace
+    for name in delta.unbound:
         namespace.pop(name, None)
 
     def build_and_bind(names: list[str]) -> None:
         for name in names:
-            uid = parcel.bindings[name]
+            uid = delta.bindings[name]
             builder.build(uid)
-            is_wanted = binds and not (name in parcel.defaults and name in namespace)
+            is_wanted = binds and not (name in delta.defaults and name in namespace)
             if (
                 is_wanted
                 and uid not in refusals.nodes
-                and not site.wraps(namespace.get(name), objects[uid])
+                and not receiver.wraps(namespace.get(name), objects[uid])
             ):
                 namespace[name] = objects[uid]
 
     # A `__setstate__` of the notebook's may read globals, so the simplest are bound first.
-    simple = dict.fromkeys(name for name, uid in parcel.bindings.items() if builder.is_simple(uid))
-    build_and_bind([*simple, *(name for name in parcel.bindings if name not in simple)])
-    for uid in parcel.patches:
+    simple = dict.fromkeys(name for name, uid in delta.bindings.items() if builder.is_simple(uid))
+    build_and_bind([*simple, *(name for name in delta.bindings if name not in simple)])
+    for uid in delta.patches:
         builder.build(uid)
     builder.finish(known)
-    for name, uid in parcel.bindings.items():
+    for name, uid in delta.bindings.items():
         if uid in refusals.nodes:
             refusals.names[name] = refusals.nodes[uid]
     return builder.result
@@ -82,12 +93,12 @@ def unpack(
 class _Builder:
     """Finishes what an object holds before the object, as pickle does, without recursion."""
 
-    def __init__(self, parcel: Parcel, objects: dict[int, Any], site: Site) -> None:
+    def __init__(self, delta: Delta, objects: dict[int, Any], receiver: Receiver) -> None:
         self.result = Unpacked()
-        self._records: dict[int, Any] = pickle.loads(parcel.records) if parcel.records else {}
-        self._patches = set(parcel.patches)
+        self._records: dict[int, Any] = pickle.loads(delta.records) if delta.records else {}
+        self._patches = set(delta.patches)
         self._objects = objects
-        self._site = site
+        self._receiver = receiver
         self._failed = self.result.refusals.nodes
         self._started: set[int] = set()
         self._waiting: dict[int, list[tuple[int, Iterator[int | None]]]] = defaultdict(list)
@@ -134,7 +145,7 @@ class _Builder:
         is_new = uid not in objects
         for index, child in record.links:
             if is_new and uid not in objects and index >= kind.head:
-                objects[uid] = kind.create(content, self._site)
+                objects[uid] = kind.create(content, self._receiver)
                 yield None
             if child not in self._started:
                 yield child
@@ -146,13 +157,13 @@ class _Builder:
             content.parts[index] = objects[child]
         if not is_new:
             old = objects[uid]
-            objects[uid] = kind.update(old, content, self._site)
+            objects[uid] = kind.update(old, content, self._receiver)
             if objects[uid] is not old:
                 self._replaced.append((old, objects[uid]))
         else:
             if uid not in objects:
-                objects[uid] = kind.create(content, self._site)
-            kind.fill(objects[uid], content, self._site)
+                objects[uid] = kind.create(content, self._receiver)
+            kind.fill(objects[uid], content, self._receiver)
         self.result.applied[uid] = (kind, content)
         if uid in self._waiting:
             yield None
@@ -167,10 +178,10 @@ class _Builder:
                 self._failed[uid] = "it holds itself in a way that cannot be rebuilt"
         self._refuse_holders()
         self._place_optimizer_state(known)
-        if moved := self._site.placement.moved:
+        if moved := self._receiver.placement.moved:
             for uid, obj in self._objects.items():
                 self._objects[uid] = moved.get(id(obj), obj)
-        references.swap(self._replaced, self._site.namespace)
+        references.swap(self._replaced, self._receiver.namespace)
 
     def _refuse_holders(self) -> None:
         """An object in a cycle can be finished before a part of it fails."""
@@ -190,4 +201,4 @@ class _Builder:
             for obj in (*whole, *known):
                 if issubclass(type(obj), torch.optim.Optimizer):
                     for tensor, parameter in optimizer_state(obj):
-                        self._site.placement.follow(tensor, parameter)
+                        self._receiver.placement.follow(tensor, parameter)

@@ -4,7 +4,7 @@ import base64
 import math
 from html import escape
 
-from nb_ddp.pool.metrics import Curve, Metrics, Summary
+from nb_ddp.output.metrics import Curve, Metrics, Summary
 from nb_ddp.views import markup
 
 MOST_CHARTS = 12

@@ -11,10 +11,10 @@ from functools import lru_cache
 from html import escape
 from itertools import groupby
 
-from nb_ddp import text
-from nb_ddp.pool import terminal
-from nb_ddp.pool.record import Exhibit
-from nb_ddp.protocol import Display
+from nb_ddp.base import text
+from nb_ddp.model.protocol import Display
+from nb_ddp.output import terminal
+from nb_ddp.output.record import RichOutput
 from nb_ddp.views.rows import Omission, Row
 
 RED, GREEN, GREY = "#e5484d", "#2f9e57", "#858585"
@@ -90,7 +90,7 @@ def pre(inner: str, style: str = "") -> str:
     return f'<pre style="{_PRE};{style}">{inner}</pre>'
 
 
-def exhibit(display: Display) -> str:
+def rich_output(display: Display) -> str:
     data = {kind: value for kind, value in display.data.items() if isinstance(value, str)}
     words = data.get("text/markdown") or data.get("text/plain", "")
     if "text/html" in data:
@@ -115,23 +115,25 @@ def image(kind: str, encoded: str, description: str, width: object = None) -> st
     return f'<img alt="{alt}" src="{source}"{size} style="max-width:100%;margin:0">'
 
 
-def rows(content: Iterable[Row], draw: Callable[[Exhibit], str]) -> str:
+def rows(content: Iterable[Row], draw: Callable[[RichOutput], str]) -> str:
     parts: list[str] = []
-    for is_exhibit, run in groupby(content, lambda row: isinstance(row.content, Exhibit)):
+    for is_rich_output, run in groupby(content, lambda row: isinstance(row.content, RichOutput)):
         pieces = [_piece(row, draw) for row in run]
-        parts += pieces if is_exhibit else [pre("\n".join(pieces))]
+        parts += pieces if is_rich_output else [pre("\n".join(pieces))]
     return "".join(parts)
 
 
-def _piece(row: Row, draw: Callable[[Exhibit], str]) -> str:
-    if isinstance(row.content, Exhibit):
+def _piece(row: Row, draw: Callable[[RichOutput], str]) -> str:
+    if isinstance(row.content, RichOutput):
         return draw(row.content)
     if isinstance(row.content, Omission):
         return f'<span style="color:{GREY};font-style:italic">{row.content.text}</span>'
     return line(row.content) or " "  # a browser drops a line break at either end of a `pre`
 
 
-def merged(content: list[tuple[list[int], Row]], size: int, draw: Callable[[Exhibit], str]) -> str:
+def merged(
+    content: list[tuple[list[int], Row]], size: int, draw: Callable[[RichOutput], str]
+) -> str:
     """Each stretch of rows has its ranks in the margin."""
     blocks = []
     for ranks, run in groupby(content, lambda pair: pair[0]):

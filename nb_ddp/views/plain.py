@@ -7,8 +7,8 @@ import time
 import uuid
 from dataclasses import dataclass, field
 
-from nb_ddp.pool.record import Exhibit, Output, RunRecord
-from nb_ddp.pool.terminal import Line, unstyled
+from nb_ddp.output.record import Output, RichOutput, RunRecord
+from nb_ddp.output.terminal import Line, unstyled
 from nb_ddp.views import chart, jupyter, markup, rows, status
 from nb_ddp.views.prompts import Prompter
 
@@ -29,7 +29,7 @@ class _Place:
     cursor: int = 0
     spent: int = 0
     is_muted: bool = False
-    exhibits: dict[int, int] = field(default_factory=dict)
+    rich_outputs: dict[int, int] = field(default_factory=dict)
     """The digest of each display that is out, by its key."""
 
 
@@ -93,17 +93,17 @@ class PlainView:
         lines = self._affordable(
             place, [line for line in screen.lines if line.number < end], is_last
         )
-        self._withdraw(output.rank, place, screen.exhibits)
-        exhibits = [
+        self._withdraw(output.rank, place, screen.rich_outputs)
+        rich_outputs = [
             each
-            for each in screen.exhibits
-            if each.number <= end and place.exhibits.get(each.key) != each.digest
+            for each in screen.rich_outputs
+            if each.number <= end and place.rich_outputs.get(each.key) != each.digest
         ]
         label = f"[rank {output.rank}]"
-        items: list[Line | Exhibit] = [*exhibits, *lines]
+        items: list[Line | RichOutput] = [*rich_outputs, *lines]
         for item in sorted(items, key=lambda each: each.number):
-            if isinstance(item, Exhibit):
-                self._exhibit(output.rank, place, item, pending)
+            if isinstance(item, RichOutput):
+                self._rich_output(output.rank, place, item, pending)
                 continue
             if item.number > place.next:
                 pending.append(f"{label} {rows.omission(item.number - place.next)}\n")
@@ -133,21 +133,23 @@ class PlainView:
         ending = rows.fitting(lines[count:][::-1] * is_last, _RESERVE // size, markup.shortened)
         return lines[:count] + [e._replace(text=markup.shortened(e.text)) for e in ending[::-1]]
 
-    def _exhibit(self, rank: int, place: _Place, exhibit: Exhibit, pending: list[str]) -> None:
-        display, is_update = exhibit.display, exhibit.key in place.exhibits
-        place.exhibits[exhibit.key] = exhibit.digest
+    def _rich_output(
+        self, rank: int, place: _Place, rich_output: RichOutput, pending: list[str]
+    ) -> None:
+        display, is_update = rich_output.display, rich_output.key in place.rich_outputs
+        place.rich_outputs[rich_output.key] = rich_output.digest
         if self._is_notebook:
             _flush(pending)
-            name = f"{self._id}-{rank}-{exhibit.key}"
+            name = f"{self._id}-{rank}-{rich_output.key}"
             jupyter.publish(display.data, name, is_update, display.metadata)
         else:
             words = str(display.data.get("text/plain", ""))
             pending += [f"[rank {rank}] {line}\n" for line in words.splitlines()]
 
-    def _withdraw(self, rank: int, place: _Place, kept: list[Exhibit]) -> None:
+    def _withdraw(self, rank: int, place: _Place, kept: list[RichOutput]) -> None:
         """Printed lines cannot be taken back, but displays can."""
-        for key in place.exhibits.keys() - {each.key for each in kept}:
-            del place.exhibits[key]
+        for key in place.rich_outputs.keys() - {each.key for each in kept}:
+            del place.rich_outputs[key]
             if self._is_notebook:
                 jupyter.publish({"text/plain": ""}, f"{self._id}-{rank}-{key}", update=True)
 

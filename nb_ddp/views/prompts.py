@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from nb_ddp.pool.record import RunRecord
+from nb_ddp.output.record import RunRecord
 
 # Long enough for the other ranks' states to settle, and for the same rank to ask again.
 _PAUSE = 0.7

@@ -6,9 +6,8 @@ import uuid
 from functools import cached_property
 from typing import Any
 
-from nb_ddp import system
-from nb_ddp.pool import interrupts
-from nb_ddp.pool.record import Exhibit, RunRecord
+from nb_ddp.base import interrupts, system
+from nb_ddp.output.record import RichOutput, RunRecord
 from nb_ddp.views import chart, jupyter, markup, rows, saved, status
 from nb_ddp.views.prompts import Prompter
 
@@ -109,14 +108,14 @@ class RichView:
         if versions == self._versions:
             return {}
         self._versions = versions
-        exhibits: dict[str, str] = {}
+        rich_outputs: dict[str, str] = {}
 
         # Figures are large, so they travel apart from the text, and only when they change.
-        def refer(exhibit: Exhibit) -> str:
-            exhibits[str(exhibit.digest)] = markup.exhibit(exhibit.display)
-            return f'<div data-exhibit="{exhibit.digest}"></div>'
+        def refer(rich_output: RichOutput) -> str:
+            rich_outputs[str(rich_output.digest)] = markup.rich_output(rich_output.display)
+            return f'<div data-rich="{rich_output.digest}"></div>'
 
         by_rank = saved.windows(record, _LIVE_BUDGET)
         tabs = {str(rank): markup.rows(content, refer) for rank, content in by_rank.items()}
         tabs["all"] = markup.merged(rows.merge(by_rank), len(record.ranks), refer)
-        return {"tabs": tabs, "exhibits": exhibits, "charts": chart.charts(record.metrics)}
+        return {"tabs": tabs, "rich_outputs": rich_outputs, "charts": chart.charts(record.metrics)}

@@ -5,8 +5,8 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
-from nb_ddp.pool.record import Exhibit, Output
-from nb_ddp.pool.terminal import Line
+from nb_ddp.output.record import Output, RichOutput
+from nb_ddp.output.terminal import Line
 
 _ROW_OVERHEAD = 100
 _FIRST_LINES = 50
@@ -20,7 +20,7 @@ class Omission(NamedTuple):
 
 class Row(NamedTuple):
     time: float
-    content: str | Omission | Exhibit
+    content: str | Omission | RichOutput
 
 
 def omission(count: int, noun: str = "line") -> str:
@@ -47,11 +47,11 @@ def window(output: Output, budget: int, spell: Callable[[str], str]) -> list[Row
         lines = fitting(screen.lines[:_FIRST_LINES], budget // 5, spell)
         lines += fitting(screen.lines[len(lines) :][::-1], budget * 4 // 5, spell)[::-1]
     rows: list[Row] = []
-    if output.dropped_exhibits:
-        rows.append(Row(0, Omission(omission(output.dropped_exhibits, "display"))))
+    if output.dropped_rich_outputs:
+        rows.append(Row(0, Omission(omission(output.dropped_rich_outputs, "display"))))
     expected = screen.top
     # The sort is stable, so a display stays above the line of the same number.
-    items: list[Line | Exhibit] = [*screen.exhibits, *lines]
+    items: list[Line | RichOutput] = [*screen.rich_outputs, *lines]
     for item in sorted(items, key=lambda each: each.number):
         if item.number > expected:
             rows.append(Row(item.time, Omission(omission(item.number - expected))))
@@ -89,6 +89,6 @@ def _keyed(rows: list[Row]) -> Iterable[tuple[object, Row]]:
     """A rank's third `done` is the same row as another rank's third."""
     seen: Counter[object] = Counter()
     for row in rows:
-        content = row.content.digest if isinstance(row.content, Exhibit) else row.content
+        content = row.content.digest if isinstance(row.content, RichOutput) else row.content
         seen[content] += 1
         yield (content, seen[content]), row

@@ -4,9 +4,9 @@ import time
 from collections.abc import Callable
 from html import escape
 
-from nb_ddp import text
-from nb_ddp.pool.record import Exhibit, RunRecord
-from nb_ddp.pool.terminal import unstyled
+from nb_ddp.base import text
+from nb_ddp.output.record import RichOutput, RunRecord
+from nb_ddp.output.terminal import unstyled
 from nb_ddp.views import chart, markup, rows, status
 from nb_ddp.views.rows import Omission, Row
 
@@ -58,17 +58,17 @@ def _output(
 ) -> str:
     drawn: set[int] = set()
 
-    def draw_once(exhibit: Exhibit) -> str:
-        if exhibit.digest in drawn:
+    def draw_once(rich_output: RichOutput) -> str:
+        if rich_output.digest in drawn:
             return markup.pre("(the display shown above)", f"color:{markup.GREY}")
-        drawn.add(exhibit.digest)
-        return markup.exhibit(exhibit.display)
+        drawn.add(rich_output.digest)
+        return markup.rich_output(rich_output.display)
 
-    def draw(exhibit: Exhibit) -> str:
-        drawn.add(exhibit.digest)
-        return markup.exhibit(exhibit.display)
+    def draw(rich_output: RichOutput) -> str:
+        drawn.add(rich_output.digest)
+        return markup.rich_output(rich_output.display)
 
-    def labelled(content: list[tuple[list[int], Row]], how: Callable[[Exhibit], str]) -> str:
+    def labelled(content: list[tuple[list[int], Row]], how: Callable[[RichOutput], str]) -> str:
         return _bounded(markup.merged(content, len(record.ranks), how), len(content))
 
     if all(ranks == list(by_rank) for ranks, _ in merged):
@@ -101,7 +101,7 @@ def _folded(title: str, inner: str) -> str:
 
 
 def _as_text(row: Row) -> str:
-    if isinstance(row.content, Exhibit):
+    if isinstance(row.content, RichOutput):
         return str(row.content.display.data.get("text/plain", ""))[:200]
     if isinstance(row.content, Omission):
         return row.content.text

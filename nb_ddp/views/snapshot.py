@@ -4,22 +4,21 @@ import re
 import time
 from typing import Any
 
-from nb_ddp.diagnose.lines import Lines, user_frame
-from nb_ddp.pool.pool import Pool
-from nb_ddp.pool.record import Output, RankStatus, RunRecord
-from nb_ddp.pool.terminal import unstyled
-from nb_ddp.protocol import Frame
-from nb_ddp.state.local_modules import is_users_file
+from nb_ddp.base.sources import is_users_file
+from nb_ddp.model.lines import Lines, user_frame
+from nb_ddp.model.protocol import Frame
+from nb_ddp.output.record import Output, PoolRecord, RankStatus, RunRecord
+from nb_ddp.output.terminal import unstyled
 from nb_ddp.views import status
 
 _LAST_LINES = 8
 _MOST_FRAMES = 16
 
 
-def of_pool(pool: Pool, last_run: RunRecord | None) -> dict[str, Any]:
-    record = last_run if last_run and last_run.ranks is pool.statuses else None
+def of_pool(pool: PoolRecord, last_run: RunRecord | None) -> dict[str, Any]:
+    record = last_run if last_run and last_run.ranks is pool.ranks else None
     outputs = {each.rank: each for each in record.outputs} if record else {}
-    awaited = {rank for each in pool.statuses for rank in each.waiting_for}
+    awaited = {rank for each in pool.ranks for rank in each.waiting_for}
     lines = record.lines if record else Lines("")
     return {
         "label": str(pool.layout),
@@ -33,7 +32,7 @@ def of_pool(pool: Pool, last_run: RunRecord | None) -> dict[str, Any]:
                 "isStraggler": each.rank in awaited and each.state == "running",
                 "usage": [] if each.state == "dead" else list(each.usage),
             }
-            for each in pool.statuses
+            for each in pool.ranks
         ],
     }
 

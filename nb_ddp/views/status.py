@@ -1,10 +1,12 @@
-"""Says what a run is doing."""
+"""Says what a run or a pool is doing."""
 
 import re
+import time
 
+from nb_ddp.diagnose import footer
 from nb_ddp.diagnose.hang_report import table
-from nb_ddp.pool.record import Output, RunRecord
-from nb_ddp.pool.terminal import unstyled
+from nb_ddp.output.record import Output, RunRecord, SessionRecord
+from nb_ddp.output.terminal import unstyled
 
 _PERCENT = re.compile(r"(\d{1,3})%\|")
 _MEASURE = re.compile(r"[\d.,]+ (s|[KMGT]iB|B|objects)(?= |$)", re.MULTILINE)
@@ -19,6 +21,23 @@ def holdups(record: RunRecord) -> list[str]:
             place = f"at {record.lines.innermost(each.stack)}" if each.stack else ""
             rows[each.rank] = f"{each.detail} {place}".strip()
     return table(rows)
+
+
+def of_session(record: SessionRecord) -> str:
+    if (pool := record.pool) is None:
+        return "No pool is running."
+    state = pool.damage or ("ready" if pool.is_ready else "starting")
+    rows = [f"{pool.layout}, up {time.monotonic() - pool.started:.0f} s: {state}"]
+    rows += [
+        f"  rank {each.rank}  {each.state:<8}  pid {each.pid or '-'}  {each.device}"
+        + (f"  on {each.host}" if pool.layout.hosts else "")
+        for each in pool.ranks
+    ]
+    rows += [
+        f"  only on the ranks: {name} ({footer.reason(record.held[name])})"
+        for name in footer.only_on_ranks(record.held)
+    ]
+    return "\n".join(rows)
 
 
 def gist(words: str) -> str:

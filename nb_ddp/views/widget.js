@@ -40,7 +40,7 @@ function render({ model, el }) {
   let selected = "all";
   let front = null;
   let follows = true;
-  const exhibitNodes = new Map();
+  const richNodes = new Map();
 
   function select(key) {
     selected = key;
@@ -118,25 +118,25 @@ function render({ model, el }) {
 
   function drawPanel() {
     const tabs = model.get("tabs");
-    const exhibits = model.get("exhibits");
+    const richOutputs = model.get("rich_outputs");
     const top = panel.scrollTop;
     panel.hidden = !tabs.all;
     setHtml(panel, tabs[selected] ?? `<i>Rank ${selected} has shown nothing.</i>`);
     // A figure keeps its node from draw to draw, or it would flicker.
     const used = new Set();
-    for (const slot of panel.querySelectorAll("[data-exhibit]")) {
-      const key = slot.dataset.exhibit;
-      const node = used.has(key) ? slot : (exhibitNodes.get(key) ?? slot);
+    for (const slot of panel.querySelectorAll("[data-rich]")) {
+      const key = slot.dataset.rich;
+      const node = used.has(key) ? slot : (richNodes.get(key) ?? slot);
       if (node !== slot) {
         slot.replaceWith(node);
       }
-      setHtml(node, exhibits[key] ?? "");
-      exhibitNodes.set(key, node);
+      setHtml(node, richOutputs[key] ?? "");
+      richNodes.set(key, node);
       used.add(key);
     }
-    for (const key of exhibitNodes.keys()) {
+    for (const key of richNodes.keys()) {
       if (!used.has(key)) {
-        exhibitNodes.delete(key);
+        richNodes.delete(key);
       }
     }
     panel.scrollTop = follows ? panel.scrollHeight : top;
@@ -145,7 +145,7 @@ function render({ model, el }) {
   const draws = {
     status: drawStatus,
     tabs: drawPanel,
-    exhibits: drawPanel,
+    rich_outputs: drawPanel,
     charts: () => setHtml(charts, model.get("charts")),
     final: () => {
       if (model.get("final")) {

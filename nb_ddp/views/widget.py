@@ -17,7 +17,7 @@ class RunWidget(anywidget.AnyWidget):
 
     status: Any = Dict().tag(sync=True)
     tabs: Any = Dict().tag(sync=True)
-    exhibits: Any = Dict().tag(sync=True)
+    rich_outputs: Any = Dict().tag(sync=True)
     charts = Unicode().tag(sync=True)
     final = Unicode().tag(sync=True)
 
@@ -28,7 +28,7 @@ class RunWidget(anywidget.AnyWidget):
     def retire(self, html: str) -> None:
         """A page reloaded during the run missed the saved output, and will ask for this."""
         with self.hold_sync():
-            self.final, self.tabs, self.exhibits, self.charts = html, {}, {}, ""
+            self.final, self.tabs, self.rich_outputs, self.charts = html, {}, {}, ""
         self._retired.append(self)
         if len(self._retired) > _KEPT:
             oldest = self._retired.popleft()

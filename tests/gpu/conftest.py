@@ -6,7 +6,16 @@ from pathlib import Path
 
 import pytest
 
-NEEDED = ("cloudpickle", "psutil", "pynvml", "pytest_timeout", "torch", "traitlets", "xxhash")
+NEEDED = (
+    "cloudpickle",
+    "psutil",
+    "pynvml",
+    "pytest_timeout",
+    "torch",
+    "traitlets",
+    "wrapt",
+    "xxhash",
+)
 PACKAGES = {"pynvml": "nvidia-ml-py", "pytest_timeout": "pytest-timeout"}
 
 
@@ -16,7 +25,7 @@ def pytest_configure():
 
 
 def pytest_collection_modifyitems(items):
-    from nb_ddp.diagnose import machine
+    from nb_ddp.compat import machine
 
     has_gpu = bool(machine.snapshot().gpus)
     for item in items:
@@ -27,16 +36,17 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(scope="module", autouse=True)
 def no_pool_left():
-    from nb_ddp import engine
+    from nb_ddp.jupyter import current
 
     yield
-    engine.current().shut_down()
+    current.session().pools.close()
 
 
 @pytest.fixture
 def two_gpus(monkeypatch, tmp_path_factory):
     """Lets `gpus=2` work with one GPU. NCCL allows that if it believes in two hosts."""
-    from nb_ddp.diagnose import machine, preflight
+    from nb_ddp.compat import machine
+    from nb_ddp.diagnose import preflight
 
     gpus = machine.snapshot().gpus
     if len(gpus) == 1:

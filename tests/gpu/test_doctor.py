@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from nb_ddp.diagnose import machine
+from nb_ddp.compat import machine
 
 # The caller must need no torch, so that a kernel's CUDA cannot start.
 MAIN = "import sys, nb_ddp.cli as c; status = c.main(); sys.exit(status + ('torch' in sys.modules))"

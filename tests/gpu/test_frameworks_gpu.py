@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import nb_ddp
-from nb_ddp.diagnose import machine
+from nb_ddp.compat import machine
 
 
 @pytest.fixture(scope="module", params=["shared", "nccl"])
@@ -135,13 +135,13 @@ def test_accelerate_with_bf16(pool):
 
 def test_lora_brings_back_only_its_own_weights(pool, monkeypatch):
     peft, transformers = pytest.importorskip("peft"), pytest.importorskip("transformers")
-    from nb_ddp.state.outgoing import KernelState
+    from nb_ddp.state import KernelState
 
     sizes, take = [], KernelState.take
 
-    def measure(state, results, site):
-        sizes.append(results.parcel.size)
-        return take(state, results, site)
+    def measure(state, results, *rest):
+        sizes.append(results.delta.size)
+        return take(state, results, *rest)
 
     monkeypatch.setattr(KernelState, "take", measure)
     config = transformers.GPT2Config(vocab_size=8, n_positions=8, n_embd=256, n_layer=2, n_head=2)

@@ -14,8 +14,9 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 import nb_ddp
-from nb_ddp import engine
-from nb_ddp.diagnose import doctor, machine
+from nb_ddp.compat import machine
+from nb_ddp.doctor import report
+from nb_ddp.jupyter import current
 
 KEPT = {}  # each rank has its own, from call to call
 
@@ -71,7 +72,7 @@ def test_the_snapshot_agrees_with_torch():
     assert sorted(found.torch.architectures) == sorted(architectures)
     assert len(found.gpus) == int(count)
     assert found.gpus[0].card.memory > 0
-    assert [each for each in doctor.examine(found) if each.level == "problem"] == []
+    assert [each for each in report.examine(found) if each.level == "problem"] == []
 
 
 def test_each_rank_is_on_its_own_gpu():
@@ -229,7 +230,7 @@ class TestTwoNcclRanks:
             nb_ddp.run(lambda: os.kill(os.getpid(), 9) if dist.get_rank() else total(), gpus=2)
 
     def test_a_stalled_trial_is_retried_without_p2p(self, monkeypatch, capsys):
-        settings = engine.current().settings
+        settings = current.session().settings
         monkeypatch.setattr(settings, "trial_timeout", 0)
         found = nb_ddp.run(lambda: (os.environ["NCCL_P2P_DISABLE"], total()), gpus=2, fresh=True)
         assert found == [("1", 2)] * 2

@@ -13,9 +13,11 @@ import torch.distributed as dist
 from simulator import faults
 
 import nb_ddp
-from nb_ddp import engine
-from nb_ddp.diagnose import doctor, machine, preflight
-from nb_ddp.options import Request
+from nb_ddp.compat import machine
+from nb_ddp.diagnose import preflight
+from nb_ddp.doctor import report
+from nb_ddp.jupyter import current
+from nb_ddp.model.options import Request
 from nb_ddp.settings import DDP
 
 HOARD = []  # each rank has its own
@@ -37,9 +39,9 @@ def uuid():
 
 @pytest.fixture
 def own_pool():
-    engine.current().shut_down()
+    current.session().pools.close()
     yield
-    engine.current().shut_down()
+    current.session().pools.close()
 
 
 def describe_launch():
@@ -93,7 +95,7 @@ def test_the_kernels_variables_cannot_undo_ours(own_pool, monkeypatch, capsys, i
     assert nb_ddp.run(os.getpid) == before
     for theirs in nb_ddp.run(lambda: dict(os.environ)):
         assert not HOSTILE.items() & theirs.items()
-    logs = sorted(engine.current().tenancy.pool.folder.glob("rank*.log"))
+    logs = sorted(current.session().pool.folder.glob("rank*.log"))
     assert len(logs) == 2
     assert "deprecated" not in "".join([*capsys.readouterr(), *(it.read_text() for it in logs)])
 
@@ -128,7 +130,7 @@ def lose_the_network():
 def test_the_ranks_recover_from_an_asynchronous_error_before_torch_would_wake(monkeypatch):
     before = nb_ddp.run(os.getpid, gpus=2)
     # A watchdog that sleeps its 60 s would outlast this, and the pool would be replaced.
-    monkeypatch.setattr(engine.current().settings, "startup_timeout", 40)
+    monkeypatch.setattr(current.session().settings, "startup_timeout", 40)
     with pytest.raises(nb_ddp.DDPError, match=r"(?s)ncclRemoteError.*the pool is ready"):
         nb_ddp.run(lose_the_network, timeout=30)
     assert nb_ddp.run(lambda: (os.getpid(), total())) == [(pid, 2) for pid in before]
@@ -178,9 +180,7 @@ def slow_driver(own_pool, monkeypatch):
 def test_a_pool_of_another_size_does_not_take_the_old_one_for_a_stranger(slow_driver, capsys):
     held = nb_ddp.run(fill_the_card, gpus=2)
     cards = [gpu.card for gpu in machine.snapshot().gpus if gpu.uuid in held]
-    holders = [
-        {*card.holders} - {os.getpid()} for card in cards
-    ]  # another test may start CUDA here
+    holders = [{*card.holders} - {os.getpid()} for card in cards]  # CUDA may have started here
     assert holders == [{pid} for pid in nb_ddp.run(os.getpid)] or not faults.is_simulated()
     assert nb_ddp.run(uuid, gpus=1) == held[:1]
     assert "in use" not in capsys.readouterr().err
@@ -239,7 +239,7 @@ def test_a_card_that_is_lost_before_the_start_hides_no_other(mended, capsys):
         nb_ddp.run(uuid, gpus=len(GPUS))
     assert nb_ddp.run(uuid) == [gpu.uuid for gpu in GPUS[1:]]
     assert words in capsys.readouterr().err
-    findings = doctor.examine(machine.snapshot())
+    findings = report.examine(machine.snapshot())
     assert [words in each.text for each in findings if each.level == "problem"] == [True]
     assert sum("physical" in each.text for each in findings if each.level == "ok") == len(GPUS) - 1
 
@@ -248,7 +248,7 @@ def test_a_card_that_is_lost_before_the_start_hides_no_other(mended, capsys):
 def test_a_first_all_reduce_that_stalls_is_retried_without_p2p(own_pool, monkeypatch, capsys):
     for name, value in faults.BROKEN_P2P.items():
         monkeypatch.setenv(name, value)
-    monkeypatch.setattr(engine.current().settings, "trial_timeout", 3)
+    monkeypatch.setattr(current.session().settings, "trial_timeout", 3)
     assert nb_ddp.run(total, gpus=2) == [2, 2]
     assert "started again without peer-to-peer" in capsys.readouterr().err
     assert nb_ddp.run(total, fresh=True) == [2, 2]

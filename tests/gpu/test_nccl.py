@@ -12,7 +12,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 import nb_ddp
-from nb_ddp.diagnose import machine
+from nb_ddp.compat import machine
 
 KEPT = {}  # each rank has its own, from call to call
 SLOW = 2_000_000_000  # cycles: a second or two, and many probes

@@ -15,7 +15,7 @@ from typing import Any
 
 import cloudpickle
 
-from nb_ddp import adapters
+from nb_ddp.compat import adapters
 from nb_ddp.state.kinds import adapted, code, containers, reduced, sealed
 from nb_ddp.state.kinds.base import Bound, CannotTravel, Kind
 
@@ -47,7 +47,7 @@ _CORE_PACKAGES = sys.stdlib_module_names | {"numpy", "torch"}
 Rule = Kind | Callable[[Any], Kind]
 
 
-class Sorter:
+class Classifier:
     """Lives for one scan, since classes and modules change between scans."""
 
     def __init__(self, by_name: Collection[str] = ()) -> None:

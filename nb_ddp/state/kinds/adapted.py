@@ -4,12 +4,12 @@ import sys
 import weakref
 from typing import Any
 
-from nb_ddp import adapters
-from nb_ddp.adapters.base import ONE_PROCESS
-from nb_ddp.adapters.sharding import plain_class
+from nb_ddp.compat import adapters
+from nb_ddp.compat.adapters.base import ONE_PROCESS
+from nb_ddp.compat.adapters.sharding import plain_class
 from nb_ddp.state.kinds.base import Bound, Capture, Content, Kind
 from nb_ddp.state.kinds.containers import Instance
-from nb_ddp.state.site import Site
+from nb_ddp.state.receiver import Receiver
 
 _ABSENT = object()
 
@@ -22,14 +22,14 @@ class Adapted(Instance):
         state = self.state(obj)
         return (plain_class(type(obj)), *state, *state.values()), None
 
-    def set_head(self, obj: Any, head: list[Any], site: Site) -> None:
+    def set_head(self, obj: Any, head: list[Any], receiver: Receiver) -> None:
         if plain_class(type(obj)) is not head[0]:
-            super().set_head(obj, head, site)
+            super().set_head(obj, head, receiver)
 
-    def update(self, obj: Any, content: Content, site: Site) -> Any:
+    def update(self, obj: Any, content: Content, receiver: Receiver) -> Any:
         shown = self.state(obj)
         own = {key: v for key, v in vars(obj).items() if shown.get(key, _ABSENT) is not v}
-        super().update(obj, content, site)
+        super().update(obj, content, receiver)
         vars(obj).update(own)
         return obj
 
@@ -50,8 +50,8 @@ class TrainingArguments(Adapted):
             raise Bound(ONE_PROCESS)
         return super().capture(obj)
 
-    def fill(self, obj: Any, content: Content, site: Site) -> None:
-        super().fill(obj, content, site)
+    def fill(self, obj: Any, content: Content, receiver: Receiver) -> None:
+        super().fill(obj, content, receiver)
         _rebuilt[id(obj)] = obj
         _ = obj.device
 

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from nb_ddp.state.buffers import BufferWriter
+from nb_ddp.base.buffers import BufferWriter
 from nb_ddp.state.kinds.base import Capture, Content, Kind, Parts
 from nb_ddp.state.kinds.memory import Memory, hash_of
-from nb_ddp.state.site import Site
+from nb_ddp.state.receiver import Receiver
 
 
 def kind_of(array: Any) -> Kind | None:
@@ -79,28 +79,28 @@ class Array(Memory):
     def payload(self, obj: Any, out: BufferWriter, is_new: bool) -> Any:
         return out.put([self._bytes(obj)], obj.nbytes, lasting=is_new)
 
-    def create(self, content: Content, site: Site) -> Any:
+    def create(self, content: Content, receiver: Receiver) -> Any:
         size, _, (shape, dtype, strides, writeable) = content.stamp
         if content.parts:
             memory = flat_bytes(content.parts[0])[content.payload :]
         else:
-            memory = site.buffers.lasting(content.payload)
+            memory = receiver.buffers.lasting(content.payload)
         array = np.ndarray(shape, dtype, buffer=memory, strides=strides)
         if memory is None and size:
-            self._bytes(array)[:] = site.buffers.view(content.payload)
+            self._bytes(array)[:] = receiver.buffers.view(content.payload)
         array.flags.writeable = writeable
         return array
 
-    def update(self, obj: Any, content: Content, site: Site) -> Any:
+    def update(self, obj: Any, content: Content, receiver: Receiver) -> Any:
         size, _, (shape, dtype, strides, writeable) = content.stamp
         if (obj.shape, obj.dtype) != (shape, dtype):
-            return self.create(content, site)
+            return self.create(content, receiver)
         try:
             obj.flags.writeable = True
         except ValueError:
-            return self.create(content, site)
+            return self.create(content, receiver)
         if size:
-            obj[...] = np.ndarray(shape, dtype, site.buffers.view(content.payload), 0, strides)
+            obj[...] = np.ndarray(shape, dtype, receiver.buffers.view(content.payload), 0, strides)
         obj.flags.writeable = writeable
         return obj
 
@@ -118,14 +118,14 @@ class View(Kind):
         place = (obj.shape, obj.dtype, _address(obj) - start, obj.strides, obj.flags.writeable)
         return (owner,), place
 
-    def create(self, content: Content, site: Site) -> Any:
+    def create(self, content: Content, receiver: Receiver) -> Any:
         shape, dtype, offset, strides, writeable = content.stamp
         view = np.ndarray(shape, dtype, flat_bytes(content.parts[0]), offset, strides)
         view.flags.writeable = writeable and view.flags.writeable
         return view
 
-    def update(self, obj: Any, content: Content, site: Site) -> Any:
-        return self.create(content, site)
+    def update(self, obj: Any, content: Content, receiver: Receiver) -> Any:
+        return self.create(content, receiver)
 
 
 class MappedFile(Kind):
@@ -138,7 +138,7 @@ class MappedFile(Kind):
         order = "C" if obj.flags.c_contiguous else "F"
         return (), (str(obj.filename), obj.dtype, mode, obj.offset, obj.shape, order)
 
-    def create(self, content: Content, site: Site) -> Any:
+    def create(self, content: Content, receiver: Receiver) -> Any:
         return np.memmap(*content.stamp)
 
 
@@ -146,15 +146,15 @@ class ObjectArray(Kind):
     def capture(self, obj: Any) -> Capture:
         return tuple(obj.flat), obj.shape
 
-    def create(self, content: Content, site: Site) -> Any:
+    def create(self, content: Content, receiver: Receiver) -> Any:
         return np.empty(content.stamp, object)
 
-    def fill(self, obj: Any, content: Content, site: Site) -> None:
+    def fill(self, obj: Any, content: Content, receiver: Receiver) -> None:
         obj.flat[:] = np.fromiter(content.parts, object, len(content.parts))
 
-    def update(self, obj: Any, content: Content, site: Site) -> Any:
-        target = obj if obj.shape == content.stamp else self.create(content, site)
-        return super().update(target, content, site)
+    def update(self, obj: Any, content: Content, receiver: Receiver) -> Any:
+        target = obj if obj.shape == content.stamp else self.create(content, receiver)
+        return super().update(target, content, receiver)
 
     def label(self, obj: Any, parts: Parts, index: int) -> str:
         return f".flat[{index}]"

@@ -1,16 +1,13 @@
 """What the graph needs to know about one kind of object."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Hashable
 from dataclasses import dataclass
 from operator import is_
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
-if TYPE_CHECKING:
-    from nb_ddp.state.buffers import BufferWriter
-    from nb_ddp.state.site import Site
+from nb_ddp.base.buffers import BufferWriter
+from nb_ddp.state.receiver import Receiver
 
 Parts = tuple[Any, ...]
 Capture = tuple[Parts, Any]
@@ -43,7 +40,7 @@ class Kind:
     head: ClassVar[int] = 0
     """How many leading parts `create` needs. The rest may lead back to the object."""
     portable: ClassVar[bool] = False
-    """It means the same in every process, so each parcel that mentions it describes it."""
+    """It means the same in every process, so each delta that mentions it describes it."""
     copies_parts: ClassVar[bool] = False
     """Rebuilding it may copy its parts, so it is sent again when one of them changes."""
     counts_writes: ClassVar[bool] = False
@@ -62,15 +59,15 @@ class Kind:
     def payload(self, obj: Any, out: BufferWriter, is_new: bool) -> Any:
         return None
 
-    def create(self, content: Content, site: Site) -> Any:
+    def create(self, content: Content, receiver: Receiver) -> Any:
         raise NotImplementedError
 
-    def fill(self, obj: Any, content: Content, site: Site) -> None:
+    def fill(self, obj: Any, content: Content, receiver: Receiver) -> None:
         """Finish an object that `create` has just made."""
 
-    def update(self, obj: Any, content: Content, site: Site) -> Any:
+    def update(self, obj: Any, content: Content, receiver: Receiver) -> Any:
         """Change an existing object to match. Returns it, or else its replacement."""
-        self.fill(obj, content, site)
+        self.fill(obj, content, receiver)
         return obj
 
     def known_capture(self, obj: Any, content: Content) -> Capture | None:
@@ -93,24 +90,24 @@ class Keyed(Kind):
         """The live mapping that holds the keys."""
         return vars(obj)  # type: ignore[no-any-return]
 
-    def set_head(self, obj: Any, head: list[Any], site: Site) -> None:
+    def set_head(self, obj: Any, head: list[Any], receiver: Receiver) -> None:
         obj.__class__ = head[0]
 
     def split(self, parts: Parts) -> tuple[Parts, Parts]:
         middle = (len(parts) + self.head) // 2
         return parts[self.head : middle], parts[middle:]
 
-    def fill(self, obj: Any, content: Content, site: Site) -> None:
+    def fill(self, obj: Any, content: Content, receiver: Receiver) -> None:
         keys, values = self.split(tuple(content.parts))
         self.table(obj).update(zip(keys, values, strict=True))
 
-    def update(self, obj: Any, content: Content, site: Site) -> Any:
+    def update(self, obj: Any, content: Content, receiver: Receiver) -> Any:
         parts, table = content.parts, self.table(obj)
         if parts[0] is not None:
-            self.set_head(obj, parts[: self.head], site)
+            self.set_head(obj, parts[: self.head], receiver)
         end = len(parts) - (content.removed or 0)
         keys, values = self.split(tuple(parts[:end]))
-        fresh = [site.successor(table.get(k), v) for k, v in zip(keys, values, strict=True)]
+        fresh = [receiver.successor(table.get(k), v) for k, v in zip(keys, values, strict=True)]
         if content.removed is None:
             table.clear()
         for key in parts[end:]:

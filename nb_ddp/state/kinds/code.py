@@ -7,10 +7,10 @@ import sys
 import types
 from typing import Any
 
-from nb_ddp.state.buffers import BufferWriter
+from nb_ddp.base.buffers import BufferWriter
+from nb_ddp.model.names import usage
 from nb_ddp.state.kinds.base import CannotTravel, Capture, Content, Keyed, Kind, Parts
-from nb_ddp.state.names import usage
-from nb_ddp.state.site import Site
+from nb_ddp.state.receiver import Receiver
 
 _FUNCTION_FIELDS = (
     *("__defaults__", "__kwdefaults__", "__annotations__"),
@@ -50,21 +50,21 @@ class Named(Kind):
     def capture(self, obj: Any) -> Capture:
         return (), self.address
 
-    def create(self, content: Content, site: Site) -> Any:
+    def create(self, content: Content, receiver: Receiver) -> Any:
         module, qualname = self.address
         if module == "__main__":
-            return site.namespace[qualname]
+            return receiver.namespace[qualname]
         return find(importlib.import_module(module), qualname)
 
 
 class HookedStep(Named):
     """An optimizer class's `step`, as a scheduler holds it. It runs hooks only once wrapped."""
 
-    def create(self, content: Content, site: Site) -> Any:
+    def create(self, content: Content, receiver: Receiver) -> Any:
         module, qualname = self.address
         owner = find(importlib.import_module(module), qualname.removesuffix(".step"))
         object.__new__(owner)._patch_step_function()  # as the class's first instance does
-        return super().create(content, site)
+        return super().create(content, receiver)
 
 
 class Module(Kind):
@@ -83,7 +83,7 @@ class Module(Kind):
     def payload(self, obj: Any, out: BufferWriter, is_new: bool) -> Any:
         return vars(obj).get("__name__"), vars(obj).get("__file__")
 
-    def create(self, content: Content, site: Site) -> Any:
+    def create(self, content: Content, receiver: Receiver) -> Any:
         own_name, file = content.payload
         try:
             if content.stamp:
@@ -111,7 +111,7 @@ class MadeModule(Keyed):
         state = {key: value for key, value in vars(obj).items() if key != "__builtins__"}
         return (type(obj), *state, *state.values()), Module.name(obj)
 
-    def create(self, content: Content, site: Site) -> Any:
+    def create(self, content: Content, receiver: Receiver) -> Any:
         module = types.ModuleType("")
         if content.stamp:
             sys.modules[content.stamp] = module
@@ -140,16 +140,16 @@ class Function(Kind):
         entry: Any = linecache.cache.get(obj.__code__.co_filename, ())
         return entry if len(entry) == 4 and entry[1] is None else None
 
-    def create(self, content: Content, site: Site) -> Any:
+    def create(self, content: Content, receiver: Receiver) -> Any:
         code, closure = content.parts[:2]
         home = content.stamp[0]
         if home == "__main__":
-            scope = site.namespace
+            scope = receiver.namespace
         else:
             scope = vars(importlib.import_module(home)) if home else {}
         return types.FunctionType(code, scope, closure=closure)
 
-    def fill(self, obj: Any, content: Content, site: Site) -> None:
+    def fill(self, obj: Any, content: Content, receiver: Receiver) -> None:
         obj.__code__ = content.parts[0]
         fields = (*_FUNCTION_FIELDS, "__dict__")
         for field, value in zip(fields, content.parts[2:], strict=False):
@@ -169,10 +169,10 @@ class Cell(Kind):
         except ValueError:
             return (), None
 
-    def create(self, content: Content, site: Site) -> Any:
+    def create(self, content: Content, receiver: Receiver) -> Any:
         return types.CellType()
 
-    def fill(self, obj: Any, content: Content, site: Site) -> None:
+    def fill(self, obj: Any, content: Content, receiver: Receiver) -> None:
         if content.parts:
             obj.cell_contents = content.parts[0]
         else:

@@ -4,10 +4,10 @@ import sys
 from collections import OrderedDict, defaultdict
 from typing import Any
 
-from nb_ddp.adapters.sharding import is_sharding_hook
-from nb_ddp.state.buffers import BufferWriter
+from nb_ddp.base.buffers import BufferWriter
+from nb_ddp.compat.adapters.sharding import is_sharding_hook
 from nb_ddp.state.kinds.base import EVERY_PART, Capture, Content, Keyed, Kind, Parts
-from nb_ddp.state.site import Site
+from nb_ddp.state.receiver import Receiver
 
 
 class Value(Kind):
@@ -24,7 +24,7 @@ class Value(Kind):
     def payload(self, obj: Any, out: BufferWriter, is_new: bool) -> Any:
         return obj
 
-    def create(self, content: Content, site: Site) -> Any:
+    def create(self, content: Content, receiver: Receiver) -> Any:
         return content.payload
 
 
@@ -36,7 +36,7 @@ class Frozen(Kind):
     def capture(self, obj: Any) -> Capture:
         return tuple(obj), type(obj)
 
-    def create(self, content: Content, site: Site) -> Any:
+    def create(self, content: Content, receiver: Receiver) -> Any:
         return content.stamp(content.parts)
 
     def label(self, obj: Any, parts: Parts, index: int) -> str:
@@ -49,16 +49,16 @@ class Collection(Kind):
     def capture(self, obj: Any) -> Capture:
         return tuple(obj), type(obj)
 
-    def create(self, content: Content, site: Site) -> Any:
+    def create(self, content: Content, receiver: Receiver) -> Any:
         return content.stamp()
 
-    def fill(self, obj: Any, content: Content, site: Site) -> None:
+    def fill(self, obj: Any, content: Content, receiver: Receiver) -> None:
         (obj.extend if type(obj) is list else obj.update)(content.parts)
 
-    def update(self, obj: Any, content: Content, site: Site) -> Any:
-        content.parts = site.rewrapped(obj, content.parts)
+    def update(self, obj: Any, content: Content, receiver: Receiver) -> Any:
+        content.parts = receiver.rewrapped(obj, content.parts)
         obj.clear()
-        self.fill(obj, content, site)
+        self.fill(obj, content, receiver)
         return obj
 
     def label(self, obj: Any, parts: Parts, index: int) -> str:
@@ -82,21 +82,21 @@ class Mapping(Keyed):
     def table(self, obj: Any) -> dict[Any, Any]:
         return obj  # type: ignore[no-any-return]
 
-    def set_head(self, obj: Any, head: list[Any], site: Site) -> None:
+    def set_head(self, obj: Any, head: list[Any], receiver: Receiver) -> None:
         if type(obj) is defaultdict:
             obj.default_factory = head[1]
         elif type(obj) is OrderedDict and head[1] is not None:
             obj.__dict__ = head[1]
 
-    def update(self, obj: Any, content: Content, site: Site) -> Any:
+    def update(self, obj: Any, content: Content, receiver: Receiver) -> Any:
         is_rewritten = type(obj) is OrderedDict and content.removed is None
         own = {k: v for k, v in obj.items() if is_sharding_hook(v)} if is_rewritten else {}
-        super().update(obj, content, site).update(own)
+        super().update(obj, content, receiver).update(own)
         return obj
 
-    def create(self, content: Content, site: Site) -> Any:
+    def create(self, content: Content, receiver: Receiver) -> Any:
         obj = content.parts[0]()
-        self.set_head(obj, content.parts[:2], site)
+        self.set_head(obj, content.parts[:2], receiver)
         return obj
 
     def label(self, obj: Any, parts: Parts, index: int) -> str:
@@ -111,11 +111,11 @@ class Instance(Keyed):
         state = vars(obj)
         return (type(obj), *state, *state.values()), None
 
-    def create(self, content: Content, site: Site) -> Any:
+    def create(self, content: Content, receiver: Receiver) -> Any:
         cls = content.parts[0]
         return cls.__new__(cls) if cls.__module__ == "types" else object.__new__(cls)
 
-    def set_head(self, obj: Any, head: list[Any], site: Site) -> None:
+    def set_head(self, obj: Any, head: list[Any], receiver: Receiver) -> None:
         if type(obj) is not head[0]:
             object.__setattr__(obj, "__class__", head[0])
 
@@ -128,7 +128,7 @@ class ModuleGlobal(Instance):
         name = next((name for name, value in vars(module).items() if value is obj), "")
         return super().capture(obj)[0], name
 
-    def create(self, content: Content, site: Site) -> Any:
+    def create(self, content: Content, receiver: Receiver) -> Any:
         cls = content.parts[0]
         own = getattr(sys.modules.get(cls.__module__), content.stamp, None)
-        return own if type(own) is cls else super().create(content, site)
+        return own if type(own) is cls else super().create(content, receiver)

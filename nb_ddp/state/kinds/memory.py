@@ -6,18 +6,8 @@ from typing import Any
 
 import xxhash
 
-from nb_ddp.state.buffers import CHUNK, threads_for_copying
+from nb_ddp.base.buffers import CHUNK, threads_for_copying
 from nb_ddp.state.kinds.base import Capture, Content, Kind
-
-_view_of = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
-    ("PyMemoryView_FromMemory", ctypes.pythonapi)
-)
-_WRITABLE = 0x200
-
-
-def bytes_at(address: int, size: int) -> memoryview:
-    """Raw memory, valid while its owner lives. `Tensor.numpy()` would forbid a later resize."""
-    return _view_of(address, size, _WRITABLE) if size else memoryview(bytearray())
 
 
 def copy_to(address: int, sources: list[memoryview]) -> None:

@@ -18,7 +18,7 @@ import cloudpickle
 
 from nb_ddp.state.kinds.base import CannotTravel, Capture, Content, Kind, Parts
 from nb_ddp.state.kinds.code import find
-from nb_ddp.state.site import Site
+from nb_ddp.state.receiver import Receiver
 
 _POINTER = struct.calcsize("P")
 _REFILLABLE = (OrderedDict, defaultdict, dict, list, set, deque, bytearray, array.array, object)
@@ -111,10 +111,10 @@ class Reduced(Kind):
     def payload(self, obj: Any, out: Any, is_new: bool) -> Any:
         return None if is_new else list(getattr(obj, "__dict__", ()))
 
-    def create(self, content: Content, site: Site) -> Any:
+    def create(self, content: Content, receiver: Receiver) -> Any:
         return content.parts[0](*content.parts[1])
 
-    def fill(self, obj: Any, content: Content, site: Site) -> None:
+    def fill(self, obj: Any, content: Content, receiver: Receiver) -> None:
         state, items, pairs, setter = content.parts[2:]
         for item in items or ():
             obj.append(item)
@@ -125,7 +125,7 @@ class Reduced(Kind):
         elif state is not None:
             _set_state(obj, state)
 
-    def update(self, obj: Any, content: Content, site: Site) -> Any:
+    def update(self, obj: Any, content: Content, receiver: Receiver) -> Any:
         make, _, state, items, pairs, _ = content.parts
         base = plain_base(type(obj))
         starts_blank = getattr(make, "__module__", "") == copyreg.__name__
@@ -137,10 +137,10 @@ class Reduced(Kind):
             if items is not None or pairs is not None:
                 _empty(obj, base)
             if make.__name__ != "_reconstructor" or base is object:
-                self.fill(obj, content, site)
+                self.fill(obj, content, receiver)
                 return obj
-        fresh = self.create(content, site)
-        self.fill(fresh, content, site)
+        fresh = self.create(content, receiver)
+        self.fill(fresh, content, receiver)
         if fresh is obj:
             return obj
         if base and type(fresh) is type(obj):
@@ -150,7 +150,7 @@ class Reduced(Kind):
         if state is not None and not hasattr(obj, "__array__"):
             with contextlib.suppress(Exception):
                 _set_state(obj, state)
-        return obj if site.alike(obj, fresh) else fresh
+        return obj if receiver.alike(obj, fresh) else fresh
 
 
 class Lookup(Reduced):
@@ -175,11 +175,11 @@ class Class(Reduced):
                     skeleton["__slots__"] = obj.__slots__
         return recipe  # type: ignore[no-any-return]
 
-    def update(self, obj: Any, content: Content, site: Site) -> Any:
+    def update(self, obj: Any, content: Content, receiver: Receiver) -> Any:
         for name in set(vars(obj)) - set(content.payload or vars(obj)):
             if not name.startswith("__"):
                 delattr(obj, name)
-        self.fill(obj, content, site)
+        self.fill(obj, content, receiver)
         return obj
 
     def label(self, obj: Any, parts: Parts, index: int) -> str:

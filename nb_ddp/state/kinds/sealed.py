@@ -13,10 +13,10 @@ from typing import Any
 import cloudpickle
 import xxhash
 
-from nb_ddp.state.buffers import BufferWriter
+from nb_ddp.base.buffers import BufferWriter
 from nb_ddp.state.kinds.base import EVERY_PART, Capture, Content, Kind
 from nb_ddp.state.kinds.code import is_importable
-from nb_ddp.state.site import Site
+from nb_ddp.state.receiver import Receiver
 
 
 def _part(index: int) -> Any:
@@ -66,7 +66,7 @@ class Sealed(Kind):
         blobs = [out.put([view], len(view), lasting=True) for view in buffers]
         return out.put([stream], len(stream), lasting=False), blobs
 
-    def create(self, content: Content, site: Site) -> Any:
+    def create(self, content: Content, receiver: Receiver) -> Any:
         class Unpickler(pickle.Unpickler):
             def find_class(self, module: str, name: str) -> Any:
                 if (module, name) == (__name__, _part.__name__):
@@ -74,9 +74,9 @@ class Sealed(Kind):
                 return super().find_class(module, name)
 
         stream, blobs = content.payload
-        reader = site.buffers
+        reader = receiver.buffers
         buffers = [reader.lasting(blob) or bytearray(reader.view(blob)) for blob in blobs]
         return Unpickler(io.BytesIO(reader.view(stream)), buffers=buffers).load()
 
-    def update(self, obj: Any, content: Content, site: Site) -> Any:
-        return self.create(content, site)
+    def update(self, obj: Any, content: Content, receiver: Receiver) -> Any:
+        return self.create(content, receiver)

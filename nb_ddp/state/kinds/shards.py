@@ -1,7 +1,7 @@
 """A DTensor travels as the plain tensor that it stands for.
 
-On a rank, a `Whole` takes the place of its storage. Only a survey of every rank can say what is in
-it (state/survey.py). The kernel joins the ranks' pieces, and each rank cuts its own from a change.
+On a rank, a `Whole` takes the place of its storage. Only all ranks together can say what is in it
+(state/sharding.py). The kernel joins the ranks' pieces, and each rank cuts its own from a change.
 """
 
 import itertools
@@ -11,10 +11,11 @@ from typing import Any
 import torch
 from torch.utils.weak import WeakIdKeyDictionary, WeakIdRef
 
-from nb_ddp.state.buffers import BufferWriter
+from nb_ddp.base.buffers import BufferWriter
+from nb_ddp.model.delta import Box
 from nb_ddp.state.kinds import tensors
 from nb_ddp.state.kinds.base import CannotTravel, Capture, Content
-from nb_ddp.state.site import Box, Site
+from nb_ddp.state.receiver import Receiver
 
 NOT_WHOLE = "it is sharded, and one shard is not the whole"
 _edits = itertools.count(1)
@@ -25,7 +26,7 @@ _wholes: Any = WeakIdKeyDictionary()
 class Whole:
     owner: WeakIdRef
     key: int = 0
-    """Its number in the last survey."""
+    """Its number in the last FindShards."""
     edit: int = 0
     """Changes whenever the kernel writes to it."""
     is_forgotten: bool = False
@@ -102,20 +103,20 @@ class Joined(tensors.Storage):
             return [obj.key, tensor.dtype, tuple(tensor.shape)]
         return tensors.put_whole(obj, out, lasting=is_new)
 
-    def update(self, obj: Any, content: Content, site: Site) -> Any:
+    def update(self, obj: Any, content: Content, receiver: Receiver) -> Any:
         if isinstance(obj, Whole):
             tensor: Any = obj.owner()
             if tensor is not None and tensor.numel():
-                whole = torch.frombuffer(site.buffers.view(content.payload), dtype=tensor.dtype)
+                whole = torch.frombuffer(receiver.buffers.view(content.payload), dtype=tensor.dtype)
                 _take_piece(tensor, whole.view(tensor.shape))
             return obj
         if not isinstance(content.payload, list):
-            return super().update(obj, content, site)
+            return super().update(obj, content, receiver)
         key, dtype, shape = content.payload
-        if key not in site.pieces:
+        if key not in receiver.pieces:
             raise CannotTravel("a rank did not send its shard")
         whole = tensors.as_bytes(obj).view(dtype).view(shape) if obj.nbytes() else torch.empty(0)
-        for box, data in site.pieces[key]:
+        for box, data in receiver.pieces[key]:
             target = _inside(whole, box)
             target.copy_(torch.frombuffer(data, dtype=dtype).view(target.shape))
         return obj
@@ -135,9 +136,9 @@ class Sharded(tensors.Tensor):
         place = (obj.dtype, 0, tuple(obj.shape), stride, False, False)
         return (cls, whole_of(obj), place, "requires_grad", obj.is_leaf and obj.requires_grad), None
 
-    def update(self, obj: Any, content: Content, site: Site) -> Any:
+    def update(self, obj: Any, content: Content, receiver: Receiver) -> Any:
         if not is_sharded(obj):
-            return super().update(obj, content, site)
+            return super().update(obj, content, receiver)
         parts = content.parts
         if parts[0] is not None and not isinstance(parts[1], Whole):
             _take_piece(obj, tensors.view_of(parts[1], parts[2]))

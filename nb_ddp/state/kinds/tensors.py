@@ -7,14 +7,15 @@ from typing import Any
 import torch
 import xxhash
 
-from nb_ddp import adapters
-from nb_ddp.adapters.sharding import FLATTENED
-from nb_ddp.state.buffers import CHUNK, Blob, BufferWriter
+from nb_ddp.base.buffers import CHUNK, Blob, BufferWriter
+from nb_ddp.base.raw import bytes_at
+from nb_ddp.compat import adapters
+from nb_ddp.compat.adapters.sharding import FLATTENED
 from nb_ddp.state.kinds.adapted import Adapted
 from nb_ddp.state.kinds.base import CannotTravel, Capture, Content, Keyed, Kind, Parts
 from nb_ddp.state.kinds.containers import Instance
-from nb_ddp.state.kinds.memory import Memory, bytes_at, copy_to, hash_of
-from nb_ddp.state.site import Site
+from nb_ddp.state.kinds.memory import Memory, copy_to, hash_of
+from nb_ddp.state.receiver import Receiver
 
 _FIELDS = ("requires_grad", "grad", "_backward_hooks", "_post_accumulate_grad_hooks")
 _HASH_WORDS = 1 << 20
@@ -110,33 +111,33 @@ class Storage(Memory):
             return put_whole(obj, out, lasting=is_new)
         return out.put_striped(bytes_at(obj.data_ptr(), obj.nbytes()))
 
-    def create(self, content: Content, site: Site) -> Any:
+    def create(self, content: Content, receiver: Receiver) -> Any:
         size, _, device_type = content.stamp
         if content.parts and content.payload is None:  # a copy of a storage that is here
             storage = as_bytes(content.parts[0]).to("cpu", copy=True).untyped_storage()
-            site.placement.note_new(storage)
+            receiver.placement.note_new(storage)
             return storage
         if content.parts:
             from nb_ddp.state.kinds.arrays import flat_bytes
 
             window = flat_bytes(content.parts[0])[content.payload : content.payload + size]
             return torch.from_numpy(window).untyped_storage()
-        if (memory := site.buffers.lasting(content.payload)) is not None:
+        if (memory := receiver.buffers.lasting(content.payload)) is not None:
             storage = torch.frombuffer(memory, dtype=torch.uint8).untyped_storage()
         else:
-            device = "cpu" if device_type == "cpu" else site.gpu or "cpu"
+            device = "cpu" if device_type == "cpu" else receiver.gpu or "cpu"
             storage = torch.empty(size, dtype=torch.uint8, device=device).untyped_storage()
-            self.update(storage, content, site)
-        site.placement.note_new(storage)
+            self.update(storage, content, receiver)
+        receiver.placement.note_new(storage)
         return storage
 
-    def update(self, obj: Any, content: Content, site: Site) -> Any:
+    def update(self, obj: Any, content: Content, receiver: Receiver) -> Any:
         size = content.stamp[0]
         if obj.nbytes() != size:
             if not obj.resizable():
-                return self.create(content, site)
+                return self.create(content, receiver)
             obj.resize_(size)
-        pieces = site.buffers.pieces(content.payload)
+        pieces = receiver.buffers.pieces(content.payload)
         sizes = [len(piece) for piece in pieces]
         if sum(sizes) != size:
             raise CannotTravel(f"{sum(sizes)} of its {size} bytes arrived")
@@ -171,39 +172,39 @@ class Tensor(Keyed):
     def same_parts(self, old: Parts, new: Parts) -> bool:
         return old[2] == new[2] and super().same_parts(old[:2] + old[3:], new[:2] + new[3:])
 
-    def create(self, content: Content, site: Site) -> Any:
+    def create(self, content: Content, receiver: Receiver) -> Any:
         cls, storage, place = content.parts[:3]
         tensor = view_of(storage, place)
         if cls is not torch.Tensor:
             tensor = torch.Tensor._make_subclass(cls, tensor)
         with torch._C.DisableTorchFunctionSubclass():
-            site.placement.note_view(tensor)
+            receiver.placement.note_view(tensor)
         return tensor
 
-    def fill(self, obj: Any, content: Content, site: Site) -> None:
-        self._assign(obj, dict(zip(*self.split(tuple(content.parts)), strict=True)), site)
+    def fill(self, obj: Any, content: Content, receiver: Receiver) -> None:
+        self._assign(obj, dict(zip(*self.split(tuple(content.parts)), strict=True)), receiver)
 
-    def update(self, obj: Any, content: Content, site: Site) -> Any:
+    def update(self, obj: Any, content: Content, receiver: Receiver) -> Any:
         parts = content.parts
         end = len(parts) - (content.removed or 0)
         state = dict(zip(*self.split(tuple(parts[:end])), strict=True))
         with torch._C.DisableTorchFunctionSubclass():
             if parts[0] is not None:
                 view = view_of(parts[1], parts[2])
-                site.placement.follow(view, obj)
+                receiver.placement.follow(view, obj)
                 if not (view.is_floating_point() or view.is_complex()):
                     obj.requires_grad = False
                 obj.data = view
                 obj.__class__ = parts[0]
         for key in parts[end:]:
             vars(obj).pop(key, None)
-        self._assign(obj, state, site)
+        self._assign(obj, state, receiver)
         return obj
 
-    def _assign(self, tensor: Any, state: dict[str, Any], site: Site) -> None:
+    def _assign(self, tensor: Any, state: dict[str, Any], receiver: Receiver) -> None:
         with torch._C.DisableTorchFunctionSubclass():
             if state.get("grad") is not None:
-                site.placement.follow(state["grad"], tensor)
+                receiver.placement.follow(state["grad"], tensor)
             for key, value in state.items():
                 if key not in _FIELDS:
                     vars(tensor)[key] = value
@@ -230,9 +231,18 @@ class Module(Adapted):
 class Optimizer(Instance):
     """Pickling would drop its hooks, and the wrapper that a scheduler puts on `step`."""
 
-    def fill(self, obj: Any, content: Content, site: Site) -> None:
-        super().fill(obj, content, site)
+    def fill(self, obj: Any, content: Content, receiver: Receiver) -> None:
+        super().fill(obj, content, receiver)
         obj._patch_step_function()  # what `__init__` does to the class, so that hooks run
 
 
 TENSOR, STORAGE, MODULE, OPTIMIZER = Tensor(), Storage(), Module(), Optimizer()
+
+
+def compact(tensor: Any) -> Any:
+    """A storage that holds the tensor's values in order, and nothing else."""
+    tensor = tensor.detach()
+    size = tensor.numel() * tensor.element_size()
+    if not (tensor.is_contiguous() and size == tensor.untyped_storage().nbytes()):
+        tensor = tensor.new_empty(tensor.shape).copy_(tensor)
+    return tensor.untyped_storage()

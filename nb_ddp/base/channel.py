@@ -1,0 +1,96 @@
+"""Messages over a Unix socket: a length, a pickle, and any file descriptors that go with it."""
+
+import contextlib
+import os
+import pickle
+import queue
+import socket
+import struct
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from nb_ddp.base.threads import in_background
+
+_HEADER = struct.Struct("!Q")
+_MOST_DESCRIPTORS = 8
+
+
+@dataclass
+class Delivery:
+    message: Any
+    descriptors: list[int] = field(default_factory=list)
+
+    def close(self) -> None:
+        while self.descriptors:
+            os.close(self.descriptors.pop())
+
+
+class Channel:
+    """A thread does the writing, so neither a stopped peer nor an interrupt can cut a message."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self.connection = connection
+        self._outbox: queue.SimpleQueue[Delivery | threading.Event | None] = queue.SimpleQueue()
+        self._is_closed = False
+        self._writer = in_background(self._write)
+
+    def send(self, message: object, descriptors: Sequence[int] = ()) -> None:
+        """Never blocks. The caller still owns the descriptors."""
+        if not self._is_closed:
+            data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+            self._outbox.put(Delivery(data, [os.dup(fd) for fd in descriptors]))
+
+    def flush(self) -> None:
+        """Wait until all that was sent has been written."""
+        self._outbox.put(reached := threading.Event())
+        reached.wait()
+
+    def _write(self) -> None:
+        while (delivery := self._outbox.get()) is not None:
+            if isinstance(delivery, threading.Event):
+                delivery.set()
+                continue
+            header = _HEADER.pack(len(delivery.message))
+            with contextlib.suppress(OSError):  # the reader reports a lost peer
+                if delivery.descriptors:
+                    sent = socket.send_fds(self.connection, [header], delivery.descriptors)
+                    header = header[sent:]
+                self.connection.sendall(header + delivery.message)
+            delivery.close()
+
+    def receive(self) -> Delivery | None:
+        """The next message, or None once either end has closed."""
+        descriptors: list[int] = []
+        try:
+            start, descriptors, _, _ = socket.recv_fds(
+                self.connection, _HEADER.size, _MOST_DESCRIPTORS
+            )
+            for descriptor in descriptors:
+                os.set_inheritable(descriptor, False)
+            (size,) = _HEADER.unpack(start + self._read(_HEADER.size - len(start)))
+            data = self._read(size)
+        except (OSError, EOFError):
+            Delivery(None, descriptors).close()
+            return None
+        return Delivery(pickle.loads(data), descriptors)
+
+    def _read(self, size: int) -> bytearray:
+        data = bytearray(size)
+        view = memoryview(data)
+        while view:
+            count = self.connection.recv_into(view)
+            if not count:
+                raise EOFError
+            view = view[count:]
+        return data
+
+    def close(self, flush_for: float = 0) -> None:
+        self._is_closed = True
+        self._outbox.put(None)
+        self._writer.join(flush_for)
+        with contextlib.suppress(OSError):
+            self.connection.shutdown(socket.SHUT_RDWR)
+        self._writer.join(1)
+        self.connection.close()

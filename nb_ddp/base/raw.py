@@ -1,0 +1,23 @@
+"""Looking at objects and memory without running anyone's code."""
+
+import ctypes
+from typing import Any
+
+_view_of = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
+    ("PyMemoryView_FromMemory", ctypes.pythonapi)
+)
+_WRITABLE = 0x200
+
+
+def bytes_at(address: int, size: int) -> memoryview:
+    """Raw memory, valid while its owner lives. `Tensor.numpy()` would forbid a later resize."""
+    return _view_of(address, size, _WRITABLE) if size else memoryview(bytearray())
+
+
+def attributes(obj: Any) -> dict[str, Any]:
+    """As `vars`, but it runs none of the object's code."""
+    try:
+        found = object.__getattribute__(obj, "__dict__")
+    except AttributeError:
+        return {}
+    return found if type(found) is dict else {}

@@ -1,0 +1,136 @@
+"""What differs between Linux and other systems, each with its portable fallback."""
+
+import contextlib
+import ctypes
+import os
+import socket
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator
+from functools import cache
+from pathlib import Path
+
+import psutil
+
+# NB_DDP_PORTABLE makes Linux take the paths that macOS takes, so that tests reach them.
+LINUX = sys.platform == "linux" and not os.environ.get("NB_DDP_PORTABLE")
+
+_MFD_CLOEXEC = 1
+_PR_SET_TIMERSLACK, _PR_GET_TIMERSLACK, _PR_SET_CHILD_SUBREAPER = 29, 30, 36
+_CGROUPS = Path("/sys/fs/cgroup")
+
+
+def anonymous_file() -> int:
+    """A descriptor of a nameless file. On Linux it is memory, and /dev/shm does not limit it."""
+    # conda's Python is built for an old C library, and has no `os.memfd_create`.
+    create = getattr(ctypes.CDLL(None), "memfd_create", None) if LINUX else None
+    if create and (descriptor := int(create(b"nb_ddp", _MFD_CLOEXEC))) >= 0:
+        return descriptor
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())
+
+
+def adopt_orphans() -> bool:
+    """Become the parent of every descendant that loses its own. False where that is impossible."""
+    return bool(LINUX and ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0) == 0)
+
+
+@contextlib.contextmanager
+def late_timers(seconds: float) -> Iterator[None]:
+    """Threads that start inside may overrun their timeouts by this much. Events still wake them."""
+    if not LINUX:
+        yield
+        return
+    prctl = ctypes.CDLL(None).prctl
+    usual = prctl(_PR_GET_TIMERSLACK, 0, 0, 0, 0)
+    try:
+        prctl(_PR_SET_TIMERSLACK, ctypes.c_ulong(int(seconds * 1e9)), 0, 0, 0)
+        yield
+    finally:
+        prctl(_PR_SET_TIMERSLACK, ctypes.c_ulong(max(usual, 0)), 0, 0, 0)
+
+
+def loopback_interface() -> str:
+    return next((name for _, name in socket.if_nameindex() if name in ("lo", "lo0")), "lo")
+
+
+def main_thread_clock() -> Callable[[], float]:
+    """The main thread's CPU time, to be read from one other thread."""
+    if LINUX:
+        clock = time.pthread_getcpuclockid(threading.main_thread().ident or 0)
+        return lambda: time.clock_gettime(clock)
+    return lambda: time.process_time() - time.thread_time()
+
+
+def usable_cores() -> int:
+    cores = len(os.sched_getaffinity(0)) if LINUX else os.cpu_count() or 1
+    quotas = [text.split() for text in _cgroup_files("", "cpu.max")]
+    quotas += [
+        [quota, period]
+        for quota, period in zip(
+            _cgroup_files("cpu", "cpu.cfs_quota_us"),
+            _cgroup_files("cpu", "cpu.cfs_period_us"),
+            strict=False,
+        )
+    ]
+    shares = [int(quota) // int(period) for quota, period in quotas if quota.isdigit()]
+    return max(1, min([cores, *shares]))
+
+
+def memory_limit() -> int | None:
+    """The tightest limit of this process's cgroups, in bytes."""
+    limits = _cgroup_files("", "memory.max") + _cgroup_files("memory", "memory.limit_in_bytes")
+    return min((int(text) for text in limits if text.isdigit() and int(text) < 2**62), default=None)
+
+
+def free_memory() -> int:
+    """Bytes that can still be taken, within both the machine and the cgroup."""
+    free = psutil.virtual_memory().available
+    if (limit := memory_limit()) is not None:
+        # File pages are left out: the system drops them before it kills anything.
+        used = _cgroup_counter("memory.stat", "memory.stat", "anon", "shmem", "rss")
+        free = min(free, limit - used)
+    return max(0, free)
+
+
+def oom_kills() -> int:
+    """How many processes of this cgroup the out-of-memory killer has ended."""
+    return _cgroup_counter("memory.events", "memory.oom_control", "oom_kill")
+
+
+def _cgroup_counter(v2_file: str, v1_file: str, *keys: str) -> int:
+    membership = _membership()
+    paths = _cgroup_paths(membership, "memory", v1_file) + _cgroup_paths(membership, "", v2_file)
+    rows = map(str.split, next(filter(None, map(_read, paths)), "").splitlines())
+    return sum(int(row[1]) for row in rows if row[0] in keys)
+
+
+def _cgroup_files(controller: str, name: str) -> list[str]:
+    """That file of our cgroup and of each above it, innermost first. Controller "" is v2."""
+    paths = _cgroup_paths(_membership(), controller, name)
+    return [text for path in paths if (text := _read(path))]
+
+
+def _membership() -> str:
+    return _read("/proc/self/cgroup") if LINUX else ""
+
+
+@cache
+def _cgroup_paths(membership: str, controller: str, name: str) -> list[str]:
+    paths = []
+    for line in membership.splitlines():
+        _, controllers, group = line.split(":", 2)
+        if controller in controllers.split(","):
+            own = Path(group.lstrip("/"))
+            paths += [str(_CGROUPS / controllers / level / name) for level in (own, *own.parents)]
+    return paths
+
+
+def _read(path: str) -> str:
+    try:
+        with open(path, "rb", buffering=0) as file:
+            return file.read().decode().strip()
+    except OSError:
+        return ""

@@ -1,0 +1,70 @@
+"""What nb_ddp knows about other libraries, one module each. None imports its library.
+
+An adapter has two sides. Its tables tell `state/` what of the library's objects travels, and name
+classes by text. Its hooks run in a rank once the user's code has imported the library.
+"""
+
+from collections.abc import Iterator, Mapping
+from functools import lru_cache
+from typing import Any, TypeVar
+
+from nb_ddp.compat.adapters import (
+    accelerate,
+    lightning,
+    machinery,
+    sharding,
+    trackers,
+    transformers,
+)
+from nb_ddp.compat.adapters.base import Adapter, ClassName, State, View
+
+_Entry = TypeVar("_Entry")
+
+ADAPTERS: tuple[Adapter, ...] = (
+    accelerate.ADAPTER,
+    lightning.ADAPTER,
+    machinery.ADAPTER,
+    sharding.ADAPTER,
+    trackers.ADAPTER,
+    transformers.ADAPTER,
+)
+WRAPPERS = [wrapper for adapter in ADAPTERS for wrapper in adapter.wrappers]
+
+
+def _entries(cls: type, table: Mapping[ClassName, _Entry]) -> Iterator[_Entry]:
+    names = ((str(base.__module__).partition(".")[0], base.__name__) for base in cls.__mro__)
+    return (table[name] for name in names if name in table)
+
+
+def why_bound(cls: type) -> str | None:
+    """Why instances of this class mean nothing in another process, if that is so."""
+    return next((why for adapter in ADAPTERS for why in _entries(cls, adapter.bound)), None)
+
+
+def is_loose(obj: Any) -> bool:
+    return any(test(obj) for adapter in ADAPTERS for test in _entries(type(obj), adapter.loose))
+
+
+def has_view(cls: type) -> bool:
+    """Whether a view stands in for all of the class's own pickling methods."""
+    methods = ("__getstate__", "__setstate__", "__reduce__", "__reduce_ex__")
+    owners = [base for base in cls.__mro__[:-1] if any(name in vars(base) for name in methods)]
+    return bool(_views(cls)) and all(map(is_viewed, owners))
+
+
+def is_viewed(cls: type) -> bool:
+    name = (str(cls.__module__).partition(".")[0], cls.__name__)
+    return any(name in adapter.views for adapter in ADAPTERS)
+
+
+@lru_cache(maxsize=512)
+def _views(cls: type) -> tuple[View, ...]:
+    return tuple(view for adapter in ADAPTERS for view in _entries(cls, adapter.views))
+
+
+def travelling_state(obj: Any) -> State:
+    """An object's attributes, without what a library put there for this process alone."""
+    state: State = vars(obj)
+    for view in _views(type(obj)):  # type: ignore[arg-type]
+        state = view(state)
+    return state

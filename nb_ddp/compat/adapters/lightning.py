@@ -1,0 +1,158 @@
+"""Lightning's Trainer and Fabric, under either package name, take their devices from the pool."""
+
+import copy
+import functools
+import re
+import sys
+import weakref
+from typing import Any
+
+from nb_ddp.base import text
+from nb_ddp.compat import patches
+from nb_ddp.compat.accelerators import runtime
+from nb_ddp.compat.adapters.base import (
+    ONE_PROCESS,
+    SOURCE,
+    Adapter,
+    Place,
+    State,
+    blanking,
+    source_of,
+)
+
+_TRAINERS = ("lightning.pytorch", "pytorch_lightning")
+_FABRICS = ("lightning.fabric", "lightning_fabric")
+_PACKAGES = ("lightning", "pytorch_lightning", "lightning_fabric")
+_OWN_PROCESSES = re.compile(r"^ddp_(notebook|fork|spawn)")
+
+
+def _fit_to_pool(package: Any, place: Place) -> None:
+    pool = f"{place.size} {'CPU ' if place.is_cpu else ''}rank{'s' * (place.size > 1)}"
+
+    made_here: weakref.WeakSet[Any] = weakref.WeakSet()
+
+    @patches.STRATEGY.within(package).wrap
+    def note(init: Any, strategy: Any, *args: Any, **kwargs: Any) -> None:
+        made_here.add(strategy)
+        init(strategy, *args, **kwargs)
+
+    @patches.CONNECTOR_FLAGS.within(package).wrap
+    def correct(check: Any, connector: Any, **flags: Any) -> None:
+        if isinstance(flags["strategy"], str):  # the processes exist already
+            flags["strategy"] = _OWN_PROCESSES.sub("ddp", flags["strategy"])
+        elif flags["strategy"] not in made_here:  # a strategy serves once, so spare the kernel's
+            flags["strategy"] = copy.copy(flags["strategy"])
+        asked = flags["accelerator"]
+        is_preset = getattr(flags["strategy"], "_accelerator", None) is not None
+        if place.is_cpu and asked in ("auto", "gpu", runtime.DEVICE_TYPE) and not is_preset:
+            flags["accelerator"] = "cpu"
+            if asked != "auto" and place.rank == 0:
+                print(f"[ddp] accelerator={asked!r} runs on this pool's {pool}.", file=sys.stderr)
+        elif asked == "cpu" and not place.is_cpu:
+            raise ValueError("accelerator='cpu' needs CPU ranks. Leave it out, or use `--cpus N`.")
+        check(connector, **flags)
+
+    @patches.CONNECTOR_DEVICES.within(package).wrap
+    def use_pools_devices(choose: Any, connector: Any) -> None:
+        asked, nodes = connector._devices_flag, connector._num_nodes_flag
+        has_nodes = nodes in (1, place.hosts)
+        if not has_nodes or _count(asked) not in (None, len(place.devices)):
+            setting = f"devices={asked!r}" if has_nodes else f"num_nodes={nodes}"
+            where = "one machine" if place.hosts == 1 else f"{place.hosts} hosts"
+            raise ValueError(
+                f"Lightning is given {setting}, but the pool has {pool} on {where}. Leave it "
+                "out to use them all. For one device, use an ordinary cell."
+            )
+        connector._devices_flag, connector._num_nodes_flag = "auto", place.hosts
+        connector._parallel_devices = connector._parallel_devices or [
+            sys.modules["torch"].device(name) for name in place.devices
+        ]
+        choose(connector)
+
+    @patches.CONNECTOR_STRATEGY.within(package).wrap
+    def refuse_copies(finish: Any, connector: Any) -> None:
+        finish(connector)
+        strategy = connector.strategy
+        forks = type(strategy.launcher).__name__ == "_MultiProcessingLauncher"
+        if forks or getattr(strategy, "world_size", 1) != place.size:
+            raise ValueError(
+                f"this {type(strategy).__name__} would train a separate copy on each of "
+                f"{text.ranks(range(place.size))}. Use strategy='ddp', or leave it out."
+            )
+
+
+def _count(devices: Any) -> int | None:
+    """None for as many as there are."""
+    if devices in ("auto", -1, "-1"):
+        return None
+    if isinstance(devices, str):
+        return len(re.findall(r"\d+", devices)) if "," in devices else int(devices)
+    return devices if isinstance(devices, int) else len(devices)
+
+
+def _patch_trainer(package: Any, place: Place) -> None:
+    _fit_to_pool(package, place)
+    patches.RICH_BARS.within(package).replace(lambda _: False)
+
+    @patches.REDIRECTION.within(package).wrap
+    def restore_forward(
+        call: Any, redirection: Any, wrapper: Any, module: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        """Each step borrows `forward`, and an interrupt would leave it calling that step."""
+        own = vars(module).get("forward")
+        try:
+            return call(redirection, wrapper, module, *args, **kwargs)
+        finally:
+            vars(module).pop("forward", None)
+            if own is not None:
+                module.forward = own
+
+
+def _patch_fabric(package: Any, place: Place) -> None:
+    _fit_to_pool(package, place)
+
+    @patches.FABRIC_SETUP.within(package).wrap
+    def set_up_again(setup: Any, fabric: Any, *objects: Any, **kwargs: Any) -> Any:
+        """Running `model = fabric.setup(model)` again replaces the wrapper."""
+        plain = [source_of(obj) for obj in objects]
+        made = setup(fabric, *plain, **kwargs)
+        results = made if isinstance(made, tuple | list) else [made]
+        for source, result in zip(plain, results, strict=False):
+            if result is not source:
+                vars(result)[SOURCE] = source
+        return made
+
+
+@functools.cache
+def _cpu() -> Any:
+    return sys.modules["torch"].device("cpu")
+
+
+def _detached(state: State) -> State:
+    links = dict.fromkeys(("_trainer", "_fabric", "_device_mesh"))
+    return blanking(**links, _fabric_optimizers=(), _device=_cpu())(state)
+
+
+_VIEWS = {
+    "LightningModule": _detached,
+    "LightningDataModule": blanking(trainer=None),
+    "TQDMProgressBar": blanking(
+        _trainer=None,
+        **{f"_{stage}_progress_bar": None for stage in ("train", "val", "test", "predict")},
+    ),
+    # Its own pickling starts a run in whichever process is being read.
+    "WandbLogger": blanking(_experiment=None),
+}
+_BOUND = ("Trainer", "Fabric", "_FabricModule", "_FabricOptimizer", "_FabricDataLoader")
+
+ADAPTER = Adapter(
+    hooks=dict.fromkeys(_TRAINERS, _patch_trainer) | dict.fromkeys(_FABRICS, _patch_fabric),
+    wrappers=[
+        *((f"{name}.core.optimizer", "LightningOptimizer", "_optimizer") for name in _TRAINERS),
+        *((f"{name}.wrappers", "_FabricModule", "_original_module") for name in _FABRICS),
+        *((f"{name}.wrappers", "_FabricOptimizer", "_optimizer") for name in _FABRICS),
+        *((f"{name}.wrappers", "_FabricDataLoader", SOURCE) for name in _FABRICS),
+    ],
+    bound={(package, name): ONE_PROCESS for package in _PACKAGES for name in _BOUND},
+    views={(package, name): view for package in _PACKAGES for name, view in _VIEWS.items()},
+)

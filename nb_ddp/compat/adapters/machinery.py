@@ -1,0 +1,14 @@
+"""What runs the cells. A variable may lead to it, and the search for state must stop there.
+
+It holds every variable, and the graph of them, which would grow as fast as it was scanned.
+"""
+
+from nb_ddp.compat.adapters.base import Adapter
+
+_KERNEL = [("IPython", "InteractiveShell"), ("ipykernel", "Kernel")]
+_OURS = [("nb_ddp", name) for name in ("Session", "Worker", "Graph", "Node")]
+
+ADAPTER = Adapter(
+    bound=dict.fromkeys(_KERNEL, "it is the kernel itself")
+    | dict.fromkeys(_OURS, "it is a part of nb_ddp")
+)

@@ -1,0 +1,132 @@
+"""FSDP2, tensor parallelism and ZeRO. The kernel sees a sharded model as the plain one."""
+
+import re
+import weakref
+from typing import Any
+
+from nb_ddp.compat import patches
+from nb_ddp.compat.adapters.base import Adapter, Hooks, Place, State
+
+_MARKS = ("_is_fsdp_managed_module", "_distribute_module_applied")
+_ATTRIBUTES = (*_MARKS, "_fsdp_use_orig_params", "__composable_api_")
+FLATTENED = "_fsdp_flattened"
+"""The first FSDP puts this on its parameters, and we put it on their modules."""
+_HOOK_HOMES = ("torch.distributed.fsdp", "torch.distributed.tensor")
+
+
+def plain_class(cls: type) -> type:
+    """`fully_shard` gives a module a new class, made of a mixin and the module's own."""
+    bases = cls.__bases__
+    return bases[1] if len(bases) == 2 and bases[0].__name__ == "FSDPModule" else cls
+
+
+def is_sharding_hook(value: Any) -> bool:
+    is_hook = type(value).__name__ in ("function", "method", "_WrappedHook")
+    return is_hook and str(getattr(value, "__module__", "")).startswith(_HOOK_HOMES)
+
+
+def _unsharded(state: State) -> State:
+    if state.keys().isdisjoint(_MARKS):
+        return state
+    return {key: value for key, value in state.items() if not key.startswith(_ATTRIBUTES)}
+
+
+def _describe(arguments: Any) -> str:
+    return re.sub(r" at 0x\w+", "", repr(arguments))
+
+
+class _FullyShard(Hooks):
+    def __init__(self, fsdp: Any, place: Place) -> None:
+        self._place = place
+        self._options: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
+        patches.FULLY_SHARD.wrap(self._shard_once)
+        patches.FIRST_FSDP.wrap(_keep_on_ranks)
+
+    def _shard_once(self, shard: Any, module: Any, **options: Any) -> Any:
+        """Running the cell again finds its model sharded already."""
+        modules = module if isinstance(module, list) else [module]
+        described = _describe(sorted(options.items()))
+        earlier = {self._options.get(each) for each in modules}
+        if earlier == {described}:
+            return module
+        if earlier != {None}:
+            raise ValueError(
+                f"this {plain_class(type(modules[0])).__name__} is sharded already, with other "
+                "options. Add `--fresh` to the cell: it then starts from the kernel's whole model."
+            )
+        if self._place.is_cpu and options.get("mesh") is None:
+            from torch.distributed.device_mesh import init_device_mesh
+
+            # A GPU build of torch picks the GPU, whatever the rank runs on.
+            options["mesh"] = init_device_mesh("cpu", (self._place.size,))
+        sharded = shard(module, **options)
+        self._options.update(dict.fromkeys(modules, described))
+        return sharded
+
+    def end_cell(self, failed: bool) -> None:
+        """After a forward pass alone, a module still holds its gathered parameters."""
+        for module in list(self._options):
+            if failed:
+                _abandon_step(module._get_fsdp_state())
+            module.reshard()
+
+    def repair(self) -> None:
+        self.end_cell(failed=True)
+
+
+def _keep_on_ranks(init: Any, wrapper: Any, module: Any, *args: Any, **kwargs: Any) -> None:
+    """The first FSDP takes a model apart. It gets tables of its own, so the kernel's stay whole."""
+    for each in module.modules():
+        state = vars(each)
+        state.update({name: state[name].copy() for name in ("_parameters", "_modules")})
+        state[FLATTENED] = True
+    init(wrapper, module, *args, **kwargs)
+
+
+def _abandon_step(state: Any) -> None:
+    """Forget a step that stopped half-way. torch's own reset would wait for its collectives."""
+    idle = type(state._training_state).IDLE
+    state._training_state = idle
+    state._modules_to_run_forward.clear()
+    state._state_ctx.iter_forward_root = None
+    state._state_ctx.post_backward_final_callback_queued = False
+    shared = vars(state._comm_ctx)
+    for name in shared.keys() & {"all_gather_state", "reduce_scatter_state"}:
+        shared[name] = None
+    for name in shared.keys() & {"post_forward_order", "reduce_scatter_states"}:
+        shared[name].clear()
+    groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+    for group in filter(None, groups):
+        group._training_state = idle
+        group._all_gather_result = group._partial_reduce_output = group._all_reduce_state = None
+        group._post_forward_indices.clear()
+        for parameter in group.fsdp_params:
+            parameter.unsharded_accumulated_grad = None
+            if hasattr(parameter, "_unsharded_param"):
+                parameter._unsharded_param.grad = None
+
+
+def _patch_tensor_parallel(parallel: Any, place: Place) -> None:
+    applied: weakref.WeakKeyDictionary[Any, set[str]] = weakref.WeakKeyDictionary()
+
+    @patches.PARALLELIZE.wrap
+    def parallelize_once(parallelize: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
+        plan = _describe((args, sorted(kwargs.items())))
+        if plan in applied.get(module, ()):
+            return module
+        result = parallelize(module, *args, **kwargs)
+        applied.setdefault(module, set()).add(plan)
+        return result
+
+
+ADAPTER = Adapter(
+    hooks={
+        "torch.distributed.fsdp": _FullyShard,
+        "torch.distributed.tensor.parallel": _patch_tensor_parallel,
+    },
+    bound={
+        ("torch", name): "each rank holds a part of its state"
+        for name in ("ZeroRedundancyOptimizer", "FullyShardedDataParallel")
+    },
+    views={("torch", "Module"): _unsharded},
+)

@@ -1,0 +1,38 @@
+"""Which environment variables belong to the launcher, to one machine, or to the notebook."""
+
+import os
+
+import psutil
+
+from nb_ddp.compat import accelerators
+from nb_ddp.compat.accelerators import nccl
+
+# The launcher owns these: stale values in the kernel must not reach the ranks, or theirs return.
+_LAUNCH_VARIABLES = frozenset(
+    {"RANK", "LOCAL_RANK", "GROUP_RANK", "ROLE_RANK", "ROLE_NAME", "NODE_RANK", "WORLD_SIZE"}
+    | {"LOCAL_WORLD_SIZE", "GROUP_WORLD_SIZE", "ROLE_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"}
+    | {"GLOO_SOCKET_IFNAME", *accelerators.VISIBILITY_VARIABLES, *nccl.VARIABLES}
+    | {"PYTHON_EXEC", "TORCH_DISTRIBUTED_DEBUG", "JPY_PARENT_PID", "MPLBACKEND"}
+    | {"WANDB_SERVICE"}  # the address of a helper that ends with the process that started it
+)
+_LAUNCH_PREFIXES = ("TORCHELASTIC_", "PET_")
+# These describe one machine, and would break another.
+_MACHINE_VARIABLES = frozenset(
+    {"PATH", "LD_LIBRARY_PATH", "PYTHONPATH", "HOME", "PWD", "TMPDIR", "TORCHINDUCTOR_CACHE_DIR"}
+)
+_MACHINE_PREFIXES = ("SLURM", "SSH_")
+
+
+def is_launch_variable(name: str) -> bool:
+    return name in _LAUNCH_VARIABLES or name.startswith(_LAUNCH_PREFIXES)
+
+
+def travels(name: str, is_remote: bool) -> bool:
+    is_machines = name in _MACHINE_VARIABLES or name.startswith(_MACHINE_PREFIXES)
+    return not (is_launch_variable(name) or (is_remote and is_machines))
+
+
+def notebooks_variables() -> dict[str, str]:
+    """Those that were set since the kernel started, for another machine."""
+    inherited = psutil.Process().environ()
+    return {k: v for k, v in os.environ.items() if inherited.get(k) != v and travels(k, True)}

@@ -1,0 +1,282 @@
+"""Every change that a rank makes to somebody else's code: target, reason, and loss without it.
+
+Run as a program, it prints the targets that are missing in torch and in the modules named.
+"""
+
+import contextlib
+import importlib
+import json
+import sys
+
+from nb_ddp.compat import patching
+from nb_ddp.compat.patching import Patch
+
+_DIST = "torch.distributed"
+_TRAINER = "lightning.pytorch|pytorch_lightning"
+_FABRIC = "lightning.fabric|lightning_fabric"
+_UNPROVEN = "A hang in it may not be proven."
+_ONCE = "Running such a cell again may need `--fresh`."
+_DEVICES = "Lightning may not use the pool's devices."
+
+
+def _exported(name: str) -> str:
+    return f"distributed_c10d.{name} {name}"
+
+
+def _of_groups(methods: str) -> str:
+    return " ".join("|".join(f"ProcessGroup.{m}" for m in it.split("|")) for it in methods.split())
+
+
+def _of_connector(method: str) -> str:
+    trainers = "trainer.connectors.accelerator_connector._AcceleratorConnector"
+    return f"{trainers}.{method}|connector._Connector.{method}"
+
+
+# Process groups
+INIT_GROUP = Patch(
+    _DIST,
+    _exported("init_process_group"),
+    "The pool keeps its group.",
+    "A script that makes its own group fails.",
+)
+DESTROY_GROUP = Patch(
+    _DIST,
+    _exported("destroy_process_group"),
+    "The pool keeps its group.",
+    "A script can destroy the pool's group.",
+)
+NEW_GROUP = Patch(
+    _DIST,
+    "distributed_c10d._new_process_group_helper",
+    "Notes each group's recipe and sockets.",
+    "A stop in a collective costs the pool.",
+)
+SPLIT_GROUP = Patch(
+    _DIST,
+    "distributed_c10d.split_group|split_group|device_mesh.split_group",
+    "Its connecting cannot be aborted.",
+    _UNPROVEN,
+)
+TIMEOUTS = Patch(
+    _DIST,
+    "distributed_c10d.default_pg_timeout distributed_c10d.default_pg_nccl_timeout",
+    "Slow work is never killed.",
+    "A subgroup has torch's own timeout.",
+)
+
+# Counting communication
+_PAIRWISE = "alltoall alltoall_base|all_to_all_single gather|gather_single scatter"
+COLLECTIVES = Patch(
+    _DIST,
+    _of_groups(
+        f"{_PAIRWISE} allreduce allreduce_coalesced allgather barrier broadcast reduce "
+        "reduce_scatter _allgather_base|all_gather_single "
+        "_reduce_scatter_base|reduce_scatter_single "
+        "allgather_into_tensor_coalesced|all_gather_single_coalesced "
+        "reduce_scatter_tensor_coalesced|reduce_scatter_single_coalesced"
+    ),
+    "Notes each one's line and sizes.",
+    "A mismatch in it may not be named.",
+)
+UNCOUNTED = Patch(
+    _DIST,
+    _of_groups("send recv recv_anysource monitored_barrier"),
+    "The flight recorder does not see these.",
+    _UNPROVEN,
+)
+START_BATCH = Patch(_DIST, _of_groups("_start_coalescing"), "A batch is one kernel.", _UNPROVEN)
+END_BATCH = Patch(_DIST, _of_groups("_end_coalescing"), "A batch is one kernel.", _UNPROVEN)
+WORK_WAIT = Patch(_DIST, "Work.wait", "Shows what a thread waits for.", _UNPROVEN)
+FUTURE_WAIT = Patch("torch", "_C.Future.wait", "Shows that a thread waits.", _UNPROVEN)
+
+# On NCCL alone
+_CONNECTS = "NCCL connects in the first call, where no abort reaches."
+PAIRWISE = Patch(_DIST, _of_groups(_PAIRWISE), _CONNECTS, _UNPROVEN)
+TRANSFERS = Patch(_DIST, _of_groups("send recv"), _CONNECTS, _UNPROVEN)
+BATCH = Patch(_DIST, _exported("batch_isend_irecv"), _CONNECTS, _UNPROVEN)
+_ORDER = "Follows which kernel waits for which."
+EVENT_RECORD = Patch("torch", "cuda.Event.record", _ORDER, _UNPROVEN)
+EVENT_WAIT = Patch("torch", "cuda.Event.wait", _ORDER, _UNPROVEN)
+WORK_FUTURE = Patch(_DIST, "Work.get_future", _ORDER, _UNPROVEN)
+BACKWARD = Patch(
+    "torch",
+    "autograd._engine_run_backward",
+    "Autograd's thread has no line of the user's.",
+    "A hang in a backward pass may lack its line.",
+)
+_REPLAYS = "A graph's collectives are issued at each replay."
+CAPTURE_BEGIN = Patch("torch", "cuda.CUDAGraph.capture_begin", _REPLAYS, _UNPROVEN)
+CAPTURE_END = Patch("torch", "cuda.CUDAGraph.capture_end", _REPLAYS, _UNPROVEN)
+REPLAY = Patch("torch", "cuda.CUDAGraph.replay", _REPLAYS, _UNPROVEN)
+
+# Training
+DDP_INIT = Patch(
+    "torch",
+    "nn.parallel.DistributedDataParallel.__init__",
+    "Notes each replica, and unwraps a model that is wrapped already.",
+    "Replicas are not repaired after a stop.",
+)
+DDP_FORWARD = Patch(
+    "torch",
+    "nn.parallel.DistributedDataParallel._pre_forward",
+    "Counts training steps, and samples their batches.",
+    "Replicas are not repaired after a stop, and equal batches go unnoticed.",
+)
+COMPILE = Patch("torch", "compile", "Unwraps a model that is compiled already.", _ONCE)
+SCHEDULERS = Patch(
+    "torch.optim.lr_scheduler",
+    "LRScheduler.step SequentialLR.step ChainedScheduler.step ReduceLROnPlateau.step "
+    "CosineAnnealingWarmRestarts.step",
+    "A whole step includes the scheduler's.",
+    "A stop may leave the scheduler a step behind.",
+)
+SAMPLER = Patch(
+    "torch",
+    "utils.data.DistributedSampler.__iter__",
+    "Counts passes with one epoch.",
+    "A missing `set_epoch` goes unnoticed.",
+)
+DATA_PARALLEL = Patch(
+    "torch",
+    "nn.DataParallel.__init__",
+    "It would use the other ranks' GPUs.",
+    "`DataParallel` goes unnoticed.",
+)
+SAVE = Patch(
+    "torch",
+    "serialization._open_zipfile_writer",
+    "`torch.save` opens its file in C++.",
+    "Ranks that save to one file go unnoticed.",
+)
+
+# The process, and acting as a notebook
+EXIT = Patch("os", "_exit", "Writes the stack first.", "Such an exit has no line.")
+SYSTEM = Patch("os", "system", "It ignores interrupts.", "A stop in it kills the rank.")
+_PROMPT = "It cannot be answered in the notebook."
+INPUT = Patch("builtins", "input", "A rank has no terminal.", _PROMPT)
+GETPASS = Patch("getpass", "getpass", "A rank has no terminal.", _PROMPT)
+BREAKPOINT = Patch("sys", "breakpointhook", "A rank has no terminal.", _PROMPT)
+DISPLAY = Patch(
+    "IPython.core.display_functions",
+    "display publish_display_data clear_output",
+    "A rank has no shell.",
+    "Displays are printed as text.",
+)
+BARS = Patch(
+    "tqdm.notebook", "tqdm tqdm_notebook", "A rank has no widgets.", "Such a bar is not drawn."
+)
+SPAWN = Patch(
+    "multiprocessing.reduction",
+    "ForkingPickler",
+    "A spawned worker cannot import the notebook.",
+    "Spawned workers cannot use notebook code.",
+)
+
+# Frameworks
+FULLY_SHARD = Patch(
+    "torch.distributed.fsdp",
+    "fully_shard|_fully_shard._fully_shard.fully_shard",
+    "A model may be sharded already.",
+    _ONCE,
+)
+FIRST_FSDP = Patch(
+    "torch.distributed.fsdp",
+    "FullyShardedDataParallel.__init__",
+    "It takes the model apart.",
+    "The kernel's model may lose its parameters.",
+)
+PARALLELIZE = Patch(
+    "torch.distributed.tensor.parallel",
+    "parallelize_module|api.parallelize_module",
+    "A model may be parallel already.",
+    _ONCE,
+)
+TENSORBOARD = Patch(
+    "torch.utils.tensorboard",
+    "SummaryWriter.__init__",
+    "Notes each writer, to flush it.",
+    "Events may be written late.",
+)
+
+ACCELERATOR_INIT = Patch("accelerate", "Accelerator.__init__", "Resets its singletons.", _ONCE)
+_PREPARED = "An object may be prepared already."
+PREPARE = Patch("accelerate", "Accelerator.prepare", _PREPARED, _ONCE)
+PREPARE_ONE = Patch(
+    "accelerate",
+    " ".join(
+        f"Accelerator.prepare_{it}" for it in ("model", "optimizer", "scheduler", "data_loader")
+    ),
+    _PREPARED,
+    _ONCE,
+)
+CPU_STATE = Patch(
+    "accelerate",
+    "PartialState.__init__",
+    "It takes a CPU rank for a lone process.",
+    "CPU ranks need `Accelerator(cpu=True)`.",
+)
+_SHARING = "It takes a rank's number for its GPU's.", "accelerate fails under `--share-gpu`."
+SHARED_BARRIER = Patch("accelerate", "PartialState.wait_for_everyone", *_SHARING)
+SHARED_MODEL = Patch("accelerate", "Accelerator.prepare_model", *_SHARING)
+P2P_CHECK = Patch(
+    "accelerate",
+    "state.check_cuda_p2p_ib_support",
+    "The pool has tried an all-reduce already.",
+    "accelerate may refuse RTX 4000 cards.",
+)
+
+_BOTH = f"{_TRAINER}|{_FABRIC}"
+STRATEGY = Patch(_BOTH, "strategies.Strategy.__init__", "A strategy serves once.", _ONCE)
+CONNECTOR_FLAGS = Patch(
+    _BOTH,
+    _of_connector("_check_config_and_set_final_flags"),
+    "The processes exist already.",
+    _DEVICES,
+)
+CONNECTOR_DEVICES = Patch(
+    _BOTH,
+    _of_connector("_set_parallel_devices_and_init_accelerator"),
+    "The pool has chosen the devices.",
+    _DEVICES,
+)
+CONNECTOR_STRATEGY = Patch(
+    _BOTH,
+    _of_connector("_lazy_init_strategy"),
+    "Refuses one that is not distributed.",
+    "Each rank may train a copy of its own, unnoticed.",
+)
+RICH_BARS = Patch(
+    _TRAINER,
+    "trainer.connectors.callback_connector._RICH_AVAILABLE",
+    "rich draws nothing until the end where there is no terminal.",
+    "The bar may appear late.",
+)
+REDIRECTION = Patch(
+    _TRAINER,
+    "strategies.strategy._ForwardRedirection.__call__",
+    "Each step borrows `forward`.",
+    "After an interrupt, `forward` may call a step.",
+)
+FABRIC_SETUP = Patch(
+    _FABRIC,
+    "Fabric.setup Fabric.setup_module Fabric.setup_optimizers Fabric.setup_dataloaders",
+    "An object may be set up already.",
+    _ONCE,
+)
+
+ALL = [value for value in list(globals().values()) if isinstance(value, Patch)]
+MODULES = {name for patch in ALL for name in patch.module.split("|")}
+
+
+def main() -> None:
+    for name in ("torch", *sys.argv[1:]):
+        with contextlib.suppress(ImportError):
+            importlib.import_module(name)
+    for patch in ALL:
+        for name in sys.modules.keys() & patch.module.split("|"):
+            list(patch.within(sys.modules[name]).targets())
+    print(f"\n{json.dumps(patching.missing)}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,71 @@
+"""Remembers values that differed between ranks, since a new pool gets only rank 0's."""
+
+import sys
+import types
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+from typing import Any, NamedTuple
+
+from nb_ddp.base import text
+from nb_ddp.state import Outgoing
+
+
+class Origin(NamedTuple):
+    cell: str
+    is_certain: bool
+
+
+class RankDifferences:
+    def __init__(self) -> None:
+        self._origins: dict[str, Origin] = {}
+        self._copies: dict[str, Any] = {}
+        """The kernel's value, for those that have come back."""
+
+    def note(
+        self,
+        agreement: dict[str, bool | None],
+        assigned: Collection[str],
+        cell: str,
+        namespace: dict[str, Any],
+    ) -> None:
+        """`agreement`: whether each changed variable is the same on all ranks, if that is known."""
+        for name, agrees in agreement.items():
+            if agrees or name.startswith("_"):
+                self._origins.pop(name, None)
+            elif agrees is None:
+                if name in assigned and not _is_replicated(namespace.get(name)):
+                    self._origins[name] = Origin(cell, is_certain=False)
+            elif name in assigned or name not in self._origins:
+                self._origins[name] = Origin(cell, is_certain=True)
+
+    def note_arrivals(self, names: Iterable[str], namespace: dict[str, Any]) -> None:
+        self._copies |= {name: namespace.get(name) for name in names if name in self._origins}
+        self.forget_replaced(namespace)
+
+    def forget_replaced(self, namespace: dict[str, Any]) -> None:
+        for name, value in list(self._copies.items()):
+            if name not in self._origins or namespace.get(name) is not value:
+                del self._copies[name]
+                self._origins.pop(name, None)
+
+    def warnings(self, plan: Outgoing, namespace: dict[str, Any]) -> list[str]:
+        """For those that this plan hands to every rank. Each is named once."""
+        self.forget_replaced(namespace)
+        found: dict[Origin, list[str]] = defaultdict(list)
+        for name in sorted(plan.new_names & self._copies.keys()) if self._copies else ():
+            origin = self._origins.pop(name)
+            if name not in plan.overwritten:
+                found[origin].append(f"`{name}`")
+        return [
+            f"{text.listing(names)} {'differed' if is_certain else 'may have differed'} between "
+            f"the ranks of an earlier pool, and every rank now has rank 0's. Run {cell} again to "
+            "give each its own."
+            for (cell, is_certain), names in found.items()
+        ]
+
+
+def _is_replicated(value: Any) -> bool:
+    """Code and models are meant to be the same everywhere."""
+    torch = sys.modules.get("torch")
+    trained = (torch.nn.Module, torch.optim.Optimizer) if torch else ()
+    return isinstance(value, (type, types.FunctionType, types.ModuleType, *trained))

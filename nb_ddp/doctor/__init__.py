@@ -1,0 +1,1 @@
+"""`doctor`: a report on the machine, and the self-test."""

@@ -1,0 +1,1 @@
+"""Everything that touches the IPython shell: magics, completion and hooks on cells."""

@@ -1,0 +1,241 @@
+"""`%%ddp` and `%ddp`."""
+
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from IPython.core.error import UsageError
+from IPython.core.magic import Magics, cell_magic, line_magic, magics_class
+
+from nb_ddp.base import text
+from nb_ddp.doctor import report, selftest
+from nb_ddp.errors import CellSyntaxError
+from nb_ddp.jupyter import tools
+from nb_ddp.jupyter.completion import RankNames
+from nb_ddp.jupyter.history import History
+from nb_ddp.jupyter.ordinary import OrdinaryCells
+from nb_ddp.model import cells, names, options
+from nb_ddp.model.options import BadOption
+from nb_ddp.session.session import Session
+from nb_ddp.views import status
+
+_ABSENT = object()
+
+
+class Shown:
+    """Stands in for a last expression that does not look the same in the kernel."""
+
+    def __init__(self, data: dict[str, Any], metadata: dict[str, Any]) -> None:
+        self._bundle = (data, metadata)
+
+    def _repr_mimebundle_(self, **_: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+        return self._bundle
+
+    def __repr__(self) -> str:
+        return str(self._bundle[0].get("text/plain", ""))
+
+
+@magics_class
+class DDPMagics(Magics):
+    def __init__(self, shell: Any, session: Session) -> None:
+        super().__init__(shell)
+        self._shell = shell
+        self.session = session
+        self.matcher = RankNames(session)
+        self.ordinary = OrdinaryCells(shell, session)
+        # On the shell, so that it outlasts `%reload_ext`.
+        self.history: History = vars(shell).setdefault("_nb_ddp_history", History(shell))
+
+    @cell_magic("ddp")  # type: ignore[arg-type]
+    def run_cell(self, line: str, cell: str) -> Any:
+        """Run this cell on every rank of a warm torchrun pool.
+
+            %%ddp --gpus 4
+            ddp = DDP(model.to(device))
+            ...
+
+        The variables that the cell reads go out, and rank 0's changes come back. Each rank keeps
+        its own variables from cell to cell. The process group is already up, and the cell sees
+        `rank`, `local_rank`, `world_size` and `device`. Interrupt the kernel to stop the cell, and
+        again to kill the ranks.
+
+        The pool. With no flag: the running one, else all GPUs, else 2 CPU ranks.
+          --gpus N|all   N ranks with one GPU each (NCCL or RCCL), idle GPUs first. On a
+                         machine with no GPU, a rehearsal on N CPU ranks.
+          --devices 1,3  these GPUs, numbered as the kernel sees them
+          --cpus N       N CPU ranks (gloo)
+          --share-gpu    let ranks share GPUs (gloo on GPU tensors)
+          --hosts a,b    on these machines, through ssh. The flags above are for each of them.
+          --nodes N      the same on N nodes of this Slurm allocation, through srun
+          --fresh        start a new pool first
+
+        The cell.
+          --ranks 0,2    run on these ranks only
+          --in a,b       send these too, as for `eval` or `globals()`
+          --out a,b      bring back only these
+          --no-out       bring back nothing
+          --timeout S    stop after S seconds
+          --plain        `[rank N]` text lines in place of widgets
+
+        Flags take `{expr}` and `$name`. `%config DDP` lists the settings, and `%ddp?` the tools.
+        """
+        self.history.flags = line
+        with self.session.turn():
+            try:
+                asked = options.parse_options(line)
+                result = self.session.execute(self._compile(cell), asked)
+            except BadOption as error:
+                raise UsageError(f"%%ddp: {error}") from None
+            finally:
+                value = self.session.namespace.pop(names.VALUE, _ABSENT)
+        if result.shown is None:
+            return None
+        if value is not _ABSENT and self._looks_like(value, result.shown[0]):
+            return value
+        return Shown(*result.shown)
+
+    def _looks_like(self, value: Any, data: dict[str, Any]) -> bool:
+        own, _ = self._shell.display_formatter.format(value, include=["text/plain"])
+        return bool(own.get("text/plain") == data.get("text/plain"))
+
+    def _compile(self, body: str) -> cells.Cell:
+        shell = self._shell
+        source = body.replace("\r\n", "\n").replace("\r", "\n")
+        filename = shell.compile.cache(source, self._execution_count(), raw_code=source)
+        try:
+            return cells.compile_cell(source, filename, shell.transform_cell, shell.compile.flags)
+        except SyntaxError as error:
+            line = error.lineno or 1
+            culprit = "".join(source.splitlines()[line - 1 : line]).strip()
+            raise CellSyntaxError(f"{error.msg} (line {line})\n  {culprit}") from None
+
+    def _execution_count(self) -> int:
+        """The running cell's number. IPython 9 counts on before the cell runs, and 8 after."""
+        result = getattr(self._shell.displayhook, "exec_result", None)
+        return int(getattr(result, "execution_count", None) or self._shell.execution_count)
+
+    @line_magic("ddp")  # type: ignore[arg-type]
+    def run_command(self, line: str) -> None:
+        """Manage the pool of ranks. `%%ddp?` describes the cell magic.
+
+        %ddp start [flags]    warm a pool in the background (--gpus, --cpus, --hosts and so on)
+        %ddp stop             end the pool, after fetching results that were too big to return
+        %ddp restart [flags]  the same, then start a new one
+        %ddp status           the ranks, and the variables that only they have
+        %ddp pull [a b]       bring these back from rank 0; with no name, all that stayed
+        %ddp logs [RANK]      what the ranks have printed; `--save FILE` writes all of it
+        %ddp debug [RANK]     open the debugger on the last cell's exception
+        %ddp doctor [--json]  check GPUs, torch build and memory, here or on --hosts or --nodes
+        %ddp doctor --selftest [flags]
+                              train, stop and recover on a pool of its own, and check the results
+        %ddp export [FILE]    write the cells run so far as a torchrun script (--slurm, --force)
+        """
+        commands: dict[str, Callable[[list[str]], None]] = {
+            "start": self._start,
+            "stop": self._stop,
+            "restart": lambda words: self._start(words, fresh=True),
+            "status": self._status,
+            "pull": self._pull,
+            "logs": lambda words: tools.logs(self.session, words),
+            "debug": lambda words: tools.debug(self.session, words),
+            "doctor": self._doctor,
+            "export": self._export,
+        }
+        try:
+            command, *words = options.split(line) or ["status"]
+            if command.startswith("-"):
+                raise BadOption("to run a cell, make `%%ddp` (with two signs) its first line.")
+            if command not in commands:
+                raise BadOption(
+                    f"{command!r} is not a command. The commands: {', '.join(commands)}."
+                )
+            commands[command](words)
+        except BadOption as error:
+            raise UsageError(f"%ddp: {error}") from None
+
+    def _start(self, words: list[str], fresh: bool = False) -> None:
+        _tell(self.session.start(options.parse_request(words), fresh))
+        pool = self.session.pools.require()
+        if pool.layout.is_rehearsal:
+            _tell([f"REHEARSAL: {pool.layout.lack_of_gpus}, so the pool has CPU ranks."])
+        print(f"{pool.layout}: {'ready' if pool.is_ready else 'starting in the background'}.")
+
+    def _stop(self, words: list[str]) -> None:
+        _expect_nothing(words)
+        was_running = self.session.pool is not None
+        _tell(self.session.stop())
+        print("The pool is stopped." if was_running else "No pool is running.")
+
+    def _status(self, words: list[str]) -> None:
+        _expect_nothing(words)
+        print(status.of_session(self.session.record()))
+
+    def _pull(self, words: list[str]) -> None:
+        wanted = ",".join(words).replace(",", " ").split()
+        waiting = [name for name, held in self.session.held.items() if held.why != "stuck"]
+        came = self.session.pull(wanted or [name for name in waiting if name != names.VALUE])
+        print(
+            f"Fetched from rank 0: {text.listing(came, 20)}."
+            if came
+            else "Nothing was newer on rank 0."
+        )
+
+    def _doctor(self, words: list[str]) -> None:
+        request = options.parse_request([it for it in words if it not in ("--json", "--selftest")])
+        settings, as_json = self.session.settings, "--json" in words
+        if "--selftest" in words:
+            selftest.run(request, settings, as_json)
+        else:
+            print(report.check_up(request, settings, as_json, self.session.record().pool)[0])
+
+    def _export(self, words: list[str]) -> None:
+        from nb_ddp.export import command, notebook  # few notebooks need it
+
+        entries = notebook.from_history(self.history.runs)
+        print(command.from_kernel(words, entries, Path(self._shell.starting_dir)))
+
+
+def _expect_nothing(words: list[str]) -> None:
+    if words:
+        raise BadOption(f"{words[0]!r} is not expected here.")
+
+
+def _allow_empty_body(lines: list[str]) -> list[str]:
+    """IPython refuses a cell magic with no body."""
+    call = "".join(lines).rstrip()
+    if call.startswith("get_ipython().run_cell_magic('ddp', ") and call.endswith(", '')"):
+        return [call.removesuffix("'')") + "' ')\n"]
+    return lines
+
+
+def _tell(notices: list[str]) -> None:
+    for notice in notices:
+        print(f"[ddp] {notice}", file=sys.stderr)
+
+
+def install(shell: Any, session: Session) -> None:
+    session.pools.namespace = shell.user_global_ns
+    session.cell_name = lambda file: " ".join(shell.compile.format_code_name(file) or ()) or None
+    session.settings.update_config(shell.config)
+    magics = DDPMagics(shell, session)
+    shell.register_magics(magics)
+    shell.Completer.custom_matchers.append(magics.matcher)
+    shell.configurables.append(session.settings)
+    shell.input_transformers_post.append(_allow_empty_body)
+    shell.events.register("pre_run_cell", magics.ordinary.before)
+    shell.events.register("post_run_cell", magics.ordinary.after)
+    shell.events.register("post_run_cell", magics.history.record)
+
+
+def uninstall(shell: Any) -> None:
+    magics = shell.magics_manager.registry[DDPMagics.__name__]
+    _tell(magics.session.stop())
+    shell.Completer.custom_matchers.remove(magics.matcher)
+    shell.configurables.remove(magics.session.settings)
+    shell.input_transformers_post.remove(_allow_empty_body)
+    shell.events.unregister("pre_run_cell", magics.ordinary.before)
+    shell.events.unregister("post_run_cell", magics.ordinary.after)
+    shell.events.unregister("post_run_cell", magics.history.record)
+    for kind in ("line", "cell"):
+        shell.magics_manager.magics[kind].pop("ddp", None)

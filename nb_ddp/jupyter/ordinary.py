@@ -1,0 +1,72 @@
+"""What happens around ordinary cells, so that they never see a stale value in silence."""
+
+import ast
+import re
+import sys
+from typing import Any
+
+from nb_ddp.base import text
+from nb_ddp.diagnose import footer
+from nb_ddp.errors import DDPError
+from nb_ddp.model import names
+from nb_ddp.session.session import Session
+
+_OURS = re.compile(r"(\s*#.*\n)*\s*(%%ddp\b|%ddp\b[^\n]*\s*\Z)")
+
+
+class OrdinaryCells:
+    def __init__(self, shell: Any, session: Session) -> None:
+        self._shell = shell
+        self._session = session
+
+    def before(self, info: Any) -> None:
+        session = self._session
+        is_ours = _OURS.match(info.raw_cell or "")
+        if not session.held.keys() - {names.VALUE} or is_ours or session.running:
+            return
+        reads = self._reads(info.raw_cell)
+        tried: set[str] = set()
+        # What is fetched may be code that reads more.
+        while True:
+            state = session.pools.state
+            needed, is_dynamic = state.held_within_reach(reads)
+            wanted = [n for n in state.deferred if (n in needed or is_dynamic) and n not in tried]
+            if not wanted:
+                break
+            tried.update(wanted)
+            try:
+                session.pull(wanted)
+                print(f"[ddp] fetched from rank 0: {text.listing(wanted)}")
+            except DDPError as error:
+                print(f"[ddp] {error}", file=sys.stderr)
+        for name in needed:
+            held = session.held[name]
+            what = "Part of" if held.is_partial else "The newest"
+            print(
+                f"[ddp] {what} `{name}` is only on the ranks ({footer.reason(held)}).",
+                file=sys.stderr,
+            )
+
+    def after(self, result: Any) -> None:
+        session = self._session
+        session.pools.differences.forget_replaced(session.namespace)
+        if session.pool is None or result is None or session.running:
+            return
+        source = result.info.raw_cell or ""
+        state = session.pools.state
+        names_any = not state.bound.keys().isdisjoint(re.findall(r"\w+", source))
+        if result.success and names_any and "=" in source and not _OURS.match(source):
+            state.note_assignments(self._usage(source).certain)
+        state.release_deleted()
+
+    def _reads(self, source: str) -> set[str]:
+        used = self._usage(source)
+        # A magic's code is a string to the compiler, so every word of it counts.
+        return set(re.findall(r"\w+", source) if "get_ipython" in used.reads else used.reads)
+
+    def _usage(self, source: str) -> names.Usage:
+        try:
+            python = self._shell.transform_cell(source)
+            return names.usage(compile(python, "<cell>", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT))
+        except (SyntaxError, ValueError):
+            return names.NOTHING

@@ -1,0 +1,1 @@
+"""The vocabulary of the layers above: cells, options, layouts and messages."""

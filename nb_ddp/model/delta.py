@@ -1,0 +1,108 @@
+"""What one side sends to bring the other up to date."""
+
+import sys
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+Box = tuple[tuple[int, int], ...]
+"""A shard's start and size along each dimension."""
+Pieces = dict[int, list[tuple[Box, memoryview]]]
+
+
+class Edge(NamedTuple):
+    """One step from a variable towards an object that the receiver should already have."""
+
+    parent: int | None
+    """None if `slot` is the name of a variable."""
+    slot: Hashable
+    child: int
+    type_name: str
+    is_origin: bool
+
+
+@dataclass
+class Delta:
+    records: bytes = b""
+    """The pickled records by number. Loading them may import torch, so it happens late."""
+    patches: list[int] = field(default_factory=list)
+    """Objects to update in place. Any other record is used only if the receiver lacks it."""
+    bindings: dict[str, int] = field(default_factory=dict)
+    defaults: set[str] = field(default_factory=set)
+    """Bindings to make only where the name is missing."""
+    unbound: list[str] = field(default_factory=list)
+    forgotten: list[int] = field(default_factory=list)
+    imports: list[str] = field(default_factory=list)
+    """Submodules that the code reaches as attributes."""
+    needs: list[int] = field(default_factory=list)
+    """Existing objects that the delta patches or mentions."""
+    edges: list[Edge] = field(default_factory=list)
+    size: int = 0
+
+
+@dataclass
+class Refusals:
+    """What the receiver could not rebuild, with the reasons."""
+
+    nodes: dict[int, str] = field(default_factory=dict)
+    names: dict[str, str] = field(default_factory=dict)
+    lacking: list[int] = field(default_factory=list)
+    """Objects that it could not find. Then it has applied nothing."""
+
+
+Why = Literal["asked", "size", "stuck", "damaged"]
+
+
+@dataclass(frozen=True)
+class Wanted:
+    only: frozenset[str] | None = None
+    """None: whatever the cell changed."""
+    limit: int | None = None
+    words: frozenset[str] = frozenset()
+    never: frozenset[str] = frozenset()
+    free_memory: int = sys.maxsize
+    """The kernel's, where it is on another machine."""
+
+
+@dataclass
+class Held:
+    """A variable whose newest value is on rank 0 alone."""
+
+    why: Why
+    detail: str = ""
+    is_news: bool = True
+    is_partial: bool = False
+    """The kernel has the object, with every change that could travel."""
+    reads: frozenset[str] = frozenset()
+    """Globals that the notebook code inside it reads."""
+    stale: list[int] = field(default_factory=list)
+    """The kernel's objects that lack its changes."""
+
+
+@dataclass
+class Results:
+    delta: Delta
+    returned: list[str]
+    held: dict[str, Held]
+    unknown: list[str]
+    """Asked for by name, but rank 0 has no such variable."""
+    sharded: list[int] = field(default_factory=list)
+    """Objects of the delta whose bytes the ranks have in pieces."""
+    settings: dict[str, Any] = field(default_factory=dict)
+    """The process settings that changed."""
+
+
+Path = tuple[Hashable, ...]
+"""A variable's name, then the slots that lead to a DTensor."""
+
+
+class Shard(NamedTuple):
+    of: tuple[Any, ...]
+    """The shape and the dtype of the whole."""
+    box: Box | None
+    """None if the rank has none of it."""
+    digest: bytes
+
+
+Findings = dict[int, Shard | str]
+"""One rank's shard at the end of each path, or why it has none to give."""

@@ -1,0 +1,461 @@
+"""The messages between the kernel and the ranks.
+
+One run, with the kernel's messages on the left:
+
+    Settle     -> Settled                if earlier cells left threads: is a call of theirs open?
+    Find       -> Found                  on other hosts: are the cell's modules there?
+    Prepare    -> Prepared               state goes out
+    Execute    -> Failed?, Finished      meanwhile: Probe -> Snapshot
+                                         to stop it: Hold -> Holding, StopAt; Save -> Saved, Abort
+    Recover    -> Recovered              only if the cell left things out of step
+    Collect    -> Collected, Receipt     rank 0's changes come back
+    FindShards -> FoundShards            within Collect, if any tensor is sharded;
+    SendShards -> Shards                 then the pieces
+    Inspect    -> Inspected              do the ranks agree?
+    Rescue     -> Rescued                a survivor's replicas, if rank 0's cannot be had
+
+At any time, a rank may send Logged, a Notice, or a Question, for whose Answer it waits.
+
+No message holds a user's object as such, so reading one never runs the user's code.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from nb_ddp.base.buffers import Blob
+from nb_ddp.model.delta import Delta, Findings, Path, Refusals, Results, Wanted
+
+POST_MORTEM = "<nb_ddp.debug>"
+"""The file name of the one cell that keeps the previous cell's exception."""
+
+
+class Frame(NamedTuple):
+    file: str
+    line: int
+    function: str
+    source: str = ""
+    """The line as the rank has it. The kernel may lack that file, or have another version."""
+
+
+Stack = list[Frame]
+"""Outermost call first, without this package's frames."""
+
+Counter = tuple[Any, ...]
+"""Names one stream of operations, such as a group's collectives or one rank's sends to another."""
+
+
+ON_CPU = ":cpu"
+"""After a group's name, for the gloo half of a group that has NCCL too. It counts by itself."""
+
+
+class Operation(NamedTuple):
+    group: str
+    number: int
+    name: str
+    shape: tuple[int, ...] | None = None
+    dtype: str = ""
+    frame: Frame | None = None
+    root: int | None = None
+    is_late: bool = False
+    """It comes from a thread that an earlier cell started."""
+
+
+@dataclass(frozen=True)
+class Wait:
+    """An unfinished operation. It needs `counter` to reach `goal` on each of `peers`."""
+
+    operation: Operation
+    peers: tuple[int, ...]
+    counter: Counter
+    goal: int
+    any_peer: bool = False
+    """Then the peers' counters together must reach the goal."""
+    is_on_gpu: bool = False
+    """Then it is a kernel that runs, and the peers' kernels must start too."""
+    holds_up: dict[Counter, int] = field(default_factory=dict, compare=False)
+    """Of each of this rank's counters, the first operation that cannot start before it ends."""
+
+
+@dataclass
+class Traffic:
+    """A rank's communication since its process group was formed."""
+
+    counters: dict[Counter, int] = field(default_factory=dict)
+    members: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    journal: list[Operation] = field(default_factory=list)
+    """This cell's latest collectives that were called from Python."""
+    has_talker: bool = False
+    """It may communicate though its main thread stands still: by another, or after a timeout."""
+    has_threads: bool = False
+    group_count: int = 0
+
+
+@dataclass
+class Progress:
+    """How far a rank's training got in this cell."""
+
+    steps: int = 0
+    sharded_steps: int = 0
+    scheduler_steps: int = 0
+    is_at_boundary: bool = False
+    """It was stopped where its training loop turns round."""
+    owes_scheduler: bool = False
+    """It is between an optimizer's step and the scheduler's step that goes with it."""
+    is_damaged: bool = False
+    """An update was broken off, or ran on gradients that were not reduced."""
+
+    @property
+    def merit(self) -> tuple[int, ...]:
+        """The replica with the most is the one to keep."""
+        return not self.is_damaged, not self.owes_scheduler, self.steps, self.scheduler_steps
+
+
+class Message:
+    request_id = 0
+    """A reply has that of its request."""
+
+
+# From the kernel
+
+
+@dataclass
+class Settle(Message):
+    is_open: bool | None
+    """Whether living threads may go on calling as a part of the last cell. None only asks."""
+
+
+@dataclass
+class Find(Message):
+    modules: list[str]
+    settings: dict[str, Any]
+
+
+@dataclass
+class Prepare(Message):
+    delta: Delta
+    settings: dict[str, Any]
+    is_second_try: bool = False
+
+
+@dataclass
+class Execute(Message):
+    code: bytes
+    filename: str
+    source: str
+    checks: frozenset[str]
+    device_as_text: bool
+    """The notebook's `device` is a string, so the rank's is one too."""
+    in_cell: bool
+    """False for `nb_ddp.run`, whose value is fetched and not displayed."""
+    selected: tuple[int, ...]
+
+
+@dataclass
+class Probe(Message):
+    asked_at: float
+    """By the kernel's clock."""
+
+
+@dataclass
+class Hold(Message):
+    """Begin no further optimizer step until StopAt comes."""
+
+    asked_at: float
+
+
+@dataclass
+class StopAt(Message):
+    steps: int | None
+    """The cell's last optimizer step. None: go on, for the kernel sends the signal itself."""
+    is_exact: bool = False
+    """Stop only where the training loop turns round."""
+    within: float = 0
+    """Otherwise, the seconds in which the rank may catch up."""
+
+
+@dataclass
+class Save(Message):
+    """An abort is coming. Keep the last whole step from the work that is queued on the GPU."""
+
+
+@dataclass
+class Abort(Message):
+    """Free the rank from any collective. The process group must be formed again afterwards."""
+
+
+@dataclass
+class Insist(Message):
+    """An interrupt must take effect now, in an import or in a call that it did not wake."""
+
+
+@dataclass
+class Collect(Message):
+    wanted: Wanted
+    keeps_trained: bool = False
+    """What this cell trained is no whole step's state, and must not replace the kernel's."""
+
+
+@dataclass
+class Rescue(Message):
+    by_name: frozenset[str]
+    """As in Fetch."""
+
+
+@dataclass
+class FindShards(Message):
+    """Rank 0's question, which the kernel passes on to every rank."""
+
+    paths: dict[int, Path]
+
+
+@dataclass
+class SendShards(Message):
+    uids: list[int]
+
+
+@dataclass
+class Receipt(Message):
+    refusals: Refusals
+
+
+@dataclass
+class Inspect(Message):
+    compare: list[str]
+    """Variables whose content to hash."""
+    models: list[str]
+    """Variables whose modules' weights to summarize."""
+
+
+@dataclass
+class Recover(Message):
+    regroup: bool
+    groups: list[str]
+    """The subgroups that all of their members have."""
+    group_count: int
+    progress: dict[int, Progress]
+    drop_gradients: bool
+    resync: bool
+
+
+@dataclass
+class Fetch(Message):
+    name: str
+    by_name: frozenset[str]
+    """Classes and functions that the kernel has its own version of."""
+
+
+@dataclass
+class Answer(Message):
+    ticket: int
+    text: str | None
+
+
+# From a rank
+
+
+@dataclass
+class Display(Message):
+    data: dict[str, Any]
+    """As in Jupyter: JSON by MIME type, with images in base64."""
+    metadata: dict[str, Any]
+    display_id: str | None = None
+    is_update: bool = False
+
+
+@dataclass
+class Clear(Message):
+    wait: bool
+
+
+@dataclass
+class Question(Message):
+    """A prompt, or a change to the output. Waiting keeps that in order with what is printed."""
+
+    ticket: int
+    content: str | Display | Clear
+    is_secret: bool = False
+
+
+@dataclass
+class Logged(Message):
+    points: list[tuple[str, int, float]]
+    """Names, steps and values."""
+
+
+@dataclass
+class Hello(Message):
+    """Comes with the reading end of the rank's output."""
+
+    rank: int
+    pid: int
+    host: str
+
+
+@dataclass
+class Joined(Message):
+    """The process group exists, and its trial all-reduce begins."""
+
+
+@dataclass
+class Ready(Message):
+    gpu_uuid: str | None
+
+
+@dataclass
+class Notice(Message):
+    """Something of nb_ddp's own does not work in this rank."""
+
+    text: str
+    unpatched: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass
+class Trouble(Message):
+    """In place of any reply: the request itself failed."""
+
+    text: str
+
+
+@dataclass
+class Found(Message):
+    fingerprints: dict[str, bytes | None]
+
+
+@dataclass
+class Settled(Message):
+    traffic: Traffic
+
+
+@dataclass
+class Prepared(Message):
+    refusals: Refusals
+    reloaded: list[str]
+
+
+@dataclass
+class Failed(Message):
+    """Sent at once, since a rank that has failed may still wait for its GPU."""
+
+    time: float
+    type_name: str
+    message: str
+    stack: Stack
+    causes: list[tuple[str, Stack]]
+    """The exceptions that led to it, earliest first."""
+    exception: Delta | None
+    facts: dict[str, Any]
+    """What the rank can add for a hint."""
+
+
+@dataclass
+class Observations:
+    """What the checks saw during a cell."""
+
+    batches: dict[int, bytes] = field(default_factory=dict)
+    backward_passes: int = 0
+    unshuffled: int = 0
+    """Passes over a shuffling sampler with one and the same epoch."""
+    written: dict[str, int] = field(default_factory=dict)
+    """Files with their inodes, which are the same on all hosts that share a file system."""
+    foreign_gpus: dict[int, int] = field(default_factory=dict)
+    data_parallel: bool = False
+
+
+@dataclass
+class Finished(Message):
+    traffic: Traffic
+    assigned: list[str]
+    model_holders: list[str]
+    shown: tuple[dict[str, Any], dict[str, Any]] | None
+    """The last expression's display data and metadata."""
+    observations: Observations
+    gpu_error: str | None
+    """The GPU cannot be used again by this process."""
+    broken_import: str | None
+    progress: Progress
+
+
+@dataclass
+class Holding(Message):
+    asked_at: float
+    steps: int
+    is_training: bool
+    """Its last optimizer step was a moment ago."""
+
+
+@dataclass
+class Saved(Message):
+    pass
+
+
+@dataclass
+class Snapshot(Message):
+    asked_at: float
+    stack: Stack
+    traffic: Traffic
+    waits: list[Wait]
+    """Empty unless the main thread is blocked in communication."""
+    recorded: list[Operation]
+    """While it waits: the backend's own record, which has libraries' collectives too."""
+    is_done: bool
+    is_handling: bool
+    """It is in its own handler of an interrupt."""
+    has_handler: bool
+    """The user's code has replaced our SIGINT handler with a function."""
+    backward_passes: int
+    awaited_import: str | None = None
+    """It will raise its interrupt once this module is whole."""
+    running: list[Wait] = field(default_factory=list)
+    """NCCL's kernels that have started and not ended, whatever the main thread does."""
+
+
+@dataclass
+class Collected(Message):
+    results: Results
+
+
+@dataclass
+class FoundShards(Message):
+    """A rank's own findings. The kernel sends those of all ranks on to rank 0."""
+
+    findings: list[Findings]
+
+
+@dataclass
+class Shards(Message):
+    blobs: dict[int, Blob]
+
+
+class Weights(NamedTuple):
+    layout: bytes
+    digest: bytes
+    is_finite: bool
+    gpus: int
+
+
+@dataclass
+class Inspected(Message):
+    digests: dict[str, bytes]
+    weights: dict[str, Weights]
+
+
+@dataclass
+class Recovered(Message):
+    sources: list[int]
+    """The ranks whose replicas this one's now equal."""
+    progress: Progress
+    dropped_gradients: bool
+
+
+@dataclass
+class Rescued(Message):
+    delta: Delta | None
+    """Models, optimizers and schedulers, by their paths. None if it has no replica."""
+    kept: frozenset[str] = frozenset()
+    """The paths that led to the same objects before the cell."""
+
+
+@dataclass
+class Fetched(Message):
+    delta: Delta | None
+    """None if the rank has no such variable."""

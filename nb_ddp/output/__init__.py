@@ -1,0 +1,1 @@
+"""What ranks print, display and log, and the records that views read."""

@@ -1,0 +1,210 @@
+"""What is known about a session, its pool and one run. Views only read this."""
+
+import contextlib
+import json
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Literal, NamedTuple, Protocol
+
+from nb_ddp.model.delta import Held
+from nb_ddp.model.layout import Layout
+from nb_ddp.model.lines import Lines
+from nb_ddp.model.protocol import Display, Stack
+from nb_ddp.output.logs import Log
+from nb_ddp.output.metrics import Metrics
+from nb_ddp.output.terminal import Line, Terminal
+
+RankState = Literal["starting", "idle", "running", "waiting", "stopping", "failed", "dead"]
+MOST_RICH_OUTPUTS = 100
+MOST_RICH_OUTPUT_BYTES = 8 << 20
+_TAIL = 32 << 10
+_USAGE_HISTORY = 40
+
+
+@dataclass
+class RankStatus:
+    rank: int
+    device: str
+    state: RankState = "starting"
+    pid: int | None = None
+    host: str = ""
+    stack: Stack = field(default_factory=list)
+    """Where it was at the last probe. Empty unless a cell is running there."""
+    waiting_for: tuple[int, ...] = ()
+    detail: str = ""
+    """Such as `waits for rank 0 in barrier #3`, or how it died."""
+    usage: deque[dict[str, int]] = field(default_factory=lambda: deque(maxlen=_USAGE_HISTORY))
+
+
+@dataclass
+class Prompt:
+    """A rank waits in `input()` or in the debugger."""
+
+    text: str
+    is_secret: bool
+    answer: Callable[[str | None], None]
+    """None is the end of the input."""
+    time: float = field(default_factory=time.monotonic)
+
+
+@dataclass(frozen=True)
+class RichOutput:
+    """A display, which stands above the line of that number."""
+
+    number: int
+    time: float
+    key: int
+    display: Display
+    size: int
+    digest: int
+    """Equal for equal displays."""
+
+
+class Output:
+    """What one rank shows in one run. Reader threads write, and views read."""
+
+    def __init__(self, rank: int, metrics: Metrics) -> None:
+        self.rank = rank
+        self.tail = b""
+        self.version = 0
+        self._top = 0
+        self.dropped_rich_outputs = 0
+        self.prompt: Prompt | None = None
+        self.log: Log | None = None
+        self._metrics = metrics
+        self._lock = threading.Lock()
+        self._terminal = Terminal()
+        self._rich_outputs: list[RichOutput] = []
+        self._is_clear_due = False
+
+    def write(self, data: bytes) -> None:
+        with self._lock:
+            self._clear_if_due()
+            self.tail = (self.tail + data)[-_TAIL:]
+            self._terminal.write(data)
+            self.version += 1
+
+    def show(self, display: Display) -> None:
+        content = json.dumps(display.data)
+        size, digest = len(content), hash(content)
+        with self._lock:
+            self.version += 1
+            for index, each in enumerate(self._rich_outputs):
+                if display.display_id and each.display.display_id == display.display_id:
+                    self._rich_outputs[index] = replace(
+                        each, display=display, size=size, digest=digest
+                    )
+            if not display.is_update:
+                self._clear_if_due()
+                number = self._terminal.fence()
+                self._rich_outputs.append(
+                    RichOutput(number, time.monotonic(), self.version, display, size, digest)
+                )
+            while len(self._rich_outputs) > MOST_RICH_OUTPUTS or (
+                sum(each.size for each in self._rich_outputs) > MOST_RICH_OUTPUT_BYTES
+            ):
+                del self._rich_outputs[0]
+                self.dropped_rich_outputs += 1
+
+    def clear(self, wait: bool) -> None:
+        with self._lock:
+            self._is_clear_due = True
+            if not wait:
+                self._clear_if_due()
+                self.version += 1
+
+    def _clear_if_due(self) -> None:
+        if self._is_clear_due:
+            self._terminal.clear()
+            self._rich_outputs, self.dropped_rich_outputs, self._is_clear_due = [], 0, False
+            self._top = self._terminal.cursor
+
+    def add_points(self, points: list[tuple[str, int, float]]) -> None:
+        self._metrics.add(self.rank, points)
+
+    def read(self, since: int = 0, first: int = 0, last: int | None = None) -> "Screen":
+        with self._lock:
+            terminal = self._terminal
+            lines = terminal.lines(since, first, last)
+            return Screen(
+                lines,
+                list(self._rich_outputs),
+                self._top,
+                terminal.cursor,
+                terminal.has_moved_up,
+            )
+
+
+class Screen(NamedTuple):
+    lines: list[Line]
+    rich_outputs: list[RichOutput]
+    top: int
+    """The number of the first line that was not cleared."""
+    cursor: int
+    has_moved_up: bool
+
+
+@dataclass
+class RunRecord:
+    lines: Lines
+    """Spells the frames of this run's stacks."""
+    pool: str = ""
+    """Such as `2 CPU ranks (gloo)`."""
+    ranks: list[RankStatus] = field(default_factory=list)
+    outputs: list[Output] = field(default_factory=list)
+    metrics: Metrics = field(default_factory=Metrics)
+    selected: tuple[int, ...] = ()
+    started: float = field(default_factory=time.monotonic)
+    activity: str = ""
+    """What takes the time when it is not the cell: starting, sending, returning, recovering."""
+    progress: float | None = None
+    notices: list[str] = field(default_factory=list)
+    """To be seen before the output."""
+    warnings: list[str] = field(default_factory=list)
+    footer: list[str] = field(default_factory=list)
+    culprit: int | None = None
+    """The first rank to fail."""
+    has_failed: bool = False
+    """It ended with an error or an interrupt."""
+
+    @contextlib.contextmanager
+    def doing(self, activity: str) -> Iterator[None]:
+        self.activity = activity
+        yield
+        self.activity = ""
+
+    def close_logs(self) -> None:
+        for output in self.outputs:
+            if output.log:
+                output.log.close()
+
+
+class PoolRecord(NamedTuple):
+    layout: Layout
+    started: float
+    ranks: list[RankStatus]
+    is_ready: bool
+    damage: str | None
+    unpatched: dict[str, str]
+    measure: Callable[[], dict[int, dict[str, int]]]
+    """What each rank has used since the last call."""
+
+
+class SessionRecord(NamedTuple):
+    pool: PoolRecord | None
+    running: RunRecord | None
+    last_run: RunRecord | None
+    held: dict[str, Held]
+
+
+class View(Protocol):
+    """It shows a run's record, from the thread that runs the cell."""
+
+    def draw(self) -> None:
+        """Called about ten times a second while the run lasts."""
+
+    def close(self) -> None:
+        """Called once, when the record is final."""

@@ -1,0 +1,119 @@
+"""The folder, the environment and the command that start a pool."""
+
+import contextlib
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from nb_ddp.base import system, workspace
+from nb_ddp.base.sources import OWN_FOLDER
+from nb_ddp.compat import accelerators
+from nb_ddp.compat.accelerators import nccl
+from nb_ddp.compat.environment import is_launch_variable
+from nb_ddp.model.layout import Layout
+
+_LONGEST_TEMP = 50  # a socket's whole path must fit in about 100 bytes
+
+
+@dataclass(frozen=True)
+class Job:
+    """One host's part of a pool."""
+
+    layout: Layout
+    index: int = 0
+    hosts: int = 1
+    address: str = "127.0.0.1"
+    port: int = 0
+    """The ranks' store is on the first host, which chooses the port."""
+    interface: str = ""
+    directory: str = ""
+    """Where the ranks work. Empty on the kernel's machine, where they follow the kernel."""
+    variables: dict[str, str] = field(default_factory=dict)
+    name: str = field(default_factory=lambda: f"nb_ddp-{os.urandom(4).hex()}")
+    secret: bytes = field(default_factory=lambda: os.urandom(32), repr=False)
+
+
+def private_folder() -> Path:
+    """Only this user can enter it, and so only this user can reach the socket."""
+    is_short = len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_TEMP
+    return Path(tempfile.mkdtemp(prefix="nb_ddp-", dir=None if is_short else "/tmp"))
+
+
+def python_path() -> str:
+    # The notebook's folder joins the path later, so that its `random.py` cannot break the start.
+    path = [
+        p for p in sys.path if os.path.isabs(p) and os.path.realpath(p) != os.path.realpath(".")
+    ]
+    # Ours may be in that folder, and must still come before any other copy.
+    home, package = os.path.split(OWN_FOLDER.rstrip(os.sep))
+    copies = (n for n, entry in enumerate(path) if os.path.isdir(os.path.join(entry, package)))
+    path.insert(next(copies, len(path)), home)
+    return os.pathsep.join(path)
+
+
+def inherited_environment() -> dict[str, str]:
+    return {key: value for key, value in os.environ.items() if not is_launch_variable(key)}
+
+
+def environment(job: Job) -> dict[str, str]:
+    layout, interface = job.layout, job.interface or system.loopback_interface()
+    threads = max(1, system.usable_cores() // layout.size)
+    defaults = {"OMP_NUM_THREADS": str(threads), **nccl.DEFAULTS}
+    gpus = list({gpu.uuid: gpu for gpu in layout.gpus}.values())
+    ours = {
+        "PYTHONPATH": python_path(),
+        "GLOO_SOCKET_IFNAME": interface,
+        "MPLBACKEND": "module://nb_ddp.rank.notebook.figures",
+        **(accelerators.vendor_of(gpus[0]).environment(gpus) if gpus else accelerators.NO_GPUS),
+        **nccl.environment(layout.backend, interface, layout.without_p2p),
+    }
+    return defaults | inherited_environment() | job.variables | ours
+
+
+def start_reaper(
+    folder: Path, job: Job, reports: int, log: int | None
+) -> tuple[subprocess.Popen[bytes], int]:
+    """Returns it and the store's port. `reports` gets `pid status` as each rank ends.
+
+    It also gets `agent status`.
+    """
+    layout = job.layout
+    workspace.secret_file(folder).write_bytes(job.secret)
+    with contextlib.ExitStack() as files:
+        passed, port = [reports], job.port
+        if job.index == 0:  # torchrun's own store would listen on every interface
+            store = files.enter_context(socket.create_server((job.address, 0), backlog=1024))
+            passed, port = [reports, store.fileno()], store.getsockname()[1]
+        devices = ",".join(layout.device(rank) for rank in range(layout.size))
+        meeting = [job.address, port, job.index, job.hosts, job.name]
+        rank = [layout.backend, devices, job.directory]
+        agent = [
+            "-m",
+            "nb_ddp.pool.local.agent",
+            folder,
+            _listed(passed),
+            *meeting,
+            layout.size,
+            *rank,
+        ]
+        reaper = ["-m", "nb_ddp.pool.local.reaper", folder, os.getpid(), _listed(passed)]
+        output = log or files.enter_context(open(workspace.agent_log(folder), "ab"))
+        process = subprocess.Popen(
+            [sys.executable, *map(str, [*reaper, sys.executable, *agent])],
+            cwd=folder,
+            env=environment(job),
+            stdin=subprocess.PIPE,
+            stdout=output,
+            stderr=output,
+            pass_fds=passed,
+            start_new_session=True,
+        )
+    return process, port
+
+
+def _listed(descriptors: list[int]) -> str:
+    return ",".join(map(str, descriptors))

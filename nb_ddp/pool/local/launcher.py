@@ -1,0 +1,213 @@
+"""The ranks on this machine, under one reaper and one torchrun agent."""
+
+import contextlib
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import time
+from collections.abc import Callable, Collection, Sequence
+
+from nb_ddp.base import system, workspace
+from nb_ddp.base.channel import Channel, Delivery
+from nb_ddp.base.threads import in_background, reporting
+from nb_ddp.compat.accelerators import vendor_of
+from nb_ddp.diagnose.cause import Death
+from nb_ddp.model import protocol
+from nb_ddp.pool.launcher import Arrived, Broke, CardLost, Died, Printed, Report, Said, Usage
+from nb_ddp.pool.local import launch
+from nb_ddp.pool.local.process import OutputPipe, RankProcess
+from nb_ddp.pool.local.usage import Meter
+
+_CHECK_CARDS_EVERY = 1.0
+_RELEASE_MAY_TAKE = 10.0
+
+
+class LocalLauncher:
+    def __init__(
+        self,
+        job: launch.Job,
+        report: Report,
+        log: int | None = None,
+        after: Callable[[], None] | None = None,
+    ) -> None:
+        """`log` gets what the agent prints, in place of a file in the folder.
+
+        The ranks are launched once `after` has returned.
+        """
+        self._layout = job.layout
+        self._first_rank = job.index * job.layout.size
+        self._report = report
+        self._processes: dict[int, RankProcess] = {}
+        self._meters: dict[int, Meter] = {}
+        self._oom_kills = system.oom_kills()
+        self._is_stopped = self._has_lost_agent = False
+        self.folder = launch.private_folder()
+        self._listener = socket.socket(socket.AF_UNIX)
+        self._listener.bind(str(workspace.socket_path(self.folder)))
+        self._listener.listen(job.layout.size)
+        if after:
+            workspace.hold_file(self.folder).touch()
+            in_background(self._release, after)
+        reading, writing = os.pipe()
+        try:
+            self._reaper, self.port = launch.start_reaper(self.folder, job, writing, log)
+        finally:
+            os.close(writing)
+        self._follow(self._accept)
+        self._follow(self._await_reaper)
+        self._follow(self._read_exits, reading)
+        self._follow(self._watch_cards)
+
+    def tell(self, ranks: Collection[int], message: object, descriptors: Sequence[int]) -> None:
+        for rank in ranks:
+            self._processes[rank].channel.send(message, descriptors)
+
+    def interrupt(self, rank: int) -> None:
+        self._processes[rank].signal(signal.SIGINT)
+
+    def kill(self, rank: int) -> None:
+        self._processes[rank].kill()
+
+    def note_run(self) -> None:
+        self._oom_kills = system.oom_kills()
+
+    def usage(self) -> dict[int, Usage]:
+        return {rank: meter.sample() for rank, meter in list(self._meters.items())}
+
+    def free_memory(self) -> tuple[int, str]:
+        return system.free_memory(), ""
+
+    def holdups(self) -> dict[int, str]:
+        return {}
+
+    def log(self) -> str:
+        return workspace.end_of(workspace.agent_log(self.folder))
+
+    def _follow(self, listen: Callable[..., None], *arguments: object) -> None:
+        """The pool cannot go on without any of these threads."""
+        in_background(reporting("listener", self._break)(listen), *arguments)
+
+    def _release(self, after: Callable[[], None]) -> None:
+        try:
+            after()
+        finally:
+            workspace.hold_file(self.folder).unlink(missing_ok=True)
+
+    def _watch_cards(self) -> None:
+        """A rank may wait for a lost card for ever, and never raise."""
+        while self._layout.gpus and not self._is_stopped and not self._report_lost_card():
+            time.sleep(_CHECK_CARDS_EVERY)
+
+    def _report_lost_card(self) -> bool:
+        for rank, gpu in enumerate(self._layout.gpus, self._first_rank):
+            if gpu.card and vendor_of(gpu).is_lost(gpu.card):
+                self._report(Delivery(CardLost(rank)))
+                return True
+        return False
+
+    def _accept(self) -> None:
+        self._listener.settimeout(0.25)
+        with self._listener:
+            waiting = self._layout.size
+            while waiting and not self._is_stopped:
+                with contextlib.suppress(TimeoutError):
+                    connection, _ = self._listener.accept()
+                    connection.setblocking(True)
+                    self._follow(self._read_rank, Channel(connection))
+                    waiting -= 1
+
+    def _read_rank(self, channel: Channel) -> None:
+        greeting = channel.receive()
+        if greeting is not None:
+            hello: protocol.Hello = greeting.message
+            rank, gpus = hello.rank, self._layout.gpus
+            process = self._processes[rank] = RankProcess(hello, channel, self.folder)
+            self._meters[rank] = Meter(hello.pid, gpus[rank % len(gpus)] if gpus else None)
+            self._report(Delivery(Arrived(rank, hello.pid, hello.host)))
+            output = OutputPipe(
+                greeting.descriptors[0], lambda data: self._report(Delivery(Printed(rank, data)))
+            )
+            # Its death must be seen even so, or nothing could end the cell.
+            with reporting("listener", self._break):
+                while not self._is_stopped and (delivery := channel.receive()):
+                    output.drain()  # what it printed before this message comes first
+                    if _tells_of_an_error(delivery.message):
+                        self._report_lost_card()
+                    self._report(Delivery(Said(rank, delivery.message), delivery.descriptors))
+            self._bury(process, output)
+        channel.close()
+
+    def _bury(self, process: RankProcess, output: OutputPipe) -> None:
+        moment = time.time()
+        if not self._is_stopped and not process.has_exited.wait(0.1 if self._has_lost_agent else 5):
+            process.signal(signal.SIGKILL)  # it closed our socket and lives on, so it is of no use
+        output.drain()
+        del self._meters[process.rank]
+        if not self._is_stopped:
+            self._report_lost_card()
+        death = process.examine_death(moment, system.oom_kills() > self._oom_kills)
+        self._report(Delivery(Died(process.rank, death)))
+
+    def _read_exits(self, pipe: int) -> None:
+        with open(pipe) as lines:
+            for line in lines:
+                who, status = line.split()
+                processes = list(self._processes.values())
+                if process := next((each for each in processes if str(each.pid) == who), None):
+                    process.exit_status = int(status)
+                    process.has_exited.set()
+                    # Its children may hold the socket open.
+                    with contextlib.suppress(OSError):
+                        process.channel.connection.shutdown(socket.SHUT_RD)
+                elif who != "agent":
+                    self._break(f"a rank {Death(0, int(status))} before it could report")
+                elif sum(each.has_exited.is_set() for each in processes) < self._layout.size:
+                    self._break(f"the torchrun agent {Death(0, int(status))}")
+
+    def _await_reaper(self) -> None:
+        self._break(f"the pool's reaper {Death(0, self._reaper.wait())}")
+
+    def _break(self, reason: str) -> None:
+        if not self._is_stopped:
+            self._has_lost_agent = True
+            self._report(Delivery(Broke(reason)))
+
+    def stop(self) -> None:
+        self._is_stopped = True
+        processes = list(self._processes.values())
+        for process in processes:
+            if self._reaper.returncode is not None:
+                process.signal_children(signal.SIGKILL)
+            process.channel.close()
+        assert self._reaper.stdin is not None
+        with contextlib.suppress(OSError):
+            os.write(self._reaper.stdin.fileno(), b"stop")
+        self._reaper.stdin.close()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._reaper.wait(40)
+        if self._reaper.returncode != 0:
+            self._clean_up_without_reaper(processes)
+        self._await_memory({process.pid for process in processes})
+
+    def _await_memory(self, pids: set[int]) -> None:
+        end = time.monotonic() + _RELEASE_MAY_TAKE
+        for gpu in self._layout.gpus:
+            while gpu.card and vendor_of(gpu).is_held_by(gpu.card, pids) and time.monotonic() < end:
+                time.sleep(0.05)
+
+    def _clean_up_without_reaper(self, processes: list[RankProcess]) -> None:
+        for process in processes:
+            process.kill()
+        # The agent is in the reaper's process group, and exits once its ranks have.
+        with contextlib.suppress(OSError):
+            if self._reaper.returncode is None:
+                os.killpg(self._reaper.pid, signal.SIGKILL)
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+
+def _tells_of_an_error(message: object) -> bool:
+    if isinstance(message, protocol.Finished):
+        return message.gpu_error is not None
+    return isinstance(message, protocol.Failed | protocol.Trouble)

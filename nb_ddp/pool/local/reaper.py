@@ -1,0 +1,108 @@
+"""Starts the agent, and when the kernel lets go or dies, ends every process below and cleans up.
+
+It imports no torch and has a session of its own, so nothing aimed at the kernel or a rank stops it.
+"""
+
+import contextlib
+import os
+import select
+import shutil
+import signal
+import subprocess
+import sys
+import time
+
+import psutil
+
+from nb_ddp.base import system
+
+_TICK = 0.25
+_TIME_TO_EXIT = 1.0
+
+
+class Reaper:
+    def __init__(self, kernel_pid: int, passed: list[int], command: list[str]) -> None:
+        """The agent inherits `passed`. The first of them is for reports."""
+        self._kernel_pid = kernel_pid
+        self._reports = passed[0]
+        self._adopts = system.adopt_orphans()
+        self._known: set[psutil.Process] = set()
+        self._is_told_to_stop = False
+        self._agent = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=passed)
+        for descriptor in passed[1:]:
+            os.close(descriptor)
+        for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
+            signal.signal(number, self._on_signal)
+
+    def _on_signal(self, *_: object) -> None:
+        self._is_told_to_stop = True
+
+    def watch(self) -> None:
+        # A fork of the kernel can hold our stdin open, so its parenthood is checked too.
+        while os.getppid() == self._kernel_pid and not self._is_told_to_stop:
+            self._reap()
+            if not self._adopts:
+                self._descendants()
+            if select.select([sys.stdin], [], [], _TICK)[0]:
+                return
+
+    def _reap(self) -> None:
+        with contextlib.suppress(ChildProcessError):
+            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                if ended[0] == self._agent.pid:
+                    self._agent.returncode = os.waitstatus_to_exitcode(ended[1])
+                    with contextlib.suppress(OSError):
+                        os.write(self._reports, f"agent {self._agent.returncode}\n".encode())
+
+    def _descendants(self) -> set[psutil.Process]:
+        """Where orphans go to init, they are still ours if we saw them in time."""
+        for process in (psutil.Process(), *(() if self._adopts else self._known)):
+            with contextlib.suppress(psutil.Error):
+                if process.pid == os.getpid() or process.ppid() not in {p.pid for p in self._known}:
+                    self._known.update(process.children(recursive=True))
+        self._known = {process for process in self._known if _is_alive(process)}
+        return self._known
+
+    def end_everything(self) -> None:
+        # Idle ranks exit by themselves when the kernel is gone, and close the user's files.
+        self._descendants()
+        deadline = time.monotonic() + _TIME_TO_EXIT
+        while self._agent.returncode is None and time.monotonic() < deadline:
+            time.sleep(0.01)
+            self._reap()
+        deadline = time.monotonic() + 0.5
+        while (left := self._descendants()) and time.monotonic() < deadline + 30:
+            for process in left:
+                with contextlib.suppress(psutil.Error):
+                    # Python's resource tracker removes the dead ranks' semaphores, then exits.
+                    is_tracker = "multiprocessing.resource_tracker" in " ".join(process.cmdline())
+                    if not is_tracker or time.monotonic() > deadline:
+                        process.kill()
+            time.sleep(0.01)
+            self._reap()
+        self._reap()
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    try:
+        # A process whose main thread has ended shows as a zombie while its others run.
+        is_dead = process.status() == psutil.STATUS_ZOMBIE and process.num_threads() <= 1
+        return process.is_running() and not is_dead
+    except psutil.Error:
+        return False
+
+
+def main() -> None:
+    folder, kernel_pid, passed, *command = sys.argv[1:]
+    try:
+        reaper = Reaper(int(kernel_pid), [int(fd) for fd in passed.split(",")], command)
+        try:
+            reaper.watch()
+        finally:
+            reaper.end_everything()
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+if __name__ == "__main__":
+    main()

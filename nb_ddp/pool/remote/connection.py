@@ -1,0 +1,107 @@
+"""The kernel's line to one host."""
+
+import contextlib
+import os
+import queue
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from nb_ddp.base import workspace
+from nb_ddp.base.channel import Channel, Delivery
+from nb_ddp.base.threads import in_background, reporting
+from nb_ddp.model.host import Host
+from nb_ddp.pool.local import launch
+from nb_ddp.pool.remote import messages
+from nb_ddp.settings import DDP
+
+
+class Unusable(Exception):
+    """Its text names the host, and says why."""
+
+
+class Connection:
+    def __init__(
+        self, host: Host, folder: Path, settings: DDP, report: Callable[[Delivery], None]
+    ) -> None:
+        """`report` gets all that is not a reply, and last of all one `Closed`."""
+        self.host = host
+        self.heard_at = time.monotonic()
+        self.log = workspace.host_log(folder, host.name)
+        self._link_timeout = settings.link_timeout
+        self._report = report
+        self._replies: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._reason = "was lost when nb_ddp's bridge to it ended"
+        own, other = socket.socketpair()
+        with other, open(self.log, "ab") as log:
+            self._bridge = subprocess.Popen(
+                [sys.executable, "-Pm", "nb_ddp.pool.remote.bridge", self.log, str(os.getpid())],
+                env=os.environ | {"PYTHONPATH": launch.python_path()},
+                stdin=other.fileno(),
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+        self._channel = Channel(own)
+        environment = launch.inherited_environment()
+        self.send(messages.Open(host, environment, settings.connect_timeout, self._link_timeout))
+        in_background(self._read)
+
+    def send(self, message: object, descriptors: Sequence[int] = ()) -> None:
+        self._channel.send(message, descriptors)
+
+    def ask(self, question: object) -> Any:
+        self.send(question)
+        return self._reply()
+
+    def describe(self, with_gpus: bool, notebook_folder: str) -> messages.Description:
+        """The first thing to ask. The relay then is in its working directory."""
+        self._reply()  # to Open
+        directory = self.host.directory
+        question = messages.Describe(self._link_timeout, with_gpus, directory, notebook_folder)
+        description: messages.Description = self.ask(question)
+        if description.directory is None:
+            raise Unusable(
+                f"host {self.host.name} has no folder {directory or '~'} "
+                "(`%config DDP.remote_directory`)"
+            )
+        return description
+
+    def _reply(self) -> Any:
+        reply = self._replies.get()
+        if isinstance(reply, Unusable):
+            self._replies.put(reply)
+            raise reply
+        return reply
+
+    def _read(self) -> None:
+        with reporting("listener", lambda words: self.hang_up(f"was let go, since {words}")):
+            self._pass_on()
+        reason = f"host {self.host.name} {self._reason}"
+        self._report(Delivery(messages.Closed(reason)))
+        self._replies.put(Unusable(reason))
+
+    def _pass_on(self) -> None:
+        while delivery := self._channel.receive():
+            self.heard_at = time.monotonic()
+            if isinstance(delivery.message, messages.Closed):
+                self._reason = delivery.message.reason
+                break
+            if isinstance(delivery.message, messages.Reply):
+                self._replies.put(delivery.message.value)
+            else:
+                self._report(delivery)
+
+    def hang_up(self, reason: str = "was let go") -> None:
+        self._reason = reason
+        self._channel.close()
+
+    def wait_until_closed(self) -> None:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._bridge.wait(10)
+        self._bridge.kill()
+        self._bridge.wait()

@@ -1,0 +1,409 @@
+"""Counts this rank's communication, so that the kernel can prove a hang from all ranks' counts."""
+
+import collections
+import dataclasses
+import functools
+import os
+import pickle
+import queue
+import threading
+import time
+import weakref
+from datetime import timedelta
+from typing import Any
+
+import torch
+
+from nb_ddp.base.threads import in_background
+from nb_ddp.compat import internals, patches
+from nb_ddp.model.protocol import ON_CPU, Counter, Operation, Traffic, Wait
+from nb_ddp.rank import stacks
+from nb_ddp.rank.collectives import recorder
+from nb_ddp.rank.collectives.streams import Launch, Streams, own_counter
+from nb_ddp.rank.collectives.threads import Threads
+
+# ProcessGroup's methods, under the names that users know.
+_NAMES = {
+    "allreduce": "all_reduce",
+    "allgather": "all_gather",
+    "_allgather_base": "all_gather_into_tensor",
+    "all_gather_single": "all_gather_into_tensor",
+    "_reduce_scatter_base": "reduce_scatter_tensor",
+    "reduce_scatter_single": "reduce_scatter_tensor",
+    "alltoall": "all_to_all",
+    "alltoall_base": "all_to_all",
+    "all_to_all_single": "all_to_all",
+    "gather_single": "gather",
+    "allreduce_coalesced": "all_reduce_coalesced",
+    "allgather_into_tensor_coalesced": "all_gather_coalesced",
+    "all_gather_single_coalesced": "all_gather_coalesced",
+    "reduce_scatter_tensor_coalesced": "reduce_scatter_coalesced",
+    "reduce_scatter_single_coalesced": "reduce_scatter_coalesced",
+}
+_RECORD_LIFETIME = 1.0
+_NO_TIMEOUT = timedelta(days=1)
+
+
+def users_name(method: Any) -> str:
+    return str(_NAMES.get(method.__name__, method.__name__))
+
+
+class Tracker:
+    def __init__(self, rank: int, uses_nccl: bool, last_collective: int) -> None:
+        """`last_collective` is a file that gets each collective before it is called."""
+        self._rank = rank
+        self._last_collective = last_collective
+        self._main = threading.main_thread().ident
+        self.streams = Streams() if uses_nccl else None
+        self.threads = Threads()
+        self.impatient_groups: set[str] = set()
+        self._timed: set[int] = set()
+        """Threads in a call that has a timeout of the user's."""
+        self.reset()
+        patches.COLLECTIVES.wrap(self._collective)
+        patches.UNCOUNTED.wrap(self._uncounted_call)
+        patches.START_BATCH.wrap(self._start_coalescing)
+        patches.END_BATCH.wrap(self._end_coalescing)
+        patches.WORK_WAIT.wrap(self._wait_for_work)
+        patches.FUTURE_WAIT.wrap(functools.partial(self.during, None))
+
+    @property
+    def current(self) -> Wait | None:
+        """What the main thread is inside of, where the backend's record would not show it."""
+        return self.threads.inside.get(self._main)
+
+    def will_time_out(self, waits: list[Wait]) -> bool:
+        groups = {wait.operation.group.removesuffix(ON_CPU) for wait in waits if not wait.is_on_gpu}
+        return bool(self._timed or groups & self.impatient_groups)
+
+    def reset(self) -> None:
+        self.threads.reset()
+        self._counters: collections.Counter[Counter] = collections.Counter()
+        self._uncounted: collections.Counter[str] = collections.Counter()
+        self._frozen: dict[str, int] = {}
+        self._journal: collections.deque[Operation] = collections.deque(maxlen=32)
+        self._works: dict[int, Wait] = {}
+        self._coalescing: dict[str, list[Wait]] = {}
+        self._since = time.time_ns()
+        self._record: tuple[float, Any, list[Operation], list[Wait]] = (0, None, [], [])
+        if self.streams:
+            self.streams.reset()
+
+    def begin_cell(self) -> None:
+        self._journal.clear()
+        os.ftruncate(self._last_collective, 0)
+
+    def route(self, group: Any, args: tuple[Any, ...]) -> tuple[str | None, bool]:
+        """The name that a call counts under, and whether it goes to NCCL."""
+        name = internals.world.pg_names.get(group)
+        if name is None or not (self.streams and internals.nccl_backend(group)):
+            return name, False
+        if _is_for_cpu(args):
+            return (name + ON_CPU if internals.cpu_backend(group) else None), False
+        return name, True
+
+    def _backend(self, name: str, group: Any) -> Any:
+        if name.endswith(ON_CPU):
+            return internals.cpu_backend(group)
+        return (self.streams and internals.nccl_backend(group)) or group
+
+    def collectives(self, name: str, group: Any) -> int:
+        """How many collectives this rank has issued on one backend of a group."""
+        if name in self._frozen:
+            return self._frozen[name]
+        return internals.operations_issued(self._backend(name, group)) - self._uncounted[name]
+
+    def launched(self, name: str) -> int:
+        """How many collectives NCCL has taken for a group."""
+        group = internals.live_groups().get(name)
+        return self.collectives(name, group) if group and internals.nccl_backend(group) else 0
+
+    def count(self, more: dict[Counter, int]) -> dict[Counter, int]:
+        """For what no call of a backend shows. Returns the counts before."""
+        before = {}
+        for counter, count in more.items():
+            kind, group, *rest = counter
+            if kind == "collectives":
+                before[counter] = self.launched(group)
+                self._uncounted[group] -= count
+            else:
+                before[counter] = self._counters[counter]
+                self._counters[counter] += count
+                if kind == "recv":
+                    self._counters["recv all", group, rest[0]] += count
+        return before
+
+    def renumber(self) -> None:
+        """After a capture or a replay, which the backend's numbers know nothing of."""
+        if self.streams:
+            self.streams.shift(dict(self._uncounted))
+
+    def traffic(self) -> Traffic:
+        groups = internals.live_groups()
+        for name, group in list(groups.items()) if self.streams else ():
+            if internals.nccl_backend(group) and internals.cpu_backend(group):
+                groups[name + ON_CPU] = group
+        counters = dict(self._counters) | dict(self.threads.late_calls)
+        counters |= {("collectives", n): self.collectives(n, g) for n, g in groups.items()}
+        members = {name: internals.members(group) for name, group in groups.items()}
+        return Traffic(
+            counters, members, list(self._journal), group_count=internals.world.group_count
+        )
+
+    def is_coalescing(self, name: str) -> bool:
+        return name in self._coalescing
+
+    def _caller(self) -> int | None:
+        """On a GPU, autograd's own thread works for the main one."""
+        is_backward = self.streams and torch._C._current_graph_task_id() >= 0
+        return self._main if is_backward else threading.get_ident()
+
+    def during(self, wait: Wait | None, call: Any, *args: Any, **kwargs: Any) -> Any:
+        inside, caller = self.threads.inside, self._caller()
+        is_nested, outer = caller in inside, inside.get(caller)
+        try:
+            inside[caller] = wait or outer
+            return call(*args, **kwargs)
+        finally:
+            if is_nested:
+                inside[caller] = outer
+            else:
+                inside.pop(caller, None)
+
+    def _until(self, timeout: Any, wait: Wait | None, call: Any) -> Any:
+        ident = threading.get_ident()
+        try:
+            if isinstance(timeout, timedelta) and timedelta(0) < timeout < _NO_TIMEOUT:
+                self._timed.add(ident)
+            return self.during(wait, call)
+        finally:
+            self._timed.discard(ident)
+
+    def meeting(self, kind: str, group: str, members: tuple[int, ...]) -> Wait:
+        """Count a call that every member must make, and that is no collective to the backend."""
+        counter = (kind, group, members)
+        self._counters[counter] += 1
+        number = self._counters[counter]
+        return Wait(Operation(group, number, kind), members, counter, number)
+
+    def _collective(self, call: Any, group: Any, *args: Any, **kwargs: Any) -> Any:
+        name, is_on_gpu = self.route(group, (*args, *kwargs.values()))
+        if name is None:
+            return call(group, *args, **kwargs)
+        issue = functools.partial(call, group, *args, **kwargs)
+        if self._caller() == self._main:
+            return self._count_collective(name, is_on_gpu, issue, is_late=False)
+        operation = Operation(name, 0, users_name(call))
+        with self.threads.calling(operation, internals.members(group)) as is_late:
+            return self._count_collective(name, is_on_gpu, issue, is_late)
+
+    def _count_collective(self, name: str, is_on_gpu: bool, issue: Any, is_late: bool) -> Any:
+        kind, group, args = users_name(issue.func), issue.args[0], issue.args[1:]
+        operation = _operation(name, self.collectives(name, group) + 1, kind, args, is_late)
+        is_captured = is_on_gpu and self.streams and self.streams.captured is not None
+        if not is_captured and name not in self._coalescing:
+            self._journal.append(operation)
+            os.pwrite(self._last_collective, pickle.dumps(operation), 0)
+        if not self.streams:
+            return issue()
+        members, counter = internals.members(group), ("collectives", name)
+        wait = Wait(operation, members, counter, operation.number, is_on_gpu=is_on_gpu)
+        if not is_on_gpu:
+            return self._remember(issue(), wait)
+        given = (*args, *issue.keywords.values())
+        is_async = any(getattr(x, "asyncOp", False) for x in given)
+        if _is_uneven(given) and not (is_async or is_captured or name in self._coalescing):
+            # The recorder watches another stream than the one that this runs on.
+            with self.streams.replaying([wait], lambda: [Launch([wait], 0)]):
+                return issue()
+        work = self._launch(name, [wait], issue, blocks=kind == "barrier" and not is_async)
+        return self._remember(work, wait) if kind == "barrier" else work
+
+    def _launch(self, name: str, waits: list[Wait], issue: Any, blocks: bool = False) -> Any:
+        assert self.streams
+        if name in self._coalescing:
+            work = issue()
+            self._coalescing[name] += waits
+            return work
+        return self.during(waits[0], self.streams.launch, waits, issue, blocks)
+
+    def _start_coalescing(self, start: Any, group: Any, device: Any) -> None:
+        name, is_on_gpu = self.route(group, (device,))
+        if name and is_on_gpu:
+            self._coalescing[name] = []
+        start(group, device)
+
+    def _end_coalescing(self, end: Any, group: Any, device: Any) -> Any:
+        name = self.route(group, (device,))[0] or ""
+        parts = self._coalescing.pop(name, [])
+        waits = [wait for wait in parts if wait.counter[0] != "collectives"]
+        if first := next((wait for wait in parts if wait.counter[0] == "collectives"), None):
+            number = self.collectives(name, group)  # they share one
+            operation = first.operation._replace(number=number)
+            waits.append(dataclasses.replace(first, operation=operation, goal=number))
+        issue = functools.partial(end, group, device)
+        return self._launch(name, waits, issue) if waits else issue()
+
+    def _uncounted_call(self, call: Any, group: Any, *args: Any, **kwargs: Any) -> Any:
+        method, members = call.__name__, internals.members(group)
+        is_barrier = method == "monitored_barrier"
+        name, is_on_gpu = self.route(group, (torch.device("cpu"),) if is_barrier else args)
+        issue = functools.partial(call, group, *args, **kwargs)
+        if name is None or (is_on_gpu and (method == "recv_anysource" or len(args) != 3)):
+            return issue()
+        if self._caller() == self._main:
+            return self._count_transfer(name, is_on_gpu, issue)
+        is_pair = len(args) == 3 and 0 <= args[1] < len(members)
+        pair = tuple(sorted({self._rank, members[args[1]]})) if is_pair else ()
+        with self.threads.calling(Operation(name, 0, method), members if is_barrier else pair):
+            return self._count_transfer(name, is_on_gpu, issue)
+
+    def _count_transfer(self, name: str, is_on_gpu: bool, issue: Any) -> Any:
+        method, group, args = issue.func.__name__, issue.args[0], issue.args[1:]
+        members = internals.members(group)
+        if is_on_gpu:
+            return self._transfer_on_gpu(method, name, members, args, issue)
+        wait = self._describe(method, name, members, args)
+        # gloo applies a monitored barrier's timeout on the first member alone.
+        timeout = _timeout(args, issue.keywords) if members[:1] == (self._rank,) else None
+        before = self._frozen[name] = self.collectives(name, group)
+        try:
+            return self._remember(self._until(timeout, wait, issue), wait)
+        finally:
+            issued = internals.operations_issued(self._backend(name, group))
+            self._uncounted[name] = issued - before
+            self._frozen.pop(name, None)
+
+    def _transfer_on_gpu(
+        self, method: str, name: str, members: tuple[int, ...], args: tuple[Any, ...], issue: Any
+    ) -> Any:
+        # NCCL ignores tags. But what is in a batch travels on another communicator than the rest.
+        way = "batch" if name in self._coalescing else "single"
+        wait = self._describe(method, name, members, (*args[:2], way))
+        if wait is None:
+            return issue()
+        operation = wait.operation._replace(frame=stacks.calling_line())
+        wait = dataclasses.replace(wait, operation=operation, is_on_gpu=True)
+        try:
+            return self._launch(name, [wait], issue)
+        except Exception:
+            self.count({own_counter(wait): -1})
+            raise
+
+    def _remember(self, work: Any, wait: Wait | None) -> Any:
+        if work is not None and wait is not None:
+            self._works[id(work)] = wait
+            weakref.finalize(work, self._works.pop, id(work), None).atexit = False
+        return work
+
+    def _describe(
+        self, method: str, group: str, members: tuple[int, ...], args: tuple[Any, ...]
+    ) -> Wait | None:
+        if method == "monitored_barrier":
+            return self.meeting(method, group, members)
+        counters, me = self._counters, self._rank
+        if method == "recv_anysource" and len(args) == 2:
+            counters["recv any", group, args[1]] += 1
+            counters["recv all", group, args[1]] += 1
+            goal = counters["recv all", group, args[1]]
+            others = tuple(rank for rank in members if rank != me)
+            return Wait(
+                Operation(group, goal, "recv"), others, ("send", group, args[1], me), goal, True
+            )
+        if method not in ("send", "recv") or len(args) != 3 or not 0 <= args[1] < len(members):
+            return None
+        peer, tag = members[args[1]], args[2]
+        counters[method, group, tag, peer] += 1
+        if method == "recv":
+            counters["recv all", group, tag] += 1
+        goal = counters[method, group, tag, peer]
+        answer = "send" if method == "recv" else "recv"
+        return Wait(Operation(group, goal, method), (peer,), (answer, group, tag, me), goal)
+
+    def _wait_for_work(self, call: Any, work: Any, *args: Any, **kwargs: Any) -> Any:
+        if self.streams:
+            self.streams.wait_for(work)
+        wait = self._works.get(id(work))
+        block = functools.partial(call, work, *args, **kwargs)
+        if wait and wait.any_peer:
+            block = functools.partial(_in_thread, block)
+        return self._until(_timeout(args, kwargs), wait, block)
+
+    def unfinished(self, traffic: Traffic) -> tuple[list[Operation], list[Wait]]:
+        """gloo's record of collectives, and each group's oldest unfinished one."""
+        read_at, counters, operations, waits = self._record
+        if counters != traffic.counters or time.monotonic() - read_at > _RECORD_LIFETIME:
+            operations, waits = self._read_record(traffic)
+            self._record = (time.monotonic(), traffic.counters, operations, waits)
+        return operations, waits
+
+    def _read_record(self, traffic: Traffic) -> tuple[list[Operation], list[Wait]]:
+        """gloo's own numbers include sends and receives, so ours are counted back from the last."""
+        numbers = {name: traffic.counters.get(("collectives", name), 0) for name in traffic.members}
+        operations: list[Operation] = []
+        oldest: dict[str, Wait] = {}
+        for entry in reversed(recorder.gloo()):
+            group = entry["process_group"][0]
+            group += ON_CPU if group + ON_CPU in numbers else ""
+            if entry["time_created_ns"] < self._since or group not in numbers:
+                continue
+            operation = recorder.operation(entry, group, numbers[group])
+            numbers[group] -= 1
+            operations.append(operation)
+            if not entry["retired"] and entry["state"] != "completed":
+                counter = ("collectives", group)
+                oldest[group] = Wait(operation, traffic.members[group], counter, operation.number)
+        return operations[::-1], list(oldest.values())
+
+
+def _timeout(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return args[0] if args else kwargs.get("timeout")
+
+
+def _operation(
+    group: str, number: int, name: str, args: tuple[Any, ...], is_late: bool
+) -> Operation:
+    first = args[0] if args and name in recorder.EVEN else None
+    first = first[0] if isinstance(first, list) and first else first
+    root = getattr(args[-1], "rootRank", None) if args else None
+    operation = Operation(
+        group, number, name, frame=stacks.calling_line(), root=root, is_late=is_late
+    )
+    if isinstance(first, torch.Tensor):
+        dtype = str(first.dtype).removeprefix("torch.")
+        return operation._replace(shape=tuple(first.shape), dtype=dtype)
+    return operation
+
+
+def _is_for_cpu(args: Any) -> bool:
+    """By the first tensor, or by the device that a barrier's options name."""
+    for value in args:
+        while isinstance(value, list | tuple) and value:
+            value = value[0]
+        device = getattr(value, "device", value)
+        if isinstance(device, torch.device):
+            return device.type == "cpu"
+    return False
+
+
+def _is_uneven(args: Any) -> bool:
+    """An all_gather or reduce_scatter whose parts differ in size."""
+    nested = (each[0] for each in args if isinstance(each, list) and each)
+    return any(isinstance(parts, list) and len({p.shape for p in parts}) > 1 for parts in nested)
+
+
+def _in_thread(call: Any) -> Any:
+    """Nothing frees gloo's receive from any rank, so a thread waits, and can be left behind."""
+    answers: queue.SimpleQueue[tuple[Any, Exception | None]] = queue.SimpleQueue()
+
+    def work() -> None:
+        try:
+            answers.put((call(), None))
+        except Exception as error:
+            answers.put((None, error))
+
+    in_background(work)
+    result, error = answers.get()
+    if error:
+        raise error
+    return result

@@ -1,1 +1,0 @@
-"""What a rank needs only on GPUs, where the host runs ahead of the device."""

@@ -1,0 +1,66 @@
+"""Keeps a rank's copies of the user's own modules as new as their files."""
+
+import contextlib
+import importlib.util
+import linecache
+import os
+import sys
+import time
+
+from nb_ddp.base.sources import is_users_file
+
+
+class LocalModules:
+    def __init__(self) -> None:
+        self._imported_at: dict[str, int] = {}
+        self._versions: dict[str, tuple[str, int]] = {}
+        self._old_objects: dict[object, object] = {}
+        self._are_listings_old = False
+        sys.meta_path.insert(0, self)
+
+    def expect_new_files(self) -> None:
+        """Most cells import nothing, so Python's listings of folders are dropped only at need."""
+        self._are_listings_old = True
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
+        """Notes each import. Code that a library loads by hand, as torch.compile does, has none."""
+        self._imported_at[name] = time.time_ns()
+        if self._are_listings_old:
+            self._are_listings_old = False
+            importlib.invalidate_caches()
+
+    def reload_edited(self) -> list[str]:
+        """Reload each module whose file changed, updating the objects that were made from it."""
+        # A module that is new since the last check may have been edited after its import.
+        while self._imported_at:
+            name, imported_at = self._imported_at.popitem()
+            file = getattr(sys.modules.get(name), "__dict__", {}).get("__file__")
+            if isinstance(file, str) and file.endswith(".py") and is_users_file(file):
+                self._versions.setdefault(name, (file, min(_modified(file), imported_at)))
+        edited = [
+            name
+            for name, (file, version) in self._versions.items()
+            if name in sys.modules and _modified(file) not in (version, 0)
+        ]
+        for name in edited:
+            self._reload(name)
+        return edited
+
+    def _reload(self, name: str) -> None:
+        from IPython.extensions.autoreload import superreload
+
+        module, (file, _) = sys.modules[name], self._versions[name]
+        version = _modified(file)
+        # Bytecode caches go by whole seconds and size, so a quick edit can pass for none.
+        with contextlib.suppress(OSError):
+            os.remove(importlib.util.cache_from_source(file))
+        linecache.cache.pop(file, None)
+        superreload(module, importlib.reload, self._old_objects)
+        self._versions[name] = (file, version)
+
+
+def _modified(file: str) -> int:
+    try:
+        return os.stat(file).st_mtime_ns
+    except OSError:
+        return 0

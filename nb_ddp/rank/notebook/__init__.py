@@ -1,0 +1,1 @@
+"""What makes a rank feel like a notebook: displays, prompts, `%time` and `!command`."""

@@ -1,0 +1,56 @@
+"""Makes a rank act as a notebook does, towards `display`, `input`, tqdm and matplotlib."""
+
+import builtins
+import sys
+from types import ModuleType
+from typing import Any
+
+import wrapt
+
+from nb_ddp.base.channel import Channel
+from nb_ddp.compat import patches
+from nb_ddp.rank.notebook import display, link, prompts
+
+
+def install(channel: Channel) -> link.Link:
+    patches.INPUT.wrap(lambda _, *args: prompts.ask(*args))
+    patches.GETPASS.replace(lambda _: prompts.getpass)
+    vars(builtins)["display"] = display.display
+    patches.BREAKPOINT.replace(lambda _: prompts.set_trace)
+    wrapt.register_post_import_hook(_redirect_displays, patches.DISPLAY.module)
+    wrapt.register_post_import_hook(_draw_bars_as_text, patches.BARS.module)
+    return link.connect(channel)
+
+
+def _redirect_displays(module: ModuleType) -> None:
+    patches.DISPLAY.wrap(
+        lambda own, *args, **kwargs: getattr(display, own.__name__)(*args, **kwargs)
+    )
+    vars(builtins)["display"] = module.display
+
+
+def _draw_bars_as_text(module: ModuleType) -> None:
+    base: Any = sys.modules["tqdm.std"].tqdm
+
+    def initialize(self: Any, *args: Any, display: bool = True, **kwargs: Any) -> None:
+        if isinstance(kwargs.get("ncols"), str):  # a width in CSS
+            del kwargs["ncols"]
+        base.__init__(self, *args, **kwargs)
+
+    bar = type("tqdm_notebook", (base,), {"__init__": initialize, "__module__": module.__name__})
+    patches.BARS.replace(lambda _: bar)
+
+
+def show_figures() -> None:
+    """As in a notebook, the figures that a cell leaves open are shown at its end."""
+    if "nb_ddp.rank.notebook.figures" in sys.modules:
+        pyplot = sys.modules["matplotlib.pyplot"]
+        if pyplot.get_backend() == "module://nb_ddp.rank.notebook.figures":
+            pyplot.show()
+
+
+def stop_debugging() -> None:
+    """Stepping past a cell's last line must not carry on into the next cell."""
+    bdb = sys.modules.get("bdb")
+    if bdb and isinstance(getattr(sys.gettrace(), "__self__", None), bdb.Bdb):
+        sys.settrace(None)

@@ -1,0 +1,64 @@
+"""What a compiled cell calls for the syntax that is not plain Python."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from nb_ddp.rank.notebook.prompts import post_mortem as post_mortem
+
+
+@contextlib.contextmanager
+def timed() -> Iterator[None]:
+    wall, cpu = time.perf_counter(), time.process_time()
+    yield
+    print(f"CPU time: {time.process_time() - cpu:.3g} s")
+    print(f"Wall time: {time.perf_counter() - wall:.3g} s")
+
+
+def timed_value(function: Any) -> Any:
+    with timed():
+        return function()
+
+
+def system(command: str, _mentions: object) -> None:
+    _run(command)
+
+
+def getoutput(command: str, _mentions: object) -> Any:
+    from IPython.utils.text import SList
+
+    return SList(_run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT).splitlines())
+
+
+def _run(command: str, **streams: Any) -> str:
+    from IPython.utils.text import DollarFormatter
+
+    frame = sys._getframe(2)
+    # As in IPython, a command with an unknown name in it goes to the shell as it was typed.
+    with contextlib.suppress(Exception):
+        command = DollarFormatter().vformat(command, [], {**frame.f_globals, **frame.f_locals})
+    return str(_shell(os.environ.get("SHELL") or "/bin/sh", command, **streams)[1])
+
+
+def os_system(original: Any, command: Any) -> int:
+    """The C library's version ignores interrupts while it waits."""
+    code, _ = _shell("/bin/sh", command)
+    return code << 8 if code >= 0 else -code
+
+
+def _shell(shell: str, command: Any, **streams: Any) -> tuple[int, str | None]:
+    options: dict[str, Any] = {"text": True, "errors": "replace", "process_group": 0, **streams}
+    with subprocess.Popen([shell, "-c", command], **options) as child:
+        try:
+            output, _ = child.communicate()
+        except BaseException:
+            with contextlib.suppress(OSError):
+                os.killpg(child.pid, signal.SIGKILL)
+                child.wait()
+            raise
+    return child.returncode, output

@@ -1,0 +1,84 @@
+"""How the user's code reaches the notebook: by asking, or by logging numbers."""
+
+import itertools
+import operator
+import os
+import queue
+import threading
+from collections import deque
+from collections.abc import Mapping
+from typing import Any
+
+from nb_ddp.base.channel import Channel
+from nb_ddp.model import protocol
+
+
+class Link:
+    def __init__(self, channel: Channel) -> None:
+        self.pid = os.getpid()
+        self._channel = channel
+        self._tickets = itertools.count()
+        self._waiting: dict[int, queue.SimpleQueue[str | None]] = {}
+        self._points: deque[tuple[str, int, float]] = deque()
+        self._next_step: dict[str, int] = {}
+        self._sending = threading.Lock()
+
+    def ask(
+        self, content: str | protocol.Display | protocol.Clear, is_secret: bool = False
+    ) -> str | None:
+        ticket = next(self._tickets)
+        answers = self._waiting[ticket] = queue.SimpleQueue()
+        try:
+            self._channel.send(protocol.Question(ticket, content, is_secret))
+            return answers.get()
+        finally:
+            del self._waiting[ticket]
+
+    def deliver(self, answer: protocol.Answer) -> None:
+        if answers := self._waiting.get(answer.ticket):
+            answers.put(answer.text)
+
+    def add_point(self, name: str, step: int | None, value: float) -> None:
+        step = self._next_step.get(name, 0) if step is None else step
+        self._next_step[name] = step + 1
+        self._points.append((name, step, value))
+
+    def send_points(self) -> None:
+        """Points leave in batches, with the answers to probes, so that logging costs no I/O."""
+        with self._sending:
+            if points := [self._points.popleft() for _ in range(len(self._points))]:
+                self._channel.send(protocol.Logged(points))
+
+    def end_cell(self) -> None:
+        self.send_points()
+        self._next_step.clear()
+
+
+_link: Link | None = None
+
+
+def connect(channel: Channel) -> Link:
+    global _link
+    _link = Link(channel)
+    return _link
+
+
+def current() -> Link | None:
+    """None in a rank's child, such as a DataLoader's worker."""
+    return _link if _link and _link.pid == os.getpid() else None
+
+
+def log(step: Any, values: Mapping[str, Any]) -> None:
+    if (link := current()) is None:
+        return
+    if "rank" in values:
+        raise TypeError("nb_ddp.log records the rank itself. Choose another name than `rank`.")
+    is_whole = hasattr(step, "__index__") and abs(step := operator.index(step)) < 1 << 62
+    if step is not None and not is_whole:
+        raise TypeError(f"nb_ddp.log takes a whole number as `step`, not {step!r:.40}.")
+    for name, value in values.items():
+        try:
+            number = float(value.item() if hasattr(value, "item") else value)
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise TypeError(f"nb_ddp.log takes one number as `{name}`: {error}") from None
+        link.add_point(name, step, number)

@@ -1,0 +1,1 @@
+"""Following optimizers and DDP: stopping at a whole step, repairing replicas, and the checks."""

@@ -1,0 +1,133 @@
+"""Interrupts a cell between two training steps, after the same step on every rank.
+
+    Hold    the rank says how many optimizer steps it has begun, and begins no other
+    StopAt  the kernel names the last step, which no rank has passed
+
+An exact stop comes where the training loop turns round after that step, so the scheduler and the
+rest of the loop's body have run. Otherwise it comes at the first moment that tears no update.
+"""
+
+import contextlib
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+from nb_ddp.base.threads import in_background
+from nb_ddp.model.protocol import Progress, StopAt
+from nb_ddp.rank import stacks
+
+_LOOK_EVERY = 0.005
+
+
+class StepBoundary:
+    """Lasts for one cell, and sends it one SIGINT at most."""
+
+    def __init__(
+        self,
+        progress: Progress,
+        is_updating: Callable[[], bool],
+        owes_scheduler: Callable[[], bool],
+    ) -> None:
+        self.stopped_after: int | None = None
+        """The step after which an exact stop came."""
+        self._progress = progress
+        self._is_updating = is_updating
+        self._owes_scheduler = owes_scheduler
+        self._order: StopAt | None = None
+        self._is_free = threading.Event()
+        self._is_free.set()
+        self._unsent = [signal.SIGINT]  # whichever thread pops it, sends it
+        self._timer: threading.Thread | None = None
+        self._is_tracing = False
+
+    # From the listener's thread
+
+    def hold(self) -> int:
+        self._is_free.clear()
+        return self._progress.steps
+
+    def stop_at(self, order: StopAt) -> None:
+        self._order = order
+        if order.steps is None:
+            self._unsent.clear()
+        elif not order.is_exact:
+            self._timer = in_background(self._await_safe_moment, order)
+        self._is_free.set()
+
+    def insist(self) -> None:
+        with contextlib.suppress(IndexError):
+            if self._order:
+                os.kill(os.getpid(), self._unsent.pop())
+
+    def _await_safe_moment(self, order: StopAt) -> None:
+        deadline = time.monotonic() + order.within
+        while self._unsent:
+            has_arrived = self.is_due and not self._owes_scheduler()
+            if (has_arrived or time.monotonic() > deadline) and not self._is_updating():
+                self.insist()
+            else:
+                time.sleep(_LOOK_EVERY)
+
+    # From the main thread
+
+    @property
+    def is_due(self) -> bool:
+        order = self._order
+        return bool(order and order.steps is not None and self._progress.steps >= order.steps)
+
+    def admit_step(self) -> None:
+        # Counted first: either `hold` sees this step, or this step sees the hold.
+        self._progress.steps += 1
+        if self._order or not self._is_free.is_set():
+            try:
+                self._is_free.wait()
+                order = self._order
+                is_last = order and not order.is_exact and not self._is_updating()
+                if order and is_last and self._progress.steps > (order.steps or 0):
+                    self._interrupt()
+            except BaseException:
+                self._progress.steps -= 1
+                raise
+
+    def stop_when_loop_turns(self, caller: FrameType) -> None:
+        """The first of these frames to jump backwards has the training loop."""
+        if sys.gettrace() is None and self._unsent:
+            for frame in stacks.outward(caller):
+                frame.f_trace = self._watch_for_jump(frame.f_lasti)
+            self._is_tracing = True
+            sys.settrace(lambda *_: None)  # without it, no frame's own `f_trace` is called
+
+    def _watch_for_jump(self, position: int) -> Any:
+        def trace(frame: FrameType, event: str, _: object) -> Any:
+            if event == "line" and frame.f_lasti < position and self._is_tracing:
+                self._stop_tracing()
+                if self._unsent:
+                    self.stopped_after = self._progress.steps
+                    self._interrupt()
+            return trace
+
+        return trace
+
+    def _stop_tracing(self) -> None:
+        if self._is_tracing:
+            self._is_tracing = False
+            sys.settrace(None)
+
+    def _interrupt(self) -> None:
+        """As a signal, so that a handler of the user's runs."""
+        try:
+            number = self._unsent.pop()
+        except IndexError:
+            return
+        signal.raise_signal(number)
+
+    def close(self) -> None:
+        self._unsent.clear()
+        self._stop_tracing()
+        if self._timer and self._timer.is_alive():
+            self._timer.join()

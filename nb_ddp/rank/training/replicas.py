@@ -1,0 +1,138 @@
+"""DDP wrappers and optimizers in a rank that lives on after its cells."""
+
+import sys
+import weakref
+from collections import defaultdict
+from typing import Any, NamedTuple
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from nb_ddp.compat import internals, patches, training, wrappers
+from nb_ddp.model.protocol import Progress
+from nb_ddp.rank.training import resync
+from nb_ddp.rank.training.object_gather import ObjectGather
+
+
+class Replica(NamedTuple):
+    """A model that DDP has wrapped. It outlives a wrapper that was local to a function."""
+
+    group: str
+    number: int
+    """Members of a group build their wrappers together, so this names one on them all."""
+    members: tuple[int, ...]
+    ignored: frozenset[str]
+
+
+class Report(NamedTuple):
+    replicas: list[Replica]
+    trained: list[Replica]
+    made: dict[str, int]
+
+
+class Replicas:
+    def __init__(self, gather: ObjectGather, device: torch.device) -> None:
+        self._gather = gather
+        self._device = device
+        self._wrappers: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._models: weakref.WeakKeyDictionary[Any, Replica] = weakref.WeakKeyDictionary()
+        self._trained: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._stepped: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._made: dict[str, int] = {}
+        patches.DDP_INIT.wrap(self._wrap_once)
+        patches.COMPILE.wrap(_compile_once)
+        register_optimizer_step_pre_hook(self._before_step)
+
+    def begin_cell(self) -> None:
+        self._trained.clear()
+        self._stepped.clear()
+
+    def note_training(self, wrapper: Any) -> None:
+        self._trained.add(wrapper.module)
+
+    @property
+    def trained(self) -> list[Any]:
+        """The models that this cell has trained under DDP."""
+        return list(self._trained)
+
+    def shared_with(self, rank: int) -> list[Any]:
+        """Those of them that have a replica on that rank."""
+        return [m for m in self._trained if m in self._models and rank in self._models[m].members]
+
+    def _wrap_once(self, init: Any, wrapper: Any, module: Any, *args: Any, **kwargs: Any) -> None:
+        """Running `model = DDP(model)` again replaces the wrapper."""
+        for layer in wrappers.layers(module):
+            if isinstance(layer, DistributedDataParallel):
+                module = layer.module
+        init(wrapper, module, *args, **kwargs)
+        group, members = wrapper.process_group.group_name, internals.members(wrapper.process_group)
+        self._made[group] = self._made.get(group, 0) + 1
+        ignored = frozenset(wrapper.parameters_to_ignore)
+        self._wrappers.add(wrapper)
+        self._models[wrapper.module] = Replica(group, self._made[group], members, ignored)
+
+    def _before_step(self, optimizer: Any, args: Any, kwargs: Any) -> None:
+        if torch.compiler.is_compiling() or optimizer in self._stepped:
+            return
+        self._stepped.add(optimizer)
+        # State that came from the kernel is on the CPU, wherever the model has moved since.
+        for tensor, parameter in training.optimizer_state(optimizer):
+            if tensor.is_cpu and not parameter.is_cpu:
+                tensor.data = tensor.data.to(parameter.device)
+
+    def drop_gradients(self) -> bool:
+        """Those of a step that was given up would be added to the next step's."""
+        held = [
+            p for part in (*self._trained, *self._stepped) for p in training.parameters_of(part)
+        ]
+        had_any = any(parameter.grad is not None for parameter in held)
+        for parameter in held:
+            parameter.grad = None
+        return had_any
+
+    def rebuild_wrappers(self) -> None:
+        groups = internals.live_groups()
+        for wrapper in list(self._wrappers):
+            if wrapper.process_group.group_name in groups:
+                internals.rebuild_reducer(wrapper)
+
+    def resync(self, progress: dict[int, Progress]) -> dict[int, set[int]]:
+        """Make each trained model's replicas equal the best one, with optimizers and schedulers.
+
+        One rank may have taken a step that another has not, and DDP averages only gradients, so
+        the two would never meet again. Returns the ids of the copied parameters, by source.
+        """
+        groups = internals.live_groups()
+        mine = {each: model for model, each in self._models.items() if each.group in groups}
+        trained = [each for each, model in mine.items() if model in self._trained]
+        reports: list[Report] = self._gather.all_gather(Report(list(mine), trained, self._made))
+        for report in reports:
+            self._made |= {g: max(n, self._made.get(g, 0)) for g, n in report.made.items()}
+        if not any(len(each.members) > 1 for report in reports for each in report.trained):
+            return {}
+        shared: dict[str, list[Any]] = defaultdict(list)
+        for replica in sorted(mine, key=lambda each: each[:2]):
+            peers = [reports[rank] for rank in replica.members]
+            is_everywhere = len(peers) > 1 and all(replica in each.replicas for each in peers)
+            if is_everywhere and any(replica in each.trained for each in peers):
+                named = mine[replica].named_parameters()
+                shared[replica.group] += [p for name, p in named if name not in replica.ignored]
+        found = training.all_steppers() if shared else []
+        copiers = {
+            name: resync.Copier(groups[name], progress, parameters, found, self._stepped)
+            for name, parameters in shared.items()
+        }
+        offers = self._gather.all_gather({name: each.offer() for name, each in copiers.items()})
+        copied: dict[int, set[int]] = defaultdict(set)
+        for name, copier in copiers.items():
+            copier.copy({rank: offers[rank][name] for rank in copier.members}, self._device)
+            copied[copier.source] |= set(map(id, shared[name]))
+        return copied
+
+
+def _compile_once(compile: Any, model: Any = None, **options: Any) -> Any:
+    dynamo = sys.modules.get("torch._dynamo.eval_frame")
+    if dynamo and isinstance(model, dynamo.OptimizedModule):
+        model = model._orig_mod
+    return compile(model, **options)

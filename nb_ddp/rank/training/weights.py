@@ -1,0 +1,70 @@
+"""Summaries of the models that variables hold, for comparing replicas."""
+
+import re
+from collections import defaultdict, deque
+from typing import Any
+
+import torch
+import xxhash
+
+from nb_ddp.compat import training
+from nb_ddp.compat.accelerators import runtime
+from nb_ddp.model.protocol import Weights
+from nb_ddp.state import tensor_digest
+
+_known_finite: deque[tuple[bytes, bytes]] = deque(maxlen=16)
+
+
+def holders(namespace: dict[str, Any]) -> list[str]:
+    return list(dict.fromkeys(re.split(r"[.\[]", path)[0] for path, _ in _models(namespace)))
+
+
+def summarize(names: list[str], namespace: dict[str, Any]) -> dict[str, Weights]:
+    found: dict[str, Weights] = {}
+    covered: set[int] = set()
+    models = _models({name: namespace.get(name) for name in names})
+    # A layer or an alias of a model that is already there would only repeat its warning.
+    for path, model in sorted(models, key=lambda pair: -sum(1 for _ in pair[1].modules())):
+        if id(model) not in covered:
+            covered.update(map(id, model.modules()))
+            if parameters := _replicated(model):
+                found[path] = _summary(parameters)
+    return found
+
+
+def _models(variables: dict[str, Any]) -> list[tuple[str, torch.nn.Module]]:
+    parts = training.parts_of(variables).items()
+    return [(path, part) for path, part in parts if isinstance(part, torch.nn.Module)]
+
+
+def _replicated(model: torch.nn.Module) -> list[torch.Tensor]:
+    """Sharded weights are tensor subclasses, or marked, and are meant to differ."""
+    return [
+        parameter
+        for parameter in model.parameters()
+        if type(parameter) is torch.nn.Parameter
+        and parameter.layout is torch.strided
+        and not (parameter.is_meta or getattr(parameter, "tensor_model_parallel", False))
+        and not getattr(parameter, "_fsdp_flattened", False)
+    ]
+
+
+def _summary(parameters: list[torch.Tensor]) -> Weights:
+    layout = xxhash.xxh3_128_digest(repr([(tuple(p.shape), p.dtype) for p in parameters]).encode())
+    digest = tensor_digest(parameters)
+    is_finite = (layout, digest) in _known_finite or _are_finite(parameters)
+    if is_finite:
+        _known_finite.append((layout, digest))
+    return Weights(
+        layout, digest, is_finite, len({p.device for p in parameters if runtime.is_on_gpu(p)})
+    )
+
+
+@torch.no_grad()
+def _are_finite(parameters: list[torch.Tensor]) -> bool:
+    """The extremes show a NaN or an infinity without a copy of the weights."""
+    extremes: dict[object, list[torch.Tensor]] = defaultdict(list)
+    for each in parameters:
+        if each.dtype.is_floating_point and each.dtype.itemsize > 1 and each.numel():
+            extremes[each.device, each.dtype] += each.aminmax()
+    return all(bool(torch.stack(alike).isfinite().all()) for alike in extremes.values())

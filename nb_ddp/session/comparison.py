@@ -1,0 +1,63 @@
+"""After a cell: do the ranks agree, and did the checks see anything?"""
+
+from nb_ddp.diagnose import checks
+from nb_ddp.diagnose.cause import Outcome
+from nb_ddp.model import names, protocol
+from nb_ddp.pool.exchange import Exchange
+from nb_ddp.session.conclusion import Conclusion
+from nb_ddp.session.pools import Pools
+from nb_ddp.state import Outgoing
+
+Reports = dict[int, protocol.Inspected]
+
+
+def compare(
+    pools: Pools,
+    exchange: Exchange,
+    outcome: Outcome,
+    end: Conclusion,
+    plan: Outgoing,
+    used: names.Usage,
+) -> dict[str, bool | None]:
+    """Whether each changed variable is the same on every rank. None if a rank could not say."""
+    record, pool = exchange.record, exchange.pool
+    size = pool.layout.size
+    is_sound = not end.has_failed and not pool.damage and bool(outcome.finished)
+    waiting = [n for n, held in pools.state.held.items() if held.is_news and held.why != "stuck"]
+    changed = [*end.returned, *waiting] if len(record.selected) == size > 1 else []
+    holders = {name for each in outcome.finished.values() for name in each.model_holders}
+    wants_weights = is_sound and pools.settings.checks & {"drift", "nan", "devices"}
+    models = sorted(holders & (plan.read | outcome.assigned)) if wants_weights else []
+    reports: Reports = {}
+    if (changed or models) and not pool.damage:
+        with record.doing("comparing the ranks"):
+            request = protocol.Inspect(changed, models)
+            reports = exchange.ask(record.selected, request, protocol.Inspected)
+    if is_sound:
+        _check(pools, exchange, outcome, reports, used.strings | plan.constants)
+
+    def agrees(name: str) -> bool | None:
+        digests = {each.digests[name] for each in reports.values() if name in each.digests}
+        return len(digests) <= 1 and (len(reports) == size or None)
+
+    return {name: agrees(name) for name in changed}
+
+
+def _check(
+    pools: Pools, exchange: Exchange, outcome: Outcome, reports: Reports, strings: frozenset[str]
+) -> None:
+    record, layout, wanted = exchange.record, exchange.pool.layout, pools.settings.checks
+    is_whole_pool = len(record.selected) == layout.size
+    notes = {rank: outcome.finished[rank].observations for rank in record.selected}
+    found = list(checks.about_conduct(notes, layout.local_size))
+    has_several_gpus = len(layout.uuids) > 1 or (layout.is_rehearsal and layout.size > 1)
+    found += checks.about_source(strings, has_several_gpus)
+    for name in dict.fromkeys(name for each in reports.values() for name in each.weights):
+        weights = {rank: e.weights[name] for rank, e in reports.items() if name in e.weights}
+        # The same weights are not news in the next cell that reads them.
+        if (key := tuple(sorted(weights.items()))) not in pools.warned and (
+            complaints := list(checks.about_weights(names.spelled(name), weights, is_whole_pool))
+        ):
+            pools.warned.add(key)
+            found += complaints
+    record.warnings += [f"{words} (check: {name})" for name, words in found if name in wanted]

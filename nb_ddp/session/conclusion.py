@@ -1,0 +1,98 @@
+"""How a run ends: its one error, what is left, and a new pool in place of a damaged one."""
+
+import contextlib
+import copy
+
+from nb_ddp.base import text
+from nb_ddp.diagnose import cause, footer
+from nb_ddp.errors import DDPError, RankError
+from nb_ddp.model import protocol
+from nb_ddp.output.record import RunRecord
+from nb_ddp.pool.exchange import Exchange
+from nb_ddp.session.pools import Pools
+from nb_ddp.session.transfer import Transfer
+from nb_ddp.state import unpack_copy
+
+
+class Conclusion:
+    def __init__(self, pools: Pools, exchange: Exchange, outcome: cause.Outcome) -> None:
+        self._pools, self._exchange, self._outcome = pools, exchange, outcome
+        self._pool, self._record = exchange.pool, exchange.record
+        record = exchange.record
+        self._error = cause.error_of(outcome, record.lines, record.selected, pools.namespace)
+        self.has_failed = self._error is not None
+        self.remarks: list[str] = []
+        """What the error should add about the state that it leaves."""
+        self.has_results = False
+        self.returned: list[str] = []
+        self.rescued = ""
+        """What a survivor gave in place of rank 0's results, as in `model from rank 1`."""
+
+    def finish(self) -> BaseException | None:
+        error, record, outcome = self._error, self._record, self._outcome
+        if error is None and self._exchange.interrupts:
+            error = KeyboardInterrupt("the cell had finished, and its results are in.")
+        if isinstance(error, RankError) and error.rank is not None:
+            record.culprit = error.rank
+            if error.rank in outcome.failures and error.rank not in outcome.deaths:
+                error.cause = self._rebuild(outcome.failures[error.rank])
+        remarks = " ".join([*self.remarks, *self._about_deaths(error), *self._about_pool(error)])
+        record.has_failed = error is not None
+        if error is None:
+            record.warnings += [remarks] if remarks else []
+            return None
+        said = str(error)
+        if loss := self._pool.loss:
+            headline = "" if said.startswith(loss[0]) else f"{loss[0]}. That led to:\n"
+            said = f"{headline}{said}\nHint: {loss[1]}"
+        error.args = (f"{said}\n{remarks}",)
+        return error
+
+    def _rebuild(self, failure: protocol.Failed) -> BaseException:
+        """The rank's exception, or a stand-in of the same name where it cannot travel."""
+        with contextlib.suppress(Exception):
+            assert failure.exception is not None
+            found: BaseException = unpack_copy(failure.exception, self._pools.namespace)["error"]
+            return found
+        stand_in: type[Exception] = type(failure.type_name, (Exception,), {})
+        return stand_in(failure.message.partition(": ")[2])
+
+    def _about_deaths(self, error: BaseException | None) -> list[str]:
+        deaths = self._pool.deaths
+        hosts = {death.lost for death in deaths.values()} if error else ()
+        remarks = [f"Meanwhile, {lost}." for lost in hosts if lost not in str(error)]
+        if killed := [rank for rank, death in deaths.items() if death.by_us]:
+            remarks.append(f"{text.ranks(killed).capitalize()} did not stop, and had to be killed.")
+        return remarks
+
+    def _about_pool(self, error: BaseException | None) -> list[str]:
+        pool, remarks = self._pool, []
+        if not (damage := pool.damage):
+            return ["Every variable is still there, and the pool is ready."] if error else []
+        if (pool.retired_because and not pool.loss) or not error:
+            remarks.append(f"{damage[0].upper()}{damage[1:]}.")
+        if self.has_results:
+            remarks.append(
+                "Rank 0's results are in the kernel; what only the other ranks had is lost."
+            )
+        elif not self.rescued:
+            remarks.append("This cell's results are lost. The kernel's variables are as they were.")
+        if self.rescued:
+            remarks.append(f"Rescued into the kernel: {self.rescued}.")
+            remarks += [] if self.has_results else ["This cell's other results are lost."]
+        if lost := self._replace_pool():
+            remarks.append(f"Also lost: the newest {text.listing(lost, 20)}.")
+        fewer = "The next cell chooses among the GPUs that are left."
+        return [*remarks, fewer if pool.loss else "A new pool is starting."]
+
+    def _replace_pool(self) -> list[str]:
+        """It first rescues all that it can. Returns what was lost."""
+        pools, record = self._pools, self._record
+        if (deferred := pools.state.deferred) and 0 in self._pool.living:
+            with contextlib.suppress(DDPError):
+                Transfer(pools, RunRecord(record.lines), lambda: None).pull(deferred)
+        lost = footer.only_on_ranks(pools.state.held)
+        record.ranks = [copy.copy(status) for status in record.ranks]
+        self._pool.detach(record)
+        pools.replace_damaged()
+        return lost

@@ -1,0 +1,148 @@
+"""A notebook's pools, one after the other: which serves a request, and when it is replaced."""
+
+import os
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from nb_ddp.base import interrupts
+from nb_ddp.base.threads import in_background
+from nb_ddp.compat import machine
+from nb_ddp.diagnose import preflight
+from nb_ddp.diagnose.differences import RankDifferences
+from nb_ddp.errors import PreflightError
+from nb_ddp.model.layout import Layout
+from nb_ddp.model.options import Request
+from nb_ddp.output.record import RunRecord
+from nb_ddp.pool.exchange import Exchange
+from nb_ddp.pool.pool import Pool
+from nb_ddp.pool.remote import planning
+from nb_ddp.session.requirements import Requirements
+from nb_ddp.settings import DDP
+from nb_ddp.state import KernelState
+
+
+class Pools:
+    def __init__(self, namespace: dict[str, Any], settings: DDP) -> None:
+        self.namespace = namespace
+        self.settings = settings
+        self.differences = RankDifferences()
+        self._last: tuple[Layout | None, Request] = (None, Request())
+        """The last pool's layout, and the request that it was started for."""
+        self._begin(None)
+
+    def _begin(self, pool: Pool | None) -> None:
+        """These last as long as one pool."""
+        is_remote = bool(pool and pool.layout.hosts)
+        self.state = KernelState(self.namespace, os.getcwd() if is_remote else None)
+        self.requirements = Requirements() if is_remote else None
+        self.warned: set[object] = set()
+        self.current = pool
+
+    def require(self) -> Pool:
+        if self.current is None:
+            raise PreflightError("no pool is running. Run a %%ddp cell first.")
+        return self.current
+
+    def provide(self, request: Request, fresh: bool, stop: Callable[[], list[str]]) -> list[str]:
+        """Keeps the running pool, or calls `stop` and starts another. Returns notices."""
+        old = self.current
+        before = old.layout if old else None
+        is_lasting = old and not fresh and not old.damage
+        layout = self._known_layout(request, fresh)
+        if layout and request == Request():
+            request = self._last[1]
+        if layout is None or (layout.gpus and not is_lasting):  # a GPU may be gone, or busy by now
+            layout = self._plan(request, before)
+        if old and is_lasting and layout.has_ranks_of(old.layout):
+            old.layout = _like(old.layout, layout)
+            self._last = old.layout, self._last[1]
+            return []
+        notices = []
+        if old and old.is_ready and not fresh:
+            why = f"{old.damage} while idle" if old.damage else f"the last had {old.layout}"
+            notices.append(f"Starting a new pool of {layout}: {old.loss[0] if old.loss else why}.")
+        notices += stop()
+        if before and before.gpus and layout.gpus:
+            # Only now is all the memory in use somebody else's. A container cannot tell by pid.
+            layout = _like(before, self._plan(request, None))
+        with interrupts.postponed():
+            self._begin(Pool(layout, self.settings))
+            self._last = layout, request
+        return notices
+
+    def _known_layout(self, request: Request, fresh: bool) -> Layout | None:
+        """That of the running or the last pool, if the request means it."""
+        running = self.current.layout if self.current else None
+        if running and not self.settings.rehearse:
+            running = replace(running, is_rehearsal=False)
+        if running and running.serves(request, planning.hosts_of(request, self.settings)):
+            return replace(running, is_rehearsal=False) if request.cpus else running
+        return self._last[0] if request == Request() and fresh else None
+
+    def _plan(self, request: Request, running: Layout | None) -> Layout:
+        if hosts := planning.hosts_of(request, self.settings):
+            return planning.plan(request, hosts, self.settings, running)
+        snapshot = machine.snapshot(with_gpus=not request.cpus)
+        here = running.size if running and not running.hosts else 0
+        return preflight.plan(request, snapshot, self.settings, here)
+
+    def connect(self, record: RunRecord, redraw: Callable[[], None]) -> Exchange:
+        """Waits until the ranks are up, and sends their output to this record."""
+        record.activity = f"starting {self.require().layout}"
+        exchange = Exchange(self.require(), record, redraw, self.settings.kill_after)
+        while not exchange.pool.is_ready:
+            if self._is_retried(exchange.pool):
+                return self.connect(record, redraw)
+            exchange.next_event()
+        record.activity = ""
+        exchange.pool.attach(record)
+        return exchange
+
+    def _is_retried(self, pool: Pool) -> bool:
+        """Raises if the start has failed for good."""
+        layout, settings, now = pool.layout, self.settings, time.monotonic()
+        if pool.start_failure:
+            raise PreflightError(f"the pool did not start: {pool.start_failure}")
+        can_retry = layout.backend == "nccl" and not layout.without_p2p
+        if can_retry and pool.trial_began and now - pool.trial_began > settings.trial_timeout:
+            with interrupts.postponed():
+                pool.stop()
+                self.current = Pool(replace(layout, without_p2p=True), settings)
+            self.current.notify(
+                f"{layout.library.upper()}'s first all-reduce stalled for "
+                f"{settings.trial_timeout:g} s, so the pool was started again without "
+                "peer-to-peer (NCCL_P2P_DISABLE=1), which is slower. "
+                "An IOMMU or PCI ACS setting is the usual cause."
+            )
+            return True
+        if now - pool.started > settings.startup_timeout:
+            reason = (
+                f"the pool did not start in {settings.startup_timeout:g} s "
+                f"(`%config DDP.startup_timeout`): {pool.startup_stage()}."
+            )
+            pool.start_failure = pool.with_log(reason, 0 if 0 in pool.routers else None)
+            pool.stop()
+            raise PreflightError(pool.start_failure)
+        return False
+
+    def replace_damaged(self) -> None:
+        """It does not wait for the old ranks. A pool that has lost a card only ends."""
+        old = self.require()
+        in_background(old.stop)
+        self.state.release_all()
+        if not old.loss:
+            self._begin(Pool(old.layout, self.settings, replaces=old))
+
+    def close(self) -> None:
+        pool, state = self.current, self.state
+        self._begin(None)
+        if pool:
+            pool.stop()
+            state.release_all()
+
+
+def _like(old: Layout, new: Layout) -> Layout:
+    """Links that did not work between the same GPUs are not tried again."""
+    return replace(new, without_p2p=True) if old.without_p2p and new.has_ranks_of(old) else new

@@ -1,0 +1,189 @@
+"""One cell on a pool. `Run._phases` is the whole story, from top to bottom."""
+
+import marshal
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import Any
+
+from nb_ddp.base import interrupts, text
+from nb_ddp.compat.accelerators.runtime import names_a_gpu
+from nb_ddp.diagnose import cause, footer, rank_names
+from nb_ddp.errors import DDPError, releasing_frames, without_frames
+from nb_ddp.model import names, protocol
+from nb_ddp.model.cells import Cell
+from nb_ddp.model.delta import Results, Wanted
+from nb_ddp.model.options import Options
+from nb_ddp.output.record import RunRecord, View
+from nb_ddp.pool import recovery
+from nb_ddp.pool.exchange import Exchange
+from nb_ddp.pool.supervisor import Supervisor
+from nb_ddp.session import comparison
+from nb_ddp.session.conclusion import Conclusion
+from nb_ddp.session.pools import Pools
+from nb_ddp.session.transfer import Transfer
+from nb_ddp.state import Outgoing
+
+
+@dataclass
+class RunResult:
+    shown: tuple[dict[str, Any], dict[str, Any]] | None = None
+    """The last expression's display data and metadata."""
+    values: list[Any] = field(default_factory=list)
+    """For `nb_ddp.run`: what each rank returned."""
+
+
+class Run:
+    """`wait` and `apply` are for the thread that submitted it. `cancel` is for any.
+
+    From submit to apply, an interrupt of the kernel means `cancel`.
+    """
+
+    record: RunRecord
+    _exchange: Exchange
+
+    def __init__(
+        self,
+        cell: Cell,
+        options: Options,
+        pools: Pools,
+        opening: AbstractContextManager[tuple[RunRecord, View]],
+    ) -> None:
+        self._cell, self._options, self._pools = cell, options, pools
+        self._result = RunResult()
+        self._error: BaseException | None = None
+        self._has_waited = False
+        self._steps = self._phases(opening)
+        self._advance()
+
+    def wait(self) -> None:
+        """Until the ranks have ended the cell and recovered. The namespace is not touched."""
+        if not self._has_waited:
+            self._has_waited = True
+            self._advance()
+
+    def cancel(self) -> None:
+        """As an interrupt: `wait` stops the ranks, and kills them at a second one."""
+        self._exchange.interrupt()
+
+    def apply(self) -> RunResult:
+        """Brings rank 0's changes into the namespace, and then raises the cell's error if any."""
+        self.wait()
+        self._advance()
+        if self._error is not None:
+            raise self._error if isinstance(self._error, DDPError) else without_frames(self._error)
+        return self._result
+
+    @releasing_frames()
+    def _advance(self) -> None:
+        next(self._steps, None)
+
+    def _phases(self, opening: AbstractContextManager[tuple[RunRecord, View]]) -> Iterator[None]:
+        cell, pools, used = self._cell, self._pools, names.usage(self._cell.code)
+        with opening as (self.record, view):
+            # State goes out.
+            transfer = Transfer(pools, self.record, view.draw)
+            plan = transfer.plan(used, self._options.send)
+            self._announce(plan)
+            exchange = self._exchange = transfer.exchange
+            recovery.settle_old_threads(exchange, pools.settings)
+            transfer.require_modules(plan, cell.source)
+            with transfer.sent(plan):
+                supervisor = self._start_cell()
+                yield  # submit returns
+
+                # The cell runs, and the ranks recover from whatever ended it.
+                outcome = supervisor.watch()
+                end = Conclusion(pools, exchange, outcome)
+                recovered = recovery.recover(exchange, outcome, end.has_failed, pools.settings)
+                yield  # wait returns
+
+                # State comes back, and the ranks are compared.
+                results = self._collect(transfer, outcome, recovered, end, used.words)
+                agreement = comparison.compare(pools, exchange, outcome, end, plan, used)
+                self._keep_value(transfer, outcome, end, plan, results)
+            with interrupts.diverted(lambda: None):  # the cell is over already
+                label = self.record.lines.cell_name(cell.filename) or "the code that made it"
+                pools.differences.note(agreement, used.writes, label, pools.namespace)
+                pools.differences.note_arrivals(end.returned, pools.namespace)
+                self._error = end.finish()
+
+    def _announce(self, plan: Outgoing) -> None:
+        layout, namespace = self._pools.require().layout, self._pools.namespace
+        self.record.notices += [*plan.notices, *rank_names.notices(plan.read, namespace, layout)]
+        if layout.size > 1:
+            self.record.warnings += self._pools.differences.warnings(plan, namespace)
+
+    def _start_cell(self) -> Supervisor:
+        cell, settings = self._cell, self._pools.settings
+        device = self._pools.namespace.get("device")
+        request = protocol.Execute(
+            marshal.dumps(cell.code),
+            cell.filename,
+            cell.source,
+            settings.checks,
+            device_as_text=isinstance(device, str) and names_a_gpu(device),
+            in_cell=cell.in_notebook,
+            selected=self.record.selected,
+        )
+        return Supervisor(self._exchange, request, self._options.timeout or settings.timeout)
+
+    def _wanted(self, words: frozenset[str]) -> Wanted:
+        if not self._cell.in_notebook:
+            return Wanted(never=frozenset({names.VALUE}))
+        if self._options.bring is not None:
+            return Wanted(frozenset(self._options.bring), words=words)
+        return Wanted(limit=self._pools.settings.return_limit, words=words)
+
+    def _collect(
+        self,
+        transfer: Transfer,
+        outcome: cause.Outcome,
+        recovered: recovery.Recovery,
+        end: Conclusion,
+        words: frozenset[str],
+    ) -> Results | None:
+        """Rank 0's changes, or else a survivor's replicas."""
+        pool, state, wanted = self._exchange.pool, self._pools.state, self._wanted(words)
+        assigned, damaged = outcome.assigned, recovered.damaged
+        state.note_partly_assigned(
+            {name for each in outcome.finished.values() for name in assigned - {*each.assigned}}
+        )
+        results = transfer.request_results(wanted, keeps_trained=0 in damaged)
+        end.remarks += recovered.remarks
+        lacks_replicas = results is None or 0 in damaged | recovered.broken
+        is_rescuable = pool.damage and lacks_replicas and wanted.only != frozenset()
+        if is_rescuable and recovered.donor and (paths := transfer.rescue(recovered.donor)):
+            end.rescued = f"{text.listing(map(names.spelled, paths))} from rank {recovered.donor}"
+        elif damaged:
+            # A call's arguments cannot be pulled later, so the next call must start from ours.
+            if not (self._cell.in_notebook or pool.damage):
+                pool.retired_because = "the ranks' weights were given up"
+            end.remarks.append(recovery.describe_damage(damaged, bool(pool.damage)))
+        state.note_local(assigned)
+        held = state.held
+        end.has_results = results is not None
+        end.returned = [name for name in results.returned if name not in held] if results else []
+        return results
+
+    def _keep_value(
+        self,
+        transfer: Transfer,
+        outcome: cause.Outcome,
+        end: Conclusion,
+        plan: Outgoing,
+        results: Results | None,
+    ) -> None:
+        """A call has values. A cell has a last expression, and a footer."""
+        record, namespace = self.record, self._pools.namespace
+        if not self._cell.in_notebook:
+            if not end.has_failed:
+                self._result.values = transfer.fetch(names.VALUE, record.selected)
+            return
+        if first := outcome.finished.get(record.selected[0]):
+            self._result.shown = first.shown
+        own = sorted(outcome.assigned & names.RANK_NAMES & namespace.keys())
+        record.footer = footer.describe(plan, results, self._pools.state.held, namespace, own)
+        if results and results.unknown:
+            missing = text.listing(sorted(results.unknown))
+            record.warnings.append(f"--out names {missing}, which rank 0 does not have.")

@@ -1,0 +1,231 @@
+"""Moves state between the kernel and one pool."""
+
+import contextlib
+import time
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+from nb_ddp.base import system, text
+from nb_ddp.base.buffers import BufferWriter
+from nb_ddp.base.channel import Delivery
+from nb_ddp.base.threads import in_background
+from nb_ddp.compat.accelerators.runtime import names_a_gpu
+from nb_ddp.errors import DDPError, StateError
+from nb_ddp.model import names, protocol
+from nb_ddp.model.delta import Delta, Refusals, Results, Wanted
+from nb_ddp.output.record import RunRecord
+from nb_ddp.pool.exchange import REDRAW_EVERY, Exchange
+from nb_ddp.session.pools import Pools
+from nb_ddp.session.shards import ShardRelay
+from nb_ddp.state import CannotTravel, Outgoing, unpack_copy
+
+_SHOW_PROGRESS_FROM = 64 << 20
+
+
+class Transfer:
+    def __init__(self, pools: Pools, record: RunRecord, redraw: Callable[[], None]) -> None:
+        self._pools, self._state, self._record, self._redraw = pools, pools.state, record, redraw
+        self._draw_at = time.monotonic() + REDRAW_EVERY
+
+    @cached_property
+    def exchange(self) -> Exchange:
+        """Its first use waits until the ranks are up, so a plan is made while they start."""
+        return self._pools.connect(self._record, self._redraw)
+
+    def plan(self, used: names.Usage = names.NOTHING, also: Collection[str] = ()) -> Outgoing:
+        namespace = self._state.namespace
+        withheld = {"device"} if names_a_gpu(namespace.get("device")) else set()
+        if getattr(namespace.get("open"), "__wrapped__", None) is not None:
+            withheld.add("open")  # IPython's guard around the built-in
+        return self._state.plan(used, also, withheld, self._show_search)
+
+    def _show_search(self, name: str | None, count: int) -> None:
+        if time.monotonic() >= self._draw_at:
+            record, pool = self._record, self._pools.require()
+            record.pool, record.ranks = str(pool.layout), pool.statuses
+            doing = f"preparing `{name}`" if name else "looking for changes"
+            record.activity = f"{doing}: {count:,} objects so far"
+            self._redraw()
+            self._draw_at = time.monotonic() + REDRAW_EVERY
+
+    def require_modules(self, plan: Outgoing, source: str) -> None:
+        if requirements := self._pools.requirements:
+            with self.exchange.counting_interrupts():
+                search = self._state.settings.search_changes()
+                self._record.warnings += requirements.check(self.exchange, plan, source, search)
+            self.raise_interrupt()
+
+    def raise_interrupt(self) -> None:
+        if self.exchange.interrupts:
+            raise KeyboardInterrupt
+
+    @contextlib.contextmanager
+    def sent(self, plan: Outgoing) -> Iterator[None]:
+        """Brings the ranks up to date. From then on, an interrupt cannot leave half a change."""
+        exchange, total = self.exchange, plan.size
+
+        def show_progress(written: int) -> None:
+            self._record.progress = min(1, written / total)
+            exchange.redraw_if_due()
+
+        with contextlib.closing(BufferWriter(show_progress)) as out:
+            delta = self._write(plan, out)
+            with exchange.counting_interrupts():
+                try:
+                    self._deliver(plan, delta, out)
+                    yield
+                except (Exception, GeneratorExit) as error:
+                    # The ranks may be in the middle of a cell, or have half of a change.
+                    if not isinstance(error, DDPError):
+                        exchange.pool.retired_because = f"nb_ddp failed ({text.error(error)})"
+                    raise
+
+    def pull(self, wanted: Collection[str]) -> Results | None:
+        with self.sent(self.plan()):
+            results = self.request_results(Wanted(frozenset(wanted)))
+            if results:
+                self._pools.differences.note_arrivals(results.returned, self._state.namespace)
+        self.raise_interrupt()
+        return results
+
+    def _write(self, plan: Outgoing, out: BufferWriter) -> Delta:
+        """The slow part of going out. An interrupt here leaves everything as it was."""
+        size, ranks = plan.size, self.exchange.pool.layout.size
+        if size >= _SHOW_PROGRESS_FROM:
+            self._require_memory(plan)
+            self._record.activity = f"sending {text.size(size)}"
+        try:
+            return self._state.delta(plan, out, with_routes=ranks > 1)
+        except OSError as error:
+            raise StateError(f"writing {text.size(size)} for the ranks failed: {error}") from None
+
+    def _require_memory(self, plan: Outgoing) -> None:
+        pool = self.exchange.pool
+        for need, (free, host) in (
+            (plan.size + pool.layout.local_size * plan.private_size, pool.launcher.free_memory()),
+            (plan.size, (system.free_memory(), "")),
+        ):
+            if need > free:
+                raise StateError(
+                    f"sending {text.listing(plan.names)} needs {text.size(need)} of memory, and "
+                    f"{text.size(free)} is free{host and f' on host {host}'}. Load it inside the "
+                    "cell, each rank its own part, or keep it in a file (`np.memmap`, a Hugging "
+                    "Face data set on disk)."
+                )
+
+    def _deliver(self, plan: Outgoing, delta: Delta, out: BufferWriter) -> None:
+        exchange, changes = self.exchange, self._state.settings.changes()
+        ranks = exchange.pool.living
+        exchange.request(ranks, protocol.Prepare(delta, changes), out.descriptors)
+        out.close()
+        self._record.progress = None
+        replies = {rank: reply.message for rank, reply in exchange.replies(ranks).items()}
+        prepared = {r: each for r, each in replies.items() if isinstance(each, protocol.Prepared)}
+        reloaded = {name for each in prepared.values() for name in each.reloaded}
+        lacking = {
+            r: each.refusals.lacking for r, each in prepared.items() if each.refusals.lacking
+        }
+        for rank, uids in lacking.items():
+            with contextlib.closing(BufferWriter()) as extra:
+                request = protocol.Prepare(self._state.delta_for(uids, plan, extra), {}, True)
+                exchange.request([rank], request, extra.descriptors)
+        replies |= {rank: reply.message for rank, reply in exchange.replies(lacking).items()}
+        self._record.activity = ""
+
+        refusals, problems = Refusals(), {}
+        for rank, reply in replies.items():
+            is_whole = isinstance(reply, protocol.Trouble)
+            own = plan.refused_whole(reply.text) if is_whole else reply.refusals
+            refusals.nodes |= own.nodes
+            refusals.names |= own.names
+            if is_whole:
+                problems[rank] = reply.text
+            elif own.nodes:
+                named = [f"`{name}`: {why}" for name, why in own.names.items()]
+                problems[rank] = (named or list(own.nodes.values()))[0]
+        self._state.delivered(plan, refusals)
+        if problems:
+            raise StateError(
+                f"{exchange.pool.layout.name_ranks(problems)} could not rebuild what the cell "
+                "reads.\n"
+                f"  {next(iter(problems.values()))}\nCreate it inside the cell, or make it "
+                "importable from the kernel's `sys.path`.\nThe cell has not run."
+            )
+        self._state.settings.agree(changes)
+        if reloaded:
+            self._record.notices.append(f"The ranks reloaded {text.listing(sorted(reloaded))}.")
+
+    def request_results(self, wanted: Wanted, keeps_trained: bool = False) -> Results | None:
+        """Rank 0's changes, applied. None if rank 0 could not send them."""
+        exchange = self.exchange
+        if 0 not in exchange.pool.living:
+            return None
+        self._record.activity = "bringing results back"
+        if exchange.pool.layout.hosts:
+            wanted = replace(wanted, free_memory=system.free_memory())
+        exchange.request([0], protocol.Collect(wanted, keeps_trained))
+        relay = ShardRelay(exchange)
+        reply = relay.reply_of_rank_0()
+        if reply is None:
+            return None
+        with contextlib.closing(reply):
+            if not isinstance(reply.message, protocol.Collected):
+                self._record.warnings.append(f"Nothing came back from rank 0: {reply.message.text}")
+                return None
+            results: Results = reply.message.results
+            refusals = self._state.take(results, reply.descriptors, relay.pieces(results.sharded))
+            exchange.request([0], protocol.Receipt(refusals))
+            # Last, so that what the kernel imported above cannot leave a mark on random state.
+            if wanted.only != frozenset():
+                self._record.warnings += self._state.settings.apply(results.settings, load=False)
+            if results.delta.size >= _SHOW_PROGRESS_FROM:  # freeing that much takes a while
+                in_background(Delivery(None, reply.descriptors).close)
+                reply.descriptors = []
+        self._record.activity = ""
+        return results
+
+    def rescue(self, donor: int) -> list[str]:
+        """Puts that rank's replicas into the kernel. Returns their names."""
+        with self._record.doing(f"rescuing the weights from rank {donor}"):
+            self.exchange.request([donor], protocol.Rescue(self._state.shared_names))
+            reply = self.exchange.replies([donor]).get(donor)
+        if reply is None:
+            return []
+        with contextlib.closing(reply):
+            try:
+                if isinstance(reply.message, protocol.Trouble):
+                    raise CannotTravel(reply.message.text)
+                if reply.message.delta is None:
+                    return []
+                delta, kept = reply.message.delta, reply.message.kept
+                return self._state.take_replicas(delta, kept, reply.descriptors)
+            except Exception as error:  # the user's own classes take part
+                self._record.warnings.append(f"Rank {donor}'s weights cannot be rescued: {error}")
+                return []
+
+    def fetch(self, name: str, ranks: Collection[int]) -> list[Any]:
+        """A copy of each rank's variable."""
+        self.exchange.request(ranks, protocol.Fetch(name, self._state.shared_names))
+        replies = self.exchange.replies(ranks)
+        try:
+            if missing := [
+                r for r, each in replies.items() if each.message == protocol.Fetched(None)
+            ]:
+                raise StateError(f"there is no variable `{name}` on {text.ranks(missing)}.")
+            return [self._rebuild(name, rank, replies.get(rank)) for rank in sorted(ranks)]
+        finally:
+            for reply in replies.values():
+                reply.close()
+
+    def _rebuild(self, name: str, rank: int, reply: Any) -> Any:
+        try:
+            if reply is None:
+                raise CannotTravel(f"the rank {self.exchange.pool.deaths.get(rank)}")
+            if isinstance(reply.message, protocol.Trouble):
+                raise CannotTravel(reply.message.text)
+            return unpack_copy(reply.message.delta, self._state.namespace, reply.descriptors)[name]
+        except CannotTravel as error:
+            reason = str(error).replace("_nb_ddp_value", "result")
+            raise StateError(f"rank {rank}'s value cannot come back.\n  {reason}") from None

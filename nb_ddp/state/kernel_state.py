@@ -1,0 +1,316 @@
+"""The kernel's side: what a cell needs on the ranks, and taking the results in."""
+
+import re
+import sys
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Sequence
+from functools import partial
+from typing import Any
+
+from nb_ddp.base import collector
+from nb_ddp.base.buffers import BufferWriter
+from nb_ddp.errors import StateError
+from nb_ddp.model.delta import Delta, Held, Pieces, Refusals, Results
+from nb_ddp.model.names import DYNAMIC_ACCESS, HOUSEKEEPING, RANK_NAMES, VALUE, Usage, usage
+from nb_ddp.state import packing, rescue, routes, unpacking
+from nb_ddp.state.graph import Node, walk
+from nb_ddp.state.kinds.code import reads_notebook
+from nb_ddp.state.outgoing import Outgoing
+from nb_ddp.state.packing import Packing
+from nb_ddp.state.process_settings import ProcessSettings
+from nb_ddp.state.reach import reach
+from nb_ddp.state.side import Side, Variable
+
+Report = Callable[[str | None, int], None]
+"""Takes the variable that is being searched, if any, and the number of objects met so far."""
+
+_ABSENT = object()
+_OUTPUT_HISTORY = re.compile(r"_+\d*|_i+\d*")
+
+
+class KernelState(Side):
+    """Lives as long as one pool."""
+
+    def __init__(self, namespace: dict[str, Any], remote_root: str | None = None) -> None:
+        """`remote_root`: the working directory, if the ranks are on other machines."""
+        super().__init__(namespace, on_rank=False)
+        self.settings = ProcessSettings(remote_root)
+        self._to_forget: list[int] = []
+
+    @property
+    def held(self) -> dict[str, Held]:
+        """The variables whose newest value is on rank 0 alone, in its order. Any thread may ask."""
+        return {name: it.held for name, it in self.variables.copy().items() if it.held}
+
+    @property
+    def deferred(self) -> list[str]:
+        """Those of them that are fetched as soon as they are needed."""
+        return [name for name, held in self.held.items() if held.why == "size"]
+
+    @property
+    def local_names(self) -> set[str]:
+        return self._names(lambda it: it.is_shadowed)
+
+    @property
+    def shared_names(self) -> frozenset[str]:
+        """Those for which the kernel and rank 0 have the same value."""
+        return frozenset(self._names(lambda it: it.agreed and not it.held) & self.namespace.keys())
+
+    def _names(self, test: Callable[[Variable], object]) -> set[str]:
+        return {name for name, variable in self.variables.items() if test(variable)}
+
+    def note_assignments(self, names: Iterable[str]) -> None:
+        """An ordinary cell assigned these. `n = 0` must go out even if rank 0 has 0 already."""
+        for name in self.bound.keys() & names:
+            self.variables[name].is_rewritten = True
+
+    @collector.paused()
+    def plan(
+        self, cell: Usage, also: Collection[str], withheld: Collection[str], report: Report
+    ) -> Outgoing:
+        """`also` names go to any rank that lacks them. `withheld` names never go."""
+        graph, namespace = self.graph, self.namespace
+        self._drop_overwritten()
+        bound, held, rewritten = self.bound, self.held, self._names(lambda it: it.is_rewritten)
+        graph.begin_scan()
+        roots, callers, words = self._scan_reads([*sorted(cell.reads), *also], withheld, report)
+        read = set(graph.visited)
+        graph.finish_scan(partial(report, None))
+        stuck = packing.blocked(graph)
+        for name, node in list(roots.items()):
+            if stuck and not stuck.isdisjoint(walk([node])):
+                # Where the cell assigns a name itself, its old value is probably never read.
+                if name in cell.direct or name in also or name not in cell.writes:
+                    raise _cannot_go(name, node, callers, name in cell.writes)
+                del roots[name]
+        # Further names for what the ranks have anyway cost nothing, and keep it reachable.
+        for name, value in namespace.items():
+            node = graph.find(value)  # type: ignore[assignment]
+            if node and name not in roots and name not in withheld and name not in held:
+                is_there = not packing.is_described(node) or (node in read and node not in stuck)
+                is_alias = is_there and not _is_portable(node) and not _is_internal(name)
+                if is_alias or (bound.get(name) is node and name not in rewritten):
+                    roots[name] = node
+
+        bindings = {
+            name: node
+            for name, node in reversed(roots.items())  # what code reads, before the code's users
+            if bound.get(name) is not node or name in rewritten
+        }
+        owed = self._names(lambda it: it.is_owed).intersection(callers)
+        defaults = {*also, *owed} & roots.keys() - bindings.keys()
+        defaults |= bindings.keys() & self.local_names
+        bindings |= {name: roots[name] for name in defaults}
+        staying = roots | {name: bound[name] for name in held if name in bound}
+        gone = bound.keys() - staying.keys() | self._names(lambda it: it.must_unbind)
+        unbound = sorted(gone - bindings.keys())
+        pending = [node for node in graph.nodes.values() if node.is_pending]
+        sending = Packing(graph, [node for node in pending if node not in stuck], bindings)
+        patched = graph.ancestors(sending.patches)
+        plan = Outgoing(
+            sending,
+            unbound,
+            defaults,
+            self.still_needed(staying.values(), sending),
+            packing.submodules(read, words | cell.words),
+            set(callers),
+            [n for n in roots if n in callers and (n in bindings or roots[n] in patched)]
+            + [n for n in staying if n not in callers and staying[n] in patched],
+            cell.writes - cell.direct,
+        )
+        plan.constants = {
+            constant
+            for node in read
+            if reads_notebook(node.obj)
+            for constant in usage(node.obj.__code__).strings
+        }
+        behind = graph.ancestors(stuck.intersection(pending, graph.changed))
+        plan.notices = [
+            f"The ranks keep an older `{name}`: {packing.explain(name, node)}."
+            for name, node in staying.items()
+            if node in behind
+        ] + [
+            f"`{name}` arrives without the autograd graph that made it."
+            for name in bindings
+            if name in callers and bindings[name].base is None and _has_graph(namespace[name])
+        ]
+        return plan
+
+    def _scan_reads(
+        self, names: list[str], withheld: Collection[str], report: Report
+    ) -> tuple[dict[str, Node], dict[str, str | None], set[str]]:
+        roots: dict[str, Node] = {}
+        callers: dict[str, str | None] = {}
+        words: set[str] = set()
+        held = self.held
+        queue: deque[tuple[str, str | None]] = deque((name, None) for name in names)
+        while queue:
+            name, caller = queue.popleft()
+            if name in callers or name in HOUSEKEEPING:
+                continue
+            callers[name] = caller
+            if name in held:
+                queue += ((inner, name) for inner in sorted(held[name].reads))
+            elif name in self.namespace and name not in withheld:
+                roots[name] = self.graph.node_for(self.namespace[name])
+                for node in self.graph.scan([roots[name]], pulse=partial(report, name)):
+                    if reads_notebook(node.obj):
+                        used = usage(node.obj.__code__)
+                        queue += ((inner, name) for inner in sorted(used.reads))
+                        words |= used.words
+        return roots, callers, words
+
+    def delta(self, plan: Outgoing, out: BufferWriter, with_routes: bool) -> Delta:
+        return self._wrap(plan, plan.packing, out, with_routes)
+
+    def delta_for(self, missing: list[int], plan: Outgoing, out: BufferWriter) -> Delta:
+        """For a rank that could not find these objects."""
+        return self._wrap(plan, routes.make_up_for(missing, plan.packing, self.bound), out, True)
+
+    def _wrap(self, plan: Outgoing, sent: Packing, out: BufferWriter, with_routes: bool) -> Delta:
+        delta = sent.delta(out)
+        delta.unbound, delta.defaults, delta.imports = plan.unbound, plan.defaults, plan.imports
+        delta.forgotten = self._to_forget + self.forgotten_without(plan.kept)
+        if with_routes and delta.needs:
+            needs = [self.graph.nodes[uid] for uid in delta.needs]
+            delta.edges = routes.edges_to(needs, self.graph, self.bound)
+        return delta
+
+    def delivered(self, plan: Outgoing, refusals: Refusals) -> None:
+        self.commit(plan.packing, plan.unbound, refusals)
+        routes.note_origins(plan.packing.bindings, plan.packing.patches)
+        for name in plan.packing.bindings:
+            self.variables[name].unshadow()
+            self.variables[name].is_owed = False
+        for variable in self.variables.values():
+            variable.is_rewritten = variable.must_unbind = False
+        self._to_forget = []
+        self.graph.changed.clear()
+        self.graph.keep_only(plan.kept)
+
+    def drop_unsent(self) -> None:
+        """A plan was given up, and what only it met must not be kept alive."""
+        exchanged = [node for node in self.graph.nodes.values() if node.base]
+        self.graph.keep_only(self.still_needed([*self.bound.values(), *exchanged]))
+
+    def take(self, results: Results, descriptors: Sequence[int], pieces: Pieces) -> Refusals:
+        """Applies rank 0's changes to the kernel's variables."""
+        receiver = unpacking.receiver_for(self.namespace, descriptors, share=False)
+        receiver.pieces = pieces
+        refusals, bound = self.receive(results.delta, receiver), self.bound
+        routes.note_origins(
+            {name: bound[name] for name in results.delta.bindings if name in bound},
+            [self.graph.nodes[uid] for uid in results.delta.patches if uid in self.graph.nodes],
+        )
+        refused = {
+            name: Held("stuck", f"the kernel cannot rebuild it: {why}")
+            for name, why in refusals.names.items()
+        }
+        if reasons := [refusals.nodes[u] for u in results.delta.patches if u in refusals.nodes]:
+            patches = [self.graph.nodes[u] for u in refusals.nodes if u in self.graph.nodes]
+            behind = self.graph.ancestors(patches)
+            why = Held("stuck", f"the kernel cannot apply its changes: {reasons[0]}")
+            refused |= {name: why for name, node in bound.items() if node in behind}
+        refusals.names = {name: held.detail for name, held in refused.items()}
+        for name in (*results.returned, *results.delta.unbound):
+            self.variables[name].unshadow()
+        for variable in self.variables.values():
+            variable.held = None
+        for name, held in (results.held | refused).items():
+            self.variables[name] = self.variables.pop(name, Variable())
+            self.variables[name].held = held
+        self.note_local(self.held)
+        if results.delta.forgotten:
+            self._collect_garbage()
+        return refusals
+
+    def take_replicas(
+        self, delta: Delta, kept: Collection[str], descriptors: Sequence[int]
+    ) -> list[str]:
+        """A survivor's, in place of rank 0's results. Returns their names."""
+        return rescue.apply(delta, kept, self.namespace, descriptors)
+
+    def note_partly_assigned(self, names: set[str]) -> None:
+        for name in names & self.namespace.keys():
+            self.variables[name].is_owed |= self.variables[name].agreed is None
+
+    def note_local(self, names: Iterable[str]) -> None:
+        """Some rank has its own value of these, which the kernel's older one must not replace."""
+        for name in names:
+            variable = self.variables[name]
+            if variable.held or not (variable.agreed or name in RANK_NAMES):
+                variable.is_shadowed = True
+                variable.shadowed_value = self.namespace.get(name, _ABSENT)
+
+    def _drop_overwritten(self) -> None:
+        for name, it in self.variables.items():
+            is_replaced = self.namespace.get(name, _ABSENT) is not it.shadowed_value
+            if it.is_shadowed and (is_replaced or it.is_rewritten):
+                it.unshadow()
+                it.held, it.must_unbind, it.is_rewritten = None, True, True
+
+    def release_deleted(self) -> None:
+        """Let go of values that the notebook has dropped, so that `del` frees their memory."""
+        self._drop_overwritten()
+        dead = [
+            name
+            for name, node in self.bound.items()
+            if self.namespace.get(name, _ABSENT) is not node.obj and sys.getrefcount(node.obj) <= 2
+        ]
+        if dead:
+            for name in dead:
+                self.variables[name].agreed, self.variables[name].must_unbind = None, True
+            self._collect_garbage()
+
+    def release_all(self) -> None:
+        self.graph.keep_only(set())
+
+    def _collect_garbage(self) -> None:
+        kept = self.still_needed(self.bound.values())
+        self._to_forget += self.forgotten_without(kept)
+        self.graph.keep_only(kept)
+
+    def held_within_reach(self, reads: Iterable[str]) -> tuple[list[str], bool]:
+        """The held variables that code with these reads may use, and whether it uses `eval`."""
+        self.release_deleted()
+        (read, objects), nodes = reach(reads, self.namespace), self.graph.nodes
+
+        def is_reached(held: Held) -> bool:
+            # Of a value that cannot travel, all that could has come, so only its own name is stale.
+            stale = () if held.why == "stuck" else held.stale
+            return any(uid in nodes and id(nodes[uid].obj) in objects for uid in stale)
+
+        needed = [name for name, held in self.held.items() if name in read or is_reached(held)]
+        return [name for name in needed if name != VALUE], not read.isdisjoint(DYNAMIC_ACCESS)
+
+
+def _is_portable(node: Node) -> bool:
+    return bool(node.kind and node.kind.portable)
+
+
+def _is_internal(name: str) -> bool:
+    return name in HOUSEKEEPING or name in RANK_NAMES or bool(_OUTPUT_HISTORY.fullmatch(name))
+
+
+def _has_graph(value: Any) -> bool:
+    torch = sys.modules.get("torch")
+    return bool(torch and isinstance(value, torch.Tensor) and value.grad_fn is not None)
+
+
+def _cannot_go(
+    name: str, node: Node, callers: dict[str, str | None], is_assigned: bool
+) -> StateError:
+    advice = (
+        f"The cell assigns `{name}`, but might read it first. "
+        f"If the old value is not needed, run `del {name}`."
+        if is_assigned
+        else "Create it inside the cell, or keep it out of what the cell reads "
+        "(in a class of your own, leave it out in `__getstate__`)."
+    )
+    chain = [packing.explain(name, node) or name]
+    while (caller := callers[name]) is not None:
+        chain.insert(0, name := caller)
+    return StateError(
+        f"the cell reads something that cannot go to the ranks.\n  {' -> '.join(chain)}\n"
+        f"{advice}\nThe cell has not run."
+    )

@@ -1,0 +1,217 @@
+"""A process's settings that no variable holds. Like variables, the last writer wins."""
+
+import importlib
+import logging
+import os
+import random
+import sys
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import lru_cache, reduce
+from typing import Any
+
+from nb_ddp.base.raw import bytes_at
+from nb_ddp.base.sources import is_users_file
+from nb_ddp.compat.accelerators import runtime
+from nb_ddp.compat.environment import travels
+
+Changes = dict[str, Any]
+
+_ROOT = "\0root"
+_ENV = "env "
+_TORCH_FLAGS = (*runtime.BACKEND_FLAGS, "mkldnn.enabled")
+# Newer torch has these beside the older switches, and refuses to read a mix of the two.
+_PRECISIONS = ("", *runtime.PRECISION_OWNERS, "mkldnn.matmul.")
+
+
+@dataclass(frozen=True)
+class _Setting:
+    module: str
+    read: Callable[[Any], Any]
+    write: Callable[[Any, Any], object]
+
+
+def _torch_flag(path: str) -> _Setting:
+    *owners, name = f"backends.{path}".split(".")
+    return _Setting(
+        "torch",
+        lambda torch: getattr(reduce(getattr, owners, torch), name),
+        lambda torch, value: setattr(reduce(getattr, owners, torch), name, value),
+    )
+
+
+def _set_path(_: Any, path: list[str]) -> None:
+    sys.path[:] = path
+
+
+def _numpy_random(module: Any) -> Any:
+    name, keys, *rest = module.get_state()
+    return name, keys.tobytes(), *rest
+
+
+def _set_numpy_random(module: Any, state: Any) -> None:
+    module.set_state((state[0], list(memoryview(state[1]).cast("I")), *state[2:]))
+
+
+def _tensor_bytes(tensor: Any) -> bytes:
+    return bytes(bytes_at(tensor.data_ptr(), len(tensor)))
+
+
+def _byte_tensor(torch: Any, data: bytes) -> Any:
+    return torch.frombuffer(bytearray(data), dtype=torch.uint8)
+
+
+def _root_logging(_: Any) -> Any:
+    streams = [h for h in logging.root.handlers if type(h) is logging.StreamHandler]
+    formatter = streams[0].formatter or logging.Formatter() if streams else None
+    return logging.root.level, formatter and (formatter._fmt, formatter.datefmt)
+
+
+def _set_root_logging(_: Any, state: Any) -> None:
+    level, style = state
+    logging.root.setLevel(level)
+    if style:
+        logging.basicConfig(format=style[0], datefmt=style[1])
+
+
+_SETTINGS = {
+    "directory": _Setting("os", lambda _: os.getcwd(), lambda _, path: os.chdir(path)),
+    "path": _Setting("sys", lambda _: list(sys.path), _set_path),
+    "logging": _Setting("logging", _root_logging, _set_root_logging),
+    "random": _Setting("random", lambda _: random.getstate(), lambda _, s: random.setstate(s)),
+    "numpy random": _Setting("numpy.random", _numpy_random, _set_numpy_random),
+    "torch random": _Setting(
+        "torch",
+        lambda torch: _tensor_bytes(torch.get_rng_state()),
+        lambda torch, state: torch.set_rng_state(_byte_tensor(torch, state)),
+    ),
+    "gpu random": _Setting("torch", runtime.random_state, runtime.set_random_state),
+    # A module's hooks are keyed by this count, so one from each side must not get the same.
+    "hook count": _Setting(
+        "torch.utils.hooks",
+        lambda hooks: hooks.RemovableHandle.next_id,
+        lambda h, n: setattr(h.RemovableHandle, "next_id", max(n, h.RemovableHandle.next_id)),
+    ),
+    "dtype": _Setting(
+        "torch",
+        lambda torch: str(torch.get_default_dtype()).removeprefix("torch."),
+        lambda torch, name: torch.set_default_dtype(getattr(torch, name)),
+    ),
+    "grad mode": _Setting(
+        "torch", lambda t: t.is_grad_enabled(), lambda t, v: t.set_grad_enabled(v)
+    ),
+    "anomaly mode": _Setting(
+        "torch", lambda t: t.is_anomaly_enabled(), lambda t, v: t.set_anomaly_enabled(v)
+    ),
+    "matmul precision": _Setting(
+        "torch",
+        lambda torch: torch.get_float32_matmul_precision(),
+        lambda torch, value: torch.set_float32_matmul_precision(value),
+    ),
+    "determinism": _Setting(
+        "torch",
+        lambda torch: torch.get_deterministic_debug_mode(),
+        lambda torch, mode: torch.set_deterministic_debug_mode(mode),
+    ),
+    **{path: _torch_flag(path) for path in _TORCH_FLAGS},
+    **{f"{owner}precision": _torch_flag(f"{owner}fp32_precision") for owner in _PRECISIONS},
+}
+
+
+def _read(setting: _Setting) -> Any:
+    """None where the module is not loaded, or this version lacks the setting."""
+    try:
+        return setting.read(sys.modules[setting.module])
+    except (KeyError, AttributeError, RuntimeError, OSError, ValueError):
+        return None
+
+
+def _remote_settings(root: str) -> dict[str, _Setting]:
+    """Between machines, `root` stands for the other side's, and each keeps its own libraries."""
+
+    def outward(path: str) -> str:
+        is_inside = os.path.isabs(path) and os.path.commonpath([root, path]) == root
+        return _ROOT + path[len(root.rstrip(os.sep)) :] if is_inside else path
+
+    def inward(path: str) -> str:
+        return os.path.normpath(root + path[len(_ROOT) :]) if path.startswith(_ROOT) else path
+
+    def read_path(_: Any) -> list[tuple[str, bool]]:
+        """The user's entries, and whether each comes before the libraries."""
+        own = [is_users_file(f"{entry}/") for entry in sys.path]
+        return [(outward(str(it)), all(own[:i])) for i, it in enumerate(sys.path) if own[i]]
+
+    def extend_path(_: Any, entries: list[tuple[str, bool]]) -> None:
+        new = [(inward(it), is_first) for it, is_first in entries if inward(it) not in sys.path]
+        sys.path[:0] = [entry for entry, is_first in new if is_first]
+        sys.path += [entry for entry, is_first in new if not is_first]
+
+    return {
+        "directory": _Setting(
+            "os", lambda _: outward(os.getcwd()), lambda _, p: os.chdir(inward(p))
+        ),
+        "path": _Setting("sys", read_path, extend_path),
+    }
+
+
+def _environment(is_remote: bool) -> Changes:
+    # Decoding every variable for each cell would take longer than the cell's round trips.
+    return dict(_decoded(tuple(getattr(os.environ, "_data", os.environ).items()), is_remote))
+
+
+@lru_cache(maxsize=1)
+def _decoded(_raw: object, is_remote: bool) -> Changes:
+    return {_ENV + key: value for key, value in os.environ.items() if travels(key, is_remote)}
+
+
+class ProcessSettings:
+    def __init__(self, remote_root: str | None = None) -> None:
+        """`remote_root`: this side's working directory, if the other side is another machine."""
+        self._is_remote = remote_root is not None
+        self._settings = _SETTINGS | (_remote_settings(remote_root) if remote_root else {})
+        self._agreed: Changes = _environment(self._is_remote)
+
+    def changes(self) -> Changes:
+        """What differs from the last `agree`. None removes an environment variable."""
+        now = {name: v for name, s in self._settings.items() if (v := _read(s)) is not None}
+        now |= _environment(self._is_remote)
+        gone = [name for name in self._agreed if name.startswith(_ENV) and name not in now]
+        return {k: v for k, v in now.items() if self._agreed.get(k) != v} | dict.fromkeys(gone)
+
+    def search_changes(self) -> Changes:
+        """Those that decide where a module is found."""
+        now = {name: _read(self._settings[name]) for name in ("directory", "path")}
+        return {k: v for k, v in now.items() if v is not None and self._agreed.get(k) != v}
+
+    def agree(self, changes: Changes) -> None:
+        self._agreed |= changes
+        self._agreed = {name: value for name, value in self._agreed.items() if value is not None}
+
+    def apply(self, changes: Changes, load: bool) -> list[str]:
+        """`load`, as on a rank: import a setting's module if need be, and raise any failure.
+
+        Otherwise such a setting is skipped, and the failures are returned.
+        """
+        failures = []
+        for name, value in changes.items():
+            if name.startswith(_ENV):
+                if value is None:
+                    os.environ.pop(name.removeprefix(_ENV), None)
+                else:
+                    os.environ[name.removeprefix(_ENV)] = value
+                self.agree({name: value})
+                continue
+            setting = self._settings[name]
+            if load or setting.module.partition(".")[0] in sys.modules:
+                module = importlib.import_module(setting.module)
+                try:
+                    if _read(setting) != value:
+                        with warnings.catch_warnings(action="ignore"):
+                            setting.write(module, value)
+                except OSError as error:
+                    if load:
+                        raise OSError(f"it cannot follow the kernel's {name} ({error})") from None
+                    failures.append(f"The kernel cannot follow rank 0's {name} ({error}).")
+                self.agree({name: _read(setting)})
+        return failures

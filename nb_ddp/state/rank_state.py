@@ -1,0 +1,64 @@
+"""A rank's side: taking the kernel's changes in, and answering for its own variables."""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from nb_ddp.base.buffers import BufferWriter
+from nb_ddp.model.delta import Delta, Refusals, Results, Wanted
+from nb_ddp.state import digest, routes, sharding, unpacking
+from nb_ddp.state.process_settings import Changes, ProcessSettings
+from nb_ddp.state.rescue import Survivor
+from nb_ddp.state.results import FirstRank
+
+
+class RankState:
+    def __init__(
+        self,
+        namespace: dict[str, Any],
+        rank: int,
+        gpu: str | None = None,
+        remote_root: str | None = None,
+    ) -> None:
+        """`remote_root`: the working directory, if the kernel is on another machine."""
+        self._namespace = namespace
+        self._gpu = gpu
+        self._first = FirstRank(namespace) if rank == 0 else None
+        self.settings = ProcessSettings(remote_root)
+        self.shards = sharding.OwnShards(namespace)
+        self.survivor = Survivor(namespace)
+
+    def follow_settings(self, changes: Changes) -> None:
+        self.settings.apply(changes, load=True)
+        if self._first and changes:
+            self.settings.agree(self.settings.changes())
+
+    def receive(self, delta: Delta, descriptors: Sequence[int], is_last_try: bool) -> Refusals:
+        """If it lacks an object that the delta mentions, it applies nothing, and says which."""
+        objects = {} if self._first else routes.follow(delta.edges, self._namespace)
+        if not (self._first or is_last_try or objects.keys() >= set(delta.needs)):
+            expected = {edge.child for edge in delta.edges} | set(delta.needs)
+            return Refusals(lacking=list(expected - objects.keys()))
+        receiver = unpacking.receiver_for(self._namespace, descriptors, share=True, gpu=self._gpu)
+        if self._first:
+            return self._first.receive(delta, receiver)
+        refusals = unpacking.unpack(delta, objects, receiver).refusals
+        self.survivor.note_kernels_objects()
+        return refusals
+
+    def results(
+        self, wanted: Wanted, out: BufferWriter, ask: sharding.Ask, damaged: Collection[Any] = ()
+    ) -> Results:
+        """Rank 0's changes. Whatever leads to a `damaged` object stays."""
+        assert self._first
+        results = self._first.results(wanted, out, ask, damaged)
+        results.settings = self.settings.changes()
+        self.settings.agree(results.settings)
+        return results
+
+    def acknowledge(self, refusals: Refusals) -> None:
+        assert self._first
+        self._first.acknowledge(refusals)
+
+    def digests(self, names: Collection[str]) -> dict[str, bytes]:
+        known = self._namespace
+        return digest.content_digests({name: known[name] for name in names if name in known})

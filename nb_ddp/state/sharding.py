@@ -1,0 +1,122 @@
+"""How the whole of a sharded tensor reaches the kernel.
+
+    rank 0 --paths--> kernel --paths--> every rank     which shards do you have?
+    rank 0 <--------- kernel <--hashes-- every rank    so rank 0 knows what changed, anywhere
+    rank 0 --delta-> kernel <--pieces-- every rank    only for what the delta carries
+
+No process group takes part, so it works after a failure too, and no GPU ever holds the whole.
+"""
+
+import math
+import sys
+from collections import deque
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from nb_ddp.base.buffers import Blob, BufferWriter
+from nb_ddp.compat import wrappers
+from nb_ddp.model.delta import Findings, Path, Shard
+from nb_ddp.state import kinds, routes
+from nb_ddp.state.graph import Graph, Node
+from nb_ddp.state.kinds.base import CannotTravel
+
+Ask = Callable[[dict[int, Path]], list[Findings]]
+
+
+def _is_in_use() -> bool:
+    return "torch.distributed.tensor" in sys.modules
+
+
+def prepare() -> None:
+    """On rank 0, before its scan."""
+    if _is_in_use():
+        from nb_ddp.state.kinds import shards
+
+        shards.drop_forgotten()
+
+
+def conduct(graph: Graph, roots: dict[str, Node], ask: Ask) -> list[Node]:
+    """On rank 0, after its scan: give each sharded tensor's storage a hash over all ranks."""
+    if not _is_in_use():
+        return []
+    from nb_ddp.state.kinds import shards
+
+    wholes = {node: path for node, path in _paths(roots).items() if type(node.obj) is shards.Whole}
+    findings = ask({node.uid: path[:-1] for node, path in wholes.items()}) if wholes else []
+    for node in wholes:
+        found = [each.get(node.uid, shards.NOT_WHOLE) for each in findings]
+        tensor, node.obj.key = node.obj.owner(), node.uid
+        if problem := _problem(found, tensor.numel()):
+            node.problem = CannotTravel(problem)
+            continue
+        graph.changed.discard(node)  # the scan could not read it, which it takes for a change
+        size = tensor.numel() * tensor.element_size()
+        graph.refresh(node, known=((), (size, (*map(tuple, found), node.obj.edit), "cpu")))
+    return list(wholes)
+
+
+def _paths(roots: dict[str, Node]) -> dict[Node, Path]:
+    paths: dict[Node, Path] = {}
+    for name, node in roots.items():
+        paths.setdefault(node, (name,))
+    queue = deque(paths)
+    while queue:
+        node = queue.popleft()
+        for index, child in () if node.problem else node.seen.links:
+            if child not in paths and node.kind:
+                paths[child] = (*paths[node], node.kind.slot(node.seen.parts, index))
+                queue.append(child)
+    return paths
+
+
+def _problem(found: list[Shard | str], count: int) -> str | None:
+    held = [each for each in found if isinstance(each, Shard)]
+    boxes = {each.box for each in held if each.box is not None and each.of == held[0].of}
+    if sum(math.prod(size for _, size in box) for box in boxes) == count:
+        return None
+    reasons = (each for each in found if isinstance(each, str))
+    return next(reasons, "it is sharded, and not every shard is there")
+
+
+class OwnShards:
+    """A rank's answers."""
+
+    def __init__(self, namespace: dict[str, Any]) -> None:
+        self._namespace = namespace
+        self._paths: dict[int, Path] = {}
+
+    def describe(self, paths: dict[int, Path]) -> Findings:
+        from nb_ddp.state.kinds import shards, tensors
+
+        self._paths = paths
+        findings: Findings = {}
+        for key, tensor in self._find(paths):
+            try:
+                box, local = shards.piece(tensor)
+            except CannotTravel as error:
+                findings[key] = str(error)
+            else:
+                digest = tensors.digest(tensors.compact(local))
+                whole = (tuple(tensor.shape), str(tensor.dtype))
+                findings[key] = Shard(whole, box if local.numel() else None, digest)
+        return findings
+
+    def write(self, keys: Iterable[int], out: BufferWriter) -> dict[int, Blob]:
+        from nb_ddp.state.kinds import shards, tensors
+
+        return {
+            key: tensors.put_whole(tensors.compact(shards.piece(tensor)[1]), out, lasting=False)
+            for key, tensor in self._find(keys)
+        }
+
+    def _find(self, keys: Iterable[int]) -> Iterable[tuple[int, Any]]:
+        classifier, wrapper_types = kinds.Classifier(), wrappers.wrapper_types()
+        inside: dict[Path, dict[Any, Any]] = {(): self._namespace}
+        for key in keys:
+            path, obj = self._paths[key], None
+            for depth, slot in enumerate(path):
+                if path[:depth] not in inside:
+                    inside[path[:depth]] = routes.slots(obj, classifier)
+                obj = wrappers.layers(inside[path[:depth]].get(slot), wrapper_types)[-1]
+            if type(obj).__name__ == "DTensor":
+                yield key, obj

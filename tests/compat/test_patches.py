@@ -1,0 +1,58 @@
+"""The registry of patches: each entry is used, applies, and is named where it does not."""
+
+import json
+import re
+import subprocess
+import sys
+import types
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+
+import nb_ddp
+from nb_ddp.compat import patches, patching
+
+WITHOUT_A_TARGET = """
+import os
+if "RANK" in os.environ or "nb_ddp.compat.patches" in open("/proc/self/cmdline").read():
+    import torch.serialization
+    del torch.serialization._open_zipfile_writer
+"""
+
+
+def test_every_entry_is_used_and_has_a_reason_and_a_loss():
+    source = "".join(file.read_text() for file in Path(nb_ddp.__file__).parent.rglob("*.py"))
+    entries = {name for name, it in vars(patches).items() if isinstance(it, patching.Patch)}
+    assert set(re.findall(r"\bpatches\.([A-Z0-9_]+)\.", source)) == entries
+    assert all(each.reason.endswith(".") and each.loss.endswith(".") for each in patches.ALL)
+
+
+def test_every_target_exists_in_the_installed_libraries():
+    for name in "accelerate", "lightning", "pytorch_lightning", "tensorboard":
+        if not find_spec(name):
+            pytest.skip(f"{name} is not installed")
+    command = [sys.executable, "-m", patches.__name__, *patches.MODULES]
+    printed = subprocess.check_output(command, text=True, timeout=150)
+    assert json.loads(printed.splitlines()[-1]) == {}
+
+
+def test_alternatives_share_a_wrapper_and_a_miss_is_remembered(monkeypatch):
+    library = types.ModuleType("library")
+    library.old = library.alias = lambda: "own"
+    monkeypatch.setitem(sys.modules, "library", library)
+    monkeypatch.setattr(patching, "missing", {})
+    patch = patching.Patch("library", "new|old alias Gone.method|other", "Why.", "Lost.")
+    patch.wrap(lambda own: f"around {own()}")
+    assert library.old is library.alias and library.old() == "around own"
+    assert patching.missing == {"library.Gone.method": "Lost."}
+
+
+def test_a_missing_target_is_named_by_the_doctor_and_once_by_a_cell(new_notebook, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(WITHOUT_A_TARGET)
+    nb = new_notebook(prelude=f"%load_ext nb_ddp\nimport sys; sys.path.insert(0, '{tmp_path}')")
+    words = "cannot patch torch.serialization._open_zipfile_writer, which is missing. Ranks that"
+    assert words in nb.run("%ddp doctor").text
+    assert nb.run("%%ddp --cpus 2\npass").text.count(words) == 1
+    assert words not in nb.run("%%ddp\npass").text
+    assert words in nb.run("%ddp doctor").text

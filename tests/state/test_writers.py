@@ -1,0 +1,128 @@
+"""Whose value wins, and that objects keep their identity."""
+
+import struct
+
+
+def test_reads_are_found_through_every_kind_of_code(nb):
+    nb.run(
+        """
+        import functools, threading
+        a, b, c, d, e, f, g, counter = 1, 2, 3, 4, 5, 6, 7, 0
+        unread, unpicklable = 9, threading.Lock()
+        def decorate(function):
+            @functools.wraps(function)
+            def wrapper(): return function() + a
+            return wrapper
+        @decorate
+        def decorated(): return b
+        def outer():
+            def inner(default=lambda: c): return default() + sum(d for _ in [0])
+            return inner
+        closure = outer()
+        class Thing:
+            @property
+            def size(self): return int(f"{e}")
+            @functools.cached_property
+            def once(self): return g
+        @functools.lru_cache
+        def cached(): return f
+        """
+    )
+    nb.run("%%ddp\ncounter += decorated() + closure() + Thing().size + cached() + Thing().once")
+    assert nb.value("counter") == 28
+    assert nb.on_ranks("'unread' in globals()") == [False, False]
+    nb.run("%%ddp\nunpicklable = 5\nunpicklable += 1")
+    assert nb.value("unpicklable") == 6
+
+
+def test_changes_in_place_come_back_through_aliases(nb):
+    nb.run("net = nn.Linear(1, 1); alias = net; seen = []")
+    nb.run("%%ddp --cpus 2\nnet.weight.data.fill_(7); seen.append(rank)")
+    assert nb.value("net.weight.item(), alias.weight.item(), seen") == (7, 7, [0])
+
+
+def test_notebook_code_sees_live_globals(nb):
+    nb.run("SCALE = 1\nclass Net(nn.Module):\n    def forward(self): return SCALE")
+    assert nb.run("%%ddp --cpus 2\nSCALE = 2; net = Net(); print(net())").lines(1) == ["2"]
+    assert nb.run("SCALE = 5; print(net(), isinstance(net, Net))").text == "5 True\n"
+    nb.run("class Net(nn.Module):\n    def forward(self): return -SCALE")
+    assert nb.on_ranks("net(), Net()(), isinstance(net, Net)") == [(5, -5, False)] * 2
+    nb.run("Net.forward = lambda self: 'patched'")
+    assert nb.on_ranks("Net()()") == ["patched"] * 2
+
+
+def test_random_streams_run_through_cells(nb):
+    seed = "import random, numpy as np; random.seed(1); np.random.seed(1); torch.manual_seed(1);"
+    draw = "random.random(), np.random.rand(), torch.rand(1).item()"
+    nb.run(seed)
+    expected = [nb.value(draw) for _ in range(3)]
+    nb.run(seed)
+    assert [nb.value(draw), nb.on_ranks(draw), nb.value(draw)] == [
+        expected[0],
+        [expected[1]] * 2,
+        expected[2],
+    ]
+    nb.run("%%ddp\ntorch.manual_seed(rank);")
+    assert len(set(nb.on_ranks("torch.rand(1).item()"))) == 2
+
+
+def test_the_last_writer_wins_key_by_key(nb):
+    nb.run(
+        "import types; cfg = types.SimpleNamespace(lr=1); log = []; step = 0; w = torch.zeros(1)"
+    )
+    nb.run("%%ddp\ncfg.rank = rank; log.append(rank); step += rank; w += rank")
+    state = "vars(cfg), log, step, w.item()"
+    assert nb.on_ranks(state)[1] == ({"lr": 1, "rank": 1}, [1], 1, 1)
+    nb.run("cfg.lr = 2; log.append(9); step = 0; w.zero_()")
+    assert nb.on_ranks(state)[1] == ({"lr": 2, "rank": 1}, [0, 9], 0, 0)
+
+
+def test_a_change_reaches_each_ranks_own_twin(nb):
+    nb.run("%%ddp\noptions = [[rank], [10 + rank]]; chosen = options[rank]; n = rank + 5")
+    nb.run("first = options[0]; options.reverse(); five = 5")
+    assert nb.on_ranks("first is options[1], first, five") == [(True, [0], 5), (True, [1], 5)]
+
+
+def test_a_followers_assignment_is_not_overwritten_by_an_older_value(nb):
+    nb.run("x = 'kernel'")
+    nb.run("%%ddp --ranks 1\nx = 'mine'")
+    assert nb.on_ranks("x") == ["kernel", "mine"]
+
+
+def test_rank_0_assigning_a_kernel_variable_does_not_hide_it_from_the_others(nb):
+    nb.run("import json; best = [0]")
+    nb.run("%%ddp\nif rank == 0: import json; best = [1]")
+    assert nb.on_ranks("json.dumps(best)") == ["[1]", "[1]"]
+
+
+def test_seeding_alike_after_a_rank_has_drawn_counts_for_the_gpus():
+    import torch
+
+    from nb_ddp.state.process_settings import ProcessSettings
+
+    settings, seeded = ProcessSettings(), struct.pack("Qq", 5, 0)
+    for _ in range(3):
+        torch.manual_seed(5)
+        torch.manual_seed(5)
+        changes = settings.changes()
+        assert changes["gpu random"] == seeded
+        settings.agree(changes)
+        assert settings.changes() == {}
+        settings.apply({"gpu random": struct.pack("Qq", 5, 4)}, load=False)
+        assert settings.changes() == {}
+
+
+def test_a_held_value_beats_the_kernels_older_one_until_the_kernel_writes(nb):
+    nb.run("x = 'old'")
+    nb.run("%%ddp --no-out\nx = 'ranks'")
+    assert nb.on_ranks("x") == ["ranks"] * 2
+    nb.run("x = 'new'")
+    assert nb.on_ranks("x") == ["new"] * 2
+
+
+def test_a_change_through_a_holder_that_stays_still_returns(nb):
+    nb.run("net = nn.Linear(1, 1)")
+    nb.run("%%ddp\nsteps = (layer.weight.data.add_(1) for layer in [net] * 2)")
+    nb.run("net.weight.data.fill_(10)")
+    nb.run("%%ddp\nnext(steps);")
+    assert nb.value("net.weight.item()") == 11
