@@ -2,6 +2,7 @@
 # Builds the simulated GPU machine of docs/simulator.md, or whatever of it is out of date.
 set -euo pipefail
 cd "$(dirname "$0")/.."
+PATH=$PATH:$PWD/.venv/tools/bin
 [[ $(uname -sm) == "Linux x86_64" ]] && command -v g++ >/dev/null ||
   { echo "No tests can run on simulated GPUs here: that needs Linux on x86_64, and g++." >&2; exit 3; }
 

@@ -1,7 +1,8 @@
 #!/usr/bin/env bash
-# Type-checks, lints and format-checks the sidebar and the widget. Needs Node 20.19 or newer.
+# Type-checks, lints and format-checks the sidebar and the widget. It uses the Node in .venv.
 set -euo pipefail
 cd "$(dirname "$0")/.."
+PATH="$PWD/.venv/bin:$PATH"
 
 if [[ ! labextension/node_modules/.package-lock.json -nt labextension/package-lock.json ]]; then
     (cd labextension && npm ci --ignore-scripts --prefer-offline --no-audit --no-fund)

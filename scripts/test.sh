@@ -1,32 +1,46 @@
 #!/usr/bin/env bash
 # Sets everything up, then runs the linters, the type checkers and the tests: first on CPU ranks,
-# then on four simulated GPUs. Arguments go to both runs of pytest.
+# then on four simulated GPUs. `--all` adds the slow tier. Other arguments go to both runs of pytest.
 set -euo pipefail
 cd "$(dirname "$0")/.."
-# These three spend much of their time waiting for downloads.
-bash scripts/check_frontend.sh &
-frontend=$!
-scripts/build_simulator.sh &
+unset PYTHONDONTWRITEBYTECODE # or every rank would compile torch again
+tier=(--quick)
+[[ ${1:-} == --all ]] && tier=() && shift
+
+[ -x .venv/bin/pip ] || "${PYTHON:-python3}" -m venv .venv
+# It spends much of its time waiting for downloads.
+{ scripts/get_tools.sh compiler && scripts/build_simulator.sh; } &
 simulator=$!
 trap wait EXIT
 scripts/setup.sh dev
-export PATH="$PWD/.venv/bin:$PATH"
+export PATH="$PWD/.venv/bin:$PATH:$PWD/.venv/tools/bin"
+{ scripts/get_tools.sh browser && scripts/check_frontend.sh; } &
+frontend=$!
 ruff check .
 ruff format --check .
+lint-imports --no-logo
 mypy
 wait "$frontend"
-
-# Tests wait a good deal, so three workers keep two cores busy.
-parallel=(--numprocesses 3 --dist loadgroup --no-loadscope-reorder)
-statuses=()
-run() { "$@" && statuses+=(0) || statuses+=($?); }
-
-run pytest "${parallel[@]}" "$@"
 wait "$simulator" && built=0 || built=$?
-case $built in
-  0) run scripts/simulated.sh pytest "${parallel[@]}" --gpus 4 "$@" ;;
-  3) ;; # it has said why it cannot be built here
-  *) exit "$built" ;;
-esac
+[[ $built == [03] ]] || exit "$built"
+
+skips=.venv/skipped.txt
+: >"$skips"
+statuses=()
+# Tests wait a good deal, so three workers keep two cores busy.
+run() {
+  "$@" --numprocesses 3 --dist loadgroup --no-loadscope-reorder --skips "$skips" ${tier[@]+"${tier[@]}"} &&
+    statuses+=(0) || statuses+=($?)
+}
+# The simulator's own tests belong to the second run.
+run pytest --ignore tests/simulator "$@"
+if ((built == 0)); then
+  scripts/build_simulator.sh # it compiles torch's modules, now that what they import is there
+  run scripts/simulated.sh pytest --gpus 4 "$@"
+else
+  echo "all tests on simulated GPUs: that needs Linux on x86_64, and g++" >>"$skips"
+fi
+((${#tier[@]} == 0)) || echo "the slow tier: scripts/test.sh --all runs it" >>"$skips"
+[ -s "$skips" ] && echo "Skipped:" && sed 's/^/  /' "$skips" || echo "Nothing was skipped."
 # 5 means that the arguments chose no test, which is fine in one of the runs.
 [[ ${statuses[*]} =~ ^(0|0\ [05]|5\ 0)$ ]]

@@ -32,6 +32,6 @@ PY
     install /dev/stdin "$env/bin/nb-ddp"
   "$env/bin/python" -c 'import sys, torch; print("torch", torch.__version__, "on", sys.version)'
   PATH=$env/bin:$PATH PYTHONPATH=$PWD nice "$env/bin/python" -m pytest -q \
-    -o "python_files=$PWD/tests/test_*.py" --ignore tests/test_install.py "$@" || failed+=("$pair")
+    --ignore=tests/{compat/adapters,gpu,pool/remote,simulator,test_install.py,views/browser} "$@" || failed+=("$pair")
 done
 ((${#failed[@]} == 0)) || { echo "Failed on ${failed[*]}" >&2; exit 1; }

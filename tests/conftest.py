@@ -1,9 +1,11 @@
 """Kernels for the tests. Jupyter is imported late, since the GPU tests run without it."""
 
+import collections
 import os
 from typing import NamedTuple
 
 import pytest
+import tiers
 from simulator import faults
 
 pytest.register_assert_rewrite("whole_steps")
@@ -29,6 +31,8 @@ class Ranks(NamedTuple):
 def pytest_addoption(parser):
     words = "run only the tests for GPUs, and give those in a notebook N GPU ranks"
     parser.addoption("--gpus", type=int, metavar="N", help=words)
+    parser.addoption("--quick", action="store_true", help="leave out the slow tier")
+    parser.addoption("--skips", metavar="FILE", help="add the groups that were skipped to it")
 
 
 def pytest_configure():
@@ -100,6 +104,11 @@ def pytest_collection_modifyitems(config, items):
         left_out = [item for item in items if not _is_for_gpus(item)]
     else:
         left_out = [item for item in items if item.get_closest_marker("gpu_pool")]
+    if config.getoption("quick"):
+        on_gpus = bool(config.getoption("gpus"))
+        left_out += [
+            item for item in items if tiers.is_slow(item, on_gpus) and item not in left_out
+        ]
     config.hook.pytest_deselected(items=left_out)
     items[:] = [item for item in items if item not in left_out]
     if config.pluginmanager.hasplugin("xdist"):
@@ -107,6 +116,17 @@ def pytest_collection_modifyitems(config, items):
         items.sort(key=lambda item: [*SLOWEST, _group(item)].index(_group(item)))
         for item in items:
             item.add_marker(pytest.mark.xdist_group(_group(item)))
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    groups = collections.Counter(
+        (os.path.dirname(report.nodeid.partition("::")[0]), report.longrepr[2])
+        for report in terminalreporter.stats.get("skipped", ())
+    )
+    if config.getoption("skips") and not hasattr(config, "workerinput"):
+        with open(config.getoption("skips"), "a") as file:
+            for (folder, reason), count in sorted(groups.items()):
+                print(f"{count} in {folder}: {reason.removeprefix('Skipped: ')}", file=file)
 
 
 def _is_for_gpus(item):

@@ -26,7 +26,7 @@ from nb_ddp.pool.local import launch
 from nb_ddp.settings import DDP
 
 ROW_MARK = "nb_ddp row: "
-_MAIN = "from nb_ddp.doctor.selftest import checks; checks.main()"
+_MAIN = "from nb_ddp.doctor import checks; checks.main()"
 _POOL_MAY_LAST = 40.0
 
 

@@ -41,10 +41,10 @@ def box(monkeypatch, tmp_path):
 
 @pytest.fixture(scope="module")
 def hip(tmp_path_factory):
-    if not shutil.which("cc"):
+    if not (compiler := shutil.which("cc") or shutil.which("g++")):
         pytest.skip("the stand-in for HIP needs a C compiler")
     library, source = tmp_path_factory.mktemp("hip") / "hip.so", Path(__file__).parents[1]
-    command = ["cc", "-shared", "-fPIC", "-o", library, source / "described_hip.c"]
+    command = [compiler, "-xc", "-shared", "-fPIC", "-o", library, source / "described_hip.c"]
     subprocess.run(command, check=True, timeout=60)
     return library
 

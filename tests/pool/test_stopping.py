@@ -265,19 +265,20 @@ def test_an_interrupt_does_not_break_the_kernels_own_first_imports(new_notebook)
         """
         import signal, sys
         class Striker:
-            targets = ["psutil._common", "anywidget.widget"]
+            targets = ["anywidget.widget"]
             def find_spec(self, name, *_):
                 if name in self.targets:
                     self.targets.remove(name); signal.raise_signal(signal.SIGINT)
-        for name in [name for name in sys.modules if name.startswith("psutil")]:
-            del sys.modules[name]
+        before = set(sys.modules)
         sys.meta_path.insert(0, Striker())
         """
     )
-    for package in ("psutil", "anywidget"):
-        cell = nb.fails("%%ddp --cpus 1\nimport time; time.sleep(600)", "KeyboardInterrupt")
-        assert "stopped before the cell began" in cell.traceback
-        assert nb.value(f"{package!r} in sys.modules")
+    cell = nb.fails("%%ddp --cpus 1\nimport time; time.sleep(600)", "KeyboardInterrupt")
+    assert "stopped before the cell began" in cell.traceback
+    assert nb.value("'anywidget' in sys.modules")
+    # All else is there since `%load_ext`.
+    later = "[n for n in sys.modules.keys() - before if n.startswith(('nb_ddp', 'psutil'))]"
+    assert nb.value(later) == ["nb_ddp.views.widget"]
 
 
 def test_a_probe_keeps_no_local_variable_alive(nb):

@@ -12,6 +12,7 @@ import time
 
 import nbformat
 import psutil
+import pytest
 from playwright.sync_api import expect, sync_playwright
 
 DEADLINE = 90
@@ -32,8 +33,9 @@ def install_wheel(source, folder):
 @contextlib.contextmanager
 def chromium():
     path = os.environ.get("CHROMIUM") or shutil.which("chromium") or shutil.which("google-chrome")
-    assert path, "These tests need Chromium on PATH, or its path in CHROMIUM."
     with sync_playwright() as playwright:
+        if not (path or os.path.exists(playwright.chromium.executable_path)):
+            pytest.skip("they need Chromium on PATH, or its path in CHROMIUM")
         yield playwright.chromium.launch(executable_path=path, args=_QUIET)
 
 

@@ -42,7 +42,7 @@ SLOW_TO_END = """
 
 
 @pytest.fixture(scope="module")
-def server(tmp_path_factory):
+def server(tmp_path_factory, browser):
     folder = tmp_path_factory.mktemp("jupyter")
     started = Server(folder, install_wheel(Path(__file__).parents[3], folder))
     yield started
