@@ -7,6 +7,7 @@ from nb_ddp.base import text
 from nb_ddp.diagnose import hang_report, hangs
 from nb_ddp.diagnose.cause import Outcome
 from nb_ddp.model import protocol
+from nb_ddp.model.lines import user_frame
 from nb_ddp.pool.exchange import Exchange
 from nb_ddp.pool.stopping import Stopper
 
@@ -190,4 +191,6 @@ class Supervisor:
             if absent := hangs.absent_peers(wait, traffic):
                 name = hang_report.name_of(wait, self._pool.layout.size)
                 status.state, status.waiting_for = "waiting", absent
+                if wait.operation.frame and not user_frame(status.stack):  # only its GPU waits
+                    status.stack = [wait.operation.frame]
                 status.detail = f"waits for {text.ranks(absent)} in {name}"

@@ -525,3 +525,22 @@ def test_split_groups_hang_and_work_again():
     assert on(4, sum_of_ranks_in_subgroups) == expected
     assert_hang(4, go_round_the_mesh, "of ranks 0, 2", "of ranks 2-3", "wait for each other")
     assert on(4, sum_of_ranks_in_subgroups) == expected
+
+
+def lone(count):
+    if dist.get_rank() == 0:
+        dist.all_reduce(ones(count))
+
+
+def three_wait_for_the_fourth():
+    time.sleep(2 * (dist.get_rank() == 3))
+    dist.all_reduce(total := ones(1))
+    return total.item()
+
+
+def test_a_call_from_before_a_recovery_is_not_taken_for_one_after_it():
+    """The numbers start again, so the last two calls have the same."""
+    for _ in range(2):
+        with pytest.raises(nb_ddp.HangError, match="will never join"):
+            on(4, lone, 8)
+    assert on(4, three_wait_for_the_fourth) == [4] * 4

@@ -1,6 +1,5 @@
 """The rule of whole steps on GPUs, where the host runs ahead of the device."""
 
-import gc
 import time
 
 import pytest
@@ -92,14 +91,13 @@ def run_out_of_memory(full_ranks):
         loss = wrapped(torch.ones(1, width, device="cuda") * dist.get_rank()).sum()
         if step == 2 and dist.get_rank() in full_ranks:
             hoard_memory(KEPT.setdefault("hoard", []))
+            torch.empty(1 << 30, device="cuda")  # backward may find room in what NCCL lets go of
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
 
 
 def hoard_memory(blocks):
-    gc.collect()  # or what is freed later would let the step go on
-    torch.cuda.synchronize()
     size = torch.cuda.mem_get_info()[0]
     while size >= 1 << 20:
         try:
@@ -170,6 +168,7 @@ class TestOnNccl(WholeSteps):
             nb_ddp.run(run_out_of_memory, full_ranks)
         first, second = nb_ddp.run(steps_of_the_big_model)
         assert first == second and first[0] == 2
+        assert first[2] == pytest.approx(2048**2 * 0.5 * (1 - 0.9**2))  # of averaged gradients
 
     @simulated
     def test_an_asynchronous_error_in_training(self):

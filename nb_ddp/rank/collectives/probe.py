@@ -166,13 +166,14 @@ class Prober:
         """The whole record is slow to read, so only once a kernel has run for two probes."""
         assert self._streams
         earlier, self._last_running = self._last_running, running
-        if self._recorded[0] != traffic.counters:
+        moment = self._tracker.formed_at, traffic.counters  # a recovery starts the counts again
+        if self._recorded[0] != moment:
             if not {(w.counter, w.goal) for w in earlier} & {(w.counter, w.goal) for w in running}:
                 return []
             with self._streams.queries:
                 entries = recorder.nccl(False) if self._streams.captured is None else []
             numbered = self._streams.numbered([e for e in entries if not e["is_p2p"]], traffic)
-            self._recorded = (traffic.counters, [operation for _, operation in numbered])
+            self._recorded = (moment, [operation for _, operation in numbered])
         return self._recorded[1]
 
     def _handles_interrupt(self) -> bool:

@@ -84,7 +84,7 @@ class Tracker:
         self._journal: collections.deque[Operation] = collections.deque(maxlen=32)
         self._works: dict[int, Wait] = {}
         self._coalescing: dict[str, list[Wait]] = {}
-        self._since = time.time_ns()
+        self.formed_at = time.time_ns()
         self._record: tuple[float, Any, list[Operation], list[Wait]] = (0, None, [], [])
         if self.streams:
             self.streams.reset()
@@ -345,7 +345,7 @@ class Tracker:
         for entry in reversed(recorder.gloo()):
             group = entry["process_group"][0]
             group += ON_CPU if group + ON_CPU in numbers else ""
-            if entry["time_created_ns"] < self._since or group not in numbers:
+            if entry["time_created_ns"] < self.formed_at or group not in numbers:
                 continue
             operation = recorder.operation(entry, group, numbers[group])
             numbers[group] -= 1
