@@ -29,7 +29,7 @@ skips=.venv/skipped.txt
 statuses=()
 # Tests wait a good deal, so three workers keep two cores busy.
 run() {
-  "$@" --numprocesses 3 --dist loadgroup --no-loadscope-reorder --skips "$skips" ${tier[@]+"${tier[@]}"} &&
+  "$@" --numprocesses 3 --dist loadgroup --no-loadscope-reorder --skips="$skips" ${tier[@]+"${tier[@]}"} &&
     statuses+=(0) || statuses+=($?)
 }
 # The simulator's own tests belong to the second run.
