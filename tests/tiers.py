@@ -4,16 +4,17 @@
 """
 
 SLOW = """
+test_as_torchrun.py
 test_causes.py::test_a_dead_rank_is_blamed_and_rank_0_is_rescued[os._exit
 test_causes.py::test_the_oom_killer
 test_data.py::test_hugging_face
 test_example_notebooks.py::test_it_learns
 test_imports.py::test_no_library_is_imported
-test_as_torchrun.py
 test_install.py
 test_lifetime.py::test_a_second_notebook
 test_lifetime.py::test_a_trial_all_reduce_with_a_wrong_sum
 test_lifetime.py::test_losing_the_agent_or_the_reaper[reaper
+test_lifetime.py::test_nothing_outlives_the_kernel[restart
 test_lifetime.py::test_nothing_outlives_the_kernel[shutdown
 test_lifetime.py::test_nothing_outlives_the_kernel[sigkill portably
 test_losing_a_host.py::test_a_cut_between
@@ -24,16 +25,19 @@ test_pages.py::test_a_forgotten_pool
 test_pages.py::test_a_reload
 test_pages.py::test_floods
 test_pages.py::test_ranks_are_grouped
+test_patches.py::test_every_target
 test_selftest.py::test_a_wrong_sum
 test_selftest.py::test_it_passes
 test_sharding.py::test_fsdp2_over_tensor_parallel
 test_sharding.py::test_when_a_rank_dies
+test_slurm.py::test_an_exported
 test_soak.py
 test_stopping.py::test_a_rank_stopped_while_idle
-test_stopping.py::test_a_rank_that_does_not_react_is_killed[holds
 test_stopping.py::test_a_rank_that_does_not_react_is_killed[SIGSTOP
+test_stopping.py::test_a_rank_that_does_not_react_is_killed[holds
 test_two_hosts.py::test_random_notebooks
 test_two_hosts.py::test_the_quickstart
+test_view_parts.py::test_a_script_needs
 test_whole_steps.py::TestOnCpus::test_a_death[1
 """
 
@@ -41,15 +45,17 @@ SLOW_ON_GPUS = """
 test_bare_machine.py::test_the_suite_runs_without_ipython
 test_doctor.py::test_one_gpu
 test_frameworks_gpu.py
+test_gpu.py::TestTwoNcclRanks
 test_gpu.py::test_a_device_side_assert
 test_gpu.py::test_cuda_tensors_visit
 test_gpu.py::test_each_rank_is_on_its_own
 test_gpu.py::test_optimizer_state_follows
 test_gpu.py::test_shared_gpu
-test_gpu.py::TestTwoNcclRanks
+test_hangs.py::test_slow_work
 test_launch.py::test_a_card_that_is_lost_before
 test_launch.py::test_a_card_that_is_lost_during_a_cell_is_the_cause[raises
 test_launch.py::test_a_first_all_reduce
+test_launch.py::test_a_pool_of_another_size
 test_launch.py::test_a_replacement_pool
 test_launch.py::test_starting_cuda
 test_launch.py::test_the_kernels_variables_cannot_undo_ours[set-later

@@ -60,9 +60,8 @@ def recover(exchange: Exchange, outcome: cause.Outcome, failed: bool, settings: 
         pool.has_threads = True
         if hangs.leftovers({rank: each.traffic for rank, each in finished.items()}):
             # A thread may have made its call since its rank finished.
-            for rank, now in exchange.ask(
-                finished, protocol.Settle(None), protocol.Settled
-            ).items():
+            replies = exchange.ask(finished, protocol.Settle(None), protocol.Settled)
+            for rank, now in replies.items():
                 finished[rank].traffic = now.traffic
     if finished and not pool.damage and (request := _request(record, outcome, failed)):
         repaired = _repair(exchange, request, settings)
@@ -98,9 +97,8 @@ def settle_old_threads(exchange: Exchange, settings: DDP) -> None:
             progress = dict.fromkeys(traffic, protocol.Progress())
             count = max(each.group_count for each in traffic.values())
             groups = hangs.common_subgroups(traffic)
-            _repair(
-                exchange, protocol.Recover(True, groups, count, progress, False, False), settings
-            )
+            regroup = protocol.Recover(True, groups, count, progress, False, False)
+            _repair(exchange, regroup, settings)
     if exchange.interrupts:
         raise KeyboardInterrupt
 

@@ -31,7 +31,10 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if Path(__file__).parent in item.path.parents:
             item.add_marker(pytest.mark.gpu)
-            item.add_marker(pytest.mark.skipif(not has_gpu, reason="this machine has no real GPU"))
+            reason = (
+                "this machine has no real GPU; scripts/test.sh also runs them on simulated ones"
+            )
+            item.add_marker(pytest.mark.skipif(not has_gpu, reason=reason), append=False)
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -58,8 +58,9 @@ def train_and_save(path, *arguments):
         raise
 
 
-def replay_steps(model, optimizer, counts, flag):
+def replay_steps(model, optimizer, counts, flag, cycles):
     def step():
+        torch.cuda._sleep(cycles)
         loss_of(wrapped, 0, dist.get_rank(), 2).backward()
         optimizer.step()
 
@@ -147,14 +148,21 @@ class TestOnNccl(WholeSteps):
             nb_ddp.run(train_and_save, path, *parts, FOR_EVER, at)
         assert assert_whole(torch.load(path)) == 3
 
-    @pytest.mark.parametrize("ending", ["interrupt", "hang"])
-    def test_steps_in_a_cuda_graph(self, flag, ending):
-        """No hook sees them, so the optimizer's own count says how many there were."""
+    @pytest.mark.parametrize(
+        ("ending", "cycles"), [("interrupt", 0), ("interrupt", SLOW // 300), ("hang", 0)]
+    )
+    def test_steps_in_a_cuda_graph(self, flag, ending, cycles):
+        """No hook sees them, so the optimizer's own count says how many there were.
+
+        With `cycles`, the GPU is still working through its queue when the abort comes.
+        """
         model, optimizer, _ = problem(fused=True, capturable=True)
+        twin, twin_optimizer, _ = problem()
+        for each in optimizer, twin_optimizer:  # near the minimum, Adam magnifies rounding
+            each.param_groups[0]["lr"] = 1e-5
         with interrupted(flag, 0.05) if ending == "interrupt" else pytest.raises(nb_ddp.HangError):
             counts = [FOR_EVER] * 2 if ending == "interrupt" else [9, 4]
-            nb_ddp.run(replay_steps, model, optimizer, counts, flag)
-        twin, twin_optimizer, _ = problem()
+            nb_ddp.run(replay_steps, model, optimizer, counts, flag, cycles)
         for _ in range(steps := int(optimizer.state[model[0].bias]["step"])):
             twin_optimizer.zero_grad()
             loss_of(twin, 0).backward()

@@ -45,6 +45,11 @@ LATER = {
     "a timer": "threading.Timer(2, lambda: sums.append(total(1))).start()",
     "an executor": "executor.submit(lambda: (time.sleep(2), total(1)))",
     "an argument": "start(lambda call: (time.sleep(2), call(1)), total)",
+    "a static method": (
+        "class Sums:\n"
+        "        add = staticmethod(lambda: total(1))\n"
+        "    start(lambda: (time.sleep(2), Sums.add()))"
+    ),
     "a subclass": (
         "class Worker(threading.Thread):\n"
         "        def run(self): time.sleep(2); self.join_in()\n"

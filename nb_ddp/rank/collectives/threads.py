@@ -89,11 +89,8 @@ class Threads:
             self._issuing.discard(ident)
 
     def _meet(self, ident: int, operation: Operation, members: tuple[int, ...]) -> None:
-        counter, round_, generation = (
-            ("late", operation.group, members),
-            self._round,
-            self._generation,
-        )
+        counter = ("late", operation.group, members)
+        round_, generation = self._round, self._generation
         self.late_calls[counter] += 1
         number = self.late_calls[counter]
         store, key = c10d._get_default_store(), f"{counter}/{round_}/{number}"
@@ -215,11 +212,14 @@ def _named_by(value: Any, words: frozenset[str]) -> list[tuple[Any, frozenset[st
         return [(each, own) for each in (*held, value.__defaults__)]
     if cls is MethodType:
         return [(value.__func__, words), (value.__self__, words | _words_of(value.__func__))]
+    if cls is staticmethod or cls is classmethod:
+        return [(value.__func__, words)]
     if cls is functools.partial:
         return [(value.func, words), (value.args, words | _words_of(value.func))]
     if cls in (tuple, list):
         return [(each, words) for each in value[:8]]
-    scopes: list[Any] = [raw.attributes(value), *map(vars, cls.__mro__)]
+    classes = (value if issubclass(cls, type) else cls).__mro__
+    scopes: list[Any] = [raw.attributes(value), *map(vars, classes)]
     found = [scope.get(word) for scope in scopes for word in words & scope.keys()]
     if issubclass(cls, ModuleType):
         return [(each, words) for each in found]
