@@ -143,7 +143,7 @@ def reactions():
         )
         for work, body, interrupt in [
             ("A barrier that one rank skips", "rank or dist.barrier()", False),
-            ("RankDifferences batches", f"for _ in range(3 + rank): {step}", False),
+            ("Uneven batches", f"for _ in range(3 + rank): {step}", False),
             ("An interrupt during training", f"while True: {step}; opt.step()", True),
             ("An interrupt in a collective", "time.sleep(99) if rank else dist.barrier()", True),
         ]:

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Runs the core tests on other releases of torch and Python, one after the other.
 #
-#   scripts/test_versions.sh                       the pairs in docs/versions.md
+#   scripts/test_versions.sh                       the oldest torch, and two newer ones
 #   scripts/test_versions.sh 2.10.0:3.14 -- -k hang torch:python pairs, then pytest's arguments
 #
 # Needs micromamba. It takes conda-forge's CPU build of torch, or PyPI's much bigger one where

@@ -43,7 +43,7 @@ class Description(NamedTuple):
 
 
 class Listen(NamedTuple):
-    """Answered with a `Endpoint` that has no address."""
+    """Answered with an `Endpoint` that has no address."""
 
 
 class Connect(NamedTuple):
