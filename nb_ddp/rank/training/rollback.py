@@ -113,7 +113,8 @@ class Rollback:
     def begin_cell(self) -> None:
         self._queued: weakref.WeakKeyDictionary[Any, QueuedStep] = weakref.WeakKeyDictionary()
         self._newest: Any = None
-        self._saving: threading.Thread | None = None
+        self._saving: threading.Event | None = None
+        """There once saving has begun, and set when it has ended."""
         self._saved: Saved | None = None
 
     def await_last_step(self, optimizer: Any) -> None:
@@ -147,6 +148,7 @@ class Rollback:
 
     def begin_saving(self, models: list[Any], then: Callable[[], None]) -> None:
         """From the listener's thread. `models` are the replicas that this cell has trained."""
+        self._saving = has_ended = threading.Event()
 
         def save() -> None:
             try:
@@ -155,10 +157,10 @@ class Rollback:
             except RuntimeError:  # the GPU has failed
                 self._saved = Saved(damaged=list(self._queued))
             finally:
+                has_ended.set()
                 then()
 
-        self._saving = threading.Thread(target=save, name="nb_ddp save", daemon=True)
-        self._saving.start()
+        in_background(save)
 
     def _save(self, models: list[Any]) -> Saved:
         queued = dict(self._queued)
@@ -211,7 +213,7 @@ class Rollback:
     def restore(self) -> Saved:
         """From the main thread, once nothing holds the GPU up any more."""
         if self._saving:
-            self._saving.join()
+            self._saving.wait()
         saved, self._saved = self._saved or Saved(), None
         try:
             if saved.values:
