@@ -8,7 +8,7 @@ from pathlib import Path
 from playwright.sync_api import expect
 
 ROOT = Path(__file__).resolve().parent.parent
-sys.path.insert(0, str(ROOT / "tests" / "browser"))
+sys.path.insert(0, str(ROOT / "tests" / "views" / "browser"))
 
 from jupyter_driver import Page, Server, chromium, install_wheel  # noqa: E402
 
