@@ -1,4 +1,4 @@
-"""The second tier: slow tests whose capability has another end-to-end test in the first.
+"""The second tier: slow tests, most of them variants of an end-to-end test in the first.
 
 `pytest --quick` leaves them out. Each entry is the beginning of a test's id, after its folder.
 """
