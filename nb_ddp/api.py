@@ -2,14 +2,16 @@
 
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, SupportsFloat, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, SupportsFloat, TypeVar
 
 from nb_ddp.errors import PreflightError
 from nb_ddp.jupyter import current
 from nb_ddp.model import cells
 from nb_ddp.model.names import CALL
 from nb_ddp.model.options import Options, Request
-from nb_ddp.session.session import Session
+
+if TYPE_CHECKING:
+    from nb_ddp.session.session import Session
 
 _Result = TypeVar("_Result")
 
@@ -22,10 +24,14 @@ def require_platform() -> None:
         )
 
 
-def _session() -> Session:
+def _require_kernel() -> None:
     require_platform()
     if "nb_ddp.rank.worker" in sys.modules:
         raise PreflightError("this is already a rank. Call it from an ordinary cell.")
+
+
+def _session() -> "Session":
+    _require_kernel()
     return current.session()
 
 
@@ -90,10 +96,10 @@ def history() -> list[dict[str, float]]:
 
 
 def load_ipython_extension(shell: Any) -> None:
-    session = _session()
+    _require_kernel()
     from nb_ddp.jupyter import magics  # it needs IPython
 
-    magics.install(shell, session)
+    magics.install(shell)
 
 
 def unload_ipython_extension(shell: Any) -> None:

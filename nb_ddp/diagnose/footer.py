@@ -32,7 +32,7 @@ def describe(
     stayed: dict[str, list[str]] = defaultdict(list)
     for name, each in held.items():
         if each.is_news and not name.startswith("_"):
-            stayed[reason(each)].append(name)
+            stayed[each.reason].append(name)
     if rank_names:
         stayed["each rank has its own"] = rank_names
     lines = [f"stayed on the ranks: {text.listing(names)} ({why})" for why, names in stayed.items()]
@@ -41,14 +41,6 @@ def describe(
 
 def only_on_ranks(held: dict[str, Held]) -> list[str]:
     return sorted(name for name in held if not name.startswith("_"))
-
-
-def reason(held: Held) -> str:
-    if held.why == "size":
-        return f"{held.detail}; fetched when a cell reads it"
-    if held.why == "damaged":
-        return "it may hold half a step; `%ddp pull` fetches it"
-    return held.detail if held.why == "stuck" else "not asked for; `%ddp pull` fetches it"
 
 
 def _worth_naming(names: Iterable[str], namespace: dict[str, Any]) -> list[str]:

@@ -26,7 +26,7 @@ from nb_ddp.model.layout import Layout
 from nb_ddp.model.options import Options, Request
 from nb_ddp.session.session import Session
 from nb_ddp.settings import DDP
-from nb_ddp.views import open_view
+from nb_ddp.views.choice import open_view
 
 State = Mapping[str, list[float]]
 

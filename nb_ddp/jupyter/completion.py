@@ -4,23 +4,23 @@ from typing import Any
 
 from IPython.core.completer import SimpleCompletion
 
+from nb_ddp.jupyter import current
 from nb_ddp.model import names
-from nb_ddp.session.session import Session
 
 
 class RankNames:
     """An IPython matcher for the names that only the ranks have."""
 
-    def __init__(self, session: Session) -> None:
-        self._session = session
+    def __init__(self) -> None:
         self.__qualname__ = type(self).__qualname__  # IPython tells matchers apart by this
 
     matcher_api_version = 2
 
     def __call__(self, context: Any) -> dict[str, Any]:
-        found = set(self._session.held)
+        session = current.session()
+        found = set(session.held)
         if context.full_text.lstrip().startswith("%%ddp"):
-            found |= names.RANK_NAMES | self._session.pools.state.local_names
+            found |= names.RANK_NAMES | session.pools.state.local_names
         token = context.token
         fitting = [n for n in sorted(found) if n.startswith(token) and not n.startswith("_")]
         return {"completions": [SimpleCompletion(name, type="on the ranks") for name in fitting]}

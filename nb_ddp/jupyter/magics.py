@@ -1,24 +1,17 @@
 """`%%ddp` and `%ddp`."""
 
-import sys
-from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from IPython.core.error import UsageError
 from IPython.core.magic import Magics, cell_magic, line_magic, magics_class
 
-from nb_ddp.base import text
-from nb_ddp.doctor import report, selftest
 from nb_ddp.errors import CellSyntaxError
-from nb_ddp.jupyter import tools
+from nb_ddp.jupyter import current
 from nb_ddp.jupyter.completion import RankNames
 from nb_ddp.jupyter.history import History
 from nb_ddp.jupyter.ordinary import OrdinaryCells
 from nb_ddp.model import cells, names, options
 from nb_ddp.model.options import BadOption
-from nb_ddp.session.session import Session
-from nb_ddp.views import status
 
 _ABSENT = object()
 
@@ -38,12 +31,11 @@ class Shown:
 
 @magics_class
 class DDPMagics(Magics):
-    def __init__(self, shell: Any, session: Session) -> None:
+    def __init__(self, shell: Any) -> None:
         super().__init__(shell)
         self._shell = shell
-        self.session = session
-        self.matcher = RankNames(session)
-        self.ordinary = OrdinaryCells(shell, session)
+        self.matcher = RankNames()
+        self.ordinary = OrdinaryCells(shell)
         # On the shell, so that it outlasts `%reload_ext`.
         self.history: History = vars(shell).setdefault("_nb_ddp_history", History(shell))
 
@@ -81,14 +73,15 @@ class DDPMagics(Magics):
         Flags take `{expr}` and `$name`. `%config DDP` lists the settings, and `%ddp?` the tools.
         """
         self.history.flags = line
-        with self.session.turn():
+        session = current.session()
+        with session.turn():
             try:
                 asked = options.parse_options(line)
-                result = self.session.execute(self._compile(cell), asked)
+                result = session.execute(self._compile(cell), asked)
             except BadOption as error:
                 raise UsageError(f"%%ddp: {error}") from None
             finally:
-                value = self.session.namespace.pop(names.VALUE, _ABSENT)
+                value = session.namespace.pop(names.VALUE, _ABSENT)
         if result.shown is None:
             return None
         if value is not _ABSENT and self._looks_like(value, result.shown[0]):
@@ -131,74 +124,12 @@ class DDPMagics(Magics):
                               train, stop and recover on a pool of its own, and check the results
         %ddp export [FILE]    write the cells run so far as a torchrun script (--slurm, --force)
         """
-        commands: dict[str, Callable[[list[str]], None]] = {
-            "start": self._start,
-            "stop": self._stop,
-            "restart": lambda words: self._start(words, fresh=True),
-            "status": self._status,
-            "pull": self._pull,
-            "logs": lambda words: tools.logs(self.session, words),
-            "debug": lambda words: tools.debug(self.session, words),
-            "doctor": self._doctor,
-            "export": self._export,
-        }
+        from nb_ddp.jupyter.commands import Commands  # it loads the session
+
         try:
-            command, *words = options.split(line) or ["status"]
-            if command.startswith("-"):
-                raise BadOption("to run a cell, make `%%ddp` (with two signs) its first line.")
-            if command not in commands:
-                raise BadOption(
-                    f"{command!r} is not a command. The commands: {', '.join(commands)}."
-                )
-            commands[command](words)
+            Commands(self._shell, current.session(), self.history).run(line)
         except BadOption as error:
             raise UsageError(f"%ddp: {error}") from None
-
-    def _start(self, words: list[str], fresh: bool = False) -> None:
-        _tell(self.session.start(options.parse_request(words), fresh))
-        pool = self.session.pools.require()
-        if pool.layout.is_rehearsal:
-            _tell([f"REHEARSAL: {pool.layout.lack_of_gpus}, so the pool has CPU ranks."])
-        print(f"{pool.layout}: {'ready' if pool.is_ready else 'starting in the background'}.")
-
-    def _stop(self, words: list[str]) -> None:
-        _expect_nothing(words)
-        was_running = self.session.pool is not None
-        _tell(self.session.stop())
-        print("The pool is stopped." if was_running else "No pool is running.")
-
-    def _status(self, words: list[str]) -> None:
-        _expect_nothing(words)
-        print(status.of_session(self.session.record()))
-
-    def _pull(self, words: list[str]) -> None:
-        wanted = ",".join(words).replace(",", " ").split()
-        waiting = [name for name, held in self.session.held.items() if held.why != "stuck"]
-        came = self.session.pull(wanted or [name for name in waiting if name != names.VALUE])
-        print(
-            f"Fetched from rank 0: {text.listing(came, 20)}."
-            if came
-            else "Nothing was newer on rank 0."
-        )
-
-    def _doctor(self, words: list[str]) -> None:
-        request = options.parse_request([it for it in words if it not in ("--json", "--selftest")])
-        settings, as_json = self.session.settings, "--json" in words
-        if "--selftest" in words:
-            selftest.run(request, settings, as_json)
-        else:
-            print(report.check_up(request, settings, as_json, self.session.record().pool)[0])
-
-    def _export(self, words: list[str]) -> None:
-        from nb_ddp.export import command, notebook  # few notebooks need it
-
-        entries = notebook.from_history(self.history.runs)
-        print(command.from_kernel(words, entries, Path(self._shell.starting_dir)))
-
-
-def _expect_nothing(words: list[str]) -> None:
-    if words:
-        raise BadOption(f"{words[0]!r} is not expected here.")
 
 
 def _allow_empty_body(lines: list[str]) -> list[str]:
@@ -209,19 +140,13 @@ def _allow_empty_body(lines: list[str]) -> list[str]:
     return lines
 
 
-def _tell(notices: list[str]) -> None:
-    for notice in notices:
-        print(f"[ddp] {notice}", file=sys.stderr)
-
-
-def install(shell: Any, session: Session) -> None:
-    session.pools.namespace = shell.user_global_ns
-    session.cell_name = lambda file: " ".join(shell.compile.format_code_name(file) or ()) or None
-    session.settings.update_config(shell.config)
-    magics = DDPMagics(shell, session)
+def install(shell: Any) -> None:
+    current.attach(shell)
+    current.settings.update_config(shell.config)
+    magics = DDPMagics(shell)
     shell.register_magics(magics)
     shell.Completer.custom_matchers.append(magics.matcher)
-    shell.configurables.append(session.settings)
+    shell.configurables.append(current.settings)
     shell.input_transformers_post.append(_allow_empty_body)
     shell.events.register("pre_run_cell", magics.ordinary.before)
     shell.events.register("post_run_cell", magics.ordinary.after)
@@ -230,9 +155,10 @@ def install(shell: Any, session: Session) -> None:
 
 def uninstall(shell: Any) -> None:
     magics = shell.magics_manager.registry[DDPMagics.__name__]
-    _tell(magics.session.stop())
+    if current.opened and current.opened.pool:
+        magics.run_command("stop")
     shell.Completer.custom_matchers.remove(magics.matcher)
-    shell.configurables.remove(magics.session.settings)
+    shell.configurables.remove(current.settings)
     shell.input_transformers_post.remove(_allow_empty_body)
     shell.events.unregister("pre_run_cell", magics.ordinary.before)
     shell.events.unregister("post_run_cell", magics.ordinary.after)

@@ -6,21 +6,20 @@ import sys
 from typing import Any
 
 from nb_ddp.base import text
-from nb_ddp.diagnose import footer
 from nb_ddp.errors import DDPError
+from nb_ddp.jupyter import current
 from nb_ddp.model import names
-from nb_ddp.session.session import Session
 
 _OURS = re.compile(r"(\s*#.*\n)*\s*(%%ddp\b|%ddp\b[^\n]*\s*\Z)")
 
 
 class OrdinaryCells:
-    def __init__(self, shell: Any, session: Session) -> None:
+    def __init__(self, shell: Any) -> None:
         self._shell = shell
-        self._session = session
 
     def before(self, info: Any) -> None:
-        session = self._session
+        if (session := current.opened) is None:
+            return
         is_ours = _OURS.match(info.raw_cell or "")
         if not session.held.keys() - {names.VALUE} or is_ours or session.running:
             return
@@ -43,12 +42,13 @@ class OrdinaryCells:
             held = session.held[name]
             what = "Part of" if held.is_partial else "The newest"
             print(
-                f"[ddp] {what} `{name}` is only on the ranks ({footer.reason(held)}).",
+                f"[ddp] {what} `{name}` is only on the ranks ({held.reason}).",
                 file=sys.stderr,
             )
 
     def after(self, result: Any) -> None:
-        session = self._session
+        if (session := current.opened) is None:
+            return
         session.pools.differences.forget_replaced(session.namespace)
         if session.pool is None or result is None or session.running:
             return

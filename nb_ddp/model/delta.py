@@ -78,6 +78,14 @@ class Held:
     stale: list[int] = field(default_factory=list)
     """The kernel's objects that lack its changes."""
 
+    @property
+    def reason(self) -> str:
+        if self.why == "size":
+            return f"{self.detail}; fetched when a cell reads it"
+        if self.why == "damaged":
+            return "it may hold half a step; `%ddp pull` fetches it"
+        return self.detail if self.why == "stuck" else "not asked for; `%ddp pull` fetches it"
+
 
 @dataclass
 class Results:

@@ -197,8 +197,8 @@ class Pool:
         assert gpu.card is not None
         reason = f"{vendor.loss(gpu.card.index)} under {self.layout.name_ranks([rank])}"
         self.loss = reason, vendor.loss_advice()
-        self.breakage = self.breakage or reason
         self._fail_start(f"{reason}. {vendor.loss_advice()}")
+        self._break(reason)
 
     def _bury(self, rank: int, death: Death) -> None:
         status = self.statuses[rank]

@@ -111,7 +111,7 @@ class Session:
             raise StateError(f"rank 0 cannot send anything: {damage or 'it failed'}.")
         held = self.held
         problems = [f"rank 0 has no variable `{name}`" for name in results.unknown]
-        problems += [f"{name}: {footer.reason(held[name])}" for name in wanted if name in held]
+        problems += [f"{name}: {held[name].reason}" for name in wanted if name in held]
         if problems:
             raise StateError("not everything could come back.\n  " + "\n  ".join(problems))
         return results.returned

@@ -4,9 +4,13 @@ import sys
 from typing import Any
 
 
-def kernel() -> Any:
+def shell() -> Any:
     ipython = sys.modules.get("IPython")
-    return getattr(ipython and ipython.get_ipython(), "kernel", None)
+    return ipython and ipython.get_ipython()
+
+
+def kernel() -> Any:
+    return getattr(shell(), "kernel", None)
 
 
 def has_front_end() -> bool:
@@ -21,6 +25,6 @@ def publish(
     update: bool = False,
     metadata: dict[str, Any] | None = None,
 ) -> None:
-    sys.modules["IPython"].get_ipython().display_pub.publish(
+    shell().display_pub.publish(
         data, metadata or {}, transient={"display_id": display_id}, update=update
     )

@@ -11,12 +11,16 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from nb_ddp.base.threads import in_background, reporting
-from nb_ddp.output.record import SessionRecord
-from nb_ddp.views import jupyter, snapshot
+from nb_ddp.views import jupyter
 
+if TYPE_CHECKING:
+    from nb_ddp.output.record import SessionRecord
+
+Read = Callable[[], "SessionRecord | None"]
+_NO_SESSION: Any = (None,) * 4
 TARGET = "nb_ddp"
 _TICK = 0.3
 _SAMPLE_EVERY = 1.0
@@ -24,9 +28,7 @@ _WATCH_LASTS = 40.0
 
 
 class Feed:
-    def __init__(
-        self, read: Callable[[], SessionRecord], press: Callable[[str], str], shell: Any
-    ) -> None:
+    def __init__(self, read: Read, press: Callable[[str], str], shell: Any) -> None:
         import comm
 
         self._read, self._press = read, press
@@ -60,7 +62,7 @@ class Feed:
             time.sleep(_TICK)
 
     def _send_if_due(self) -> None:
-        (pool, running, last_run, _), now = self._read(), time.monotonic()
+        (pool, running, last_run, _), now = self._read() or _NO_SESSION, time.monotonic()
         states = pool and [(each.state, each.pid, each.waiting_for) for each in pool.ranks]
         outline = (states, pool and pool.damage, running is None, id(last_run))
         is_wanted = running or self._is_busy or now < self._watched_until
@@ -82,7 +84,9 @@ class Feed:
     def _send(self, report: dict[str, str] | None = None) -> None:
         # Under the lock, so that an older snapshot cannot overtake a newer one.
         with self._lock:
-            pool, running, last_run, _ = self._read()
+            pool, running, last_run, _ = self._read() or _NO_SESSION
+            if pool:
+                from nb_ddp.views import snapshot
             state = {
                 "pool": pool and snapshot.of_pool(pool, last_run),
                 "run": pool and running and snapshot.of_run(running, self._cell_id),
@@ -105,7 +109,7 @@ class Feed:
             self._send({"request": request, "text": answers[0]} if answers else None)
 
 
-def start(read: Callable[[], SessionRecord], press: Callable[[str], str]) -> None:
+def start(read: Read, press: Callable[[str], str]) -> None:
     """Does nothing outside a Jupyter kernel. `press` takes a button's name, and gives a report."""
     if hasattr(kernel := jupyter.kernel(), "iopub_socket"):
         Feed(read, press, kernel.shell)

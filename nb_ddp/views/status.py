@@ -34,7 +34,7 @@ def of_session(record: SessionRecord) -> str:
         for each in pool.ranks
     ]
     rows += [
-        f"  only on the ranks: {name} ({footer.reason(record.held[name])})"
+        f"  only on the ranks: {name} ({record.held[name].reason})"
         for name in footer.only_on_ranks(record.held)
     ]
     return "\n".join(rows)

@@ -86,7 +86,7 @@ def test_an_empty_body(nb, source):
 
 def test_mistakes_start_no_process(new_notebook):
     nb = new_notebook(prelude="%load_ext nb_ddp")
-    assert not nb.value("'torch' in __import__('sys').modules")
+    assert not nb.value("list(__import__('sys').modules.keys() & {'torch', 'nb_ddp.session'})")
     for flags, error, words in [
         ("--gpus 0", "UsageError", "from 1 up"),
         ("--gpus two", "UsageError", "'two'"),

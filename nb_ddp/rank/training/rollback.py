@@ -180,18 +180,22 @@ class Rollback:
         values = self._copy_out(_places(at_risk, models, has_steps))
         if any(step.began.query() for step in waiting.values()):
             return self._save(models)  # that step had good gradients, and may have torn the copy
-        if is_blind and values and not self._stands_still(values):
-            return self._save(models)  # the GPU is still working through good steps
+        if is_blind and values:
+            if (is_still := self._stands_still(values)) is False:
+                return self._save(models)  # the GPU is still working through good steps
+            values = values if is_still else None
         if values is None or not all(t.can_go_back for s in waiting.values() for t in s.tables):
             return Saved(damaged=[*at_risk, *halfway])
         return Saved(waiting, values, halfway)
 
-    def _stands_still(self, values: list[tuple[Place, torch.Tensor]]) -> bool:
+    def _stands_still(self, values: list[tuple[Place, torch.Tensor]]) -> bool | None:
+        """None if a second copy could not be made."""
         time.sleep(_STILL_FOR)
         for place, earlier in values:  # one at a time, since the host may have no room for two
-            for _, now in self._copy_out(iter([place])) or ():
-                if not now.isclose(earlier, rtol=0, atol=0, equal_nan=True).all():
-                    return False
+            if not (again := self._copy_out(iter([place]))):
+                return None
+            if not again[0][1].isclose(earlier, rtol=0, atol=0, equal_nan=True).all():
+                return False
         return True
 
     def _copy_out(self, places: Iterator[Place]) -> list[tuple[Place, torch.Tensor]] | None:
