@@ -8,8 +8,9 @@ from pathlib import Path
 from playwright.sync_api import expect
 
 ROOT = Path(__file__).resolve().parent.parent
-sys.path.insert(0, str(ROOT / "tests" / "views" / "browser"))
+sys.path[:0] = [str(ROOT / "tests"), str(ROOT / "tests/views/browser")]
 
+from hosted import wheel  # noqa: E402
 from jupyter_driver import Page, Server, chromium, install_wheel  # noqa: E402
 
 SETUP = """
@@ -75,7 +76,7 @@ def main() -> None:
     parser.add_argument("--dark", action="store_true")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as name, chromium() as browser:
-        server = Server(Path(name), install_wheel(ROOT, Path(name)))
+        server = Server(Path(name), install_wheel(wheel(Path(name)), Path(name)))
         try:
             server.write("digits.ipynb", SETUP, TRAINING)
             page = Page(browser, server, "lab/tree/digits.ipynb", 1350, 750, scale=1.5)

@@ -1,6 +1,7 @@
 """Kernels for the tests. Jupyter is imported late, since the GPU tests run without it."""
 
 import collections
+import functools
 import os
 from typing import NamedTuple
 
@@ -10,7 +11,7 @@ from simulator import faults
 
 pytest.register_assert_rewrite("whole_steps")
 
-SLOWEST = ("frameworks", "test_pages", "test_lifetime", "test_one_rank_is_no_magic")
+SLOWEST = ("frameworks", "browser", "test_lifetime", "test_one_rank_is_no_magic")
 
 
 class Ranks(NamedTuple):
@@ -79,6 +80,27 @@ def new_notebook(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def wheel(tmp_path_factory):
+    import hosted
+
+    return hosted.wheel(tmp_path_factory.mktemp("built"))
+
+
+@pytest.fixture(scope="session")
+def hosted_python(tmp_path_factory, wheel):
+    """Makes one of `hosted.PINS`, and checks that installing nb_ddp changes nothing else in it."""
+    import hosted
+
+    @functools.cache
+    def make(name):
+        python = hosted.environment(tmp_path_factory.mktemp(name), hosted.PINS[name])
+        assert hosted.install_offline(python, wheel) == ["nb_ddp"]
+        return str(python)
+
+    return make
+
+
+@pytest.fixture(scope="session")
 def cluster(tmp_path_factory):
     """Hosts `a` and `b`, and a desk from which ssh reaches them."""
     import cluster
@@ -137,6 +159,10 @@ def _is_for_gpus(item):
 def _group(item):
     if item.path.parent.name == "adapters":
         return "frameworks"
+    if item.path.parent.name == "browser":
+        return "browser"
+    if item.path.stem == "test_hosted":  # they share a wheel and Colab's environment
+        return "test_views"
     is_on_shared_gpus = item.config.getoption("gpus") and "nb" in item.fixturenames
     return "notebook" if is_on_shared_gpus else item.path.stem
 

@@ -9,7 +9,7 @@ def outputs(cell):
     for message in cell.messages:
         if message["msg_type"] in ("display_data", "update_display_data"):
             found[message["content"]["transient"]["display_id"]] = message["content"]["data"]
-    return list(found.values())
+    return [data for data in found.values() if data]  # a widget leaves an empty one
 
 
 def saved(cell):

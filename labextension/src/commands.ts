@@ -14,55 +14,80 @@ const powerIcon = new LabIcon({
       d="M12 3v10M7 6.5a7.8 7.8 0 1 0 10 0"/></svg>`,
 });
 
-export const ACTIONS = [
+interface Command {
+  id: string;
+  label: string;
+  icon: LabIcon;
+  /** What it lacks, if anything. */
+  obstacle: (watcher: Watcher) => string | null;
+  act: (watcher: Watcher) => unknown;
+}
+
+function inTheWay({ pending, pool }: Watcher): string | null {
+  if (pool && pool.id === undefined) {
+    return "the kernel has an older nb_ddp than the server. Use `%ddp` in a cell";
+  }
+  return pending && `the kernel has yet to finish “${pending.request}”`;
+}
+
+const needsPool = (watcher: Watcher) => (watcher.pool ? inTheWay(watcher) : "there is no pool");
+
+export const ACTIONS: Command[] = [
   {
     id: "nb_ddp:interrupt",
     label: "Interrupt the ranks",
     icon: stopIcon,
-    applies: (watcher: Watcher) => watcher.run !== null,
-    act: (watcher: Watcher) => watcher.kernel?.interrupt(),
+    obstacle: (watcher) => (watcher.run ? null : "they are not running a cell"),
+    act: (watcher) => watcher.kernel?.interrupt(),
   },
   {
     id: "nb_ddp:restart",
     label: "Restart the pool",
     icon: refreshIcon,
-    applies: (watcher: Watcher) => watcher.pool !== null,
-    act: (watcher: Watcher) => watcher.request("restart"),
+    obstacle: needsPool,
+    act: (watcher) => watcher.act("restart"),
   },
   {
     id: STOP,
     label: "Stop the pool",
     icon: powerIcon,
-    applies: (watcher: Watcher) => watcher.pool !== null,
-    act: (watcher: Watcher) => watcher.request("stop"),
+    obstacle: needsPool,
+    act: (watcher) => watcher.act("stop"),
   },
   {
     id: "nb_ddp:doctor",
     label: "Doctor: check this machine",
     icon: bugIcon,
-    applies: (watcher: Watcher) => watcher.isLoaded,
-    act: (watcher: Watcher) => watcher.request("doctor"),
+    obstacle: (watcher) => (watcher.isLoaded ? inTheWay(watcher) : "run `%load_ext nb_ddp` first"),
+    act: (watcher) => watcher.act("doctor"),
   },
 ];
 
-/** Each action is on the current notebook, or on the one whose id is the argument `notebook`. */
+/** Why the action cannot be taken now, or null. */
+export function obstacleTo(action: Command, watcher: Watcher | undefined): string | null {
+  if (!watcher?.kernel) {
+    return "it needs a notebook with a Python kernel";
+  }
+  return watcher.isConnected ? action.obstacle(watcher) : "there is no connection to the kernel";
+}
+
+/** Each action is on the current notebook, or on the argument `kernel` or `notebook`, an id. */
 export function addCommands(commands: CommandRegistry, pools: Pools, show: () => void): void {
-  const target = ({ notebook }: { notebook?: unknown }) =>
-    typeof notebook === "string" ? pools.find(notebook) : pools.current;
+  const target = ({ kernel, notebook }: { kernel?: unknown; notebook?: unknown }) =>
+    (kernel ?? notebook)
+      ? pools.all.find((each) => (kernel ? each.id === kernel : each.notebook?.id === notebook))
+      : pools.current;
 
   commands.addCommand(SHOW, { label: "Show the ranks", execute: show });
-  for (const { id, label, applies, act } of ACTIONS) {
-    commands.addCommand(id, {
-      label,
-      isEnabled: (args) => {
-        const watcher = target(args);
-        return watcher !== undefined && watcher.isConnected && applies(watcher);
-      },
+  for (const action of ACTIONS) {
+    commands.addCommand(action.id, {
+      label: action.label,
+      isEnabled: (args) => !obstacleTo(action, target(args)),
       execute: (args) => {
         const watcher = target(args);
-        if (watcher && applies(watcher)) {
+        if (watcher && !obstacleTo(action, watcher)) {
           show(); // that is where the answer appears
-          return act(watcher);
+          return action.act(watcher);
         }
       },
     });

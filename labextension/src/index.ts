@@ -9,7 +9,9 @@ import { IStatusBar } from "@jupyterlab/statusbar";
 import { LabIcon } from "@jupyterlab/ui-components";
 
 import { ACTIONS, addCommands, SHOW } from "./commands";
+import { tendOutputs } from "./outputs";
 import { Pools } from "./pools";
+import { askQuestions } from "./questions";
 import { Sidebar } from "./sidebar";
 import { StatusItem } from "./status";
 
@@ -27,7 +29,10 @@ function activate(
   statusBar: IStatusBar | null,
   restorer: ILayoutRestorer | null,
 ): void {
-  const pools = new Pools(tracker);
+  tracker.forEach(tendOutputs);
+  tracker.widgetAdded.connect((_, notebook) => tendOutputs(notebook));
+  const pools = new Pools(tracker, app.serviceManager);
+  askQuestions(pools);
   const sidebar = new Sidebar(app, pools);
   sidebar.id = "nb-ddp-sidebar";
   sidebar.title.icon = icon;

@@ -8,11 +8,12 @@ import type { Watcher } from "./watcher";
 const HISTORY = 40;
 
 function Place({ frame, watcher }: { frame: Frame; watcher: Watcher }) {
-  const index = findCell(watcher, frame.count);
+  const index = findCell(watcher, frame);
   const className = `nb-ddp-place ${frame.isUsers ? "" : "nb-ddp-quiet"}`;
-  return frame.count === null || index < 0 ? (
+  const text = frame.text + ((frame.times ?? 1) > 1 ? ` (${frame.times} times)` : "");
+  return index < 0 ? (
     <div className={className} title={frame.text}>
-      {frame.text}
+      {text}
     </div>
   ) : (
     <button
@@ -20,9 +21,34 @@ function Place({ frame, watcher }: { frame: Frame; watcher: Watcher }) {
       title={frame.text}
       onClick={() => goToLine(watcher, index, frame.line)}
     >
-      {frame.text}
+      {text}
     </button>
   );
+}
+
+/** The user's frames, with each stretch inside libraries folded. */
+function Stack({ frames, watcher }: { frames: Frame[]; watcher: Watcher }) {
+  const stretches: Frame[][] = [];
+  frames.forEach((frame, index) => {
+    if (!index || frame.isUsers || frames[index - 1].isUsers) {
+      stretches.push([]);
+    }
+    stretches.at(-1)?.push(frame);
+  });
+  return stretches.map((stretch, index) => {
+    const places = stretch.map((frame, at) => <Place key={at} frame={frame} watcher={watcher} />);
+    const omitted = stretch[0].omittedAbove ?? 0;
+    const count = omitted + stretch.length;
+    return stretch[0].isUsers ? (
+      <div key={index}>{places}</div>
+    ) : (
+      <details key={index} className="nb-ddp-quiet">
+        <summary>{count === 1 ? "1 library frame" : `${count} library frames`}</summary>
+        {omitted > 0 && <div className="nb-ddp-place">({omitted} outer ones are left out)</div>}
+        {places}
+      </details>
+    );
+  });
 }
 
 interface GaugeProps {
@@ -91,9 +117,7 @@ export function RankRow({ rank, watcher }: { rank: Rank; watcher: Watcher }) {
       {isOpen && (
         <div className="nb-ddp-inside">
           <h3>Stack</h3>
-          {rank.stack.map((frame, index) => (
-            <Place key={index} frame={frame} watcher={watcher} />
-          ))}
+          <Stack frames={rank.stack} watcher={watcher} />
           {!rank.stack.length && <span className="nb-ddp-quiet">It is not in a cell.</span>}
           <h3>Last output</h3>
           {rank.output.length ? (

@@ -3,8 +3,9 @@ import { ReactWidget } from "@jupyterlab/ui-components";
 import * as React from "react";
 
 import { findCell, goToLine } from "./cells";
-import { ACTIONS, STOP } from "./commands";
+import { ACTIONS, obstacleTo, STOP } from "./commands";
 import { duration } from "./format";
+import { Messages, Sentence } from "./messages";
 import type { Pools } from "./pools";
 import { RankRow } from "./rank";
 import type { Pool, Rank } from "./snapshot";
@@ -39,7 +40,7 @@ function HostGroup({ host, pool, watcher }: { host: string; pool: Pool; watcher:
 
 function PoolView({ pool, watcher }: { pool: Pool; watcher: Watcher }) {
   const { run } = watcher;
-  const index = run ? findCell(watcher, run.count) : -1;
+  const index = run ? findCell(watcher, run) : -1;
   const cell = `cell ${run?.count ? `[${run.count}]` : ""}`;
   const callout = pool.ranks
     .filter(({ isStraggler, state }) => isStraggler || state === "failed" || state === "dead")
@@ -82,69 +83,63 @@ function PoolView({ pool, watcher }: { pool: Pool; watcher: Watcher }) {
   );
 }
 
-function Messages({ watcher }: { watcher: Watcher }) {
-  return (
-    <div role="status">
-      {watcher.pool && !watcher.isConnected && (
-        <p className="nb-ddp-alert">No connection to the kernel. This is the last known state.</p>
-      )}
-      {watcher.pending && (
-        <p className="nb-ddp-alert">
-          Waiting for the kernel, which takes “{watcher.pending}” between cells.
-        </p>
-      )}
-      {watcher.report && (
-        <section className="nb-ddp-report">
-          {watcher.report.split("\n").map((line, index) => (
-            <p key={index} data-level={line.split(" ", 1)[0]}>
-              {line.replace(/ {2,}/g, " · ")}
-            </p>
-          ))}
-          <button className="nb-ddp-link" onClick={() => watcher.dismiss()}>
-            Dismiss
-          </button>
-        </section>
-      )}
-    </div>
-  );
-}
-
-function HowToBegin({ hasNotebook }: { hasNotebook: boolean }) {
+function NoPool({ pools: { notebook, current } }: { pools: Pools }) {
   return (
     <section className="nb-ddp-empty">
-      <b>{hasNotebook ? "This notebook has no pool." : "No notebook is open."}</b>
-      <p>Load the extension in a cell:</p>
-      <pre>%load_ext nb_ddp</pre>
-      <p>Then run a cell on every GPU:</p>
-      <pre>{"%%ddp\nprint(rank, device)"}</pre>
+      <b>{notebook ? "This notebook has no pool." : "No notebook is open."}</b>
+      {!current?.isLoaded && (
+        <>
+          <p>Load the extension in a cell. Doctor needs that too.</p>
+          <pre>%load_ext nb_ddp</pre>
+        </>
+      )}
+      {current?.isLoaded && current.hadPool ? (
+        <p>
+          <Sentence text="The next `%%ddp` cell starts a new one." />
+        </p>
+      ) : (
+        <>
+          <p>Then run a cell on every GPU:</p>
+          <pre>{"%%ddp\nprint(rank, device)"}</pre>
+        </>
+      )}
     </section>
   );
 }
 
-function Others({ app, watchers }: { app: JupyterFrontEnd; watchers: Watcher[] }) {
+function Other({ app, watcher }: { app: JupyterFrontEnd; watcher: Watcher }) {
+  const { id, name, notebook, path, pool, run } = watcher;
+  const state = run ? "running" : pool?.damage ? `broken: ${pool.damage}` : "idle";
+  const open = () =>
+    notebook
+      ? app.shell.activateById(notebook.id)
+      : app.commands.execute("docmanager:open", { path });
   return (
-    <section className="nb-ddp-others">
-      <h3>Other notebooks with a pool</h3>
-      {watchers.map(({ notebook, pool, run, pending }) => (
-        <div key={notebook.id} className="nb-ddp-other">
-          <div>
-            <button className="nb-ddp-link" onClick={() => app.shell.activateById(notebook.id)}>
-              {notebook.title.label}
+    <li aria-label={name}>
+      <div className="nb-ddp-other">
+        <div>
+          {notebook || path.endsWith(".ipynb") ? (
+            <button className="nb-ddp-link" title={path} onClick={open}>
+              {name}
             </button>
-            <div className="nb-ddp-quiet">
-              {pool?.label} · {pending === "stop" ? "stopping" : run ? "running" : "idle"}
-            </div>
-          </div>
+          ) : (
+            name
+          )}
+          <div className="nb-ddp-quiet">{pool && `${pool.label} · ${state}`}</div>
+        </div>
+        {pool && (
           <button
             className="jp-mod-styled jp-mod-warn"
-            aria-label={`Stop the pool of ${notebook.title.label}`}
-            onClick={() => app.commands.execute(STOP, { notebook: notebook.id })}
+            aria-label={`Stop the pool of ${name}`}
+            disabled={!app.commands.isEnabled(STOP, { kernel: id })}
+            onClick={({ detail }) => detail < 2 && app.commands.execute(STOP, { kernel: id })}
           >
             Stop
           </button>
-        </div>
-      ))}
-    </section>
+        )}
+      </div>
+      <Messages watcher={watcher} />
+    </li>
   );
 }
 
@@ -176,40 +171,53 @@ export class Sidebar extends ReactWidget {
     window.clearInterval(this.timer);
     this.timer = window.setInterval(watch, WATCH_EVERY_MS);
     watch();
-    this.update();
+    this.pools.listAll(true);
   }
 
   protected onAfterHide(): void {
     window.clearInterval(this.timer);
+    this.pools.listAll(false);
   }
 
   protected render() {
     const { commands } = this.app;
-    const { current, others } = this.pools;
+    const { notebook, current, others } = this.pools;
     return (
       <>
         <header>
-          <h2>{current?.notebook.title.label ?? "Ranks"}</h2>
-          {ACTIONS.map(({ id, label, icon }) => (
-            <button
-              key={id}
-              title={label}
-              aria-label={label}
-              disabled={!commands.isEnabled(id)}
-              onClick={() => commands.execute(id)}
-            >
-              <icon.react tag="span" width="16px" height="16px" />
-            </button>
-          ))}
+          <h2>{notebook?.title.label ?? "Ranks"}</h2>
+          {ACTIONS.map((action) => {
+            const obstacle = obstacleTo(action, current)?.replace(/`/g, "");
+            return (
+              <button
+                key={action.id}
+                title={obstacle ? `${action.label} (${obstacle})` : action.label}
+                aria-label={action.label}
+                disabled={Boolean(obstacle)}
+                onClick={({ detail }) => detail < 2 && commands.execute(action.id)}
+              >
+                <action.icon.react tag="span" width="16px" height="16px" />
+              </button>
+            );
+          })}
         </header>
         <div className="nb-ddp-body">
           {current && <Messages watcher={current} />}
           {current?.pool ? (
-            <PoolView key={current.notebook.id} pool={current.pool} watcher={current} />
+            <PoolView key={current.id} pool={current.pool} watcher={current} />
           ) : (
-            <HowToBegin hasNotebook={current !== undefined} />
+            <NoPool pools={this.pools} />
           )}
-          {others.length > 0 && <Others app={this.app} watchers={others} />}
+          {others.length > 0 && (
+            <section className="nb-ddp-others">
+              <h3>Other pools on this server</h3>
+              <ul>
+                {others.map((watcher) => (
+                  <Other key={watcher.id} app={this.app} watcher={watcher} />
+                ))}
+              </ul>
+            </section>
+          )}
         </div>
       </>
     );

@@ -1,11 +1,20 @@
 /** What the kernel broadcasts. nb_ddp/views/snapshot.py makes these. */
 
-export interface Frame {
+/** A cell as the kernel knows it. Both are null for a file. */
+export interface Origin {
+  count: number | null;
+  /** Null for a cell that ran before `%load_ext nb_ddp`. */
+  cellId: string | null;
+}
+
+export interface Frame extends Origin {
   text: string;
   line: number;
-  /** The execution count of the cell that has this line. */
-  count: number | null;
+  source: string;
   isUsers: boolean;
+  /** In a stack: how often a recursion repeats it, and the library's frames that were left out. */
+  times?: number;
+  omittedAbove?: number;
 }
 
 export interface Usage {
@@ -33,6 +42,8 @@ export interface Rank {
 }
 
 export interface Pool {
+  /** Missing from a release whose kernel does not hear this sidebar's requests. */
+  id?: number;
   label: string;
   isRehearsal: boolean;
   /** Empty for the kernel's own machine. */
@@ -42,17 +53,41 @@ export interface Pool {
   ranks: Rank[];
 }
 
-export interface Run {
-  cellId: string | null;
-  count: number | null;
+export interface Run extends Origin {
   seconds: number;
   activity: string;
 }
 
-export type Request = "watch" | "stop" | "restart" | "doctor";
+export type Action = "stop" | "restart" | "doctor";
+
+export interface Consent {
+  fetch: boolean;
+  givenUp: string[];
+}
+
+/** What the page sends. nb_ddp/jupyter/buttons.py takes it. */
+export type Request =
+  { request: "watch" | "cancel" } | ({ request: Action; pool: number | null } & Consent);
+
+/** The action would cost these variables. One with no obstacle can be fetched. */
+export interface Question {
+  request: Action;
+  pool: number;
+  held: { name: string; obstacle: string | null }[];
+}
+
+export interface Pending {
+  request: Action;
+  hasBegun: boolean;
+}
 
 export interface Snapshot {
   pool: Pool | null;
   run: Run | null;
-  report: { request: Request; text: string } | null;
+  pending: Pending | null;
+  question: Question | null;
+  /** How the last pool ended. */
+  news: string;
+  /** Sent once, as an action ends. */
+  report: { request: Action; text: string } | null;
 }

@@ -2,51 +2,46 @@ import type { NotebookPanel } from "@jupyterlab/notebook";
 import { type Kernel, KernelMessage } from "@jupyterlab/services";
 import { Signal } from "@lumino/signaling";
 
-import type { Pool, Request, Run, Snapshot } from "./snapshot";
+import type { Action, Consent, Pending, Pool, Question, Request, Run, Snapshot } from "./snapshot";
 
 const TARGET = "nb_ddp";
 const RESTARTED = "The kernel was restarted, and its pool ended with it.";
 const DIED = "The kernel died, and its pool ended with it.";
+const GONE = "The kernel has ended, and its pool with it.";
 
-/** What is known about one notebook's pool. It sends comm messages, and never any code. */
+/** What is known about one kernel's pool. It sends requests, and never any code. */
 export class Watcher {
   readonly changed = new Signal<this, void>(this);
+  kernel: Kernel.IKernelConnection | null = null;
+  /** Null unless it is open in this page. */
+  notebook: NotebookPanel | null = null;
+  path = "";
   pool: Pool | null = null;
   run: Run | null = null;
-  /** The answer to the last request, or why the pool is gone. */
+  pending: Pending | null = null;
+  question: Question | null = null;
+  /** The answer to the last action. */
   report = "";
-  /** A request that the kernel has not got to yet. */
-  pending: Request | null = null;
+  /** This page has seen it with a pool. */
+  hadPool = false;
   /** The kernel has loaded nb_ddp, and so can take requests. */
   private commId: string | null = null;
   /** A kernel that is being restarted may tell of its pool for some seconds more. */
   private endedCommId: string | null = null;
   private kernelSession: string | null = null;
   private receivedAt = 0;
+  private lastNews = "";
+  private isDismissed = false;
 
-  constructor(readonly notebook: NotebookPanel) {
-    const context = notebook.sessionContext;
-    context.iopubMessage.connect((_, message) => this.receive(message), this);
-    context.connectionStatusChanged.connect(() => this.reconnect(), this);
-    context.kernelChanged.connect(() => {
-      this.forget("");
-      this.reconnect();
-    }, this);
-    context.statusChanged.connect((_, status) => {
-      if (status === "restarting") {
-        this.endedCommId = this.commId ?? this.endedCommId;
-        this.forget(RESTARTED);
-      } else if (status === "autorestarting" || status === "dead") {
-        // A death is first announced as a restart.
-        this.report = this.report === RESTARTED ? DIED : this.report;
-        this.forget(DIED);
-      }
-    }, this);
-    this.reconnect();
+  constructor(readonly id: string) {}
+
+  get name(): string {
+    return this.path.split("/").at(-1) || `Kernel ${this.id.slice(0, 8)}`;
   }
 
-  get kernel(): Kernel.IKernelConnection | null {
-    return this.notebook.sessionContext.session?.kernel ?? null;
+  /** How the last pool ended. */
+  get news(): string {
+    return this.isDismissed ? "" : this.lastNews;
   }
 
   get isConnected(): boolean {
@@ -62,80 +57,96 @@ export class Watcher {
     return (Date.now() - this.receivedAt) / 1000;
   }
 
-  /** Keeps an idle pool's figures coming for a while. A busy kernel sends them unasked. */
-  watch(): void {
-    if (this.pool && this.kernel?.status === "idle") {
-      this.send("watch");
+  listenOn(kernel: Kernel.IKernelConnection | null): void {
+    if (kernel !== this.kernel) {
+      if (this.kernel) {
+        Signal.disconnectBetween(this.kernel, this);
+      }
+      this.kernel = kernel;
+      kernel?.iopubMessage.connect((_, message) => this.receive(message), this);
+      kernel?.connectionStatusChanged.connect(() => this.reconnect(), this);
+      kernel?.statusChanged.connect((_, status) => this.follow(status), this);
+      this.reconnect();
     }
   }
 
-  /** The kernel takes a request between cells, so a run must be interrupted for its pool to end. */
-  async request(request: Request): Promise<void> {
-    this.pending = request;
-    this.report = "";
-    this.changed.emit();
-    if (this.run && request !== "doctor") {
-      await this.kernel?.interrupt();
+  /** Keeps an idle pool's figures coming for a while. A busy kernel sends them unasked. */
+  watch(): void {
+    if (this.pool && this.kernel?.status === "idle") {
+      this.send({ request: "watch" });
     }
-    this.send(request);
+  }
+
+  /** The kernel answers with a question if the action needs more consent than this. */
+  act(request: Action, consent: Consent = { fetch: false, givenUp: [] }): void {
+    this.pending = { request, hasBegun: false };
+    this.dismiss();
+    this.send({ request, pool: this.pool?.id ?? null, ...consent });
+  }
+
+  cancel(): void {
+    this.send({ request: "cancel" });
   }
 
   dismiss(): void {
     this.report = "";
+    this.isDismissed = true;
     this.changed.emit();
   }
 
+  /** The server no longer has this kernel. */
+  end(): void {
+    this.forget(GONE);
+  }
+
+  /** See nb_ddp/views/sidebar.py for why a request takes this form. */
   private send(request: Request): void {
     const kernel = this.kernel;
-    if (kernel && this.commId) {
-      kernel.sendShellMessage(
-        KernelMessage.createMessage<KernelMessage.ICommMsgMsg<"shell">>({
-          msgType: "comm_msg",
-          channel: "shell",
-          session: kernel.clientId,
-          username: kernel.username,
-          content: { comm_id: this.commId, data: { request } },
-        }),
-      );
+    if (kernel && this.isConnected && kernel.status !== "dead") {
+      const message = KernelMessage.createMessage<KernelMessage.ICommInfoRequestMsg>({
+        msgType: "comm_info_request",
+        channel: "shell",
+        session: kernel.clientId,
+        username: kernel.username,
+        content: { target_name: TARGET, ...{ [TARGET]: request } },
+      });
+      const control = {
+        ...message,
+        channel: "control",
+      } as unknown as KernelMessage.IControlMessage;
+      // If the kernel goes away first, its status tells.
+      kernel.sendControlMessage(control, true).done.catch(() => undefined);
     }
   }
 
-  /** An idle kernel is silent, so a new page asks. A kernel without nb_ddp has no such comm. */
+  /** An idle kernel is silent, so a new connection asks. */
   private reconnect(): void {
+    this.endedCommId = this.isConnected ? null : this.endedCommId; // the restart may have failed
+    this.send({ request: "watch" });
     this.changed.emit();
-    if (this.isConnected) {
-      this.kernel
-        ?.requestCommInfo({ target_name: TARGET })
-        .then(({ content }) => {
-          if (content.status === "ok") {
-            this.commId = Object.keys(content.comms)[0] ?? null;
-            this.endedCommId = null; // if the restart failed, that kernel is still ours
-            this.send("watch");
-          }
-        })
-        .catch(() => undefined); // the kernel went away, which its status tells
+  }
+
+  private follow(status: Kernel.Status): void {
+    if (status === "restarting") {
+      this.endedCommId = this.commId ?? this.endedCommId;
+      this.forget(RESTARTED);
+    } else if (status === "autorestarting") {
+      // A death is first announced as a restart.
+      this.lastNews = this.lastNews === RESTARTED ? DIED : this.lastNews;
+      this.forget(DIED);
+    } else if (status === "dead") {
+      this.forget(GONE);
     }
   }
 
   private receive(message: KernelMessage.IMessage): void {
     const session = message.header.session;
     if (KernelMessage.isCommMsgMsg(message) && message.content.data?.[TARGET]) {
-      if (message.content.comm_id === this.endedCommId) {
-        return;
+      if (message.content.comm_id !== this.endedCommId) {
+        this.commId = message.content.comm_id;
+        this.kernelSession = session;
+        this.take(message.content.data[TARGET] as unknown as Snapshot);
       }
-      const snapshot = message.content.data[TARGET] as unknown as Snapshot;
-      this.commId = message.content.comm_id;
-      this.kernelSession = session;
-      this.receivedAt = Date.now();
-      if (snapshot.report) {
-        this.report = snapshot.report.text;
-        this.pending = null;
-      } else if (snapshot.pool && !this.pool) {
-        this.report = "";
-      }
-      this.pool = snapshot.pool;
-      this.run = snapshot.run;
-      this.changed.emit();
     } else if (
       this.kernelSession &&
       session !== this.kernelSession &&
@@ -146,11 +157,28 @@ export class Watcher {
     }
   }
 
+  private take({ pool, run, pending, question, news, report }: Snapshot): void {
+    if (report) {
+      this.report = news.includes(report.text) ? "" : report.text;
+    } else if (pool && !this.pool) {
+      this.report = "";
+    }
+    if (news || pool) {
+      // Two restarts in a row have the same words.
+      this.isDismissed &&= news === this.lastNews && pool?.id === this.pool?.id;
+      this.lastNews = news;
+    }
+    Object.assign(this, { pool, run, pending, question, receivedAt: Date.now() });
+    this.hadPool ||= pool !== null;
+    this.changed.emit();
+  }
+
   private forget(reason: string): void {
     if (this.pool) {
-      this.report = reason;
+      this.lastNews = reason;
+      this.isDismissed = false;
     }
-    this.pool = this.run = this.pending = this.commId = this.kernelSession = null;
+    this.pool = this.run = this.pending = this.question = this.commId = this.kernelSession = null;
     this.changed.emit();
   }
 }

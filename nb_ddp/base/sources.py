@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.util
+import linecache
 import os
 import re
 import sys
@@ -9,6 +10,7 @@ import sysconfig
 from importlib.machinery import ModuleSpec
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import xxhash
 
@@ -29,6 +31,21 @@ def is_users_file(filename: str) -> bool:
     """A cell, or a file that is neither installed nor ours."""
     installed = filename.startswith((*_LIBRARY_FOLDERS, OWN_FOLDER, "<frozen", "<string>"))
     return not (installed or _LIBRARY.search(filename))
+
+
+def cell_lines(filename: str) -> list[str] | None:
+    """None for a real file. IPython 7 gives a cell a time stamp too, and keeps its own list."""
+    entry: Any = linecache.cache.get(filename, ())
+    if len(entry) == 4 and (
+        entry[1] is None or filename in getattr(linecache, "_ipython_cache", ())
+    ):
+        return list(entry[2])
+    return None
+
+
+def remember_cell(filename: str, lines: list[str]) -> None:
+    """With no time stamp, Python never drops it as out of date."""
+    linecache.cache[filename] = (sum(map(len, lines)), None, lines, filename)
 
 
 def fingerprint(name: str) -> bytes | None:

@@ -4,9 +4,10 @@ Run as a program, it prints the targets that are missing in torch and in the mod
 """
 
 import contextlib
-import importlib
+import importlib.util
 import json
 import sys
+from pathlib import Path
 
 from nb_ddp.compat import patching
 from nb_ddp.compat.patching import Patch
@@ -30,6 +31,13 @@ def _of_groups(methods: str) -> str:
 def _of_connector(method: str) -> str:
     trainers = "trainer.connectors.accelerator_connector._AcceleratorConnector"
     return f"{trainers}.{method}|connector._Connector.{method}"
+
+
+def _home_of_display() -> str:
+    """IPython 8 moved it. A rank must know without the time that importing IPython takes."""
+    package = importlib.util.find_spec("IPython")
+    has_moved = Path((package and package.origin) or "").parent / "core/display_functions.py"
+    return "IPython.core.display" + "_functions" * has_moved.exists()
 
 
 # Process groups
@@ -155,9 +163,9 @@ SYSTEM = Patch("os", "system", "It ignores interrupts.", "A stop in it kills the
 _PROMPT = "It cannot be answered in the notebook."
 INPUT = Patch("builtins", "input", "A rank has no terminal.", _PROMPT)
 GETPASS = Patch("getpass", "getpass", "A rank has no terminal.", _PROMPT)
-BREAKPOINT = Patch("sys", "breakpointhook", "A rank has no terminal.", _PROMPT)
+DEBUGGER = Patch("pdb", "Pdb.__init__", "A rank has no terminal.", "Answers may come late.")
 DISPLAY = Patch(
-    "IPython.core.display_functions",
+    _home_of_display(),
     "display publish_display_data clear_output",
     "A rank has no shell.",
     "Displays are printed as text.",

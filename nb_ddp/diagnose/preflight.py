@@ -29,6 +29,18 @@ def plan(request: Request, machine: Machine, settings: DDP, running: int = 0) ->
     return layout
 
 
+def missing_proofs(build: TorchBuild | None) -> str | None:
+    """gloo has had a flight recorder since torch 2.8."""
+    if build is None or [*map(int, re.findall(r"\d+", build.version)[:2])] >= [2, 8]:
+        return None
+    return (
+        f"torch {build.version} keeps no record of gloo's collectives. On CPU ranks and with "
+        "`--share-gpu`, a hang or a mismatch in one that torch issues itself, as in DDP's backward "
+        "pass, is therefore not proven: interrupt the cell, or use `--timeout`. Those that Python "
+        "code calls are proven, and so are NCCL's. torch 2.8 closes the gap."
+    )
+
+
 def limit_ranks(size: int, settings: DDP, remark: str) -> None:
     if size > settings.max_ranks:
         raise PreflightError(

@@ -1,5 +1,6 @@
 """Every preflight check at once, as a report."""
 
+import importlib.util
 import json
 import os
 import platform
@@ -36,6 +37,8 @@ def examine(machine: Machine) -> list[Finding]:
     healthy = f"{build.version}, {preflight.kind_of(build)}"
     problem = preflight.build_problem(machine)
     findings = [_check("problem", "torch", problem, healthy)]
+    if limits := preflight.missing_proofs(build):
+        findings.append(Finding("warning", "hangs", limits))
     if machine.gpus or machine.lost or (machine.cards and not problem):
         is_well = machine.gpus and not machine.lost
         findings.append(
@@ -92,6 +95,25 @@ def _examine_patches(pool: PoolRecord | None) -> list[Finding]:
     return [Finding("warning", "patches", it) for it in patching.describe(missing)] or [healthy]
 
 
+def _examine_front_end() -> list[Finding]:
+    unbuilt = None
+    for installed in metadata.distributions(name="nb_ddp"):
+        if reason := installed.read_text("extra_metadata/no_sidebar.txt"):  # from hatch_build.py
+            unbuilt = (
+                f"It was not built when nb_ddp was installed: {reason.strip()} The magics work "
+                "without it. To get it, install a wheel made by `scripts/build_wheel.sh`."
+            )
+        break
+    absent = [
+        name for name in ("anywidget", "ipywidgets") if importlib.util.find_spec(name) is None
+    ]
+    no_tabs = f"Live output has no tabs without `pip install {' '.join(absent)}`." * bool(absent)
+    return [
+        _check("warning", "sidebar", unbuilt, "For JupyterLab, if its server has nb_ddp too"),
+        _check("warning", "widget", no_tabs, "Drawn if the front end has anywidget too"),
+    ]
+
+
 def check_up(
     request: Request, settings: DDP, as_json: bool, pool: PoolRecord | None = None
 ) -> tuple[str, bool]:
@@ -100,9 +122,8 @@ def check_up(
         raise BadOption("doctor takes --json, and --hosts or --nodes. A size goes with --selftest.")
     own = snapshot(with_gpus=request == Request())
     if request == Request():
-        return report(own, as_json, _examine_patches(pool) if own.torch else ()), _has_problem(
-            examine(own)
-        )
+        more = [*(_examine_patches(pool) if own.torch else ()), *_examine_front_end()]
+        return report(own, as_json, more), _has_problem(examine(own))
     hosts = planning.describe(planning.hosts_of(request, settings), settings, own, with_gpus=True)
     findings = {
         name: [Finding("problem", "host", f"{it}.")] if isinstance(it, str) else examine(it)

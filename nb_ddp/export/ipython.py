@@ -11,6 +11,7 @@ from IPython.core.inputtransformer2 import TransformerManager
 from IPython.utils.text import DollarFormatter
 
 from nb_ddp.export.source import Source
+from nb_ddp.model import spellings
 from nb_ddp.model.cells import shell_call
 
 # They show something or set up the kernel, and change nothing that a script computes.
@@ -29,18 +30,23 @@ class Translation:
     """What follows `%%ddp`. None for an ordinary cell."""
     flags_line: int = 1
     pool_flags: str | None = None
-    """What follows `%ddp start`."""
+    """What follows `%ddp start` or `%ddp on`."""
+    switch: str | None = None
+    """After this cell: the flags of `%ddp on`, or None if it is off."""
     has_gap: bool = False
     """Something that may matter is missing from `python`."""
 
 
-def translate(text: str, known: set[str]) -> Translation:
+def translate(text: str, known: set[str], switch: str | None = None) -> Translation:
     """`known` has the notebook's names so far. Raises SyntaxError."""
     text = text.replace("\r\n", "\n").replace("\r", "\n")
     if re.match(r"\s*\n[ \t]+\S", "\n" + text):  # IPython accepts a cell that is indented whole
         text = textwrap.dedent(text)
-    result = Translation()
-    while match := _CELL_MAGIC.match(text):
+    result = Translation(switch=switch)
+    if switch is not None:
+        calls = TransformerManager().transform_cell(spellings.with_magic(text))
+        result.flags = switch if spellings.follows_switch(ast.parse(calls)) else None
+    while match := _CELL_MAGIC.match(text := spellings.with_magic(text, keep_above=True)):
         before, name, arguments = match.groups()
         line, rest = before.count("\n") + 1, text[match.end() :]
         if name == "ddp":
@@ -126,6 +132,9 @@ class _LineMagics:
                 return f"os.environ[{m[1]!r}] = {expanded(m[2].strip(), self._known)}"
             case [_, "pwd", _] if not is_statement:
                 return "os.getcwd()"
+            case [_, "ddp", text] if m := re.fullmatch(r"on\b\s*(.*)|off\b.*", text):
+                result.switch = m[1] and m[1].replace("--fresh", "")
+                result.pool_flags = m[1] or result.pool_flags
             case [_, "ddp", text]:
                 if m := re.fullmatch(r"(?:re)?start\s+(.+)", text):
                     result.pool_flags = m[1]

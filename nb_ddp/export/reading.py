@@ -82,6 +82,7 @@ class _Reader:
         self._plain: set[str] = set()
         self._definitions: dict[str, ast.AST] = {}
         self._request = Request()
+        self._switch: str | None = None
 
     def read(self, entry: Entry) -> Cell:
         cell = Cell(entry)
@@ -95,11 +96,12 @@ class _Reader:
 
     def _read(self, cell: Cell) -> None:
         entry = cell.entry
-        translation = ipython.translate(entry.source, self._known)
+        translation = ipython.translate(entry.source, self._known, self._switch)
         cell.source, cell.notes = Source(translation.python), translation.notes
         # A cell that fails on the ranks has still sized the pool.
         if entry.error not in ("PreflightError", "UsageError"):
             self._read_flags(cell, translation)
+            self._switch = translation.switch
         is_ddp = translation.flags is not None
         if entry.error == "KeyboardInterrupt" and is_ddp:
             cell.note(1, "This cell was interrupted. The script runs it to its end.")
@@ -135,7 +137,7 @@ class _Reader:
         elif translation.pool_flags:
             with contextlib.suppress(BadOption):
                 flags = self._expand(translation.pool_flags, cell, 1)
-                self._ask(options.parse_request(options.split(flags)))
+                self._ask(options.parse_options(flags).request)
 
     def _ask(self, request: Request) -> None:
         if request != Request():

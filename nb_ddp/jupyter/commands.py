@@ -1,7 +1,7 @@
 """What `%ddp` does."""
 
+import shlex
 import sys
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +9,7 @@ from nb_ddp.base import text
 from nb_ddp.doctor import report, selftest
 from nb_ddp.jupyter import tools
 from nb_ddp.jupyter.history import History
+from nb_ddp.jupyter.routing import Switch
 from nb_ddp.model import names, options
 from nb_ddp.model.options import BadOption, Request
 from nb_ddp.session.session import Session
@@ -16,30 +17,37 @@ from nb_ddp.views import status
 
 
 class Commands:
-    def __init__(self, shell: Any, session: Session, history: History) -> None:
-        self._shell, self.session, self.history = shell, session, history
+    def __init__(self, shell: Any, session: Session, switch: Switch) -> None:
+        self._shell, self.session, self._switch = shell, session, switch
 
     def run(self, line: str) -> None:
-        commands: dict[str, Callable[[list[str]], None]] = {
-            "start": self._start,
-            "stop": self._stop,
-            "restart": lambda words: self._start(words, fresh=True),
-            "status": self._status,
-            "pull": self._pull,
-            "logs": lambda words: tools.logs(self.session, words),
-            "debug": lambda words: tools.debug(self.session, words),
-            "doctor": self._doctor,
-            "export": self._export,
-        }
         command, *words = options.split(line) or ["status"]
         if command.startswith("-"):
             raise BadOption("to run a cell, make `%%ddp` (with two signs) its first line.")
-        if command not in commands:
-            raise BadOption(f"{command!r} is not a command. The commands: {', '.join(commands)}.")
-        commands[command](words)
+        if command not in options.COMMANDS:
+            known = ", ".join(options.COMMANDS)
+            raise BadOption(f"{command!r} is not a command. The commands: {known}.")
+        getattr(self, f"_{command}")(words)
 
-    def _start(self, words: list[str], fresh: bool = False) -> None:
-        tell(self.session.start(options.parse_request(words), fresh))
+    def _on(self, words: list[str]) -> None:
+        asked = options.parse_options(shlex.join(words))
+        self._provide(asked.request, asked.fresh)
+        self._switch.flags = shlex.join(word for word in words if word != "--fresh")
+        print("From the next cell until `%ddp off`, cells run on the ranks.")
+
+    def _off(self, words: list[str]) -> None:
+        _expect_nothing(words)
+        self._switch.flags = None
+        print("Cells run in the kernel.")
+
+    def _restart(self, words: list[str]) -> None:
+        self._provide(options.parse_request(words), fresh=True)
+
+    def _start(self, words: list[str]) -> None:
+        self._provide(options.parse_request(words), fresh=False)
+
+    def _provide(self, request: Request, fresh: bool) -> None:
+        tell(self.session.start(request, fresh))
         pool = self.session.pools.require()
         if pool.layout.is_rehearsal:
             tell([f"REHEARSAL: {pool.layout.lack_of_gpus}, so the pool has CPU ranks."])
@@ -54,6 +62,14 @@ class Commands:
     def _status(self, words: list[str]) -> None:
         _expect_nothing(words)
         print(status.of_session(self.session.record()))
+        if self._switch.flags is not None:
+            print(f"Cells run on the ranks: %ddp on {self._switch.flags}".rstrip())
+
+    def _logs(self, words: list[str]) -> None:
+        tools.logs(self.session, words)
+
+    def _debug(self, words: list[str]) -> None:
+        tools.debug(self.session, words)
 
     def _pull(self, words: list[str]) -> None:
         wanted = ",".join(words).replace(",", " ").split()
@@ -75,7 +91,7 @@ class Commands:
     def _export(self, words: list[str]) -> None:
         from nb_ddp.export import command, notebook  # few notebooks need it
 
-        entries = notebook.from_history(self.history.runs)
+        entries = notebook.from_history(History.of(self._shell).runs)
         print(command.from_kernel(words, entries, Path(self._shell.starting_dir)))
 
 

@@ -7,12 +7,13 @@ import functools
 import sys
 from typing import TYPE_CHECKING, Any
 
-from nb_ddp.errors import DDPError
-from nb_ddp.model.options import Request
+from nb_ddp.jupyter.buttons import Buttons
+from nb_ddp.jupyter.history import History
 from nb_ddp.settings import DDP
 from nb_ddp.views import jupyter, sidebar
 
 if TYPE_CHECKING:
+    from nb_ddp.output.record import SessionRecord
     from nb_ddp.session.session import Session
 
 settings = DDP()
@@ -29,23 +30,16 @@ def session() -> "Session":
         namespace = shell.user_global_ns if shell else vars(sys.modules["__main__"])
         opened = Session(namespace, settings, open_view)
         if shell:
-            opened.cell_name = lambda it: " ".join(shell.compile.format_code_name(it) or ()) or None
+            opened.origin = History.of(shell).origin
             attach(shell)
     return opened
 
 
 @functools.cache
 def attach(shell: Any) -> None:
-    sidebar.start(lambda: opened.record() if opened else None, _press)
+    if hasattr(jupyter.kernel(), "iopub_socket"):
+        sidebar.Feed(shell, _record, functools.partial(Buttons, shell, session))
 
 
-def _press(button: str) -> str:
-    from nb_ddp.jupyter import commands
-
-    try:
-        if button == "doctor":
-            return commands.check_up(session(), Request(), False)
-        lost = session().stop() if button == "stop" else session().start(Request(), True)
-        return "\n".join(lost)
-    except DDPError as error:
-        return str(error)
+def _record() -> "SessionRecord | None":
+    return opened.record() if opened else None

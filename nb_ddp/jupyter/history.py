@@ -1,22 +1,45 @@
-"""Remembers how each cell ran, for `%ddp export`."""
+"""Remembers how each cell ran: for `%ddp export`, and to find the cell that a frame is in."""
 
 import traceback
 from typing import Any
 
+from nb_ddp.base import sources
+from nb_ddp.model import spellings
+from nb_ddp.model.lines import Origin
+
 
 class History:
-    """The cells that this kernel has run, as the fields of `export.notebook.Entry`."""
+    """`runs` has the cells that this kernel has run, as the fields of `export.notebook.Entry`."""
 
     def __init__(self, shell: Any) -> None:
+        self._shell = shell
         self.flags: str | None = None
+        self._running: Any = None
+        self._ddp_cells: dict[str, Origin] = {}
         # IPython knows the cells before `%load_ext`, and from version 9 which of them failed.
         errors = getattr(shell.history_manager, "exceptions", {})
         self.runs: dict[int, dict[str, Any]] = {
             number: {"source": source, "error": errors.get(number, {}).get("ename")}
             for number, source in enumerate(getattr(shell.history_manager, "input_hist_raw", ()))
         }
+        shell.events.register("pre_run_cell", self._begin)
+        shell.events.register("post_run_cell", self._record)
 
-    def record(self, result: Any) -> None:
+    @classmethod
+    def of(cls, shell: Any) -> "History":
+        """It is kept on the shell, so that it outlasts `%reload_ext`."""
+        if "_nb_ddp_history" not in vars(shell):
+            shell._nb_ddp_history = cls(shell)
+        history: History = shell._nb_ddp_history
+        return history
+
+    def _begin(self, info: Any) -> None:
+        if info.store_history or self._running is None:  # `%%capture` runs a cell inside a cell
+            self._running = info
+
+    def _record(self, result: Any) -> None:
+        if result is None or result.info is self._running:
+            self._running = None
         if result is None or not result.info.store_history or result.execution_count is None:
             return
         source, error = result.info.raw_cell, result.error_before_exec or result.error_in_exec
@@ -24,7 +47,46 @@ class History:
         if error is not None:
             frames = traceback.walk_tb(error.__traceback__)
             line = next((n for frame, n in frames if frame.f_code.co_name == "<module>"), None)
-            blank = source[: len(source) - len(source.lstrip())].count("\n")  # IPython drops them
-            run |= {"error": type(error).__name__, "error_line": line and line + blank}
+            run |= {"error": type(error).__name__, "error_line": line and line + _blank(source)}
         self.runs[result.execution_count] = run
         self.flags = None
+
+    def cache(self, body: str) -> tuple[str, str]:
+        """The running cell's body with the editor's line numbers, and a file name for that."""
+        typed = self._running.raw_cell if self._running else ""
+        source = "\n" * spellings.lines_above(body, typed) + body
+        count = self._count()
+        filename = self._shell.compile.cache(source, count, raw_code=source)
+        self._ddp_cells[filename] = Origin(count, self._running and self._running.cell_id)
+        return source, filename
+
+    def origin(self, filename: str) -> Origin | None:
+        """Any thread may ask."""
+        if filename in self._ddp_cells:
+            return self._ddp_cells[filename]
+        # Each release and each kernel names a cell's file in its own way, so we go by the text.
+        if (lines := sources.cell_lines(filename)) is None:
+            return None
+        text, manager = "".join(lines).strip(), self._shell.history_manager
+        inputs = list(zip(manager.input_hist_parsed, manager.input_hist_raw, strict=False))
+        for count in range(len(inputs) - 1, 0, -1):
+            parsed, typed = inputs[count]
+            if parsed.strip() == text:
+                is_running = count not in self.runs and self._running
+                identity = self._running.cell_id if is_running else self._identity(count)
+                return Origin(count, identity, _blank(typed))
+        return None
+
+    def _identity(self, count: int) -> str | None:
+        identity: str | None = self.runs.get(count, {}).get("identity")
+        return identity
+
+    def _count(self) -> int:
+        """The running cell's number. IPython 9 counts on before the cell runs, and 8 after."""
+        result = getattr(self._shell.displayhook, "exec_result", None)
+        return int(getattr(result, "execution_count", None) or self._shell.execution_count)
+
+
+def _blank(source: str) -> int:
+    """IPython drops the blank lines at the top of a cell."""
+    return source[: len(source) - len(source.lstrip())].count("\n")

@@ -6,8 +6,8 @@ from IPython.core.error import UsageError
 from IPython.core.magic import Magics, cell_magic, line_magic, magics_class
 
 from nb_ddp.errors import CellSyntaxError
-from nb_ddp.jupyter import current
-from nb_ddp.jupyter.completion import RankNames
+from nb_ddp.jupyter import current, routing
+from nb_ddp.jupyter.completion import Assistant
 from nb_ddp.jupyter.history import History
 from nb_ddp.jupyter.ordinary import OrdinaryCells
 from nb_ddp.model import cells, names, options
@@ -34,10 +34,15 @@ class DDPMagics(Magics):
     def __init__(self, shell: Any) -> None:
         super().__init__(shell)
         self._shell = shell
-        self.matcher = RankNames()
-        self.ordinary = OrdinaryCells(shell)
-        # On the shell, so that it outlasts `%reload_ext`.
-        self.history: History = vars(shell).setdefault("_nb_ddp_history", History(shell))
+        self.history = History.of(shell)
+        self.switch = routing.Switch(shell)
+        self.assistant = Assistant(shell, self.switch)
+        ordinary = OrdinaryCells(shell, self.switch)
+        self.events = [
+            ("pre_run_cell", self.switch.before),
+            ("pre_run_cell", ordinary.before),
+            ("post_run_cell", ordinary.after),
+        ]
 
     @cell_magic("ddp")  # type: ignore[arg-type]
     def run_cell(self, line: str, cell: str) -> Any:
@@ -70,6 +75,8 @@ class DDPMagics(Magics):
           --timeout S    stop after S seconds
           --plain        `[rank N]` text lines in place of widgets
 
+        `# nb_ddp: --gpus 4` as the first line does the same, in a cell that linters can read.
+
         Flags take `{expr}` and `$name`. `%config DDP` lists the settings, and `%ddp?` the tools.
         """
         self.history.flags = line
@@ -89,24 +96,18 @@ class DDPMagics(Magics):
         return Shown(*result.shown)
 
     def _looks_like(self, value: Any, data: dict[str, Any]) -> bool:
-        own, _ = self._shell.display_formatter.format(value, include=["text/plain"])
-        return bool(own.get("text/plain") == data.get("text/plain"))
+        own, _ = self._shell.display_formatter.format(value, include=list(data))
+        return bool(own.keys() == data.keys() and own.get("text/plain") == data.get("text/plain"))
 
     def _compile(self, body: str) -> cells.Cell:
         shell = self._shell
-        source = body.replace("\r\n", "\n").replace("\r", "\n")
-        filename = shell.compile.cache(source, self._execution_count(), raw_code=source)
+        source, filename = self.history.cache(body.replace("\r\n", "\n").replace("\r", "\n"))
         try:
             return cells.compile_cell(source, filename, shell.transform_cell, shell.compile.flags)
         except SyntaxError as error:
             line = error.lineno or 1
             culprit = "".join(source.splitlines()[line - 1 : line]).strip()
             raise CellSyntaxError(f"{error.msg} (line {line})\n  {culprit}") from None
-
-    def _execution_count(self) -> int:
-        """The running cell's number. IPython 9 counts on before the cell runs, and 8 after."""
-        result = getattr(self._shell.displayhook, "exec_result", None)
-        return int(getattr(result, "execution_count", None) or self._shell.execution_count)
 
     @line_magic("ddp")  # type: ignore[arg-type]
     def run_command(self, line: str) -> None:
@@ -115,6 +116,8 @@ class DDPMagics(Magics):
         %ddp start [flags]    warm a pool in the background (--gpus, --cpus, --hosts and so on)
         %ddp stop             end the pool, after fetching results that were too big to return
         %ddp restart [flags]  the same, then start a new one
+        %ddp on [flags]       run the following cells on the ranks, with the flags of `%%ddp`
+        %ddp off              run them in the kernel again
         %ddp status           the ranks, and the variables that only they have
         %ddp pull [a b]       bring these back from rank 0; with no name, all that stayed
         %ddp logs [RANK]      what the ranks have printed; `--save FILE` writes all of it
@@ -127,17 +130,9 @@ class DDPMagics(Magics):
         from nb_ddp.jupyter.commands import Commands  # it loads the session
 
         try:
-            Commands(self._shell, current.session(), self.history).run(line)
+            Commands(self._shell, current.session(), self.switch).run(line)
         except BadOption as error:
             raise UsageError(f"%ddp: {error}") from None
-
-
-def _allow_empty_body(lines: list[str]) -> list[str]:
-    """IPython refuses a cell magic with no body."""
-    call = "".join(lines).rstrip()
-    if call.startswith("get_ipython().run_cell_magic('ddp', ") and call.endswith(", '')"):
-        return [call.removesuffix("'')") + "' ')\n"]
-    return lines
 
 
 def install(shell: Any) -> None:
@@ -145,23 +140,25 @@ def install(shell: Any) -> None:
     current.settings.update_config(shell.config)
     magics = DDPMagics(shell)
     shell.register_magics(magics)
-    shell.Completer.custom_matchers.append(magics.matcher)
+    magics.assistant.install()
     shell.configurables.append(current.settings)
-    shell.input_transformers_post.append(_allow_empty_body)
-    shell.events.register("pre_run_cell", magics.ordinary.before)
-    shell.events.register("post_run_cell", magics.ordinary.after)
-    shell.events.register("post_run_cell", magics.history.record)
+    shell.input_transformers_cleanup.append(routing.marker_as_magic)
+    shell.input_transformers_post.append(routing.allow_empty_body)
+    shell.ast_transformers.append(magics.switch)
+    for event in magics.events:
+        shell.events.register(*event)
 
 
 def uninstall(shell: Any) -> None:
     magics = shell.magics_manager.registry[DDPMagics.__name__]
     if current.opened and current.opened.pool:
         magics.run_command("stop")
-    shell.Completer.custom_matchers.remove(magics.matcher)
+    magics.assistant.uninstall()
     shell.configurables.remove(current.settings)
-    shell.input_transformers_post.remove(_allow_empty_body)
-    shell.events.unregister("pre_run_cell", magics.ordinary.before)
-    shell.events.unregister("post_run_cell", magics.ordinary.after)
-    shell.events.unregister("post_run_cell", magics.history.record)
+    shell.input_transformers_cleanup.remove(routing.marker_as_magic)
+    shell.input_transformers_post.remove(routing.allow_empty_body)
+    shell.ast_transformers.remove(magics.switch)
+    for event in magics.events:
+        shell.events.unregister(*event)
     for kind in ("line", "cell"):
         shell.magics_manager.magics[kind].pop("ddp", None)

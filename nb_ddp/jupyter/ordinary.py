@@ -8,19 +8,22 @@ from typing import Any
 from nb_ddp.base import text
 from nb_ddp.errors import DDPError
 from nb_ddp.jupyter import current
-from nb_ddp.model import names
+from nb_ddp.jupyter.routing import Switch
+from nb_ddp.model import names, spellings
 
-_OURS = re.compile(r"(\s*#.*\n)*\s*(%%ddp\b|%ddp\b[^\n]*\s*\Z)")
+_COMMAND = re.compile(r"(\s*#.*\n)*\s*%ddp\b[^\n]*\s*\Z")
 
 
 class OrdinaryCells:
-    def __init__(self, shell: Any) -> None:
-        self._shell = shell
+    def __init__(self, shell: Any, switch: Switch) -> None:
+        self._shell, self._switch = shell, switch
+        self._is_switched = False
 
     def before(self, info: Any) -> None:
+        self._is_switched = self._switch.is_armed
         if (session := current.opened) is None:
             return
-        is_ours = _OURS.match(info.raw_cell or "")
+        is_ours = self._is_ours(info.raw_cell or "")
         if not session.held.keys() - {names.VALUE} or is_ours or session.running:
             return
         reads = self._reads(info.raw_cell)
@@ -55,9 +58,12 @@ class OrdinaryCells:
         source = result.info.raw_cell or ""
         state = session.pools.state
         names_any = not state.bound.keys().isdisjoint(re.findall(r"\w+", source))
-        if result.success and names_any and "=" in source and not _OURS.match(source):
+        if result.success and names_any and "=" in source and not self._is_ours(source):
             state.note_assignments(self._usage(source).certain)
         state.release_deleted()
+
+    def _is_ours(self, source: str) -> bool:
+        return bool(self._is_switched or spellings.header(source) or _COMMAND.match(source))
 
     def _reads(self, source: str) -> set[str]:
         used = self._usage(source)

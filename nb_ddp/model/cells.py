@@ -1,12 +1,12 @@
 """Compiles a cell in the kernel, so that a mistake in it starts no process."""
 
 import ast
-import linecache
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import CodeType
 
+from nb_ddp.base import sources
 from nb_ddp.model import names
 from nb_ddp.model.options import BadOption
 
@@ -31,7 +31,7 @@ def compile_cell(source: str, filename: str, transform: Transform, flags: int = 
     if not _ends_with_semicolon(source):
         _keep_last_value(tree.body)
     code = compile(ast.fix_missing_locations(tree), filename, "exec", flags, dont_inherit=True)
-    linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
+    sources.remember_cell(filename, source.splitlines(keepends=True))
     return Cell(code, source, filename)
 
 
@@ -99,7 +99,8 @@ class _Rewriter(ast.NodeTransformer):
                 magic = ("%" if kind == "run_line_magic" else "%%") + name
                 raise BadOption(
                     f"`{magic}` (line {node.lineno}) cannot run on the ranks. Put it in an "
-                    "ordinary cell. A %%ddp cell takes `%time`, `%%time` and `!command`."
+                    "ordinary cell (after `%ddp on`, one of magics alone). "
+                    "A %%ddp cell takes `%time`, `%%time` and `!command`."
                 )
             case _:
                 return self.generic_visit(node)

@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import groupby
+from typing import NamedTuple
 
 from nb_ddp.base.sources import OWN_FOLDER, is_users_file
 from nb_ddp.model.protocol import Frame, Stack
@@ -13,23 +14,43 @@ from nb_ddp.model.protocol import Frame, Stack
 _MOST_FRAMES = 20
 
 
+class Origin(NamedTuple):
+    """The cell that some code was typed in."""
+
+    number: int
+    """Its execution count."""
+    cell_id: str | None = None
+    dropped: int = 0
+    """Lines at its top that the compiled code does not count."""
+
+    def __str__(self) -> str:
+        return f"Cell In[{self.number}]"
+
+
 @dataclass(frozen=True)
 class Lines:
     cell_file: str
-    cell_name: Callable[[str], str | None] = lambda file: None
-    """`Cell In[3]` for a cell's file name."""
+    origin: Callable[[str], Origin | None] = lambda file: None
 
     def at(self, frame: Frame) -> str:
         """`line 4: loss.backward()`, with the cell or file where it is not the running cell."""
-        cell = self.cell_name(frame.file)
-        words = [] if frame.file == self.cell_file else [cell or _short(frame.file)]
-        words.append(f"line {frame.line}")
+        cell = self.origin(frame.file)
+        words = [] if frame.file == self.cell_file else [str(cell or _short(frame.file))]
+        words.append(f"line {self.number(frame)}")
         if frame.function != "<module>":
             words.append(f"in {frame.function}")
-        is_cell = cell or frame.file == self.cell_file
+        source = self.source(frame)
+        return ", ".join(words) + (f": {source}" if source else "")
+
+    def number(self, frame: Frame) -> int:
+        """As the editor counts."""
+        cell = self.origin(frame.file)
+        return frame.line + (cell.dropped if cell else 0)
+
+    def source(self, frame: Frame) -> str:
+        is_cell = frame.file == self.cell_file or self.origin(frame.file)
         source = "" if is_cell else frame.source
-        source = (source or linecache.getline(frame.file, frame.line)).strip()
-        return ", ".join(words) + (f": {source[:200]}" if source else "")
+        return (source or linecache.getline(frame.file, frame.line)).strip()[:200]
 
     def innermost(self, stack: Stack) -> str:
         frame = user_frame(stack)

@@ -155,6 +155,20 @@ _CELL_FLAGS: dict[str, dict[str, Any]] = {
     "--fresh": {"action": "store_true"},
     "--plain": {"action": "store_true"},
 }
+COMMANDS: dict[str, tuple[str, ...]] = {
+    "start": (*_POOL_FLAGS,),
+    "stop": (),
+    "restart": (*_POOL_FLAGS,),
+    "on": (*_POOL_FLAGS, *_CELL_FLAGS),
+    "off": (),
+    "status": (),
+    "pull": (),
+    "logs": ("--save",),
+    "debug": (),
+    "doctor": (*_POOL_FLAGS, "--json", "--selftest"),
+    "export": ("--slurm", "--force"),
+}
+"""Those of `%ddp`, each with its flags."""
 
 
 def split(line: str) -> list[str]:

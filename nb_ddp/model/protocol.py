@@ -14,6 +14,8 @@ One run, with the kernel's messages on the left:
     Inspect    -> Inspected              do the ranks agree?
     Rescue     -> Rescued                a survivor's replicas, if rank 0's cannot be had
 
+Between runs, an editor's Describe gets Described.
+
 At any time, a rank may send Logged, a Notice, or a Question, for whose Answer it waits.
 
 No message holds a user's object as such, so reading one never runs the user's code.
@@ -245,6 +247,14 @@ class Fetch(Message):
 
 
 @dataclass
+class Describe(Message):
+    expression: str
+    """A name, with any attributes and constant subscripts."""
+    detail: int | None
+    """As in Jupyter's inspection. None asks for the attributes' names."""
+
+
+@dataclass
 class Answer(Message):
     ticket: int
     text: str | None
@@ -453,6 +463,13 @@ class Rescued(Message):
     """Models, optimizers and schedulers, by their paths. None if it has no replica."""
     kept: frozenset[str] = frozenset()
     """The paths that led to the same objects before the cell."""
+
+
+@dataclass
+class Described(Message):
+    text: str = ""
+    """Empty if the rank has no such object."""
+    attributes: list[str] = field(default_factory=list)
 
 
 @dataclass

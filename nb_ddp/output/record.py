@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple, Protocol
 
+from nb_ddp.base import text
 from nb_ddp.model.delta import Held
 from nb_ddp.model.layout import Layout
 from nb_ddp.model.lines import Lines
@@ -90,6 +91,10 @@ class Output:
     def show(self, display: Display) -> None:
         content = json.dumps(display.data)
         size, digest = len(content), hash(content)
+        if size > MOST_RICH_OUTPUT_BYTES:  # it must not push the others out
+            limit = text.size(MOST_RICH_OUTPUT_BYTES)
+            words = f"(A display of {text.size(size)} is not shown: the limit is {limit}.)"
+            display, size = replace(display, data={"text/plain": words}), len(words)
         with self._lock:
             self.version += 1
             for index, each in enumerate(self._rich_outputs):
@@ -169,6 +174,8 @@ class RunRecord:
     """The first rank to fail."""
     has_failed: bool = False
     """It ended with an error or an interrupt."""
+    stopped_for: str = ""
+    """`stop` or `restart`, if that button of the sidebar has interrupted it."""
 
     @contextlib.contextmanager
     def doing(self, activity: str) -> Iterator[None]:
@@ -198,6 +205,8 @@ class SessionRecord(NamedTuple):
     running: RunRecord | None
     last_run: RunRecord | None
     held: dict[str, Held]
+    news: str
+    """How the last pool ended."""
 
 
 class View(Protocol):

@@ -38,6 +38,8 @@ class Line(NamedTuple):
     number: int
     time: float
     text: str
+    is_redrawn: bool = False
+    """The cursor has gone back in it, as in a progress bar."""
 
 
 def stretches(line: str) -> Iterator[tuple[str, str]]:
@@ -80,6 +82,7 @@ class Terminal:
         self._first = self._floor = number
         self._head = self._dropped = self._growth = 0
         self._row = self._column = 0
+        self._redrawn: set[int] = set()
         # The cursor's line, taken apart. `_styles` has an entry per character, or none at all.
         self._text = ""
         self._styles: list[str] = []
@@ -101,7 +104,10 @@ class Terminal:
         start = max(0, since - self._first)
         rows = range(start if start < self._head else max(self._head, start - self._dropped), end)
         chosen = rows if last is None else [*rows[:first], *rows[max(first, len(rows) - last) :]]
-        return [Line(self._number(row), self._times[row], self._lines[row]) for row in chosen]
+        return [
+            Line(n := self._number(row), self._times[row], self._lines[row], n in self._redrawn)
+            for row in chosen
+        ]
 
     def clear(self) -> None:
         self._reset(self._number(len(self._lines) - 1) + bool(self._text or self._lines[-1]))
@@ -118,7 +124,7 @@ class Terminal:
         text, self._unfinished = self._unfinished + self._decoder.decode(data), ""
         if "\x1b" in text and (match := _UNFINISHED.search(text, max(0, len(text) - 1100))):
             text, self._unfinished = text[: match.start()], match[0]
-        for index, piece in enumerate(_CONTROL.split(text)):
+        for index, piece in enumerate(_CONTROL.split(text.replace("\r\n", "\n"))):
             if index % 2:
                 self._control(piece)
             elif piece:
@@ -187,6 +193,8 @@ class Terminal:
             self._styles = [codes for codes, text in stretches(line) for _ in text]
 
     def _control(self, sequence: str) -> None:
+        if sequence[-1] in "\r\bDG":
+            self._redrawn.add(self.cursor)
         if sequence == "\r":
             self._column = 0
         elif sequence == "\b":
@@ -236,6 +244,7 @@ class Terminal:
             self._head = head
             self._dropped += end - head
             self._row -= end - head
+            self._redrawn &= set(map(self._number, range(len(self._lines))))
 
 
 def _fitting(lines: list[str]) -> int:

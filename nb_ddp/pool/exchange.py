@@ -1,10 +1,11 @@
 """One run's requests to the ranks. Each wait redraws, and ends on a death or an interrupt."""
 
+import contextlib
 import itertools
 import math
 import queue
 import time
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import TypeVar
 
@@ -17,6 +18,23 @@ from nb_ddp.pool.pool import Event, Pool
 REDRAW_EVERY = 0.1
 _Reply = TypeVar("_Reply")
 _ids = itertools.count(1)
+_IN_PASSING = 2.0
+
+
+def ask_in_passing(pool: Pool, message: protocol.Message) -> Iterator[protocol.Message]:
+    """Between runs: the replies that come soon, by rank. The next run drops any later one."""
+    message.request_id, deadline = next(_ids), time.monotonic() + _IN_PASSING
+    pool.launcher.tell(set(ranks := pool.living), message, ())
+    replies: dict[int, protocol.Message] = {}
+    for rank in ranks:
+        while rank not in replies and (left := deadline - time.monotonic()) > 0:
+            with contextlib.suppress(queue.Empty):
+                if event := pool.events.get(timeout=left):
+                    event[1].close()
+                    if event[1].message.request_id == message.request_id:
+                        replies[event[0]] = event[1].message
+        if rank in replies:
+            yield replies[rank]
 
 
 class Exchange:

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import gc
 import inspect
-import linecache
 import marshal
 import os
 import signal
@@ -18,6 +17,7 @@ from typing import Any
 
 import torch
 
+from nb_ddp.base import sources
 from nb_ddp.compat import patches
 from nb_ddp.compat.environment import is_launch_variable
 from nb_ddp.model import names
@@ -82,8 +82,7 @@ class CellRunner:
         namespace.pop(names.VALUE, None)
         os.environ.update(self._launch)
         self._provide_rank_names(cell.device_as_text)
-        lines = cell.source.splitlines(keepends=True)
-        linecache.cache[cell.filename] = (len(cell.source), None, lines, cell.filename)
+        sources.remember_cell(cell.filename, cell.source.splitlines(keepends=True))
         before = {name: id(value) for name, value in namespace.items()}
         self.shown = None
         if cell.filename != POST_MORTEM:
@@ -124,7 +123,7 @@ class CellRunner:
             asyncio.run(outcome)
         if cell.in_cell and (value := self._namespace.get(names.VALUE)) is not None:
             self.shown = display.bundle(value)
-        frontend.show_figures()
+        frontend.show_figures(self._namespace.get(names.VALUE) if cell.in_cell else None)
 
     def _provide_rank_names(self, device_as_text: bool) -> None:
         values = {name: int(self._launch[name.upper()]) for name in names.RANK_NAMES - {"device"}}

@@ -26,12 +26,13 @@ from nb_ddp.model.delta import Findings
 from nb_ddp.model.delta import Path as Route
 from nb_ddp.rank import failure, spawning
 from nb_ddp.rank.cell import CellRunner
+from nb_ddp.rank.collectives import recorder
 from nb_ddp.rank.collectives.groups import Groups
 from nb_ddp.rank.collectives.probe import Prober
 from nb_ddp.rank.collectives.tracker import Tracker
 from nb_ddp.rank.libraries import Libraries
 from nb_ddp.rank.local_modules import LocalModules
-from nb_ddp.rank.notebook import frontend
+from nb_ddp.rank.notebook import frontend, inspection
 from nb_ddp.rank.training import weights
 from nb_ddp.rank.training.object_gather import ObjectGather
 from nb_ddp.rank.training.observer import Observer
@@ -63,6 +64,7 @@ class Worker:
         if self._gpu:
             torch.accelerator.set_device_index(self._device)
         journal = os.open(workspace.last_collective_file(folder, rank), os.O_WRONLY | os.O_CREAT)
+        recorder.switch_on()
         self._tracker = Tracker(rank, backend == "nccl", journal)
         self._groups = Groups(backend, self._tracker)
         channel.send(protocol.Joined())
@@ -105,6 +107,7 @@ class Worker:
             protocol.Recover: self._recover,
             protocol.Fetch: self._fetch,
             protocol.Rescue: self._rescue,
+            protocol.Describe: self._describe,
         }
         while delivery := self._next_request():
             try:
@@ -337,6 +340,9 @@ class Worker:
                 self._reply(protocol.Trouble(str(error)))
             else:
                 self._reply(protocol.Rescued(delta, kept), out.descriptors)
+
+    def _describe(self, delivery: Delivery) -> None:
+        self._reply(inspection.describe(delivery.message, self._namespace))
 
     def _fetch(self, delivery: Delivery) -> None:
         request: protocol.Fetch = delivery.message

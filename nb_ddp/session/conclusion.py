@@ -1,5 +1,6 @@
 """How a run ends: its one error, what is left, and a new pool in place of a damaged one."""
 
+import bdb
 import contextlib
 import copy
 
@@ -32,6 +33,10 @@ class Conclusion:
         error, record, outcome = self._error, self._record, self._outcome
         if error is None and self._exchange.interrupts:
             error = KeyboardInterrupt("the cell had finished, and its results are in.")
+        if isinstance(error, RankError) and (quitters := self._quitters(error)):
+            record.culprit = None
+            record.footer.insert(0, f"quit in the debugger on {text.ranks(quitters)}")
+            error = bdb.BdbQuit(f"{text.ranks(quitters)} quit in the debugger.")
         if isinstance(error, RankError) and error.rank is not None:
             record.culprit = error.rank
             if error.rank in outcome.failures and error.rank not in outcome.deaths:
@@ -47,6 +52,11 @@ class Conclusion:
             said = f"{headline}{said}\nHint: {loss[1]}"
         error.args = (f"{said}\n{remarks}",)
         return error
+
+    def _quitters(self, error: RankError) -> list[int]:
+        """`q` in the debugger is no fault. A lost pool must be told, and IPython hides BdbQuit."""
+        failures = {} if self._pool.damage else self._outcome.failures
+        return [r for r in error.ranks if r in failures and failures[r].type_name == "BdbQuit"]
 
     def _rebuild(self, failure: protocol.Failed) -> BaseException:
         """The rank's exception, or a stand-in of the same name where it cannot travel."""
@@ -67,8 +77,12 @@ class Conclusion:
 
     def _about_pool(self, error: BaseException | None) -> list[str]:
         pool, remarks = self._pool, []
+        # The button goes on to end the pool, unless the user answers its question with Cancel.
+        button = self._record.stopped_for.capitalize()
+        pressed = button and f"You pressed {button}: the sidebar tells what becomes of the pool."
         if not (damage := pool.damage):
-            return ["Every variable is still there, and the pool is ready."] if error else []
+            is_ready = "Every variable is still there, and the pool is ready."
+            return [pressed or is_ready] if error else []
         if (pool.retired_because and not pool.loss) or not error:
             remarks.append(f"{damage[0].upper()}{damage[1:]}.")
         if self.has_results:
@@ -83,7 +97,7 @@ class Conclusion:
         if lost := self._replace_pool():
             remarks.append(f"Also lost: the newest {text.listing(lost, 20)}.")
         fewer = "The next cell chooses among the GPUs that are left."
-        return [*remarks, fewer if pool.loss else "A new pool is starting."]
+        return [*remarks, fewer if pool.loss else pressed or "A new pool is starting."]
 
     def _replace_pool(self) -> list[str]:
         """It first rescues all that it can. Returns what was lost."""

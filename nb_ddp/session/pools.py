@@ -6,10 +6,10 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from nb_ddp.base import interrupts
+from nb_ddp.base import interrupts, text
 from nb_ddp.base.threads import in_background
 from nb_ddp.compat import machine
-from nb_ddp.diagnose import preflight
+from nb_ddp.diagnose import footer, preflight
 from nb_ddp.diagnose.differences import RankDifferences
 from nb_ddp.errors import PreflightError
 from nb_ddp.model.layout import Layout
@@ -30,6 +30,9 @@ class Pools:
         self.differences = RankDifferences()
         self._last: tuple[Layout | None, Request] = (None, Request())
         """The last pool's layout, and the request that it was started for."""
+        self.news = ""
+        """How the last pool ended, until another cell runs."""
+        self._limits = preflight.missing_proofs(machine.torch_build())
         self._begin(None)
 
     def _begin(self, pool: Pool | None) -> None:
@@ -70,6 +73,11 @@ class Pools:
         with interrupts.postponed():
             self._begin(Pool(layout, self.settings))
             self._last = layout, request
+        if old:
+            self.news = self.news.replace("was stopped", "was restarted", 1)
+        if self._limits and self.current:
+            self.current.notify(self._limits)
+            self._limits = None
         return notices
 
     def _known_layout(self, request: Request, fresh: bool) -> Layout | None:
@@ -127,9 +135,16 @@ class Pools:
             raise PreflightError(pool.start_failure)
         return False
 
+    def losses(self) -> list[str]:
+        """What the end of the pool would cost, in words."""
+        lost = footer.only_on_ranks(self.state.held)
+        return [f"Lost with the ranks: the newest {text.listing(lost, 20)}."] if lost else []
+
     def replace_damaged(self) -> None:
         """It does not wait for the old ranks. A pool that has lost a card only ends."""
         old = self.require()
+        fate = "has ended" if old.loss else "was replaced"
+        self.news = " ".join([f"The pool of {old.layout} {fate}: {old.damage}.", *self.losses()])
         in_background(old.stop)
         self.state.release_all()
         if not old.loss:
@@ -137,6 +152,8 @@ class Pools:
 
     def close(self) -> None:
         pool, state = self.current, self.state
+        if pool:
+            self.news = " ".join([f"The pool of {pool.layout} was stopped.", *self.losses()])
         self._begin(None)
         if pool:
             pool.stop()

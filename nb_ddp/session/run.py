@@ -103,7 +103,7 @@ class Run:
                 agreement = comparison.compare(pools, exchange, outcome, end, plan, used)
                 self._keep_value(transfer, outcome, end, plan, results)
             with interrupts.diverted(lambda: None):  # the cell is over already
-                label = self.record.lines.cell_name(cell.filename) or "the code that made it"
+                label = str(self.record.lines.origin(cell.filename) or "the code that made it")
                 pools.differences.note(agreement, used.writes, label, pools.namespace)
                 pools.differences.note_arrivals(end.returned, pools.namespace)
                 self._error = end.finish()

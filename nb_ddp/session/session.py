@@ -7,15 +7,15 @@ from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from nb_ddp.base import interrupts, text
-from nb_ddp.diagnose import footer
 from nb_ddp.errors import DDPError, PreflightError, StateError, releasing_frames
-from nb_ddp.model import names
+from nb_ddp.model import names, protocol
 from nb_ddp.model.cells import Cell
 from nb_ddp.model.delta import Held
-from nb_ddp.model.lines import Lines
+from nb_ddp.model.lines import Lines, Origin
 from nb_ddp.model.options import BadOption, Options, Request
 from nb_ddp.output.metrics import Metrics
 from nb_ddp.output.record import RunRecord, SessionRecord, View
+from nb_ddp.pool.exchange import ask_in_passing
 from nb_ddp.pool.pool import Pool
 from nb_ddp.session.pools import Pools
 from nb_ddp.session.run import Run, RunResult
@@ -37,7 +37,7 @@ class Session:
         """The latest cell's, running or not."""
         self.metrics = Metrics()
         """Those of the latest cell that logged any."""
-        self.cell_name: Callable[[str], str | None] = lambda file: None
+        self.origin: Callable[[str], Origin | None] = lambda file: None
         self._open_view = open_view
         self._turn = threading.RLock()
         atexit.register(self.pools.close)
@@ -57,7 +57,7 @@ class Session:
     def record(self) -> SessionRecord:
         pool = self.pool
         return SessionRecord(
-            pool.record() if pool else None, self.running, self.last_run, self.held
+            pool.record() if pool else None, self.running, self.last_run, self.held, self.pools.news
         )
 
     @contextlib.contextmanager
@@ -96,10 +96,10 @@ class Session:
                 except StateError as error:
                     advice = "The pool is still up. To give a value up, `del` it in a %%ddp cell."
                     raise StateError(f"{error}\n{advice}") from None
-            lost = footer.only_on_ranks(self.held)
+            losses = self.pools.losses()
             with interrupts.postponed():
                 self.pools.close()
-        return [f"Lost with the ranks: the newest {text.listing(lost, 20)}."] if lost else []
+        return losses
 
     @releasing_frames()
     def pull(self, wanted: Collection[str]) -> list[str]:
@@ -129,6 +129,15 @@ class Session:
                 transfer.raise_interrupt()
                 return values
 
+    def describe(self, question: protocol.Describe) -> protocol.Described | None:
+        """For an editor, which cannot wait: None if no rank has the object, or answers soon."""
+        with contextlib.suppress(PreflightError), self.turn():
+            if self.pool and self.pool.is_ready and not self.pool.damage:
+                for reply in ask_in_passing(self.pool, question):
+                    if isinstance(reply, protocol.Described) and reply.text:
+                        return reply
+        return None
+
     @contextlib.contextmanager
     def _opening(self, cell: Cell, options: Options) -> Iterator[tuple[RunRecord, View]]:
         """What a run holds from its beginning to its end: the turn, a pool, a record, a view."""
@@ -139,6 +148,7 @@ class Session:
             if unknown := [name for name in options.send if name not in self.namespace]:
                 raise BadOption(f"--in names `{unknown[0]}`, which the notebook does not have.")
             notices = self.start(request, options.fresh)
+            self.pools.news = ""
             pool = self.pools.require()
             layout = pool.layout
             _check_ranks(options, layout.size)
@@ -157,7 +167,7 @@ class Session:
     def _showing(self, filename: str, plain: bool) -> Iterator[tuple[RunRecord, View]]:
         self.pools.require()
         try:
-            record = self.running = RunRecord(Lines(filename, self.cell_name))
+            record = self.running = RunRecord(Lines(filename, self.origin))
             view = self._open_view(record, plain or self.settings.plain)
             try:
                 yield record, view

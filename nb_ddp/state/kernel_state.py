@@ -56,6 +56,12 @@ class KernelState(Side):
         """Those for which the kernel and rank 0 have the same value."""
         return frozenset(self._names(lambda it: it.agreed and not it.held) & self.namespace.keys())
 
+    def is_newer_here(self, name: str) -> bool:
+        """Whether the name has been bound in the kernel since the ranks last had it from there."""
+        value, it = self.namespace.get(name, _ABSENT), self.variables.get(name, Variable())
+        known = it.shadowed_value if it.is_shadowed else it.agreed.obj if it.agreed else _ABSENT
+        return it.is_rewritten or (value is not known and name not in RANK_NAMES)
+
     def _names(self, test: Callable[[Variable], object]) -> set[str]:
         return {name for name, variable in self.variables.items() if test(variable)}
 

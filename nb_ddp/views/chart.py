@@ -10,6 +10,7 @@ from nb_ddp.views import markup
 MOST_CHARTS = 12
 _MOST_POINTS = 12_000
 _WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 340, 130, 46, 332, 6, 112
+_DIGIT_WIDTH = 6.4
 _MEAN = "#8a8a8a"
 
 
@@ -43,10 +44,12 @@ def charts(metrics: Metrics) -> str:
 def _svg(summary: Summary, per_curve: int) -> str:
     points = [point for curve in summary.curves.values() for point in curve] or [(0, 0)]
     xs, ys = (_extent(values) for values in zip(*points, strict=True))
+    levels = _labelled(_ticks(*ys))
+    left = max(_LEFT, 6 + math.ceil(_DIGIT_WIDTH * max(map(len, levels.values()))))
 
     def place(x: float, y: float) -> tuple[float, float]:
         across, up = (x - xs[0]) / (xs[1] - xs[0]), (y - ys[0]) / (ys[1] - ys[0])
-        return _LEFT + across * (_RIGHT - _LEFT), _BOTTOM - up * (_BOTTOM - _TOP)
+        return left + across * (_RIGHT - left), _BOTTOM - up * (_BOTTOM - _TOP)
 
     def path(curve: Curve, colour: str, width: float, opacity: float) -> str:
         # The last point comes twice, so that a curve of one point is a dot.
@@ -58,16 +61,17 @@ def _svg(summary: Summary, per_curve: int) -> str:
         )
 
     parts = []
-    for tick in _ticks(*ys):
+    for tick, label in levels.items():
         y = place(xs[0], tick)[1]
-        parts.append(f'<path d="M{_LEFT} {y:.1f}H{_RIGHT}" stroke="#888" opacity="0.25"/>')
-        parts.append(f'<text x="{_LEFT - 5}" y="{y + 3:.1f}" text-anchor="end">{tick:.4g}</text>')
-    for tick in _ticks(*xs):
-        if tick == int(tick):
-            x = min(place(tick, ys[0])[0], _WIDTH - 3 * len(f"{tick:g}"))
-            parts.append(
-                f'<text x="{x:.1f}" y="{_HEIGHT - 4}" text-anchor="middle">{tick:g}</text>'
-            )
+        parts.append(f'<path d="M{left} {y:.1f}H{_RIGHT}" stroke="#888" opacity="0.25"/>')
+        parts.append(f'<text x="{left - 5}" y="{y + 3:.1f}" text-anchor="end">{label}</text>')
+    free_from = 0.0
+    for tick, label in _labelled([tick for tick in _ticks(*xs) if tick == int(tick)]).items():
+        half = _DIGIT_WIDTH * len(label) / 2
+        x = min(place(tick, ys[0])[0], _WIDTH - half)
+        if x - half >= free_from:
+            parts.append(f'<text x="{x:.1f}" y="{_HEIGHT - 4}" text-anchor="middle">{label}</text>')
+            free_from = x + half + 4
     is_alone = len(summary.curves) == 1
     for rank, curve in summary.curves.items():
         parts.append(path(curve, markup.rank_colour(rank), *((1.8, 1) if is_alone else (1, 0.75))))
@@ -86,6 +90,18 @@ def _extent(values: tuple[float, ...]) -> tuple[float, float]:
         return low, high
     margin = abs(high) / 10 if abs(high) > 1e-200 else 1
     return low - margin, high + margin
+
+
+def _labelled(ticks: list[float]) -> dict[float, str]:
+    """With just the digits that the step between them needs."""
+    largest = max(map(abs, ticks), default=0) or 1
+    step = ticks[1] - ticks[0] if len(ticks) > 1 else min(largest, 1)
+    last_digit, first_digit = (math.floor(math.log10(it * 1.01)) for it in (step, largest))
+    if last_digit >= 7 or first_digit >= 15 or first_digit < -4:
+        style = f".{max(0, first_digit - last_digit)}e"
+    else:
+        style = f",.{max(0, -last_digit)}f"
+    return {tick: format(tick, style) if tick else "0" for tick in ticks}
 
 
 def _ticks(low: float, high: float) -> list[float]:

@@ -7,9 +7,10 @@ that is not trusted. Whatever a rank printed is escaped here.
 import base64
 import re
 from collections.abc import Callable, Iterable
-from functools import lru_cache
+from functools import cache, lru_cache
 from html import escape
 from itertools import groupby
+from typing import Any
 
 from nb_ddp.base import text
 from nb_ddp.model.protocol import Display
@@ -41,6 +42,7 @@ _PRE = (
     "white-space:pre-wrap;word-wrap:break-word"
 )
 _LONGEST_SHOWN = 2000
+_MATHS = "tex2jax_process mathjax_process"
 _BAR = re.compile("[█-▏]+")  # at full strength, progress bars outshout the text
 
 
@@ -92,9 +94,13 @@ def pre(inner: str, style: str = "") -> str:
 
 def rich_output(display: Display) -> str:
     data = {kind: value for kind, value in display.data.items() if isinstance(value, str)}
-    words = data.get("text/markdown") or data.get("text/plain", "")
+    words = data.get("text/plain", "")
     if "text/html" in data:
         return f'<div style="overflow-x:auto">{data["text/html"]}</div>'
+    if "text/markdown" in data:
+        return f'<div class="{_MATHS}">{_markdown().render(data["text/markdown"])}</div>'
+    if "text/latex" in data:
+        return f'<div class="{_MATHS}">{escape(data["text/latex"])}</div>'
     if "image/svg+xml" in data:
         return image(
             "image/svg+xml", base64.b64encode(data["image/svg+xml"].encode()).decode(), words
@@ -108,6 +114,18 @@ def rich_output(display: Display) -> str:
     return pre(escape(words))
 
 
+@cache
+def _markdown() -> Any:
+    from markdown_it import MarkdownIt  # few cells need it
+    from mdit_py_plugins.dollarmath import dollarmath_plugin
+
+    def for_mathjax(formula: str, options: dict[str, Any]) -> str:
+        return escape(rf"\[{formula}\]" if options["display_mode"] else rf"\({formula}\)")
+
+    parser = MarkdownIt().enable(["table", "strikethrough"])
+    return parser.use(dollarmath_plugin, renderer=for_mathjax, double_inline=True)
+
+
 def image(kind: str, encoded: str, description: str, width: object = None) -> str:
     size = f' width="{width}"' if isinstance(width, int) else ""
     source = escape(f"data:{kind};base64,{encoded.strip()}")
@@ -118,17 +136,24 @@ def image(kind: str, encoded: str, description: str, width: object = None) -> st
 def rows(content: Iterable[Row], draw: Callable[[RichOutput], str]) -> str:
     parts: list[str] = []
     for is_rich_output, run in groupby(content, lambda row: isinstance(row.content, RichOutput)):
-        pieces = [_piece(row, draw) for row in run]
+        pieces = [piece(row, draw) for row in run]
         parts += pieces if is_rich_output else [pre("\n".join(pieces))]
     return "".join(parts)
 
 
-def _piece(row: Row, draw: Callable[[RichOutput], str]) -> str:
+def piece(row: Row, draw: Callable[[RichOutput], str]) -> str:
     if isinstance(row.content, RichOutput):
         return draw(row.content)
     if isinstance(row.content, Omission):
         return f'<span style="color:{GREY};font-style:italic">{row.content.text}</span>'
     return line(row.content) or " "  # a browser drops a line break at either end of a `pre`
+
+
+def margin(ranks: list[int], size: int) -> tuple[str, str]:
+    """The label and the colour of rows that these ranks have."""
+    label = "all" if len(ranks) == size > 1 else text.ranks(ranks).partition(" ")[2]
+    colour = rank_colour(ranks[0]) if len(ranks) == 1 else GREY
+    return label if len(label) <= 5 else f"{len(ranks)}/{size}", colour
 
 
 def merged(
@@ -137,9 +162,7 @@ def merged(
     """Each stretch of rows has its ranks in the margin."""
     blocks = []
     for ranks, run in groupby(content, lambda pair: pair[0]):
-        colour = rank_colour(ranks[0]) if len(ranks) == 1 else GREY
-        label = "all" if len(ranks) == size > 1 else text.ranks(ranks).partition(" ")[2]
-        label = label if len(label) <= 5 else f"{len(ranks)}/{size}"
+        label, colour = margin(ranks, size)
         gutter = pre(label, f"color:{colour};text-align:right")
         body = rows((row for _, row in run), draw)
         blocks.append(

@@ -1,15 +1,21 @@
-"""A widget while the cell runs, which gives way to the saved output when it ends."""
+"""While a cell runs: a widget, and below it HTML that becomes the saved output.
+
+A busy kernel cannot learn whether the page has drawn the widget. So both are sent, and the page
+shows the one that works. The HTML is also what a notebook keeps of a run that never ends.
+"""
 
 import json
 import time
 import uuid
 from functools import cached_property
+from importlib.util import find_spec
 from typing import Any
 
-from nb_ddp.base import interrupts, system
+from nb_ddp.base import interrupts, system, text
 from nb_ddp.output.record import RichOutput, RunRecord
 from nb_ddp.views import chart, jupyter, markup, rows, saved, status
 from nb_ddp.views.prompts import Prompter
+from nb_ddp.views.rows import Row
 
 # A cell that ends sooner never pays for a widget.
 _WIDGET_AFTER = 0.3
@@ -18,16 +24,18 @@ _BYTES_PER_SECOND = 500_000
 _HOLDUP_AFTER = 1.0
 # Where the ranks fill every core, drawing slows them. A longer cell is then drawn less often.
 _CROWDED_PACE = 0.5
+_HTML_EVERY, _CLOCK_EVERY, _HTML_BYTES_PER_SECOND = 1.0, 5.0, 150_000
 
 
 class RichView:
     def __init__(self, record: RunRecord) -> None:
         self._record = record
-        self._id = uuid.uuid4().hex
+        self._id = f"nb-ddp-{uuid.uuid4().hex}"
         self._prompter = Prompter(record)
         self._widget: Any = None
-        self._due = record.started + _WIDGET_AFTER
+        self._due = self._html_due = record.started + _WIDGET_AFTER
         self._versions: object = None
+        self._html_shows: object = None
         self._holdups: tuple[list[str], float] = ([], 0.0)
         self._asking: list[object] | None = None
 
@@ -38,8 +46,9 @@ class RichView:
 
     def close(self) -> None:
         bundle = saved.bundle(self._record)
-        jupyter.publish(bundle, self._id, update=self._widget is not None)
+        jupyter.publish(bundle, self._id, update=self._html_shows is not None)
         if self._widget:
+            jupyter.publish({}, f"{self._id}-widget", update=True)
             self._widget.retire(bundle["text/html"])
 
     def _before_prompt(self, rank: int) -> None:
@@ -47,23 +56,34 @@ class RichView:
         self._update(is_pausing=True)
 
     def _update(self, is_pausing: bool = False) -> None:
-        began = time.monotonic()
-        state = {"status": self._status(is_pausing), **self._content()}
-        if self._widget is None:
+        began, state = time.monotonic(), self._status(is_pausing)
+        is_first = self._html_shows is None
+        if self._widget:
+            self._rest(began, self._widget.change(status=state, **self._content()))
+        elif is_first and find_spec("anywidget"):
             with interrupts.delayed():  # half an import cannot be taken up again
                 from nb_ddp.views.widget import RunWidget
 
-            self._widget = RunWidget(**state)
-            data = {**self._widget.bundle(), "text/plain": f"[ddp] running on {self._record.pool}"}
-            jupyter.publish(data, self._id)
-            return
-        changed = {
-            name: each for name, each in state.items() if each != getattr(self._widget, name)
-        }
-        with self._widget.hold_sync():
-            for name, value in changed.items():
-                setattr(self._widget, name, value)
-        self._rest(began, changed)
+            self._widget = RunWidget(name=self._id, status=state, **self._content())
+            self._publish({**self._widget.bundle(), "text/plain": ""}, f"{self._id}-widget", False)
+        if is_pausing or began >= self._html_due:
+            self._update_html(state, is_first)
+
+    def _update_html(self, state: dict[str, Any], is_first: bool) -> None:
+        record, began = self._record, time.monotonic()
+        words = [state[key] for key in ("notices", "summary", "holdups")]
+        shows = (self._current_versions(), words, state["seconds"] // _CLOCK_EVERY)
+        if shows != self._html_shows:
+            bundle = saved.unfinished(record, self._id, state["holdups"], bool(self._widget))
+            self._publish(bundle, self._id, update=not is_first)
+            now, sending = time.monotonic(), len(bundle["text/html"]) / _HTML_BYTES_PER_SECOND
+            self._html_shows = shows
+            self._html_due = now + max(_HTML_EVERY, 20 * (now - began), sending)
+
+    def _publish(self, data: dict[str, Any], name: str, update: bool) -> None:
+        """By the metadata, a page finds the output again, and sees whether its kernel lives."""
+        origin = {"display_id": name, "kernel": jupyter.kernel().session.session}
+        jupyter.publish(data, name, update, {"nb_ddp": origin})
 
     @cached_property
     def _is_crowded(self) -> bool:
@@ -102,20 +122,31 @@ class RichView:
             ],
         }
 
+    def _current_versions(self) -> object:
+        return [each.version for each in self._record.outputs], self._record.metrics.version
+
     def _content(self) -> dict[str, Any]:
         record = self._record
-        versions = ([each.version for each in record.outputs], record.metrics.version)
-        if versions == self._versions:
+        if (versions := self._current_versions()) == self._versions:
             return {}
         self._versions = versions
         rich_outputs: dict[str, str] = {}
 
         # Figures are large, so they travel apart from the text, and only when they change.
         def refer(rich_output: RichOutput) -> str:
-            rich_outputs[str(rich_output.digest)] = markup.rich_output(rich_output.display)
-            return f'<div data-rich="{rich_output.digest}"></div>'
+            key = str(rich_output.digest)
+            known = self._widget and self._widget.rich_outputs.get(key)
+            rich_outputs[key] = known or markup.rich_output(rich_output.display)
+            return key
+
+        def spell(row: Row, rank: int) -> list[object]:
+            is_rich = isinstance(row.content, RichOutput)
+            return [f"{rank}:{row.key}", is_rich, markup.piece(row, refer)]
 
         by_rank = saved.windows(record, _LIVE_BUDGET)
-        tabs = {str(rank): markup.rows(content, refer) for rank, content in by_rank.items()}
-        tabs["all"] = markup.merged(rows.merge(by_rank), len(record.ranks), refer)
+        tabs = {str(rank): [spell(row, rank) for row in own] for rank, own in by_rank.items()}
+        tabs["all"] = [
+            [*spell(row, ranks[0]), *markup.margin(ranks, len(record.ranks)), text.ranks(ranks)]
+            for ranks, row in rows.merge(by_rank, is_live=True)
+        ]
         return {"tabs": tabs, "rich_outputs": rich_outputs, "charts": chart.charts(record.metrics)}

@@ -5,7 +5,8 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
-from nb_ddp.output.record import Output, RichOutput
+from nb_ddp.base import text
+from nb_ddp.output.record import MOST_RICH_OUTPUT_BYTES, MOST_RICH_OUTPUTS, Output, RichOutput
 from nb_ddp.output.terminal import Line
 
 _ROW_OVERHEAD = 100
@@ -21,11 +22,19 @@ class Omission(NamedTuple):
 class Row(NamedTuple):
     time: float
     content: str | Omission | RichOutput
+    key: str = ""
+    """Stays the same while the row changes."""
+    is_moving: bool = False
+    """A bar. It would merge with another rank's and part from it again, and the page would jump."""
 
 
-def omission(count: int, noun: str = "line") -> str:
-    where = ": see `%ddp logs`" if noun == "line" else ""
-    return f"... {count:,} {noun}{'s' * (count != 1)} not shown{where}"
+def omission(count: int) -> str:
+    return f"... {count:,} line{'s' * (count != 1)} not shown: see `%ddp logs`"
+
+
+def _dropped(count: int) -> str:
+    limits = f"{MOST_RICH_OUTPUTS}, up to {text.size(MOST_RICH_OUTPUT_BYTES)}"
+    return f"... {text.count(count, 'display')} not shown: a rank keeps its newest {limits}"
 
 
 def fitting(lines: Iterable[Line], budget: int, spell: Callable[[str], str]) -> list[Line]:
@@ -48,23 +57,30 @@ def window(output: Output, budget: int, spell: Callable[[str], str]) -> list[Row
         lines += fitting(screen.lines[len(lines) :][::-1], budget * 4 // 5, spell)[::-1]
     rows: list[Row] = []
     if output.dropped_rich_outputs:
-        rows.append(Row(0, Omission(omission(output.dropped_rich_outputs, "display"))))
+        rows.append(Row(0, Omission(_dropped(output.dropped_rich_outputs)), "dropped"))
     expected = screen.top
     # The sort is stable, so a display stays above the line of the same number.
     items: list[Line | RichOutput] = [*screen.rich_outputs, *lines]
     for item in sorted(items, key=lambda each: each.number):
         if item.number > expected:
-            rows.append(Row(item.time, Omission(omission(item.number - expected))))
-        rows.append(Row(item.time, item.text if isinstance(item, Line) else item))
+            rows.append(Row(item.time, Omission(omission(item.number - expected)), f"{expected}+"))
+        if isinstance(item, Line):
+            rows.append(Row(item.time, item.text, str(item.number), item.is_redrawn))
+        else:
+            rows.append(Row(item.time, item, f"display {item.key}"))
         expected = item.number + isinstance(item, Line)
     if screen.lines and (missing := screen.lines[-1].number + 1 - expected) > 0:
-        rows.append(Row(screen.lines[-1].time, Omission(omission(missing))))
+        rows.append(Row(screen.lines[-1].time, Omission(omission(missing)), f"{expected}+"))
     return rows
 
 
-def merge(by_rank: Mapping[int, list[Row]]) -> list[tuple[list[int], Row]]:
+def merge(by_rank: Mapping[int, list[Row]], is_live: bool = False) -> list[tuple[list[int], Row]]:
     """Rows in the order of time, each rank's in its own order, and equal rows only once."""
-    queues = {rank: deque(_keyed(rows)) for rank, rows in by_rank.items() if rows}
+    queues = {
+        rank: deque(_keyed(rows, rank if is_live else None))
+        for rank, rows in by_rank.items()
+        if rows
+    }
     holders = Counter(key for queue in queues.values() for key, _ in queue)
     merged = []
     while queues:
@@ -85,10 +101,11 @@ def merge(by_rank: Mapping[int, list[Row]]) -> list[tuple[list[int], Row]]:
     return merged
 
 
-def _keyed(rows: list[Row]) -> Iterable[tuple[object, Row]]:
+def _keyed(rows: list[Row], owner: int | None) -> Iterable[tuple[object, Row]]:
     """A rank's third `done` is the same row as another rank's third."""
     seen: Counter[object] = Counter()
     for row in rows:
         content = row.content.digest if isinstance(row.content, RichOutput) else row.content
-        seen[content] += 1
-        yield (content, seen[content]), row
+        key = (content, owner if row.is_moving else None)
+        seen[key] += 1
+        yield (key, seen[key]), row

@@ -1,8 +1,9 @@
-"""The output that a finished cell leaves in the notebook: HTML with no script, and plain text."""
+"""A run as a notebook can keep it: HTML with no script, and plain text."""
 
 import time
 from collections.abc import Callable
 from html import escape
+from itertools import accumulate
 
 from nb_ddp.base import text
 from nb_ddp.output.record import RichOutput, RunRecord
@@ -13,6 +14,7 @@ from nb_ddp.views.rows import Omission, Row
 # Text is there three times: merged, by rank and plain. That must stay well under 1 MB.
 TEXT_BUDGET = 160_000
 _MOST_UNSCROLLED = 40
+_UNFINISHED_TEXT, _UNFINISHED_DISPLAYS = 30_000, 200_000
 
 
 def windows(record: RunRecord, budget: int) -> dict[int, list[Row]]:
@@ -32,13 +34,56 @@ def bundle(record: RunRecord) -> dict[str, str]:
         facts.insert(0, "stopped" if record.culprit is None else f"rank {record.culprit} failed")
     summary = " · ".join(filter(None, [*facts, *record.footer]))
     mark, colour = ("✕", markup.RED) if record.has_failed else ("✓", markup.GREEN)
+    last_line = f'<span style="color:{colour}">{mark}</span> {markup.sentence(summary)}'
+    return _assembled(record, merged, _output(record, by_rank, merged), last_line, summary)
+
+
+def unfinished(record: RunRecord, name: str, holdups: str, has_widget: bool) -> dict[str, str]:
+    """A run so far. It may be saved as it is, so its words must stay true.
+
+    `name` is the class by which the widget hides it. Until then, it hides the widget's output,
+    which has only an error. labextension/src/outputs.ts marks it when its kernel is gone.
+    """
+    merged = rows.merge(windows(record, _UNFINISHED_TEXT), is_live=True)
+    displays = [row.content for _, row in merged if isinstance(row.content, RichOutput)]
+    sizes = accumulate((each.size for each in displays[::-1]), initial=0)
+    newest = {
+        it.digest for it, n in zip(displays[::-1], sizes, strict=False) if n < _UNFINISHED_DISPLAYS
+    }
+
+    def draw(rich_output: RichOutput) -> str:
+        if rich_output.digest in newest:
+            return markup.rich_output(rich_output.display)
+        return markup.pre("(a display, kept for the end of the run)", f"color:{markup.GREY}")
+
+    output = _bounded(
+        markup.merged(merged, len(record.ranks), draw), len(merged) + 20 * len(newest)
+    )
+    output += markup.banner(holdups, is_loud=True) if holdups else ""
+    age = status.duration(time.monotonic() - record.started)
+    when = f"{time.strftime('%H:%M:%S %Z')}, after {age}"
+    summary = " · ".join(filter(None, [f"not finished at {when}", record.pool, record.activity]))
+    ended = f"✕ ended with its kernel · {record.pool} · this is its output at {when}"
+    undrawn = f".jp-OutputArea-child:has(+ * .{name}):not(:has(.nb-ddp-live))"
+    words = f"<style>{undrawn} {{display:none}}</style>" * has_widget + f"… {escape(summary)}"
+    last_line = f'<span class="nb-ddp-unfinished" data-ended="{escape(ended)}">{words}</span>'
+    return _assembled(record, merged, output, last_line, summary, name)
+
+
+def _assembled(
+    record: RunRecord,
+    merged: list[tuple[list[int], Row]],
+    output: str,
+    last_line: str,
+    summary: str,
+    name: str = "",
+) -> dict[str, str]:
     parts = [
         markup.notices(record.notices),
-        _output(record, by_rank, merged),
+        output,
         chart.charts(record.metrics),
         markup.warnings(record.warnings),
-        f'<div style="color:{markup.GREY};font-size:0.9em">'
-        f'<span style="color:{colour}">{mark}</span> {markup.sentence(summary)}</div>',
+        f'<div style="color:{markup.GREY};font-size:0.9em">{last_line}</div>',
     ]
     plain = [
         *(f"[ddp] {each}" for each in record.notices),
@@ -47,9 +92,9 @@ def bundle(record: RunRecord) -> dict[str, str]:
         *(f"[ddp] Warning: {each}" for each in record.warnings),
         f"[ddp] {summary}",
     ]
-    # The classes keep MathJax away from dollar signs.
-    opening = '<div class="tex2jax_ignore mathjax_ignore" style="padding-left:7px">'
-    html = f"{opening}{''.join(parts)}</div>"
+    # These classes keep MathJax away from dollar signs.
+    classes = f"tex2jax_ignore mathjax_ignore {name}".rstrip()
+    html = f'<div class="{classes}" style="padding-left:7px">{"".join(parts)}</div>'
     return {"text/html": html, "text/plain": "\n".join(plain)}
 
 

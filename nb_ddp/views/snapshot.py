@@ -1,18 +1,18 @@
 """A pool as the sidebar gets it. `labextension/src/snapshot.ts` has the same shapes."""
 
-import re
 import time
+from itertools import groupby
 from typing import Any
 
 from nb_ddp.base.sources import is_users_file
 from nb_ddp.model.lines import Lines, user_frame
-from nb_ddp.model.protocol import Frame
+from nb_ddp.model.protocol import Frame, Stack
 from nb_ddp.output.record import Output, PoolRecord, RankStatus, RunRecord
 from nb_ddp.output.terminal import unstyled
 from nb_ddp.views import status
 
 _LAST_LINES = 8
-_MOST_FRAMES = 16
+_MOST_OF_A_LIBRARY = 6
 
 
 def of_pool(pool: PoolRecord, last_run: RunRecord | None) -> dict[str, Any]:
@@ -21,6 +21,7 @@ def of_pool(pool: PoolRecord, last_run: RunRecord | None) -> dict[str, Any]:
     awaited = {rank for each in pool.ranks for rank in each.waiting_for}
     lines = record.lines if record else Lines("")
     return {
+        "id": pool.started,
         "label": str(pool.layout),
         "isRehearsal": pool.layout.is_rehearsal,
         "hosts": [each.name for each in pool.layout.hosts],
@@ -37,10 +38,9 @@ def of_pool(pool: PoolRecord, last_run: RunRecord | None) -> dict[str, Any]:
     }
 
 
-def of_run(record: RunRecord, cell_id: str | None) -> dict[str, Any]:
+def of_run(record: RunRecord) -> dict[str, Any]:
     return {
-        "cellId": cell_id,
-        "count": _execution_count(record.lines, record.lines.cell_file),
+        **_of_cell(record.lines, record.lines.cell_file),
         "seconds": time.monotonic() - record.started,
         "activity": record.activity,
     }
@@ -58,21 +58,39 @@ def _of_rank(rank: RankStatus, output: Output | None, lines: Lines) -> dict[str,
         "host": rank.host,
         "device": rank.device,
         "place": innermost and _of_frame(innermost, lines),
-        "stack": [_of_frame(frame, lines) for frame in stack[-_MOST_FRAMES:]],
+        "stack": _of_stack(stack, lines),
         "progress": status.progress(output) if output and stack else None,
         "output": [unstyled(line.text)[:200] for line in last_lines],
     }
 
 
+def _of_stack(stack: Stack, lines: Lines) -> list[dict[str, Any]]:
+    """Every line of the user's, once even in a recursion, and the end of each library's stretch."""
+    frames: dict[object, dict[str, Any]] = {}
+    before: Frame | None = None
+    for is_users, run in groupby(stack, lambda frame: is_users_file(frame.file)):
+        stretch = list(run)
+        kept = stretch if is_users else stretch[-_MOST_OF_A_LIBRARY:]
+        for index, frame in enumerate(kept):
+            key = frame if is_users else (before, index)
+            if key not in frames:
+                above = 0 if index else len(stretch) - len(kept)
+                frames[key] = _of_frame(frame, lines) | {"times": 0, "omittedAbove": above}
+            frames[key]["times"] += 1
+        before = stretch[-1]
+    return list(frames.values())
+
+
 def _of_frame(frame: Frame, lines: Lines) -> dict[str, Any]:
     return {
+        **_of_cell(lines, frame.file),
         "text": lines.at(frame),
-        "line": frame.line,
-        "count": _execution_count(lines, frame.file),
+        "line": lines.number(frame),
+        "source": lines.source(frame),
         "isUsers": is_users_file(frame.file),
     }
 
 
-def _execution_count(lines: Lines, file: str) -> int | None:
-    match = re.search(r"In ?\[(\d+)\]", lines.cell_name(file) or "")
-    return int(match[1]) if match else None
+def _of_cell(lines: Lines, file: str) -> dict[str, Any]:
+    origin = lines.origin(file)
+    return {"count": origin and origin.number, "cellId": origin and origin.cell_id}

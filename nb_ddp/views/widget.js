@@ -14,6 +14,54 @@ function setHtml(node, html) {
   if (shown.get(node) !== html) {
     shown.set(node, html);
     node.innerHTML = html;
+    typeset(node);
+  }
+}
+
+function setText(node, text) {
+  if (node.textContent !== text) {
+    node.textContent = text;
+  }
+}
+
+/** JupyterLab's MathJax is reached through our extension, and other pages' directly. */
+function typeset(node) {
+  if (node.querySelector(".mathjax_process")) {
+    node.dispatchEvent(new CustomEvent("nb_ddp:typeset", { bubbles: true }));
+    window.MathJax?.typesetPromise?.([node]);
+  }
+}
+
+/** Touches only the rows that have changed. Moving a node would drop a selection in it too. */
+function drawRows(list, rows, richOutputs) {
+  const old = new Map([...list.children].map((node) => [node.dataset.key, node]));
+  const wanted = new Set(rows.map(([key]) => key));
+  old.forEach((node, key) => wanted.has(key) || node.remove());
+  let next = list.firstChild;
+  let above = null;
+  for (const [key, isRich, content, label, colour, title] of rows) {
+    let node = old.get(key);
+    if (!node) {
+      node = Object.assign(document.createElement("div"), { className: "nb-ddp-row" });
+      node.dataset.key = key;
+      add(node, "span", "nb-ddp-margin");
+      add(node, isRich ? "div" : "pre");
+    }
+    if (node === next) {
+      next = next.nextSibling;
+    } else {
+      list.insertBefore(node, next);
+    }
+    const margin = node.firstChild;
+    const look = [title === above, title].join();
+    if (shown.get(margin) !== look) {
+      shown.set(margin, look);
+      Object.assign(margin, { hidden: !label, title: title ?? "" });
+      margin.dataset.label = title === above ? "" : (label ?? "");
+      margin.style.color = colour ?? "";
+    }
+    above = title;
+    setHtml(node.lastChild, isRich ? (richOutputs[content] ?? "") : content);
   }
 }
 
@@ -22,13 +70,15 @@ function clock(seconds) {
 }
 
 function render({ model, el }) {
-  const root = add(el, "div", "nb-ddp-live");
+  const root = add(el, "div", "nb-ddp-live tex2jax_ignore mathjax_ignore");
+  add(root, "style").textContent = `.${model.get("name")} { display: none; }`;
   const notices = add(root, "div");
   const header = add(root, "div", "nb-ddp-header");
   const strip = add(header, "div", "nb-ddp-strip");
   const bar = add(header, "progress");
   const summary = add(header, "span", "nb-ddp-summary");
   const panel = add(root, "div", "nb-ddp-panel jp-RenderedHTMLCommon");
+  const list = add(panel, "div");
   const charts = add(root, "div");
   const holdups = add(root, "pre", "nb-ddp-holdups");
   strip.role = "tablist";
@@ -40,7 +90,7 @@ function render({ model, el }) {
   let selected = "all";
   let front = null;
   let follows = true;
-  const richNodes = new Map();
+  let lastTop = 0;
 
   function select(key) {
     selected = key;
@@ -80,9 +130,22 @@ function render({ model, el }) {
     }
   };
 
+  // Content that grows, as a figure does once it is decoded, is not the user scrolling away.
   panel.onscroll = () => {
-    follows = panel.scrollHeight - panel.scrollTop - panel.clientHeight < 8;
+    const isAtEnd = panel.scrollHeight - panel.scrollTop - panel.clientHeight < 8;
+    follows = isAtEnd || (follows && panel.scrollTop >= lastTop);
+    lastTop = panel.scrollTop;
   };
+
+  function follow() {
+    const selection = document.getSelection();
+    if (follows && (selection.isCollapsed || !panel.contains(selection.anchorNode))) {
+      panel.scrollTop = panel.scrollHeight;
+      lastTop = panel.scrollTop;
+    }
+  }
+  const growth = new ResizeObserver(follow);
+  growth.observe(list);
 
   function drawStatus() {
     const status = model.get("status");
@@ -94,7 +157,7 @@ function render({ model, el }) {
       const tab = strip.children[rank + 1];
       tab.dataset.state = state;
       tab.style.setProperty("--nb-ddp-rank", colour);
-      tab.lastChild.textContent = state;
+      setText(tab.lastChild, state);
       tab.title = tab.ariaLabel = `rank ${rank}: ${detail || state}`;
     });
     for (const tab of strip.children) {
@@ -105,9 +168,7 @@ function render({ model, el }) {
     summary.textContent = `${status.summary} · ${clock(status.seconds)}`;
     bar.hidden = status.progress === null;
     bar.value = status.progress ?? 0;
-    if (holdups.textContent !== status.holdups) {
-      holdups.textContent = status.holdups;
-    }
+    setText(holdups, status.holdups);
     holdups.hidden = !status.holdups;
     // A rank comes to the front once for each reason. After that, the choice is the user's.
     if (status.front && String(status.front) !== front) {
@@ -118,28 +179,10 @@ function render({ model, el }) {
 
   function drawPanel() {
     const tabs = model.get("tabs");
-    const richOutputs = model.get("rich_outputs");
-    const top = panel.scrollTop;
-    panel.hidden = !tabs.all;
-    setHtml(panel, tabs[selected] ?? `<i>Rank ${selected} has shown nothing.</i>`);
-    // A figure keeps its node from draw to draw, or it would flicker.
-    const used = new Set();
-    for (const slot of panel.querySelectorAll("[data-rich]")) {
-      const key = slot.dataset.rich;
-      const node = used.has(key) ? slot : (richNodes.get(key) ?? slot);
-      if (node !== slot) {
-        slot.replaceWith(node);
-      }
-      setHtml(node, richOutputs[key] ?? "");
-      richNodes.set(key, node);
-      used.add(key);
-    }
-    for (const key of richNodes.keys()) {
-      if (!used.has(key)) {
-        richNodes.delete(key);
-      }
-    }
-    panel.scrollTop = follows ? panel.scrollHeight : top;
+    const nothing = [["nothing", false, `<i>Rank ${selected} has shown nothing.</i>`]];
+    panel.hidden = !tabs.all?.length;
+    drawRows(list, tabs[selected] ?? nothing, model.get("rich_outputs"));
+    follow();
   }
 
   const draws = {
@@ -149,8 +192,8 @@ function render({ model, el }) {
     charts: () => setHtml(charts, model.get("charts")),
     final: () => {
       if (model.get("final")) {
-        root.className = "jp-RenderedHTMLCommon";
-        setHtml(root, model.get("final"));
+        root.replaceChildren(root.firstChild);
+        setHtml(add(root, "div", "jp-RenderedHTMLCommon"), model.get("final"));
       }
     },
   };
@@ -158,6 +201,14 @@ function render({ model, el }) {
     model.on(`change:${name}`, draw);
     draw();
   }
+  // Without its kernel the widget would say "running" for ever, so the HTML takes over.
+  model.on("comm_live_update", () =>
+    setTimeout(() =>
+      el.closest(".jupyter-widgets-disconnected") ? root.remove() : el.append(root),
+    ),
+  );
+  requestAnimationFrame(() => typeset(root)); // now it is in the page
+  return () => growth.disconnect();
 }
 
 export default { render };

@@ -15,11 +15,21 @@ class RunWidget(anywidget.AnyWidget):
     _css = Path(__file__).with_suffix(".css").read_text()
     _retired: ClassVar[deque["RunWidget"]] = deque()
 
+    name = Unicode().tag(sync=True)
+    """The class of the HTML that the widget stands in for."""
     status: Any = Dict().tag(sync=True)
     tabs: Any = Dict().tag(sync=True)
     rich_outputs: Any = Dict().tag(sync=True)
     charts = Unicode().tag(sync=True)
     final = Unicode().tag(sync=True)
+
+    def change(self, **state: Any) -> dict[str, Any]:
+        """Returns what was sent."""
+        changed = {name: each for name, each in state.items() if each != getattr(self, name)}
+        with self.hold_sync():
+            for name, value in changed.items():
+                setattr(self, name, value)
+        return changed
 
     def bundle(self) -> dict[str, Any]:
         found = self._repr_mimebundle_()
@@ -27,8 +37,7 @@ class RunWidget(anywidget.AnyWidget):
 
     def retire(self, html: str) -> None:
         """A page reloaded during the run missed the saved output, and will ask for this."""
-        with self.hold_sync():
-            self.final, self.tabs, self.rich_outputs, self.charts = html, {}, {}, ""
+        self.change(final=html, tabs={}, rich_outputs={}, charts="")
         self._retired.append(self)
         if len(self._retired) > _KEPT:
             oldest = self._retired.popleft()

@@ -14,7 +14,7 @@ def test_one_rank_fails_while_the_other_waits(nb, ranks):
     source = '%%ddp\nif rank == 1: {}["label"]\ndist.all_reduce(torch.ones(1, device=device))'
     assert nb.fails(source, "RankError").traceback.splitlines()[:3] == [
         "RankError: rank 1 raised KeyError.",
-        '  line 1: if rank == 1: {}["label"]',
+        '  line 2: if rank == 1: {}["label"]',
         "KeyError: 'label'",
     ]
     assert nb.value(f"{LAST}.rank, repr({LAST}.cause)") == (1, "KeyError('label')")
@@ -34,7 +34,7 @@ def test_the_traceback_is_the_users_own(nb):
     )
     shown = nb.fails("%%ddp\n\nx = torch.ones(3)\nforward(x)", "RankError").traceback
     assert "ranks 0-1 raised Oops" in shown and shown.count("Oops: bad batch") == 1
-    assert "  line 3: forward(x)\n  Cell In[" in shown and "line 4, in forward: except" in shown
+    assert "  line 4: forward(x)\n  Cell In[" in shown and "line 4, in forward: except" in shown
     assert "shapes cannot be multiplied" in shown
     assert not any(word in shown for word in ("nb_ddp", "elastic", "runpy", "ChildFailed"))
     assert nb.value(f"isinstance({LAST}.cause, Oops), isinstance({LAST}, nb_ddp.DDPError)") == (
@@ -84,7 +84,7 @@ def test_a_dead_rank_is_blamed_and_rank_0_is_rescued(nb, ranks, death, words):
         dist.barrier()
         """
     shown = nb.fails(source, "RankError").traceback
-    assert words in shown and f"line 2: if rank == 1: {death}" in shown
+    assert words in shown and f"line 3: if rank == 1: {death}" in shown
     assert "Connection" not in shown and "Also lost: the newest stream" in shown
     assert nb.value(f"small, len(big), {LAST}.rank") == (1, 9000, 1)
     assert f"{ranks.count} {ranks.kind.upper()} ranks" in nb.run("%ddp status").text
@@ -100,7 +100,7 @@ def test_when_rank_0_dies_the_kernel_keeps_what_it_had(nb):
     cell = nb.start("%%ddp\nlog.append(2)\nif rank: dist.barrier()\ntime.sleep(600)")
     nb.wait(cell, until="waits for rank 0")
     os.kill(pids[0], 9)
-    assert "results are lost" in nb.wait(cell).traceback and "line 3: time" in cell.traceback
+    assert "results are lost" in nb.wait(cell).traceback and "line 4: time" in cell.traceback
     assert nb.on_ranks("log") == [[1], [1]]
 
 

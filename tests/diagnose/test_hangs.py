@@ -27,13 +27,13 @@ HANGS_ON_ANY_POOL = {
         "m, x = DDP(nn.Linear(2, 1).to(device)), torch.ones(1, 2, device=device)\n"
         "for _ in range(4 if rank else 3): m(x).sum().backward()",
         "rank 0 finished the cell after 3 training steps",
-        "{others} line 2: for _ in range(4 if rank else 3): m(x).sum().backward()",
+        "{others} line 3: for _ in range(4 if rank else 3): m(x).sum().backward()",
         "ddp.join()",
     ),
     "kinds": (
         "if rank == 0: dist.barrier()\nelse: dist.all_reduce(torch.ones(4, device=device))",
-        "rank 0 barrier line 1",
-        "{others} all_reduce(float32[4]) line 2",
+        "rank 0 barrier line 2",
+        "{others} all_reduce(float32[4]) line 3",
     ),
     "both receive": (
         "dist.recv(torch.zeros(1, device=device), src=rank ^ 1)",
@@ -46,7 +46,7 @@ HANGS = {
     "uneven batches, then a barrier": (
         "m = DDP(nn.Linear(2, 1))\nfor _ in range(3 + rank):\n"
         "    m(torch.ones(1, 2)).sum().backward()\ndist.barrier()",
-        "rank 0 barrier line 4",
+        "rank 0 barrier line 5",
         "rank 1 all_reduce(float32[3])",
         "rank 0: 3; rank 1: 4",
     ),
@@ -70,16 +70,16 @@ HANGS = {
     "any source": ("if rank: dist.recv(torch.zeros(1))", "recv from any rank"),
     "waited for later": (
         "if rank:\n    work = dist.all_reduce(torch.ones(1), async_op=True)\n    work.wait()",
-        "rank 1 line 3: work.wait()",
+        "rank 1 line 4: work.wait()",
     ),
     "a future": (
         "if rank: dist.all_reduce(torch.ones(1), async_op=True).get_future().wait()",
         "which rank 0 will never join",
     ),
-    "in DDP's constructor": ("if rank == 0: DDP(nn.Linear(1, 1))", "rank 0 line 1", "all_gather"),
+    "in DDP's constructor": ("if rank == 0: DDP(nn.Linear(1, 1))", "rank 0 line 2", "all_gather"),
     "in a buffer broadcast": (
         "m = DDP(nn.BatchNorm1d(1))\ndef evaluate(): m(torch.rand(2, 1))\nif rank: evaluate()",
-        "line 2, in evaluate",
+        "line 3, in evaluate",
         "broadcast",
         "ddp.module",
     ),
@@ -89,7 +89,7 @@ HANGS = {
     "after unequal sends": (
         "for _ in range(3): (dist.recv if rank else dist.send)(torch.zeros(1), 1 - rank)\n"
         "dist.barrier()\nif rank: dist.barrier()",
-        "rank 1 line 3",
+        "rank 1 line 4",
     ),
 }
 
@@ -120,8 +120,8 @@ def test_a_collective_under_ranks(nb):
 
 def test_sizes_that_make_gloo_abort_are_named(nb):
     cell = nb.fails("%%ddp\ndist.all_reduce(torch.ones(4 + 4 * rank))", "HangError")
-    assert "all_reduce(float32[4])  line 1" in cell.traceback
-    assert "all_reduce(float32[8])  line 1" in cell.traceback
+    assert "all_reduce(float32[4])  line 2" in cell.traceback
+    assert "all_reduce(float32[8])  line 2" in cell.traceback
     nb.run("%%ddp\ndist.barrier()")
 
 
@@ -160,7 +160,7 @@ def test_subgroups_hang_and_work_again(three_ranks):
     assert_hang(nb, cycle, "of ranks 0-1", "of ranks 1-2", "of ranks 0, 2", "wait for each other")
     # A rank outside the deadlock may work on for ever, and does not hold up the proof.
     busy = "%%ddp\nif rank == 0: time.sleep(600)\nif rank == 1: dist.barrier(high)"
-    assert_hang(nb, busy, "which rank 2 will never join", "rank 0 line 1")
+    assert_hang(nb, busy, "which rank 2 will never join", "rank 0 line 2")
     nb.run(
         """
         %%ddp
@@ -180,8 +180,8 @@ def test_subgroups_hang_and_work_again(three_ranks):
 @pytest.mark.any_pool
 def test_slow_work_is_left_alone_and_the_view_says_who_waits(nb):
     cell = nb.run("%%ddp\nif rank == 0: time.sleep(20)\ndist.barrier()")
-    assert "waits for rank 0 in barrier" in cell.text and "line 2: dist.barrier()" in cell.text
-    assert "line 1: if rank == 0: time.sleep(20)" in cell.text
+    assert "waits for rank 0 in barrier" in cell.text and "line 3: dist.barrier()" in cell.text
+    assert "line 2: if rank == 0: time.sleep(20)" in cell.text
 
 
 def test_torchs_own_timeouts_are_out_of_reach(nb):

@@ -39,7 +39,7 @@ REAL = {
         with torch.autograd.set_detect_anomaly(True):
             (m(torch.ones(1)) * 0 + 1 - rank).sqrt().mul(0).sum().backward()
         """,
-        ["rank 1 raised", "line 3", "NaN gradient"],
+        ["rank 1 raised", "line 4", "NaN gradient"],
     ),
     "tracker is None": (
         """
@@ -55,7 +55,7 @@ REAL = {
         if rank == 1: wandb.log({"table": 1})
         dist.barrier()
         """,
-        ["rank 1 raised", "line 2", "`if rank == 0:`"],
+        ["rank 1 raised", "line 3", "`if rank == 0:`"],
     ),
     "shared memory": (
         """

@@ -4,6 +4,7 @@ import ast
 import json
 import os
 import random
+import re
 import shlex
 import socket
 import subprocess
@@ -11,6 +12,7 @@ import sys
 import textwrap
 from pathlib import Path
 
+import nbformat
 import psutil
 import pytest
 from notebook_driver import Cell, survivors
@@ -77,6 +79,30 @@ def export(tmp_path, monkeypatch):
         return (tmp_path / "book.py").read_text(), said
 
     return run
+
+
+def test_ruff_keeps_the_imports_of_the_other_spellings_and_both_are_exported(export, tmp_path):
+    cells = [
+        "import math\nimport statistics",
+        "# nb_ddp: --cpus 3\n\nimport sys\nimport os\n\nroot = math.sqrt(len([os, sys]))",
+        "%ddp on --ranks 1",
+        "!echo never",
+        "print('on', statistics.mean([root]))",
+        "%ddp off",
+        "print('off')",
+    ]
+    typed = tmp_path / "typed.ipynb"
+    nbformat.write(nbformat.v4.new_notebook(cells=[*map(nbformat.v4.new_code_cell, cells)]), typed)
+    fix = [sys.executable, "-m", "ruff", "check", "--isolated", "--select=F401,I", "--fix", typed]
+    subprocess.run(fix, check=True, timeout=60)
+    fixed = [each.source for each in nbformat.read(typed, 4).cells]
+    assert fixed[0] == cells[0] and fixed[1].startswith("# nb_ddp: --cpus 3\n\nimport os")
+    script, said = export(*fixed)
+    as_magics = [f"%%ddp --cpus 3{fixed[1][18:]}", "", "", f"%%ddp --ranks 1\n{cells[4]}"]
+    twin, _ = export(cells[0], *as_magics)
+    assert ast.dump(ast.parse(script).body[-1]) == ast.dump(ast.parse(twin).body[-1])
+    assert "math.sqrt" in script and "print('off')" not in script and "os.system" not in script
+    assert re.search("nproc.per.node.3", said)
 
 
 def run_as(nb, cell_id, code):

@@ -95,9 +95,9 @@ def test_mistakes_start_no_process(new_notebook):
         ("--turbo", "UsageError", "--turbo"),
         ("--cpus 2 --ranks 5", "UsageError", "ranks 0-1"),
         ("--in nothing", "UsageError", "`nothing`"),
-        ("\nx = 1\n\nfor y in\n", "SyntaxError", "line 3"),
+        ("\nx = 1\n\nfor y in\n", "SyntaxError", "line 4"),
         ("\nreturn 1", "SyntaxError", "outside function"),
-        ("\n%matplotlib inline", "UsageError", "`%matplotlib` (line 1)"),
+        ("\n%matplotlib inline", "UsageError", "`%matplotlib` (line 2)"),
         ("\n%%bash\nls", "UsageError", "`%%bash`"),
     ]:
         cell = nb.fails(f"%%ddp {flags}\npass", error)
@@ -172,7 +172,7 @@ def test_time_shell_await_and_star(nb):
     assert nb.value("a, b, c, list(heard), ceil(0.5)") == (2, 4, 2, ["hello"], 1)
     cell = nb.run("%%ddp\n%%time\nd = n + 1\nd")
     assert cell.result == "3" and "Wall time" in cell.text
-    assert "line 3: 1 / 0" in nb.fails("%%ddp\n%%time\n!true\n1 / 0", "RankError").traceback
+    assert "line 4: 1 / 0" in nb.fails("%%ddp\n%%time\n!true\n1 / 0", "RankError").traceback
     assert nb.run("%%time\n%%ddp\nprint(rank)").lines(1) == ["1"]
 
 

@@ -59,7 +59,7 @@ def test_an_interrupt_stops_python_and_collectives(nb):
     cell = started(nb, source)
     nb.wait(cell, until="waits for rank 0")
     stopped(nb, cell)
-    assert "rank 1  line 2: if rank: dist.barrier()" in cell.traceback
+    assert "rank 1  line 3: if rank: dist.barrier()" in cell.traceback
     assert "nb_ddp" not in cell.traceback
     assert nb.on_ranks("os.getpid(), kept") == [(pids[0], 0), (pids[1], 1)]
 
@@ -121,7 +121,7 @@ def test_an_interrupt_that_misses_the_main_thread_still_stops_it(nb, wait):
 
 def test_timeout(nb):
     cell = nb.fails("%%ddp --timeout 0.5\nbefore = 1\ntime.sleep(600)", "HangError")
-    assert "timeout of 0.5 s" in cell.traceback and "ranks 0-1  line 2" in cell.traceback
+    assert "timeout of 0.5 s" in cell.traceback and "ranks 0-1  line 3" in cell.traceback
     assert nb.on_ranks("before") == [1, 1]
 
 

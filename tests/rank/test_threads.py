@@ -93,7 +93,7 @@ def test_a_wait_for_a_thread_that_hangs_is_named(nb, name):
     nb.run("%%ddp\nimport torch.distributed.checkpoint as dcp")
     shown = nb.fails(f"%%ddp --timeout 30\nif rank == 0: {WAITING[name]}", "HangError").traceback
     assert "rank 0 waits in" in shown and "will never join" in shown
-    assert "line 1" in shown
+    assert "line 2" in shown
 
 
 def test_a_wait_for_slow_work_beside_a_blocked_thread_is_no_hang(nb):

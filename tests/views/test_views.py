@@ -1,13 +1,10 @@
 """What a real kernel sends to a front end for a %%ddp cell."""
 
 import contextlib
-import os
 import queue
 import re
-import subprocess
 import sys
 import time
-from importlib import metadata
 
 import pytest
 from notebook_driver import DEADLINE, PRELUDE, Notebook
@@ -17,18 +14,14 @@ WIDGET = "application/vnd.jupyter.widget-view+json"
 GATE = "while not os.path.exists('gate'): time.sleep(0.02)\n"
 
 
-@pytest.fixture(scope="module", params=[7, 6], ids="ipykernel{}".format)
+@pytest.fixture(scope="module", params=["newest", "colab", "ipykernel6"])
 def kernel(request, tmp_path_factory):
-    folder, env = tmp_path_factory.mktemp("views"), {}
-    if not metadata.version("ipykernel").startswith(f"{request.param}."):
-        site = tmp_path_factory.mktemp("ipykernel")
-        pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", site]
-        wanted = [f"ipykernel=={request.param}.*", "nest-asyncio", "nest-asyncio2"]
-        subprocess.run([*pip, *wanted], check=True, timeout=DEADLINE)
-        env["PYTHONPATH"] = os.pathsep.join([str(site), *sys.path])
-    notebook = Notebook(folder, env, PRELUDE + "%ddp start --cpus 2", front_end=True)
+    is_own = request.param == "newest"
+    python = sys.executable if is_own else request.getfixturevalue("hosted_python")(request.param)
+    prelude = PRELUDE + "%ddp start --cpus 2"
+    notebook = Notebook(tmp_path_factory.mktemp("views"), None, prelude, python, front_end=True)
     try:
-        assert notebook.value("__import__('ipykernel').version_info[0]") == request.param
+        assert notebook.value("__import__('ipykernel').version_info[0]") == (7 if is_own else 6)
         yield notebook
     finally:
         notebook.close()
@@ -71,7 +64,8 @@ def test_a_widget_shows_the_run_and_gives_way_to_html(nb):
         f"%%ddp\nprint('same')\nprint('mine', rank)\nif rank == 0:\n  {GATE}dist.barrier()"
     )
     widget_says(nb, cell, "status", "rank 1  waits for rank 0 in barrier")
-    assert WIDGET in outputs(cell)[0]
+    widget, so_far = outputs(cell)
+    assert WIDGET in widget and "not finished at" in so_far["text/html"]
     (nb.folder / "gate").touch()
     html, lines = saved(nb.wait(cell))
     assert lines[0] == "[ranks 0-1] same"
@@ -161,6 +155,19 @@ def test_breakpoints_on_two_ranks_take_turns(nb):
     )
 
 
+@pytest.mark.parametrize(
+    "call", ["pdb.set_trace()", "__import__('IPython.core.debugger').core.debugger.set_trace()"]
+)
+def test_a_debugger_answers_before_its_next_prompt_and_quits_quietly(nb, call):
+    cell = nb.start(f"%%ddp\nimport pdb\nif rank: {call}\nstayed = 1\ndist.barrier()")
+    answer(nb, "p 6 * 7")
+    nb.wait(cell, until="[rank 1] 42")
+    answer(nb, "q")
+    assert nb.wait(cell).error == "BdbQuit" and "bdb.py" not in cell.traceback
+    assert "quit in the debugger on rank 1" in saved(cell)[0] and "failed" not in saved(cell)[0]
+    assert nb.on_ranks("rank") == [0, 1]
+
+
 @pytest.mark.parametrize("call", ["input()", "breakpoint()"])
 def test_an_interrupt_ends_a_prompt(nb, call):
     pids = nb.on_ranks("os.getpid()")
@@ -186,14 +193,84 @@ def test_debug_opens_the_failed_ranks_frames(nb):
     assert "nothing to debug" in nb.fails("%ddp debug", "UsageError").text
 
 
-def test_names_on_the_ranks_complete(nb):
-    nb.run("%%ddp --no-out\nstayed_behind = 1\nif rank: stayed_on_one = 1")
+def matches(nb, code, cursor=None):
+    """What the text would be after each completion."""
+    reply = nb.client.complete(code, cursor, reply=True, timeout=DEADLINE)["content"]
+    return [code[: reply["cursor_start"]] + each for each in reply["matches"]]
 
-    def matches(code):
-        return nb.client.complete(code, reply=True, timeout=DEADLINE)["content"]["matches"]
 
-    assert {"stayed_behind", "stayed_on_one"} <= set(matches("%%ddp\nprint(stayed_"))
-    assert "world_size" in matches("%%ddp\nworld_") and "world_size" not in matches("world_")
+def completes(nb, code, ending):
+    return code + ending in matches(nb, code)
+
+
+def inspect(nb, code, cursor=None, detail=0):
+    reply = nb.client.inspect(code, cursor, detail, reply=True, timeout=DEADLINE)["content"]
+    return re.sub(r"\x1b\[[\d;]*m", "", reply["data"].get("text/plain", ""))
+
+
+def test_flags_and_commands_complete(nb):
+    for code, wanted in {
+        "%%ddp --g": "%%ddp --gpus",
+        "\n%%ddp --cpus 2 --no-": "\n%%ddp --cpus 2 --no-out",
+        "# nb_ddp: --pl": "# nb_ddp: --plain",
+        "%ddp rest": "%ddp restart",
+        "x = 1\n%ddp on --ti": "x = 1\n%ddp on --timeout",
+        "%ddp doctor --self": "%ddp doctor --selftest",
+    }.items():
+        assert matches(nb, code) == [wanted]
+    assert matches(nb, "%%ddp --g\nprint(1)", 9) == ["%%ddp --gpus"]
+    assert completes(nb, "%ddp ", "off") and completes(nb, "# nb_ddp: ", "--gpus")
+    assert completes(nb, "# nb_ddp: -", "-gpus") and completes(nb, "%%ddp ", "--gpus")
+    assert not matches(nb, "%ddp start --no-")
+    nb.run("gpu_count = 2")
+    assert completes(nb, "%%ddp --gpus {gpu_c", "ount")
+    assert completes(nb, "%%ddp --in gpu_c", "ount")
+
+
+def test_what_lives_on_the_ranks_completes_and_is_described(nb):
+    nb.run("both = 'the kernel has text'")
+    nb.run("""
+        %%ddp --no-out
+        class Box:
+            "A box of the ranks."
+            def open(self, lid=3): "Lifts the lid."
+            @property
+            def hangs(self): dist.barrier()
+        stayed_behind, both = Box(), torch.zeros(2, 5)
+        net = nn.Sequential(nn.Linear(2, 3))
+        if rank: stayed_on_one = [rank]
+        """)
+    assert completes(nb, "%%ddp\nprint(stayed_", "behind")
+    assert completes(nb, "%ddp pull stayed_b", "ehind")
+    assert completes(nb, "# nb_ddp:\nstayed_", "on_one")
+    assert completes(nb, "%%ddp\nworld_", "size") and not completes(nb, "world_", "size")
+    assert completes(nb, "stayed_behind.o", "pen")
+    assert completes(nb, "%%ddp\nstayed_on_one.app", "end")
+    assert completes(nb, "%%ddp\nprint(net[0].weight.requires_g", "rad")
+    assert completes(nb, "%%ddp\ndevice.ty", "pe")
+    assert not matches(nb, "%%ddp\nstayed_behind.hangs.")
+
+    assert "A box of the ranks." in inspect(nb, "stayed_behind")
+    call = inspect(nb, "%%ddp\nstayed_behind.open(max(1, 2), ")
+    assert "stayed_behind.open(lid=3)" in call and "Lifts the lid." in call
+    assert "def open(self" in inspect(nb, "%%ddp\nBox.open", detail=1)
+    assert "(2, 5), torch.float32" in inspect(nb, "%%ddp\nboth + 1", 8)
+    assert "rank 1" in inspect(nb, "%%ddp\nstayed_on_one")
+    nb.run("both = 'newer text'")
+    assert "newer text" in inspect(nb, "%%ddp\nboth")
+    for code in ("%%ddp", "%%ddp --gpus 2\nx", "# nb_ddp: --gpus 2"):
+        assert "Run this cell on every rank" in inspect(nb, code, 4)
+    assert "Manage the pool" in inspect(nb, "%ddp status", 3)
+    assert nb.on_ranks("rank") == [0, 1]
+
+
+def test_a_slow_description_is_given_up_and_costs_no_rank(nb):
+    slow = "class Slow:\n  def __repr__(self):\n    " + GATE + "    return 'late'\nslow = Slow()"
+    pids = nb.on_ranks("os.getpid()")
+    nb.run(f"%%ddp --no-out\n{slow}")
+    assert "late" not in inspect(nb, "%%ddp\nslow")
+    (nb.folder / "gate").touch()
+    assert nb.on_ranks("os.getpid()") == pids
 
 
 def test_the_sidebar_is_fed_while_the_kernel_is_busy_and_can_stop_the_pool(nb):
@@ -204,7 +281,7 @@ def test_the_sidebar_is_fed_while_the_kernel_is_busy_and_can_stop_the_pool(nb):
     cell = nb.start(f"%%ddp --no-out\n{bar}\nif rank == 0: time.sleep(600)\ndist.barrier()")
     state = snapshot(cell, lambda s: (r := s["pool"]["ranks"][0])["isStraggler"] and r["usage"])
     slow, waiting = state["pool"]["ranks"]
-    assert slow["place"]["text"] == "line 3: if rank == 0: time.sleep(600)"
+    assert slow["place"]["text"] == "line 4: if rank == 0: time.sleep(600)"
     assert slow["place"]["count"] == state["run"]["count"] > 0
     assert slow["progress"] == 0.25 and "1/4" in slow["output"][-1]
     assert slow["usage"][-1]["ram"] > 50 << 20

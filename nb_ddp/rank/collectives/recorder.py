@@ -1,6 +1,7 @@
 """Reads torch's flight recorder, which sees collectives that are issued from C++ too."""
 
 import json
+import os
 import pickle
 from typing import Any
 
@@ -13,6 +14,12 @@ Entry = dict[str, Any]
 
 # In these, every rank's first tensor has the same size.
 EVEN = {"all_reduce", "broadcast", "reduce", "all_gather_into_tensor", "reduce_scatter_tensor"}
+
+
+def switch_on() -> None:
+    """Before torch 2.8 only NCCL has a recorder, whose size has another name."""
+    if not hasattr(internals.native, "_dump_fr_trace_json"):
+        os.environ["TORCH_NCCL_TRACE_BUFFER_SIZE"] = os.environ["TORCH_FR_BUFFER_SIZE"]
 
 
 def gloo() -> list[Entry]:

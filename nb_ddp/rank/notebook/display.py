@@ -10,7 +10,7 @@ from functools import cache
 from typing import Any
 
 from nb_ddp.model import protocol
-from nb_ddp.rank.notebook import link
+from nb_ddp.rank.notebook import link, pictures
 
 Bundle = tuple[dict[str, Any], dict[str, Any]]
 
@@ -82,7 +82,11 @@ def publish_display_data(
     data = {kind: each for kind, each in data.items() if "jupyter.widget" not in kind}
     name, notebook = (transient or {}).get("display_id"), link.current()
     if notebook and (name or data.keys() - {"text/plain"}):
-        notebook.ask(protocol.Display(_as_json(data), _as_json(metadata or {}), name, update))
+        notebook.ask(
+            protocol.Display(
+                pictures.scaled(_as_json(data)), _as_json(metadata or {}), name, update
+            )
+        )
     elif "text/plain" in data:
         sys.stdout.write(f"{data['text/plain']}\n")
 

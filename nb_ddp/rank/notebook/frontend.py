@@ -16,7 +16,7 @@ def install(channel: Channel) -> link.Link:
     patches.INPUT.wrap(lambda _, *args: prompts.ask(*args))
     patches.GETPASS.replace(lambda _: prompts.getpass)
     vars(builtins)["display"] = display.display
-    patches.BREAKPOINT.replace(lambda _: prompts.set_trace)
+    patches.DEBUGGER.wrap(prompts.set_up_debugger)
     wrapt.register_post_import_hook(_redirect_displays, patches.DISPLAY.module)
     wrapt.register_post_import_hook(_draw_bars_as_text, patches.BARS.module)
     return link.connect(channel)
@@ -41,11 +41,13 @@ def _draw_bars_as_text(module: ModuleType) -> None:
     patches.BARS.replace(lambda _: bar)
 
 
-def show_figures() -> None:
-    """As in a notebook, the figures that a cell leaves open are shown at its end."""
+def show_figures(shown: object) -> None:
+    """As in a notebook, the figures that a cell leaves open are shown at its end, but only once."""
     if "nb_ddp.rank.notebook.figures" in sys.modules:
         pyplot = sys.modules["matplotlib.pyplot"]
         if pyplot.get_backend() == "module://nb_ddp.rank.notebook.figures":
+            if isinstance(shown, pyplot.Figure):
+                pyplot.close(shown)
             pyplot.show()
 
 

@@ -42,17 +42,16 @@ class _Console(io.StringIO):
             return ""
 
 
-def _debugger() -> Any:
-    console = _Console()
-    skip = ["nb_ddp", "nb_ddp.*"]
-    return pdb.Pdb(stdin=console, stdout=console, skip=skip, nosigint=True)
-
-
-def set_trace(*_: object, header: str | None = None, **__: object) -> None:
-    debugger = _debugger()
-    if header is not None:
-        debugger.message(header)
-    debugger.set_trace(sys._getframe(1))
+def set_up_debugger(
+    original: Any, debugger: Any, completekey: str = "tab", *rest: Any, **options: Any
+) -> None:
+    """Around `Pdb.__init__`, which every way into a debugger passes."""
+    options |= dict(zip(("stdin", "stdout", "skip", "nosigint", "readrc"), rest, strict=False))
+    if not (options.get("stdin") or options.get("stdout")):
+        console, skip = _Console(), [*(options.get("skip") or ()), "nb_ddp", "nb_ddp.*"]
+        options |= {"stdin": console, "stdout": console, "skip": skip, "nosigint": True}
+        options.pop("mode", None)  # with it, Python 3.14's `q` ends the process
+    original(debugger, completekey, **options)
 
 
 def post_mortem() -> None:
@@ -63,6 +62,6 @@ def post_mortem() -> None:
     traceback = error.__traceback__
     while traceback.tb_next and traceback.tb_frame.f_code.co_filename.startswith(OWN_FOLDER):
         traceback = traceback.tb_next
-    debugger = _debugger()
+    debugger = pdb.Pdb()
     debugger.reset()
     debugger.interaction(None, traceback)

@@ -2,11 +2,11 @@
 
 import importlib
 import importlib.util
-import linecache
 import sys
 import types
 from typing import Any
 
+from nb_ddp.base import sources
 from nb_ddp.base.buffers import BufferWriter
 from nb_ddp.model.names import usage
 from nb_ddp.state.kinds.base import CannotTravel, Capture, Content, Keyed, Kind, Parts
@@ -136,9 +136,7 @@ class Function(Kind):
         return parts, (home, tuple(private))
 
     def payload(self, obj: Any, out: BufferWriter, is_new: bool) -> Any:
-        # Only cells are cached without a time stamp; files can be read again.
-        entry: Any = linecache.cache.get(obj.__code__.co_filename, ())
-        return entry if len(entry) == 4 and entry[1] is None else None
+        return sources.cell_lines(obj.__code__.co_filename)  # a file can be read again
 
     def create(self, content: Content, receiver: Receiver) -> Any:
         code, closure = content.parts[:2]
@@ -156,7 +154,7 @@ class Function(Kind):
             setattr(obj, field, value)
         obj.__globals__.update(zip(content.stamp[1], content.parts[2 + len(fields) :], strict=True))
         if content.payload:
-            linecache.cache[obj.__code__.co_filename] = content.payload
+            sources.remember_cell(obj.__code__.co_filename, content.payload)
 
     def label(self, obj: Any, parts: Parts, index: int) -> str:
         return {1: ".__closure__", 2: ".__defaults__", 3: ".__kwdefaults__"}.get(index, "")

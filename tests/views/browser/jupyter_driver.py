@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import secrets
 import shutil
 import subprocess
@@ -17,14 +18,19 @@ from playwright.sync_api import expect, sync_playwright
 
 DEADLINE = 90
 _QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
+SETUP = """
+    %load_ext nb_ddp
+    %ddp start --cpus 2
+    import os, time, nb_ddp
+    def wait_for(name):
+        while not os.path.exists(name): time.sleep(0.02)
+    """
 expect.set_options(timeout=DEADLINE * 1000)
 
 
-def install_wheel(source, folder):
-    """Builds the wheel and installs it apart. Returns the environment in which it is used."""
+def install_wheel(wheel, folder):
+    """Installs it apart. Returns the environment in which it is used."""
     pip = [sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check"]
-    subprocess.run([*pip, "wheel", "--no-deps", "-w", folder, source], check=True, timeout=400)
-    (wheel,) = folder.glob("*.whl")
     site = folder / "site"
     subprocess.run([*pip, "install", "--no-deps", "--target", site, wheel], check=True, timeout=100)
     return {"PYTHONPATH": str(site), "JUPYTER_PATH": str(site / "share" / "jupyter")}
@@ -148,6 +154,42 @@ class Page:
     def rank(self, number):
         return self.sidebar.locator(".nb-ddp-rank").nth(number)
 
+    def other(self, name):
+        return self.sidebar.get_by_role("listitem", name=name)
+
+    def type(self, index, source):
+        """Replaces a cell's text."""
+        script = """([i, text]) => jupyterapp.shell.currentWidget.content.widgets[i]
+            .model.sharedModel.setSource(text)"""
+        self.page.evaluate(script, [index, textwrap.dedent(source).strip()])
+
+    def restart_kernel(self):
+        self.page.evaluate("jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
+        self.wait_for_kernel()
+
+    def line_at_cursor(self):
+        script = "getSelection().anchorNode.parentElement.closest('.cm-line').innerText"
+        return self.page.evaluate(script)
+
+    def look(self, name):
+        """With SCREENSHOTS set to a folder, a picture for a person to check."""
+        if folder := os.environ.get("SCREENSHOTS"):
+            self.page.screenshot(path=f"{folder}/{name}.png")
+
     def close(self):
         self.page.evaluate("jupyterapp.serviceManager.sessions.shutdownAll()")
         self.page.context.close()
+
+
+def button(page, name):
+    return page.sidebar.get_by_role("button", name=name)
+
+
+def ranks_of(page):
+    expect(page.rank(1)).to_contain_text("pid")
+    expect(page.rank(0)).to_contain_text("pid")
+    return [psutil.Process(int(pid)) for pid in re.findall(r"pid (\d+)", page.sidebar.inner_text())]
+
+
+def are_gone(processes):
+    return not psutil.wait_procs(processes, timeout=DEADLINE)[1]

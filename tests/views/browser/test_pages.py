@@ -5,22 +5,13 @@ import shlex
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
-import psutil
 import pytest
-from jupyter_driver import DEADLINE, Page, Server, chromium, install_wheel
+from jupyter_driver import DEADLINE, SETUP, are_gone, button, ranks_of
 from playwright.sync_api import expect
 
 pytestmark = pytest.mark.timeout(600)
 
-SETUP = """
-    %load_ext nb_ddp
-    %ddp start --cpus 2
-    import os, time, nb_ddp
-    def wait_for(name):
-        while not os.path.exists(name): time.sleep(0.02)
-    """
 STAGED = """
     %%ddp
     import torch.distributed as dist
@@ -39,53 +30,6 @@ SLOW_TO_END = """
     print("deaf")
     time.sleep(600)
     """
-
-
-@pytest.fixture(scope="module")
-def server(tmp_path_factory, browser):
-    folder = tmp_path_factory.mktemp("jupyter")
-    started = Server(folder, install_wheel(Path(__file__).parents[3], folder))
-    yield started
-    started.close()
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as launched:
-        yield launched
-
-
-@pytest.fixture
-def open_page(server, browser, request):
-    """Opens a new notebook of these cells, in a JupyterLab workspace of its own by default."""
-    pages = []
-    for gate in ("first", "second"):
-        (server.folder / gate).unlink(missing_ok=True)
-
-    def make(name, *sources, app="lab"):
-        if sources:
-            server.write(name, *sources)
-        place = f"lab/workspaces/{name.partition('.')[0]}/tree" if app == "lab" else app
-        pages.append(Page(browser, server, f"{place}/{name}"))
-        return pages[-1]
-
-    yield make
-    for page in pages:
-        page.close()
-
-
-def button(page, name):
-    return page.sidebar.get_by_role("button", name=name)
-
-
-def ranks_of(page):
-    expect(page.rank(1)).to_contain_text("pid")
-    expect(page.rank(0)).to_contain_text("pid")
-    return [psutil.Process(int(pid)) for pid in re.findall(r"pid (\d+)", page.sidebar.inner_text())]
-
-
-def are_gone(processes):
-    return not psutil.wait_procs(processes, timeout=DEADLINE)[1]
 
 
 @pytest.mark.parametrize("app", ["lab", "notebooks"])
@@ -118,11 +62,10 @@ def test_watching_a_run_and_stopping_it(open_page, server, app):
 
     page.rank(0).get_by_role("button", name="rank 0").press("Enter")
     expect(page.rank(0).locator("pre")).to_contain_text("</script> from 0")
-    for link, cell, text in (("line 5: if rank", 1, '"first"'), ("in wait_for", 0, "while not")):
+    for link, cell, text in (("line 6: if rank", 1, '"first"'), ("in wait_for", 0, "while not")):
         page.rank(0).get_by_role("button", name=link).first.click()
         expect(page.cell(cell).locator(".cm-content")).to_be_focused()
-        line = "getSelection().anchorNode.parentElement.closest('.cm-line').innerText"
-        assert text in page.page.evaluate(line)
+        assert text in page.line_at_cursor()
 
     (server.folder / "first").touch()
     expect(page.rank(1)).to_contain_text("straggler")
@@ -198,7 +141,7 @@ def test_a_forgotten_pool_is_found_and_stopped(open_page, server):
     page.command("docmanager:open", path="other.ipynb")
     expect(page.sidebar).to_contain_text("This notebook has no pool")
     button(page, "Stop the pool of forgotten.ipynb").click()
-    expect(page.sidebar).not_to_contain_text("forgotten.ipynb")
+    expect(page.other("forgotten.ipynb")).to_contain_text("was stopped")
     assert are_gone(ranks)
 
 

@@ -1,0 +1,78 @@
+/** Looks after the output of a run that this page has lost sight of. See nb_ddp/views/rich.py. */
+
+import type { ICodeCellModel } from "@jupyterlab/cells";
+import type { NotebookPanel } from "@jupyterlab/notebook";
+import { KernelMessage } from "@jupyterlab/services";
+
+type Content = Pick<KernelMessage.IDisplayDataMsg["content"], "data" | "metadata">;
+
+interface Live {
+  display_id: string;
+  /** The session of the kernel's messages, which changes with each restart. */
+  kernel: string;
+}
+
+/** Replaces each unfinished output for which `change` gives new content. */
+function replaceLive(
+  notebook: NotebookPanel,
+  change: (live: Live, content: Content) => Content | false,
+): void {
+  for (const { model } of notebook.content.widgets) {
+    const outputs = "outputs" in model ? (model as ICodeCellModel).outputs : null;
+    for (let index = 0; outputs && index < outputs.length; index++) {
+      const output = outputs.get(index);
+      const live = output.metadata.nb_ddp as unknown as Live | undefined;
+      const content = live && change(live, output.toJSON() as Content);
+      if (content) {
+        outputs.set(index, { output_type: "display_data", ...content });
+      }
+    }
+  }
+}
+
+/** The lines and charts stay, under a new last line. A widget's output becomes empty. */
+function ended({ data }: Content): Content {
+  const page = new DOMParser().parseFromString(String(data["text/html"] ?? ""), "text/html");
+  const status = page.querySelector<HTMLElement>(".nb-ddp-unfinished");
+  if (!status) {
+    return { data: {}, metadata: {} };
+  }
+  const words = status.dataset.ended ?? "";
+  status.replaceWith(words);
+  const lines = String(data["text/plain"]).split("\n").slice(0, -1);
+  const plain = [...lines, `[ddp] ${words}`].join("\n");
+  return { data: { "text/html": page.body.innerHTML, "text/plain": plain }, metadata: {} };
+}
+
+export function tendOutputs(notebook: NotebookPanel): void {
+  const context = notebook.sessionContext;
+  let session: string | null = null;
+  const endAllBut = (kernel: string | null) =>
+    replaceLive(notebook, (live, content) => live.kernel !== kernel && ended(content));
+
+  context.statusChanged.connect((_, status) => {
+    if (status === "restarting" || status === "autorestarting" || status === "dead") {
+      endAllBut(null);
+    }
+  }, notebook);
+  context.iopubMessage.connect((_, message) => {
+    const parent = message.parent_header;
+    if ("msg_id" in parent && message.header.session !== session) {
+      session = message.header.session;
+      void notebook.context.ready.then(() => endAllBut(session));
+    }
+    // After a reload, JupyterLab no longer knows where the updates of a running cell belong.
+    const isOrphan = "session" in parent && parent.session !== context.session?.kernel?.clientId;
+    if (isOrphan && KernelMessage.isUpdateDisplayDataMsg(message)) {
+      const { data, metadata, transient } = message.content;
+      replaceLive(
+        notebook,
+        (live) => live.display_id === transient.display_id && { data, metadata },
+      );
+    }
+  }, notebook);
+
+  notebook.node.addEventListener("nb_ddp:typeset", ({ target }) =>
+    notebook.content.rendermime.latexTypesetter?.typeset(target as HTMLElement),
+  );
+}

@@ -1,0 +1,73 @@
+import { Dialog } from "@jupyterlab/apputils";
+import * as React from "react";
+
+import { Sentence } from "./messages";
+import type { Pools } from "./pools";
+import type { Question } from "./snapshot";
+import type { Watcher } from "./watcher";
+
+function dialogFor({ request, held }: Question, name: string): Dialog<unknown> {
+  const verb = request === "stop" ? "Stop" : "Restart";
+  const canFetch = held.some(({ obstacle }) => !obstacle);
+  const fetch = Dialog.okButton({ label: `Fetch, then ${request}`, actions: ["fetch"] });
+  const body = (
+    <div className="nb-ddp-question">
+      <p>Only the ranks have the newest value of:</p>
+      <ul>
+        {held.map(({ name, obstacle }) => (
+          <li key={name}>
+            <code>{name}</code> {obstacle && <Sentence text={`(will be lost: ${obstacle})`} />}
+          </li>
+        ))}
+      </ul>
+    </div>
+  );
+  return new Dialog({
+    title: `${verb} the pool of ${name}?`,
+    body,
+    buttons: [
+      Dialog.cancelButton(),
+      Dialog.warnButton({ label: `${verb} and lose ${held.length > 1 ? "them" : "it"}` }),
+      ...(canFetch ? [fetch] : []),
+    ],
+    defaultButton: canFetch ? 2 : 0,
+    // The second half of a double click would close it.
+    hasClose: false,
+  });
+}
+
+/** A dialog stands for as long as its kernel has the question, which another page may answer. */
+export function askQuestions(pools: Pools): void {
+  const open = new Map<Watcher, { dialog: Dialog<unknown>; about: string }>();
+
+  async function ask(watcher: Watcher, question: Question): Promise<void> {
+    const dialog = dialogFor(question, watcher.name);
+    open.set(watcher, { dialog, about: JSON.stringify(question) });
+    const { button } = await dialog.launch();
+    if (open.get(watcher)?.dialog !== dialog) {
+      return;
+    }
+    // The entry stays until the kernel has heard: a snapshot on its way still has the question.
+    if (button.accept) {
+      const fetch = button.actions.includes("fetch");
+      const lost = question.held.filter(({ obstacle }) => obstacle || !fetch);
+      watcher.act(question.request, { fetch, givenUp: lost.map(({ name }) => name) });
+    } else {
+      watcher.cancel();
+    }
+  }
+
+  pools.changed.connect(() => {
+    for (const [watcher, { dialog, about }] of open) {
+      if (JSON.stringify(watcher.question) !== about) {
+        open.delete(watcher);
+        dialog.reject();
+      }
+    }
+    for (const watcher of pools.all) {
+      if (watcher.question && !open.has(watcher)) {
+        void ask(watcher, watcher.question);
+      }
+    }
+  });
+}

@@ -1,0 +1,140 @@
+"""What the sidebar's buttons do. A press is heard at once, and acted on between cells."""
+
+import signal
+import threading
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from nb_ddp.base.threads import reporting
+from nb_ddp.errors import DDPError, StateError
+from nb_ddp.model.options import Request
+
+if TYPE_CHECKING:
+    from nb_ddp.model.delta import Held
+    from nb_ddp.session.session import Session
+
+
+class Press(NamedTuple):
+    request: str
+    """`stop`, `restart` or `doctor`."""
+    fetch: bool = False
+    given_up: frozenset[str] | None = None
+    """The variables that the user has agreed to lose. None for any."""
+
+
+class Buttons:
+    def __init__(
+        self, shell: Any, session: Callable[[], "Session"], tell: Callable[..., None]
+    ) -> None:
+        """`tell` sends the sidebar our state, and any report."""
+        self._shell, self._session, self._tell = shell, session, tell
+        self._lock = threading.Lock()
+        self._pending: Press | None = None
+        self._under_way: Press | None = None
+        self._question: dict[str, Any] | None = None
+        shell.events.register("pre_run_cell", self._act)
+        shell.events.register("post_run_cell", self._act_when_idle)
+
+    def state(self, pool_id: float | None) -> dict[str, Any]:
+        press, question = self._under_way or self._pending, self._question
+        return {
+            "pending": press and {"request": press.request, "hasBegun": press is self._under_way},
+            "question": question if question and question["pool"] == pool_id else None,
+        }
+
+    def take(self, data: dict[str, Any]) -> None:
+        """From any thread. `labextension/src/snapshot.ts` has the shape of `data`."""
+        with self._lock:
+            if data["request"] == "cancel":
+                self._pending = self._question = None
+                return
+            press = Press(data["request"], data.get("fetch", False), frozenset(data["givenUp"]))
+            if self._pending or self._under_way or not self._accepts(press, data["pool"]):
+                return
+            self._pending = press
+        self._act_when_idle()
+
+    def _accepts(self, press: Press, pool_id: float | None) -> bool:
+        if press.request == "doctor":
+            return True
+        session = self._session()
+        # A second click is about the pool that the first has ended.
+        if session.pool is None or session.pool.started != pool_id or self._asks(press):
+            return False
+        if running := session.running:
+            running.stopped_for = press.request
+            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
+        return True
+
+    def _at_risk(self) -> dict[str, "Held"]:
+        session = self._session()
+        held = session.held if session.pool and 0 in session.pool.living else {}
+        return {n: it for n, it in held.items() if it.why != "size" and not n.startswith("_")}
+
+    def _asks(self, press: Press) -> bool:
+        """Puts the question, if the press would cost a variable without the user's consent."""
+        at_risk, pool = self._at_risk(), self._session().pool
+        saved = _fetchable(at_risk) if press.fetch else []
+        self._question = None
+        if pool and press.given_up is not None and at_risk.keys() - {*press.given_up, *saved}:
+            variables = [
+                {"name": name, "obstacle": None if _fetchable({name: held}) else held.reason}
+                for name, held in sorted(at_risk.items())
+            ]
+            self._question = {"request": press.request, "pool": pool.started, "held": variables}
+        return self._question is not None
+
+    def _act_when_idle(self, _result: object = None) -> None:
+        if self._pending:
+            self._shell.kernel.io_loop.add_callback(self._act_unless_awaiting)
+
+    def _act_unless_awaiting(self) -> None:
+        if self._shell.displayhook.exec_result is None:  # a cell's `await` lets callbacks in
+            self._act()
+
+    def _act(self, _info: object = None) -> None:
+        with self._lock:
+            press = self._under_way = self._pending
+            self._pending = None
+        if press:
+            try:
+                self._tell()
+                words = self._perform(press)
+            finally:
+                self._under_way = None
+            self._tell({"request": press.request, "text": words})
+
+    def press_now(self, request: str) -> str:
+        """Between cells, and with no question. Returns the report."""
+        return self._perform(Press(request))
+
+    def _perform(self, press: Press) -> str:
+        from nb_ddp.jupyter import commands  # it loads the session
+
+        session, mishaps = self._session(), [""]
+        with reporting(press.request, mishaps.append):
+            try:
+                if press.request == "doctor":
+                    return commands.check_up(session, Request(), False)
+                if press.fetch:
+                    self._fetch()
+                if self._asks(press):
+                    return ""
+                is_stop = press.request == "stop"
+                return "\n".join(session.stop() if is_stop else session.start(Request(), True))
+            except DDPError as error:
+                return f"{press.request.capitalize()} failed: {error}"
+        return mishaps[-1]
+
+    def _fetch(self) -> None:
+        try:
+            if wanted := _fetchable(self._at_risk()):
+                self._session().pull(wanted)
+        except StateError:
+            if _fetchable(self._at_risk()):  # what turned out to be stuck gets a new question
+                raise
+
+
+def _fetchable(held: dict[str, "Held"]) -> list[str]:
+    """Half a step must not replace the kernel's weights at the press of a button."""
+    return [name for name, it in held.items() if it.why == "asked"]

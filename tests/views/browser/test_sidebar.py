@@ -1,0 +1,230 @@
+"""The sidebar's buttons and links. Most tests share a page, and bring their own cells."""
+
+import re
+
+import pytest
+from jupyter_driver import SETUP, Page, are_gone, button, ranks_of
+from playwright.sync_api import expect
+
+pytestmark = pytest.mark.timeout(600)
+
+
+@pytest.fixture(scope="class")
+def shared(server, browser):
+    server.write("sidebar.ipynb", SETUP, "", "", "", "")
+    page = Page(browser, server, "lab/workspaces/sidebar/tree/sidebar.ipynb")
+    page.command("nb_ddp:show")
+    yield page
+    page.close()
+
+
+@pytest.fixture
+def page(shared, server):
+    (server.folder / "first").unlink(missing_ok=True)
+    shared.run(0)
+    return shared
+
+
+def run(page, index, source):
+    page.type(index, source)
+    return page.run(index)
+
+
+def start(page, index, source):
+    page.type(index, source)
+    return page.start(index)
+
+
+def dialog(page):
+    return page.page.locator(".jp-Dialog")
+
+
+class TestOnOnePage:
+    def test_doctor_says_what_it_needs_and_formats_its_report(self, shared):
+        doctor = button(shared, "Doctor")
+        expect(doctor).to_be_disabled()
+        expect(doctor).to_have_attribute("title", re.compile("run %load_ext nb_ddp first"))
+        expect(shared.sidebar).to_contain_text("Doctor needs that too")
+        shared.run(0)
+        ranks_of(shared)
+        expect(shared.sidebar).to_contain_text("Ready")
+        doctor.click()
+        report = shared.sidebar.get_by_role("status")
+        expect(report.locator("b", has_text="sidebar")).to_be_visible()
+        expect(report.locator("code", has_text="--gpus N")).to_be_visible()
+        assert "`" not in report.inner_text()
+        shared.look("doctor")
+        button(shared, "Dismiss").click()
+
+    def test_the_stack_keeps_the_users_frames_and_folds_a_librarys(self, page, server):
+        deep = """
+            # nb_ddp:
+            import copy
+            class Slow:
+                def __deepcopy__(self, memo): wait_for("first")
+            def nest(n, it): return nest(n - 1, [it]) if n else copy.deepcopy(it)
+            nest(20, Slow());
+            """
+        start(page, 1, deep)
+        page.rank(1).get_by_role("button", name="rank 1").click()
+        stack = page.rank(1).locator(".nb-ddp-inside")
+        expect(stack).to_contain_text(
+            re.compile(r"line 6: nest.*\(21 times\).*41 library.*wait_for")
+        )
+        expect(stack.get_by_text("copy.py").first).to_be_hidden()
+        stack.get_by_text("41 library frames").click()
+        expect(stack.get_by_text("copy.py").first).to_be_visible()
+        page.look("stack")
+        stack.get_by_role("button", name="line 6: nest").click()
+        expect(page.cell(1).locator(".cm-content")).to_be_focused()
+        assert page.line_at_cursor() == "nest(20, Slow());"
+        page.rank(1).get_by_role("button", name="rank 1").click()
+        (server.folder / "first").touch()
+        page.wait(1)
+
+    def test_stop_asks_before_it_loses_a_variable_and_can_fetch_it(self, page):
+        output = start(page, 1, "%%ddp --no-out\nprecious = 42\nprint('made')\ntime.sleep(600)")
+        expect(output).to_contain_text("made")
+        ranks = ranks_of(page)
+        button(page, "Stop the pool").click()
+        expect(dialog(page).locator("code")).to_have_text("precious")
+        expect(output).to_contain_text("You pressed Stop: the sidebar tells what becomes")
+        expect(output).not_to_contain_text("the pool is ready")
+        page.look("question")
+        dialog(page).get_by_role("button", name="Cancel").click()
+        expect(page.sidebar).to_contain_text("Ready")
+
+        # Now the question comes first, and the cell goes on until it is answered.
+        output = start(page, 1, "%%ddp\nprint('again')\ntime.sleep(600)")
+        expect(output).to_contain_text("again")
+        button(page, "Stop the pool").click()
+        fetch = dialog(page).get_by_role("button", name="Fetch, then stop")
+        expect(fetch).to_be_visible()
+        expect(page.sidebar).to_contain_text("Running cell")
+        fetch.click()
+        expect(page.sidebar).to_contain_text("The pool of 2 CPU ranks (gloo) was stopped.")
+        expect(page.sidebar).not_to_contain_text(re.compile("Lost|%load_ext"))
+        page.look("stopped")
+        assert are_gone(ranks)
+        expect(run(page, 2, "precious")).to_contain_text("42")
+
+    def test_a_double_click_restarts_once_and_the_loss_is_told(self, page, server):
+        run(page, 1, "%%ddp --no-out\nspare = 1\nstream = (n for n in ())")
+        count = """
+            import nb_ddp.session.pools as pools, unittest.mock
+            pools.Pool = unittest.mock.Mock(wraps=pools.Pool)
+            """
+        run(page, 2, count)
+        button(page, "Restart the pool").dblclick()
+        dialog(page).get_by_role("button", name="Fetch, then restart").click()
+        expect(dialog(page)).to_contain_text(re.compile(r"stream \(will be lost: .*generator"))
+        dialog(page).get_by_role("button", name="Restart and lose it").click()
+        told = "was restarted. Lost with the ranks: the newest stream."
+        expect(page.sidebar).to_contain_text(told)
+        ranks = ranks_of(page)
+        expect(run(page, 2, "pools.Pool.call_count, spare")).to_contain_text("(1, 1)")
+        expect(page.sidebar).to_contain_text(told)
+        button(page, "Restart the pool").dblclick(delay=150)
+        assert are_gone(ranks)
+        ranks_of(page)
+        expect(run(page, 2, "pools.Pool.call_count, spare")).to_contain_text("(2, 1)")
+
+    def test_stop_acts_before_the_next_cell_and_can_be_cancelled(self, page, server):
+        ranks = ranks_of(page)
+        start(page, 1, "wait_for('first')")
+        button(page, "Stop the pool").click()
+        expect(page.sidebar).to_contain_text("“Stop” waits for the running cell")
+        page.page.reload()
+        page.page.locator(".nb-ddp-status").click()
+        expect(page.sidebar).to_contain_text("“Stop” waits for the running cell")
+        page.look("pending")
+        button(page, "Cancel").click()
+        expect(page.sidebar).not_to_contain_text("waits for")
+        (server.folder / "first").touch()
+        page.wait_for_kernel()
+        expect(run(page, 2, "%%ddp\nos.getpid()")).to_contain_text(str(ranks[0].pid))
+
+        (server.folder / "first").unlink()
+        expect(start(page, 1, "print('ordinary'); wait_for('first')")).to_contain_text("ordinary")
+        gone = f"[os.path.exists(f'/proc/{{pid}}') for pid in {[each.pid for each in ranks]}]"
+        queued = start(page, 2, f"%%ddp --cpus 2\n{gone}")
+        button(page, "Stop the pool").click()
+        expect(page.sidebar).to_contain_text("“Stop” waits for the running cell")
+        assert (
+            page.page.evaluate("jupyterapp.shell.currentWidget.sessionContext.kernelDisplayStatus")
+            == "busy"
+        )
+        (server.folder / "first").touch()
+        expect(queued).to_contain_text("[False, False]")
+        expect(page.sidebar).to_contain_text("Ready")
+
+    def test_a_rank_that_is_killed_in_a_cell_is_told(self, page):
+        expect(start(page, 1, "%%ddp\nprint('in')\ntime.sleep(600)")).to_contain_text("in")
+        expect(page.rank(1)).to_contain_text("line 3")
+        ranks_of(page)[1].kill()
+        expect(page.sidebar).to_contain_text("was replaced: rank 1 was killed by SIGKILL.")
+        page.look("killed")
+        page.wait(1)
+
+    def test_a_line_leads_to_the_cell_that_ran_and_not_an_old_one_of_its_number(self, shared):
+        page = shared
+        page.restart_kernel()
+        page.run(0)
+        run(page, 1, "def rest():\n    time.sleep(600)")
+        page.restart_kernel()
+        page.run(0)
+        run(page, 3, "def rest():\n    time.sleep(600)")
+        start(page, 4, "%%ddp\nrest()")
+        page.rank(0).get_by_role("button", name="Cell In[2], line 2, in rest").click()
+        expect(page.cell(3).locator(".cm-content")).to_be_focused()
+        assert page.line_at_cursor().strip() == "time.sleep(600)"
+
+
+def test_the_pool_of_a_closed_notebook_is_listed_and_can_be_stopped(open_page, server):
+    server.write("stays.ipynb", "1")
+    page = open_page("closed.ipynb", SETUP, "%%ddp --no-out\nweights = 1")
+    page.command("nb_ddp:show")
+    page.run(0)
+    page.run(1)
+    ranks = ranks_of(page)
+    page.save()
+    page.command("application:close")
+    expect(page.other("closed.ipynb")).to_contain_text("2 CPU ranks (gloo) · idle")
+
+    # A page that has never had it open finds it too.
+    page = open_page("stays.ipynb")
+    page.command("nb_ddp:show")
+    expect(page.other("closed.ipynb")).to_contain_text("2 CPU ranks (gloo) · idle")
+    page.look("others")
+    button(page, "Stop the pool of closed.ipynb").click()
+    expect(dialog(page)).to_contain_text("Stop the pool of closed.ipynb?")
+    dialog(page).get_by_role("button", name="Stop and lose it").click()
+    expect(page.other("closed.ipynb")).to_contain_text("stopped. Lost with the ranks: the newest w")
+    page.look("other-stopped")
+    assert are_gone(ranks)
+
+
+@pytest.mark.gpu_pool
+def test_the_gauges_show_each_ranks_own_card(open_page):
+    fill = """
+        %%ddp --gpus 2
+        import torch
+        block = torch.empty((rank + 1) * 128 << 20, dtype=torch.uint8, device=device)
+        time.sleep(600)
+        """
+    page = open_page("gauges.ipynb", "%load_ext nb_ddp\nimport time", fill)
+    page.command("nb_ddp:show")
+    page.run(0)
+    page.start(1)
+    expect(page.sidebar).to_contain_text("2 GPU ranks")
+    for rank in (0, 1):
+        expect(page.rank(rank)).to_contain_text("line 4")
+        expect(page.rank(rank)).to_contain_text(re.compile(rf"cuda:{rank}.*GPU \d+%\s*VRAM"))
+    page.page.wait_for_function(
+        """() => {
+            const text = document.querySelector(".nb-ddp-sidebar").innerText;
+            const [first, second] = [...text.matchAll(/VRAM (\\d+) MiB/g)].map((it) => +it[1]);
+            return first >= 128 && Math.abs(second - first - 128) < 32;
+        }"""
+    )
+    page.look("gauges")
