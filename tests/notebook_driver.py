@@ -80,7 +80,9 @@ class Notebook:
         """Until the cell ends, or shows the text `until`."""
         end = time.monotonic() + deadline
         while not cell.is_done and not (until and until in cell.text):
-            assert time.monotonic() < end, f"the cell did not get there in time:\n{cell.text}"
+            if time.monotonic() > end:
+                self.interrupt()  # or every later test of a shared kernel would wait too
+                raise AssertionError(f"the cell did not get there in time:\n{cell.text}")
             with contextlib.suppress(queue.Empty):
                 self._take(cell, self.client.get_iopub_msg(timeout=0.2))
         assert not until or until in cell.text, cell.text + cell.traceback

@@ -35,6 +35,8 @@ class Conclusion:
             error = KeyboardInterrupt("the cell had finished, and its results are in.")
         if isinstance(error, RankError) and (quitters := self._quitters(error)):
             record.culprit = None
+            for rank in quitters:
+                record.ranks[rank].state, record.ranks[rank].detail = "idle", ""
             record.footer.insert(0, f"quit in the debugger on {text.ranks(quitters)}")
             error = bdb.BdbQuit(f"{text.ranks(quitters)} quit in the debugger.")
         if isinstance(error, RankError) and error.rank is not None:
