@@ -9,6 +9,7 @@ test_causes.py::test_a_dead_rank_is_blamed_and_rank_0_is_rescued[os._exit
 test_causes.py::test_the_oom_killer
 test_data.py::test_hugging_face
 test_example_notebooks.py::test_it_learns
+test_hangs.py::test_an_old_torch
 test_imports.py::test_no_library_is_imported
 test_install.py
 test_lifetime.py::test_a_second_notebook

@@ -34,10 +34,10 @@ def missing_proofs(build: TorchBuild | None) -> str | None:
     if build is None or [*map(int, re.findall(r"\d+", build.version)[:2])] >= [2, 8]:
         return None
     return (
-        f"torch {build.version} keeps no record of gloo's collectives. On CPU ranks and with "
-        "`--share-gpu`, a hang or a mismatch in one that torch issues itself, as in DDP's backward "
-        "pass, is therefore not proven: interrupt the cell, or use `--timeout`. Those that Python "
-        "code calls are proven, and so are NCCL's. torch 2.8 closes the gap."
+        f"torch {build.version} keeps no record of gloo's collectives, so on CPU ranks and with "
+        "`--share-gpu` two hangs are not proven: one of DDP's own collectives against a different "
+        "call on another rank, and one of DDP's beside a second process group. Interrupt such a "
+        "cell, or use `--timeout`. torch 2.8 proves both."
     )
 
 

@@ -7,6 +7,7 @@ import functools
 import sys
 from typing import TYPE_CHECKING, Any
 
+from nb_ddp.base import interrupts
 from nb_ddp.jupyter.buttons import Buttons
 from nb_ddp.jupyter.history import History
 from nb_ddp.settings import DDP
@@ -23,8 +24,9 @@ opened: "Session | None" = None
 def session() -> "Session":
     global opened
     if opened is None:
-        from nb_ddp.session.session import Session
-        from nb_ddp.views.choice import open_view
+        with interrupts.postponed():  # half an import cannot be taken up again
+            from nb_ddp.session.session import Session
+            from nb_ddp.views.choice import open_view
 
         shell = jupyter.shell()
         namespace = shell.user_global_ns if shell else vars(sys.modules["__main__"])

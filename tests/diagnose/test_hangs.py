@@ -1,6 +1,7 @@
 """A deadlock is proven and named. Slow work never is."""
 
 import pytest
+import torch
 
 
 @pytest.fixture(scope="module")
@@ -240,3 +241,9 @@ def test_a_leftover_never_pairs_with_the_next_cell(nb, call):
         """
     )
     assert nb.on_ranks("y.item(), z.item()") == [(2, 5), (2, 5)]
+
+
+def test_an_old_torch_says_once_which_proofs_it_lacks(new_notebook):
+    nb = new_notebook(prelude="%load_ext nb_ddp")
+    said = "".join(nb.run("%%ddp --cpus 1 --fresh\npass").text for _ in range(2))
+    assert said.count("two hangs are not proven") == (torch.__version__ < "2.8")

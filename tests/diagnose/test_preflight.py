@@ -159,7 +159,8 @@ def test_the_doctor_lists_every_trouble():
     assert {each.level for each in report.examine(server())} == {"ok"}
     sick = server(visible=(0,), torch=OLD_BUILD, shared_memory=64 << 20, held={0: {9: 5 * GIB}})
     found = [each[:2] for each in report.examine(sick) if each.level != "ok"]
-    assert found == [("problem", "GPU 0"), ("warning", "GPU 0"), ("warning", "/dev/shm")]
+    assert found[0] == ("warning", "hangs")  # that torch is older than 2.8
+    assert found[1:] == [("problem", "GPU 0"), ("warning", "GPU 0"), ("warning", "/dev/shm")]
     assert json.loads(report.report(sick, as_json=True))["machine"]["gpus"][0]["uuid"] == "GPU-0"
 
 

@@ -265,20 +265,21 @@ def test_an_interrupt_does_not_break_the_kernels_own_first_imports(new_notebook)
         """
         import signal, sys
         class Striker:
-            targets = ["anywidget.widget"]
+            targets = ["nb_ddp.session.run", "anywidget.widget"]
             def find_spec(self, name, *_):
                 if name in self.targets:
                     self.targets.remove(name); signal.raise_signal(signal.SIGINT)
-        before = set(sys.modules)
         sys.meta_path.insert(0, Striker())
         """
     )
-    cell = nb.fails("%%ddp --cpus 1\nimport time; time.sleep(600)", "KeyboardInterrupt")
-    assert "stopped before the cell began" in cell.traceback
-    assert nb.value("'anywidget' in sys.modules")
-    # All else is there since `%load_ext`.
-    later = "[n for n in sys.modules.keys() - before if n.startswith(('nb_ddp', 'psutil'))]"
-    assert nb.value(later) == ["nb_ddp.views.widget"]
+    for whole in ("nb_ddp.session.session", "nb_ddp.views.widget"):
+        nb.run("before = set(sys.modules)")
+        cell = nb.fails("%%ddp --cpus 1\nimport time; time.sleep(600)", "KeyboardInterrupt")
+        assert "stopped before the cell began" in cell.traceback
+        assert nb.value(f"{whole!r} in sys.modules.keys() - before")
+    # The first has brought all else, but what the sidebar's own thread imports.
+    later = "{n for n in sys.modules.keys() - before if n.startswith(('nb_ddp', 'psutil'))}"
+    assert nb.value(later) - {"nb_ddp.views.snapshot"} == {"nb_ddp.views.widget"}
 
 
 def test_a_probe_keeps_no_local_variable_alive(nb):

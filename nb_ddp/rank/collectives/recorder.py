@@ -14,11 +14,12 @@ Entry = dict[str, Any]
 
 # In these, every rank's first tensor has the same size.
 EVEN = {"all_reduce", "broadcast", "reduce", "all_gather_into_tensor", "reduce_scatter_tensor"}
+SEES_GLOO = hasattr(internals.native, "_dump_fr_trace_json")
+"""Since torch 2.8."""
 
 
 def switch_on() -> None:
-    """Before torch 2.8 only NCCL has a recorder, whose size has another name."""
-    if not hasattr(internals.native, "_dump_fr_trace_json"):
+    if not SEES_GLOO:  # its size had another name then
         os.environ["TORCH_NCCL_TRACE_BUFFER_SIZE"] = os.environ["TORCH_FR_BUFFER_SIZE"]
 
 

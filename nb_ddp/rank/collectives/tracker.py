@@ -204,11 +204,11 @@ class Tracker:
         if not is_captured and name not in self._coalescing:
             self._journal.append(operation)
             os.pwrite(self._last_collective, pickle.dumps(operation), 0)
-        if not self.streams:
+        if not self.streams and recorder.SEES_GLOO:
             return issue()
         members, counter = internals.members(group), ("collectives", name)
         wait = Wait(operation, members, counter, operation.number, is_on_gpu=is_on_gpu)
-        if not is_on_gpu:
+        if not (is_on_gpu and self.streams):
             return self._remember(issue(), wait)
         given = (*args, *issue.keywords.values())
         is_async = any(getattr(x, "asyncOp", False) for x in given)
@@ -331,11 +331,23 @@ class Tracker:
 
     def unfinished(self, traffic: Traffic) -> tuple[list[Operation], list[Wait]]:
         """gloo's record of collectives, and each group's oldest unfinished one."""
+        if not recorder.SEES_GLOO:
+            return [], self._latest(traffic)
         read_at, counters, operations, waits = self._record
         if counters != traffic.counters or time.monotonic() - read_at > _RECORD_LIFETIME:
             operations, waits = self._read_record(traffic)
             self._record = (time.monotonic(), traffic.counters, operations, waits)
         return operations, waits
+
+    def _latest(self, traffic: Traffic) -> list[Wait]:
+        """With no record, each group's last collective is suspect. A peer's count may clear it."""
+        known, waits = {(it.group, it.number): it for it in traffic.journal}, []
+        for group, members in traffic.members.items():
+            number = traffic.counters.get(counter := ("collectives", group), 0)
+            if number and not self.launched(group):
+                operation = known.get((group, number), Operation(group, number, "collective"))
+                waits.append(Wait(operation, members, counter, number))
+        return waits
 
     def _read_record(self, traffic: Traffic) -> tuple[list[Operation], list[Wait]]:
         """gloo's own numbers include sends and receives, so ours are counted back from the last."""
