@@ -3,6 +3,7 @@
 import collections
 import functools
 import os
+from importlib import metadata
 from typing import NamedTuple
 
 import pytest
@@ -131,6 +132,10 @@ def pytest_collection_modifyitems(config, items):
         left_out += [
             item for item in items if tiers.is_slow(item, on_gpus) and item not in left_out
         ]
+    if metadata.version("torch").startswith(("2.6.", "2.7.")):
+        for item in items:
+            if tiers.is_among(item, tiers.FROM_TORCH_2_8):
+                item.add_marker(pytest.mark.skip("they need torch 2.8"))
     config.hook.pytest_deselected(items=left_out)
     items[:] = [item for item in items if item not in left_out]
     if config.pluginmanager.hasplugin("xdist"):
