@@ -38,8 +38,8 @@ export class Pools {
   /** That of the current notebook's kernel, or of the one that it last had. */
   get current(): Watcher | undefined {
     const id = this.notebook?.sessionContext.session?.kernel?.id;
-    const isIts = ({ notebook }: Watcher) => notebook !== null && notebook === this.notebook;
-    return id ? this.find(id) : this.all.find(isIts);
+    const isIts = ({ path }: Watcher) => path === this.notebook?.context.path;
+    return id ? this.find(id) : this.all.reverse().find(isIts);
   }
 
   /** The others that hold a pool, or have something to say of its end. */
@@ -87,9 +87,8 @@ export class Pools {
       const own = this.connect(id, this.isListing && !notebook ? model : undefined);
       watcher.path = notebook?.context.path ?? paths.get(id) ?? watcher.path;
       watcher.listenOn(notebook?.sessionContext.session?.kernel ?? own);
-      if (notebook || model) {
-        watcher.notebook = notebook ?? null;
-      } else {
+      watcher.notebook = notebook ?? null;
+      if (!notebook && !model) {
         watcher.end();
         if (!watcher.news) {
           this.watchers.delete(id);

@@ -6,6 +6,16 @@ import type { Pools } from "./pools";
 import type { Question } from "./snapshot";
 import type { Watcher } from "./watcher";
 
+/** Escape closes it. A click beside it does not: that may be the second half of a double click. */
+class SteadyDialog extends Dialog<unknown> {
+  handleEvent(event: Event): void {
+    super.handleEvent(event);
+    if (event instanceof KeyboardEvent && event.key === "Escape") {
+      this.reject();
+    }
+  }
+}
+
 function dialogFor({ request, held }: Question, name: string): Dialog<unknown> {
   const verb = request === "stop" ? "Stop" : "Restart";
   const canFetch = held.some(({ obstacle }) => !obstacle);
@@ -22,7 +32,7 @@ function dialogFor({ request, held }: Question, name: string): Dialog<unknown> {
       </ul>
     </div>
   );
-  return new Dialog({
+  return new SteadyDialog({
     title: `${verb} the pool of ${name}?`,
     body,
     buttons: [
@@ -31,7 +41,6 @@ function dialogFor({ request, held }: Question, name: string): Dialog<unknown> {
       ...(canFetch ? [fetch] : []),
     ],
     defaultButton: canFetch ? 2 : 0,
-    // The second half of a double click would close it.
     hasClose: false,
   });
 }

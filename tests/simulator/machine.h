@@ -1,6 +1,7 @@
 // The cards. Their state lies in the folder SIMULATED_MACHINE, which all processes share:
 //   held-CARD-PID   the bytes that a process holds on a card
 //   lost-CARD       the card has fallen off the bus
+//   busy-CARD       its utilisation in percent, if a test has given it one
 #pragma once
 #include <unistd.h>
 

@@ -69,8 +69,11 @@ Status nvmlDeviceGetCudaComputeCapability(Handle card, int* major, int* minor) {
   return check(card);
 }
 
-// Time on a card is not measured.
-Status nvmlDeviceGetUtilizationRates(Handle card, Utilization*) { return check(card) ?: NOT_SUPPORTED; }
+// Time on a card is not measured. A test may say how busy it is.
+Status nvmlDeviceGetUtilizationRates(Handle card, Utilization* rates) {
+  TRY(check(card));
+  return std::ifstream(machine::file("busy-" + std::to_string(card - 1))) >> rates->gpu ? OK : NOT_SUPPORTED;
+}
 
 Status nvmlDeviceGetMemoryInfo(Handle card, Memory* memory) {
   size_t total = machine::memory(), free = machine::free_memory(card - 1);

@@ -33,7 +33,8 @@ def install_wheel(wheel, folder):
     pip = [sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check"]
     site = folder / "site"
     subprocess.run([*pip, "install", "--no-deps", "--target", site, wheel], check=True, timeout=100)
-    return {"PYTHONPATH": str(site), "JUPYTER_PATH": str(site / "share" / "jupyter")}
+    path = os.pathsep.join(filter(None, [str(site), os.environ.get("PYTHONPATH")]))
+    return {"PYTHONPATH": path, "JUPYTER_PATH": str(site / "share" / "jupyter")}
 
 
 @contextlib.contextmanager

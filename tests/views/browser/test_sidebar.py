@@ -1,10 +1,12 @@
 """The sidebar's buttons and links. Most tests share a page, and bring their own cells."""
 
 import re
+from pathlib import Path
 
 import pytest
 from jupyter_driver import SETUP, Page, are_gone, button, ranks_of
 from playwright.sync_api import expect
+from simulator import faults
 
 pytestmark = pytest.mark.timeout(600)
 
@@ -91,7 +93,7 @@ class TestOnOnePage:
         expect(output).to_contain_text("You pressed Stop: the sidebar tells what becomes")
         expect(output).not_to_contain_text("the pool is ready")
         page.look("question")
-        dialog(page).get_by_role("button", name="Cancel").click()
+        page.page.keyboard.press("Escape")
         expect(page.sidebar).to_contain_text("Ready")
 
         # Now the question comes first, and the cell goes on until it is answered.
@@ -205,7 +207,9 @@ def test_the_pool_of_a_closed_notebook_is_listed_and_can_be_stopped(open_page, s
 
 
 @pytest.mark.gpu_pool
-def test_the_gauges_show_each_ranks_own_card(open_page):
+def test_the_gauges_show_each_ranks_own_card(open_page, server):
+    for card in range(4) if faults.is_simulated() else ():
+        Path(server.env["SIMULATED_MACHINE"], f"busy-{card}").write_text(f"7{card}")
     fill = """
         %%ddp --gpus 2
         import torch
@@ -216,10 +220,11 @@ def test_the_gauges_show_each_ranks_own_card(open_page):
     page.command("nb_ddp:show")
     page.run(0)
     page.start(1)
+    gauge = r"physical (\d).*GPU 7\1" if faults.is_simulated() else r"GPU \d+"
     expect(page.sidebar).to_contain_text("2 GPU ranks")
     for rank in (0, 1):
         expect(page.rank(rank)).to_contain_text("line 4")
-        expect(page.rank(rank)).to_contain_text(re.compile(rf"cuda:{rank}.*GPU \d+%\s*VRAM"))
+        expect(page.rank(rank)).to_contain_text(re.compile(rf"cuda:{rank}.*{gauge}%\s*VRAM"))
     page.page.wait_for_function(
         """() => {
             const text = document.querySelector(".nb-ddp-sidebar").innerText;
