@@ -74,15 +74,14 @@ test_trainer.py::test_f
 test_trainer.py::test_it_trains_again
 """
 
-# Before torch 2.8: one hang is not proven, DDP's collectives have no names, the first cell has a
-# notice of that, gloo's thread has no name, and FSDP2 does not run on CPUs.
+# Before torch 2.8: one hang is not proven, DDP's collectives have no names, nor has gloo's
+# thread, and FSDP2 does not run on CPUs.
 FROM_TORCH_2_8 = """
 test_hangs.py::test_a_hang_is_named[uneven batches, then a barrier
 test_hangs.py::test_a_hang_is_named[in DDP's constructor
 test_hangs.py::test_a_hang_is_named[in a buffer broadcast
 test_hangs.py::test_a_data_set_that_does_not_split
 test_lifetime.py::test_gloos_loop
-test_views.py::test_a_widget_shows_the_run
 test_whole_steps.py::TestOnCpus::test_sharded_training
 """
 

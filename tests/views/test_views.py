@@ -21,6 +21,7 @@ def kernel(request, tmp_path_factory):
     prelude = PRELUDE + "%ddp start --cpus 2"
     notebook = Notebook(tmp_path_factory.mktemp("views"), None, prelude, python, front_end=True)
     try:
+        notebook.run("%%ddp\npass")  # a kernel's first may have notices
         assert notebook.value("__import__('ipykernel').version_info[0]") == (7 if is_own else 6)
         yield notebook
     finally:

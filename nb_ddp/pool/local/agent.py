@@ -41,7 +41,7 @@ def main() -> None:
 
     # torchrun joins a store that this process already has on its port.
     options = {"is_master": True, "multi_tenant": True, "wait_for_workers": False}
-    options["use_libuv"] = torch.__version__ >= "2.7"  # before, that server takes no open socket
+    options["use_libuv"] = torch.__version__ >= "2.8"  # before, that server takes no open socket
     _stores = [TCPStore(address, int(port), master_listen_fd=fd, **options) for fd in listeners]  # type: ignore[arg-type]
     while workspace.hold_file(Path(folder)).exists():
         time.sleep(0.02)
