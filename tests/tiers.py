@@ -10,6 +10,7 @@ test_causes.py::test_the_oom_killer
 test_data.py::test_hugging_face
 test_example_notebooks.py::test_it_learns
 test_hangs.py::test_an_old_torch
+test_hosted.py::test_training_errors_interrupts_and_output[lowest
 test_imports.py::test_no_library_is_imported
 test_install.py
 test_lifetime.py::test_a_second_notebook
@@ -22,6 +23,7 @@ test_losing_a_host.py::test_a_cut_between
 test_losing_a_host.py::test_a_relay_that_is_killed
 test_losing_a_host.py::test_a_second_interrupt
 test_one_rank_is_no_magic.py::test_a_random_notebook[(1,
+test_output.py::test_a_page_that_cannot_draw_the_widget_has_live_output[@
 test_pages.py::test_a_forgotten_pool
 test_pages.py::test_a_reload
 test_pages.py::test_floods
@@ -87,7 +89,7 @@ test_whole_steps.py::TestOnCpus::test_sharded_training
 
 
 def is_slow(item, on_gpus):
-    return is_among(item, SLOW + SLOW_ON_GPUS * on_gpus)
+    return "[ipykernel6" in item.nodeid or is_among(item, SLOW + SLOW_ON_GPUS * on_gpus)
 
 
 def is_among(item, listing):

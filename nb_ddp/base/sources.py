@@ -15,6 +15,12 @@ from typing import Any
 import xxhash
 
 INSTALLED = b""
+KERNEL_ONLY = frozenset(
+    {"IPython", "IPKernelApp", "ipykernel", "ipywidgets", "anywidget", "comm", "traitlets"}
+    | {"debugpy", "jupyter_client", "matplotlib_inline", "ipyparallel", "tornado", "nb_ddp"}
+    | {"google.colab", "kaggle_secrets", "nest_asyncio", "antigravity", "this", "__future__"}
+)
+"""Packages whose set-up is nothing to a rank."""
 _MOST_FILES = 2000
 _LIBRARY_FOLDERS = tuple(
     {sysconfig.get_path(key) + os.sep for key in ("stdlib", "purelib", "platlib")}

@@ -21,6 +21,10 @@ _MACHINE_VARIABLES = frozenset(
     {"PATH", "LD_LIBRARY_PATH", "PYTHONPATH", "HOME", "PWD", "TMPDIR", "TORCHINDUCTOR_CACHE_DIR"}
 )
 _MACHINE_PREFIXES = ("SLURM", "SSH_")
+_READ_ONCE = (
+    *(*nccl.PREFIXES, *accelerators.VISIBILITY_VARIABLES, "OMP_", "MKL_NUM_THREADS"),
+    *("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF", "CUDA_LAUNCH_BLOCKING"),
+)
 
 
 def is_launch_variable(name: str) -> bool:
@@ -30,6 +34,11 @@ def is_launch_variable(name: str) -> bool:
 def travels(name: str, is_remote: bool) -> bool:
     is_machines = name in _MACHINE_VARIABLES or name.startswith(_MACHINE_PREFIXES)
     return not (is_launch_variable(name) or (is_remote and is_machines))
+
+
+def read_once() -> dict[str, str]:
+    """Those that a rank's libraries read as it starts, and never again."""
+    return {name: os.environ[name] for name in os.environ if name.startswith(_READ_ONCE)}
 
 
 def notebooks_variables() -> dict[str, str]:

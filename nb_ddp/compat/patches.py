@@ -130,6 +130,12 @@ DDP_FORWARD = Patch(
     "Counts training steps, and samples their batches.",
     "Replicas are not repaired after a stop, and equal batches go unnoticed.",
 )
+EMPTY_CACHE = Patch(
+    "torch",
+    "cuda.empty_cache",
+    "Lets go of the trained model that is kept for `%ddp pull`.",
+    "Its memory may be freed late.",
+)
 COMPILE = Patch("torch", "compile", "Unwraps a model that is compiled already.", _ONCE)
 SCHEDULERS = Patch(
     "torch.optim.lr_scheduler",
@@ -157,6 +163,17 @@ SAVE = Patch(
     "Ranks that save to one file go unnoticed.",
 )
 
+# In a rehearsal
+_REHEARSED = "A rehearsal has no GPU.", "Such a call fails in a rehearsal."
+GPU_CONTROLS = Patch(
+    "torch",
+    "cuda.set_device cuda.synchronize cuda.reset_peak_memory_stats",
+    *_REHEARSED,
+)
+CURRENT_GPU = Patch("torch", "cuda.current_device", *_REHEARSED)
+DDP_DEVICES = Patch("torch", "nn.parallel.DistributedDataParallel.__init__", *_REHEARSED)
+LOAD = Patch("torch", "load", *_REHEARSED)
+
 # The process, and acting as a notebook
 EXIT = Patch("os", "_exit", "Writes the stack first.", "Such an exit has no line.")
 SYSTEM = Patch("os", "system", "It ignores interrupts.", "A stop in it kills the rank.")
@@ -172,6 +189,12 @@ DISPLAY = Patch(
 )
 BARS = Patch(
     "tqdm.notebook", "tqdm tqdm_notebook", "A rank has no widgets.", "Such a bar is not drawn."
+)
+START_PROCESSES = Patch(
+    "torch.multiprocessing.spawn",
+    "start_processes",
+    "A script on the ranks must not start ranks of its own.",
+    "Such a script is not told what to do.",
 )
 SPAWN = Patch(
     "multiprocessing.reduction",

@@ -1,6 +1,9 @@
 """The likely fix for errors that are common under DDP. The first hint that matches is shown."""
 
+import inspect
 import re
+import sys
+import types
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,6 +11,7 @@ from typing import Any
 from nb_ddp.base import text
 from nb_ddp.compat.accelerators import error_pattern
 from nb_ddp.compat.accelerators.runtime import FIRST_GPU
+from nb_ddp.model.names import RANK_NAMES
 
 
 @dataclass(frozen=True)
@@ -66,6 +70,19 @@ def _missing_name(evidence: Evidence) -> str | None:
     return (
         f"The kernel has `{name}`, but this rank does not: another rank made it, or the cell "
         f"reaches it through `eval` or `globals()`. `%%ddp --in {name}` sends the kernel's."
+    )
+
+
+def _missing_attribute(evidence: Evidence) -> str | None:
+    module, cls, name = evidence.facts.get("attribute", ("", "", ""))
+    holder = sys.modules.get(module)
+    holder = getattr(holder, cls, None) if cls else holder
+    found = holder and inspect.getattr_static(holder, name, None)
+    if found is None or isinstance(found, property | types.MemberDescriptorType):
+        return None
+    return (
+        f"The kernel's `{cls or module}` has `{name}`, from a call that the ranks have not made, "
+        "such as `tqdm.pandas()`. Put that call in a `%%ddp --everywhere` cell."
     )
 
 
@@ -146,6 +163,15 @@ HINTS = (
         "resize storage that is not resizable",
         "A big tensor from the kernel lives in memory that the ranks share. `.clone()` it first.",
     ),
+    Hint(
+        "no GPU",
+        "Torch not compiled with CUDA|has no attribute '_cuda_|No CUDA GPUs are available"
+        "|Found no NVIDIA driver|dummy base class|Cannot access accelerator|requires CUDA support",
+        "These ranks have no GPU. A rehearsal, which is `--gpus N` on a machine with none, maps "
+        "`.cuda()`, `.to(n)`, `device=`, `set_device` and `device_ids` to the CPU, and nothing "
+        "else. Put this line under `if torch.cuda.is_available():`, or use `device`.",
+    ),
+    Hint("attribute only in the kernel", "AttributeError: ", _missing_attribute),
     Hint("name only in the kernel", r"NameError: name '\w+' is not defined", _missing_name),
 )
 
@@ -155,3 +181,13 @@ def hint_for(evidence: Evidence) -> str | None:
         if re.search(hint.pattern, evidence.message):
             return hint.advice if isinstance(hint.advice, str) else hint.advice(evidence)
     return None
+
+
+def hint_in_kernel(error: BaseException) -> str | None:
+    """For an ordinary cell's error that comes of what a %%ddp cell did."""
+    message = text.error(error)
+    if isinstance(error, NameError) and error.name in RANK_NAMES:
+        return f"Each rank has its own `{error.name}`, which never comes back. Assign it here too."
+    if isinstance(error, AttributeError) and "object has no attribute 'module'" in message:
+        return "A DDP wrapper stays on the ranks. The kernel has the model itself: drop `.module`."
+    return hint_for(Evidence(message)) if 'in state_dict: "module.' in message else None

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 from typing import NoReturn
 
-from nb_ddp.export import launch, notebook, script
+from nb_ddp.export import launch, notebook, own_names, script
 from nb_ddp.export.notebook import Entry
 from nb_ddp.model import options
 from nb_ddp.model.options import BadOption
@@ -79,7 +79,7 @@ def _export(
     if folder != Path.cwd():
         command = f"cd {shlex.quote(os.path.relpath(folder))} && {command}"
     lines = [f"Wrote {' and '.join(shown)}, for {launch.describe(plan.request)}."]
-    lines += [*script.report(plan), f"Run it with: {command}"]
+    lines += [*list(map(own_names.unmasked, script.report(plan))), f"Run it with: {command}"]
     if arguments.slurm:
         lines.append(f"Or, in the script's folder: sbatch {shlex.quote(f'{path.stem}.sbatch')}")
     return "\n".join(lines)

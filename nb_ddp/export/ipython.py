@@ -4,9 +4,9 @@ import ast
 import builtins
 import re
 import shlex
-import textwrap
 from dataclasses import dataclass, field
 
+from IPython.core import alias, magics
 from IPython.core.inputtransformer2 import TransformerManager
 from IPython.utils.text import DollarFormatter
 
@@ -40,8 +40,7 @@ class Translation:
 def translate(text: str, known: set[str], switch: str | None = None) -> Translation:
     """`known` has the notebook's names so far. Raises SyntaxError."""
     text = text.replace("\r\n", "\n").replace("\r", "\n")
-    if re.match(r"\s*\n[ \t]+\S", "\n" + text):  # IPython accepts a cell that is indented whole
-        text = textwrap.dedent(text)
+    text = _with_automagic(_unindented(text), known)
     result = Translation(switch=switch)
     if switch is not None:
         calls = TransformerManager().transform_cell(spellings.with_magic(text))
@@ -61,9 +60,26 @@ def translate(text: str, known: set[str], switch: str | None = None) -> Translat
             result.python = "\n".join(f"# {each}".rstrip() for each in text.split("\n"))
             result.has_gap = True
             return result
-        text = f"{before}# %%{name} {arguments}".rstrip() + rest
+        text = f"{before}# %%{name} {arguments}".rstrip() + _unindented(rest)
     result.python = _LineMagics(text, known, result).python()
     return result
+
+
+def _unindented(text: str) -> str:
+    """IPython takes the first line's indent off every line, in a cell and in a magic's body."""
+    first = re.search(r"^([ \t]*)\S", text, re.MULTILINE)
+    return re.sub(rf"^{first[1]}", "", text, flags=re.MULTILINE) if first else text
+
+
+def _with_automagic(text: str, known: set[str]) -> str:
+    """A cell of one line needs no `%` before a magic's name, unless a variable has that name."""
+    match = re.fullmatch(r"(\s*)(\w+)(?:[ \t]+[^=,\s].*)?\s*", text)
+    if not match or match[2] in known or match[2] in vars(builtins):
+        return text
+    owners = (getattr(it, "magics", {}) for it in (getattr(magics, name) for name in dir(magics)))
+    lines = {name for each in owners if isinstance(each, dict) for name in each.get("line", ())}
+    lines |= {"ddp", *dict(alias.default_aliases())}
+    return f"{match[1]}%{text[match.end(1) :]}" if match[2] in lines else text
 
 
 def _with_calls(text: str) -> str:
@@ -135,6 +151,11 @@ class _LineMagics:
             case [_, "ddp", text] if m := re.fullmatch(r"on\b\s*(.*)|off\b.*", text):
                 result.switch = m[1] and m[1].replace("--fresh", "")
                 result.pool_flags = m[1] or result.pool_flags
+            case [_, "ddp", text] if text.startswith("run "):
+                note, result.has_gap = (
+                    "`%ddp run` is not exported: give torchrun that script.",
+                    True,
+                )
             case [_, "ddp", text]:
                 if m := re.fullmatch(r"(?:re)?start\s+(.+)", text):
                     result.pool_flags = m[1]

@@ -1,6 +1,7 @@
 """What a script needs in place of the pool. A part is there only if the cells use it.
 
-The parts read no name that a notebook is likely to assign, such as `rank`, `dist` or `random`.
+After the first cell, the parts read only `NAMES`, which `own_names.py` keeps apart from the
+notebook's, and the modules `os` and `torch`.
 """
 
 import ast
@@ -182,6 +183,11 @@ ENDING = """\
 torch.distributed.barrier()
 torch.distributed.distributed_c10d.destroy_process_group()
 """
+NAMES = set(
+    """RANK LOCAL_RANK WORLD_SIZE DEVICE RANKS_PER_NODE NODES SHARED_SEED RANDOM_STREAMS SET_ASIDE
+    from_rank_0 from_all_ranks begin_ordinary_cells end_ordinary_cells destroy_subgroup own_device
+    one_rank_at_a_time write_file shared_seeds event_loop""".split()  # noqa: SIM905
+)
 
 
 def write(body: str, request: Request, threads: int | None, for_slurm: bool) -> str:

@@ -10,7 +10,7 @@ from pathlib import Path
 from nb_ddp.base import system
 from nb_ddp.compat import machine
 from nb_ddp.diagnose import preflight
-from nb_ddp.export import adapting, launch, preamble, reading, selection
+from nb_ddp.export import adapting, launch, own_names, preamble, reading, selection
 from nb_ddp.export.notebook import Entry
 from nb_ddp.export.reading import Cell
 from nb_ddp.export.source import comment, indent
@@ -39,7 +39,7 @@ class Plan:
 
 def plan(entries: list[Entry], flags: Request) -> Plan:
     """`flags` has the export command's own pool flags, which win."""
-    cells = reading.read(entries)
+    cells = reading.read(own_names.masked(entries))
     left_out = selection.left_out(cells)
     kept = [cell for cell in cells if cell not in left_out]
     if not kept:
@@ -98,7 +98,7 @@ def write(plan: Plan, origin: str, path: Path, folder: Path, for_slurm: bool) ->
     except SyntaxError as error:
         culprit = (error.text or "").strip()
         raise BadOption(f"this cannot be part of a script ({error.msg}): {culprit}") from None
-    return script
+    return own_names.separated(script)
 
 
 def _body(plan: Plan) -> str:

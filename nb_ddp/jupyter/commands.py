@@ -1,5 +1,6 @@
 """What `%ddp` does."""
 
+import os
 import shlex
 import sys
 from pathlib import Path
@@ -10,7 +11,7 @@ from nb_ddp.doctor import report, selftest
 from nb_ddp.jupyter import tools
 from nb_ddp.jupyter.history import History
 from nb_ddp.jupyter.routing import Switch
-from nb_ddp.model import names, options
+from nb_ddp.model import cells, names, options
 from nb_ddp.model.options import BadOption, Request
 from nb_ddp.session.session import Session
 from nb_ddp.views import status
@@ -21,6 +22,7 @@ class Commands:
         self._shell, self.session, self._switch = shell, session, switch
 
     def run(self, line: str) -> None:
+        self._line = line
         command, *words = options.split(line) or ["status"]
         if command.startswith("-"):
             raise BadOption("to run a cell, make `%%ddp` (with two signs) its first line.")
@@ -31,6 +33,8 @@ class Commands:
 
     def _on(self, words: list[str]) -> None:
         asked = options.parse_options(shlex.join(words))
+        if asked.everywhere:
+            raise BadOption("--everywhere is for one cell at a time.")
         self._provide(asked.request, asked.fresh)
         self._switch.flags = shlex.join(word for word in words if word != "--fresh")
         print("From the next cell until `%ddp off`, cells run on the ranks.")
@@ -39,6 +43,22 @@ class Commands:
         _expect_nothing(words)
         self._switch.flags = None
         print("Cells run in the kernel.")
+
+    def _run(self, words: list[str]) -> None:
+        start = next((i for i, it in enumerate(words) if it == "-m" or it.endswith(".py")), None)
+        if start is None or words[start:] == ["-m"]:
+            raise BadOption(
+                "run takes a script, as in `%ddp run --gpus 2 train.py --lr 3`, or `-m name`."
+            )
+        asked = options.parse_options(shlex.join(words[:start]))
+        script = [os.path.expanduser(word) for word in words[start:]]
+        is_here = not (asked.request.hosts or asked.request.nodes)
+        is_here &= not (self.session.pool and self.session.pool.layout.hosts)
+        if asked.everywhere or (is_here and script[0] != "-m" and not os.path.isfile(script[0])):
+            lack = f"there is no file {script[0]} in {os.getcwd()}."
+            raise BadOption("--everywhere is for cells." if asked.everywhere else lack)
+        source = f"{names.HELPER}.run_script({script!r})"
+        self.session.execute(cells.own_cell(source, "<nb_ddp.script>"), asked)
 
     def _restart(self, words: list[str]) -> None:
         self._provide(options.parse_request(words), fresh=True)
@@ -72,9 +92,7 @@ class Commands:
         tools.debug(self.session, words)
 
     def _pull(self, words: list[str]) -> None:
-        wanted = ",".join(words).replace(",", " ").split()
-        waiting = [name for name, held in self.session.held.items() if held.why != "stuck"]
-        came = self.session.pull(wanted or [name for name in waiting if name != names.VALUE])
+        came = tools.pull(self.session, self._line.partition("pull")[2])  # with its quotes
         print(
             f"Fetched from rank 0: {text.listing(came, 20)}."
             if came

@@ -25,6 +25,7 @@ def session() -> "Session":
     global opened
     if opened is None:
         with interrupts.postponed():  # half an import cannot be taken up again
+            from nb_ddp.jupyter.set_up import SetUpReader
             from nb_ddp.session.session import Session
             from nb_ddp.views.choice import open_view
 
@@ -33,6 +34,7 @@ def session() -> "Session":
         opened = Session(namespace, settings, open_view)
         if shell:
             opened.origin = History.of(shell).origin
+            opened.pools.read_set_up = SetUpReader(shell)
             attach(shell)
     return opened
 

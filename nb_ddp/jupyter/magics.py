@@ -72,6 +72,7 @@ class DDPMagics(Magics):
           --in a,b       send these too, as for `eval` or `globals()`
           --out a,b      bring back only these
           --no-out       bring back nothing
+          --everywhere   a set-up cell: run it in the kernel too, and again in every later pool
           --timeout S    stop after S seconds
           --plain        `[rank N]` text lines in place of widgets
 
@@ -84,6 +85,8 @@ class DDPMagics(Magics):
         with session.turn():
             try:
                 asked = options.parse_options(line)
+                if asked.everywhere:
+                    return self._everywhere(self._compile(cell), asked)
                 result = session.execute(self._compile(cell), asked)
             except BadOption as error:
                 raise UsageError(f"%%ddp: {error}") from None
@@ -94,6 +97,16 @@ class DDPMagics(Magics):
         if value is not _ABSENT and self._looks_like(value, result.shown[0]):
             return value
         return Shown(*result.shown)
+
+    def _everywhere(self, cell: cells.Cell, asked: options.Options) -> None:
+        shell, origin = self._shell, self.history.origin(cell.filename)
+        blank = cell.source[: len(cell.source) - len(cell.source.lstrip("\n"))]
+        try:
+            code = compile(blank + shell.transform_cell(cell.source), cell.filename, "exec")
+        except SyntaxError as error:
+            raise BadOption(f"--everywhere cannot run this in the kernel: {error.msg}.") from None
+        key = (origin and origin.cell_id) or cell.source
+        current.session().everywhere(key, cell, asked, lambda: exec(code, shell.user_global_ns))
 
     def _looks_like(self, value: Any, data: dict[str, Any]) -> bool:
         own, _ = self._shell.display_formatter.format(value, include=list(data))
@@ -118,8 +131,10 @@ class DDPMagics(Magics):
         %ddp restart [flags]  the same, then start a new one
         %ddp on [flags]       run the following cells on the ranks, with the flags of `%%ddp`
         %ddp off              run them in the kernel again
+        %ddp run [flags] train.py ARGS
+                              run a script on the ranks, or `-m module`, and keep its globals
         %ddp status           the ranks, and the variables that only they have
-        %ddp pull [a b]       bring these back from rank 0; with no name, all that stayed
+        %ddp pull [a b]       bring these back from rank 0, also `trainer.model`; or all that stayed
         %ddp logs [RANK]      what the ranks have printed; `--save FILE` writes all of it
         %ddp debug [RANK]     open the debugger on the last cell's exception
         %ddp doctor [--json]  check GPUs, torch build and memory, here or on --hosts or --nodes

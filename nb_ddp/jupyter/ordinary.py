@@ -1,6 +1,7 @@
 """What happens around ordinary cells, so that they never see a stale value in silence."""
 
 import ast
+import contextlib
 import re
 import sys
 from typing import Any
@@ -9,9 +10,10 @@ from nb_ddp.base import text
 from nb_ddp.errors import DDPError
 from nb_ddp.jupyter import current
 from nb_ddp.jupyter.routing import Switch
-from nb_ddp.model import names, spellings
+from nb_ddp.model import names, spellings, writes
 
 _COMMAND = re.compile(r"(\s*#.*\n)*\s*%ddp\b[^\n]*\s*\Z")
+_MAY_WRITE = re.compile(r"(\]|\.\w+)[^=\n]*=|\.(clear|update|fill)\(")
 
 
 class OrdinaryCells:
@@ -53,13 +55,22 @@ class OrdinaryCells:
         if (session := current.opened) is None:
             return
         session.pools.differences.forget_replaced(session.namespace)
+        if result and (error := result.error_in_exec) and not isinstance(error, DDPError):
+            from nb_ddp.diagnose.hints import hint_in_kernel  # it came with the session
+
+            if hint := hint_in_kernel(error):
+                print(f"[ddp] Hint: {hint}", file=sys.stderr)
         if session.pool is None or result is None or session.running:
             return
         source = result.info.raw_cell or ""
         state = session.pools.state
         names_any = not state.bound.keys().isdisjoint(re.findall(r"\w+", source))
-        if result.success and names_any and "=" in source and not self._is_ours(source):
-            state.note_assignments(self._usage(source).certain)
+        if result.success and names_any and not self._is_ours(source):
+            if "=" in source:
+                state.note_assignments(self._usage(source).certain)
+            if _MAY_WRITE.search(source):
+                with contextlib.suppress(SyntaxError, ValueError):
+                    state.note_writes(writes.certain(ast.parse(self._shell.transform_cell(source))))
         state.release_deleted()
 
     def _is_ours(self, source: str) -> bool:

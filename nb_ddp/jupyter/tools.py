@@ -1,12 +1,15 @@
-"""Looking into the ranks afterwards: `%ddp logs` and `%ddp debug`."""
+"""Looking into the ranks afterwards: `%ddp logs`, `%ddp debug` and `%ddp pull`."""
 
+import ast
+import keyword
 import os
+import re
 
 from nb_ddp.base import text
-from nb_ddp.model import names
-from nb_ddp.model.cells import Cell
+from nb_ddp.errors import StateError
+from nb_ddp.model import cells, names
 from nb_ddp.model.options import BadOption, Options
-from nb_ddp.model.protocol import POST_MORTEM
+from nb_ddp.model.protocol import AFTERWARDS
 from nb_ddp.output.logs import Log
 from nb_ddp.output.terminal import Terminal
 from nb_ddp.session.session import Session
@@ -81,11 +84,62 @@ def debug(session: Session, words: list[str]) -> None:
     if pool is None or pool.damage or pool.statuses is not failed.ranks:
         raise BadOption("the ranks that failed are gone. `%ddp logs` has what they printed.")
     source = f"{names.HELPER}.post_mortem()"
-    cell = Cell(compile(source, POST_MORTEM, "exec"), source, POST_MORTEM)
+    _afterwards(session, source, Options(ranks=(rank,), timeout=_NO_TIMEOUT, plain=True))
+
+
+def _afterwards(session: Session, source: str, options: Options) -> None:
+    last = session.last_run
     try:
-        session.execute(cell, Options(ranks=(rank,), timeout=_NO_TIMEOUT, plain=True))
+        session.execute(cells.own_cell(source, AFTERWARDS), options)
     finally:
-        session.last_run = failed
+        session.last_run = last
+
+
+def pull(session: Session, line: str) -> list[str]:
+    """Returns what came, in words."""
+    # A comma or a space inside brackets is a part of the key.
+    asked = re.findall(r"(?:[^\s,[]|\[[^]]*\]?)+", line.partition(" #")[0])
+    parts = {each: _checked(each) for each in asked if not each.isidentifier()}
+    variables = [each for each in asked if each not in parts]
+    if not asked:
+        held, trained = session.held, f"{names.HELPER}.trained"
+        variables = [n for n, it in held.items() if it.why != "stuck" and n != names.VALUE]
+        parts = {f"{trained}[{index}]": ["trained", "model"] for index in session.unclaimed}
+    came = session.pull(variables) if variables or not parts else []
+    return came + [_pull_part(session, expression, words) for expression, words in parts.items()]
+
+
+def _checked(expression: str) -> list[str]:
+    """Its words."""
+    try:
+        node = ast.parse(expression, mode="eval").body
+    except SyntaxError:
+        node = ast.Constant(None)
+    if not isinstance(node, ast.Attribute | ast.Subscript):
+        raise BadOption(
+            f"pull takes names, attributes and items, as in `a.b[0]`, not {expression!r}."
+        )
+    return re.findall(r"\w+", expression)
+
+
+def _pull_part(session: Session, expression: str, words: list[str]) -> str:
+    """It gets the name of its last attribute, or a longer one if a variable has that."""
+    session.pools.require()
+    namespace, short = session.namespace, words[-1]
+    taken = {*namespace, *session.held, *keyword.kwlist, *names.RANK_NAMES}
+    name = short if short.isidentifier() and short not in taken else "_".join(words)
+    while name in taken:
+        name += "_"
+    _afterwards(session, f"{name} = {expression}", Options(bring=(name,), plain=True))
+    if name not in namespace:
+        raise StateError(f"{expression} cannot come back: {session.held[name].reason}.")
+    # Pulled twice, or the notebook's own model, it is an object that has a name already.
+    for known in (short, "_".join(words)):
+        if known != name and namespace.get(known, name) is namespace[name]:
+            del namespace[name]
+            name = known
+    what = "the trained model" if expression.startswith(names.HELPER) else expression
+    return f"{what} as `{name}`"
 
 
 def _rank(words: list[str], size: int) -> int | None:

@@ -35,6 +35,10 @@ def compile_cell(source: str, filename: str, transform: Transform, flags: int = 
     return Cell(code, source, filename)
 
 
+def own_cell(source: str, filename: str) -> Cell:
+    return Cell(compile(source, filename, "exec"), source, filename)
+
+
 def call_cell() -> Cell:
     source = f"{names.VALUE} = {names.CALL}[0](*{names.CALL}[1])"
     return Cell(compile(source, "<nb_ddp.run>", "exec"), source, "<nb_ddp.run>", in_notebook=False)
@@ -91,6 +95,12 @@ class _Rewriter(ast.NodeTransformer):
         match shell_call(node):
             case ["system" | "getoutput" as function, command]:
                 call = _helper(function, ast.Constant(command), _mentions(command))
+            case ["run_line_magic", "run", line] if re.match(r"\s*(-m\s+)?[^-\s]", line):
+                call = _helper("run_line", ast.Constant(line), _mentions(line))
+            case ["run_line_magic", "run", _]:
+                raise BadOption(
+                    "`%run` on the ranks takes a script or `-m module`, and no other flag."
+                )
             case ["run_line_magic", "time", expression]:
                 body = ast.parse("\n" * (node.lineno - 1) + expression, self._filename, "eval").body
                 nothing = ast.arguments([], [], None, [], [], None, [])
@@ -100,7 +110,7 @@ class _Rewriter(ast.NodeTransformer):
                 raise BadOption(
                     f"`{magic}` (line {node.lineno}) cannot run on the ranks. Put it in an "
                     "ordinary cell (after `%ddp on`, one of magics alone). "
-                    "A %%ddp cell takes `%time`, `%%time` and `!command`."
+                    "A %%ddp cell takes `%time`, `%%time`, `%run` and `!command`."
                 )
             case _:
                 return self.generic_visit(node)

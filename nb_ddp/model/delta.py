@@ -98,6 +98,8 @@ class Results:
     """Objects of the delta whose bytes the ranks have in pieces."""
     settings: dict[str, Any] = field(default_factory=dict)
     """The process settings that changed."""
+    unclaimed: dict[int, str] = field(default_factory=dict)
+    """The classes of trained models that no variable can bring back, by their place in a list."""
 
 
 Path = tuple[Hashable, ...]

@@ -72,10 +72,13 @@ class Options:
     timeout: float | None = None
     fresh: bool = False
     plain: bool = False
+    everywhere: bool = False
 
     def __post_init__(self) -> None:
         if self.ranks is not None:
             _require_distinct("--ranks", self.ranks)
+        if self.everywhere and (self.ranks or self.bring is not None):
+            raise BadOption("--everywhere cannot go with --ranks, --out or --no-out.")
         is_number = isinstance(self.timeout, int | float) and math.isfinite(self.timeout)
         if self.timeout is not None and not (is_number and self.timeout > 0):
             raise BadOption(f"--timeout takes a number of seconds above 0, not {self.timeout!r}.")
@@ -154,6 +157,7 @@ _CELL_FLAGS: dict[str, dict[str, Any]] = {
     "--timeout": {"type": _lenient(float)},
     "--fresh": {"action": "store_true"},
     "--plain": {"action": "store_true"},
+    "--everywhere": {"action": "store_true"},
 }
 COMMANDS: dict[str, tuple[str, ...]] = {
     "start": (*_POOL_FLAGS,),
@@ -161,6 +165,7 @@ COMMANDS: dict[str, tuple[str, ...]] = {
     "restart": (*_POOL_FLAGS,),
     "on": (*_POOL_FLAGS, *_CELL_FLAGS),
     "off": (),
+    "run": (*_POOL_FLAGS, *_CELL_FLAGS),
     "status": (),
     "pull": (),
     "logs": ("--save",),

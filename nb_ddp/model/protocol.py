@@ -27,8 +27,8 @@ from typing import Any, NamedTuple
 from nb_ddp.base.buffers import Blob
 from nb_ddp.model.delta import Delta, Findings, Path, Refusals, Results, Wanted
 
-POST_MORTEM = "<nb_ddp.debug>"
-"""The file name of the one cell that keeps the previous cell's exception."""
+AFTERWARDS = "<nb_ddp.afterwards>"
+"""The file name of a cell of ours, which keeps the last cell's exception and trained models."""
 
 
 class Frame(NamedTuple):
@@ -150,6 +150,7 @@ class Execute(Message):
     in_cell: bool
     """False for `nb_ddp.run`, whose value is fetched and not displayed."""
     selected: tuple[int, ...]
+    is_rehearsal: bool = False
 
 
 @dataclass

@@ -174,6 +174,8 @@ class RunRecord:
     """The first rank to fail."""
     has_failed: bool = False
     """It ended with an error or an interrupt."""
+    unclaimed: list[int] = field(default_factory=list)
+    """The places in rank 0's list of the trained models that only `%ddp pull` can get."""
     stopped_for: str = ""
     """`stop` or `restart`, if that button of the sidebar has interrupted it."""
 

@@ -21,9 +21,10 @@ from nb_ddp.base import sources
 from nb_ddp.compat import patches
 from nb_ddp.compat.environment import is_launch_variable
 from nb_ddp.model import names
-from nb_ddp.model.protocol import POST_MORTEM, Execute
+from nb_ddp.model.protocol import AFTERWARDS, Execute
 from nb_ddp.rank.import_guard import ImportGuard
 from nb_ddp.rank.notebook import display, frontend, helper
+from nb_ddp.rank.rehearsal import Rehearsal
 
 # A spare one is harmless, whatever handler the user's code has given it.
 _WAKE_SIGNAL = signal.SIGWINCH
@@ -42,6 +43,7 @@ class CellRunner:
         self.is_running = False
         self._is_interrupt_due = False
         self.imports = ImportGuard()
+        self._rehearsal = Rehearsal()
         self.shown: display.Bundle | None = None
         namespace[names.HELPER] = helper
         patches.SYSTEM.wrap(helper.os_system)
@@ -85,13 +87,15 @@ class CellRunner:
         sources.remember_cell(cell.filename, cell.source.splitlines(keepends=True))
         before = {name: id(value) for name, value in namespace.items()}
         self.shown = None
-        if cell.filename != POST_MORTEM:
+        if cell.filename != AFTERWARDS:
+            helper.trained.clear()
             _release_last_error()
-        had_grad = torch.is_grad_enabled()
+        had_grad, argv = torch.is_grad_enabled(), list(sys.argv)
         error = self._interruptibly(cell) if int(self._launch["RANK"]) in cell.selected else None
         if isinstance(error, KeyboardInterrupt):  # it can strike between the halves of `no_grad`
             torch.set_grad_enabled(had_grad)
         self._take_signals()
+        sys.argv = argv
         if os.getpid() != self._pid:  # the cell forked, and the child has reached its end
             os._exit(0)
         if error is not None and not (isinstance(error, SystemExit) and error.code in (0, None)):
@@ -118,9 +122,10 @@ class CellRunner:
 
     def _evaluate(self, cell: Execute) -> None:
         code = marshal.loads(cell.code)
-        outcome = eval(code, self._namespace)
-        if code.co_flags & inspect.CO_COROUTINE:
-            asyncio.run(outcome)
+        with self._rehearsal.during(cell.is_rehearsal):
+            outcome = eval(code, self._namespace)
+            if code.co_flags & inspect.CO_COROUTINE:
+                asyncio.run(outcome)
         if cell.in_cell and (value := self._namespace.get(names.VALUE)) is not None:
             self.shown = display.bundle(value)
         frontend.show_figures(self._namespace.get(names.VALUE) if cell.in_cell else None)

@@ -59,6 +59,13 @@ def _text(error: BaseException) -> str:
 
 def _add_facts(failed: Failed, error: BaseException) -> None:
     failed.facts["has_forward_sync_buffers"] = _HAS_FORWARD_SYNC
+    if isinstance(error, AttributeError) and error.name:
+        cls = type(error.obj)
+        is_module = inspect.ismodule(error.obj)
+        home = (
+            (vars(error.obj).get("__name__"), "") if is_module else (cls.__module__, cls.__name__)
+        )
+        failed.facts["attribute"] = (*home, error.name)
     for frame, _ in traceback.walk_tb(error.__traceback__):
         if frame.f_code.co_name == "_pre_forward":
             wrapper = frame.f_locals.get("self")

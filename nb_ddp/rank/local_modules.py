@@ -35,8 +35,9 @@ class LocalModules:
         while self._imported_at:
             name, imported_at = self._imported_at.popitem()
             file = getattr(sys.modules.get(name), "__dict__", {}).get("__file__")
-            if isinstance(file, str) and file.endswith(".py") and is_users_file(file):
-                self._versions.setdefault(name, (file, min(_modified(file), imported_at)))
+            is_new = isinstance(file, str) and self._versions.get(name, ("",))[0] != file
+            if file and is_new and file.endswith(".py") and is_users_file(file):
+                self._versions[name] = (file, min(_modified(file), imported_at))
         edited = [
             name
             for name, (file, version) in self._versions.items()

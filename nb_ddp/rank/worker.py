@@ -25,6 +25,7 @@ from nb_ddp.model import protocol
 from nb_ddp.model.delta import Findings
 from nb_ddp.model.delta import Path as Route
 from nb_ddp.rank import failure, spawning
+from nb_ddp.rank.assignments import Assignments
 from nb_ddp.rank.cell import CellRunner
 from nb_ddp.rank.collectives import recorder
 from nb_ddp.rank.collectives.groups import Groups
@@ -32,7 +33,7 @@ from nb_ddp.rank.collectives.probe import Prober
 from nb_ddp.rank.collectives.tracker import Tracker
 from nb_ddp.rank.libraries import Libraries
 from nb_ddp.rank.local_modules import LocalModules
-from nb_ddp.rank.notebook import frontend, inspection
+from nb_ddp.rank.notebook import frontend, helper, inspection
 from nb_ddp.rank.training import weights
 from nb_ddp.rank.training.object_gather import ObjectGather
 from nb_ddp.rank.training.observer import Observer
@@ -72,6 +73,7 @@ class Worker:
 
         self._state = RankState(self._namespace, rank, self._gpu, directory or None)
         self._modules = LocalModules()
+        self._assignments = Assignments(self._namespace)
         carrier = self._device if backend == "nccl" else torch.device("cpu")
         gather = ObjectGather(workspace.secret_file(folder).read_bytes())
         self._replicas = Replicas(gather, carrier)
@@ -239,10 +241,11 @@ class Worker:
         self._cells.expect_cell()
         self._steps.begin_cell()
         self._is_aborted = False
-        self._state.follow_settings(request.settings)
         self._modules.expect_new_files()
+        self._state.follow_settings(request.settings)
         reloaded = self._modules.reload_edited()
         refusals = self._state.receive(request.delta, delivery.descriptors, request.is_second_try)
+        self._assignments.repeat(reloaded)
         self._reply(protocol.Prepared(refusals, reloaded))
 
     def _execute(self, delivery: Delivery) -> None:
@@ -254,6 +257,7 @@ class Worker:
         self._observer.begin_cell(cell.checks)
         assigned = self._cells.run(cell, lambda error: self._reply(failure.describe(error)))
         self._steps.boundary.close()
+        helper.trained += self._replicas.end_cell() * cell.in_cell
         self._link.end_cell()
         self._is_cell_due = False
         self._libraries.end_cell(failed=sys.last_value is not None)
@@ -288,6 +292,7 @@ class Worker:
         damaged = [parameter for each in kept for parameter in training.parameters_of(each)]
         with contextlib.closing(BufferWriter(share=False)) as out:
             results = self._state.results(request.wanted, out, self._ask_ranks, damaged)
+            results.unclaimed = self._state.unclaimed(helper.trained)
             self._reply(protocol.Collected(results), out.descriptors)
 
     def _ask_ranks(self, paths: dict[int, Route]) -> list[Findings]:

@@ -8,12 +8,14 @@ from typing import Any
 
 from nb_ddp.base import interrupts, text
 from nb_ddp.base.threads import in_background
-from nb_ddp.compat import machine
+from nb_ddp.compat import environment, machine
 from nb_ddp.diagnose import footer, preflight
 from nb_ddp.diagnose.differences import RankDifferences
 from nb_ddp.errors import PreflightError
+from nb_ddp.model.cells import Cell
 from nb_ddp.model.layout import Layout
 from nb_ddp.model.options import Request
+from nb_ddp.model.set_up import SetUp
 from nb_ddp.output.record import RunRecord
 from nb_ddp.pool.exchange import Exchange
 from nb_ddp.pool.pool import Pool
@@ -32,6 +34,9 @@ class Pools:
         """The last pool's layout, and the request that it was started for."""
         self.news = ""
         """How the last pool ended, until another cell runs."""
+        self.read_set_up: Callable[[], SetUp] = SetUp
+        self.own: dict[str, Any] = {}
+        """What set-up cells have made that cannot travel. Each process has its own."""
         self._limits = preflight.missing_proofs(machine.torch_build())
         self._begin(None)
 
@@ -41,6 +46,8 @@ class Pools:
         self.state = KernelState(self.namespace, os.getcwd() if is_remote else None)
         self.requirements = Requirements() if is_remote else None
         self.warned: set[object] = set()
+        self.has_run: set[Cell] = set()
+        self._read_once = environment.read_once()
         self.current = pool
 
     def require(self) -> Pool:
@@ -134,6 +141,19 @@ class Pools:
             pool.stop()
             raise PreflightError(pool.start_failure)
         return False
+
+    def own_names(self) -> frozenset[str]:
+        self.own = {name: it for name, it in self.own.items() if self.namespace.get(name) is it}
+        return frozenset(self.own)
+
+    def late_variables(self) -> list[str]:
+        """A notice of those that have changed since the ranks read them."""
+        before, self._read_once = self._read_once, environment.read_once()
+        changed = text.listing(
+            sorted({name for name, _ in before.items() ^ self._read_once.items()})
+        )
+        words = f"The ranks have already read {changed}: a change takes `%ddp restart`."
+        return [words] if changed else []
 
     def losses(self) -> list[str]:
         """What the end of the pool would cost, in words."""

@@ -111,6 +111,7 @@ class Run:
     def _announce(self, plan: Outgoing) -> None:
         layout, namespace = self._pools.require().layout, self._pools.namespace
         self.record.notices += [*plan.notices, *rank_names.notices(plan.read, namespace, layout)]
+        self.record.notices += self._pools.late_variables()
         if layout.size > 1:
             self.record.warnings += self._pools.differences.warnings(plan, namespace)
 
@@ -125,6 +126,7 @@ class Run:
             device_as_text=isinstance(device, str) and names_a_gpu(device),
             in_cell=cell.in_notebook,
             selected=self.record.selected,
+            is_rehearsal=self._pools.require().layout.is_rehearsal,
         )
         return Supervisor(self._exchange, request, self._options.timeout or settings.timeout)
 
@@ -133,7 +135,9 @@ class Run:
             return Wanted(never=frozenset({names.VALUE}))
         if self._options.bring is not None:
             return Wanted(frozenset(self._options.bring), words=words)
-        return Wanted(limit=self._pools.settings.return_limit, words=words)
+        return Wanted(
+            limit=self._pools.settings.return_limit, words=words, never=self._pools.own_names()
+        )
 
     def _collect(
         self,
@@ -149,6 +153,8 @@ class Run:
         state.note_partly_assigned(
             {name for each in outcome.finished.values() for name in assigned - {*each.assigned}}
         )
+        if self._options.everywhere and not end.has_failed:
+            return None  # the kernel makes the same changes itself
         results = transfer.request_results(wanted, keeps_trained=0 in damaged)
         end.remarks += recovered.remarks
         lacks_replicas = results is None or 0 in damaged | recovered.broken
@@ -184,6 +190,15 @@ class Run:
             self._result.shown = first.shown
         own = sorted(outcome.assigned & names.RANK_NAMES & namespace.keys())
         record.footer = footer.describe(plan, results, self._pools.state.held, namespace, own)
+        record.notices += self._pools.late_variables()
+        if self._cell.filename == protocol.AFTERWARDS:
+            record.footer = []
+        elif results and results.unclaimed:
+            record.unclaimed = list(results.unclaimed)
+            record.footer.append(
+                f"the trained {text.listing(results.unclaimed.values())} is in no variable that "
+                "came back: `%ddp pull` fetches it, until the next %%ddp cell"
+            )
         if results and results.unknown:
             missing = text.listing(sorted(results.unknown))
             record.warnings.append(f"--out names {missing}, which rank 0 does not have.")

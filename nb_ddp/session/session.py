@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import threading
 from collections.abc import Callable, Collection, Iterator
+from dataclasses import replace
 from typing import Any
 
 from nb_ddp.base import interrupts, text
@@ -17,11 +18,13 @@ from nb_ddp.output.metrics import Metrics
 from nb_ddp.output.record import RunRecord, SessionRecord, View
 from nb_ddp.pool.exchange import ask_in_passing
 from nb_ddp.pool.pool import Pool
+from nb_ddp.session.everywhere import SetUpCells
 from nb_ddp.session.pools import Pools
 from nb_ddp.session.run import Run, RunResult
 from nb_ddp.session.transfer import Transfer
 from nb_ddp.settings import DDP
 
+_REHEARSAL = "REHEARSAL"
 _BUSY = "the pool is busy with another call. Try again when that has ended."
 
 
@@ -38,6 +41,7 @@ class Session:
         self.metrics = Metrics()
         """Those of the latest cell that logged any."""
         self.origin: Callable[[str], Origin | None] = lambda file: None
+        self._set_up = SetUpCells(self.pools, lambda *it: self._begin(*it).apply(), self._send)
         self._open_view = open_view
         self._turn = threading.RLock()
         atexit.register(self.pools.close)
@@ -53,6 +57,11 @@ class Session:
     @property
     def held(self) -> dict[str, Held]:
         return self.pools.state.held
+
+    @property
+    def unclaimed(self) -> list[int]:
+        last, pool = self.last_run, self.pool
+        return last.unclaimed if last and pool and last.ranks is pool.statuses else []
 
     def record(self) -> SessionRecord:
         pool = self.pool
@@ -74,7 +83,28 @@ class Session:
 
     def submit(self, cell: Cell, options: Options) -> Run:
         """Returns when the ranks have the cell. The session is busy until the run is applied."""
+        if self._set_up.cells:
+            for notice in self.start(options.request, options.fresh):
+                self.pools.require().notify(notice)
+            options = replace(options, fresh=False)
+            self._set_up.catch_up(options.request)
+        return self._begin(cell, options)
+
+    def _begin(self, cell: Cell, options: Options) -> Run:
         return Run(cell, options, self.pools, self._opening(cell, options))
+
+    def everywhere(self, key: str, cell: Cell, options: Options, here: Callable[[], None]) -> None:
+        """A set-up cell. `here` runs it in the kernel. It replaces an earlier one of that key."""
+        self._set_up.cells.pop(key, None)
+        if on_ranks := (self.pool is not None or options.request != Request()):
+            self.execute(cell, options)
+        self._set_up.add(key, cell, here, on_ranks)
+
+    def _send(self, variables: Collection[str]) -> None:
+        with self.turn(), self._showing("", plain=True) as (record, view):
+            transfer = Transfer(self.pools, record, view.draw)
+            with transfer.sent(transfer.plan(also=variables)):
+                transfer.raise_interrupt()
 
     def execute(self, cell: Cell, options: Options) -> RunResult:
         """A cell in the foreground."""
@@ -152,7 +182,8 @@ class Session:
             pool = self.pools.require()
             layout = pool.layout
             _check_ranks(options, layout.size)
-            if layout.is_rehearsal:
+            if layout.is_rehearsal and _REHEARSAL not in self.pools.warned:
+                self.pools.warned.add(_REHEARSAL)
                 notices.append(f"REHEARSAL: {layout.lack_of_gpus}, so the cell runs on {layout}.")
             with self._showing(cell.filename, options.plain) as (record, view):
                 if self.last_run and self.last_run.ranks is not pool.statuses:
@@ -161,6 +192,7 @@ class Session:
                 record.notices += notices
                 record.selected = tuple(sorted(options.ranks or range(layout.size)))
                 yield record, view
+                record.footer += [_REHEARSAL] * layout.is_rehearsal
                 self.metrics = record.metrics or self.metrics
 
     @contextlib.contextmanager

@@ -13,7 +13,7 @@ from nb_ddp.base.channel import Delivery
 from nb_ddp.base.threads import in_background
 from nb_ddp.compat.accelerators.runtime import names_a_gpu
 from nb_ddp.errors import DDPError, StateError
-from nb_ddp.model import names, protocol
+from nb_ddp.model import names, protocol, set_up
 from nb_ddp.model.delta import Delta, Refusals, Results, Wanted
 from nb_ddp.output.record import RunRecord
 from nb_ddp.pool.exchange import REDRAW_EVERY, Exchange
@@ -39,7 +39,25 @@ class Transfer:
         withheld = {"device"} if names_a_gpu(namespace.get("device")) else set()
         if getattr(namespace.get("open"), "__wrapped__", None) is not None:
             withheld.add("open")  # IPython's guard around the built-in
-        return self._state.plan(used, also, withheld, self._show_search)
+        withheld |= self._pools.own_names()
+        found = self._pools.read_set_up()
+        self._state.settings.imports = tuple(found.imports)
+        namespace |= (assigned := found.variables())
+        while True:
+            try:
+                return self._state.plan(used, [*also, *assigned], withheld, self._show_search)
+            except StateError as error:
+                # The cell may not need it, so it does not stop the cell.
+                path = str(error).splitlines()[1].strip()
+                name = max(filter(path.startswith, assigned), key=len, default=None)
+                if name is None:
+                    raise
+                del assigned[name], namespace[name]
+                found.forget(name)
+                self._record.notices.append(
+                    f"The ranks do not follow this assignment: {set_up.spelled(path)}. "
+                    "Make it in a `%%ddp --everywhere` cell."
+                )
 
     def _show_search(self, name: str | None, count: int) -> None:
         if time.monotonic() >= self._draw_at:
@@ -154,6 +172,7 @@ class Transfer:
                 "importable from the kernel's `sys.path`.\nThe cell has not run."
             )
         self._state.settings.agree(changes)
+        self._record.notices += self._state.settings.notices(changes)
         if reloaded:
             self._record.notices.append(f"The ranks reloaded {text.listing(sorted(reloaded))}.")
 

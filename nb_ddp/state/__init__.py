@@ -10,7 +10,7 @@ no graph: routes.py finds their objects by the path from a variable.
 The rest of the package uses only the names below.
 """
 
-from nb_ddp.state.copies import pack_copy, unpack_copy
+from nb_ddp.state.copies import can_travel, pack_copy, unpack_copy
 from nb_ddp.state.digest import tensor_digest
 from nb_ddp.state.kernel_state import KernelState
 from nb_ddp.state.kinds.base import CannotTravel
@@ -23,6 +23,7 @@ __all__ = [
     "KernelState",
     "Outgoing",
     "RankState",
+    "can_travel",
     "pack_copy",
     "swap_everywhere",
     "tensor_digest",

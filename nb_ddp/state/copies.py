@@ -34,10 +34,21 @@ def pack_copy(
     if roots[name] in stuck:
         raise CannotTravel(packing.explain(name, roots[name]))
     sendable = {key: node for key, node in roots.items() if node not in stuck}
-    delta = packing.Packing(graph, [], sendable).delta(out)
+    try:
+        delta = packing.Packing(graph, [], sendable).delta(out)
+    except packing.Fault as fault:
+        raise CannotTravel(f"{name}: {fault.node.problem}") from None
     delta.imports = packing.submodules(graph.visited, words)
     graph.keep_only(set())
     return delta
+
+
+def can_travel(value: Any) -> bool:
+    graph = Graph()
+    graph.scan([graph.node_for(value)])
+    is_whole = not packing.blocked(graph)
+    graph.keep_only(set())
+    return is_whole
 
 
 def unpack_copy(

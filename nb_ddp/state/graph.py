@@ -10,7 +10,7 @@ from typing import Any
 
 from nb_ddp.compat import wrappers
 from nb_ddp.state import kinds
-from nb_ddp.state.kinds.base import Capture, Kind, Parts
+from nb_ddp.state.kinds.base import Capture, Keyed, Kind, Parts
 
 Links = tuple[tuple[int, "Node"], ...]
 Pulse = Callable[[int], None]
@@ -52,6 +52,8 @@ class Node:
 
 
 _UNSEEN = Node(0, None).seen
+REWRITTEN = "rewritten"
+"""As the stamp of a node's base: the next delta describes the whole object."""
 
 
 class Graph:
@@ -138,6 +140,7 @@ class Graph:
                     self._same_shape(old, parts, parts, set())
                     or self._same_shape(old, parts, kind.capture(node.obj)[0], set())
                 )
+            links = old.links if same else self.link(parts)
         except Exception as problem:
             if old is not _UNSEEN and node.problem is None:
                 self.changed.add(node)
@@ -145,7 +148,6 @@ class Graph:
             return
         node.problem = None
         if not same:
-            links = self.link(parts)
             if old is not _UNSEEN:
                 self.changed.add(node)
             node.seen = Shape(parts, stamp, links)
@@ -155,6 +157,21 @@ class Graph:
     def link(self, parts: Parts) -> Links:
         indices = self.classifier.mutable_indices(parts)
         return tuple([(index, self.node_for(parts[index])) for index in indices])
+
+    def note_write(self, obj: Any, keys: Collection[Any] | None) -> None:
+        """It was written, perhaps with what it had, which may not be what every rank has."""
+        node = self.find(obj)
+        if node is None or (base := node.base) is None or node.kind is None:
+            return
+        if keys is not None and isinstance(node.kind, Keyed):
+            own, values = node.kind.split(base.parts)
+            stale = [
+                object() if self.classifier.is_atom(key) and key in keys else value
+                for key, value in zip(own, values, strict=True)
+            ]
+            node.base = Shape((*base.parts[: node.kind.head], *own, *stale), base.stamp, base.links)
+        elif isinstance(obj, list | set | dict) or type(obj).__name__ == "ndarray":
+            node.base = Shape(base.parts, REWRITTEN, base.links)
 
     def _notice_rewrite(self, tensor: Node) -> None:
         """Loading the values that rank 0 has anyway is still a write for the other ranks."""

@@ -1,9 +1,10 @@
 """The kernel's side: what a cell needs on the ranks, and taking the results in."""
 
+import contextlib
 import re
 import sys
 from collections import deque
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -11,9 +12,10 @@ from nb_ddp.base import collector
 from nb_ddp.base.buffers import BufferWriter
 from nb_ddp.errors import StateError
 from nb_ddp.model.delta import Delta, Held, Pieces, Refusals, Results
-from nb_ddp.model.names import DYNAMIC_ACCESS, HOUSEKEEPING, RANK_NAMES, VALUE, Usage, usage
+from nb_ddp.model.names import DYNAMIC_ACCESS, HELPER, HOUSEKEEPING, RANK_NAMES, VALUE, Usage, usage
+from nb_ddp.model.writes import Write
 from nb_ddp.state import packing, rescue, routes, unpacking
-from nb_ddp.state.graph import Node, walk
+from nb_ddp.state.graph import REWRITTEN, Node, Shape, walk
 from nb_ddp.state.kinds.code import reads_notebook
 from nb_ddp.state.outgoing import Outgoing
 from nb_ddp.state.packing import Packing
@@ -36,6 +38,7 @@ class KernelState(Side):
         super().__init__(namespace, on_rank=False)
         self.settings = ProcessSettings(remote_root)
         self._to_forget: list[int] = []
+        namespace.setdefault(HELPER, None)  # it is gone after a `%reset`
 
     @property
     def held(self) -> dict[str, Held]:
@@ -69,6 +72,19 @@ class KernelState(Side):
         """An ordinary cell assigned these. `n = 0` must go out even if rank 0 has 0 already."""
         for name in self.bound.keys() & names:
             self.variables[name].is_rewritten = True
+
+    def note_all_written(self) -> None:
+        """The next plan sends all that the ranks have again, over their own changes."""
+        self.note_assignments(self.bound)
+        for node in self.graph.nodes.values():
+            if node.base and not _is_portable(node):
+                node.base = Shape(node.base.parts, REWRITTEN, node.base.links)
+
+    def note_writes(self, writes: Iterable[Write]) -> None:
+        """The same for `stats["n"] = 0` and `seen.clear()`."""
+        for write in writes:
+            with contextlib.suppress(LookupError):
+                self.graph.note_write(write.holder(self.namespace), write.keys)
 
     @collector.paused()
     def plan(
@@ -111,7 +127,8 @@ class KernelState(Side):
         gone = bound.keys() - staying.keys() | self._names(lambda it: it.must_unbind)
         unbound = sorted(gone - bindings.keys())
         pending = [node for node in graph.nodes.values() if node.is_pending]
-        sending = Packing(graph, [node for node in pending if node not in stuck], bindings)
+        with self._naming_faults(staying):
+            sending = Packing(graph, [node for node in pending if node not in stuck], bindings)
         patched = graph.ancestors(sending.patches)
         plan = Outgoing(
             sending,
@@ -135,12 +152,23 @@ class KernelState(Side):
             f"The ranks keep an older `{name}`: {packing.explain(name, node)}."
             for name, node in staying.items()
             if node in behind
-        ] + [
+        ]
+        cut = graph.ancestors(node for node in sending if _has_graph(node))
+        plan.notices += [
             f"`{name}` arrives without the autograd graph that made it."
-            for name in bindings
-            if name in callers and bindings[name].base is None and _has_graph(namespace[name])
+            for name in plan.names
+            if name in callers and roots.get(name) in cut
         ]
         return plan
+
+    @contextlib.contextmanager
+    def _naming_faults(self, roots: dict[str, Node]) -> Iterator[None]:
+        try:
+            yield
+        except packing.Fault as fault:
+            named = (name for name, node in roots.items() if fault.node in walk([node]))
+            name = next(named, "an object")
+            raise _cannot_go(name, roots.get(name, fault.node), {name: None}, False) from None
 
     def _scan_reads(
         self, names: list[str], withheld: Collection[str], report: Report
@@ -174,7 +202,8 @@ class KernelState(Side):
         return self._wrap(plan, routes.make_up_for(missing, plan.packing, self.bound), out, True)
 
     def _wrap(self, plan: Outgoing, sent: Packing, out: BufferWriter, with_routes: bool) -> Delta:
-        delta = sent.delta(out)
+        with self._naming_faults(sent.bindings | self.bound):
+            delta = sent.delta(out)
         delta.unbound, delta.defaults, delta.imports = plan.unbound, plan.defaults, plan.imports
         delta.forgotten = self._to_forget + self.forgotten_without(plan.kept)
         if with_routes and delta.needs:
@@ -201,6 +230,7 @@ class KernelState(Side):
 
     def take(self, results: Results, descriptors: Sequence[int], pieces: Pieces) -> Refusals:
         """Applies rank 0's changes to the kernel's variables."""
+        self.settings.follow_search(results.settings)
         receiver = unpacking.receiver_for(self.namespace, descriptors, share=False)
         receiver.pieces = pieces
         refusals, bound = self.receive(results.delta, receiver), self.bound
@@ -249,8 +279,10 @@ class KernelState(Side):
                 variable.shadowed_value = self.namespace.get(name, _ABSENT)
 
     def _drop_overwritten(self) -> None:
+        was_reset = HELPER not in self.namespace
+        self.namespace.setdefault(HELPER, None)
         for name, it in self.variables.items():
-            is_replaced = self.namespace.get(name, _ABSENT) is not it.shadowed_value
+            is_replaced = was_reset or self.namespace.get(name, _ABSENT) is not it.shadowed_value
             if it.is_shadowed and (is_replaced or it.is_rewritten):
                 it.unshadow()
                 it.held, it.must_unbind, it.is_rewritten = None, True, True
@@ -298,9 +330,9 @@ def _is_internal(name: str) -> bool:
     return name in HOUSEKEEPING or name in RANK_NAMES or bool(_OUTPUT_HISTORY.fullmatch(name))
 
 
-def _has_graph(value: Any) -> bool:
-    torch = sys.modules.get("torch")
-    return bool(torch and isinstance(value, torch.Tensor) and value.grad_fn is not None)
+def _has_graph(node: Node) -> bool:
+    is_tensor = node.base is None and node.kind and node.kind.counts_writes
+    return bool(is_tensor and node.obj.grad_fn is not None)
 
 
 def _cannot_go(

@@ -13,12 +13,14 @@ import cloudpickle
 from nb_ddp.base import collector, text
 from nb_ddp.base.buffers import BufferWriter
 from nb_ddp.model.delta import Delta
-from nb_ddp.state.graph import Graph, Links, Node, Shape
+from nb_ddp.state.graph import REWRITTEN, Graph, Links, Node, Shape
 from nb_ddp.state.kinds.base import CannotTravel, Keyed, Parts
 from nb_ddp.state.kinds.code import Module
+from nb_ddp.state.kinds.containers import text_size
 from nb_ddp.state.kinds.memory import Memory
 
 _BYTES_PER_PART = 8
+FAULT = "nb_ddp failed to pack it"
 
 
 class _RecordPickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -33,6 +35,14 @@ def _dumps(records: object) -> bytes:
     file = io.BytesIO()
     _RecordPickler(file).dump(records)
     return file.getvalue()
+
+
+class Fault(Exception):
+    """Packing failed for one object. It now counts as unable to travel, until the next scan."""
+
+    def __init__(self, node: Node, error: Exception) -> None:
+        node.problem = CannotTravel(f"{FAULT}, with {text.error(error)}")
+        self.node = node
 
 
 def is_described(node: Node) -> bool:
@@ -80,7 +90,8 @@ def _tidy(path: str) -> str:
 def _reason(problem: Exception) -> str:
     if isinstance(problem, CannotTravel):
         return str(problem)
-    return "it cannot be pickled" if "pickle" in str(problem) else text.error(problem)
+    is_plain = "pickle" in str(problem) and not isinstance(problem, AssertionError)
+    return "it cannot be pickled" if is_plain else text.error(problem)
 
 
 def submodules(nodes: Iterable[Node], words: Collection[str]) -> list[str]:
@@ -126,14 +137,19 @@ class Packing:
                 self.needs.add(node)
                 continue
             self._shapes[node] = node.seen
-            plan = self._plans[node] = self._plan(node, in_full=node in whole)
+            try:
+                plan = self._plans[node] = self._plan(node, in_full=node in whole)
+            except Exception as error:
+                raise Fault(node, error) from None
             todo += [child for _, child in plan[1]]
         self._copies = {new: old for new, old in (copies or {}).items() if new in self._plans}
         self.needs.update(self._copies.values())
         self.size = cost(self._plans.keys() - self._copies.keys())
+        self.size += sum(text_size(parts) for parts, _, _ in self._plans.values())
 
     def _plan(self, node: Node, in_full: bool) -> tuple[Parts, Links, int | None]:
-        is_partial = node.base and not in_full and isinstance(node.kind, Keyed)
+        is_partial = node.base and node.base.stamp is not REWRITTEN and not in_full
+        is_partial = is_partial and isinstance(node.kind, Keyed)
         if is_partial and (change := node.kind.changes(node.base.parts, node.seen.parts)):  # type: ignore[union-attr]
             return change[0], self.graph.link(change[0]), change[1]
         return node.seen.parts, node.seen.links, None
@@ -154,7 +170,12 @@ class Packing:
                 host, payload = hosts[node]
                 parts, links = (None,), ((0, host),)
             else:
-                payload = node.kind.payload(node.obj, out, is_new=node.base is None)
+                try:
+                    payload = node.kind.payload(node.obj, out, is_new=node.base is None)
+                except (OSError, MemoryError):
+                    raise  # no object's fault
+                except Exception as error:
+                    raise Fault(node, error) from None
             if links:
                 plain = list(parts)
                 for index, _ in links:
@@ -163,12 +184,23 @@ class Packing:
             numbers = [(index, child.uid) for index, child in links]
             records[node.uid] = (node.kind, parts, numbers, node.seen.stamp, payload, removed)
         return Delta(
-            records=_dumps(records) if records else b"",
+            records=self._pickled(records) if records else b"",
             patches=[node.uid for node in self.patches],
             bindings={name: node.uid for name, node in self.bindings.items()},
             needs=[node.uid for node in self.needs if not is_described(node)],
             size=self.size,
         )
+
+    def _pickled(self, records: dict[int, Any]) -> bytes:
+        try:
+            return _dumps(records)
+        except Exception:
+            for uid, record in records.items():
+                try:
+                    _dumps(record)
+                except Exception as error:
+                    raise Fault(self.graph.nodes[uid], error) from None
+            raise
 
     def _hosts(self) -> dict[Node, tuple[Node, int]]:
         """For each new block of memory that lies inside one of another kind: that, and where."""

@@ -1,12 +1,12 @@
 """A process's settings that no variable holds. Like variables, the last writer wins."""
 
 import importlib
-import logging
 import os
 import random
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from functools import lru_cache, reduce
 from typing import Any
@@ -15,11 +15,14 @@ from nb_ddp.base.raw import bytes_at
 from nb_ddp.base.sources import is_users_file
 from nb_ddp.compat.accelerators import runtime
 from nb_ddp.compat.environment import travels
+from nb_ddp.state import loggers
 
 Changes = dict[str, Any]
 
 _ROOT = "\0root"
 _ENV = "env "
+_IMPORTS, _FILTERS = "imports", "warning filters"
+_LOGGERS = ("switches ", "handlers ")
 _TORCH_FLAGS = (*runtime.BACKEND_FLAGS, "mkldnn.enabled")
 # Newer torch has these beside the older switches, and refuses to read a mix of the two.
 _PRECISIONS = ("", *runtime.PRECISION_OWNERS, "mkldnn.matmul.")
@@ -30,6 +33,7 @@ class _Setting:
     module: str
     read: Callable[[Any], Any]
     write: Callable[[Any, Any], object]
+    is_worth_an_import: bool = True
 
 
 def _torch_flag(path: str) -> _Setting:
@@ -62,23 +66,37 @@ def _byte_tensor(torch: Any, data: bytes) -> Any:
     return torch.frombuffer(bytearray(data), dtype=torch.uint8)
 
 
-def _root_logging(_: Any) -> Any:
-    streams = [h for h in logging.root.handlers if type(h) is logging.StreamHandler]
-    formatter = streams[0].formatter or logging.Formatter() if streams else None
-    return logging.root.level, formatter and (formatter._fmt, formatter.datefmt)
+def _default_device(torch: Any) -> str:
+    """`get_default_device` would start the GPU."""
+    context = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
+    return str(context.device.type) if context else ""
 
 
-def _set_root_logging(_: Any, state: Any) -> None:
-    level, style = state
-    logging.root.setLevel(level)
-    if style:
-        logging.basicConfig(format=style[0], datefmt=style[1])
+def _set_default_device(torch: Any, kind: str) -> None:
+    """A rank on a GPU has started it, and its own is the current one."""
+    if not runtime.names_a_gpu(kind) or runtime.is_started(torch):
+        torch.set_default_device(kind or None)
+
+
+def _plot_style(matplotlib: Any) -> dict[str, Any]:
+    defaults = dict(dict.items(matplotlib.rcParamsDefault))
+    own = dict.items(matplotlib.rcParams)
+    return {k: v for k, v in own if k not in ("backend", "interactive") and v != defaults.get(k)}
+
+
+def _set_plot_style(matplotlib: Any, style: dict[str, Any]) -> None:
+    undone = {key: matplotlib.rcParamsDefault[key] for key in _plot_style(matplotlib)}
+    matplotlib.rcParams.update(undone | style)
 
 
 _SETTINGS = {
-    "directory": _Setting("os", lambda _: os.getcwd(), lambda _, path: os.chdir(path)),
+    # By its inode, a folder that was deleted and made again is another.
+    "directory": _Setting(
+        "os", lambda _: (os.getcwd(), os.stat(".").st_ino), lambda _, it: os.chdir(it[0])
+    ),
     "path": _Setting("sys", lambda _: list(sys.path), _set_path),
-    "logging": _Setting("logging", _root_logging, _set_root_logging),
+    "plot style": _Setting("matplotlib", _plot_style, _set_plot_style, is_worth_an_import=False),
+    "default device": _Setting("torch", _default_device, _set_default_device),
     "random": _Setting("random", lambda _: random.getstate(), lambda _, s: random.setstate(s)),
     "numpy random": _Setting("numpy.random", _numpy_random, _set_numpy_random),
     "torch random": _Setting(
@@ -116,6 +134,7 @@ _SETTINGS = {
     ),
     **{path: _torch_flag(path) for path in _TORCH_FLAGS},
     **{f"{owner}precision": _torch_flag(f"{owner}fp32_precision") for owner in _PRECISIONS},
+    _FILTERS: _Setting("warnings", loggers.read_filters, loggers.write_filters),
 }
 
 
@@ -165,24 +184,47 @@ def _decoded(_raw: object, is_remote: bool) -> Changes:
     return {_ENV + key: value for key, value in os.environ.items() if travels(key, is_remote)}
 
 
+def _import(names: Iterable[str]) -> None:
+    """For what an import does besides. A cell that needs one that fails will try it again."""
+    for name in names:
+        with suppress(Exception, SystemExit):
+            importlib.import_module(name)
+
+
 class ProcessSettings:
     def __init__(self, remote_root: str | None = None) -> None:
         """`remote_root`: this side's working directory, if the other side is another machine."""
         self._is_remote = remote_root is not None
         self._settings = _SETTINGS | (_remote_settings(remote_root) if remote_root else {})
         self._agreed: Changes = _environment(self._is_remote)
+        self.imports: tuple[str, ...] = ()
+        """In the kernel: what the notebook's cells have imported, in their order."""
 
     def changes(self) -> Changes:
         """What differs from the last `agree`. None removes an environment variable."""
-        now = {name: v for name, s in self._settings.items() if (v := _read(s)) is not None}
-        now |= _environment(self._is_remote)
+        # In the order in which to apply them: an import reads the first, and may change the rest.
+        now = _environment(self._is_remote) | dict.fromkeys(("directory", "path"))
+        now |= {_IMPORTS: self.imports or None}
+        now |= {name: _read(setting) for name, setting in self._settings.items()}
+        for key, value in loggers.read().items():
+            if key in self._agreed or value != loggers.default(key):
+                now[key] = value
+        now = {name: value for name, value in now.items() if value is not None}
         gone = [name for name in self._agreed if name.startswith(_ENV) and name not in now]
         return {k: v for k, v in now.items() if self._agreed.get(k) != v} | dict.fromkeys(gone)
+
+    @staticmethod
+    def notices(changes: Changes) -> list[str]:
+        return loggers.left_behind(changes)
 
     def search_changes(self) -> Changes:
         """Those that decide where a module is found."""
         now = {name: _read(self._settings[name]) for name in ("directory", "path")}
         return {k: v for k, v in now.items() if v is not None and self._agreed.get(k) != v}
+
+    def follow_search(self, changes: Changes) -> None:
+        """Before the results, whose classes may be on a path that the cell has added."""
+        self.apply({k: changes[k] for k in changes.keys() & {"directory", "path"}}, load=False)
 
     def agree(self, changes: Changes) -> None:
         self._agreed |= changes
@@ -195,23 +237,35 @@ class ProcessSettings:
         """
         failures = []
         for name, value in changes.items():
-            if name.startswith(_ENV):
-                if value is None:
-                    os.environ.pop(name.removeprefix(_ENV), None)
-                else:
-                    os.environ[name.removeprefix(_ENV)] = value
-                self.agree({name: value})
-                continue
-            setting = self._settings[name]
-            if load or setting.module.partition(".")[0] in sys.modules:
-                module = importlib.import_module(setting.module)
-                try:
-                    if _read(setting) != value:
-                        with warnings.catch_warnings(action="ignore"):
-                            setting.write(module, value)
-                except OSError as error:
-                    if load:
-                        raise OSError(f"it cannot follow the kernel's {name} ({error})") from None
-                    failures.append(f"The kernel cannot follow rank 0's {name} ({error}).")
-                self.agree({name: _read(setting)})
+            try:
+                self._apply(name, value, load)
+            except OSError as error:
+                if load:
+                    raise OSError(f"it cannot follow the kernel's {name} ({error})") from None
+                failures.append(f"The kernel cannot follow rank 0's {name} ({error}).")
+                self.agree({name: _read(self._settings[name])})
         return failures
+
+    def _apply(self, name: str, value: Any, load: bool) -> None:
+        if name.startswith(_ENV) and value is None:
+            os.environ.pop(name.removeprefix(_ENV), None)
+        elif name.startswith(_ENV):
+            os.environ[name.removeprefix(_ENV)] = value
+        elif name == _IMPORTS:
+            _import(module for module in value if module not in self._agreed.get(name, ()))
+        elif name.startswith(_LOGGERS):
+            value = loggers.write(name, value)
+        else:
+            setting = self._settings[name]
+            is_loaded = setting.module.partition(".")[0] in sys.modules
+            if not (is_loaded or (load and setting.is_worth_an_import)):
+                return
+            module = importlib.import_module(setting.module)
+            if _read(setting) != value:
+                # torch warns of some older switches.
+                with (
+                    warnings.catch_warnings(action="ignore") if name != _FILTERS else nullcontext()
+                ):
+                    setting.write(module, value)
+            value = _read(setting)
+        self.agree({name: value})

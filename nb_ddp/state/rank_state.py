@@ -55,6 +55,12 @@ class RankState:
         self.settings.agree(results.settings)
         return results
 
+    def unclaimed(self, models: Sequence[Any]) -> dict[int, str]:
+        """After `results`."""
+        assert self._first
+        lost = self._first.unclaimed(models)
+        return {index: type(it).__name__ for index, it in enumerate(models) if id(it) in lost}
+
     def acknowledge(self, refusals: Refusals) -> None:
         assert self._first
         self._first.acknowledge(refusals)

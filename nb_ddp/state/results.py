@@ -1,5 +1,7 @@
 """Rank 0's side: what comes back to the kernel, and what stays and why."""
 
+import contextlib
+import sys
 from collections.abc import Collection
 from typing import Any
 
@@ -39,7 +41,7 @@ class FirstRank(Side):
         self, wanted: Wanted, out: BufferWriter, ask: sharding.Ask, damaged: Collection[Any] = ()
     ) -> Results:
         """Whatever leads to a `damaged` object stays."""
-        graph, bound = self.graph, self.bound
+        graph = self.graph
         sharding.prepare()
         graph.begin_scan()
         roots = {
@@ -50,6 +52,20 @@ class FirstRank(Side):
         named = set(graph.scan(reversed(roots.values())))
         sharded = sharding.conduct(graph, roots, ask)
         graph.finish_scan()
+        while True:
+            with contextlib.suppress(packing.Fault):  # the next round leaves that object out
+                return self._answer(wanted, out, roots, named, sharded, damaged)
+
+    def _answer(
+        self,
+        wanted: Wanted,
+        out: BufferWriter,
+        roots: dict[str, Node],
+        named: set[Node],
+        sharded: Collection[Node],
+        damaged: Collection[Any],
+    ) -> Results:
+        graph, bound = self.graph, self.bound
         touched = graph.ancestors(graph.changed)
         pending = [node for node in graph.nodes.values() if node.is_pending]
         self._copies = moves.unchanged_copies(pending)
@@ -65,6 +81,8 @@ class FirstRank(Side):
             node = roots.get(name)
             is_news = self._last_roots.get(name) is not node or node in touched
             earlier = None if is_news else self._held.get(name)
+            if earlier and earlier.why == "stuck" and packing.FAULT in earlier.detail:
+                earlier = None
             if node in unsound:
                 held[name] = Held("damaged")
             elif name in wanted.only if wanted.only is not None else earlier is None:
@@ -81,6 +99,13 @@ class FirstRank(Side):
             if name not in held and stuck and not stuck.isdisjoint(walk([node])):
                 held[name] = Held("stuck", packing.explain(name, node) or "")
                 held[name].is_news = not isinstance(node.problem, Bound)
+                if part := _model_in(node.obj):
+                    held[name].is_news = self._last_roots.get(name) is not node
+                    held[
+                        name
+                    ].detail += (
+                        f"; use it in a %%ddp cell, or get its model: `%ddp pull {name}.{part}`"
+                    )
         for name in held.keys() & roots.keys():
             held[name].is_partial = held[name].why == "stuck" and bound.get(name) is roots[name]
             self._describe(held[name], roots[name], ahead)
@@ -96,6 +121,14 @@ class FirstRank(Side):
         unknown = [n for n in wanted.only or () if n not in self.namespace and n not in deleted]
         returned = [name for name in sendable if name not in held]
         return Results(delta, returned, held, unknown, [n.uid for n in sharded if n in sending])
+
+    def unclaimed(self, objects: Collection[Any]) -> set[int]:
+        """The ids of those that the kernel lacks, and that no variable can bring to it."""
+        new = [it for it in objects if not ((node := self.graph.find(it)) and node.base)]
+        stuck = {name for name, held in self._held.items() if held.why == "stuck"}
+        roots = [node for name, node in self._last_roots.items() if name not in stuck]
+        reached = {id(node.obj) for node in walk(roots)} if new else set()
+        return set(map(id, new)) - reached
 
     def acknowledge(self, refusals: Refusals) -> None:
         """The kernel has applied the results, but for these."""
@@ -153,3 +186,12 @@ class FirstRank(Side):
         functions = [node.obj for node in inside if reads_notebook(node.obj)]
         held.reads = frozenset().union(*(usage(f.__code__).reads for f in functions))
         held.stale = [node.uid for node in inside if node in ahead and node.base]
+
+
+def _model_in(obj: Any) -> str | None:
+    """The attribute by which a trainer of any library has its model."""
+    for name in ("lightning_module", "model"):
+        with contextlib.suppress(Exception):
+            if isinstance(getattr(obj, name), sys.modules["torch"].nn.Module):
+                return name
+    return None

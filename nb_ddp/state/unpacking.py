@@ -16,8 +16,8 @@ from nb_ddp.compat.training import optimizer_state
 from nb_ddp.model.delta import Delta, Refusals
 from nb_ddp.state import graph, references
 from nb_ddp.state.kinds.base import Content, Kind
+from nb_ddp.state.kinds.classes import Class
 from nb_ddp.state.kinds.code import Function
-from nb_ddp.state.kinds.reduced import Class
 from nb_ddp.state.receiver import Receiver
 
 
@@ -95,7 +95,12 @@ class _Builder:
 
     def __init__(self, delta: Delta, objects: dict[int, Any], receiver: Receiver) -> None:
         self.result = Unpacked()
-        self._records: dict[int, Any] = pickle.loads(delta.records) if delta.records else {}
+        self._records: dict[int, Any] = {}
+        self._why_absent = "the receiver no longer has an object that it holds"
+        try:
+            self._records = pickle.loads(delta.records) if delta.records else {}
+        except Exception as error:
+            self._why_absent = text.error(error)
         self._patches = set(delta.patches)
         self._objects = objects
         self._receiver = receiver
@@ -137,14 +142,14 @@ class _Builder:
             if uid in self._records:
                 self._stack.append((uid, self._steps(uid, Record(*self._records[uid]))))
             else:
-                self._fail(uid, "the receiver no longer has an object that it holds")
+                self._fail(uid, self._why_absent)
 
     def _steps(self, uid: int, record: Record) -> Iterator[int | None]:
         kind, objects = record.kind, self._objects
         content = Content(list(record.parts), record.stamp, record.payload, record.removed)
         is_new = uid not in objects
         for index, child in record.links:
-            if is_new and uid not in objects and index >= kind.head:
+            if is_new and uid not in objects and index >= min(kind.head, kind.needed):
                 objects[uid] = kind.create(content, self._receiver)
                 yield None
             if child not in self._started:

@@ -105,6 +105,24 @@ def test_ruff_keeps_the_imports_of_the_other_spellings_and_both_are_exported(exp
     assert re.search("nproc.per.node.3", said)
 
 
+def test_a_cell_is_read_as_ipython_reads_it(export):
+    script, _ = export("cd data", "ls", "ls = 1", "ls", {"source": "%%ddp\n\n  x = ls\n  print(x)"})
+    assert "os.chdir('data')" in script and "\nx = ls\nprint(x)" in script
+
+
+def test_the_scripts_own_names_give_way_to_the_notebooks(export, tmp_path):
+    cells = [
+        "RANK = RANK_ = 8\nWORLD_SIZE = 5\ndef write_file(): return 'mine'",
+        "%%writefile note.txt\nRANK",
+        "%%ddp --cpus 2 --ranks 1\nimport os\n"
+        "print('seen', RANK, os.environ['RANK'], write_file())",
+    ]
+    script, said = export(*cells)
+    torchrun(tmp_path / "book.py")
+    assert re.findall("seen.*", (tmp_path / "book.log").read_text()) == ["seen 8 1 mine"]
+    assert (tmp_path / "note.txt").read_text() == "RANK\n" and (script + said).isascii()
+
+
 def run_as(nb, cell_id, code):
     """As JupyterLab runs a cell: with its id."""
     content = {"code": code, "silent": False, "store_history": True, "stop_on_error": False}

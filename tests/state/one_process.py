@@ -18,7 +18,7 @@ from notebook_driver import PRELUDE, Cell
 
 from nb_ddp.base.buffers import BufferWriter
 from nb_ddp.diagnose import footer
-from nb_ddp.model import cells, names, options
+from nb_ddp.model import cells, names, options, writes
 from nb_ddp.model.delta import Refusals, Wanted
 from nb_ddp.state import KernelState, RankState
 
@@ -74,6 +74,8 @@ def sent(message):
 class OneProcess:
     """It has the methods of `notebook_driver.Notebook`, so that tests read alike."""
 
+    limit = None
+
     def __init__(self, size=2):
         self._kernel = Process()
         self._state = KernelState(self._kernel.namespace)
@@ -91,6 +93,7 @@ class OneProcess:
         self._kernel.execute(code, cell)
         if cell.error is None:
             self._state.note_assignments(names.usage(code).certain)
+            self._state.note_writes(writes.certain(ast.parse(source)))
         self._state.release_deleted()
         return cell
 
@@ -108,7 +111,7 @@ class OneProcess:
         ]
         state.note_partly_assigned(set.union(*assigned) - set.intersection(*assigned))
         only = None if asked.bring is None else frozenset(asked.bring)
-        results = self._collect(Wanted(only, words=used.words))
+        results = self._collect(Wanted(only, self.limit, words=used.words))
         state.note_local(set.union(*assigned))
         lines = plan.notices + footer.describe(plan, results, state.held, state.namespace, [])
         cell.text += "".join(f"[ddp] {line}\n" for line in lines)
@@ -127,7 +130,7 @@ class OneProcess:
                         whole = state.delta_for(refusals.lacking, plan, out)
                     with process:
                         refusals = rank.receive(sent(whole), out.descriptors, is_last_try=True)
-                assert refusals == Refusals()
+                assert refusals == Refusals(), refusals
         state.delivered(plan, Refusals())
         state.settings.agree(changes)
 

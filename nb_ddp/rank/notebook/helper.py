@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shlex
 import signal
 import subprocess
 import sys
@@ -9,7 +10,12 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
+from nb_ddp.rank.notebook import scripts
 from nb_ddp.rank.notebook.prompts import post_mortem as post_mortem
+
+run_script = scripts.run
+trained: list[Any] = []
+"""The models that the last cell trained. `%ddp pull` gets those that no variable brings back."""
 
 
 @contextlib.contextmanager
@@ -25,6 +31,10 @@ def timed_value(function: Any) -> Any:
         return function()
 
 
+def run_line(line: str, _mentions: object) -> None:
+    scripts.run([os.path.expanduser(word) for word in shlex.split(_expanded(line, depth=2))])
+
+
 def system(command: str, _mentions: object) -> None:
     _run(command)
 
@@ -35,13 +45,18 @@ def getoutput(command: str, _mentions: object) -> Any:
     return SList(_run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT).splitlines())
 
 
-def _run(command: str, **streams: Any) -> str:
+def _expanded(command: str, depth: int) -> str:
     from IPython.utils.text import DollarFormatter
 
-    frame = sys._getframe(2)
-    # As in IPython, a command with an unknown name in it goes to the shell as it was typed.
+    frame = sys._getframe(depth)
+    # As in IPython, a command with an unknown name in it stays as it was typed.
     with contextlib.suppress(Exception):
         command = DollarFormatter().vformat(command, [], {**frame.f_globals, **frame.f_locals})
+    return command
+
+
+def _run(command: str, **streams: Any) -> str:
+    command = _expanded(command, depth=3)
     return str(_shell(os.environ.get("SHELL") or "/bin/sh", command, **streams)[1])
 
 

@@ -6,6 +6,7 @@ from collections import defaultdict
 from typing import Any, NamedTuple
 
 import torch
+from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
@@ -40,6 +41,9 @@ class Replicas:
         self._trained: weakref.WeakSet[Any] = weakref.WeakSet()
         self._stepped: weakref.WeakSet[Any] = weakref.WeakSet()
         self._made: dict[str, int] = {}
+        self._latest: Any = None
+        patches.EMPTY_CACHE.wrap(self._empty_cache)
+        register_module_parameter_registration_hook(self._let_go)
         patches.DDP_INIT.wrap(self._wrap_once)
         patches.COMPILE.wrap(_compile_once)
         register_optimizer_step_pre_hook(self._before_step)
@@ -50,6 +54,20 @@ class Replicas:
 
     def note_training(self, wrapper: Any) -> None:
         self._trained.add(wrapper.module)
+        self._latest = wrapper.module
+
+    def _let_go(self, *_: object) -> None:
+        """The latest model outlives its function, unless the cell needs the memory for another."""
+        self._latest = None
+
+    def _empty_cache(self, empty: Any) -> None:
+        self._let_go()
+        empty()
+
+    def end_cell(self) -> list[Any]:
+        """The models that it has trained, and that still exist."""
+        trained, self._latest = self.trained, None
+        return trained
 
     @property
     def trained(self) -> list[Any]:

@@ -15,14 +15,16 @@ from typing import Any
 
 import cloudpickle
 
+from nb_ddp.base import raw
 from nb_ddp.compat import adapters
-from nb_ddp.state.kinds import adapted, code, containers, reduced, sealed
+from nb_ddp.state.kinds import adapted, classes, code, containers, reduced, sealed
 from nb_ddp.state.kinds.base import Bound, CannotTravel, Kind
 
 VALUE = containers.Value()
 REDUCED = reduced.Reduced()
 _INSTANCE, _MODULE_GLOBAL = containers.Instance(), containers.ModuleGlobal()
-_FUNCTION, _CLASS, _LOOKUP = code.Function(), reduced.Class(), reduced.Lookup()
+_FUNCTION, _CLASS, _LOOKUP = code.Function(), classes.Class(), reduced.Lookup()
+_CACHED = reduced.Cached()
 _MODULE, _MADE_MODULE, _SEALED = code.Module(), code.MadeModule(), sealed.Sealed()
 _EXACT: dict[type, Kind] = {
     **dict.fromkeys((tuple, frozenset), containers.Frozen()),
@@ -86,6 +88,8 @@ class Classifier:
             return self._module
         if issubclass(cls, enum.Enum | logging.Logger):
             return _LOOKUP
+        if cls is reduced.CACHED:
+            return lambda obj: _CACHED if obj.__module__ == "__main__" else REDUCED
         if why := adapters.why_bound(cls):
             return functools.partial(_bound, why)
         rule = _torch_rule(cls) or _numpy_rule(cls) or adapted.kind_for(cls)
@@ -95,7 +99,14 @@ class Classifier:
         kind: Kind = _INSTANCE if _is_plain(cls) else REDUCED
         if kind is REDUCED and not reduced.plain_base(cls) and _is_foreign_extension(cls):
             kind = _SEALED
+        elif kind is REDUCED and not is_core and cls.__module__ != "__main__":
+            return self._by_its_state
         return lambda obj: self._singleton(obj, kind, is_core) or kind
+
+    def _by_its_state(self, obj: Any) -> Kind:
+        """One instance decides for its class, since finding out pickles it twice."""
+        kind = self._rules[type(obj)] = _SEALED if reduced.shows_insides(obj) else REDUCED
+        return kind
 
     def _definition(self, obj: Any) -> Kind:
         if code.is_importable(obj):
@@ -115,6 +126,8 @@ class Classifier:
         parent, _, leaf = str(getattr(obj, "__name__", "")).rpartition(".")
         if name is None and getattr(sys.modules.get(parent), leaf, None) is obj:
             return code.Named(parent, leaf)
+        if name is None and (home := _holder_of(obj)):
+            return code.Named(*home)
         has_source = vars(obj).get("__file__") or vars(obj).get("__spec__")
         made = type(obj) is types.ModuleType and not has_source and not parent
         return _MADE_MODULE if made and name != "__main__" else _MODULE
@@ -131,6 +144,17 @@ class Classifier:
         if name is not None and is_core:
             return code.Named(home, name)
         return _MODULE_GLOBAL if name is not None and kind is _INSTANCE else None
+
+
+def _holder_of(module: Any) -> tuple[str, str] | None:
+    """An extension's submodule may be only an attribute of the extension."""
+    for name, holder in list(sys.modules.items()):
+        scope = raw.attributes(holder)
+        if str(scope.get("__file__")).endswith(".so"):
+            for key, value in scope.items():
+                if value is module:
+                    return name, key
+    return None
 
 
 def _is_plain(cls: type) -> bool:

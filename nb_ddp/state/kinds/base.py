@@ -38,7 +38,9 @@ class Kind:
     """An object is captured as `parts`, the objects that it holds, and a `stamp`, plain data."""
 
     head: ClassVar[int] = 0
-    """How many leading parts `create` needs. The rest may lead back to the object."""
+    """How many leading parts `create` gets. The rest may lead back to the object."""
+    needed: ClassVar[int] = EVERY_PART
+    """Of those, the ones that it really needs, if they are fewer."""
     portable: ClassVar[bool] = False
     """It means the same in every process, so each delta that mentions it describes it."""
     copies_parts: ClassVar[bool] = False
@@ -121,7 +123,8 @@ class Keyed(Kind):
         before = dict(zip(*self.split(old), strict=True))
         after = dict(zip(*self.split(new), strict=True))
         order = [key for key in before if key in after] + [k for k in after if k not in before]
-        if not all(a is b or a == b for a, b in zip(order, after, strict=True)):
+        # As keys: `==` between two tensors has no answer.
+        if not all(a is b or a in {b} for a, b in zip(order, after, strict=True)):
             return None
         changed = [key for key in after if key not in before or before[key] is not after[key]]
         removed = [key for key in before if key not in after]

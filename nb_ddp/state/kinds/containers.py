@@ -1,7 +1,9 @@
 """Values, built-in containers, and instances whose whole state is their `__dict__`."""
 
+import contextlib
 import sys
 from collections import OrderedDict, defaultdict
+from collections.abc import Iterable
 from typing import Any
 
 from nb_ddp.base.buffers import BufferWriter
@@ -10,13 +12,24 @@ from nb_ddp.state.kinds.base import EVERY_PART, Capture, Content, Keyed, Kind, P
 from nb_ddp.state.receiver import Receiver
 
 
+def text_size(parts: Iterable[Any]) -> int:
+    """The length of the strings and bytes among these, and in tuples of them."""
+    size = 0
+    for part in parts:
+        if (cls := type(part)) is str or cls is bytes:
+            size += len(part)
+        elif cls is tuple or cls is frozenset:
+            size += text_size(part)
+    return size
+
+
 class Value(Kind):
     """An immutable value that a variable names. Inside another object it is no node at all."""
 
     portable = True
 
     def capture(self, obj: Any) -> Capture:
-        return (), (len(obj) if type(obj) in (str, bytes) else 0)
+        return (), text_size((obj,))
 
     def size(self, stamp: Any) -> int:
         return int(stamp)
@@ -69,6 +82,7 @@ class Mapping(Keyed):
     """A dict, an OrderedDict with its attributes, or a defaultdict with its factory."""
 
     head = 2
+    needed = 1  # a factory may be the dict's own method
 
     def capture(self, obj: Any) -> Capture:
         cls = type(obj)
@@ -95,9 +109,11 @@ class Mapping(Keyed):
         return obj
 
     def create(self, content: Content, receiver: Receiver) -> Any:
-        obj = content.parts[0]()
+        return content.parts[0]()
+
+    def fill(self, obj: Any, content: Content, receiver: Receiver) -> None:
         self.set_head(obj, content.parts[:2], receiver)
-        return obj
+        super().fill(obj, content, receiver)
 
     def label(self, obj: Any, parts: Parts, index: int) -> str:
         slot = self.slot(parts, index)
@@ -108,8 +124,19 @@ class Instance(Keyed):
     head = 1
 
     def capture(self, obj: Any) -> Capture:
+        # As after `cfg = vars(args)`: the dict is then an object in its own right.
+        if sys.getrefcount(vars(obj)) > 2:
+            return (type(obj), *vars(obj), "__dict__", *vars(obj).values(), vars(obj)), None
         state = vars(obj)
         return (type(obj), *state, *state.values()), None
+
+    def fill(self, obj: Any, content: Content, receiver: Receiver) -> None:
+        super().fill(obj, content, receiver)
+        _share_dict(obj)
+
+    def update(self, obj: Any, content: Content, receiver: Receiver) -> Any:
+        _share_dict(super().update(obj, content, receiver))
+        return obj
 
     def create(self, content: Content, receiver: Receiver) -> Any:
         cls = content.parts[0]
@@ -118,6 +145,12 @@ class Instance(Keyed):
     def set_head(self, obj: Any, head: list[Any], receiver: Receiver) -> None:
         if type(obj) is not head[0]:
             object.__setattr__(obj, "__class__", head[0])
+
+
+def _share_dict(obj: Any) -> None:
+    if (shared := vars(obj).pop("__dict__", None)) is not None:
+        with contextlib.suppress(AttributeError):  # a SimpleNamespace's cannot be replaced
+            object.__setattr__(obj, "__dict__", shared)
 
 
 class ModuleGlobal(Instance):

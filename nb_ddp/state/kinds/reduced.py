@@ -1,4 +1,4 @@
-"""Objects that describe themselves through pickle's `__reduce__`, and notebook classes."""
+"""Objects that describe themselves through pickle's `__reduce__`."""
 
 import array
 import contextlib
@@ -12,18 +12,20 @@ import sys
 import types
 import weakref
 from collections import OrderedDict, defaultdict, deque
+from collections.abc import Collection
 from typing import Any
 
 import cloudpickle
 
-from nb_ddp.state.kinds.base import CannotTravel, Capture, Content, Kind, Parts
+from nb_ddp.state.kinds.base import CannotTravel, Capture, Content, Kind
 from nb_ddp.state.kinds.code import find
 from nb_ddp.state.receiver import Receiver
 
 _POINTER = struct.calcsize("P")
 _REFILLABLE = (OrderedDict, defaultdict, dict, list, set, deque, bytearray, array.array, object)
 _BLANK_MAKERS = ("__newobj__", "__newobj_ex__", "_reconstructor")
-_CACHED = type(functools.cache(len))
+CACHED = type(functools.cache(len))
+_DATA = (int, float, str, bytes, tuple, list, dict, set, frozenset)
 
 
 def plain_base(cls: type) -> type | None:
@@ -47,14 +49,14 @@ def reduce(obj: Any) -> tuple[Any, ...] | str:
     cls = type(obj)
     if cls in weakref.ProxyTypes:
         raise CannotTravel("it is a weak proxy")
+    if isinstance(obj, io.IOBase) and obj.closed:
+        return _closed_file, (str(getattr(obj, "name", "")),)
     if isinstance(obj, io.IOBase) and not isinstance(obj, io.BytesIO | io.StringIO):
         raise CannotTravel("it is a file handle")
     if cls is weakref.ref:
         return (_dead_reference, ()) if obj() is None else (weakref.ref, (obj(),))
     if cls is types.MethodType and isinstance(obj.__func__, types.FunctionType):
         return _bind, (obj.__func__, obj.__self__)
-    if cls is _CACHED and obj.__module__ == "__main__":
-        return _cache, (obj.__wrapped__, obj.cache_parameters())
     if cls is functools.cached_property:
         return cls, (obj.func,), {"attrname": obj.attrname}
     if isinstance(obj, enum.Enum):
@@ -70,6 +72,17 @@ def _bind(function: Any, owner: Any) -> Any:
 
 def _cache(function: Any, parameters: dict[str, Any]) -> Any:
     return functools.lru_cache(**parameters)(function)
+
+
+def _closed_file(name: str) -> Any:
+    file: Any = io.StringIO()
+    file.name = name
+    file.close()
+    return file
+
+
+def _be_own_dict(obj: Any, _: None) -> None:
+    obj.__dict__ = obj
 
 
 def _dead_reference() -> Any:
@@ -98,7 +111,9 @@ class Reduced(Kind):
             else:
                 recipe = object.__new__, (type(obj),), vars(obj)
         make, arguments, state, items, pairs, setter = [*recipe, None, None, None, None][:6]
-        if state is own and own is not None:
+        if own is obj:
+            state, setter = None, _be_own_dict
+        elif state is own and own is not None:
             state = dict(own)
         elif type(state) is tuple and len(state) == 2 and state[0] is own and own is not None:
             state = (dict(own), state[1])
@@ -126,6 +141,19 @@ class Reduced(Kind):
             _set_state(obj, state)
 
     def update(self, obj: Any, content: Content, receiver: Receiver) -> Any:
+        """What the class's pickling leaves out never arrives, and must not be lost for that."""
+        left_out = _left_out(obj, content.payload or ())
+        # The class works without them. Private data among them was derived from the old state.
+        for name, value in list(left_out.items()):
+            if name.startswith("_") and (isinstance(value, _DATA) or hasattr(value, "__array__")):
+                del left_out[name], vars(obj)[name]
+        successor = self._refill(obj, content, receiver)
+        for name, value in left_out.items():
+            if vars(successor).get(name) is None:
+                vars(successor)[name] = value
+        return successor
+
+    def _refill(self, obj: Any, content: Content, receiver: Receiver) -> Any:
         make, _, state, items, pairs, _ = content.parts
         base = plain_base(type(obj))
         starts_blank = getattr(make, "__module__", "") == copyreg.__name__
@@ -159,31 +187,73 @@ class Lookup(Reduced):
     portable = True
 
 
-class Class(Reduced):
-    """A class that cannot be imported. cloudpickle takes it apart; its methods are nodes."""
+class Cached(Reduced):
+    """A notebook function under `functools.cache`. Each process has its own cache.
+
+    Nothing shows that an empty one was cleared, so the function gets a `cache_clear` that counts.
+    """
 
     def recipe(self, obj: Any) -> tuple[Any, ...] | str:
-        recipe = cloudpickle.Pickler(io.BytesIO()).reducer_override(obj)
-        if recipe is NotImplemented:
-            return obj.__qualname__  # type: ignore[no-any-return]
-        if len(recipe) > 2:
-            recipe[2][0].pop("__slotnames__", None)  # pickle's cache, not the user's change
-            if not issubclass(obj, enum.Enum):
-                skeleton = recipe[1][3]
-                skeleton["__qualname__"] = obj.__qualname__
-                if vars(obj).get("__slots__"):
-                    skeleton["__slots__"] = obj.__slots__
-        return recipe  # type: ignore[no-any-return]
+        return _cache, (obj.__wrapped__, obj.cache_parameters())
+
+    def capture(self, obj: Any) -> Capture:
+        clear = vars(obj).setdefault("cache_clear", _CountedClear(obj))
+        return super().capture(obj)[0], clear.count
 
     def update(self, obj: Any, content: Content, receiver: Receiver) -> Any:
-        for name in set(vars(obj)) - set(content.payload or vars(obj)):
-            if not name.startswith("__"):
-                delattr(obj, name)
-        self.fill(obj, content, receiver)
+        CACHED.cache_clear(obj)
         return obj
 
-    def label(self, obj: Any, parts: Parts, index: int) -> str:
-        return f" -> {obj.__name__}"
+
+class _CountedClear:
+    def __init__(self, cached: Any) -> None:
+        self._clear, self.count = functools.partial(CACHED.cache_clear, cached), 0
+
+    def __call__(self) -> None:
+        self._clear()
+        self.count += 1
+
+
+def _left_out(obj: Any, senders: Collection[str]) -> dict[str, Any]:
+    """The attributes that `__getstate__` drops, or sets to None."""
+    has_own = any("__getstate__" in vars(base) for base in type(obj).__mro__[:-1])
+    if not (has_own and hasattr(obj, "__dict__")):
+        return {}
+    state = None
+    with contextlib.suppress(Exception):  # a GradScaler refuses in the middle of a step
+        state = obj.__getstate__()
+    state = state[0] if isinstance(state, tuple) and state else state
+    if not isinstance(state, dict):
+        return {name: value for name, value in vars(obj).items() if name not in senders}
+    kept = set(map(id, state.values()))
+    return {
+        name: value
+        for name, value in vars(obj).items()
+        if state.get(name) is None and value is not None and id(value) not in kept
+    }
+
+
+def shows_insides(obj: Any) -> bool:
+    """Whether its pickling hands out a lasting buffer or container that is no attribute of it."""
+    with contextlib.suppress(Exception):
+        own = [*getattr(obj, "__dict__", {}).values()]
+        own += [getattr(obj, name, None) for name in ("__dict__", *_slot_names(type(obj)))]
+        first, second = (_holders(reduce(obj)[1:3], own) for _ in range(2))
+        return not first.keys().isdisjoint(second)
+    return False
+
+
+def _holders(parts: Any, own: list[Any]) -> dict[int, Any]:
+    found: dict[int, Any] = {}
+    known, todo = set(map(id, own)), list(parts)
+    while todo:
+        part = todo.pop()
+        is_container = type(part) in (list, dict, set, tuple)
+        if id(part) not in known and (is_container or hasattr(type(part), "__array__")):
+            known.add(id(part))
+            found |= {} if type(part) is tuple else {id(part): part}
+            todo += (part.values() if type(part) is dict else part) if is_container else ()
+    return found
 
 
 def _set_state(obj: Any, state: Any) -> None:
@@ -198,14 +268,11 @@ def _set_state(obj: Any, state: Any) -> None:
 
 
 def _drop_attributes(obj: Any, kept: list[str] | None) -> None:
-    """Remove what the sender deleted. What pickling leaves out, such as a lock, stays."""
+    """Remove what the sender lacks. `update` puts back those that it never got."""
     if kept is None or not hasattr(obj, "__dict__"):
         return
-    state = obj.__getstate__()
-    state = state[0] if isinstance(state, tuple) and state else state
     for name in set(vars(obj)) - set(kept):
-        if isinstance(state, dict) and name in state:
-            del vars(obj)[name]
+        del vars(obj)[name]
 
 
 def _empty(obj: Any, base: Any) -> None:

@@ -1,4 +1,4 @@
-"""Extension types of other libraries, pickled whole.
+"""Other libraries' objects whose state is not their attributes, pickled whole.
 
 Their insides follow rules that we cannot see. pandas, for one, tracks who shares an array, so
 keeping the sharing without the tracking would let one frame write into another.

@@ -1,0 +1,93 @@
+"""What a cell's text says that it writes into. Some writes leave no other trace."""
+
+import ast
+import inspect
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+Step = tuple[str, Any]
+"""`(".", "lr")` or `("[]", 0)`."""
+_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
+
+
+class Write(NamedTuple):
+    name: str
+    steps: tuple[Step, ...]
+    """From that variable to the object that is written."""
+    keys: tuple[Any, ...] | None
+    """Its keys or attributes. None for all of it."""
+    how: str
+    """`.`, `[]`, or the name of a method."""
+
+    def holder(self, namespace: dict[str, Any]) -> Any:
+        """Raises LookupError. It runs none of the user's code."""
+        found = namespace[self.name]
+        for kind, key in self.steps:
+            try:
+                if kind == ".":
+                    found = inspect.getattr_static(found, key)
+                else:
+                    found = dict(found)[key] if isinstance(found, dict) else [*_items(found)][key]
+            except (AttributeError, TypeError):
+                raise LookupError(key) from None
+        return found
+
+
+def _items(found: Any) -> Any:
+    return found if type(found) in (list, tuple) else ()
+
+
+def statements(tree: ast.AST) -> Iterator[ast.AST]:
+    """In their order, those that run with the cell: none of a function or a class."""
+    for node in ast.iter_child_nodes(tree):
+        if not isinstance(node, (*_SCOPES, ast.expr)):
+            yield node
+            yield from statements(node)
+
+
+def writes(nodes: list[ast.AST]) -> Iterator[Write]:
+    for node in nodes:
+        match node:
+            case ast.Assign(targets):
+                for target in targets:
+                    yield from _stores(target)
+            case ast.AugAssign(target) | ast.AnnAssign(target, _, ast.expr()):
+                yield from _stores(target)
+            case ast.Expr(ast.Call(ast.Attribute(inner, method), arguments, named)):
+                keys = _updated(arguments, named) if method == "update" else None
+                if path := _path(inner):
+                    yield Write(*path, keys, method)
+
+
+def _stores(target: ast.expr) -> Iterator[Write]:
+    match target:
+        case ast.Tuple(elements) | ast.List(elements):
+            for each in elements:
+                yield from _stores(each)
+        case ast.Attribute(inner, name) if path := _path(inner):
+            yield Write(*path, (name,), ".")
+        case ast.Subscript(inner, key) if path := _path(inner):
+            is_known = isinstance(key, ast.Constant)
+            yield Write(*path, (ast.literal_eval(key),) if is_known else (), "[]")
+
+
+def _updated(arguments: list[ast.expr], named: list[ast.keyword]) -> tuple[Any, ...]:
+    keys = [key for each in arguments if isinstance(each, ast.Dict) for key in each.keys]
+    return (*(k.value for k in keys if isinstance(k, ast.Constant)), *(it.arg for it in named))
+
+
+def _path(node: ast.expr) -> tuple[str, tuple[Step, ...]] | None:
+    match node:
+        case ast.Name(name):
+            return name, ()
+        case ast.Attribute(inner, name) if path := _path(inner):
+            return path[0], (*path[1], (".", name))
+        case ast.Subscript(inner, ast.Constant(key)) if path := _path(inner):
+            return path[0], (*path[1], ("[]", key))
+    return None
+
+
+def certain(tree: ast.Module) -> list[Write]:
+    """Those that a cell which ends well has made, and that set a value whatever it was."""
+    plain: list[ast.AST] = [it for it in tree.body if not isinstance(it, ast.AugAssign)]
+    return [it for it in writes(plain) if it.how in (".", "[]", "clear", "update", "fill")]
