@@ -5,6 +5,7 @@ import random
 NAMES = "abcdef"
 START = """
 import collections, dataclasses, random, types, numpy as np
+import enum, functools, pandas as pd
 random.seed(0); np.random.seed(0); torch.manual_seed(0)
 SCALE = 1
 class Box:
@@ -17,6 +18,18 @@ class Copier(Box):
 class Slotted:
     __slots__ = ("item",)
     def __init__(self, item): self.item = item
+class Own(dict):
+    def __init__(self, item): self.__dict__ = self; self.item = item
+class Forgetful(Box):
+    def __getstate__(self): return {"item": self.item}
+class Size(enum.Enum):
+    BIG = (1, 2)
+    def __init__(self, low, high): self.item = high
+KINDS, FACTOR, FRAME = [], 1, pd.DataFrame({"n": [1, 2]})
+class Listed:
+    def __init_subclass__(cls, tag): cls.tag = tag; KINDS.append(cls)
+@functools.cache
+def cached(): return FACTOR
 def counter():
     count = 0
     def bump():
@@ -27,11 +40,13 @@ def counter():
 def poke(target, value):
     if isinstance(target, list | collections.deque): target.append(value)
     elif isinstance(target, collections.Counter): target["n"] += 1
+    elif isinstance(target, Own): target.item = value
     elif isinstance(target, dict): target[len(target) % 3] = value
     elif isinstance(target, set): target.add(len(target))
     elif isinstance(target, Box | Slotted | types.SimpleNamespace): target.item = value
     elif isinstance(target, torch.Tensor): target.data += 1
     elif isinstance(target, np.ndarray): target *= 2
+    elif isinstance(target, pd.Series): target.iloc[0] += 1
     elif isinstance(target, bytearray): target.append(7)
     elif isinstance(target, random.Random | np.random.Generator): target.random()
     elif isinstance(target, nn.Module): target.train(not target.training)
@@ -56,13 +71,15 @@ VALUES = [
     *("collections.deque([{x}])", "collections.defaultdict(list, k={x})", "bytearray(2)"),
     *("collections.Counter(n=1)", "collections.OrderedDict(k={x})", "net", "opt", "net.bias"),
     *("random.Random({n})", "np.random.default_rng({n})", "(lambda kept={x}: SCALE)"),
-    "Box(0).scaled()",
+    *("Box(0).scaled()", "Own({x})", "Forgetful({x})", "Size.BIG", "FRAME['n']", "cached()"),
+    "(vars({x}) if type({x}) is Box else FRAME['n'])",
 ]
 STATEMENTS = [
     *["{x} = {value}"] * 6,
     *["poke({x}, {value})"] * 6,
     *("poke(inside({x}), {y})", "shrink({x})", "{x}, {y} = {y}, {x}", "SCALE += 1", "Box.tag += 1"),
-    "del {x}",
+    *("del {x}", "FACTOR += 1; cached.cache_clear()", "opt.state.pop(net.weight, None)"),
+    *("class Entry(Listed, tag={n}): pass", "FRAME.loc[1, 'n'] += 1"),
     "1 / ({n} % 3)",
     "class Box:\n    tag = {n}\n    def __init__(self, item): self.item = item\n"
     "    def scaled(self): return -SCALE",
@@ -89,6 +106,7 @@ def portrait(roots):
         if isinstance(obj, np.ndarray):
             return obj.tolist(), obj.size and number(obj if obj.base is None else obj.base)
         if isinstance(obj, dict): return [(show(k), show(v)) for k, v in obj.items()]
+        if isinstance(obj, pd.Series | pd.DataFrame): return obj.values.tolist()
         if isinstance(obj, set): return sorted(obj)
         if isinstance(obj, list | tuple | collections.deque | bytearray):
             return list(map(show, obj))
@@ -100,9 +118,9 @@ def portrait(roots):
         if isinstance(obj, type): return getattr(obj, "tag", None)
         if isinstance(obj, nn.Module): return obj.training, list(map(show, obj.parameters()))
         if isinstance(obj, torch.optim.Optimizer): return show(obj.param_groups), show(obj.state)
-        return show(type(obj)), show(obj.item)
+        return show(type(obj)), show(getattr(obj, "item", None))
     return [(name, show(globals().get(name, "deleted"))) for name in roots]
-ROOTS = [*"abcdef", "net", "opt", "Box", "SCALE"]
+ROOTS = [*"abcdef", "net", "opt", "Box", "SCALE", "KINDS", "FRAME"]
 print(portrait(ROOTS))
 print(random.random(), np.random.rand(), torch.rand(1).item())
 """

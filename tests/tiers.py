@@ -22,6 +22,7 @@ test_lifetime.py::test_nothing_outlives_the_kernel[sigkill portably
 test_losing_a_host.py::test_a_cut_between
 test_losing_a_host.py::test_a_relay_that_is_killed
 test_losing_a_host.py::test_a_second_interrupt
+test_more_libraries.py
 test_one_rank_is_no_magic.py::test_a_random_notebook[(1,
 test_output.py::test_a_page_that_cannot_draw_the_widget_has_live_output[@
 test_pages.py::test_a_forgotten_pool

@@ -67,11 +67,11 @@ class History:
         # Each release and each kernel names a cell's file in its own way, so we go by the text.
         if (lines := sources.cell_lines(filename)) is None:
             return None
-        text, manager = "".join(lines).strip(), self._shell.history_manager
+        text, manager = _plain("".join(lines)), self._shell.history_manager
         inputs = list(zip(manager.input_hist_parsed, manager.input_hist_raw, strict=False))
         for count in range(len(inputs) - 1, 0, -1):
             parsed, typed = inputs[count]
-            if parsed.strip() == text:
+            if _plain(parsed) == text:
                 is_running = count not in self.runs and self._running
                 identity = self._running.cell_id if is_running else self._identity(count)
                 return Origin(count, identity, _blank(typed))
@@ -85,6 +85,10 @@ class History:
         """The running cell's number. IPython 9 counts on before the cell runs, and 8 after."""
         result = getattr(self._shell.displayhook, "exec_result", None)
         return int(getattr(result, "execution_count", None) or self._shell.execution_count)
+
+
+def _plain(source: str) -> str:
+    return source.replace("\r", "").strip()
 
 
 def _blank(source: str) -> int:

@@ -100,7 +100,9 @@ class FirstRank(Side):
                 held[name] = Held("stuck", packing.explain(name, node) or "")
                 held[name].is_news = not isinstance(node.problem, Bound)
                 if part := _model_in(node.obj):
-                    held[name].is_news = self._last_roots.get(name) is not node
+                    model = graph.find(getattr(node.obj, part))
+                    comes_back = model and (model.base or model in sending)
+                    held[name].is_news |= not (comes_back or self._last_roots.get(name) is node)
                     held[
                         name
                     ].detail += (

@@ -84,7 +84,8 @@ FROM_AMD = {
     "GPU out of memory": "torch.OutOfMemoryError: HIP out of memory. Tried to allocate 4.00 GiB.",
     "no kernel for this GPU": "RuntimeError: HIP error: invalid device function",
 }
-IN_OTHER_FILES = {"shared tensor resized", "name only in the kernel"}
+IN_OTHER_FILES = {"shared tensor resized", "name only in the kernel", "no GPU"}
+IN_OTHER_FILES |= {"attribute only in the kernel"}
 
 
 def test_every_hint_has_a_test():

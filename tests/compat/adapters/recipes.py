@@ -137,6 +137,40 @@ RECIPES = {
         """,
         TRAINER,
     ),
+    "sft_lora": recipe(
+        LANGUAGE_MODEL,
+        """
+        from peft import LoraConfig, get_peft_model
+        from trl import SFTConfig, SFTTrainer
+        tokenizer.eos_token = "<pad>"
+        lora = LoraConfig(
+            r=2, target_modules=["c_attn"], fan_in_fan_out=True, task_type="CAUSAL_LM"
+        )
+        model, raw = get_peft_model(model, lora), Table.from_dict({"text": texts})
+        """,
+        """
+        args = SFTConfig(**options, bf16=False, max_length=8, gradient_checkpointing=False)
+        trainer = SFTTrainer(model, args, train_dataset=raw, processing_class=tokenizer)
+        trainer.train();
+        """,
+    ),
+    "sentence_transformers": recipe(
+        LANGUAGE_MODEL,
+        """
+        import sentence_transformers as st
+        from sentence_transformers.sentence_transformer import losses, modules
+        model = st.SentenceTransformer(
+            modules=[modules.StaticEmbedding(core, embedding_dim=4)], device="cpu"
+        )
+        pairs = Table.from_dict({"anchor": texts, "positive": texts[::-1]})
+        """,
+        """
+        args = st.SentenceTransformerTrainingArguments(**options)
+        loss = losses.MultipleNegativesRankingLoss(model)
+        trainer = st.SentenceTransformerTrainer(model, args, train_dataset=pairs, loss=loss)
+        trainer.train();
+        """,
+    ),
     "fsdp": recipe(
         DATA,
         MLP,

@@ -93,7 +93,8 @@ class TestOnOnePage:
         expect(output).to_contain_text("You pressed Stop: the sidebar tells what becomes")
         expect(output).not_to_contain_text("the pool is ready")
         page.look("question")
-        page.page.keyboard.press("Escape")
+        dialog(page).get_by_role("button", name="Cancel").press("Escape")
+        expect(dialog(page)).to_have_count(0)
         expect(page.sidebar).to_contain_text("Ready")
 
         # Now the question comes first, and the cell goes on until it is answered.
