@@ -36,11 +36,11 @@ def wheel(folder):
 def environment(folder, pins=()):
     """Its Python. It borrows what else is installed here, but not `comm` or the checkout."""
     venv.create(folder / "env", symlinks=True)
-    python, borrowed = folder / "env/bin/python", folder / "borrowed-packages"
+    python, borrowed = folder / "env/bin/python", folder / "borrowed/site-packages"
     (site,) = folder.glob("env/lib/python*/site-packages")
     if pins:
         call(sys.executable, "-m", "uv", "pip", "install", "--native-tls", "-p", python, *pins)
-    borrowed.mkdir()
+    borrowed.mkdir(parents=True)
     for each in Path(sysconfig.get_path("purelib")).iterdir():
         if each.name.partition("-")[0] not in ("comm", "nb_ddp"):
             (borrowed / each.name).symlink_to(each)

@@ -43,7 +43,7 @@ def test_training_errors_interrupts_and_output(name, hosted_python, new_notebook
     assert re.search(r"line 3: divide.*\n  Cell In\[\d+\], line 3, in divide: return", shown)
     assert nb.on_ranks("'1 / by' in __import__('inspect').getsource(divide)") == [True, True]
     html, _ = saved(nb.run(DISPLAYS))
-    assert "<strong>bold</strong> \\(x_1\\)" in html and "data:image/jpeg" in html
+    assert re.search(r"<strong>bold</strong> <span.*?>\\\(x_1", html) and "data:image/jpeg" in html
 
     nb.run("%ddp on --plain")
     cell = nb.start("print('waiting')\nif rank: dist.barrier()\ntime.sleep(600)")

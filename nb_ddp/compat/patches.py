@@ -170,6 +170,14 @@ GPU_CONTROLS = Patch(
     "cuda.set_device cuda.synchronize cuda.reset_peak_memory_stats",
     *_REHEARSED,
 )
+MOVES = Patch("torch", "Tensor.to _C._nn._parse_to", *_REHEARSED)
+TO_GPU = Patch("torch", "Tensor.cuda Tensor.pin_memory", *_REHEARSED)
+FACTORIES = Patch(
+    "torch",
+    "tensor as_tensor zeros ones empty full eye arange linspace rand randn randint randperm "
+    "zeros_like ones_like empty_like full_like rand_like randn_like",
+    *_REHEARSED,
+)
 CURRENT_GPU = Patch("torch", "cuda.current_device", *_REHEARSED)
 DDP_DEVICES = Patch("torch", "nn.parallel.DistributedDataParallel.__init__", *_REHEARSED)
 LOAD = Patch("torch", "load", *_REHEARSED)
@@ -209,6 +217,12 @@ FULLY_SHARD = Patch(
     "fully_shard|_fully_shard._fully_shard.fully_shard",
     "A model may be sharded already.",
     _ONCE,
+)
+SWAP = Patch(
+    "torch",
+    "utils.swap_tensors",
+    "It refuses a tensor with weak references, such as ours to a sharded one.",
+    "`.to()` fails on a model that an earlier cell has sharded.",
 )
 FIRST_FSDP = Patch(
     "torch.distributed.fsdp",

@@ -22,9 +22,9 @@ from nb_ddp.compat import patches
 from nb_ddp.compat.environment import is_launch_variable
 from nb_ddp.model import names
 from nb_ddp.model.protocol import AFTERWARDS, Execute
+from nb_ddp.rank import rehearsal
 from nb_ddp.rank.import_guard import ImportGuard
 from nb_ddp.rank.notebook import display, frontend, helper
-from nb_ddp.rank.rehearsal import Rehearsal
 
 # A spare one is harmless, whatever handler the user's code has given it.
 _WAKE_SIGNAL = signal.SIGWINCH
@@ -43,7 +43,6 @@ class CellRunner:
         self.is_running = False
         self._is_interrupt_due = False
         self.imports = ImportGuard()
-        self._rehearsal = Rehearsal()
         self.shown: display.Bundle | None = None
         namespace[names.HELPER] = helper
         patches.SYSTEM.wrap(helper.os_system)
@@ -83,6 +82,7 @@ class CellRunner:
         namespace = self._namespace
         namespace.pop(names.VALUE, None)
         os.environ.update(self._launch)
+        rehearsal.switch(cell.is_rehearsal)
         self._provide_rank_names(cell.device_as_text)
         sources.remember_cell(cell.filename, cell.source.splitlines(keepends=True))
         before = {name: id(value) for name, value in namespace.items()}
@@ -122,10 +122,9 @@ class CellRunner:
 
     def _evaluate(self, cell: Execute) -> None:
         code = marshal.loads(cell.code)
-        with self._rehearsal.during(cell.is_rehearsal):
-            outcome = eval(code, self._namespace)
-            if code.co_flags & inspect.CO_COROUTINE:
-                asyncio.run(outcome)
+        outcome = eval(code, self._namespace)
+        if code.co_flags & inspect.CO_COROUTINE:
+            asyncio.run(outcome)
         if cell.in_cell and (value := self._namespace.get(names.VALUE)) is not None:
             self.shown = display.bundle(value)
         frontend.show_figures(self._namespace.get(names.VALUE) if cell.in_cell else None)

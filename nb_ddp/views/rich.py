@@ -75,15 +75,15 @@ class RichView:
         shows = (self._current_versions(), words, state["seconds"] // _CLOCK_EVERY)
         if shows != self._html_shows:
             bundle = saved.unfinished(record, self._id, state["holdups"], bool(self._widget))
-            self._publish(bundle, self._id, update=not is_first)
+            self._publish(self._id, bundle, {}, update=not is_first)
             now, sending = time.monotonic(), len(bundle["text/html"]) / _HTML_BYTES_PER_SECOND
             self._html_shows = shows
             self._html_due = now + max(_HTML_EVERY, 20 * (now - began), sending)
 
-    def _publish(self, data: dict[str, Any], name: str, update: bool) -> None:
+    def _publish(self, name: str, data: dict[str, Any], more: dict[str, Any], update: bool) -> None:
         """By the metadata, a page finds the output again, and sees whether its kernel lives."""
         origin = {"display_id": name, "kernel": jupyter.kernel().session.session}
-        jupyter.publish(data, name, update, {"nb_ddp": origin})
+        jupyter.publish(data, name, update, {**more, "nb_ddp": origin})
 
     @cached_property
     def _is_crowded(self) -> bool:

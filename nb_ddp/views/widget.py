@@ -31,9 +31,10 @@ class RunWidget(anywidget.AnyWidget):
                 setattr(self, name, value)
         return changed
 
-    def bundle(self) -> dict[str, Any]:
-        found = self._repr_mimebundle_()
-        return dict(found[0]) if found else {}
+    def bundle(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The data and the metadata, which tells Colab where to get anywidget."""
+        data, metadata = self._repr_mimebundle_() or ({}, {})
+        return {**data, "text/plain": ""}, metadata
 
     def retire(self, html: str) -> None:
         """A page reloaded during the run missed the saved output, and will ask for this."""

@@ -132,6 +132,16 @@ def test_gpu_code_rehearses_and_only_in_a_rehearsal(nb):
     again = nb.run(f"%%ddp{source}").text
     assert "REHEARSAL" in again and "no GPU" not in again
     assert nb.value("net.weight.grad.tolist()") == [[1, 1]]
+    compiled = """
+        %%ddp
+        from torch import zeros
+        def grow(x: torch.Tensor): return x.to(x.device) + torch.ones(2, device=x.device)
+        both = torch.jit.script(grow), torch.compile(grow, backend="eager")
+        [each(zeros(2)).tolist() for each in both]
+        """
+    assert nb.run(compiled).result == "[[1.0, 1.0], [1.0, 1.0]]" and nb.value(
+        "zeros is torch.zeros"
+    )
     hang = nb.fails(f"%%ddp{source}if rank: net(x).sum().backward()", "HangError")
     assert "line 7: if rank" in hang.traceback
     assert "and nothing else" in nb.fails("%%ddp\ntorch.cuda.Stream()", "RankError").traceback

@@ -6,12 +6,14 @@ On a rank, a `Whole` takes the place of its storage. Only all ranks together can
 
 import itertools
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import torch
 from torch.utils.weak import WeakIdKeyDictionary, WeakIdRef
 
 from nb_ddp.base.buffers import BufferWriter
+from nb_ddp.compat import patches
 from nb_ddp.model.delta import Box
 from nb_ddp.state.kinds import tensors
 from nb_ddp.state.kinds.base import CannotTravel, Capture, Content
@@ -39,8 +41,23 @@ def is_sharded(obj: Any) -> bool:
 
 def whole_of(tensor: Any) -> Whole:
     if tensor not in _wholes:
+        _allow_swaps()
         _wholes[tensor] = Whole(WeakIdRef(tensor))
     return _wholes[tensor]  # type: ignore[no-any-return]
+
+
+@cache
+def _allow_swaps() -> None:
+    @patches.SWAP.wrap
+    def without_our_references(swap: Any, *pair: Any) -> None:
+        own = [(tensor, _wholes.pop(tensor)) for tensor in pair if tensor in _wholes]
+        for _, whole in own:
+            del whole.owner
+        try:
+            swap(*pair)
+        finally:
+            for tensor, whole in own:
+                _wholes[tensor], whole.owner = whole, WeakIdRef(tensor)
 
 
 def drop_forgotten() -> None:

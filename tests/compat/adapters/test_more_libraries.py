@@ -62,7 +62,7 @@ def test_fsdp_through_lightning(nb):
 
 @pytest.mark.timeout(600)
 def test_fastai(new_notebook, tmp_path):
-    """Apart from the other libraries, since it brings torchvision."""
+    """Apart from the other libraries, since it brings torchvision. It calls `.cuda()` itself."""
     needs = "fastai fastcore fastdownload fastprogress fasttransform plum-dispatch beartype"
     install = [sys.executable, "-m", "uv", "pip", "install", "--native-tls", "--target", tmp_path]
     subprocess.run([*install, "--no-deps", *needs.split()], check=True, timeout=300)
@@ -72,7 +72,7 @@ def test_fastai(new_notebook, tmp_path):
     nb.run("import fastai.callback.schedule")
     nb.run(DATA + MLP + "    dls = DataLoaders.from_dsets(list(data), list(data), bs=4)")
     cell = """
-        %%ddp --cpus 2
+        %%ddp --gpus 2
         learn = Learner(dls, model, loss_func=MSELossFlat())
         with learn.distrib_ctx(sync_bn=False): learn.fit_one_cycle(2, 0.05)
         """
