@@ -5,11 +5,13 @@
 
 SLOW = """
 test_as_torchrun.py
+test_awkward_notebooks.py
 test_causes.py::test_a_dead_rank_is_blamed_and_rank_0_is_rescued[os._exit
 test_causes.py::test_the_oom_killer
 test_data.py::test_hugging_face
 test_example_notebooks.py::test_it_learns
 test_hangs.py::test_an_old_torch
+test_hangs.py::test_a_data_set_that_does_not_split
 test_hosted.py::test_training_errors_interrupts_and_output[lowest
 test_imports.py::test_no_library_is_imported
 test_install.py
@@ -19,6 +21,9 @@ test_lifetime.py::test_losing_the_agent_or_the_reaper[reaper
 test_lifetime.py::test_nothing_outlives_the_kernel[restart
 test_lifetime.py::test_nothing_outlives_the_kernel[shutdown
 test_lifetime.py::test_nothing_outlives_the_kernel[sigkill portably
+test_lifetime.py::test_a_stalled_trial_all_reduce
+test_lifetime.py::test_the_portable_paths
+test_lightning.py::test_a_trainer_takes_the_pool[strategy
 test_losing_a_host.py::test_a_cut_between
 test_losing_a_host.py::test_a_relay_that_is_killed
 test_losing_a_host.py::test_a_second_interrupt
@@ -29,8 +34,10 @@ test_pages.py::test_a_forgotten_pool
 test_pages.py::test_a_reload
 test_pages.py::test_floods
 test_pages.py::test_ranks_are_grouped
+test_pages.py::test_watching_a_run_and_stopping_it[notebooks
 test_patches.py::test_every_target
 test_selftest.py::test_a_wrong_sum
+test_selftest.py::test_an_interrupt
 test_selftest.py::test_it_passes
 test_sharding.py::test_fsdp2_over_tensor_parallel
 test_sharding.py::test_when_a_rank_dies
@@ -43,6 +50,7 @@ test_two_hosts.py::test_random_notebooks
 test_two_hosts.py::test_the_quickstart
 test_view_parts.py::test_a_script_needs
 test_whole_steps.py::TestOnCpus::test_a_death[1
+test_without_front_end.py::test_terminal_ipython
 """
 
 SLOW_ON_GPUS = """

@@ -9,11 +9,11 @@ from typing import Any
 
 from nb_ddp.base import sources
 from nb_ddp.model import writes
-from nb_ddp.model.set_up import SetUp
+from nb_ddp.model.set_up import Place, SetUp
 
 _CHANGES = frozenset({".", "[]", "append", "extend", "add", "update", "insert", "clear"})
 # These have a setting of their own, or belong to one process.
-_NOT_FOLLOWED = ("sys.", "os.environ", "matplotlib.rcParams", "matplotlib.pyplot.rcParams")
+_NOT_FOLLOWED = ("sys.", "os.environ", "matplotlib.rcParams", "matplotlib.pyplot.rcParams", "pylab")
 
 
 class SetUpReader:
@@ -21,23 +21,28 @@ class SetUpReader:
         self._shell = shell
         self._read = 0
         self._found = SetUp()
+        self._imported: dict[str, Place] = {}
 
     def __call__(self) -> SetUp:
         cells = self._shell.history_manager.input_hist_parsed
         for source in cells[self._read :]:
             with contextlib.suppress(SyntaxError, ValueError):
-                self._take(list(writes.statements(ast.parse(source))))
+                self._take(ast.parse(source))
         self._read = len(cells)
         return self._found
 
-    def _take(self, statements: list[ast.AST]) -> None:
-        for node in statements:
+    def _take(self, cell: ast.Module) -> None:
+        for node in writes.statements(cell):
             match node:
                 case ast.Import(aliases):
                     self._note_imports([it.name for it in aliases])
                 case ast.ImportFrom(str(module), aliases, 0):
                     self._note_imports([module, *(f"{module}.{it.name}" for it in aliases)])
-        for write in writes.writes(statements):
+                    self._imported |= {
+                        it.asname or it.name: Place(module, (it.name,)) for it in aliases
+                    }
+        # Those in functions too: if one has not run, the ranks get the value that they have.
+        for write in writes.writes(ast.walk(cell)):
             if write.how in _CHANGES and (place := self._place(write)):
                 self._found.assigned.pop(place, None)  # the latest goes last
                 self._found.assigned[place] = None
@@ -45,21 +50,38 @@ class SetUpReader:
     def _note_imports(self, names: list[str]) -> None:
         self._found.imports |= {n: None for n in names if n in sys.modules and _is_for_ranks(n)}
 
-    def _place(self, write: writes.Write) -> tuple[str, str] | None:
-        """The module and the attributes in it, if the write is to a module or a library's class."""
-        root = self._shell.user_global_ns.get(write.name)
-        path = [key for _, key in takewhile(lambda step: step[0] == ".", write.steps)]
-        if write.how == "." and len(path) == len(write.steps):
-            path += write.keys or ()
-        if isinstance(root, types.ModuleType):
-            module = root.__name__
-        elif isinstance(root, type) and root.__module__ != "__main__":
-            module, path = root.__module__, [root.__qualname__, *path]
-        else:
+    def _place(self, write: writes.Write) -> Place | None:
+        """If the write is to something that belongs to a module."""
+        if (root := self._home(write.name)) is None:
             return None
-        whole = ".".join([module, *path])
-        is_followed = whole == "sys.argv" or not whole.startswith(_NOT_FOLLOWED)
-        return (module, ".".join(path)) if path and is_followed and _is_for_ranks(module) else None
+        path = tuple(key for _, key in takewhile(lambda step: step[0] == ".", write.steps))
+        place, rest = Place(root.module, root.path + path), write.steps[len(path) :]
+        if rest:
+            place = place._replace(key=(rest[0][1],))
+        elif write.how == "." and write.keys:
+            place = place._replace(path=place.path + write.keys)
+        elif write.how == "[]" and write.keys:
+            place = place._replace(key=write.keys)
+        elif not (place.path and isinstance(_value(place), list | dict | set)):
+            return None
+        is_followed = str(place) == "sys.argv" or not str(place).startswith(_NOT_FOLLOWED)
+        return place if is_followed and _is_for_ranks(place.module) else None
+
+    def _home(self, name: str) -> Place | None:
+        value = self._shell.user_global_ns.get(name)
+        if isinstance(value, types.ModuleType):
+            return Place(value.__name__, ())
+        if isinstance(value, type):
+            return Place(value.__module__, tuple(value.__qualname__.split(".")))
+        place = self._imported.get(name)
+        return place if place and value is not None and _value(place) is value else None
+
+
+def _value(place: Place) -> Any:
+    try:
+        return place.read() if place.module in sys.modules else None
+    except Exception:
+        return None
 
 
 def _is_for_ranks(module: str) -> bool:

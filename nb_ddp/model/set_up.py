@@ -1,39 +1,62 @@
 """What a notebook has done to its process, which every pool must do too."""
 
+import ast
+import contextlib
+import importlib
 import inspect
-import re
-import sys
 from dataclasses import dataclass, field
 from functools import reduce
-from typing import Any
+from typing import Any, NamedTuple
 
 ASSIGNED = "_nb_ddp assigned "
-"""A module's attribute travels as a variable named this, the module, a colon and the attribute."""
+"""A place's value travels as a variable whose name is this, and the place."""
+
+
+class Place(NamedTuple):
+    """An attribute in a module, or an item of one."""
+
+    module: str
+    path: tuple[str, ...]
+    key: tuple[Any, ...] = ()
+
+    @property
+    def variable(self) -> str:
+        return f"{ASSIGNED}{tuple(self)!r}"
+
+    @classmethod
+    def of(cls, variable: str) -> "Place":
+        return cls(*ast.literal_eval(variable.removeprefix(ASSIGNED)))
+
+    def __str__(self) -> str:
+        return ".".join([self.module, *self.path]) + "".join(f"[{key!r}]" for key in self.key)
+
+    def _holder(self) -> Any:
+        steps = self.path if self.key else self.path[:-1]
+        return reduce(getattr, steps, importlib.import_module(self.module))
+
+    def read(self) -> Any:
+        holder = self._holder()
+        if self.key:
+            return holder[self.key[0]]
+        # From a class, `getattr` would unwrap a staticmethod, and bind a classmethod.
+        read: Any = inspect.getattr_static if isinstance(holder, type) else getattr
+        return read(holder, self.path[-1])
+
+    def write(self, value: Any) -> None:
+        if self.key:
+            self._holder()[self.key[0]] = value
+        else:
+            setattr(self._holder(), self.path[-1], value)
 
 
 @dataclass
 class SetUp:
     imports: dict[str, None] = field(default_factory=dict)
-    assigned: dict[tuple[str, str], None] = field(default_factory=dict)
-    """A module, and a dotted path in it."""
+    assigned: dict[Place, None] = field(default_factory=dict)
 
     def variables(self) -> dict[str, Any]:
         found = {}
-        for module, path in self.assigned:
-            *above, last = path.split(".")
-            try:
-                holder = reduce(getattr, above, sys.modules[module])
-                # From a class, `getattr` would unwrap a staticmethod, and bind a classmethod.
-                read: Any = inspect.getattr_static if isinstance(holder, type) else getattr
-                found[f"{ASSIGNED}{module}:{path}"] = read(holder, last)
-            except Exception:  # the assignment did not run, or has been undone
-                continue
+        for place in self.assigned:
+            with contextlib.suppress(Exception):  # the assignment has not run, or was undone
+                found[place.variable] = place.read()
         return found
-
-    def forget(self, variable: str) -> None:
-        module, path = variable.removeprefix(ASSIGNED).split(":")
-        del self.assigned[module, path]
-
-
-def spelled(text: str) -> str:
-    return re.sub(rf"{ASSIGNED}([\w.]+):", r"\1.", text)

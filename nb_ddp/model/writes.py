@@ -2,7 +2,7 @@
 
 import ast
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 Step = tuple[str, Any]
@@ -45,7 +45,7 @@ def statements(tree: ast.AST) -> Iterator[ast.AST]:
             yield from statements(node)
 
 
-def writes(nodes: list[ast.AST]) -> Iterator[Write]:
+def writes(nodes: Iterable[ast.AST]) -> Iterator[Write]:
     for node in nodes:
         match node:
             case ast.Assign(targets):
@@ -53,6 +53,8 @@ def writes(nodes: list[ast.AST]) -> Iterator[Write]:
                     yield from _stores(target)
             case ast.AugAssign(target) | ast.AnnAssign(target, _, ast.expr()):
                 yield from _stores(target)
+            case ast.Expr(ast.Call(ast.Name("setattr"), [inner, ast.Constant(str(name)), _])):
+                yield from _stores(ast.Attribute(inner, name))
             case ast.Expr(ast.Call(ast.Attribute(inner, method), arguments, named)):
                 keys = _updated(arguments, named) if method == "update" else None
                 if path := _path(inner):

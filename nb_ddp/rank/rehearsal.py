@@ -23,7 +23,8 @@ def switch(on: bool) -> None:
 
 
 def _on_cpu(device: Any) -> Any:
-    return _CPU if _is_on and (type(device) is int or names_a_gpu(device)) else device
+    is_gpu = type(device) is int or (isinstance(device, str | torch.device) and names_a_gpu(device))
+    return _CPU if _is_on and is_gpu else device
 
 
 def _make(make: Any, *args: Any, **kwargs: Any) -> Any:

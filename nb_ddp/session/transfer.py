@@ -13,8 +13,9 @@ from nb_ddp.base.channel import Delivery
 from nb_ddp.base.threads import in_background
 from nb_ddp.compat.accelerators.runtime import names_a_gpu
 from nb_ddp.errors import DDPError, StateError
-from nb_ddp.model import names, protocol, set_up
+from nb_ddp.model import names, protocol
 from nb_ddp.model.delta import Delta, Refusals, Results, Wanted
+from nb_ddp.model.set_up import Place
 from nb_ddp.output.record import RunRecord
 from nb_ddp.pool.exchange import REDRAW_EVERY, Exchange
 from nb_ddp.session.pools import Pools
@@ -52,10 +53,10 @@ class Transfer:
                 name = max(filter(path.startswith, assigned), key=len, default=None)
                 if name is None:
                     raise
-                del assigned[name], namespace[name]
-                found.forget(name)
+                place = Place.of(name)
+                del assigned[name], namespace[name], found.assigned[place]
                 self._record.notices.append(
-                    f"The ranks do not follow this assignment: {set_up.spelled(path)}. "
+                    f"The ranks do not follow this assignment: {place}{path[len(name) :]}. "
                     "Make it in a `%%ddp --everywhere` cell."
                 )
 

@@ -65,7 +65,8 @@ class RichView:
                 from nb_ddp.views.widget import RunWidget
 
             self._widget = RunWidget(name=self._id, status=state, **self._content())
-            self._publish({**self._widget.bundle(), "text/plain": ""}, f"{self._id}-widget", False)
+            data, metadata = self._widget.bundle()
+            self._publish(f"{self._id}-widget", data, metadata, update=False)
         if is_pausing or began >= self._html_due:
             self._update_html(state, is_first)
 

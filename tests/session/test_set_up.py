@@ -48,6 +48,9 @@ def test_assignments_to_modules_and_library_classes_follow(nb):
     nb.run("factor = 3; lib.DEBUG = None; lib.TABLE.update(more=2); plt.rcdefaults()")
     assert nb.on_ranks(look) == [(None, {"key": 1, "more": 2}, 6, "Tool", 1.5)] * 2
     assert "[ddp]" not in nb.run("%%ddp\npass").text
+    nb.run("from lib import TABLE as table\ndef tune(): setattr(lib, 'DEBUG', 9); table['key'] = 8")
+    nb.run("tune()")
+    assert nb.on_ranks("lib.DEBUG, lib.TABLE['key']") == [(9, 8)] * 2
 
 
 def test_loggers_follow_and_nobody_writes_over_anothers_lines(nb):

@@ -1,5 +1,6 @@
 """accelerate keeps its settings in singletons and marks what it prepares, for one run a process."""
 
+import os
 import sys
 import weakref
 from typing import Any
@@ -18,6 +19,7 @@ from nb_ddp.compat.adapters.base import (
 )
 
 _PREPARED = "_is_accelerate_prepared"
+_USE_FSDP = "ACCELERATE_USE_FSDP"
 _AUTOCAST = ("_original_forward", "forward")
 
 
@@ -33,6 +35,7 @@ class _Hooks(Hooks):
         self._singletons = accelerate.state
         self._patch_environment = accelerate.utils.patch_environment
         self._is_first_of_cell = True
+        self._has_set_variable = False
         self._accelerators: weakref.WeakSet[Any] = weakref.WeakSet()
         self._makers: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
         patches.ACCELERATOR_INIT.wrap(self._start_afresh)
@@ -48,6 +51,12 @@ class _Hooks(Hooks):
     def begin_cell(self) -> None:
         self._is_first_of_cell = True
 
+    def end_cell(self, failed: bool) -> None:
+        """Given a plugin, it sets a variable that would shard every later cell's model."""
+        if self._has_set_variable:
+            self._has_set_variable = False
+            os.environ.pop(_USE_FSDP, None)
+
     def repair(self) -> None:
         """The ranks may have stopped at different steps of an accumulation."""
         for accelerator in self._accelerators:
@@ -62,7 +71,12 @@ class _Hooks(Hooks):
             self._singletons.AcceleratorState._shared_state = {}
             self._singletons.GradientState._reset_state()
             self._singletons.GradientState()
+            process = self._singletons.PartialState._shared_state
+            if (kind := process.get("distributed_type")) == "FSDP":
+                process["distributed_type"] = type(kind).MULTI_GPU
+        was_set = _USE_FSDP in os.environ
         init(accelerator, *args, **kwargs)
+        self._has_set_variable |= _USE_FSDP in os.environ and not was_set
         self._accelerators.add(accelerator)
 
     def _prepare_all(self, prepare: Any, accelerator: Any, *objects: Any, **kwargs: Any) -> Any:

@@ -84,6 +84,8 @@ TRAINER = """
     trainer.train();
 """
 
+# On a GPU, TRL downloads compiled kernels.
+CPU_ONLY = {"sft_lora"}
 RECIPES = {
     "lightning": recipe("import lightning as L", DATA, LIGHTNING_MODULE, LIGHTNING_FIT),
     "pytorch_lightning": recipe(

@@ -9,7 +9,7 @@ import sys
 
 import torch
 import torch.distributed as dist
-from recipes import RECIPES
+from recipes import CPU_ONLY, RECIPES
 from torch.distributed import run
 from torch.distributed.tensor import DTensor
 
@@ -36,6 +36,8 @@ def train():
         torch.cuda.set_device(device := torch.device("cuda", int(os.environ["LOCAL_RANK"])))
     dist.init_process_group("gloo" if device.type == "cpu" else "nccl")
     for name, recipe in RECIPES.items():
+        if name in CPU_ONLY and device.type != "cpu":
+            continue
         scope = {"__name__": "__main__", "torch": torch, "nn": torch.nn, "dist": dist}
         scope |= {"DDP": torch.nn.parallel.DistributedDataParallel, "rank": dist.get_rank()}
         scope |= {"world_size": dist.get_world_size(), "device": device}

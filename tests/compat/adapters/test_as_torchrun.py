@@ -1,12 +1,12 @@
 import pytest
-from recipes import RECIPES
+from recipes import CPU_ONLY, RECIPES
 from steps import set_up, trains
 
-pytestmark = pytest.mark.any_pool
+NAMES = [pytest.param(it, marks=[pytest.mark.any_pool] * (it not in CPU_ONLY)) for it in RECIPES]
 
 
 @pytest.mark.timeout(480)
-@pytest.mark.parametrize("name", RECIPES)
+@pytest.mark.parametrize("name", NAMES)
 def test_weights_equal_plain_torchruns_and_the_cell_runs_again(nb, references, name):
     cell = set_up(nb, name)
     nb.run("original, kind = model, type(model)")

@@ -9,7 +9,6 @@ from recipes import DATA, LIGHTNING_MODULE, MLP, RECIPES
 from steps import HELPERS, trains
 
 
-@pytest.mark.any_pool
 def test_a_model_that_the_trainer_loads_by_name_can_be_pulled(nb, tmp_path):
     nb.run(RECIPES["sft_lora"].setup)
     nb.run(f"base = '{tmp_path}'; model.unload().save_pretrained(base); del model")
@@ -36,7 +35,7 @@ def test_fsdp_through_accelerate(nb):
     for _ in range(2):
         trains(nb, cell)
     assert set(nb.on_ranks("type(model[0].weight).__name__")) == {"DTensor"}
-    nb.run("%ddp restart")  # accelerate has set its variables
+    assert set(nb.on_ranks("Accelerator().distributed_type.value")) == {"MULTI_GPU"}
 
 
 @pytest.mark.any_pool
