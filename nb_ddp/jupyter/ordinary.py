@@ -13,7 +13,7 @@ from nb_ddp.jupyter.routing import Switch
 from nb_ddp.model import names, spellings, writes
 
 _COMMAND = re.compile(r"(\s*#.*\n)*\s*%ddp\b[^\n]*\s*\Z")
-_MAY_WRITE = re.compile(r"(\]|\.\w+)[^=\n]*=|\.(clear|update|fill)\(")
+_MAY_WRITE = re.compile(r"[].][^=\n]*=|\(")
 
 
 class OrdinaryCells:
@@ -65,12 +65,15 @@ class OrdinaryCells:
         source = result.info.raw_cell or ""
         state = session.pools.state
         names_any = not state.bound.keys().isdisjoint(re.findall(r"\w+", source))
-        if result.success and names_any and not self._is_ours(source):
-            if "=" in source:
+        if result.success and not self._is_ours(source):
+            if names_any and "=" in source:
                 state.note_assignments(self._usage(source).certain)
-            if _MAY_WRITE.search(source):
+            if session.pool.layout.size > 1 and _MAY_WRITE.search(source):
                 with contextlib.suppress(SyntaxError, ValueError):
-                    state.note_writes(writes.certain(ast.parse(self._shell.transform_cell(source))))
+                    tree = ast.parse(self._shell.transform_cell(source))
+                    state.note_writes(writes.certain(tree))
+                    found = writes.possible(tree, session.namespace)
+                    session.pools.maybe_reset |= found & state.shared_names
         state.release_deleted()
 
     def _is_ours(self, source: str) -> bool:

@@ -28,7 +28,7 @@ class SetUpReader:
         for source in cells[self._read :]:
             with contextlib.suppress(SyntaxError, ValueError):
                 self._take(ast.parse(source))
-        self._read = len(cells)
+        self._read = max(0, len(cells) - 1)  # the last may still be running
         return self._found
 
     def _take(self, cell: ast.Module) -> None:

@@ -1,12 +1,18 @@
 """What a cell's text says that it writes into. Some writes leave no other trace."""
 
 import ast
+import contextlib
+import dis
 import inspect
 from collections.abc import Iterable, Iterator
+from types import CodeType
 from typing import Any, NamedTuple
+
+from nb_ddp.model.names import usage
 
 Step = tuple[str, Any]
 """`(".", "lr")` or `("[]", 0)`."""
+_SETTERS = (".", "[]", "clear", "update", "fill")
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
 
 
@@ -92,4 +98,22 @@ def _path(node: ast.expr) -> tuple[str, tuple[Step, ...]] | None:
 def certain(tree: ast.Module) -> list[Write]:
     """Those that a cell which ends well has made, and that set a value whatever it was."""
     plain: list[ast.AST] = [it for it in tree.body if not isinstance(it, ast.AugAssign)]
-    return [it for it in writes(plain) if it.how in (".", "[]", "clear", "update", "fill")]
+    return [it for it in writes(plain) if it.how in _SETTERS]
+
+
+def possible(tree: ast.Module, namespace: dict[str, Any]) -> set[str]:
+    """The variables that the cell may have written: in a loop, or through notebook code."""
+    found = {it.name for it in writes(statements(tree)) if it.how in _SETTERS}
+    for call in (node for node in ast.walk(tree) if isinstance(node, ast.Call)):
+        with contextlib.suppress(LookupError):
+            function = Write(*(_path(call.func) or ("", ())), None, "").holder(namespace)
+            is_ours = inspect.isfunction(function) and function.__globals__ is namespace
+            if is_ours and _sets(function.__code__):
+                found |= {node.id for node in ast.walk(call) if isinstance(node, ast.Name)}
+                found |= usage(function.__code__).reads
+    return found
+
+
+def _sets(code: CodeType) -> bool:
+    stores = any(it.opname in ("STORE_ATTR", "STORE_SUBSCR") for it in dis.get_instructions(code))
+    return stores or not usage(code).words.isdisjoint(_SETTERS)

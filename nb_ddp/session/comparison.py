@@ -1,5 +1,6 @@
-"""After a cell: do the ranks agree, and did the checks see anything?"""
+"""Around a cell: do the ranks agree, and did the checks see anything?"""
 
+from nb_ddp.base import text
 from nb_ddp.diagnose import checks
 from nb_ddp.diagnose.cause import Outcome
 from nb_ddp.model import names, protocol
@@ -9,6 +10,24 @@ from nb_ddp.session.pools import Pools
 from nb_ddp.state import Outgoing
 
 Reports = dict[int, protocol.Inspected]
+
+
+def unseen_resets(pools: Pools, exchange: Exchange, plan: Outgoing) -> list[str]:
+    """Before the cell. Setting a value to what rank 0 has anyway leaves no change to send."""
+    read = pools.maybe_reset & plan.read
+    pools.maybe_reset -= read
+    if not (unsent := sorted(read - {*plan.names})):
+        return []
+    reports = exchange.ask(exchange.pool.living, protocol.Inspect(unsent, []), protocol.Inspected)
+    notices = []
+    for name in unsent if 0 in reports else ():
+        first = reports[0].digests.get(name)
+        if others := [r for r, each in reports.items() if each.digests.get(name, first) != first]:
+            notices.append(
+                f"`{name}` on {text.ranks(others)} differs from the kernel's, which has not "
+                "changed. To reset it everywhere, assign it anew, or reset it in a %%ddp cell."
+            )
+    return notices
 
 
 def compare(

@@ -46,6 +46,8 @@ class Pools:
         self.state = KernelState(self.namespace, os.getcwd() if is_remote else None)
         self.requirements = Requirements() if is_remote else None
         self.warned: set[object] = set()
+        self.maybe_reset: set[str] = set()
+        """Variables that ordinary cells may have written into."""
         self.has_run: set[Cell] = set()
         self._read_once = environment.read_once()
         self.current = pool

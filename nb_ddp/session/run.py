@@ -89,6 +89,7 @@ class Run:
             recovery.settle_old_threads(exchange, pools.settings)
             transfer.require_modules(plan, cell.source)
             with transfer.sent(plan):
+                self.record.notices += comparison.unseen_resets(pools, exchange, plan)
                 supervisor = self._start_cell()
                 yield  # submit returns
 

@@ -15,7 +15,7 @@ from nb_ddp.compat.accelerators.runtime import names_a_gpu
 from nb_ddp.errors import DDPError, StateError
 from nb_ddp.model import names, protocol
 from nb_ddp.model.delta import Delta, Refusals, Results, Wanted
-from nb_ddp.model.set_up import Place
+from nb_ddp.model.set_up import ASSIGNED, Place
 from nb_ddp.output.record import RunRecord
 from nb_ddp.pool.exchange import REDRAW_EVERY, Exchange
 from nb_ddp.session.pools import Pools
@@ -53,12 +53,17 @@ class Transfer:
                 name = max(filter(path.startswith, assigned), key=len, default=None)
                 if name is None:
                     raise
-                place = Place.of(name)
-                del assigned[name], namespace[name], found.assigned[place]
-                self._record.notices.append(
-                    f"The ranks do not follow this assignment: {place}{path[len(name) :]}. "
-                    "Make it in a `%%ddp --everywhere` cell."
-                )
+                del assigned[name]
+                self._give_up(name, path[len(name) :])
+
+    def _give_up(self, variable: str, why: str) -> None:
+        place = Place.of(variable)
+        self._state.namespace.pop(variable, None)
+        if self._pools.read_set_up().assigned.pop(place, "gone") is None:
+            self._record.notices.append(
+                f"The ranks do not follow this assignment: {place}{why}. "
+                "Make it in a `%%ddp --everywhere` cell."
+            )
 
     def _show_search(self, name: str | None, count: int) -> None:
         if time.monotonic() >= self._draw_at:
@@ -137,6 +142,8 @@ class Transfer:
     def _deliver(self, plan: Outgoing, delta: Delta, out: BufferWriter) -> None:
         exchange, changes = self.exchange, self._state.settings.changes()
         ranks = exchange.pool.living
+        if self._state.settings.has_imports(changes):
+            self._record.activity = self._record.activity or "importing what the notebook imports"
         exchange.request(ranks, protocol.Prepare(delta, changes), out.descriptors)
         out.close()
         self._record.progress = None
@@ -161,6 +168,9 @@ class Transfer:
             refusals.names |= own.names
             if is_whole:
                 problems[rank] = reply.text
+            elif own.names and all(name.startswith(ASSIGNED) for name in own.names):
+                for name, why in own.names.items():
+                    self._give_up(name, f" ({why})")
             elif own.nodes:
                 named = [f"`{name}`: {why}" for name, why in own.names.items()]
                 problems[rank] = (named or list(own.nodes.values()))[0]

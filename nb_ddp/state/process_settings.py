@@ -1,6 +1,6 @@
 """A process's settings that no variable holds. Like variables, the last writer wins."""
 
-import importlib
+import importlib.util
 import os
 import random
 import sys
@@ -33,7 +33,8 @@ class _Setting:
     module: str
     read: Callable[[Any], Any]
     write: Callable[[Any, Any], object]
-    is_worth_an_import: bool = True
+    untouched: Any = None
+    """A value that is no news at first. The other side may lack such a setting's module."""
 
 
 def _torch_flag(path: str) -> _Setting:
@@ -95,7 +96,7 @@ _SETTINGS = {
         "os", lambda _: (os.getcwd(), os.stat(".").st_ino), lambda _, it: os.chdir(it[0])
     ),
     "path": _Setting("sys", lambda _: list(sys.path), _set_path),
-    "plot style": _Setting("matplotlib", _plot_style, _set_plot_style, is_worth_an_import=False),
+    "plot style": _Setting("matplotlib", _plot_style, _set_plot_style, untouched={}),
     "default device": _Setting("torch", _default_device, _set_default_device),
     "random": _Setting("random", lambda _: random.getstate(), lambda _, s: random.setstate(s)),
     "numpy random": _Setting("numpy.random", _numpy_random, _set_numpy_random),
@@ -184,6 +185,10 @@ def _decoded(_raw: object, is_remote: bool) -> Changes:
     return {_ENV + key: value for key, value in os.environ.items() if travels(key, is_remote)}
 
 
+def _exists(module: str) -> bool:
+    return importlib.util.find_spec(module) is not None
+
+
 def _import(names: Iterable[str]) -> None:
     """For what an import does besides. A cell that needs one that fails will try it again."""
     for name in names:
@@ -205,13 +210,19 @@ class ProcessSettings:
         # In the order in which to apply them: an import reads the first, and may change the rest.
         now = _environment(self._is_remote) | dict.fromkeys(("directory", "path"))
         now |= {_IMPORTS: self.imports or None}
-        now |= {name: _read(setting) for name, setting in self._settings.items()}
+        for name, setting in self._settings.items():
+            value = _read(setting)
+            now[name] = value if name in self._agreed or value != setting.untouched else None
         for key, value in loggers.read().items():
             if key in self._agreed or value != loggers.default(key):
                 now[key] = value
         now = {name: value for name, value in now.items() if value is not None}
         gone = [name for name in self._agreed if name.startswith(_ENV) and name not in now]
         return {k: v for k, v in now.items() if self._agreed.get(k) != v} | dict.fromkeys(gone)
+
+    @staticmethod
+    def has_imports(changes: Changes) -> bool:
+        return _IMPORTS in changes
 
     @staticmethod
     def notices(changes: Changes) -> list[str]:
@@ -258,7 +269,7 @@ class ProcessSettings:
         else:
             setting = self._settings[name]
             is_loaded = setting.module.partition(".")[0] in sys.modules
-            if not (is_loaded or (load and setting.is_worth_an_import)):
+            if not (is_loaded or (load and (setting.untouched is None or _exists(setting.module)))):
                 return
             module = importlib.import_module(setting.module)
             if _read(setting) != value:

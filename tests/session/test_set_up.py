@@ -28,6 +28,8 @@ def test_imports_are_made_in_order_and_a_failure_matters_only_at_need(nb):
     nb.run("import sys")
     assert nb.on_ranks("registry.MODELS, 'ipywidgets' in sys.modules") == [(["zed", "plug"], 0)] * 2
     assert "not on a rank" in nb.fails("%%ddp\npicky", "StateError").traceback
+    nb.run("registry.HELPER = picky")
+    assert "assignment: registry.HELPER (AssertionError: not on" in nb.run("%%ddp\npass").text
 
 
 def test_assignments_to_modules_and_library_classes_follow(nb):
@@ -119,6 +121,16 @@ def test_everywhere_runs_here_there_and_in_later_pools(nb):
     cell = nb.run(f"%%ddp --fresh\nprint(({look}))")
     assert cell.lines(1) == ["([1], False, {'lr': 2}, [1])"] and "stayed" not in cell.text
     assert "cannot go with" in nb.fails("%%ddp --everywhere --ranks 0\npass", "UsageError").text
+
+
+def test_a_reset_is_sent_if_it_can_be_seen_and_named_if_not(nb):
+    nb.run("stats = {'n': 0}\ndef reset(): stats['n'] = 0\ndef show(): print(stats)")
+    for how in ("reset()", "for key in stats: stats[key] = 0", "show()", "stats['n'] = 0"):
+        nb.run("%%ddp\nstats['n'] += rank")
+        nb.run(how)
+        cell = nb.run("%%ddp\nprint(stats['n'])")
+        assert ("`stats` on rank 1 differs" in cell.text) == how.startswith(("reset", "for"))
+    assert cell.lines(1) == ["0"]
 
 
 def test_a_reset_takes_the_ranks_own_names(nb):
