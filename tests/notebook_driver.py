@@ -154,6 +154,7 @@ class Notebook:
             for _n, _t in _e.session().settings.traits(config=True).items():
                 setattr(_e.session().settings, _n, _t.default())
             get_ipython().config.pop("DDP", None)
+            __import__("logging").root.handlers.clear()
             """
         )
         sweep = "[globals().pop(_n) for _n in list(globals()) if _n[0] != '_' and _n not in {}];"
