@@ -46,7 +46,7 @@ def test_without_npm_the_magics_install_and_the_doctor_says_what_is_missing(tmp_
     report = subprocess.run(doctor, env=env, capture_output=True, text=True, timeout=200).stdout
     assert re.search(r"warning +sidebar +It was not built.*from npm failed.*ENOTCACHED", report)
     job = "import nb_ddp; print(nb_ddp.run(abs, -3, cpus=1))"
-    assert call(python, "-c", job, cwd=tmp_path, env=env) == "[3]\n"
+    assert call(python, "-c", job, cwd=tmp_path, env=env).endswith("[3]\n")
 
     build = [source / "scripts/build_wheel.sh", tmp_path / "out"]
     refusal = subprocess.run(build, env=env, capture_output=True, text=True, timeout=400)

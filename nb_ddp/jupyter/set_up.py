@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import re
 import sys
 import types
 from itertools import takewhile
@@ -26,6 +27,7 @@ class SetUpReader:
     def __call__(self) -> SetUp:
         cells = self._shell.history_manager.input_hist_parsed
         for source in cells[self._read :]:
+            self._found.words.update(re.findall(r"\w+", source))
             with contextlib.suppress(SyntaxError, ValueError):
                 self._take(ast.parse(source))
         self._read = max(0, len(cells) - 1)  # the last may still be running

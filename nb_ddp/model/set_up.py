@@ -53,6 +53,8 @@ class Place(NamedTuple):
 class SetUp:
     imports: dict[str, None] = field(default_factory=dict)
     assigned: dict[Place, None] = field(default_factory=dict)
+    words: set[str] = field(default_factory=set)
+    """All that its cells have."""
 
     def variables(self) -> dict[str, Any]:
         found = {}

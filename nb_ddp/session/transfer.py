@@ -183,7 +183,9 @@ class Transfer:
                 "importable from the kernel's `sys.path`.\nThe cell has not run."
             )
         self._state.settings.agree(changes)
-        self._record.notices += self._state.settings.notices(changes)
+        self._record.notices += self._state.settings.notices(
+            changes, self._pools.read_set_up().words
+        )
         if reloaded:
             self._record.notices.append(f"The ranks reloaded {text.listing(sorted(reloaded))}.")
 

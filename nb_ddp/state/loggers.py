@@ -7,6 +7,7 @@ import os
 import re
 import sys
 import warnings
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from nb_ddp.base import sources
@@ -55,8 +56,10 @@ def _described(handler: Any) -> Handler | None:
         with contextlib.suppress(TypeError, OSError, ValueError):
             file: Any = handler.stream
             fcntl.fcntl(file, fcntl.F_SETFL, fcntl.fcntl(file, fcntl.F_GETFL) | os.O_APPEND)
-    elif cls is logging.StreamHandler and handler.stream in (sys.stdout, sys.stderr):
-        target = ("stdout" if handler.stream is sys.stdout else "stderr",)
+    elif cls is logging.StreamHandler:
+        for name in ("stdout", "stderr"):
+            if handler.stream in (getattr(sys, name), getattr(sys, f"__{name}__")):
+                target = (name,)
     style = formatter and (
         formatter._fmt,
         formatter.datefmt,
@@ -101,15 +104,15 @@ def _made(wanted: Handler) -> logging.Handler | None:
     return handler
 
 
-def left_behind(changes: dict[str, Any]) -> list[str]:
-    """Notices of the handlers among these that only their own process has."""
+def left_behind(changes: dict[str, Any], words: Collection[str]) -> list[str]:
+    """Notices of the handlers that cannot go. One that the notebook never names is a library's."""
     return [
         f"The ranks lack the {it.target[1]} of logger `{key.partition(' ')[2] or 'root'}`. "
         "Add it in a `%%ddp --everywhere` cell."
         for key, handlers in changes.items()
         if key.startswith("handlers ")
         for it in handlers
-        if it.target[0] == "other"
+        if it.target[0] == "other" and it.target[1] in words
     ]
 
 

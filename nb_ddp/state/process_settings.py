@@ -5,7 +5,7 @@ import os
 import random
 import sys
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from functools import lru_cache, reduce
@@ -225,8 +225,8 @@ class ProcessSettings:
         return _IMPORTS in changes
 
     @staticmethod
-    def notices(changes: Changes) -> list[str]:
-        return loggers.left_behind(changes)
+    def notices(changes: Changes, words: Collection[str]) -> list[str]:
+        return loggers.left_behind(changes, words)
 
     def search_changes(self) -> Changes:
         """Those that decide where a module is found."""

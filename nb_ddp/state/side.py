@@ -47,9 +47,6 @@ class Side:
     @collector.paused()
     def receive(self, delta: Delta, receiver: Receiver) -> Refusals:
         nodes = self.graph.nodes
-        for uid in delta.forgotten:
-            if uid in nodes:
-                nodes[uid].base = None
         values = [u for u in delta.bindings.values() if u in nodes and nodes[u].kind is kinds.VALUE]
         objects = {uid: nodes[uid].obj for uid in (*delta.needs, *values) if uid in nodes}
         known = (node.obj for node in nodes.values() if node.base)
@@ -57,6 +54,9 @@ class Side:
         for name in delta.unbound:
             self.variables[name].agreed = None
         self._take_snapshots(delta, objects, unpacked)
+        for uid in delta.forgotten:  # last, since the same delta may have patched it
+            if uid in nodes:
+                nodes[uid].base = None
         return unpacked.refusals
 
     def _take_snapshots(

@@ -126,3 +126,11 @@ def test_a_change_through_a_holder_that_stays_still_returns(nb):
     nb.run("net.weight.data.fill_(10)")
     nb.run("%%ddp\nnext(steps);")
     assert nb.value("net.weight.item()") == 11
+
+
+def test_what_the_kernel_changed_and_then_dropped_can_come_back_inside_another(nb):
+    nb.run("%%ddp --out inner\ninner = [0]; outer = [inner]")
+    nb.run("inner.append(1); kept = [inner]; inner = None")
+    nb.run("%%ddp\npass")
+    nb.run("%%ddp --out outer\npass")
+    assert nb.value("outer") == [[0, 1]]
