@@ -6,7 +6,11 @@ from traitlets import Bool, Dict, Float, Int, List, Unicode, Union, validate
 from traitlets.config import Configurable
 from traitlets.traitlets import TraitError
 
-CHECKS = ("drift", "nan", "same_batches", "sampler_epoch", "shared_file", "devices")
+CHECKS = (
+    *("drift", "nan", "optimizer", "graph"),
+    *("same_batches", "sampler_epoch", "data", "noise"),
+    *("shared_file", "file_race", "differs", "devices"),
+)
 
 
 class DDP(Configurable):

@@ -64,3 +64,14 @@ def parameter_names(wrapper: Any) -> list[str]:
     """In the order of the indices that the reducer's errors give."""
     names = {id(parameter): name for name, parameter in wrapper.module.named_parameters()}
     return [names[id(parameter)] for parameter in wrapper._build_params_for_reducer()[0]]
+
+
+def never_compile(code: Any) -> None:
+    """Dynamo takes up every function that runs below a compiled one, even a profiler's."""
+    from torch._dynamo import eval_frame
+
+    eval_frame.skip_code(code)
+
+
+set_compiler: Any = torch._C._dynamo.eval_frame.set_eval_frame
+"""Sets dynamo's callback, and returns the one before."""

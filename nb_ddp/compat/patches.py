@@ -150,6 +150,26 @@ SAMPLER = Patch(
     "Counts passes with one epoch.",
     "A missing `set_epoch` goes unnoticed.",
 )
+_ITERATOR = "_BaseDataLoaderIter"
+_UNAUDITED = "Samples that are repeated or left out go unnoticed."
+LOADER_START = Patch(
+    "torch.utils.data.dataloader",
+    f"{_ITERATOR}.__init__ {_ITERATOR}._reset",
+    "A pass over the data begins.",
+    _UNAUDITED,
+)
+LOADER_INDEX = Patch(
+    "torch.utils.data.dataloader", f"{_ITERATOR}._next_index", "Notes the indices.", _UNAUDITED
+)
+LOADER_NEXT = Patch(
+    "torch.utils.data.dataloader", f"{_ITERATOR}.__next__", "Notes the batches.", _UNAUDITED
+)
+LOADER_FETCH = Patch(
+    "torch.utils.data._utils.fetch",
+    "_MapDatasetFetcher.fetch",
+    "Notes the random state of the first batch.",
+    "Equal augmentation on all ranks goes unnoticed.",
+)
 DATA_PARALLEL = Patch(
     "torch",
     "nn.DataParallel.__init__",

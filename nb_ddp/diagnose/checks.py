@@ -1,10 +1,11 @@
-"""Warnings about cells that are wrong without an error."""
+"""Warnings about what a cell has left behind: its models, its files and its GPU memory."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 
 from nb_ddp.base import text
 from nb_ddp.compat.accelerators.runtime import FIRST_GPU, device_name
+from nb_ddp.diagnose.audit.steps import NAN_ADVICE
 from nb_ddp.model.protocol import Observations, Weights
 
 Warning = tuple[str, str]
@@ -15,8 +16,7 @@ def about_weights(name: str, weights: dict[int, Weights], compare: bool) -> Iter
     if broken := [rank for rank, each in weights.items() if not each.is_finite]:
         yield (
             "nan",
-            f"`{name}` has NaN or Inf weights on {text.ranks(broken)}. Lower the learning rate, "
-            "clip gradients, or find the source with `torch.autograd.set_detect_anomaly(True)`.",
+            f"`{name}` has NaN or Inf weights on {text.ranks(broken)}. {NAN_ADVICE}",
         )
     # Models of different shapes are stages or shards, not replicas.
     versions: dict[bytes, list[int]] = defaultdict(list)
@@ -25,11 +25,15 @@ def about_weights(name: str, weights: dict[int, Weights], compare: bool) -> Iter
     if compare and len(versions) > 1 and len({each.layout for each in weights.values()}) == 1:
         first = next(iter(versions.values()))
         others = text.ranks(weights.keys() - set(first))
+        cause = (
+            "No optimizer step shows why, so other code has changed them on some ranks."
+            if weights[first[0]].is_wrapped
+            else "It is in no DDP wrapper. To train one model, wrap it and call the wrapper."
+        )
         yield (
             "drift",
             f"`{name}` has drifted apart: its weights on {others} differ from "
-            f"those on {text.ranks(first)}. Wrap it in DDP, and call the wrapper, not the model "
-            "inside it.",
+            f"those on {text.ranks(first)}. {cause}",
         )
     if spread := [rank for rank, each in weights.items() if each.gpus > 1]:
         yield (
@@ -40,19 +44,6 @@ def about_weights(name: str, weights: dict[int, Weights], compare: bool) -> Iter
 
 
 def about_conduct(notes: dict[int, Observations], ranks_per_host: int) -> Iterator[Warning]:
-    batches = [each.batches for each in notes.values()]
-    if len(notes) > 1 and batches[0] and all(each == batches[0] for each in batches):
-        yield (
-            "same_batches",
-            "Every rank trained on the same batches, so the extra ranks added nothing. Give the "
-            "DataLoader a `DistributedSampler`, or seed each rank: `torch.manual_seed(rank)`.",
-        )
-    if passes := max((each.unshuffled for each in notes.values()), default=0):
-        yield (
-            "sampler_epoch",
-            f"A shuffling DistributedSampler gave the same order {passes} times. "
-            "Call `sampler.set_epoch(epoch)` before each epoch.",
-        )
     if writers := _common_files(notes, ranks_per_host):
         shared = sorted(writers)
         yield (

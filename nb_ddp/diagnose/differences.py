@@ -21,6 +21,9 @@ class RankDifferences:
         self._copies: dict[str, Any] = {}
         """The kernel's value, for those that have come back."""
 
+    def __contains__(self, name: str) -> bool:
+        return name in self._origins
+
     def note(
         self,
         agreement: dict[str, bool | None],

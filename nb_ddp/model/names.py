@@ -26,6 +26,11 @@ DYNAMIC_ACCESS = frozenset({"eval", "exec", "globals", "locals", "vars"})
 RANK_NAMES = frozenset({"rank", "local_rank", "world_size", "device"})
 
 
+def root(path: str) -> str:
+    """The variable of `parts["net"].head`."""
+    return path.partition(".")[0].partition("[")[0]
+
+
 def spelled(path: str) -> str:
     """As the user knows it: `nb_ddp.run`'s arguments are `args`."""
     return path.replace(f"{CALL}[1]", "args")

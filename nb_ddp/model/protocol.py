@@ -362,10 +362,9 @@ class Failed(Message):
 class Observations:
     """What the checks saw during a cell."""
 
-    batches: dict[int, bytes] = field(default_factory=dict)
-    backward_passes: int = 0
-    unshuffled: int = 0
-    """Passes over a shuffling sampler with one and the same epoch."""
+    notes: list[object] = field(default_factory=list)
+    """Those of notes.py that no Snapshot has carried."""
+    steps: int = 0
     written: dict[str, int] = field(default_factory=dict)
     """Files with their inodes, which are the same on all hosts that share a file system."""
     foreign_gpus: dict[int, int] = field(default_factory=dict)
@@ -418,6 +417,8 @@ class Snapshot(Message):
     """It will raise its interrupt once this module is whole."""
     running: list[Wait] = field(default_factory=list)
     """NCCL's kernels that have started and not ended, whatever the main thread does."""
+    notes: list[object] = field(default_factory=list)
+    """The audits' new ones."""
 
 
 @dataclass
@@ -442,6 +443,7 @@ class Weights(NamedTuple):
     digest: bytes
     is_finite: bool
     gpus: int
+    is_wrapped: bool = False
 
 
 @dataclass

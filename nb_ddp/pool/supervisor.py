@@ -5,6 +5,8 @@ import time
 
 from nb_ddp.base import text
 from nb_ddp.diagnose import hang_report, hangs
+from nb_ddp.diagnose.audit.ledger import Ledger
+from nb_ddp.diagnose.audit.verdicts import Verdicts
 from nb_ddp.diagnose.cause import Outcome
 from nb_ddp.model import protocol
 from nb_ddp.model.lines import user_frame
@@ -27,6 +29,8 @@ class Supervisor:
         self._exchange = exchange
         self._pool = exchange.pool
         self._record = exchange.record
+        ledger = Ledger(cell.selected, self._record.lines, self._pool.layout.local_size)
+        self.verdicts = Verdicts(ledger, cell.checks, self._record.warnings.append)
         self._timeout = timeout
         self._began = time.monotonic()
         self._running: set[int] = set()
@@ -65,6 +69,8 @@ class Supervisor:
                 self._probe(now)
         for rank, output in enumerate(self._record.outputs):
             self.outcome.outputs[rank] = output.tail.decode(errors="replace")
+        has_steps = any(each.observations.steps for each in self.outcome.finished.values())
+        self.verdicts.conclude(self.outcome.failures, has_steps)
         return self.outcome
 
     def _probe_interval(self) -> float:
@@ -75,6 +81,7 @@ class Supervisor:
     def _take(self, rank: int, message: object) -> None:
         status, outcome = self._pool.statuses[rank], self.outcome
         if isinstance(message, protocol.Snapshot):
+            self.verdicts.take(rank, message.notes)
             if rank in self._unanswered:
                 self._unanswered.remove(rank)
                 earlier = self._snapshots.get(rank)
@@ -93,6 +100,7 @@ class Supervisor:
                 self._blame(rank)
         elif isinstance(message, protocol.Finished):
             outcome.finished[rank] = message
+            self.verdicts.take(rank, message.observations.notes)
             self._running.discard(rank)
             status.stack, status.waiting_for = [], ()
             if status.state not in ("failed", "dead"):

@@ -24,8 +24,9 @@ from nb_ddp.compat.adapters.base import Place
 from nb_ddp.model import protocol
 from nb_ddp.model.delta import Findings
 from nb_ddp.model.delta import Path as Route
-from nb_ddp.rank import failure, spawning
+from nb_ddp.rank import failure, last_words, spawning
 from nb_ddp.rank.assignments import Assignments
+from nb_ddp.rank.audit.auditor import Auditor
 from nb_ddp.rank.cell import CellRunner
 from nb_ddp.rank.collectives import recorder
 from nb_ddp.rank.collectives.groups import Groups
@@ -36,7 +37,6 @@ from nb_ddp.rank.local_modules import LocalModules
 from nb_ddp.rank.notebook import frontend, helper, inspection
 from nb_ddp.rank.training import weights
 from nb_ddp.rank.training.object_gather import ObjectGather
-from nb_ddp.rank.training.observer import Observer
 from nb_ddp.rank.training.replicas import Replicas
 from nb_ddp.rank.training.rollback import Rollback
 from nb_ddp.rank.training.steps import Steps
@@ -78,9 +78,11 @@ class Worker:
         gather = ObjectGather(workspace.secret_file(folder).read_bytes())
         self._replicas = Replicas(gather, carrier)
         ranks_here = len(devices.split(","))
-        self._steps = Steps(Rollback(self._device, ranks_here) if backend == "nccl" else None)
+        self._auditor = Auditor(self._device, self._replicas, self._tracker, self._give_notice)
+        rollback = Rollback(self._device, ranks_here) if backend == "nccl" else None
+        self._steps = Steps(rollback, self._auditor)
         self._is_aborted = False
-        self._observer = Observer(self._device, stacks, self._replicas.note_training)
+        last_words.install(stacks)
         self._prober = Prober(self._tracker)
         self._cells = CellRunner(self._namespace, self._device, self._before_interrupt)
         self._inbox: queue.SimpleQueue[Delivery | None] = queue.SimpleQueue()
@@ -168,7 +170,10 @@ class Worker:
         self._inbox.put(None)
 
     def _report_mishap(self, words: str) -> None:
-        self._channel.send(protocol.Notice(f"{words}. A hang may go unnoticed, or a stop be slow."))
+        self._give_notice(f"{words}. A hang may go unnoticed, or a stop be slow.")
+
+    def _give_notice(self, words: str) -> None:
+        self._channel.send(protocol.Notice(words))
 
     def _obey(self, delivery: Delivery) -> None:
         """What cannot wait for the main thread is done here."""
@@ -195,7 +200,7 @@ class Worker:
                 trained = self._replicas.trained
                 self._steps.begin_saving(trained, lambda: self._answer(order, protocol.Saved()))
             case protocol.Abort():
-                self._is_aborted = True
+                self._is_aborted = self._auditor.scene.is_aborted = True
                 self._steps.boundary.insist()
                 self._groups.begin_abort()
             case protocol.Insist():
@@ -213,13 +218,14 @@ class Worker:
             self._steps.undo_aborted_steps()
 
     def _answer_probe(self, probe: protocol.Probe) -> None:
-        passes = self._observer.notes.backward_passes
+        scene = self._auditor.scene
         # The main thread may be changing what is read here. The next probe tries again.
         with contextlib.suppress(RuntimeError, KeyError):
             is_done = not self._is_cell_due
             handler = self._cells.on_interrupt
-            snapshot = self._prober.snapshot(probe.asked_at, is_done, handler, passes)
+            snapshot = self._prober.snapshot(probe.asked_at, is_done, handler, scene.passes)
             snapshot.awaited_import = self._cells.imports.awaited
+            snapshot.notes = [] if is_done else scene.drain()
             self._answer(probe, snapshot)
 
     def _exit(self) -> None:
@@ -254,9 +260,10 @@ class Worker:
         self._tracker.begin_cell()
         self._replicas.begin_cell()
         self._libraries.begin_cell()
-        self._observer.begin_cell(cell.checks)
+        self._auditor.begin_cell(cell.checks)
         assigned = self._cells.run(cell, lambda error: self._reply(failure.describe(error)))
         self._steps.boundary.close()
+        self._auditor.end_training(is_sound=sys.last_value is None and not self._is_aborted)
         helper.trained += self._replicas.end_cell() * cell.in_cell
         self._link.end_cell()
         self._is_cell_due = False
@@ -268,7 +275,7 @@ class Worker:
             except RuntimeError as error:
                 gpu_error = text.error(error)
         progress = self._steps.end_cell(sys.last_value)
-        observations = self._observer.end_cell()
+        observations = self._auditor.end_cell()
         self._report_unpatched()
         self._reply(
             protocol.Finished(
@@ -317,7 +324,7 @@ class Worker:
 
     def _inspect(self, delivery: Delivery) -> None:
         request: protocol.Inspect = delivery.message
-        summaries = weights.summarize(request.models, self._namespace)
+        summaries = weights.summarize(request.models, self._namespace, self._replicas.is_wrapped)
         self._reply(protocol.Inspected(self._state.digests(request.compare), summaries))
 
     def _recover(self, delivery: Delivery) -> None:

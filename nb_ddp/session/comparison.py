@@ -2,9 +2,12 @@
 
 from nb_ddp.base import text
 from nb_ddp.diagnose import checks
+from nb_ddp.diagnose.audit import drift
+from nb_ddp.diagnose.audit.verdicts import Verdicts
 from nb_ddp.diagnose.cause import Outcome
 from nb_ddp.model import names, protocol
 from nb_ddp.pool.exchange import Exchange
+from nb_ddp.pool.supervisor import Supervisor
 from nb_ddp.session.conclusion import Conclusion
 from nb_ddp.session.pools import Pools
 from nb_ddp.state import Outgoing
@@ -33,13 +36,13 @@ def unseen_resets(pools: Pools, exchange: Exchange, plan: Outgoing) -> list[str]
 def compare(
     pools: Pools,
     exchange: Exchange,
-    outcome: Outcome,
+    supervisor: Supervisor,
     end: Conclusion,
     plan: Outgoing,
     used: names.Usage,
 ) -> dict[str, bool | None]:
     """Whether each changed variable is the same on every rank. None if a rank could not say."""
-    record, pool = exchange.record, exchange.pool
+    record, pool, outcome = exchange.record, exchange.pool, supervisor.outcome
     size = pool.layout.size
     is_sound = not end.has_failed and not pool.damage and bool(outcome.finished)
     waiting = [n for n, held in pools.state.held.items() if held.is_news and held.why != "stuck"]
@@ -52,8 +55,10 @@ def compare(
         with record.doing("comparing the ranks"):
             request = protocol.Inspect(changed, models)
             reports = exchange.ask(record.selected, request, protocol.Inspected)
-    if is_sound:
-        _check(pools, exchange, outcome, reports, used.strings | plan.constants)
+    _check_conduct(exchange, outcome, supervisor.verdicts, used.strings | plan.constants)
+    if models:
+        shared = {name for name in plan.read if name not in pools.differences}
+        _check_models(pools, reports, supervisor.verdicts, shared)
 
     def agrees(name: str) -> bool | None:
         digests = {each.digests[name] for each in reports.values() if name in each.digests}
@@ -62,21 +67,31 @@ def compare(
     return {name: agrees(name) for name in changed}
 
 
-def _check(
-    pools: Pools, exchange: Exchange, outcome: Outcome, reports: Reports, strings: frozenset[str]
+def _check_conduct(
+    exchange: Exchange, outcome: Outcome, verdicts: Verdicts, strings: frozenset[str]
 ) -> None:
-    record, layout, wanted = exchange.record, exchange.pool.layout, pools.settings.checks
-    is_whole_pool = len(record.selected) == layout.size
-    notes = {rank: outcome.finished[rank].observations for rank in record.selected}
-    found = list(checks.about_conduct(notes, layout.local_size))
+    layout, finished = exchange.pool.layout, outcome.finished
+    notes = {r: finished[r].observations for r in exchange.record.selected if r in finished}
     has_several_gpus = len(layout.uuids) > 1 or (layout.is_rehearsal and layout.size > 1)
-    found += checks.about_source(strings, has_several_gpus)
+    for name, words in (
+        *checks.about_conduct(notes, layout.local_size),
+        *checks.about_source(strings, has_several_gpus),
+    ):
+        verdicts.say(name, words)
+
+
+def _check_models(pools: Pools, reports: Reports, verdicts: Verdicts, shared: set[str]) -> None:
+    """For what no step shows. `shared` are the variables that began the cell alike on all ranks."""
+    is_whole_pool = len(verdicts.ledger.ranks) == pools.require().layout.size
+    said = set(verdicts.spoken)
     for name in dict.fromkeys(name for each in reports.values() for name in each.weights):
         weights = {rank: e.weights[name] for rank, e in reports.items() if name in e.weights}
         # The same weights are not news in the next cell that reads them.
-        if (key := tuple(sorted(weights.items()))) not in pools.warned and (
-            complaints := list(checks.about_weights(names.spelled(name), weights, is_whole_pool))
-        ):
+        if (key := tuple(sorted(weights.items()))) in pools.warned:
+            continue
+        is_replica = names.root(name) in shared or all(it.is_wrapped for it in weights.values())
+        for check, words in checks.about_weights(names.spelled(name), weights, is_whole_pool):
             pools.warned.add(key)
-            found += complaints
-    record.warnings += [f"{words} (check: {name})" for name, words in found if name in wanted]
+            is_meant = check == "drift" and (not is_replica or drift.is_explained(verdicts.ledger))
+            if not (is_meant or check in said - {"devices"}):
+                verdicts.say(check, words)

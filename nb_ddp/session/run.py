@@ -101,7 +101,7 @@ class Run:
 
                 # State comes back, and the ranks are compared.
                 results = self._collect(transfer, outcome, recovered, end, used.words)
-                agreement = comparison.compare(pools, exchange, outcome, end, plan, used)
+                agreement = comparison.compare(pools, exchange, supervisor, end, plan, used)
                 self._keep_value(transfer, outcome, end, plan, results)
             with interrupts.diverted(lambda: None):  # the cell is over already
                 label = str(self.record.lines.origin(cell.filename) or "the code that made it")

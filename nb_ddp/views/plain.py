@@ -42,12 +42,13 @@ class PlainView:
         self._places: dict[int, _Place] = {}
         self._spent = 0
         self._signs = 0
-        self._notices = 0
+        self._notices = self._warnings = 0
         self._status: tuple[str, float] = ("", 0.0)
         self._said: set[str] = set()
 
     def draw(self) -> None:
         self._draw_output(is_last=False)
+        self._draw_warnings()
         record, now = self._record, time.monotonic()
         words = "\n".join(filter(None, [record.activity, *status.holdups(record)])).strip()
         if (gist := status.gist(words)) != self._status[0]:
@@ -67,10 +68,14 @@ class PlainView:
                 jupyter.publish(data | {"text/html": chart.charts(record.metrics)}, self._id)
             else:
                 print(data["text/plain"])
-        for warning in record.warnings:
-            print(f"[ddp] Warning: {warning}", file=sys.stderr, flush=True)
+        self._draw_warnings()
         for line in record.footer:
             print(f"[ddp] {line}")
+
+    def _draw_warnings(self) -> None:
+        for warning in self._record.warnings[self._warnings :]:
+            self._warnings += 1
+            print(f"[ddp] Warning: {warning}", file=sys.stderr, flush=True)
 
     def _draw_output(self, is_last: bool) -> None:
         record = self._record

@@ -60,6 +60,11 @@ def is_capturing(torch: Any) -> bool:
     return bool(torch.cuda.is_current_stream_capturing())
 
 
+def mark(torch: Any, device: Any) -> Any:
+    """An event that ends with the work which is queued so far."""
+    return torch.cuda.current_stream(device).record_event()
+
+
 def keep_busy(torch: Any, device: Any) -> None:
     """Queues a few milliseconds of work, if that is a GPU."""
     if device.type == DEVICE_TYPE:

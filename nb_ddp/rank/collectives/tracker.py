@@ -9,6 +9,7 @@ import queue
 import threading
 import time
 import weakref
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
@@ -16,7 +17,7 @@ import torch
 
 from nb_ddp.base.threads import in_background
 from nb_ddp.compat import internals, patches
-from nb_ddp.model.protocol import ON_CPU, Counter, Operation, Traffic, Wait
+from nb_ddp.model.protocol import ON_CPU, Counter, Frame, Operation, Traffic, Wait
 from nb_ddp.rank import stacks
 from nb_ddp.rank.collectives import recorder
 from nb_ddp.rank.collectives.streams import Launch, Streams, own_counter
@@ -56,6 +57,8 @@ class Tracker:
         self._main = threading.main_thread().ident
         self.streams = Streams() if uses_nccl else None
         self.threads = Threads()
+        self.on_call: Callable[[str, tuple[Any, ...], Frame | None], None] = lambda *_: None
+        """It gets the kind, the arguments and the line of each call that is made from Python."""
         self.impatient_groups: set[str] = set()
         self._timed: set[int] = set()
         """Threads in a call that has a timeout of the user's."""
@@ -200,6 +203,7 @@ class Tracker:
     def _count_collective(self, name: str, is_on_gpu: bool, issue: Any, is_late: bool) -> Any:
         kind, group, args = users_name(issue.func), issue.args[0], issue.args[1:]
         operation = _operation(name, self.collectives(name, group) + 1, kind, args, is_late)
+        self.on_call(kind, args, operation.frame)
         is_captured = is_on_gpu and self.streams and self.streams.captured is not None
         if not is_captured and name not in self._coalescing:
             self._journal.append(operation)
@@ -261,6 +265,7 @@ class Tracker:
     def _count_transfer(self, name: str, is_on_gpu: bool, issue: Any) -> Any:
         method, group, args = issue.func.__name__, issue.args[0], issue.args[1:]
         members = internals.members(group)
+        self.on_call(method, args, None)
         if is_on_gpu:
             return self._transfer_on_gpu(method, name, members, args, issue)
         wait = self._describe(method, name, members, args)

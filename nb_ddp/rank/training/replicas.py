@@ -38,6 +38,8 @@ class Replicas:
         self._device = device
         self._wrappers: weakref.WeakSet[Any] = weakref.WeakSet()
         self._models: weakref.WeakKeyDictionary[Any, Replica] = weakref.WeakKeyDictionary()
+        self._at_wrapping: weakref.WeakKeyDictionary[Any, dict[int, bool]]
+        self._at_wrapping = weakref.WeakKeyDictionary()
         self._trained: weakref.WeakSet[Any] = weakref.WeakSet()
         self._stepped: weakref.WeakSet[Any] = weakref.WeakSet()
         self._made: dict[str, int] = {}
@@ -89,6 +91,24 @@ class Replicas:
         ignored = frozenset(wrapper.parameters_to_ignore)
         self._wrappers.add(wrapper)
         self._models[wrapper.module] = Replica(group, self._made[group], members, ignored)
+        self._note_reduced(wrapper.module)
+
+    def _note_reduced(self, model: Any) -> None:
+        self._at_wrapping[model] = {id(each): each.requires_grad for each in model.parameters()}
+
+    def is_wrapped(self, model: Any) -> bool:
+        return any(each in self._models for each in model.modules())
+
+    def roles(self) -> dict[int, tuple[str, tuple[int, ...]]]:
+        """What DDP does with each parameter, by its id and as in `notes.Parameter`."""
+        found = {}
+        # A model that this cell trains has the last word on a parameter that two of them share.
+        for model in sorted(self._models, key=lambda each: each in self._trained):
+            replica, was = self._models[model], self._at_wrapping[model]
+            for name, each in model.named_parameters():
+                role = {True: "reduced", False: "unfrozen", None: "added"}[was.get(id(each))]
+                found[id(each)] = "sharded" if name in replica.ignored else role, replica.members
+        return found
 
     def _before_step(self, optimizer: Any, args: Any, kwargs: Any) -> None:
         if torch.compiler.is_compiling() or optimizer in self._stepped:
@@ -114,6 +134,7 @@ class Replicas:
         for wrapper in list(self._wrappers):
             if wrapper.process_group.group_name in groups:
                 internals.rebuild_reducer(wrapper)
+                self._note_reduced(wrapper.module)
 
     def resync(self, progress: dict[int, Progress]) -> dict[int, set[int]]:
         """Make each trained model's replicas equal the best one, with optimizers and schedulers.

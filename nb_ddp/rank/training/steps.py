@@ -8,7 +8,7 @@ import traceback
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch.optim.optimizer import (
@@ -35,10 +35,17 @@ class _Habits:
     steps_since_scheduler: int = 0
 
 
+class Watcher(Protocol):
+    """It hears of each update, but not of those of an optimizer within another."""
+
+    def before_update(self, optimizer: Any) -> None: ...
+    def after_update(self, optimizer: Any) -> None: ...
+
+
 class Steps:
-    def __init__(self, rollback: Rollback | None) -> None:
+    def __init__(self, rollback: Rollback | None, watcher: Watcher) -> None:
         """`rollback` is for a backend whose calls return before they are done."""
-        self._rollback = rollback
+        self._rollback, self._watcher = rollback, watcher
         self._main = threading.main_thread().ident
         self.begin_cell()
         register_optimizer_step_pre_hook(self._before_step)
@@ -104,6 +111,8 @@ class Steps:
         return compute
 
     def _begin_update(self, optimizer: Any) -> None:
+        if not self._updating:
+            self._watcher.before_update(optimizer)
         if self._rollback:
             self._rollback.await_last_step(optimizer)
         self.boundary.admit_step()
@@ -129,6 +138,7 @@ class Steps:
         if self._latest and self._latest[0] is not habits and self._latest[1] == forward_mark:
             self._latest[0].ends_a_step = False
         self._latest = habits, forward_mark
+        self._watcher.after_update(optimizer)
         if habits.ends_a_step and self.boundary.is_due:
             self.boundary.stop_when_loop_turns(sys._getframe(2))
 

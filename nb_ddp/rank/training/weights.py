@@ -1,7 +1,7 @@
 """Summaries of the models that variables hold, for comparing replicas."""
 
-import re
 from collections import defaultdict, deque
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,17 +9,21 @@ import xxhash
 
 from nb_ddp.compat import training
 from nb_ddp.compat.accelerators import runtime
+from nb_ddp.model.names import root
 from nb_ddp.model.protocol import Weights
 from nb_ddp.state import tensor_digest
 
+_MARKS = ("is_meta", "tensor_model_parallel", "_fsdp_flattened", "_ddp_ignored")
 _known_finite: deque[tuple[bytes, bytes]] = deque(maxlen=16)
 
 
 def holders(namespace: dict[str, Any]) -> list[str]:
-    return list(dict.fromkeys(re.split(r"[.\[]", path)[0] for path, _ in _models(namespace)))
+    return list(dict.fromkeys(root(path) for path, _ in _models(namespace)))
 
 
-def summarize(names: list[str], namespace: dict[str, Any]) -> dict[str, Weights]:
+def summarize(
+    names: list[str], namespace: dict[str, Any], is_wrapped: Callable[[Any], bool]
+) -> dict[str, Weights]:
     found: dict[str, Weights] = {}
     covered: set[int] = set()
     models = _models({name: namespace.get(name) for name in names})
@@ -27,8 +31,8 @@ def summarize(names: list[str], namespace: dict[str, Any]) -> dict[str, Weights]
     for path, model in sorted(models, key=lambda pair: -sum(1 for _ in pair[1].modules())):
         if id(model) not in covered:
             covered.update(map(id, model.modules()))
-            if parameters := _replicated(model):
-                found[path] = _summary(parameters)
+            if parameters := [each for each in model.parameters() if not is_sharded(each)]:
+                found[path] = _summary(parameters)._replace(is_wrapped=is_wrapped(model))
     return found
 
 
@@ -37,19 +41,13 @@ def _models(variables: dict[str, Any]) -> list[tuple[str, torch.nn.Module]]:
     return [(path, part) for path, part in parts if isinstance(part, torch.nn.Module)]
 
 
-def _replicated(model: torch.nn.Module) -> list[torch.Tensor]:
-    """Sharded weights are tensor subclasses, or marked, and are meant to differ."""
-    return [
-        parameter
-        for parameter in model.parameters()
-        if type(parameter) is torch.nn.Parameter
-        and parameter.layout is torch.strided
-        and not (parameter.is_meta or getattr(parameter, "tensor_model_parallel", False))
-        and not getattr(parameter, "_fsdp_flattened", False)
-    ]
+def is_sharded(tensor: Any) -> bool:
+    """Such weights are tensor subclasses, or marked, and are meant to differ."""
+    is_plain = type(tensor) in (torch.nn.Parameter, torch.Tensor) and tensor.layout is torch.strided
+    return not is_plain or any(getattr(tensor, mark, False) for mark in _MARKS)
 
 
-def _summary(parameters: list[torch.Tensor]) -> Weights:
+def _summary(parameters: list[Any]) -> Weights:
     layout = xxhash.xxh3_128_digest(repr([(tuple(p.shape), p.dtype) for p in parameters]).encode())
     digest = tensor_digest(parameters)
     is_finite = (layout, digest) in _known_finite or _are_finite(parameters)

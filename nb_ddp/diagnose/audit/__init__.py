@@ -1,0 +1,1 @@
+"""Compares the ranks' notes, and puts what is wrong into words."""

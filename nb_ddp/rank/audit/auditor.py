@@ -1,0 +1,154 @@
+"""Connects the audits to what a cell does. None of them communicates with another rank."""
+
+import contextlib
+import os
+import sys
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from nb_ddp.compat import internals, patches
+from nb_ddp.compat.accelerators import runtime
+from nb_ddp.model.notes import Batch
+from nb_ddp.model.protocol import Observations
+from nb_ddp.rank.audit import checksums
+from nb_ddp.rank.audit.data import DataAudit
+from nb_ddp.rank.audit.exchanges import ExchangeAudit
+from nb_ddp.rank.audit.files import FileAudit
+from nb_ddp.rank.audit.noise import NoiseAudit
+from nb_ddp.rank.audit.scene import Scene, is_sampled, may_use_tensors
+from nb_ddp.rank.audit.steps import StepAudit
+from nb_ddp.rank.collectives.tracker import Tracker
+from nb_ddp.rank.training.replicas import Replicas
+from nb_ddp.state import tensor_digest
+
+_FILE_EVENTS = {"open", "os.rename", "fcntl.flock", "fcntl.lockf"}
+
+
+class Auditor:
+    def __init__(
+        self,
+        device: torch.device,
+        replicas: Replicas,
+        tracker: Tracker,
+        report: Callable[[str], object],
+    ) -> None:
+        self._device, self._replicas, self._tracker = device, replicas, tracker
+        self._report = report
+        self._noise = NoiseAudit()
+        self._data = DataAudit(self._noise)
+        self._foreign_before: dict[int, int] = {}
+        self.begin_cell(frozenset())
+        patches.DDP_FORWARD.wrap(self._before_forward)
+        # Compiled code must call the wrapper as it is, and not trace it.
+        patches.DDP_FORWARD.replace(torch._disable_dynamo)
+        patches.DATA_PARALLEL.wrap(self._data_parallel)
+        patches.SAVE.wrap(self._save)
+        os.register_at_fork(after_in_child=self._stand_down)
+        sys.addaudithook(self._hear)
+
+    def begin_cell(self, checks: frozenset[str]) -> None:
+        self.scene = scene = Scene(checks, self._report)
+        self._steps = StepAudit(scene, self._replicas)
+        self._files = FileAudit(scene, self._tracker.traffic)
+        self._tracker.on_call = ExchangeAudit(scene).see
+        self._data.begin_cell(scene)
+        self._wrappers: weakref.WeakKeyDictionary[Any, list[int]] = weakref.WeakKeyDictionary()
+        self._wrappers_seen = 0
+        self._has_data_parallel = False
+        self._is_watching_noise = False
+
+    def end_training(self, is_sound: bool) -> None:
+        """While the cell's models still exist, and before its GPU is waited for."""
+        self._noise.end()
+        with self.scene.guard():
+            self._data.end_cell()
+            if is_sound and self.scene.checks & {"drift", "nan", "optimizer"}:
+                self._steps.end_cell()
+
+    def end_cell(self) -> Observations:
+        scene, seen = self.scene, Observations(data_parallel=self._has_data_parallel)
+        with contextlib.suppress(RuntimeError):  # the GPU has failed
+            scene.settle()
+        seen.written, seen.steps, seen.notes = self._files.end_cell(), scene.steps, scene.drain()
+        scene.checks = frozenset()
+        if self._device.type != "cpu":
+            held = runtime.memory_on_others(torch, self._device)
+            grown = {i: size for i, size in held.items() if size > self._foreign_before.get(i, 0)}
+            seen.foreign_gpus, self._foreign_before = grown, held
+        return seen
+
+    def before_update(self, optimizer: Any) -> None:
+        scene = self.scene
+        scene.steps += 1
+        if scene.checks:
+            self._data.before_update()
+            self._steps.before_update(optimizer)
+
+    def after_update(self, optimizer: Any) -> None:
+        scene = self.scene
+        steps = self._steps.after_update(optimizer)
+        if steps == 1 and not self._is_watching_noise:
+            self._is_watching_noise = True
+            self._noise.begin(scene)
+        elif steps == 2:
+            self._noise.end()
+        if scene.waiting:
+            with scene.guard():
+                scene.settle()
+
+    def _stand_down(self) -> None:
+        self.scene.checks = frozenset()
+        self._noise.end()
+
+    def _before_forward(self, call: Any, wrapper: Any, *inputs: Any, **kwargs: Any) -> Any:
+        scene = self.scene
+        if not torch.is_grad_enabled():
+            scene.has_evaluated = True
+            return call(wrapper, *inputs, **kwargs)
+        self._replicas.note_training(wrapper)
+        scene.passes += 1
+        scene.is_unsynced = not wrapper.require_backward_grad_sync
+        scene.is_joining |= wrapper._join_config.enable
+        if (counts := self._wrappers.get(wrapper)) is None:
+            self._wrappers_seen += 1
+            counts = self._wrappers[wrapper] = [self._wrappers_seen, 0]
+            scene.peers = internals.members(wrapper.process_group)
+        counts[1] += 1
+        if is_sampled(counts[1]) and "same_batches" in scene.checks and may_use_tensors():
+            with scene.guard():
+                self._note_batch(counts[0], counts[1], tree_leaves((inputs, kwargs)))
+        return call(wrapper, *inputs, **kwargs)
+
+    def _note_batch(self, wrapper: int, number: int, leaves: list[Any]) -> None:
+        values = [
+            checksums.of_sequence(each) if runtime.is_on_gpu(each) else tensor_digest([each])
+            for each in leaves
+            if checksums.is_dense(each)
+        ]
+        if values:
+            self.scene.note_later(values, lambda found: Batch(wrapper, number, found))
+
+    def _data_parallel(self, init: Any, *args: Any, **kwargs: Any) -> None:
+        self._has_data_parallel = True
+        init(*args, **kwargs)
+
+    def _save(self, opener: Any, target: Any, *args: Any, **kwargs: Any) -> Any:
+        self._hear("open", (target, "w"))
+        return opener(target, *args, **kwargs)
+
+    def _hear(self, event: str, arguments: tuple[Any, ...]) -> None:
+        if event not in _FILE_EVENTS or not self.scene.checks & {"shared_file", "file_race"}:
+            return
+        # The call itself reports a bad argument, and another thread may be changing the counters.
+        with contextlib.suppress(OSError, ValueError, RuntimeError):
+            if event == "os.rename":
+                self._files.see(arguments[1], is_write=True, is_atomic=True)
+            elif event != "open":
+                self._files.see_lock(arguments[0], arguments[1])
+            # Appending to one log from every rank is usually meant.
+            elif arguments[1] and not {"a", "x"} & set(arguments[1]):
+                self._files.see(arguments[0], is_write="w" in arguments[1])

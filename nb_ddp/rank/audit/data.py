@@ -1,0 +1,250 @@
+"""Follows the passes that a training loop makes over its DataLoaders."""
+
+import itertools
+import math
+import mmap
+import weakref
+from collections import Counter
+from collections.abc import Iterator, Sized
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.utils import data
+
+from nb_ddp.compat import patches
+from nb_ddp.model.notes import Epoch, SameOrder
+from nb_ddp.rank import stacks
+from nb_ddp.rank.audit import datasets
+from nb_ddp.rank.audit.noise import NoiseAudit, augmentation_digest
+from nb_ddp.rank.audit.scene import Scene
+
+_EARLY_NOTE_AT = 32
+_MOST_INDICES = 1 << 16
+_MOST_ROWS, _MOST_ROW_BYTES = 1024, 64 << 20
+_MOST_PASSES = 8
+"""For each kind of data set. A loader is audited once in a cell."""
+_DIGEST_SIZE = 16
+
+
+@dataclass
+class _Pass:
+    loader: weakref.ref[Any]
+    wants_rows: bool = False
+    is_audited: bool = False
+    batches: int = 0
+    length: int | None = None
+    steps: int = 0
+    has_ended: bool = False
+    is_noted_early: bool = False
+    indices: list[Any] = field(default_factory=list)
+    rows: list[int] = field(default_factory=list)
+    row_bytes: int = 0
+    augmentation: mmap.mmap | None = None
+    """A forked worker writes to it."""
+    facts: Epoch | None = None
+    """What was read from the loader, which may be gone by the end."""
+    dataset: Any = None
+
+
+class DataAudit:
+    def __init__(self, noise: NoiseAudit) -> None:
+        self._noise = noise
+        self._passes: weakref.WeakKeyDictionary[Any, tuple[int, int]] = weakref.WeakKeyDictionary()
+        self._training_samplers: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._first_fetches: dict[int, mmap.mmap] = {}
+        patches.SAMPLER.wrap(self._sample)
+        patches.LOADER_START.wrap(self._start)
+        patches.LOADER_INDEX.wrap(self._next_index)
+        patches.LOADER_NEXT.wrap(self._next)
+        patches.LOADER_FETCH.wrap(self._fetch)
+
+    def begin_cell(self, scene: Scene) -> None:
+        self._scene = scene
+        self._open: weakref.WeakKeyDictionary[Any, _Pass] = weakref.WeakKeyDictionary()
+        self._done: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._unnoted: list[_Pass] = []
+        self._latest: _Pass | None = None
+        self._kinds: Counter[str] = Counter()
+        self._has_warned = False
+
+    def end_cell(self) -> None:
+        self._note_passes(is_last=True)
+        self._first_fetches.clear()
+
+    def before_update(self) -> None:
+        """The pass that gave the latest batch is one that trains."""
+        if (latest := self._latest) is None:
+            return
+        self._latest, latest.steps = None, latest.steps + 1
+        if latest.steps == min(2, latest.length or 2) and (loader := latest.loader()) is not None:
+            sampler = datasets.innermost_sampler(loader._index_sampler)
+            if isinstance(sampler, data.DistributedSampler):
+                self._training_samplers.add(sampler)
+        if latest.is_audited and latest.batches >= _EARLY_NOTE_AT and not latest.is_noted_early:
+            with self._scene.guard():
+                latest.is_noted_early = self._note(latest, is_whole=False)
+
+    def _start(self, start: Any, iterator: Any, loader: Any, *is_first: bool, **named: bool) -> Any:
+        """A persistent iterator is reset for each pass. Its first reset follows its making."""
+        result = start(iterator, loader, *is_first, **named)
+        if self._scene.checks and not any([*is_first, *named.values()]):
+            with self._scene.guard():
+                self._note_passes(is_last=False)
+                self._open[iterator] = self._begin(loader)
+        return result
+
+    def _begin(self, loader: Any) -> _Pass:
+        scene, dataset = self._scene, loader.dataset
+        sampler = datasets.innermost_sampler(loader._index_sampler)
+        is_sharded = isinstance(sampler, data.DistributedSampler) and sampler.num_replicas > 1
+        scene.has_loader = True
+        scene.has_sharded_loader |= is_sharded
+        begun = _Pass(weakref.ref(loader))
+        is_indexed = not isinstance(dataset, data.IterableDataset)
+        is_sized = is_indexed and isinstance(dataset, Sized)
+        if is_sized and isinstance(sampler, Sized) and isinstance(loader._index_sampler, Sized):
+            begun.length = len(loader._index_sampler)
+        kind = type(dataset).__name__
+        is_new = loader not in self._done and self._kinds[kind] < _MOST_PASSES
+        if not (scene.checks & {"data", "noise"} and is_new and torch.is_grad_enabled()):
+            return begun
+        if is_indexed and begun.length is None:
+            return begun
+        is_whole_world = is_sharded and sampler.num_replicas == torch.distributed.get_world_size()
+        begun.is_audited, begun.dataset = True, dataset
+        begun.facts = Epoch(
+            key=(kind, 0),
+            frame=stacks.calling_line(),
+            peers=tuple(range(sampler.num_replicas)) if is_whole_world else (),
+            is_iterable=not is_indexed,
+            is_whole=False,
+            batch_size=loader.batch_size or 1,
+            workers=loader.num_workers,
+            planned=None,
+            size=None,
+            stride=1,
+            members=frozenset(),
+            seen=[],
+            sampler=datasets.kind_of(sampler),
+            content=datasets.content(datasets.base_of(dataset)[0]) if is_indexed else None,
+            rows=[],
+            augmentation=None,
+            is_routed=False,
+        )
+        begun.wants_rows = begun.facts.content is None
+        if is_indexed:
+            begun.indices.append(datasets.drawn_from(sampler, len(dataset)))
+            begun.augmentation = self._first_fetches[id(dataset)] = mmap.mmap(-1, _DIGEST_SIZE)
+        self._unnoted.append(begun)
+        return begun
+
+    def _next_index(self, call: Any, iterator: Any) -> Any:
+        index = call(iterator)
+        if (current := self._open.get(iterator)) and current.is_audited and current.length:
+            current.indices.append(index)
+        return index
+
+    def _next(self, call: Any, iterator: Any) -> Any:
+        if (current := self._open.get(iterator)) is None:
+            return call(iterator)
+        try:
+            batch = self._noise.without_watching(call, iterator)
+        except StopIteration:
+            current.has_ended = True
+            raise
+        current.batches += 1
+        self._latest = current if torch.is_grad_enabled() else None
+        if current.wants_rows:
+            with self._scene.guard():
+                current.wants_rows = False
+                rows, size = datasets.rows(batch, iterator._auto_collation)
+                current.rows += rows
+                current.row_bytes += size
+                has_room = len(current.rows) < _MOST_ROWS and current.row_bytes < _MOST_ROW_BYTES
+                current.wants_rows = bool(rows) and has_room
+        return batch
+
+    def _fetch(self, fetch: Any, fetcher: Any, index: Any) -> Any:
+        """This runs in a worker, if the loader has any."""
+        slot = self._first_fetches.pop(id(fetcher.dataset), None)
+        if slot is None or ((worker := data.get_worker_info()) and worker.id):
+            return fetch(fetcher, index)
+        digest = augmentation_digest()
+        batch = fetch(fetcher, index)
+        slot[:] = digest() or bytes(_DIGEST_SIZE)
+        return batch
+
+    def _note_passes(self, is_last: bool) -> None:
+        """Not as soon as a pass ends: a framework that reads ahead has yet to train on its end."""
+        live = [id(each) for each in self._open.values()]
+        for each in list(self._unnoted):
+            is_whole = each.has_ended or each.batches == each.length
+            if is_whole or is_last or id(each) not in live:
+                is_noted = self._note(each, is_whole)
+                if (loader := each.loader()) is not None and (is_whole or is_noted):
+                    self._done.add(loader)
+                if is_noted and each.facts:
+                    self._kinds[each.facts.key[0]] += 1
+                self._unnoted = [other for other in self._unnoted if other is not each]
+                each.is_audited = each.wants_rows = False
+                each.dataset, each.indices = None, []
+
+    def _note(self, current: _Pass, is_whole: bool) -> bool:
+        """Only a pass that trains is noted."""
+        scene, facts = self._scene, current.facts
+        if facts is None or current.steps < (1 if is_whole and current.batches == 1 else 2):
+            return False
+        digest = current.augmentation[:] if current.augmentation else b""
+        facts = facts._replace(
+            key=(facts.key[0], self._kinds[facts.key[0]]),
+            peers=scene.peers or facts.peers,
+            is_whole=is_whole,
+            rows=list(current.rows),
+            augmentation=digest if any(digest) else None,
+            is_routed="routed" in scene.exchanges,
+        )
+        scene.note(_with_indices(facts, current) if current.length else facts)
+        return True
+
+    def _sample(self, call: Any, sampler: Any) -> Iterator[int]:
+        scene, steps = self._scene, self._scene.steps
+
+        def count_full_pass(epoch: int) -> Iterator[int]:
+            first_epoch, passes = self._passes.get(sampler, (epoch, 0))
+            # Once the epoch has changed, or we have warned, this sampler is settled.
+            passes = passes + 1 if first_epoch == epoch and passes >= 0 else -1
+            self._passes[sampler] = (first_epoch, passes)
+            if passes == 2 or (2 < passes < 1000 and self._has_warned):
+                self._has_warned = True
+                is_training = sampler in self._training_samplers or scene.steps > steps + 1
+                if is_training or not (scene.steps or scene.has_evaluated):
+                    scene.note(SameOrder(passes, is_training))
+            yield from ()
+
+        indices: Iterator[int] = call(sampler)
+        if not (sampler.shuffle and "sampler_epoch" in scene.checks and torch.is_grad_enabled()):
+            return indices
+        return itertools.chain(indices, count_full_pass(sampler.epoch))
+
+
+def _with_indices(facts: Epoch, current: _Pass) -> Epoch:
+    drawn_from, *batches = current.indices
+    batches = [each if isinstance(each, list) else [each] for each in batches]
+    indices = [index for batch in batches for index in batch]
+    if facts.sampler == "other" or not all(type(index) is int for index in indices[:1]):
+        return facts._replace(sampler="other")
+    base, seen = datasets.base_of(current.dataset, indices)
+    members = datasets.base_of(current.dataset, drawn_from)[1]
+    stride = math.ceil(len(base) / _MOST_INDICES)
+    # An even stride would see the samples of some ranks alone, where the order is not shuffled.
+    stride = next(n for n in itertools.count(stride) if math.gcd(n, 2 * 3 * 5 * 7) == 1)
+    assert current.length
+    return facts._replace(
+        batch_size=len(batches[0]),
+        planned=len(indices) if facts.is_whole else len(batches[0]) * current.length,
+        size=len(members),
+        stride=stride,
+        members=frozenset(index for index in members if index % stride == 0),
+        seen=[index for index in seen if index % stride == 0],
+    )

@@ -1,0 +1,57 @@
+"""Notes what the user's own collectives carry: weights, activations, or a graph that they cut."""
+
+from collections import Counter
+from typing import Any
+
+import torch
+
+from nb_ddp.model.notes import Cut
+from nb_ddp.model.protocol import Frame
+from nb_ddp.rank.audit import checksums
+from nb_ddp.rank.audit.scene import Scene, is_in_backward, is_sampled, may_use_tensors
+
+_ROUTES = {"all_to_all", "send", "recv"}
+_GATHERS = {"all_gather", "all_gather_into_tensor", "gather"}
+_MOST_SIZES = 4096
+
+
+class ExchangeAudit:
+    """For one cell."""
+
+    def __init__(self, scene: Scene) -> None:
+        self._scene = scene
+        self._counts: Counter[Frame] = Counter()
+
+    def see(self, kind: str, args: tuple[Any, ...], frame: Frame | None) -> None:
+        scene = self._scene
+        # Within a backward pass, these are the business of DDP's hooks and of FSDP.
+        if not (scene.checks and args) or is_in_backward():
+            return
+        given = args[1] if kind in _GATHERS and len(args) > 1 else args[0]
+        tensors = given if isinstance(given, list) else [given]
+        if not (tensors and checksums.is_dense(first := tensors[0]) and first.is_floating_point()):
+            return
+        if kind.startswith("all_reduce") and len(scene.averaged) < _MOST_SIZES:
+            scene.averaged |= {each.numel() for each in tensors} - {1}
+        elif kind in _ROUTES and first.numel() > 1:
+            scene.exchanges.add("routed")
+        elif kind in _GATHERS and first.dim() > 1:
+            scene.exchanges.add("gathered")
+        has_graph = first.grad_fn is not None and torch.is_grad_enabled()
+        if kind in _GATHERS and has_graph and frame and "graph" in scene.checks:
+            self._counts[frame] += 1
+            if is_sampled(self._counts[frame]) and may_use_tensors():
+                self._follow(first, Cut(kind, frame, None))
+
+    def _follow(self, tensor: torch.Tensor, cut: Cut) -> None:
+        """A gradient reaches it only if the loss uses the tensor itself, beside the copies."""
+        scene = self._scene
+
+        def note(gradient: torch.Tensor) -> None:
+            if checksums.is_dense(gradient) and may_use_tensors():
+                with scene.guard():
+                    count = [gradient.count_nonzero()]
+                    scene.note_later(count, lambda found: cut._replace(gradient=found[0]))
+
+        scene.note(cut)
+        tensor.register_hook(torch.utils.hooks.unserializable_hook(note))

@@ -1,0 +1,132 @@
+"""Notes the random tensors that one training step makes, with the state that they came from."""
+
+import random
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import torch
+import xxhash
+
+from nb_ddp.compat import internals
+from nb_ddp.compat.accelerators import runtime
+from nb_ddp.model.notes import Draw
+from nb_ddp.rank import stacks
+from nb_ddp.rank.audit.scene import Scene, may_use_tensors
+
+_SHAPED_BY_DATA = {"rand_like", "randn_like", "randint_like"}
+_FUNCTIONS = _SHAPED_BY_DATA | {"rand", "randn", "randint", "normal", "normal_", "uniform_"}
+_MOST_EVENTS = 50_000
+_MOST_DRAWS = 8
+
+
+class NoiseAudit:
+    """It watches calls as a profiler does, for one step, so that torch's functions stay its own."""
+
+    def __init__(self) -> None:
+        self._scene: Scene | None = None
+        self._events = self._draws = 0
+        self._before: tuple[bytes, ...] = ()
+        self._watcher = self._watch
+
+    def begin(self, scene: Scene) -> None:
+        is_useful = "noise" in scene.checks and torch.distributed.get_world_size() > 1
+        if is_useful and sys.getprofile() is None:
+            self._scene, self._events, self._draws = scene, 0, 0
+            internals.never_compile(self._watch.__code__)
+            sys.setprofile(self._watcher)
+
+    def end(self) -> None:
+        self._scene, self._before = None, ()
+        if sys.getprofile() is self._watcher:
+            sys.setprofile(None)
+
+    def without_watching(self, call: Any, argument: Any) -> Any:
+        """Loading a batch has its own audit, and a forked worker would watch for ever."""
+        if self._scene is None or sys.getprofile() is not self._watcher:
+            return call(argument)
+        sys.setprofile(None)
+        try:
+            return call(argument)
+        finally:
+            sys.setprofile(self._watcher)
+
+    def _watch(self, frame: FrameType, event: str, function: Any) -> None:
+        self._events += 1
+        is_draw = event[:2] == "c_" and function.__name__ in _FUNCTIONS
+        if not (is_draw or self._events > _MOST_EVENTS):
+            return
+        compiler = internals.set_compiler(None)
+        try:
+            if (scene := self._scene) and is_draw:
+                with scene.guard():
+                    self._see(scene, frame, event, function.__name__)
+            if self._events > _MOST_EVENTS or self._draws >= _MOST_DRAWS:
+                self.end()
+        finally:
+            internals.set_compiler(compiler)
+
+    def _see(self, scene: Scene, frame: FrameType, event: str, function: str) -> None:
+        before, self._before = self._before, ()
+        if event == "c_call" and _is_input(frame, function, scene):
+            self._before = _states()
+        elif event == "c_return" and before:
+            states = enumerate(zip(before, _states(), strict=False))
+            for place, (old, new) in states:
+                # One number is a decision, such as which layer to skip, and the ranks may share it.
+                if old != new and (place or function in _SHAPED_BY_DATA or not _is_one(old, new)):
+                    self._draws += 1
+                    digest = xxhash.xxh3_128_digest(old)
+                    scene.note(Draw(function, stacks.calling_line(), scene.peers, digest))
+
+
+def _is_input(frame: FrameType, function: str, scene: Scene) -> bool:
+    """Dropout and initial weights are not. With no loader, a fresh tensor is made-up data."""
+    module, code = frame.f_globals.get("__name__", ""), frame.f_code
+    is_torchs = module.startswith("torch.") and not module.startswith("torch.distributions")
+    if is_torchs or "drop" in getattr(code, "co_qualname", code.co_name).lower():
+        return False
+    return (scene.has_loader or function in _SHAPED_BY_DATA) and may_use_tensors()
+
+
+def _states() -> tuple[bytes, ...]:
+    on_gpu = [runtime.random_state(torch)] if runtime.is_started(torch) else []
+    return bytes(torch.get_rng_state().tolist()), *on_gpu
+
+
+def _is_one(before: bytes, after: bytes) -> bool:
+    """Whether the CPU's generator has moved as for one number of any kind."""
+    generator = torch.Generator("cpu")
+    for make, times in (torch.rand, 1), (torch.rand, 2), (torch.randn, 1):
+        generator.set_state(torch.frombuffer(bytearray(before), dtype=torch.uint8))
+        make(times, generator=generator, dtype=torch.float32, device="cpu")
+        if bytes(generator.get_state().tolist()) == after:
+            return True
+    return False
+
+
+def augmentation_digest() -> Callable[[], bytes | None]:
+    """Call the result after loading a batch: it digests the random streams that were drawn from.
+
+    A sample may seed a stream from its index, so what counts is the seed that is there afterwards.
+    """
+
+    def read() -> list[tuple[Any, Any]]:
+        words = random.getstate()[1]
+        found = [(torch.get_rng_state().tolist(), torch.initial_seed()), (words, words[:-1])]
+        if numpy := sys.modules.get("numpy.random"):
+            state = numpy.get_state(legacy=False)
+            key = state["state"].get("key", ())
+            found.append(((list(key), state["state"].get("pos")), list(key)))
+        return found
+
+    before = read()
+
+    def digest() -> bytes | None:
+        pairs = list(zip(before, read(), strict=False))
+        used = [new[1] for old, new in pairs if old[0] != new[0]]
+        place = before[0][0] if pairs[0][0][0] != pairs[0][1][0] else None
+        return xxhash.xxh3_128_digest(repr((used, place)).encode()) if used else None
+
+    return digest

@@ -1,0 +1,205 @@
+"""Samples optimizer steps: the gradients, the hyper-parameters and the weights."""
+
+import weakref
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import xxhash
+
+from nb_ddp.compat import training
+from nb_ddp.model.notes import Parameter, Step, Stray
+from nb_ddp.model.protocol import Frame
+from nb_ddp.rank import stacks
+from nb_ddp.rank.audit import checksums
+from nb_ddp.rank.audit.models import Models
+from nb_ddp.rank.audit.scene import Scene, is_in_backward, is_sampled, may_use_tensors
+from nb_ddp.rank.training.replicas import Replicas
+
+_ALIKE_IN_FULL = 8
+"""Of further optimizers with the same shapes, as in an inner loop, a thinning sample is taken."""
+_MOST_OPTIMIZERS = 64
+_SEEK_HOLDERS_AT = 16
+
+
+@dataclass
+class _Course:
+    """One optimizer's steps in this cell."""
+
+    key: tuple[bytes, int]
+    optimizer: weakref.ref[Any]
+    is_audited: bool
+    steps: int = 0
+    rate_sum: float = 0
+    passes: int = 0
+    unsynced: int = 0
+    unwrapped: int = 0
+    frame: Frame | None = None
+    models: Models | None = None
+    parameters: list[Parameter] = field(default_factory=list)
+    opening: list[Any] | None = None
+    """The checksums from before a sampled update, until it has ended."""
+
+
+class StepAudit:
+    """For one cell."""
+
+    def __init__(self, scene: Scene, replicas: Replicas) -> None:
+        self._scene, self._replicas = scene, replicas
+        self._courses: dict[int, _Course] = {}
+        self._audited: list[_Course] = []
+        self._layouts: Counter[bytes] = Counter()
+        self._stepped: set[int] = set()
+        self._held: set[int] | None = None
+
+    def before_update(self, optimizer: Any) -> None:
+        scene, course = self._scene, self._courses.get(id(optimizer))
+        if course is None or course.optimizer() is not optimizer:
+            course = self._courses[id(optimizer)] = self._begin(optimizer)
+        course.steps += 1
+        for group in optimizer.param_groups:
+            if type(rate := group.get("lr")) is not torch.Tensor and isinstance(rate, int | float):
+                course.rate_sum += rate
+        course.unsynced += scene.is_unsynced
+        course.unwrapped += course.passes == scene.passes
+        course.passes, course.opening = scene.passes, None
+        if is_sampled(course.steps) and course.is_audited and may_use_tensors():
+            with scene.guard():
+                self._open_sample(course, training.parameters_of(optimizer))
+
+    def after_update(self, optimizer: Any) -> int:
+        """Returns the optimizer's steps in this cell, or 0 if it is not audited."""
+        course = self._courses.get(id(optimizer))
+        if course and course.opening is not None:
+            with self._scene.guard():
+                self._note(course, training.parameters_of(optimizer), course.opening, optimizer)
+            course.opening = None
+        return course.steps if course and course.is_audited else 0
+
+    def end_cell(self) -> None:
+        """What began after the last sample shows in the weights that still exist."""
+        for course in self._audited:
+            if course.models is None:
+                continue
+            optimizer, places = course.optimizer(), course.models.places()
+            tensors = [places[p.key][2] for p in course.parameters if p.key in places]
+            if optimizer is not None:
+                tensors = training.parameters_of(optimizer)
+            if tensors:
+                course.parameters = course.models.describe(tensors, self._scene.averaged)
+            self._note(course, tensors, None, optimizer)
+
+    def _begin(self, optimizer: Any) -> _Course:
+        tensors = training.parameters_of(optimizer)
+        self._stepped.update(map(id, tensors))
+        layout = xxhash.xxh3_64_digest(repr([tuple(each.shape) for each in tensors]).encode())
+        self._layouts[layout] += 1
+        count = self._layouts[layout]
+        is_due = count <= _ALIKE_IN_FULL or is_sampled(count)
+        is_audited = is_due and len(self._audited) < _MOST_OPTIMIZERS and not is_in_backward()
+        course = _Course((layout, count - 1), weakref.ref(optimizer), is_audited)
+        self._audited += [course] * is_audited
+        return course
+
+    def _open_sample(self, course: _Course, tensors: list[Any]) -> None:
+        scene = self._scene
+        self._stepped.update(map(id, tensors))
+        if course.models is None or [p.key for p in course.parameters] != list(map(id, tensors)):
+            course.models, course.frame = Models(self._replicas), stacks.calling_line()
+            if course.models.have_fsdp_alone(tensors):
+                scene.peers = tuple(range(torch.distributed.get_world_size()))
+        course.parameters = course.models.describe(tensors, scene.averaged)
+        if scene.checks & {"drift", "nan", "optimizer"}:
+            before = [checksums.of_bits(each) if course.steps == 1 else None for each in tensors]
+            course.opening = before + [checksums.of_bits(_gradient(each)) for each in tensors]
+
+    def _note(
+        self, course: _Course, tensors: list[Any], opening: list[Any] | None, optimizer: Any
+    ) -> None:
+        scene, size = self._scene, len(course.parameters)
+        assert course.models is not None
+        strays = self._strays(course, opening[size:]) if opening is not None else []
+        described = course.models.describe(strays, set()) if strays else []
+        held = [self._is_held(each, course.steps) for each in strays]
+        unused = [
+            place
+            for place, each in enumerate(course.parameters)
+            if opening and opening[size + place] is None and not each.model
+        ]
+        values = [
+            *(opening or [None] * 2 * size),
+            *(map(checksums.of_bits, tensors) if tensors else [None] * size),
+            *(map(checksums.is_finite, tensors) if tensors else [1] * size),
+            *(checksums.of_bits(it) for each in strays for it in (each, each.grad)),
+        ]
+        step = Step(
+            optimizer=course.key,
+            number=course.steps,
+            is_final=opening is None,
+            frame=course.frame,
+            parameters=course.parameters,
+            before=[],
+            gradients=[],
+            after=[],
+            not_finite=[],
+            strays=[],
+            unused=unused,
+            settings=[_settings(group) for group in getattr(optimizer, "param_groups", ())],
+            rate_sum=course.rate_sum,
+            passes=course.passes,
+            unsynced=course.unsynced,
+            unwrapped=course.unwrapped,
+            is_joining=scene.is_joining,
+            is_data_parallel=bool(scene.peers or scene.has_sharded_loader),
+            exchanges=frozenset(scene.exchanges),
+        )
+
+        def fill(numbers: list[Any]) -> Step:
+            before, gradients, after, finite = (numbers[i * size :][:size] for i in range(4))
+            weights, theirs = numbers[4 * size :: 2], numbers[4 * size + 1 :: 2]
+            return step._replace(
+                before=before,
+                gradients=gradients,
+                after=after,
+                not_finite=[place for place, is_finite in enumerate(finite) if not is_finite],
+                strays=list(map(Stray, described, weights, theirs, held)),
+            )
+
+        scene.note_later(values, fill)
+
+    def _strays(self, course: _Course, gradients: list[Any]) -> list[Any]:
+        """A model that is no optimizer's concern, such as a teacher, may collect gradients."""
+        assert course.models is not None
+        own, wrapped = {each.key for each in course.parameters}, self._replicas.trained
+        is_idle = all(each is None for each in gradients)
+        found: dict[int, Any] = {}
+        for _, model in course.models if "optimizer" in self._scene.checks else ():
+            held = {id(each): each for each in model.parameters()}
+            if is_idle or own & held.keys() or any(model is each for each in wrapped):
+                found |= {key: each for key, each in held.items() if key not in self._stepped}
+        return [each for each in found.values() if _gradient(each) is not None]
+
+    def _is_held(self, tensor: Any, steps: int) -> bool:
+        """The search for optimizers takes a while, so a short run does without."""
+        if self._held is None and steps >= _SEEK_HOLDERS_AT:
+            optimizers = training.all_optimizers()
+            self._held = {id(it) for each in optimizers for it in training.parameters_of(each)}
+        return self._held is None or id(tensor) in self._held
+
+
+def _gradient(tensor: Any) -> Any:
+    return tensor.grad if tensor.requires_grad and tensor.is_leaf else None
+
+
+def _settings(group: dict[str, Any]) -> dict[str, Any]:
+    """Those that are numbers on the host."""
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, tuple):
+            return tuple(map(plain, value))
+        if type(value) is torch.Tensor and value.is_cpu and value.numel() == 1:
+            return value.item()
+        return float(value) if isinstance(value, int | float) else None
+
+    return {key: found for key, value in group.items() if (found := plain(value)) is not None}

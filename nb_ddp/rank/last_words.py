@@ -1,0 +1,28 @@
+"""Writes the stack before the ways to die that give the fault handler no chance."""
+
+import faulthandler
+import os
+import signal
+import sys
+from typing import Any
+
+from nb_ddp.compat import patches
+
+
+def install(stacks: int) -> None:
+    pid = os.getpid()
+
+    def write_stack() -> None:
+        if os.getpid() == pid:
+            faulthandler.dump_traceback(stacks)
+
+    def hear(event: str, arguments: tuple[Any, ...]) -> None:
+        if event == "os.kill" and arguments == (pid, signal.SIGKILL):
+            write_stack()
+
+    @patches.EXIT.wrap
+    def exit(leave: Any, status: int) -> None:
+        write_stack()
+        leave(status)
+
+    sys.addaudithook(hear)

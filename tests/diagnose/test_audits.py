@@ -1,0 +1,297 @@
+"""Training that ends normally and is wrong: each mistake gets one warning, which names it."""
+
+import textwrap
+
+import pytest
+from audited import SET_UP
+
+pytestmark = pytest.mark.any_pool
+
+WRAPPED = "net = mlp().to(device); m = DDP(net); opt = sgd(m)\n"
+STREAM = """
+class Stream(IterableDataset):
+    def __init__(self, start, stride): self.start, self.stride = start, stride
+    def __iter__(self):
+        order = torch.arange(self.start, 64, self.stride)
+        return (data[i] for i in order[torch.randperm(len(order))])
+"""
+
+# The source, the check, and what its warning says.
+MISTAKES = {
+    "outside the wrapper": (
+        """
+        m = DDP(mlp().to(device)); scale = nn.Parameter(torch.ones((), device=device))
+        opt = sgd(m, scale)
+        for x, y in batches(): step(opt, F.mse_loss(m(x) * scale, y))
+        """,
+        "drift",
+        "`scale` has drifted apart|outside the wrapper",
+    ),
+    "a head with its own optimizer": (
+        """
+        m, head = DDP(mlp(4, 2).to(device)), nn.Linear(2, 1).to(device)
+        first, second = sgd(m), sgd(head)
+        for x, y in batches():
+            second.zero_grad(); step(first, F.mse_loss(head(m(x)), y)); second.step()
+        """,
+        "drift",
+        "`head` has drifted apart|first in `weight`|outside the wrapper",
+    ),
+    "never wrapped": ("net = mlp().to(device); train(net)", "drift", "`net`|in no DDP wrapper"),
+    "unfrozen after wrapping": (
+        """
+        net = mlp().to(device); net[0].requires_grad_(False); m = DDP(net); opt = sgd(m)
+        train(m, opt); net[0].requires_grad_(True); train(m, opt)
+        """,
+        "drift",
+        "first in `0.weight`|unfrozen after the model was wrapped",
+    ),
+    "unfrozen after the last sample": (
+        """
+        net = mlp().to(device); net[0].requires_grad_(False); m = DDP(net); opt = sgd(m)
+        for i, (x, y) in enumerate(batches(epochs=3)):
+            net[0].requires_grad_(i > 18)
+            step(opt, F.mse_loss(m(x), y))
+        """,
+        "drift",
+        "at the end, first in `0.weight`|unfrozen",
+    ),
+    "no_sync never left": (WRAPPED + "with m.no_sync(): train(m)", "drift", "`no_sync()`"),
+    "the inner model": (WRAPPED + "train(m.module)", "drift", "did not go through the DDP wrapper"),
+    "a scheduler with each rank's loss": (
+        WRAPPED + "plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(opt, patience=0)\n"
+        "for i, (x, y) in enumerate(batches()):\n"
+        "    step(opt, F.mse_loss(m(x), y)); plateau.step(i if rank else -i)",
+        "drift",
+        "The learning rates differ: 0.05 on rank 0, 0.0005 on rank 1",
+    ),
+    "a rate that parts late": (
+        WRAPPED + "for i, (x, y) in enumerate(batches(epochs=3)):\n"
+        "    if i == 20 and rank == 0: opt.param_groups[0]['lr'] = 0.01\n"
+        "    step(opt, F.mse_loss(m(x), y))",
+        "drift",
+        "at the end|The learning rates differ",
+    ),
+    "another weight decay": (
+        WRAPPED + "train(m, sgd(m, weight_decay=0.1 * rank))",
+        "drift",
+        "The values of `weight_decay` differ: 0 on rank 0, 0.1 on rank 1",
+    ),
+    "a skipped step": (
+        WRAPPED + "for i, (x, y) in enumerate(batches()):\n"
+        "    opt.zero_grad(); F.mse_loss(m(x), y).backward()\n"
+        "    if not (rank == 1 and i == 2): opt.step()",
+        "drift",
+        "A rank skipped a step: rank 0 took 4 steps in 4 passes, rank 1 took 4 steps in 5 passes",
+    ),
+    "loaded on one rank": (
+        WRAPPED + "if rank == 0: net.load_state_dict(mlp().state_dict())\ntrain(m)",
+        "drift",
+        "differed before the first step",
+    ),
+    "clipped by its own loss": (
+        WRAPPED + "for x, y in batches():\n"
+        "    opt.zero_grad(); (loss := F.mse_loss(m(x), y)).backward()\n"
+        "    nn.utils.clip_grad_norm_(m.parameters(), loss.item() / 100); opt.step()",
+        "drift",
+        "gradient was not the same on all ranks",
+    ),
+    "diverged": (WRAPPED + "train(m, sgd(m, lr=1e30))", "nan", "`net` has NaN or Inf weights"),
+    "a replaced layer": (
+        """
+        net = mlp(4, 9).to(device); opt = sgd(net); net[2] = nn.Linear(8, 1).to(device)
+        train(DDP(net), opt)
+        """,
+        "optimizer",
+        "`2.weight` of `net` and 1 other parameter get gradients and are never stepped"
+        "|holds 2 parameters that no model uses",
+    ),
+    "a copied model": (
+        "first = mlp().to(device); opt = sgd(first); net = copy.deepcopy(first)\n"
+        "train(DDP(net), opt)",
+        "optimizer",
+        "`0.weight` of `net`|never stepped",
+    ),
+    "an optimizer from before sharding": (
+        """
+        from torch.distributed.fsdp import fully_shard
+        net = mlp().to(device); opt = sgd(net)
+        fully_shard(net, mesh=dist.init_device_mesh(device.type, (world_size,))); train(net, opt)
+        """,
+        "optimizer",
+        "`0.weight` of `net`|holds 4 parameters that no model uses",
+    ),
+    "zero_grad after backward": (
+        WRAPPED + "for x, y in batches():\n"
+        "    F.mse_loss(m(x), y).backward(); opt.zero_grad(); opt.step()",
+        "optimizer",
+        "steps with no gradient",
+    ),
+    "a gather that cuts the graph": (
+        WRAPPED + "for x, y in batches():\n"
+        "    z = m(x); parts = [torch.empty_like(z) for _ in range(world_size)]\n"
+        "    dist.all_gather(parts, z); step(opt, torch.cat(parts).pow(2).sum() + 0 * z.sum())",
+        "graph",
+        "`all_gather` (line|dist.all_gather(parts, z)|cuts the graph",
+    ),
+    "not sharded": (
+        WRAPPED + "torch.manual_seed(rank); train(m, loader=DataLoader(data, 4, shuffle=True))",
+        "data",
+        "Every rank goes through all 64 samples|seen 2 times",
+    ),
+    "sharded twice": (
+        WRAPPED + "train(m, loader=sharded(Subset(data, range(rank, 64, world_size))))",
+        "data",
+        "not the same on all ranks, yet each takes only a part",
+    ),
+    "a sampler for other data": (
+        WRAPPED + "train(m, loader=DataLoader(data, 4, sampler=DistributedSampler(range(16))))",
+        "data",
+        "the ranks see 16 of the 64 samples",
+    ),
+    "samplers with different seeds": (
+        WRAPPED
+        + "train(m, loader=DataLoader(data, 4, sampler=DistributedSampler(data, seed=rank)))",
+        "data",
+        "overlap, and other samples are left out|of 64 are never seen",
+    ),
+    "splits that differ": (
+        WRAPPED + "torch.manual_seed(rank); part, rest = random_split(data, [48, 16])\n"
+        "train(m, loader=sharded(part))",
+        "data",
+        "rank 1 trains on|that rank 0 holds out",
+    ),
+    "a stream that every rank repeats": (
+        STREAM + WRAPPED + "torch.manual_seed(rank); train(m, loader=DataLoader(Stream(0, 1), 4))",
+        "data",
+        "Every rank gets the same samples|islice",
+    ),
+    "a stream that every worker repeats": (
+        STREAM + WRAPPED + "train(m, loader=DataLoader(Stream(rank, 2), 4, num_workers=2))",
+        "data",
+        "Each of the 2 workers|get_worker_info",
+    ),
+    "no set_epoch": (
+        WRAPPED + "loader = sharded(num_workers=1, persistent_workers=True)\n"
+        "for epoch in range(3):\n"
+        "    for x, y in loader: step(opt, F.mse_loss(m(x.to(device)), y.to(device)))",
+        "sampler_epoch",
+        "the same order again",
+    ),
+    "the same noise": (
+        WRAPPED + "for x, y in batches(): step(opt, F.mse_loss(m(x + torch.randn_like(x)), y))",
+        "noise",
+        "`randn_like` (line|`torch.manual_seed(rank)`",
+    ),
+    "the same time steps": (
+        WRAPPED + "for x, y in batches():\n"
+        "    t = torch.randint(0, 9, (len(x), 1), device=device); step(opt, m(x * t).mean())",
+        "noise",
+        "`randint` (line",
+    ),
+    "the same augmentation": (
+        """
+        class Jittered(TensorDataset):
+            def __getitem__(self, i): return X[i] + torch.rand(4), Y[i]
+        train(DDP(mlp().to(device)), loader=sharded(Jittered(X, Y), num_workers=1))
+        """,
+        "noise",
+        "augmented alike",
+    ),
+    "a stale checkpoint": (
+        """
+        if rank == 0: torch.save(1, "best.pt")
+        dist.barrier()
+        if rank == 0: time.sleep(0.3); torch.save(2, "best.pt")
+        torch.load("best.pt")
+        """,
+        "file_race",
+        'Rank 1 read best.pt (line|torch.load("best.pt")) before rank 0 wrote it (line'
+        "|got the older file|dist.barrier()",
+    ),
+    "a file in the making": (
+        """
+        if rank == 0:
+            with open("words.txt", "w") as f: f.write("a"); f.flush(); time.sleep(0.5); f.write("b")
+        else:
+            while not (os.path.exists("words.txt") and os.path.getsize("words.txt")): pass
+            open("words.txt").read()
+        """,
+        "file_race",
+        "Rank 1 read words.txt|while rank 0 was writing it",
+    ),
+}
+
+
+def in_a_function(source):
+    body = textwrap.indent(textwrap.dedent(source), "    ")
+    return f"%%ddp\ndef main():\n{body}\nmain()"
+
+
+@pytest.mark.parametrize("name", MISTAKES)
+def test_a_mistake_is_named_though_nothing_is_in_a_variable(nb, name):
+    source, check, words = MISTAKES[name]
+    nb.run(SET_UP)
+    (warning,) = nb.run(in_a_function(source)).warnings
+    assert all(each in warning for each in [*words.split("|"), f"(check: {check})"]), warning
+
+
+@pytest.mark.parametrize("name", {check: name for name, (_, check, _) in MISTAKES.items()}.values())
+def test_a_check_speaks_once_about_variables_and_can_be_turned_off(nb, name):
+    source, check, _ = MISTAKES[name]
+    cell = f"%%ddp\n!rm -f words.txt\ndist.barrier()\n{textwrap.dedent(source)}"
+    nb.run(SET_UP)
+    assert [each.rpartition("check: ")[2] for each in nb.run(cell).warnings] == [f"{check})"]
+    nb.run(f"%config DDP.skip_checks = [{check!r}]")
+    assert nb.run(cell).warnings == []
+
+
+def test_a_certain_warning_does_not_wait_for_the_end(nb):
+    nb.run(SET_UP)
+    source = textwrap.dedent(MISTAKES["outside the wrapper"][0])
+    cell = nb.start(f"%%ddp\n{source.replace('batches()', 'batches(epochs=10**9)')}")
+    nb.wait(cell, until="`scale` has drifted apart")
+    nb.interrupt()
+    assert nb.wait(cell).error == "KeyboardInterrupt" and len(cell.warnings) == 1
+
+
+def test_a_long_epoch_is_judged_by_its_beginning(nb):
+    nb.run(SET_UP)
+    cell = nb.start(
+        "%%ddp\ntorch.manual_seed(rank); many = TensorDataset(X.repeat(9999, 1), Y.repeat(9999, 1))"
+        "\ntrain(DDP(mlp().to(device)), loader=DataLoader(many, shuffle=True))"
+    )
+    nb.wait(cell, until="Every rank goes through all 639936 samples")
+    nb.interrupt()
+    assert nb.wait(cell).error == "KeyboardInterrupt"
+
+
+def test_a_race_is_named_beside_its_error(nb):
+    cell = nb.fails(
+        """
+        %%ddp
+        import json
+        time.sleep(0.3 * rank)
+        if not os.path.exists("cache.json"):
+            with open("cache.json", "w") as f: f.write("[1,"); f.flush(); time.sleep(9); f.write("]")
+        json.load(open("cache.json"))
+        """,
+        "RankError",
+    )
+    (warning,) = cell.warnings
+    assert "Rank 1 read cache.json (line 6" in warning
+    assert "while rank 0 was writing it (line 5" in warning
+
+
+def test_a_cut_graph_is_named_beside_its_error(nb):
+    cell = nb.fails(
+        """
+        %%ddp
+        z = nn.Linear(1, 2).to(device)(torch.ones(1, 1, device=device))
+        parts = [torch.empty_like(z) for _ in range(world_size)]
+        dist.all_gather(parts, z)
+        torch.cat(parts).sum().backward()
+        """,
+        "RankError",
+    )
+    assert "`all_gather` (line 4" in cell.warnings[0]
