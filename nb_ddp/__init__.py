@@ -11,6 +11,7 @@ if TYPE_CHECKING:
         history,
         load_ipython_extension,
         log,
+        merge,
         run,
         unload_ipython_extension,
     )
@@ -26,6 +27,7 @@ __all__ = [
     "history",
     "load_ipython_extension",
     "log",
+    "merge",
     "notebook_launcher",
     "run",
     "unload_ipython_extension",

@@ -78,6 +78,16 @@ def gather(name: str) -> list[Any]:
     return _session().gather(name)
 
 
+def merge(name: str) -> Any:
+    """One array, tensor, frame, list or dict from the parts of `name` that the ranks have filled.
+
+    It raises `StateError` if two ranks have different values in one place.
+    """
+    if not (isinstance(name, str) and name.isidentifier()):
+        raise TypeError('nb_ddp.merge takes a variable\'s name, as in merge("predictions")')
+    return _session().merge(name)
+
+
 def log(step: int | None = None, **values: SupportsFloat) -> None:
     """In a rank: add a point to the cell's live chart, as in `nb_ddp.log(loss=loss)`.
 

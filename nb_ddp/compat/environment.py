@@ -41,6 +41,12 @@ def read_once() -> dict[str, str]:
     return {name: os.environ[name] for name in os.environ if name.startswith(_READ_ONCE)}
 
 
+def hash_seed() -> str:
+    """For all ranks, so that sets have one order. The kernel's own, if it started with one."""
+    seeds = (each.get("PYTHONHASHSEED", "") for each in (psutil.Process().environ(), os.environ))
+    return next(filter(str.isdecimal, seeds), "0")
+
+
 def notebooks_variables() -> dict[str, str]:
     """Those that were set since the kernel started, for another machine."""
     inherited = psutil.Process().environ()

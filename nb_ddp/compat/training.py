@@ -46,6 +46,29 @@ def _within(
         yield from _within(path + step, item, kinds, depth - 1)
 
 
+def innermost_sampler(sampler: Any) -> Any:
+    """A loader holds a batch sampler, which holds another, perhaps through a framework's shard."""
+    for _ in range(8):
+        held = getattr(sampler, "__dict__", {})
+        inner = held.get("batch_sampler")
+        if (inner := held.get("sampler") if inner is None else inner) is None:
+            break
+        sampler = inner
+    return sampler
+
+
+def shards_of(value: Any) -> int:
+    """Into how many parts a loader or a sampler, or one in a small container, cuts its data."""
+    if type(value) in (list, tuple, dict) and len(value) <= _WIDTH:
+        held = value.values() if type(value) is dict else value
+        return max((shards_of(it) for it in held if type(it) is not type(value)), default=1)
+    data = sys.modules.get("torch.utils.data")
+    if not (data and isinstance(value, data.DataLoader | data.Sampler)):
+        return 1
+    count = getattr(getattr(value, "batch_sampler", None), "num_processes", None)
+    return int(count or getattr(innermost_sampler(value), "num_replicas", 1))
+
+
 def all_steppers() -> list[tuple[Any, Any]]:
     """Every optimizer and scheduler of this process, with its optimizer. This takes a while."""
     steppers = _types()[1:]

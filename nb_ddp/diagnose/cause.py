@@ -3,19 +3,20 @@
 import re
 import signal
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from nb_ddp.base import text
 from nb_ddp.base.threads import reporting
-from nb_ddp.diagnose import hang_report, hangs
+from nb_ddp.diagnose import hang_report, hangs, loops
 from nb_ddp.diagnose.hints import Evidence, hint_for
 from nb_ddp.errors import HangError, RankError
 from nb_ddp.model.lines import Lines, user_frame
-from nb_ddp.model.protocol import Failed, Finished, Operation, Stack
+from nb_ddp.model.protocol import DISAGREEMENT, Failed, Finished, Operation, Snapshot, Stack
 
 _KNOCK_ON = re.compile(
     r"Connection (closed|reset) by|Broken pipe|Socket (unexpectedly )?closed|Read error \["
     r"|communicator was aborted|ncclRemoteError|Failed to recv, got 0 bytes|gloo/transport"
+    f"|{DISAGREEMENT}"
 )
 
 
@@ -63,6 +64,8 @@ class Outcome:
     was_aborted: bool = False
     stacks: dict[int, Stack] = field(default_factory=dict)
     """Where each unfinished rank was last seen before that."""
+    snapshots: dict[int, Snapshot] = field(default_factory=dict)
+    """Each rank's last one before that."""
     outputs: dict[int, str] = field(default_factory=dict)
 
     @property
@@ -70,7 +73,7 @@ class Outcome:
         return {name for each in self.finished.values() for name in each.assigned}
 
     def mismatch(self) -> hangs.Mismatch | None:
-        journals = {rank: each.traffic.journal for rank, each in self.finished.items()}
+        journals = {r: [*it.history, *it.traffic.journal] for r, it in self.finished.items()}
         last = {r: [d.last_collective] for r, d in self.deaths.items() if d.last_collective}
         return hangs.earliest(hangs.mismatches(journals | last))
 
@@ -105,7 +108,10 @@ def _error_of(
     if outcome.is_interrupted and not (first and first[1].time < deadline):
         return KeyboardInterrupt("\n".join(["the cell was stopped.", *_places(outcome, lines)]))
     if outcome.hang:
-        return HangError(hang_report.hang(outcome.hang, lines, selected))
+        hang = outcome.hang
+        found = [each for each in (hang.mismatch, _first_disagreement(outcome)) if each]
+        first_clash = min(found, key=lambda it: next(iter(it.values())).number, default=None)
+        return HangError(hang_report.hang(replace(hang, mismatch=first_clash), lines, selected))
     # A mismatch makes gloo abort a rank or raise. Any other failure is its own cause.
     by_backend = first is None or (
         first[0] in deaths and deaths[first[0]].status == -signal.SIGABRT
@@ -115,7 +121,10 @@ def _error_of(
         and (outcome.stopped_at is None or deaths or failures)
         and (clash := outcome.mismatch())
     ):
-        return HangError(hang_report.mismatch(clash, lines))
+        stacks = outcome.stacks | {rank: each.stack for rank, each in failures.items()}
+        seen = {r: replace(it, stack=stacks.get(r, [])) for r, it in outcome.snapshots.items()}
+        advice = loops.advice(seen, lines)
+        return HangError("\n".join(filter(None, [hang_report.mismatch(clash, lines), advice])))
     if outcome.timed_out_after and not (first and first[1].time < deadline):
         headline = f"the cell ran past its timeout of {outcome.timed_out_after:g} s."
         return HangError("\n".join([headline, *_places(outcome, lines)]))
@@ -133,7 +142,15 @@ def _error_of(
 def _places(outcome: Outcome, lines: Lines) -> list[str]:
     stacks = {rank: each.stack for rank, each in outcome.deaths.items()} | outcome.stacks
     stacks |= {r: each.stack for r, each in outcome.failures.items() if user_frame(each.stack)}
-    return hang_report.table({r: lines.innermost(s) for r, s in stacks.items() if user_frame(s)})
+    rows = {rank: lines.innermost(stack) for rank, stack in stacks.items() if user_frame(stack)}
+    for rank, snapshot in outcome.snapshots.items():
+        if rank in rows and snapshot.awaited_worker:
+            rows[rank] += f"   (waits for {snapshot.awaited_worker})"
+    return hang_report.table(rows)
+
+
+def _first_disagreement(outcome: Outcome) -> hangs.Mismatch | None:
+    return hangs.earliest(hangs.mismatches({r: it.history for r, it in outcome.finished.items()}))
 
 
 def _others(outcome: Outcome, lines: Lines, shown: Collection[int]) -> dict[int, str]:
@@ -180,6 +197,8 @@ def _raised(
     facts = failure.facts | {"kernel_names": kernel_names}
     if hint := hint_for(Evidence(story, outcome.outputs.get(rank, ""), facts)):
         rows.append(f"Hint: {hint}")
+    if clash := _first_disagreement(outcome):
+        rows.append(f"Before that, {hang_report.mismatch(clash, lines)}")
     others = _others(outcome, lines, alike)
     if different := sorted(failures.keys() - set(alike)):
         kinds = text.listing(dict.fromkeys(failures[other].type_name for other in different))

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
 from nb_ddp.base import text
+from nb_ddp.compat import training
 from nb_ddp.state import Outgoing
 
 
@@ -50,6 +51,11 @@ class RankDifferences:
             if name not in self._origins or namespace.get(name) is not value:
                 del self._copies[name]
                 self._origins.pop(name, None)
+
+    @property
+    def sharded_loaders(self) -> dict[str, int]:
+        """Those that have come back as rank 0's, with the number of their parts."""
+        return {n: parts for n, it in self._copies.items() if (parts := training.shards_of(it)) > 1}
 
     def warnings(self, plan: Outgoing, namespace: dict[str, Any]) -> list[str]:
         """For those that this plan hands to every rank. Each is named once."""

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection
 
 from nb_ddp.base import text
+from nb_ddp.diagnose import loops
 from nb_ddp.diagnose.hangs import Hang, Mismatch
 from nb_ddp.model.lines import Lines, user_frame
 from nb_ddp.model.protocol import ON_CPU, Operation, Snapshot, Wait
@@ -13,10 +14,6 @@ _SAME_CALLS = (
     "on tensors of the same size and type."
 )
 _MAKING_GROUPS = {"new_group", "split_group"}
-_UNEVEN = (
-    "The ranks had different numbers of batches. Even them out (DistributedSampler does), "
-    "or loop inside `with ddp.join():`."
-)
 
 
 def table(rows: dict[int, str]) -> list[str]:
@@ -58,16 +55,11 @@ def mismatch(clash: Mismatch, lines: Lines, stacks: dict[int, str] | None = None
 
 def hang(proof: Hang, lines: Lines, selected: Collection[int]) -> str:
     snapshots, size = proof.snapshots, len(proof.snapshots)
-    passes = {rank: snapshots[rank].backward_passes for rank in sorted(proof.witnesses)}
-    is_uneven = len(set(passes.values())) > 1 and min(passes.values()) > 0
-    counts = "; ".join(
-        row.strip().replace("  ", ": ", 1) for row in table({r: str(n) for r, n in passes.items()})
-    )
-    uneven = f"{_UNEVEN} Training steps begun: {counts}."
+    advice = loops.advice({rank: snapshots[rank] for rank in proof.witnesses}, lines)
     if proof.mismatch:
         places = {rank: lines.innermost(each.stack) for rank, each in snapshots.items()}
         places |= {r: _place(snapshots[r], w, lines) for r, w in proof.waits.items() if w.is_on_gpu}
-        return mismatch(proof.mismatch, lines, places) + (f"\n{uneven}" if is_uneven else "")
+        return mismatch(proof.mismatch, lines, places) + (f"\n{advice}" if advice else "")
     first, wait = next(iter(proof.waits.items()))
     waiting = [rank for rank, other in proof.waits.items() if other.counter == wait.counter]
     verb = "waits" if len(waiting) == 1 else "wait"
@@ -79,7 +71,7 @@ def hang(proof: Hang, lines: Lines, selected: Collection[int]) -> str:
     rows = {
         r: _row(each, waits.get(r), lines, r in selected, size) for r, each in snapshots.items()
     }
-    return "\n".join([headline, *table(rows), uneven if is_uneven else _fix(proof, selected)])
+    return "\n".join([headline, *table(rows), advice or _fix(proof, selected)])
 
 
 def _row(snapshot: Snapshot, wait: Wait | None, lines: Lines, is_selected: bool, size: int) -> str:

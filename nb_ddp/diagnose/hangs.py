@@ -129,8 +129,7 @@ def earliest(clashes: dict[tuple[str, int], Mismatch]) -> Mismatch | None:
 
 
 def _form(operation: Operation) -> tuple[object, ...]:
-    elements = None if operation.shape is None else math.prod(operation.shape)
-    return operation.name, elements, operation.dtype, operation.root, operation.is_late
+    return *operation.form, operation.is_late
 
 
 def leftovers(traffic: Mapping[int, Traffic]) -> list[tuple[int, str]]:

@@ -86,6 +86,16 @@ def _missing_attribute(evidence: Evidence) -> str | None:
     )
 
 
+def _hidden_attribute(evidence: Evidence) -> str | None:
+    name = re.findall(r"object has no attribute '(\w+)'", evidence.message)[-1]
+    if not evidence.facts.get("is_in_module"):
+        return None
+    return (
+        f"The DDP wrapper hides the model's attributes: use `.module.{name}`. For a training pass, "
+        "call the wrapper itself, or the gradients are not averaged."
+    )
+
+
 _TRACKER = (
     "The tracker was started on another rank only. Put this call under the same `if rank == 0:`."
 )
@@ -171,6 +181,7 @@ HINTS = (
         "`.cuda()`, `.to(n)`, `device=`, `set_device` and `device_ids` to the CPU, and nothing "
         "else. Put this line under `if torch.cuda.is_available():`, or use `device`.",
     ),
+    Hint("hidden attribute", "'DistributedDataParallel' object has no attr", _hidden_attribute),
     Hint("attribute only in the kernel", "AttributeError: ", _missing_attribute),
     Hint("name only in the kernel", r"NameError: name '\w+' is not defined", _missing_name),
 )

@@ -11,7 +11,7 @@ from nb_ddp.doctor import report, selftest
 from nb_ddp.jupyter import tools
 from nb_ddp.jupyter.history import History
 from nb_ddp.jupyter.routing import Switch
-from nb_ddp.model import cells, names, options
+from nb_ddp.model import cells, options
 from nb_ddp.model.options import BadOption, Request
 from nb_ddp.session.session import Session
 from nb_ddp.views import status
@@ -57,8 +57,7 @@ class Commands:
         if asked.everywhere or (is_here and script[0] != "-m" and not os.path.isfile(script[0])):
             lack = f"there is no file {script[0]} in {os.getcwd()}."
             raise BadOption("--everywhere is for cells." if asked.everywhere else lack)
-        source = f"{names.HELPER}.run_script({script!r})"
-        self.session.execute(cells.own_cell(source, "<nb_ddp.script>"), asked)
+        self.session.execute(cells.script_cell(script), asked)
 
     def _restart(self, words: list[str]) -> None:
         self._provide(options.parse_request(words), fresh=True)

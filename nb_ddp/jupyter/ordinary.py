@@ -4,6 +4,7 @@ import ast
 import contextlib
 import re
 import sys
+import types
 from typing import Any
 
 from nb_ddp.base import text
@@ -26,6 +27,8 @@ class OrdinaryCells:
         if (session := current.opened) is None:
             return
         is_ours = self._is_ours(info.raw_cell or "")
+        if not is_ours and "differs" in session.settings.checks:
+            self._note_sharded(info.raw_cell or "", session.pools.differences.sharded_loaders)
         if not session.held.keys() - {names.VALUE} or is_ours or session.running:
             return
         reads = self._reads(info.raw_cell)
@@ -48,6 +51,20 @@ class OrdinaryCells:
             what = "Part of" if held.is_partial else "The newest"
             print(
                 f"[ddp] {what} `{name}` is only on the ranks ({held.reason}).",
+                file=sys.stderr,
+            )
+
+    def _note_sharded(self, source: str, loaders: dict[str, int]) -> None:
+        reads, seen = self._reads(source) if loaders else set(), set[str]()
+        while reads:
+            seen.add(name := reads.pop())
+            if isinstance(value := self._shell.user_ns.get(name), types.FunctionType):
+                is_notebooks = value.__globals__ is self._shell.user_global_ns
+                reads |= names.usage(value.__code__).reads - seen if is_notebooks else set()
+        for name in sorted(seen & loaders.keys()):
+            print(
+                f"[ddp] `{name}` is sharded: here it gives only rank 0's part, 1/{loaders[name]} "
+                "of the data. For all of it, make a DataLoader with no DistributedSampler.",
                 file=sys.stderr,
             )
 

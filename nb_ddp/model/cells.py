@@ -1,13 +1,15 @@
 """Compiles a cell in the kernel, so that a mistake in it starts no process."""
 
 import ast
+import contextlib
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 from types import CodeType
 
 from nb_ddp.base import sources
-from nb_ddp.model import names
+from nb_ddp.model import names, scratch
 from nb_ddp.model.options import BadOption
 
 Transform = Callable[[str], str]
@@ -21,6 +23,8 @@ class Cell:
     filename: str
     in_notebook: bool = True
     """False for `nb_ddp.run`'s call."""
+    scratch: frozenset[str] = frozenset()
+    """Variables that are no result, such as those of its loops."""
 
 
 def compile_cell(source: str, filename: str, transform: Transform, flags: int = 0) -> Cell:
@@ -32,11 +36,19 @@ def compile_cell(source: str, filename: str, transform: Transform, flags: int = 
         _keep_last_value(tree.body)
     code = compile(ast.fix_missing_locations(tree), filename, "exec", flags, dont_inherit=True)
     sources.remember_cell(filename, source.splitlines(keepends=True))
-    return Cell(code, source, filename)
+    return Cell(code, source, filename, scratch=scratch.of(tree))
 
 
 def own_cell(source: str, filename: str) -> Cell:
     return Cell(compile(source, filename, "exec"), source, filename)
+
+
+def script_cell(words: list[str]) -> Cell:
+    """`words` are the script and its arguments."""
+    cell = own_cell(f"{names.HELPER}.run_script({words!r})", "<nb_ddp.script>")
+    with contextlib.suppress(OSError, SyntaxError, ValueError):  # the ranks will say so
+        return replace(cell, scratch=scratch.of(ast.parse(Path(words[0]).read_bytes())))
+    return cell
 
 
 def call_cell() -> Cell:

@@ -21,6 +21,7 @@ At any time, a rank may send Logged, a Notice, or a Question, for whose Answer i
 No message holds a user's object as such, so reading one never runs the user's code.
 """
 
+import math
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -46,6 +47,9 @@ Counter = tuple[Any, ...]
 """Names one stream of operations, such as a group's collectives or one rank's sends to another."""
 
 
+DISAGREEMENT = "The ranks disagree on a collective"
+"""The beginning of the error of a rank that has seen so before it made the call."""
+
 ON_CPU = ":cpu"
 """After a group's name, for the gloo half of a group that has NCCL too. It counts by itself."""
 
@@ -60,6 +64,12 @@ class Operation(NamedTuple):
     root: int | None = None
     is_late: bool = False
     """It comes from a thread that an earlier cell started."""
+
+    @property
+    def form(self) -> tuple[object, ...]:
+        """What must be the same on all of its ranks."""
+        elements = None if self.shape is None else math.prod(self.shape)
+        return self.name, elements, self.dtype, self.root
 
 
 @dataclass(frozen=True)
@@ -383,6 +393,8 @@ class Finished(Message):
     """The GPU cannot be used again by this process."""
     broken_import: str | None
     progress: Progress
+    history: list[Operation] = field(default_factory=list)
+    """The cell's first and last collectives, but for those that an exception has led to."""
 
 
 @dataclass
@@ -419,6 +431,10 @@ class Snapshot(Message):
     """NCCL's kernels that have started and not ended, whatever the main thread does."""
     notes: list[object] = field(default_factory=list)
     """The audits' new ones."""
+    epoch_length: int | None = None
+    """The batches of its latest pass over a DataLoader, where that is known."""
+    awaited_worker: str | None = None
+    """The DataLoader worker whose batch is overdue, in words."""
 
 
 @dataclass

@@ -8,6 +8,7 @@ from nb_ddp.diagnose import hang_report, hangs
 from nb_ddp.diagnose.audit.ledger import Ledger
 from nb_ddp.diagnose.audit.verdicts import Verdicts
 from nb_ddp.diagnose.cause import Outcome
+from nb_ddp.diagnose.stragglers import Stragglers
 from nb_ddp.model import protocol
 from nb_ddp.model.lines import user_frame
 from nb_ddp.pool.exchange import Exchange
@@ -31,6 +32,7 @@ class Supervisor:
         self._record = exchange.record
         ledger = Ledger(cell.selected, self._record.lines, self._pool.layout.local_size)
         self.verdicts = Verdicts(ledger, cell.checks, self._record.warnings.append)
+        self._stragglers = Stragglers(self._record.lines)
         self._timeout = timeout
         self._began = time.monotonic()
         self._running: set[int] = set()
@@ -91,6 +93,8 @@ class Supervisor:
                 self._snapshots[rank] = message
                 self._look_for_hang()
                 self._show(rank, message)
+                if not self._unanswered and (words := self._stragglers.look(self._snapshots)):
+                    self._record.notices.append(words)
         elif isinstance(message, protocol.Holding | protocol.Saved):
             self._stopper.take(rank, message)
         elif isinstance(message, protocol.Failed):
@@ -176,6 +180,7 @@ class Supervisor:
         if self.outcome.stopped_at is None:
             self.outcome.stopped_at = time.time()
             seen = self._snapshots.items()
+            self.outcome.snapshots = dict(seen)
             self.outcome.stacks = {r: each.stack for r, each in seen if r in self._running}
             for rank in self._running:
                 if (status := self._pool.statuses[rank]).state != "failed":
@@ -194,6 +199,8 @@ class Supervisor:
                 status.detail = f"is finishing its import of {snapshot.awaited_import}"
             return
         status.state, status.detail = "running", ""
+        if snapshot.awaited_worker:
+            status.detail = f"waits for {snapshot.awaited_worker}"
         traffic = {other: each.traffic for other, each in self._snapshots.items()}
         for wait in snapshot.waits:
             if absent := hangs.absent_peers(wait, traffic):

@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import re
 import sys
 import time
 import traceback
@@ -18,6 +19,7 @@ from nb_ddp.state import pack_copy
 
 _LONGEST_MESSAGE = 20_000
 _MOST_CAUSES = 5
+_LACKS = re.compile(r"'DistributedDataParallel' object has no attribute '(\w+)'")
 _HAS_FORWARD_SYNC = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
 
 
@@ -66,6 +68,10 @@ def _add_facts(failed: Failed, error: BaseException) -> None:
             (vars(error.obj).get("__name__"), "") if is_module else (cls.__module__, cls.__name__)
         )
         failed.facts["attribute"] = (*home, error.name)
+    if isinstance(error, AttributeError) and (found := _LACKS.search(str(error))):
+        frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+        held = getattr(frames[-1].f_locals.get("self"), "module", None)
+        failed.facts["is_in_module"] = hasattr(held, found[1])
     for frame, _ in traceback.walk_tb(error.__traceback__):
         if frame.f_code.co_name == "_pre_forward":
             wrapper = frame.f_locals.get("self")

@@ -29,6 +29,7 @@ from nb_ddp.rank.assignments import Assignments
 from nb_ddp.rank.audit.auditor import Auditor
 from nb_ddp.rank.cell import CellRunner
 from nb_ddp.rank.collectives import recorder
+from nb_ddp.rank.collectives.board import Board
 from nb_ddp.rank.collectives.groups import Groups
 from nb_ddp.rank.collectives.probe import Prober
 from nb_ddp.rank.collectives.tracker import Tracker
@@ -64,9 +65,8 @@ class Worker:
         self._gpu = str(self._device) if self._device.type != "cpu" else None
         if self._gpu:
             torch.accelerator.set_device_index(self._device)
-        journal = os.open(workspace.last_collective_file(folder, rank), os.O_WRONLY | os.O_CREAT)
         recorder.switch_on()
-        self._tracker = Tracker(rank, backend == "nccl", journal)
+        self._tracker = Tracker(rank, backend == "nccl", Board(folder, rank))
         self._groups = Groups(backend, self._tracker)
         channel.send(protocol.Joined())
         self._groups.prove(self._device)
@@ -225,6 +225,8 @@ class Worker:
             handler = self._cells.on_interrupt
             snapshot = self._prober.snapshot(probe.asked_at, is_done, handler, scene.passes)
             snapshot.awaited_import = self._cells.imports.awaited
+            snapshot.epoch_length = self._auditor.data.epoch_length
+            snapshot.awaited_worker = self._auditor.data.awaited_worker()
             snapshot.notes = [] if is_done else scene.drain()
             self._answer(probe, snapshot)
 
@@ -287,6 +289,7 @@ class Worker:
                 gpu_error,
                 self._cells.imports.broken,
                 progress,
+                self._tracker.history,
             )
         )
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from nb_ddp.base import interrupts, text
+from nb_ddp.compat import training
 from nb_ddp.compat.accelerators.runtime import names_a_gpu
 from nb_ddp.diagnose import cause, footer, rank_names
 from nb_ddp.errors import DDPError, releasing_frames, without_frames
@@ -18,7 +19,7 @@ from nb_ddp.output.record import RunRecord, View
 from nb_ddp.pool import recovery
 from nb_ddp.pool.exchange import Exchange
 from nb_ddp.pool.supervisor import Supervisor
-from nb_ddp.session import comparison
+from nb_ddp.session import comparison, shares
 from nb_ddp.session.conclusion import Conclusion
 from nb_ddp.session.pools import Pools
 from nb_ddp.session.transfer import Transfer
@@ -103,6 +104,8 @@ class Run:
                 results = self._collect(transfer, outcome, recovered, end, used.words)
                 agreement = comparison.compare(pools, exchange, supervisor, end, plan, used)
                 self._keep_value(transfer, outcome, end, plan, results)
+                if results and self.record.footer and "differs" in pools.settings.checks:
+                    self._name_shares(transfer, agreement, results, supervisor.verdicts.spoken)
             with interrupts.diverted(lambda: None):  # the cell is over already
                 label = str(self.record.lines.origin(cell.filename) or "the code that made it")
                 pools.differences.note(agreement, used.writes, label, pools.namespace)
@@ -172,6 +175,28 @@ class Run:
         end.has_results = results is not None
         end.returned = [name for name in results.returned if name not in held] if results else []
         return results
+
+    def _name_shares(
+        self,
+        transfer: Transfer,
+        agreement: dict[str, bool | None],
+        results: Results,
+        said: set[str],
+    ) -> None:
+        pool, namespace, held = self._exchange.pool, self._pools.namespace, self._pools.state.held
+        differing = {
+            name: namespace[name]
+            for name in results.returned
+            if agreement.get(name) is False and name in namespace
+            if not (name.startswith("_") or name in self._cell.scratch or name in held)
+            if not ("drift" in said and training.parts_of({name: namespace[name]}))
+        }
+        self.record.footer[1:1] = shares.describe(
+            differing,
+            pool.layout.size,
+            results.delta.size,
+            lambda n: transfer.fetch(n, pool.living),
+        )
 
     def _keep_value(
         self,

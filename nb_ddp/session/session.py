@@ -18,6 +18,7 @@ from nb_ddp.output.metrics import Metrics
 from nb_ddp.output.record import RunRecord, SessionRecord, View
 from nb_ddp.pool.exchange import ask_in_passing
 from nb_ddp.pool.pool import Pool
+from nb_ddp.session import shares
 from nb_ddp.session.everywhere import SetUpCells
 from nb_ddp.session.pools import Pools
 from nb_ddp.session.run import Run, RunResult
@@ -158,6 +159,9 @@ class Session:
                     values = transfer.fetch(name, self.pools.require().living)
                 transfer.raise_interrupt()
                 return values
+
+    def merge(self, name: str) -> Any:
+        return shares.merge(name, self.gather(name))
 
     def describe(self, question: protocol.Describe) -> protocol.Described | None:
         """For an editor, which cannot wait: None if no rank has the object, or answers soon."""

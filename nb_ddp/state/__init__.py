@@ -11,7 +11,7 @@ The rest of the package uses only the names below.
 """
 
 from nb_ddp.state.copies import can_travel, pack_copy, unpack_copy
-from nb_ddp.state.digest import tensor_digest
+from nb_ddp.state.digest import content_digests, tensor_digest
 from nb_ddp.state.kernel_state import KernelState
 from nb_ddp.state.kinds.base import CannotTravel
 from nb_ddp.state.outgoing import Outgoing
@@ -24,6 +24,7 @@ __all__ = [
     "Outgoing",
     "RankState",
     "can_travel",
+    "content_digests",
     "pack_copy",
     "swap_everywhere",
     "tensor_digest",

@@ -273,7 +273,7 @@ def test_a_race_is_named_beside_its_error(nb):
         import json
         time.sleep(0.3 * rank)
         if not os.path.exists("cache.json"):
-            with open("cache.json", "w") as f: f.write("[1,"); f.flush(); time.sleep(9); f.write("]")
+            with open("cache.json", "w") as f: f.write("[1,"); f.flush(); time.sleep(9)
         json.load(open("cache.json"))
         """,
         "RankError",

@@ -165,9 +165,11 @@ PROGRAMS = {
         """,
     "experts behind all_to_all": """
         from torch.distributed.nn.functional import all_to_all_single
-        gate, expert = DDP(mlp(4, 4).to(device)), nn.Linear(4, 1).to(device); opt = sgd(gate, expert)
+        gate, expert = DDP(mlp(4, 4).to(device)), nn.Linear(4, 1).to(device)
+        opt = sgd(gate, expert)
         for x, y in batches(epochs=2):
-            z = gate(x); step(opt, expert(all_to_all_single(torch.empty_like(z), z)).square().mean())
+            z = gate(x)
+            step(opt, expert(all_to_all_single(torch.empty_like(z), z)).square().mean())
         """,
     "local SGD": """
         net = mlp().to(device); opt = sgd(net)

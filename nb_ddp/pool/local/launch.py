@@ -13,7 +13,7 @@ from nb_ddp.base import system, workspace
 from nb_ddp.base.sources import OWN_FOLDER
 from nb_ddp.compat import accelerators
 from nb_ddp.compat.accelerators import nccl
-from nb_ddp.compat.environment import is_launch_variable
+from nb_ddp.compat.environment import hash_seed, is_launch_variable
 from nb_ddp.model.layout import Layout
 
 _LONGEST_TEMP = 50  # a socket's whole path must fit in about 100 bytes
@@ -33,6 +33,7 @@ class Job:
     directory: str = ""
     """Where the ranks work. Empty on the kernel's machine, where they follow the kernel."""
     variables: dict[str, str] = field(default_factory=dict)
+    hash_seed: str = field(default_factory=hash_seed)
     name: str = field(default_factory=lambda: f"nb_ddp-{os.urandom(4).hex()}")
     secret: bytes = field(default_factory=lambda: os.urandom(32), repr=False)
 
@@ -66,6 +67,7 @@ def environment(job: Job) -> dict[str, str]:
     gpus = list({gpu.uuid: gpu for gpu in layout.gpus}.values())
     ours = {
         "PYTHONPATH": python_path(),
+        "PYTHONHASHSEED": job.hash_seed,
         "GLOO_SOCKET_IFNAME": interface,
         "MPLBACKEND": "module://nb_ddp.rank.notebook.figures",
         **(accelerators.vendor_of(gpus[0]).environment(gpus) if gpus else accelerators.NO_GPUS),

@@ -39,7 +39,7 @@ class Auditor:
         self._device, self._replicas, self._tracker = device, replicas, tracker
         self._report = report
         self._noise = NoiseAudit()
-        self._data = DataAudit(self._noise)
+        self.data = DataAudit(self._noise)
         self._foreign_before: dict[int, int] = {}
         self.begin_cell(frozenset())
         patches.DDP_FORWARD.wrap(self._before_forward)
@@ -55,7 +55,7 @@ class Auditor:
         self._steps = StepAudit(scene, self._replicas)
         self._files = FileAudit(scene, self._tracker.traffic)
         self._tracker.on_call = ExchangeAudit(scene).see
-        self._data.begin_cell(scene)
+        self.data.begin_cell(scene)
         self._wrappers: weakref.WeakKeyDictionary[Any, list[int]] = weakref.WeakKeyDictionary()
         self._wrappers_seen = 0
         self._has_data_parallel = False
@@ -65,7 +65,7 @@ class Auditor:
         """While the cell's models still exist, and before its GPU is waited for."""
         self._noise.end()
         with self.scene.guard():
-            self._data.end_cell()
+            self.data.end_cell()
             if is_sound and self.scene.checks & {"drift", "nan", "optimizer"}:
                 self._steps.end_cell()
 
@@ -85,7 +85,7 @@ class Auditor:
         scene = self.scene
         scene.steps += 1
         if scene.checks:
-            self._data.before_update()
+            self.data.before_update()
             self._steps.before_update(optimizer)
 
     def after_update(self, optimizer: Any) -> None:

@@ -3,6 +3,7 @@
 import itertools
 import math
 import mmap
+import time
 import weakref
 from collections import Counter
 from collections.abc import Iterator, Sized
@@ -12,7 +13,7 @@ from typing import Any
 import torch
 from torch.utils import data
 
-from nb_ddp.compat import patches
+from nb_ddp.compat import patches, training
 from nb_ddp.model.notes import Epoch, SameOrder
 from nb_ddp.rank import stacks
 from nb_ddp.rank.audit import datasets
@@ -25,6 +26,7 @@ _MOST_ROWS, _MOST_ROW_BYTES = 1024, 64 << 20
 _MOST_PASSES = 8
 """For each kind of data set. A loader is audited once in a cell."""
 _DIGEST_SIZE = 16
+_OVERDUE = 1.0
 
 
 @dataclass
@@ -67,18 +69,40 @@ class DataAudit:
         self._latest: _Pass | None = None
         self._kinds: Counter[str] = Counter()
         self._has_warned = False
+        self._loading: Any = None
+        self._awaited: tuple[object, float] = (None, 0.0)
+        self._trained_on: _Pass | None = None
+        self._yielded: _Pass | None = None
 
     def end_cell(self) -> None:
         self._note_passes(is_last=True)
         self._first_fetches.clear()
 
+    @property
+    def epoch_length(self) -> int | None:
+        if (latest := self._trained_on or self._yielded) is None:
+            return None
+        return latest.batches if latest.has_ended else latest.length
+
+    def awaited_worker(self) -> str | None:
+        """For the thread that answers probes."""
+        iterator, now = self._loading, time.monotonic()
+        index = getattr(iterator, "_rcvd_idx", None)
+        task = getattr(iterator, "_task_info", {}).get(index, ())
+        if self._awaited[0] != (key := (id(iterator), index)) or len(task) != 1:
+            self._awaited = key, now
+        if (waited := now - self._awaited[1]) < _OVERDUE:
+            return None
+        pid = iterator._workers[task[0]].pid
+        return f"DataLoader worker {task[0]} (pid {pid}, no batch for {waited:.0f} s)"
+
     def before_update(self) -> None:
         """The pass that gave the latest batch is one that trains."""
         if (latest := self._latest) is None:
             return
-        self._latest, latest.steps = None, latest.steps + 1
+        self._latest, self._trained_on, latest.steps = None, latest, latest.steps + 1
         if latest.steps == min(2, latest.length or 2) and (loader := latest.loader()) is not None:
-            sampler = datasets.innermost_sampler(loader._index_sampler)
+            sampler = training.innermost_sampler(loader)
             if isinstance(sampler, data.DistributedSampler):
                 self._training_samplers.add(sampler)
         if latest.is_audited and latest.batches >= _EARLY_NOTE_AT and not latest.is_noted_early:
@@ -96,10 +120,10 @@ class DataAudit:
 
     def _begin(self, loader: Any) -> _Pass:
         scene, dataset = self._scene, loader.dataset
-        sampler = datasets.innermost_sampler(loader._index_sampler)
+        sampler = training.innermost_sampler(loader)
         is_sharded = isinstance(sampler, data.DistributedSampler) and sampler.num_replicas > 1
         scene.has_loader = True
-        scene.has_sharded_loader |= is_sharded
+        scene.has_sharded_loader |= training.shards_of(loader) > 1
         begun = _Pass(weakref.ref(loader))
         is_indexed = not isinstance(dataset, data.IterableDataset)
         is_sized = is_indexed and isinstance(dataset, Sized)
@@ -149,11 +173,15 @@ class DataAudit:
         if (current := self._open.get(iterator)) is None:
             return call(iterator)
         try:
+            self._loading = iterator
             batch = self._noise.without_watching(call, iterator)
         except StopIteration:
             current.has_ended = True
             raise
+        finally:
+            self._loading = None
         current.batches += 1
+        self._yielded = current
         self._latest = current if torch.is_grad_enabled() else None
         if current.wants_rows:
             with self._scene.guard():

@@ -16,16 +16,6 @@ _ITEMS = 64
 _PLAIN_SAMPLERS = (data.SequentialSampler, data.SubsetRandomSampler, list, range)
 
 
-def innermost_sampler(sampler: Any) -> Any:
-    """Batch samplers, and frameworks' shards of them, hold another."""
-    for _ in range(8):
-        held = getattr(sampler, "__dict__", {})
-        if (inner := held.get("batch_sampler", held.get("sampler"))) is None:
-            break
-        sampler = inner
-    return sampler
-
-
 def kind_of(sampler: Any) -> str:
     if type(sampler) is data.DistributedSampler:
         return "sharded"

@@ -3,9 +3,8 @@
 import collections
 import dataclasses
 import functools
-import os
-import pickle
 import queue
+import sys
 import threading
 import time
 import weakref
@@ -20,6 +19,7 @@ from nb_ddp.compat import internals, patches
 from nb_ddp.model.protocol import ON_CPU, Counter, Frame, Operation, Traffic, Wait
 from nb_ddp.rank import stacks
 from nb_ddp.rank.collectives import recorder
+from nb_ddp.rank.collectives.board import Board
 from nb_ddp.rank.collectives.streams import Launch, Streams, own_counter
 from nb_ddp.rank.collectives.threads import Threads
 
@@ -42,6 +42,9 @@ _NAMES = {
     "reduce_scatter_single_coalesced": "reduce_scatter_coalesced",
 }
 _RECORD_LIFETIME = 1.0
+_HISTORY = 512
+_EVEN_INPUT = {"all_gather", "gather"}
+_EVEN_OUTPUT = {"scatter", "reduce_scatter"}
 _NO_TIMEOUT = timedelta(days=1)
 
 
@@ -50,10 +53,9 @@ def users_name(method: Any) -> str:
 
 
 class Tracker:
-    def __init__(self, rank: int, uses_nccl: bool, last_collective: int) -> None:
-        """`last_collective` is a file that gets each collective before it is called."""
+    def __init__(self, rank: int, uses_nccl: bool, board: Board) -> None:
         self._rank = rank
-        self._last_collective = last_collective
+        self._board = board
         self._main = threading.main_thread().ident
         self.streams = Streams() if uses_nccl else None
         self.threads = Threads()
@@ -85,6 +87,9 @@ class Tracker:
         self._uncounted: collections.Counter[str] = collections.Counter()
         self._frozen: dict[str, int] = {}
         self._journal: collections.deque[Operation] = collections.deque(maxlen=32)
+        self._first: list[Operation] = []
+        self._last: collections.deque[Operation] = collections.deque(maxlen=_HISTORY)
+        self._board.clear()
         self._works: dict[int, Wait] = {}
         self._coalescing: dict[str, list[Wait]] = {}
         self.formed_at = time.time_ns()
@@ -94,7 +99,13 @@ class Tracker:
 
     def begin_cell(self) -> None:
         self._journal.clear()
-        os.ftruncate(self._last_collective, 0)
+        self._first.clear()
+        self._last.clear()
+        self._board.clear()
+
+    @property
+    def history(self) -> list[Operation]:
+        return [*self._first, *self._last]
 
     def route(self, group: Any, args: tuple[Any, ...]) -> tuple[str | None, bool]:
         """The name that a call counts under, and whether it goes to NCCL."""
@@ -184,6 +195,7 @@ class Tracker:
 
     def meeting(self, kind: str, group: str, members: tuple[int, ...]) -> Wait:
         """Count a call that every member must make, and that is no collective to the backend."""
+        self._board.clear()  # a new group may take an old one's name
         counter = (kind, group, members)
         self._counters[counter] += 1
         number = self._counters[counter]
@@ -207,7 +219,11 @@ class Tracker:
         is_captured = is_on_gpu and self.streams and self.streams.captured is not None
         if not is_captured and name not in self._coalescing:
             self._journal.append(operation)
-            os.pwrite(self._last_collective, pickle.dumps(operation), 0)
+            if sys.exc_info()[0] is None:
+                (self._first if len(self._first) < _HISTORY else self._last).append(operation)
+            self._board.post(operation)
+            if not (is_on_gpu or is_late):
+                self._board.require_agreement(operation, internals.members(group))
         if not self.streams and recorder.SEES_GLOO:
             return issue()
         members, counter = internals.members(group), ("collectives", name)
@@ -381,6 +397,9 @@ def _operation(
     group: str, number: int, name: str, args: tuple[Any, ...], is_late: bool
 ) -> Operation:
     first = args[0] if args and name in recorder.EVEN else None
+    if len(args) > 1 and name in _EVEN_INPUT | _EVEN_OUTPUT:
+        is_even = name in ("gather", "scatter") or not _is_uneven(args)
+        first = args[name in _EVEN_INPUT] if is_even else None
     first = first[0] if isinstance(first, list) and first else first
     root = getattr(args[-1], "rootRank", None) if args else None
     operation = Operation(

@@ -1,0 +1,41 @@
+"""Each rank's latest collective, in a file that outlives it and that its host's ranks can read."""
+
+import contextlib
+import os
+import pickle
+from pathlib import Path
+
+from nb_ddp.base import workspace
+from nb_ddp.model.protocol import DISAGREEMENT, Operation
+
+_LONGEST = 4096
+
+
+class Board:
+    def __init__(self, folder: Path, rank: int) -> None:
+        first = rank - int(os.environ["LOCAL_RANK"])
+        neighbours = range(first, first + int(os.environ["LOCAL_WORLD_SIZE"]))
+        self._others = {
+            each: os.open(workspace.last_collective_file(folder, each), os.O_RDWR | os.O_CREAT)
+            for each in neighbours
+        }
+        self._own = self._others.pop(rank)
+
+    def clear(self) -> None:
+        os.ftruncate(self._own, 0)
+
+    def post(self, operation: Operation) -> None:
+        os.pwrite(self._own, pickle.dumps(operation), 0)
+
+    def require_agreement(self, operation: Operation, members: tuple[int, ...]) -> None:
+        """gloo would abort the process. Both post before they look, so the later one sees it."""
+        for rank in self._others.keys() & members:
+            if self._clashes(rank, operation) and self._clashes(rank, operation):
+                raise RuntimeError(f"{DISAGREEMENT}: rank {rank}'s is no such {operation.name}.")
+
+    def _clashes(self, rank: int, operation: Operation) -> bool:
+        """A read that meets a write may be nonsense, so it takes two."""
+        with contextlib.suppress(Exception):
+            theirs: Operation = pickle.loads(os.pread(self._others[rank], _LONGEST, 0))
+            return theirs[:2] == operation[:2] and theirs.form != operation.form
+        return False
