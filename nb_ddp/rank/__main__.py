@@ -1,6 +1,7 @@
 """A rank's start. It reports to the kernel before the slow imports, so that no death is unseen."""
 
 import faulthandler
+import gc
 import io
 import os
 import signal
@@ -27,6 +28,8 @@ def main() -> None:
     connection.connect(str(workspace.socket_path(folder)))
     channel = Channel(connection)
     os.register_at_fork(after_in_child=connection.close)
+    # A loader's worker must not collect the rank's garbage: freeing an old wrapper calls the GPU.
+    os.register_at_fork(after_in_child=gc.freeze)
     # The kernel reads the pipe itself, so output flows while the GIL is held, and after a crash.
     reading, writing = os.pipe()
     channel.send(protocol.Hello(rank, os.getpid(), socket.gethostname()), [reading])

@@ -58,6 +58,8 @@ def compare(
     _check_conduct(exchange, outcome, supervisor.verdicts, used.strings | plan.constants)
     if models:
         shared = {name for name in plan.read if name not in pools.differences}
+        # A model for each fold is made in a loop, or has a loader of its own.
+        shared |= drift.began_alike(supervisor.verdicts.ledger) & used.certain
         _check_models(pools, reports, supervisor.verdicts, shared)
 
     def agrees(name: str) -> bool | None:
@@ -81,7 +83,7 @@ def _check_conduct(
 
 
 def _check_models(pools: Pools, reports: Reports, verdicts: Verdicts, shared: set[str]) -> None:
-    """For what no step shows. `shared` are the variables that began the cell alike on all ranks."""
+    """For what no step shows. `shared` are the variables that began alike on all ranks."""
     is_whole_pool = len(verdicts.ledger.ranks) == pools.require().layout.size
     said = set(verdicts.spoken)
     for name in dict.fromkeys(name for each in reports.values() for name in each.weights):

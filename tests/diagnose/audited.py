@@ -4,14 +4,15 @@ SET_UP = """
 import contextlib, copy, itertools, json, random
 import torch.nn.functional as F
 from torch.utils.data import IterableDataset, Subset, TensorDataset, random_split
-torch.manual_seed(0)
+torch.manual_seed(100)
 X = torch.randn(64, 4)
 Y = X @ torch.tensor([[1.0], [-2.0], [0.5], [0.0]])
 data = TensorDataset(X, Y)
 def mlp(inputs=4, outputs=1):
     return nn.Sequential(nn.Linear(inputs, 8), nn.Tanh(), nn.Linear(8, outputs))
-def sharded(dataset=data, batch_size=4, **options):
-    return DataLoader(dataset, batch_size, sampler=DistributedSampler(dataset), **options)
+def sharded(dataset=data, batch_size=None, **options):
+    size = batch_size or 8 // world_size
+    return DataLoader(dataset, size, sampler=DistributedSampler(dataset), **options)
 def batches(loader=None, epochs=1):
     loader, home = sharded() if loader is None else loader, device
     for epoch in range(epochs):

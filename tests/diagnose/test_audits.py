@@ -137,7 +137,7 @@ MISTAKES = {
     "not sharded": (
         WRAPPED + "torch.manual_seed(rank); train(m, loader=DataLoader(data, 4, shuffle=True))",
         "data",
-        "Every rank goes through all 64 samples|seen 2 times",
+        "Every rank goes through all 64 samples|times in an epoch",
     ),
     "sharded twice": (
         WRAPPED + "train(m, loader=sharded(Subset(data, range(rank, 64, world_size))))",
@@ -167,7 +167,9 @@ MISTAKES = {
         "Every rank gets the same samples|islice",
     ),
     "a stream that every worker repeats": (
-        STREAM + WRAPPED + "train(m, loader=DataLoader(Stream(rank, 2), 4, num_workers=2))",
+        STREAM
+        + WRAPPED
+        + "train(m, loader=DataLoader(Stream(rank, world_size), 2, num_workers=2))",
         "data",
         "Each of the 2 workers|get_worker_info",
     ),
@@ -206,7 +208,7 @@ MISTAKES = {
         torch.load("best.pt")
         """,
         "file_race",
-        'Rank 1 read best.pt (line|torch.load("best.pt")) before rank 0 wrote it (line'
+        ' read best.pt (line|torch.load("best.pt")) before rank 0 wrote it (line'
         "|got the older file|dist.barrier()",
     ),
     "a file in the making": (
@@ -218,7 +220,7 @@ MISTAKES = {
             open("words.txt").read()
         """,
         "file_race",
-        "Rank 1 read words.txt|while rank 0 was writing it",
+        " read words.txt|while rank 0 was writing it",
     ),
 }
 
@@ -271,7 +273,7 @@ def test_a_race_is_named_beside_its_error(nb):
         """
         %%ddp
         import json
-        time.sleep(0.3 * rank)
+        time.sleep((0, 0.3, 9, 9)[rank])
         if not os.path.exists("cache.json"):
             with open("cache.json", "w") as f: f.write("[1,"); f.flush(); time.sleep(9)
         json.load(open("cache.json"))
@@ -295,3 +297,20 @@ def test_a_cut_graph_is_named_beside_its_error(nb):
         "RankError",
     )
     assert "`all_gather` (line 4" in cell.warnings[0]
+
+
+@pytest.mark.gpu_pool
+def test_the_audits_neither_wait_for_the_gpu_nor_communicate(nb):
+    nb.run(SET_UP)
+    source = """
+        %%ddp
+        m = DDP(mlp().to(device)); opt = sgd(m); x = X[rank::world_size].to(device)
+        for _ in range(14): step(opt, m(x).sum())  # DDP itself waits, to time its first ten
+        count = dist.group.WORLD._get_sequence_number_for_group
+        for number in 15, 16, 17:  # the sixteenth is sampled
+            torch.cuda.synchronize(); torch.cuda._sleep(10**9); before = count()
+            slept = torch.cuda.Event(); slept.record()
+            step(opt, m(x).sum())
+            print(slept.query(), count() - before)
+        """
+    assert nb.run(source).lines(0) == ["False 1"] * 3

@@ -5,8 +5,6 @@ import textwrap
 import pytest
 from audited import SET_UP
 
-pytestmark = pytest.mark.any_pool
-
 PROGRAMS = {
     "plain, with validation": """
         part, rest = random_split(data, [48, 16]); m = DDP(mlp().to(device)); opt = sgd(m)
@@ -107,6 +105,13 @@ PROGRAMS = {
         net = mlp().to(device); mine = Subset(data, [i for i in range(64) if i % 4 != rank])
         train(net, loader=DataLoader(mine, 4, shuffle=True), epochs=2)
         """,
+    "folds dealt out to the ranks": """
+        scores = {}
+        for fold in range(rank, 4, world_size):
+            net, keep = mlp().to(device), torch.arange(64) % 4 != fold; opt = sgd(net)
+            for _ in range(5): step(opt, F.mse_loss(net(X[keep].to(device)), Y[keep].to(device)))
+            scores[fold] = net(X[~keep].to(device)).mean().item()
+        """,
     "a learning rate for each rank": """
         net = mlp().to(device); train(net, sgd(net, lr=0.01 * (rank + 1)), DataLoader(data, 4))
         """,
@@ -116,7 +121,7 @@ PROGRAMS = {
         """,
     "join": """
         m = DDP(mlp().to(device)); opt = sgd(m, momentum=0.5)
-        mine = Subset(data, range(40) if rank else range(40, 64))
+        mine = Subset(data, range(rank, 64 if rank else 32, world_size))
         for epoch in range(2):
             with m.join(): train(m, opt, DataLoader(mine, 4))
         """,
@@ -144,19 +149,21 @@ PROGRAMS = {
         stage = nn.Linear(4, 4).to(device); opt = sgd(stage)
         for x, y in batches(DataLoader(data, 8)):
             opt.zero_grad(); other = torch.empty_like(x)
-            if rank == 0:
-                out = stage(x); dist.send(out.detach(), 1); dist.recv(other, 1); out.backward(other)
-            else:
-                dist.recv(other, 0); stage(other.requires_grad_()).square().mean().backward()
-                dist.send(other.grad, 0)
+            if rank: dist.recv(x, rank - 1)
+            out = stage(x.requires_grad_())
+            if rank == world_size - 1: out.square().mean().backward()
+            else: dist.send(out.detach(), rank + 1); dist.recv(other, rank + 1); out.backward(other)
+            if rank: dist.send(x.grad, rank - 1)
             opt.step()
         """,
     "torch's pipeline": """
         from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
         part = nn.Linear(4, 4).to(device); opt = sgd(part)
-        schedule = ScheduleGPipe(PipelineStage(part, rank, 2, device), 2, loss_fn=F.mse_loss)
+        stage = PipelineStage(part, rank, world_size, device)
+        schedule = ScheduleGPipe(stage, 4, loss_fn=F.mse_loss)
         for x, _ in batches(DataLoader(data, 16)):
-            opt.zero_grad(); schedule.step(target=x) if rank else schedule.step(x); opt.step()
+            opt.zero_grad()
+            schedule.step(*[x][rank:], target=x if stage.is_last else None); opt.step()
         """,
     "experts that DDP ignores": """
         net = mlp().to(device)
@@ -167,7 +174,7 @@ PROGRAMS = {
         from torch.distributed.nn.functional import all_to_all_single
         gate, expert = DDP(mlp(4, 4).to(device)), nn.Linear(4, 1).to(device)
         opt = sgd(gate, expert)
-        for x, y in batches(epochs=2):
+        for x, y in batches(sharded(batch_size=4), epochs=2):
             z = gate(x)
             step(opt, expert(all_to_all_single(torch.empty_like(z), z)).square().mean())
         """,
@@ -204,14 +211,14 @@ PROGRAMS = {
         train(DDP(mlp().to(device)), loader=DataLoader(data, 4, sampler=sampler), epochs=2)
         """,
     "each rank's own file of data": """
-        mine = TensorDataset(X[rank::2].clone(), Y[rank::2].clone())
+        mine = TensorDataset(X[rank::world_size].clone(), Y[rank::world_size].clone())
         train(DDP(mlp().to(device)), loader=DataLoader(mine, 4, shuffle=True), epochs=2)
         """,
     "a stream split by rank and worker": """
         class Stream(IterableDataset):
             def __iter__(self):
                 worker = torch.utils.data.get_worker_info()
-                return (data[i] for i in range(2 * rank + worker.id, 64, 4))
+                return (data[i] for i in range(2 * rank + worker.id, 64, 2 * world_size))
         train(DDP(mlp().to(device)), loader=DataLoader(Stream(), 4, num_workers=2), epochs=2)
         """,
     "a stream of few values": """
@@ -287,7 +294,11 @@ PROGRAMS = {
 }
 
 
-@pytest.mark.parametrize("name", PROGRAMS)
+# NCCL has no sparse all-reduce.
+NAMES = [pytest.param(it, marks=[pytest.mark.any_pool] * ("sparse" not in it)) for it in PROGRAMS]
+
+
+@pytest.mark.parametrize("name", NAMES)
 def test_no_warning(nb, name):
     nb.run(SET_UP)
     cell = nb.run(f"%%ddp\n{textwrap.dedent(PROGRAMS[name])}")

@@ -67,6 +67,7 @@ REAL = {
         """,
         ["--shm-size"],
     ),
+    "hidden attribute": ("\n        DDP(nn.Linear(1, 1)).in_features", ["`.module.in_features`"]),
     "module. prefix": (
         "\n        nn.Linear(1, 1).load_state_dict(DDP(nn.Linear(1, 1)).state_dict())",
         ["ddp.module"],

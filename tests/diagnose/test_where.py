@@ -2,12 +2,11 @@
 
 import pytest
 
-pytestmark = pytest.mark.any_pool
-
 WRAP = "%%ddp\nm = DDP(nn.Linear(1, 1).to(device)); x = torch.ones(1, 1, device=device)\n"
 
 
 @pytest.mark.parametrize("after", ["", "dist.barrier()"])
+@pytest.mark.any_pool
 def test_a_break_on_one_rank_is_the_cause(nb, after):
     loop = "for step in range(5):\n    m(x).sum().backward()\n    if rank == 0 and step == 2: break"
     error = nb.fails(f"{WRAP}{loop}\n{after}", "HangError").traceback
@@ -16,6 +15,7 @@ def test_a_break_on_one_rank_is_the_cause(nb, after):
     assert "numbers of batches" not in error
 
 
+@pytest.mark.any_pool
 def test_a_return_from_the_loop_over_epochs(nb):
     source = """
 def fit():
@@ -27,12 +27,14 @@ fit()"""
     assert "`return` (line 8, in fit" in nb.fails(WRAP + source, "HangError").traceback
 
 
+@pytest.mark.any_pool
 def test_uneven_data_is_not_blamed_on_a_break(nb):
     loop = "for i in DataLoader(range(2 + rank)):\n    m(x).sum().backward()\n    if i > 9: break"
     error = nb.fails(WRAP + loop, "HangError").traceback
     assert "different numbers of batches" in error and "`break`" not in error
 
 
+@pytest.mark.any_pool
 def test_join_is_not_advised_inside_join(nb):
     loop = (
         "with m.join():\n"
@@ -50,6 +52,7 @@ def test_join_is_not_advised_inside_join(nb):
         "dist.all_reduce(mine)",
     ],
 )
+@pytest.mark.any_pool
 def test_unequal_sizes_are_named_and_the_weights_survive(nb, call):
     nb.run("net = nn.Linear(1, 1); nn.init.zeros_(net.bias)")
     error = nb.fails(
@@ -67,6 +70,7 @@ def test_unequal_sizes_are_named_and_the_weights_survive(nb, call):
 
 
 def test_a_disagreement_is_named_though_the_error_came_later(nb):
+    """gloo lets it pass. On the simulator it is a hang, which other tests name."""
     error = nb.fails(
         """
         %%ddp
@@ -82,6 +86,7 @@ def test_a_disagreement_is_named_though_the_error_came_later(nb):
     assert "Before that, the ranks disagree on collective" in error and "int32[1]" in error
 
 
+@pytest.mark.any_pool
 def test_a_stuck_worker_is_what_a_rank_waits_for(nb):
     cell = nb.start(
         """
@@ -97,6 +102,7 @@ def test_a_stuck_worker_is_what_a_rank_waits_for(nb):
     assert "(waits for DataLoader worker 1 (pid " in nb.wait(cell).traceback
 
 
+@pytest.mark.any_pool
 def test_a_straggler_is_named_in_plain_output(nb):
     cell = nb.start(
         f"{WRAP}while True:\n    time.sleep(0.1 * (rank == 1))\n"
@@ -107,6 +113,7 @@ def test_a_straggler_is_named_in_plain_output(nb):
     assert nb.wait(cell).error == "KeyboardInterrupt"
 
 
+@pytest.mark.any_pool
 def test_the_wrapper_hides_an_attribute(nb):
     assert "use `.module.in_features`" in nb.fails(WRAP + "m.in_features", "RankError").traceback
     assert "Hint" not in nb.fails(WRAP + "m.in_faetures", "RankError").traceback

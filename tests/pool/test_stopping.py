@@ -335,6 +335,25 @@ def test_loader_workers_stop_with_their_rank(nb):
     )
 
 
+@pytest.mark.any_pool
+def test_a_loaders_worker_leaves_the_ranks_garbage_alone(nb):
+    cell = nb.run(
+        """
+        %%ddp
+        import gc
+        class Old:
+            def __del__(self): print("freed by a worker", torch.utils.data.get_worker_info().id)
+        def work():
+            gc.disable()
+            old = Old(); old.cycle, old.model = old, DDP(nn.Linear(1, 1).to(device)); del old
+            list(DataLoader([1], num_workers=1, worker_init_fn=lambda _: gc.collect()))
+            del Old.__del__; gc.enable()
+        work()
+        """
+    )
+    assert "freed" not in cell.text
+
+
 def test_signal_handlers_do_not_outlive_their_cell(nb):
     nb.run("%%ddp\nimport signal; signal.signal(signal.SIGINT, signal.SIG_IGN);")
     assert (

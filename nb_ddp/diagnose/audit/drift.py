@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from nb_ddp.base import text
 from nb_ddp.diagnose.audit.ledger import Ledger, sides
-from nb_ddp.model.notes import Parameter, Step
+from nb_ddp.model.notes import Epoch, Parameter, Step
 
 _PATIENCE = 1024
 """Steps after which nobody is expected to begin averaging the weights by hand."""
@@ -75,6 +75,15 @@ def is_explained(ledger: Ledger) -> bool:
         _cause(found)[0] or _is_meant(found, latest, ledger)
         for found, latest in _differences(ledger)
     )
+
+
+def began_alike(ledger: Ledger) -> set[str]:
+    """The models that had the same weights everywhere at their first step, and no loader."""
+    return {
+        found.parameter.model
+        for found, _ in _differences(ledger)
+        if not (ledger.of(Epoch) or found.differs_at("before", found.opening))
+    }
 
 
 def _mark(step: Step, place: int) -> object:
