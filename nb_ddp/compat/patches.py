@@ -182,6 +182,9 @@ SAVE = Patch(
     "`torch.save` opens its file in C++.",
     "Ranks that save to one file go unnoticed.",
 )
+_IN_RUST = "It opens its file in Rust.", "A race for such a file goes unnoticed."
+TENSORS_READ = Patch("safetensors.torch", "safe_open", *_IN_RUST)
+TENSORS_WRITE = Patch("safetensors.torch", "serialize_file", *_IN_RUST)
 
 # In a rehearsal
 _REHEARSED = "A rehearsal has no GPU.", "Such a call fails in a rehearsal."

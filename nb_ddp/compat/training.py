@@ -28,6 +28,10 @@ def parts_of(variables: dict[str, Any]) -> dict[str, Any]:
     return {path: value for path, value in plain.items() if issubclass(type(value), parts)}
 
 
+def holds_weights(value: Any) -> bool:
+    return isinstance(value, sys.modules["torch"].nn.Parameter) or bool(parts_of({"value": value}))
+
+
 def _within(
     path: str, value: Any, kinds: tuple[type, ...], depth: int = _DEPTH
 ) -> Iterator[tuple[str, Any]]:

@@ -121,7 +121,7 @@ class Draw(NamedTuple):
     frame: Frame | None
     peers: Peers
     state: bytes
-    """A digest of its generator's state beforehand."""
+    """A digest of its generator's state."""
 
 
 class Cut(NamedTuple):

@@ -59,7 +59,8 @@ def compare(
     if models:
         shared = {name for name in plan.read if name not in pools.differences}
         # A model for each fold is made in a loop, or has a loader of its own.
-        shared |= drift.began_alike(supervisor.verdicts.ledger) & used.certain
+        if drift.began_alike(supervisor.verdicts.ledger):
+            shared |= used.certain
         _check_models(pools, reports, supervisor.verdicts, shared)
 
     def agrees(name: str) -> bool | None:

@@ -189,7 +189,7 @@ class Run:
             for name in results.returned
             if agreement.get(name) is False and name in namespace
             if not (name.startswith("_") or name in self._cell.scratch or name in held)
-            if not ("drift" in said and training.parts_of({name: namespace[name]}))
+            if not ("drift" in said and training.holds_weights(namespace[name]))
         }
         self.record.footer[1:1] = shares.describe(
             differing,

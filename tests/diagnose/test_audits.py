@@ -144,6 +144,16 @@ MISTAKES = {
         "data",
         "not the same on all ranks, yet each takes only a part",
     ),
+    "sharded again by a framework": (
+        """
+        from accelerate import Accelerator
+        acc, net, few = Accelerator(), mlp(), Subset(data, range(2 * world_size**2))
+        m, opt, loader = acc.prepare(net, sgd(net), sharded(few, 1))
+        for x, y in loader: step(opt, F.mse_loss(m(x), y))
+        """,
+        "data",
+        "Together the ranks see|sharded twice",
+    ),
     "a sampler for other data": (
         WRAPPED + "train(m, loader=DataLoader(data, 4, sampler=DistributedSampler(range(16))))",
         "data",
@@ -191,6 +201,17 @@ MISTAKES = {
         "noise",
         "`randint` (line",
     ),
+    "the same noise from NumPy": (
+        WRAPPED + "import numpy as np; np.random.seed(0)\nfor x, y in batches():\n"
+        "    step(opt, F.mse_loss(m(x + x.new_tensor(np.random.randn(9, 4))[: len(x)]), y))",
+        "noise",
+        "`numpy.random` gives every rank|`np.random.seed(rank)`",
+    ),
+    "the same mask": (
+        WRAPPED + "for x, y in batches(): step(opt, m(x * torch.bernoulli(x.sigmoid())).mean())",
+        "noise",
+        "`bernoulli` (line",
+    ),
     "the same augmentation": (
         """
         class Jittered(TensorDataset):
@@ -210,6 +231,17 @@ MISTAKES = {
         "file_race",
         ' read best.pt (line|torch.load("best.pt")) before rank 0 wrote it (line'
         "|got the older file|dist.barrier()",
+    ),
+    "stale safetensors": (
+        """
+        from safetensors.torch import load_file, save_file
+        if rank == 0: save_file({"x": X}, "x.safetensors")
+        dist.barrier()
+        if rank == 0: time.sleep(0.3); save_file({"x": Y}, "x.safetensors")
+        load_file("x.safetensors")
+        """,
+        "file_race",
+        " read x.safetensors (line|got the older file",
     ),
     "a file in the making": (
         """
@@ -246,6 +278,18 @@ def test_a_check_speaks_once_about_variables_and_can_be_turned_off(nb, name):
     assert [each.rpartition("check: ")[2] for each in nb.run(cell).warnings] == [f"{check})"]
     nb.run(f"%config DDP.skip_checks = [{check!r}]")
     assert nb.run(cell).warnings == []
+
+
+def test_a_result_of_a_function_that_forgot_ddp_has_drifted(nb):
+    nb.run(SET_UP)
+    source = """
+        %%ddp
+        def fit():
+            net = mlp().to(device); step(sgd(net), net(X[rank].to(device)).sum()); return net
+        model = fit()
+        """
+    cell = nb.run(source)
+    assert "`model` has drifted apart" in cell.warnings[0] and "the ranks differ" not in cell.text
 
 
 def test_a_certain_warning_does_not_wait_for_the_end(nb):

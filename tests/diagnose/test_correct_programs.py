@@ -239,6 +239,20 @@ PROGRAMS = {
             x = x + torch.randn(x.shape, generator=own).to(device) * (torch.rand(1).item() < 0.5)
             step(opt, F.mse_loss(m(x), y))
         """,
+    "mixup with a shared ratio": """
+        import numpy as np
+        m = DDP(mlp().to(device)); opt = sgd(m)
+        for x, y in batches():
+            mix = np.random.beta(0.4, 0.4)
+            step(opt, F.mse_loss(m(x.lerp(x.flip(0), mix)), y.lerp(y.flip(0), mix)))
+        """,
+    "a library's cache": """
+        import datasets
+        if rank == 0: json.dump([{"a": 1}] * 4, open("rows.json", "w"))
+        dist.barrier()
+        rows = datasets.load_dataset("json", data_files="rows.json", cache_dir="cache")["train"]
+        rows.map(lambda row: {"b": 1});
+        """,
     "augmentation that a sample seeds": """
         class Fixed(TensorDataset):
             def __getitem__(self, i): random.seed(i); return X[i] + random.random(), Y[i]

@@ -10,11 +10,12 @@ from nb_ddp.model.notes import Batch, Draw, Epoch, SameOrder
 _ENOUGH_BATCHES = 5
 _NEARLY_ALL = 0.9
 _SHARD = "Give the DataLoader a `DistributedSampler`."
-_OWN_SEED = "Seed each rank once the model and the splits are made: `torch.manual_seed(rank)`."
+_OWN_SEED = "Seed each rank once the model and the splits are made: `{}(rank)`."
 _OWN_RANK = "Leave `num_replicas` and `rank` of its sampler to their defaults."
 _DIFFERENT_DATA = (
     "The data set of {loader} is not the same on all ranks, yet each takes only a part of its "
-    "own, so samples are left out. Make it alike on all ranks, with one seed and one order, "
+    "own. Samples are left out, and one rank may validate on what another trains on. Make it "
+    "alike on all ranks, with one seed and one order, "
     "or drop the `DistributedSampler` if it is sharded already."
 )
 
@@ -176,10 +177,11 @@ def same_noise(ledger: Ledger) -> str | None:
         for group in among_peers(notes):
             if len({each.state for each in group.values()}) == 1:
                 first = next(iter(group.values()))
+                seed = "np.random.seed" if "numpy" in first.function else "torch.manual_seed"
                 return (
                     f"`{first.function}`{ledger.place(first.frame)} gives every rank the same "
                     "random numbers, so a step sees less variety than its batch size suggests. "
-                    + _OWN_SEED
+                    + _OWN_SEED.format(seed)
                 )
     for epochs in _groups(ledger):
         epoch = next(iter(epochs.values()))
@@ -187,6 +189,7 @@ def same_noise(ledger: Ledger) -> str | None:
             return (
                 f"The training loader{ledger.place(epoch.frame)} draws the same random numbers on "
                 "every rank, so the ranks' samples are augmented alike. "
-                f"{_OWN_SEED} Without workers, seed `random` and NumPy so too."
+                f"{_OWN_SEED.format('torch.manual_seed')} "
+                "If it has no workers, seed `random` and NumPy likewise."
             )
     return None

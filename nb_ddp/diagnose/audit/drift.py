@@ -77,13 +77,10 @@ def is_explained(ledger: Ledger) -> bool:
     )
 
 
-def began_alike(ledger: Ledger) -> set[str]:
-    """The models that had the same weights everywhere at their first step, and no loader."""
-    return {
-        found.parameter.model
-        for found, _ in _differences(ledger)
-        if not (ledger.of(Epoch) or found.differs_at("before", found.opening))
-    }
+def began_alike(ledger: Ledger) -> bool:
+    """Whether the models that differ were the same at their first step, and had no loader."""
+    apart = [found.differs_at("before", found.opening) for found, _ in _differences(ledger)]
+    return bool(apart) and not (any(apart) or ledger.of(Epoch))
 
 
 def _mark(step: Step, place: int) -> object:
@@ -223,7 +220,7 @@ def _skipped(found: Difference) -> str:
 
 def _settings(found: Difference) -> str | None:
     steps = _one_of_each(found.sample, "settings")
-    fix = "Set it alike on all ranks, and give a scheduler a metric that is averaged over them."
+    fix = "Set them alike on all ranks, and give a scheduler a metric that is averaged over them."
     for groups in zip(*(each.settings for each in steps.values()), strict=False):
         for key in groups[0]:
             values = dict(zip(steps, (group.get(key) for group in groups), strict=True))

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import wrapt
 from torch.utils._pytree import tree_leaves
 
 from nb_ddp.compat import internals, patches
@@ -46,7 +47,8 @@ class Auditor:
         # Compiled code must call the wrapper as it is, and not trace it.
         patches.DDP_FORWARD.replace(torch._disable_dynamo)
         patches.DATA_PARALLEL.wrap(self._data_parallel)
-        patches.SAVE.wrap(self._save)
+        patches.SAVE.wrap(self._opener(0, "w"))
+        wrapt.register_post_import_hook(self._hear_safetensors, patches.TENSORS_READ.module)
         os.register_at_fork(after_in_child=self._stand_down)
         sys.addaudithook(self._hear)
 
@@ -136,9 +138,19 @@ class Auditor:
         self._has_data_parallel = True
         init(*args, **kwargs)
 
-    def _save(self, opener: Any, target: Any, *args: Any, **kwargs: Any) -> Any:
-        self._hear("open", (target, "w"))
-        return opener(target, *args, **kwargs)
+    def _opener(self, place: int, mode: str) -> Callable[..., Any]:
+        """For native code, whose files Python's audit events do not show."""
+
+        def opener(call: Any, *args: Any, **kwargs: Any) -> Any:
+            for target in args[place : place + 1]:
+                self._hear("open", (target, mode))
+            return call(*args, **kwargs)
+
+        return opener
+
+    def _hear_safetensors(self, _: Any) -> None:
+        patches.TENSORS_READ.wrap(self._opener(0, "r"))
+        patches.TENSORS_WRITE.wrap(self._opener(1, "w"))
 
     def _hear(self, event: str, arguments: tuple[Any, ...]) -> None:
         if event not in _FILE_EVENTS or not self.scene.checks & {"shared_file", "file_race"}:

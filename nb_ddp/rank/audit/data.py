@@ -177,6 +177,8 @@ class DataAudit:
             batch = self._noise.without_watching(call, iterator)
         except StopIteration:
             current.has_ended = True
+            # A framework that reads ahead has yet to step on the last batch.
+            self._latest = current if current.steps else self._latest
             raise
         finally:
             self._loading = None

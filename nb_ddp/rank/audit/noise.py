@@ -17,6 +17,9 @@ from nb_ddp.rank.audit.scene import Scene, may_use_tensors
 
 _SHAPED_BY_DATA = {"rand_like", "randn_like", "randint_like"}
 _FUNCTIONS = _SHAPED_BY_DATA | {"rand", "randn", "randint", "normal", "normal_", "uniform_"}
+_FUNCTIONS |= {"bernoulli", "poisson"}
+_TWISTER_WORDS = 624
+_WORDS_OF_A_DECISION = 24
 _MOST_EVENTS = 50_000
 _MOST_DRAWS = 8
 
@@ -28,6 +31,7 @@ class NoiseAudit:
         self._scene: Scene | None = None
         self._events = self._draws = 0
         self._before: tuple[bytes, ...] = ()
+        self._numpy: tuple[bytes, int] | None = None
         self._watcher = self._watch
 
     def begin(self, scene: Scene) -> None:
@@ -35,9 +39,11 @@ class NoiseAudit:
         if is_useful and sys.getprofile() is None:
             self._scene, self._events, self._draws = scene, 0, 0
             internals.never_compile(self._watch.__code__)
+            self._numpy = _numpy_state()
             sys.setprofile(self._watcher)
 
     def end(self) -> None:
+        self._see_numpy()
         self._scene, self._before = None, ()
         if sys.getprofile() is self._watcher:
             sys.setprofile(None)
@@ -47,9 +53,11 @@ class NoiseAudit:
         if self._scene is None or sys.getprofile() is not self._watcher:
             return call(argument)
         sys.setprofile(None)
+        self._see_numpy()
         try:
             return call(argument)
         finally:
+            self._numpy = _numpy_state()
             sys.setprofile(self._watcher)
 
     def _watch(self, frame: FrameType, event: str, function: Any) -> None:
@@ -79,6 +87,21 @@ class NoiseAudit:
                     self._draws += 1
                     digest = xxhash.xxh3_128_digest(old)
                     scene.note(Draw(function, stacks.calling_line(), scene.peers, digest))
+
+    def _see_numpy(self) -> None:
+        """A profiler does not see its calls, so this goes by how far its stream has moved."""
+        scene, old, self._numpy = self._scene, self._numpy, None
+        if scene and scene.has_loader and old and (new := _numpy_state()):
+            words = new[1] - old[1] + _TWISTER_WORDS * (new[0] != old[0])
+            if words > _WORDS_OF_A_DECISION:
+                digest = xxhash.xxh3_128_digest(new[0], seed=new[1])
+                scene.note(Draw("numpy.random", None, scene.peers, digest))
+
+
+def _numpy_state() -> tuple[bytes, int] | None:
+    numpy = sys.modules.get("numpy.random")
+    state = numpy.get_state(legacy=False)["state"] if numpy else {}
+    return (state["key"].tobytes(), state["pos"]) if "pos" in state else None
 
 
 def _is_input(frame: FrameType, function: str, scene: Scene) -> bool:
