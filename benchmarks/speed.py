@@ -8,6 +8,7 @@ import statistics
 import sys
 import time
 
+import audits
 import growth
 import hosts
 import peers
@@ -165,7 +166,7 @@ def main():
     parts = {
         each.__name__: each for each in (latency, big_data, memory, training, at_rest, reactions)
     }
-    parts |= {"hosts": hosts.report, "growth": growth.report}
+    parts |= {"audits": audits.report, "hosts": hosts.report, "growth": growth.report}
     with open("/proc/cpuinfo") as file:
         cpu = re.search(r"model name\s*: (.*)", file.read())
     size = psutil.virtual_memory().total / GIB

@@ -165,7 +165,8 @@ class DataAudit:
 
     def _next_index(self, call: Any, iterator: Any) -> Any:
         index = call(iterator)
-        if (current := self._open.get(iterator)) and current.is_audited and current.length:
+        current = self._unnoted and self._open.get(iterator)
+        if current and current.is_audited and current.length:
             current.indices.append(index)
         return index
 
@@ -174,7 +175,8 @@ class DataAudit:
             return call(iterator)
         try:
             self._loading = iterator
-            batch = self._noise.without_watching(call, iterator)
+            noise = self._noise
+            batch = noise.without_watching(call, iterator) if noise.scene else call(iterator)
         except StopIteration:
             current.has_ended = True
             # A framework that reads ahead has yet to step on the last batch.
@@ -197,7 +199,8 @@ class DataAudit:
 
     def _fetch(self, fetch: Any, fetcher: Any, index: Any) -> Any:
         """This runs in a worker, if the loader has any."""
-        slot = self._first_fetches.pop(id(fetcher.dataset), None)
+        # Even `id` takes time, for it is an audit event.
+        slot = self._first_fetches.pop(id(fetcher.dataset), None) if self._first_fetches else None
         if slot is None or ((worker := data.get_worker_info()) and worker.id):
             return fetch(fetcher, index)
         digest = augmentation_digest()

@@ -28,7 +28,7 @@ class NoiseAudit:
     """It watches calls as a profiler does, for one step, so that torch's functions stay its own."""
 
     def __init__(self) -> None:
-        self._scene: Scene | None = None
+        self.scene: Scene | None = None
         self._events = self._draws = 0
         self._before: tuple[bytes, ...] = ()
         self._numpy: tuple[bytes, int] | None = None
@@ -37,20 +37,20 @@ class NoiseAudit:
     def begin(self, scene: Scene) -> None:
         is_useful = "noise" in scene.checks and torch.distributed.get_world_size() > 1
         if is_useful and sys.getprofile() is None:
-            self._scene, self._events, self._draws = scene, 0, 0
+            self.scene, self._events, self._draws = scene, 0, 0
             internals.never_compile(self._watch.__code__)
             self._numpy = _numpy_state()
             sys.setprofile(self._watcher)
 
     def end(self) -> None:
         self._see_numpy()
-        self._scene, self._before = None, ()
+        self.scene, self._before = None, ()
         if sys.getprofile() is self._watcher:
             sys.setprofile(None)
 
     def without_watching(self, call: Any, argument: Any) -> Any:
         """Loading a batch has its own audit, and a forked worker would watch for ever."""
-        if self._scene is None or sys.getprofile() is not self._watcher:
+        if sys.getprofile() is not self._watcher:
             return call(argument)
         sys.setprofile(None)
         self._see_numpy()
@@ -67,7 +67,7 @@ class NoiseAudit:
             return
         compiler = internals.set_compiler(None)
         try:
-            if (scene := self._scene) and is_draw:
+            if (scene := self.scene) and is_draw:
                 with scene.guard():
                     self._see(scene, frame, event, function.__name__)
             if self._events > _MOST_EVENTS or self._draws >= _MOST_DRAWS:
@@ -90,7 +90,7 @@ class NoiseAudit:
 
     def _see_numpy(self) -> None:
         """A profiler does not see its calls, so this goes by how far its stream has moved."""
-        scene, old, self._numpy = self._scene, self._numpy, None
+        scene, old, self._numpy = self.scene, self._numpy, None
         if scene and scene.has_loader and old and (new := _numpy_state()):
             words = new[1] - old[1] + _TWISTER_WORDS * (new[0] != old[0])
             if words > _WORDS_OF_A_DECISION:

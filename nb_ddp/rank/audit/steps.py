@@ -48,15 +48,19 @@ class StepAudit:
     def __init__(self, scene: Scene, replicas: Replicas) -> None:
         self._scene, self._replicas = scene, replicas
         self._courses: dict[int, _Course] = {}
+        self._latest: _Course | None = None
         self._audited: list[_Course] = []
         self._layouts: Counter[bytes] = Counter()
         self._stepped: set[int] = set()
         self._held: set[int] | None = None
 
     def before_update(self, optimizer: Any) -> None:
-        scene, course = self._scene, self._courses.get(id(optimizer))
+        scene, course = self._scene, self._latest
         if course is None or course.optimizer() is not optimizer:
-            course = self._courses[id(optimizer)] = self._begin(optimizer)
+            course = self._courses.get(id(optimizer))
+            if course is None or course.optimizer() is not optimizer:
+                course = self._courses[id(optimizer)] = self._begin(optimizer)
+            self._latest = course
         course.steps += 1
         for group in optimizer.param_groups:
             if type(rate := group.get("lr")) is not torch.Tensor and isinstance(rate, int | float):
@@ -70,7 +74,7 @@ class StepAudit:
 
     def after_update(self, optimizer: Any) -> int:
         """Returns the optimizer's steps in this cell, or 0 if it is not audited."""
-        course = self._courses.get(id(optimizer))
+        course = self._latest
         if course and course.opening is not None:
             with self._scene.guard():
                 self._note(course, training.parameters_of(optimizer), course.opening, optimizer)

@@ -55,8 +55,8 @@ class Replicas:
         self._stepped.clear()
 
     def note_training(self, wrapper: Any) -> None:
-        self._trained.add(wrapper.module)
-        self._latest = wrapper.module
+        self._latest = model = wrapper.module
+        self._trained.add(model)
 
     def _let_go(self, *_: object) -> None:
         """The latest model outlives its function, unless the cell needs the memory for another."""

@@ -1,0 +1,97 @@
+"""What the audits cost, as a share of training.
+
+It is far less than a machine's drift. So the hooks go in and out every few steps of one cell, on
+one rank, where nothing waits. The samples, which are mostly early ones, are timed in short cells on
+two ranks, with the checks on and off.
+"""
+
+import ast
+import statistics
+
+from stopwatch import PATIENCE, kernel, row
+
+from nb_ddp.settings import CHECKS
+
+TURNS, STEPS, SHORT_CELLS = 2000, 3, 40
+SETUP = """
+import gc, inspect, itertools, random, statistics, sys, timeit, types
+from nb_ddp.compat import patches
+from nb_ddp.rank.training.steps import Steps
+torch.manual_seed(rank); torch.set_num_threads(1)
+
+def trainer(model, batch_size, *shape):
+    net, opt = DDP(model), torch.optim.SGD(model.parameters(), 1e-3)
+    data = torch.randn(4096, *shape, generator=torch.Generator().manual_seed(0))
+    def batches():
+        loader = DataLoader(data, batch_size, sampler=DistributedSampler(data))
+        for epoch in itertools.count():
+            loader.sampler.set_epoch(epoch)
+            yield from loader
+    def train(count, stream):
+        began = time.perf_counter()
+        for x in itertools.islice(stream, count):
+            opt.zero_grad(); net(x).square().mean().backward(); opt.step()
+        return (time.perf_counter() - began) / count
+    return train, batches
+
+def in_turns(train, batches, turns, count):
+    (steps,) = [each for each in gc.get_objects() if type(each) is Steps]
+    hooked = patches.DDP_FORWARD, patches.LOADER_NEXT, patches.LOADER_INDEX, patches.LOADER_FETCH
+    on = [(it, name, getattr(it, name)) for patch in hooked for it, name in patch.targets()]
+    off = [(it, name, inspect.unwrap(function)) for it, name, function in on]
+    # The repair of replicas needs this much of the first hook, audits or not.
+    forward, note = off[0][2], steps._watcher._replicas.note_training
+    off[0] = (*off[0][:2], torch._disable_dynamo(lambda m, *x: note(m) or forward(m, *x)))
+    on.append((steps, "_watcher", steps._watcher))
+    off.append((steps, "_watcher", types.SimpleNamespace(before_update=bool, after_update=bool)))
+    def turn(hooks):
+        for each in hooks: setattr(*each)
+        return train(count, stream)
+    train(64, stream := batches())
+    coin = random.Random(0).random  # a fixed order would keep step with the epochs
+    return statistics.median(
+        -turn(off) + turn(on) if coin() < 0.5 else turn(on) - turn(off) for _ in range(turns)
+    )
+
+def audit_events(train, batches):
+    # Python's audit hook cannot be taken out, so its events are counted and one is timed.
+    train(64, stream := batches())
+    one, events = timeit.timeit(lambda: id(0), number=10**5) / 10**5, []
+    sys.addaudithook(lambda *_: events is None or events.append(0))
+    train(60, stream)
+    count, events = len(events), None
+    return one * count / 60
+"""
+MODELS = {
+    "a small MLP": "nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 10)), 32, 64",
+    "a small transformer": (
+        "nn.TransformerEncoder(nn.TransformerEncoderLayer(64, 4, 128), 2), 8, 32, 64"
+    ),
+}
+
+
+def report():
+    for name, model in MODELS.items():
+        with kernel() as nb:
+            _start(nb, 1, model)
+            added = _value(nb, f"in_turns(*work, {TURNS}, {STEPS}) + audit_events(*work)")
+        with kernel() as nb:
+            _start(nb, 2, model)
+            pairs = [(_short_cell(nb, [*CHECKS]), _short_cell(nb, [])) for _ in range(SHORT_CELLS)]
+        step = statistics.median(off for off, _ in pairs)
+        row(f"Audits, in each step of {name}", added, {"a step": step}, "a step", "under 0.005")
+        early = 64 * statistics.median(on - off for off, on in pairs)
+        row(f"Audits, in the first 64 steps of {name}", early, {})
+
+
+def _start(nb, ranks, model):
+    nb.run(f"%%ddp --cpus {ranks} --no-out{SETUP}work = trainer({model})", PATIENCE)
+
+
+def _value(nb, expression):
+    return ast.literal_eval(nb.run(f"%%ddp --no-out\n{expression}", PATIENCE).result)
+
+
+def _short_cell(nb, skipped):
+    nb.run(f"%config DDP.skip_checks = {skipped}")
+    return _value(nb, "work[0](64, work[1]())")
