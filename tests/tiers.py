@@ -32,6 +32,7 @@ test_one_rank_is_no_magic.py::test_a_random_notebook[(1,
 test_output.py::test_a_page_that_cannot_draw_the_widget_has_live_output[@
 test_pages.py::test_a_forgotten_pool
 test_pages.py::test_a_reload
+test_pages.py::test_an_audit
 test_pages.py::test_floods
 test_pages.py::test_ranks_are_grouped
 test_pages.py::test_watching_a_run_and_stopping_it[notebooks

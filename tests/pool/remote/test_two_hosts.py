@@ -79,6 +79,11 @@ def test_the_environment_travels_but_not_what_describes_a_machine(nb):
     assert nb.on_ranks("'/desk/only' in os.environ['PATH']") == [False] * 4
 
 
+def test_all_hosts_have_one_hash_seed(nb):
+    first, *others = nb.on_ranks("hash('cat')")
+    assert others == [first] * 3
+
+
 def test_folders_and_paths_follow_the_notebook(nb, cluster):
     for folder in (nb.folder, *(host.home for host in cluster.hosts.values())):
         (folder / "sub/lib").mkdir(parents=True)

@@ -24,6 +24,20 @@ STAGED = """
     dist.barrier()
     print("the end")
     """
+FORGETS_A_PARAMETER = """
+    %%ddp
+    import torch
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1))
+    scale = torch.nn.Parameter(torch.ones(()))
+    optimizer = torch.optim.SGD([*model.parameters(), scale], lr=0.01)
+    for _ in range(20):
+        optimizer.zero_grad()
+        (model(torch.ones(2, 4) + rank) * scale).square().mean().backward()
+        optimizer.step()
+    total = rank + 1
+    wait_for("seen")
+    print("the end")
+    """
 SLOW_TO_END = """
     import signal
     signal.signal(signal.SIGINT, signal.SIG_IGN)
@@ -83,6 +97,21 @@ def test_watching_a_run_and_stopping_it(open_page, server, app):
     expect(page.sidebar).to_contain_text("This notebook has no pool")
     assert are_gone(ranks)
     assert page.page.evaluate("window.pwned") is None
+
+
+def test_an_audit_warns_while_the_cell_runs(open_page, server):
+    page = open_page("audit.ipynb", SETUP, FORGETS_A_PARAMETER)
+    page.run(0)
+    output = page.start(1)
+    expect(output).to_contain_text("`scale` has drifted apart")
+    expect(output).not_to_contain_text("the end")
+    page.look("audit-running")
+
+    (server.folder / "seen").touch()
+    page.wait(1)
+    expect(output).to_contain_text("the ranks differ in total")
+    assert output.inner_text().count("has drifted apart") == 1
+    page.look("audit-ended")
 
 
 def test_a_reload_catches_up_and_a_restart_or_death_is_told(open_page, server):
