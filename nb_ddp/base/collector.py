@@ -1,19 +1,32 @@
 """Pauses the garbage collector while many lasting objects are made, where it takes much time."""
 
 import gc
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 
 @contextmanager
 def paused() -> Iterator[None]:
-    was_enabled = gc.isenabled()
-    gc.disable()
+    if was_enabled := gc.isenabled():  # or another thread's pause could be made to last for ever
+        gc.disable()
     try:
         yield
     finally:
         if was_enabled:
             gc.enable()
+
+
+def without(read: Callable[..., Any], *arguments: object) -> Any:
+    """For a look at another thread's frames. In Python 3.11, a collection in the middle of one
+    lets that thread run on and free the frame, and the process crashes."""
+    if not gc.isenabled():
+        return read(*arguments)
+    gc.disable()
+    try:
+        return read(*arguments)
+    finally:
+        gc.enable()
 
 
 def promote_all() -> None:

@@ -123,7 +123,7 @@ def _error_of(
     ):
         stacks = outcome.stacks | {rank: each.stack for rank, each in failures.items()}
         seen = {r: replace(it, stack=stacks.get(r, [])) for r, it in outcome.snapshots.items()}
-        advice = loops.advice(seen, lines)
+        advice = loops.advice(seen, clash, lines)
         return HangError("\n".join(filter(None, [hang_report.mismatch(clash, lines), advice])))
     if outcome.timed_out_after and not (first and first[1].time < deadline):
         headline = f"the cell ran past its timeout of {outcome.timed_out_after:g} s."

@@ -55,7 +55,9 @@ def mismatch(clash: Mismatch, lines: Lines, stacks: dict[int, str] | None = None
 
 def hang(proof: Hang, lines: Lines, selected: Collection[int]) -> str:
     snapshots, size = proof.snapshots, len(proof.snapshots)
-    advice = loops.advice({rank: snapshots[rank] for rank in proof.witnesses}, lines)
+    advice = loops.advice(
+        {rank: snapshots[rank] for rank in proof.witnesses}, proof.mismatch, lines
+    )
     if proof.mismatch:
         places = {rank: lines.innermost(each.stack) for rank, each in snapshots.items()}
         places |= {r: _place(snapshots[r], w, lines) for r, w in proof.waits.items() if w.is_on_gpu}

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from nb_ddp.base import text
 from nb_ddp.base.sources import is_users_file
+from nb_ddp.diagnose.hangs import Mismatch
 from nb_ddp.model.lines import Lines
 from nb_ddp.model.protocol import Frame, Snapshot
 
@@ -21,12 +22,12 @@ _INSIDE_JOIN = (
     "Move the others out of the block, or pass `throw_on_early_termination=True`."
 )
 _TOGETHER = "Decide on all ranks together: all-reduce the condition, or broadcast rank 0's."
+_JOIN = re.compile(r"\s*with\b.*\b[jJ]oin\(")
 _MAGIC = re.compile(r"^(\s*)[%!].*", re.M)
 
 
-def advice(snapshots: dict[int, Snapshot], lines: Lines) -> str | None:
-    frames = [frame for each in snapshots.values() for frame in each.stack]
-    if any(f.file.endswith("algorithms/join.py") and f.function == "__exit__" for f in frames):
+def advice(snapshots: dict[int, Snapshot], clash: Mismatch | None, lines: Lines) -> str | None:
+    if _is_inside_join(snapshots, clash or {}):
         return _INSIDE_JOIN
     passes: dict[int, list[int]] = {}
     for rank, each in sorted(snapshots.items()):
@@ -50,6 +51,14 @@ def advice(snapshots: dict[int, Snapshot], lines: Lines) -> str | None:
         return f"{words} {uneven or 'Every rank must make the same number of turns.'}"
     ways = [f"`{type(it).__name__.lower()}` ({_at(at, it, lines)})" for at, _, it in exits[:3]]
     return f"{words} The likely cause is {' or '.join(ways)}. {_TOGETHER}"
+
+
+def _is_inside_join(snapshots: dict[int, Snapshot], clash: Mismatch) -> bool:
+    """gloo may let a mismatch pass, and then the rank has left the block."""
+    frames = [frame for each in snapshots.values() for frame in each.stack]
+    return any(
+        f.file.endswith("algorithms/join.py") and f.function == "__exit__" for f in frames
+    ) or any(_JOIN.match(each.frame.source) for each in clash.values() if each.frame)
 
 
 def _at(frame: Frame, node: ast.stmt, lines: Lines) -> str:

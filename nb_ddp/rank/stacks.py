@@ -4,15 +4,28 @@ import linecache
 import sys
 from collections.abc import Iterable, Iterator
 from types import FrameType, TracebackType
+from typing import Any
 
+from nb_ddp.base import collector
 from nb_ddp.base.sources import OWN_FOLDER, is_users_file
 from nb_ddp.model.protocol import Frame, Stack
+
+
+def tops() -> dict[int, FrameType]:
+    """Each thread's innermost frame."""
+    found: dict[int, FrameType] = collector.without(sys._current_frames)
+    return found
+
+
+def variables(frame: FrameType) -> dict[str, Any]:
+    found: dict[str, Any] = collector.without(getattr, frame, "f_locals")
+    return found
 
 
 def outward(frame: FrameType | None) -> Iterator[FrameType]:
     while frame is not None:
         yield frame
-        frame = frame.f_back
+        frame = collector.without(getattr, frame, "f_back")
 
 
 def of_frame(frame: FrameType | None) -> Stack:

@@ -26,6 +26,12 @@ PROGRAMS = {
         sampler = DistributedSampler(odd, drop_last=True)
         train(m, loader=DataLoader(odd, 8, sampler=sampler, drop_last=True))
         """,
+    "weights whose memory is freed": """
+        m, offloaded = DDP(mlp().to(device)), nn.Parameter(torch.ones(1000, device=device))
+        offloaded.untyped_storage().resize_(0)
+        train(m, sgd(m, offloaded))
+        del offloaded
+        """,
     "GAN": """
         g, d = DDP(mlp(2, 4).to(device)), DDP(mlp().to(device))
         opt_g, opt_d = sgd(g), sgd(d); torch.manual_seed(rank)

@@ -11,7 +11,12 @@ _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 def is_dense(value: Any) -> bool:
     is_plain = type(value) in _PLAIN and value.layout is torch.strided
-    return is_plain and not (value.is_nested or value.is_meta or value.is_quantized)
+    if not is_plain or value.is_nested or value.is_meta or value.is_quantized:
+        return False
+    # FSDP and offloading free a tensor's memory, and to read it then is a crash.
+    return torch._C._has_storage(value) and bool(
+        value.untyped_storage().size() or not value.numel()
+    )
 
 
 def of_bits(tensor: Any) -> torch.Tensor | int | None:

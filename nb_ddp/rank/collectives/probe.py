@@ -15,7 +15,7 @@ from types import FrameType
 
 import torch
 
-from nb_ddp.base import system
+from nb_ddp.base import collector, system
 from nb_ddp.model.protocol import Operation, Snapshot, Traffic, Wait
 from nb_ddp.rank import stacks
 from nb_ddp.rank.collectives import recorder
@@ -69,7 +69,7 @@ class Prober:
     def snapshot(
         self, asked_at: float, is_done: bool, own_handler: Callable[..., object], passes: int
     ) -> Snapshot:
-        top = sys._current_frames()[self._main]
+        top = stacks.tops()[self._main]
         traffic, calls = self._look_at_threads(None if is_done else top)
         recorded: list[Operation] = []
         waits: list[Wait] = []
@@ -128,7 +128,7 @@ class Prober:
     ) -> tuple[list[Operation], list[Wait], list[Wait]]:
         """The record, what the main thread waits for, and what runs on the GPU."""
         assert self._streams
-        top = next((f for f in sys._current_frames().values() if _is_autograds(f)), top)
+        top = next((f for f in stacks.tops().values() if _is_autograds(f)), top)
         has_stayed, is_asleep = self._observe(top, traffic)
         is_in_one_call = self._ran_no_python() and has_stayed
         counters, self._last_counters = self._last_counters, traffic.counters
@@ -177,7 +177,7 @@ class Prober:
         return self._recorded[1]
 
     def _handles_interrupt(self) -> bool:
-        handled = sys._current_exceptions().get(self._main)
+        handled = collector.without(sys._current_exceptions).get(self._main)
         error = handled[1] if isinstance(handled, tuple) else handled
         for _ in range(10):
             if error is None or isinstance(error, KeyboardInterrupt):

@@ -138,7 +138,7 @@ def _is_held(wait: Wait | None) -> bool:
 
 def _jobs() -> dict[int, tuple[Any, FrameType]]:
     """What each of the user's threads is busy with, and its innermost frame."""
-    tops = sys._current_frames()
+    tops = stacks.tops()
     del tops[threading.get_ident()]  # a cycle through our own frame would keep the cell's locals
     return {
         ident: (job, tops[ident])
@@ -154,7 +154,7 @@ def _job(thread: threading.Thread, top: FrameType) -> Any:
     """The thread itself, or an executor's work item. None for an executor's idle thread."""
     for frame in stacks.outward(top):
         if frame.f_code is executors._WorkItem.run.__code__:
-            return frame.f_locals["self"] or thread
+            return stacks.variables(frame)["self"] or thread
         if frame.f_code is executors._worker.__code__:
             return None
     return thread
@@ -163,13 +163,13 @@ def _job(thread: threading.Thread, top: FrameType) -> Any:
 def _awaited(top: FrameType, jobs: dict[int, tuple[Any, FrameType]]) -> list[int] | None:
     """The threads that can end this wait. None unless it is a wait for threads, with no timeout."""
     is_waiting = top.f_code.co_filename == threading.__file__
-    if not is_waiting or top.f_locals.get("timeout", 0) not in (None, -1):
+    if not is_waiting or stacks.variables(top).get("timeout", 0) not in (None, -1):
         return None
     for frame in itertools.takewhile(
         lambda each: each.f_code.co_filename in _WAITING_FILES, stacks.outward(top)
     ):
         if frame.f_code.co_name in ("join", "result", "exception"):
-            own = frame.f_locals["self"]
+            own = stacks.variables(frame)["self"]
             ident = getattr(own, "ident", None)
             found = [
                 i for i, (it, _) in jobs.items() if i == ident or vars(it).get("future") is own
