@@ -3,7 +3,9 @@
 import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TypeVar
+
+T = TypeVar("T")
 
 
 @contextmanager
@@ -17,7 +19,7 @@ def paused() -> Iterator[None]:
             gc.enable()
 
 
-def without(read: Callable[..., Any], *arguments: object) -> Any:
+def without(read: Callable[..., T], *arguments: object) -> T:
     """For a look at another thread's frames. In Python 3.11, a collection in the middle of one
     lets that thread run on and free the frame, and the process crashes."""
     if not gc.isenabled():

@@ -12,9 +12,8 @@ from nb_ddp.model.protocol import Frame, Stack
 
 
 def tops() -> dict[int, FrameType]:
-    """Each thread's innermost frame."""
-    found: dict[int, FrameType] = collector.without(sys._current_frames)
-    return found
+    """Each thread's innermost frame. That includes this one, so a variable would make a cycle."""
+    return collector.without(sys._current_frames)
 
 
 def variables(frame: FrameType) -> dict[str, Any]:
