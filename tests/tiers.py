@@ -80,7 +80,6 @@ test_without_front_end.py::test_terminal_ipython
 
 SLOW_ON_GPUS = """
 test_accelerate.py::test_f3
-test_audits.py::test_a_certain_warning
 test_bare_machine.py::test_the_doctor_pairs
 test_bare_machine.py::test_the_suite_runs_without_ipython
 test_doctor.py

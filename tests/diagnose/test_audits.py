@@ -295,7 +295,8 @@ def test_a_result_of_a_function_that_forgot_ddp_has_drifted(nb):
 def test_a_certain_warning_does_not_wait_for_the_end(nb):
     nb.run(SET_UP)
     source = textwrap.dedent(MISTAKES["outside the wrapper"][0])
-    cell = nb.start(f"%%ddp\n{source.replace('batches()', 'batches(epochs=10**9)')}")
+    source = source.replace("batches()", "batches(epochs=8)")  # a GPU's samples arrive steps later
+    cell = nb.start(f"%%ddp\n{source}import time; time.sleep(600)")
     nb.wait(cell, until="`scale` has drifted apart")
     nb.interrupt()
     assert nb.wait(cell).error == "KeyboardInterrupt" and len(cell.warnings) == 1

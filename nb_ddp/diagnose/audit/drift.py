@@ -54,7 +54,7 @@ def spelled(parameter: Parameter) -> str:
 
 def drift(ledger: Ledger) -> str | None:
     for found, latest in _differences(ledger):
-        cause, is_certain = _cause(found)
+        cause, is_certain = _cause(found, latest)
         is_due = is_certain or ledger.is_over or latest.number >= _PATIENCE
         if cause and is_due and not _is_meant(found, latest, ledger):
             parameter, step = found.parameter, found.step
@@ -72,7 +72,7 @@ def drift(ledger: Ledger) -> str | None:
 def is_explained(ledger: Ledger) -> bool:
     """Whether the steps show why models differ between the ranks, be it meant or not."""
     return any(
-        _cause(found)[0] or _is_meant(found, latest, ledger)
+        _cause(found, latest)[0] or _is_meant(found, latest, ledger)
         for found, latest in _differences(ledger)
     )
 
@@ -146,12 +146,12 @@ def _is_meant(found: Difference, latest: Step, ledger: Ledger) -> bool:
     return not is_by_hand and (starts_apart or found.differs("settings"))
 
 
-def _cause(found: Difference) -> tuple[str | None, bool]:
+def _cause(found: Difference, latest: Step) -> tuple[str | None, bool]:
     """The first thing that differed, and whether no later step could excuse it."""
     parameter, step, sample = found.parameter, found.step, found.sample
     has_own_gradients = found.differs_at("gradients", sample)
     if parameter.role == "plain" and (has_own_gradients or step.is_final):
-        return _unwrapped(found)
+        return _unwrapped(found, latest)
     if found.differs_at("before", found.opening):
         return (
             "They differed before the first step, and only gradients are averaged. Load or change "
@@ -191,7 +191,7 @@ def _cause(found: Difference) -> tuple[str | None, bool]:
     ), True
 
 
-def _unwrapped(found: Difference) -> tuple[str | None, bool]:
+def _unwrapped(found: Difference, latest: Step) -> tuple[str | None, bool]:
     step = found.step
     if found.step.after[found.place] is None or not step.is_data_parallel:
         return None, False
@@ -199,7 +199,7 @@ def _unwrapped(found: Difference) -> tuple[str | None, bool]:
         return (
             "It is outside the wrapper, so its gradient is never averaged. Make it a part of the "
             "model before wrapping that, or give it a DDP wrapper of its own."
-        ), step.number > 1 and any(each.role != "plain" for each in step.parameters)
+        ), latest.number > 1 and any(each.role != "plain" for each in step.parameters)
     return (
         "It is in no DDP wrapper, so each rank trains a copy of its own on its part of the data. "
         "Wrap it in DDP, and call the wrapper."

@@ -103,7 +103,7 @@ def test_an_audit_warns_while_the_cell_runs(open_page, server):
     page = open_page("audit.ipynb", SETUP, FORGETS_A_PARAMETER)
     page.run(0)
     output = page.start(1)
-    expect(output).to_contain_text("`scale` has drifted apart")
+    expect(output).to_contain_text("scale has drifted apart")
     expect(output).not_to_contain_text("the end")
     page.look("audit-running")
 
