@@ -12,7 +12,10 @@ from simulator import faults
 
 pytest.register_assert_rewrite("whole_steps")
 
-SLOWEST = ("frameworks", "browser", "test_lifetime", "test_one_rank_is_no_magic")
+SLOWEST = (
+    *("notebook", "frameworks", "browser", "test_views", "test_lifetime"),
+    *("test_stopping", "test_hangs", "test_one_rank_is_no_magic", "test_threads"),
+)
 
 
 class Ranks(NamedTuple):

@@ -80,6 +80,7 @@ test_without_front_end.py::test_terminal_ipython
 
 SLOW_ON_GPUS = """
 test_accelerate.py::test_f3
+test_audits.py::test_a_check_speaks_once
 test_bare_machine.py::test_the_doctor_pairs
 test_bare_machine.py::test_the_suite_runs_without_ipython
 test_doctor.py
@@ -114,6 +115,10 @@ test_threads.py::test_an_unrelated
 test_trainer.py::test_an_interrupt_of_healthy
 test_trainer.py::test_f
 test_trainer.py::test_with_lora
+test_where.py::test_a_break_on_one_rank_is_the_cause[dist
+test_where.py::test_a_return
+test_where.py::test_a_stuck_worker
+test_where.py::test_uneven_data
 """
 
 # Before torch 2.8: one hang is not proven, DDP's collectives have no names, nor has gloo's
