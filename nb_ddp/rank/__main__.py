@@ -1,7 +1,6 @@
 """A rank's start. It reports to the kernel before the slow imports, so that no death is unseen."""
 
 import faulthandler
-import gc
 import io
 import os
 import signal
@@ -14,6 +13,7 @@ from pathlib import Path
 from nb_ddp.base import collector, workspace
 from nb_ddp.base.channel import Channel
 from nb_ddp.model import protocol
+from nb_ddp.rank import forks
 
 
 def main() -> None:
@@ -28,8 +28,7 @@ def main() -> None:
     connection.connect(str(workspace.socket_path(folder)))
     channel = Channel(connection)
     os.register_at_fork(after_in_child=connection.close)
-    # A loader's worker must not collect the rank's garbage: freeing an old wrapper calls the GPU.
-    os.register_at_fork(after_in_child=gc.freeze)
+    os.register_at_fork(after_in_child=forks.prepare)
     # The kernel reads the pipe itself, so output flows while the GIL is held, and after a crash.
     reading, writing = os.pipe()
     channel.send(protocol.Hello(rank, os.getpid(), socket.gethostname()), [reading])

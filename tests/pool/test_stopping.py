@@ -335,6 +335,24 @@ def test_loader_workers_stop_with_their_rank(nb):
     )
 
 
+def test_a_worker_is_quiet_when_its_rank_hangs_up_on_it(nb):
+    cell = nb.run(
+        """
+        %%ddp
+        import socket
+        from multiprocessing import resource_sharer
+        def address(_): return resource_sharer.DupFd(1)._id[0]
+        def work():
+            for path in DataLoader([1], num_workers=1, collate_fn=address):
+                for _ in range(2):  # the second greeting comes after the first hang-up's report
+                    with socket.socket(socket.AF_UNIX) as line:
+                        line.connect(path); print("greeted", bool(line.recv(1)))
+        work()
+        """
+    )
+    assert cell.text.count("greeted True") == 4 and "Traceback" not in cell.text
+
+
 @pytest.mark.any_pool
 def test_a_loaders_worker_leaves_the_ranks_garbage_alone(nb):
     cell = nb.run(

@@ -1,0 +1,22 @@
+"""Prepares a process that a rank has forked, such as a loader's worker."""
+
+import gc
+import sys
+from types import TracebackType
+
+
+def prepare() -> None:
+    gc.freeze()  # it must not collect the rank's garbage: freeing an old wrapper calls the GPU
+    report = sys.excepthook
+
+    def unless_dropped(
+        kind: type[BaseException], error: BaseException, traceback: TracebackType | None
+    ) -> None:
+        """A rank that is stopped while it fetches a batch hangs up on the worker. That is no
+        fault, and its traceback would show in the next cell."""
+        module = traceback.tb_frame.f_globals.get("__name__") if traceback else None
+        is_hang_up = isinstance(error, (ConnectionError, EOFError))
+        if not (is_hang_up and module == "multiprocessing.resource_sharer"):
+            report(kind, error, traceback)
+
+    sys.excepthook = unless_dropped
