@@ -20,6 +20,7 @@ def test_hugging_face_data_sets(new_notebook):
 
 
 def test_big_data_is_shared_copy_on_write_and_sent_once(nb):
+    nb.run("%ddp restart")  # what earlier tests imported would count as a big mapping
     nb.run("import numpy as np; t = torch.ones(32 << 20); a = np.ones(16 << 20)")
     pids = nb.on_ranks("os.getpid()")
 
@@ -30,8 +31,7 @@ def test_big_data_is_shared_copy_on_write_and_sent_once(nb):
     assert "sent: a, t (256.0 MiB)" in nb.run("%%ddp\nt.sum(), a.sum();").text
     assert all(now - then < 64 << 20 for now, then in zip(private(), before, strict=True))
     maps = {m.path for pid in pids for m in psutil.Process(pid).memory_maps() if m.rss > 200 << 20}
-    # Not in /dev/shm. Private memory, which depends on earlier imports, was checked above.
-    assert maps - {"[anon]", "[heap]"} == {"/memfd:nb_ddp"}
+    assert maps == {"/memfd:nb_ddp"}  # and so not in /dev/shm
     cell = nb.run(
         "%%ddp\nif rank == 1: t[0] = 5; a[0] = 5\ndist.barrier(); print(t[0].item(), a[0])"
     )
