@@ -24,7 +24,7 @@ test_kinds.py::test_library_objects
 test_lifetime.py::test_a_second_notebook
 test_lifetime.py::test_a_stalled_trial_all_reduce
 test_lifetime.py::test_a_trial_all_reduce_with_a_wrong_sum
-test_lifetime.py::test_losing_the_agent_or_the_reaper
+test_lifetime.py::test_losing_the_agent_or_the_reaper[reaper
 test_lifetime.py::test_nothing_outlives_the_kernel[restart
 test_lifetime.py::test_nothing_outlives_the_kernel[shutdown
 test_lifetime.py::test_nothing_outlives_the_kernel[sigkill portably
@@ -37,17 +37,17 @@ test_more_libraries.py
 test_one_rank_is_no_magic.py::test_a_random_notebook[(1,
 test_output.py::TestOnOnePage::test_a_run_whose_kernel_was_restarted
 test_output.py::TestOnOnePage::test_pdb
-test_output.py::test_a_page_that_cannot_draw_the_widget
+test_output.py::test_a_page_that_cannot_draw_the_widget_has_live_output[@
 test_pages.py::test_a_forgotten_pool
 test_pages.py::test_a_reload
 test_pages.py::test_an_audit
 test_pages.py::test_floods
 test_pages.py::test_ranks_are_grouped
 test_pages.py::test_watching_a_run_and_stopping_it[notebooks
-test_patches.py::test_a_missing_target
 test_patches.py::test_every_target
 test_reaching_hosts.py::test_one_host_with_odd_paths
 test_results_that_differ.py::test_the_hash_seed_is_the_kernels
+test_selftest.py::test_a_pool_that_is_refused
 test_selftest.py::test_a_wrong_sum
 test_selftest.py::test_an_interrupt
 test_selftest.py::test_it_passes
@@ -55,6 +55,7 @@ test_sharding.py::test_fsdp2_over_tensor_parallel
 test_sharding.py::test_when_a_rank_dies
 test_sidebar.py::TestOnOnePage::test_a_double_click
 test_sidebar.py::TestOnOnePage::test_a_line_leads
+test_sidebar.py::TestOnOnePage::test_stop_acts_before
 test_sidebar.py::test_the_gauges
 test_sidebar.py::test_the_pool_of_a_closed_notebook
 test_slurm.py::test_an_exported
@@ -64,6 +65,7 @@ test_stopping.py::test_a_rank_that_does_not_react_is_killed[SIGSTOP
 test_stopping.py::test_a_rank_that_does_not_react_is_killed[holds
 test_stopping.py::test_an_import_that_has_to_be_broken_off
 test_trainer.py::test_f1_a_model_that_was_smoke_tested_in_the_kernel[False
+test_trainer.py::test_f2
 test_trainer.py::test_it_trains_again
 test_two_hosts.py::test_random_notebooks
 test_two_hosts.py::test_the_quickstart
@@ -73,8 +75,6 @@ test_views.py::test_debug_opens_the_failed_ranks_frames[colab
 test_views.py::test_flags_and_commands_complete[colab
 test_views.py::test_logs_outlive_a_crash_and_a_rehearsal_is_announced[colab
 test_whole_steps.py::TestOnCpus::test_a_death[1
-test_whole_steps.py::TestOnCpus::test_with_no_clean_replica
-test_without_front_end.py::test_papermill
 test_without_front_end.py::test_terminal_ipython
 """
 
@@ -83,6 +83,8 @@ test_accelerate.py::test_f3
 test_audits.py::test_a_check_speaks_once
 test_bare_machine.py::test_the_doctor_pairs
 test_bare_machine.py::test_the_suite_runs_without_ipython
+test_causes.py::test_a_dead_rank
+test_correct_programs.py
 test_doctor.py
 test_frameworks_gpu.py
 test_gpu.py::TestTwoNcclRanks
@@ -92,17 +94,19 @@ test_gpu.py::test_each_rank_is_on_its_own
 test_gpu.py::test_optimizer_state_follows
 test_gpu.py::test_shared_gpu
 test_hangs.py::test_slow_work
-test_launch.py::test_a_card_that_is_lost
+test_launch.py::test_a_card_that_is_lost_before
+test_launch.py::test_a_card_that_is_lost_during_a_cell_is_the_cause[raises
 test_launch.py::test_a_first_all_reduce
 test_launch.py::test_a_pool_of_another_size
 test_launch.py::test_a_replacement_pool
 test_launch.py::test_libraries_can_read
 test_launch.py::test_starting_cuda
-test_launch.py::test_the_kernels_variables_cannot_undo_ours[set-later
-test_lightning.py::test_a_trainer_takes
-test_lightning.py::test_it_fits_again
+test_launch.py::test_the_kernels_variables_cannot_undo_ours
+test_lightning.py
+test_nccl.py::test_a_call_from_before
 test_nccl.py::test_split_groups
 test_notebook_on_gpus.py::test_masked_gpus
+test_notebook_on_gpus.py::test_ranks_deaf
 test_recovery.py::TestOnNccl::test_a_death[1
 test_recovery.py::TestOnNccl::test_steps_in_a_cuda_graph[interrupt-1000000
 test_recovery.py::TestOnNccl::test_with_no_clean_replica
@@ -115,10 +119,7 @@ test_threads.py::test_an_unrelated
 test_trainer.py::test_an_interrupt_of_healthy
 test_trainer.py::test_f
 test_trainer.py::test_with_lora
-test_where.py::test_a_break_on_one_rank_is_the_cause[dist
-test_where.py::test_a_return
-test_where.py::test_a_stuck_worker
-test_where.py::test_uneven_data
+test_where.py
 """
 
 # Before torch 2.8: one hang is not proven, DDP's collectives have no names, nor has gloo's
