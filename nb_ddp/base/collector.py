@@ -1,4 +1,4 @@
-"""Pauses the garbage collector while many lasting objects are made, where it takes much time."""
+"""Pauses the garbage collector where it is slow, as among many new objects, or unsafe."""
 
 import gc
 from collections.abc import Callable, Iterator
@@ -21,7 +21,8 @@ def paused() -> Iterator[None]:
 
 def without(read: Callable[..., T], *arguments: object) -> T:
     """For a look at another thread's frames. In Python 3.11, a collection in the middle of one
-    lets that thread run on and free the frame, and the process crashes."""
+    lets that thread run on and free the frame, and the process crashes. It is called for each
+    frame of a stack, so it does without the generator of `paused`."""
     if not gc.isenabled():
         return read(*arguments)
     gc.disable()
