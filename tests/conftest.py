@@ -40,8 +40,14 @@ def pytest_addoption(parser):
     parser.addoption("--skips", metavar="FILE", help="add the groups that were skipped to it")
 
 
-def pytest_configure():
+def pytest_configure(config):
     os.environ.update(faults.new_machine())  # so that no worker meets another's faults
+    if config.getoption("gpus"):
+        from nb_ddp.compat import machine
+
+        if len(machine.snapshot().gpus) == 1:
+            hook = os.path.join(os.path.dirname(__file__), "one_card")
+            os.environ["PYTHONPATH"] = os.pathsep.join([hook, os.environ.get("PYTHONPATH", "")])
 
 
 @pytest.fixture(scope="session")

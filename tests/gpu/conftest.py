@@ -46,15 +46,13 @@ def no_pool_left():
 
 
 @pytest.fixture
-def two_gpus(monkeypatch, tmp_path_factory):
-    """Lets `gpus=2` work with one GPU. NCCL allows that if it believes in two hosts."""
+def two_gpus(monkeypatch):
+    """Lets `gpus=2` and more work with one GPU."""
+    from one_card import sitecustomize
+
     from nb_ddp.compat import machine
     from nb_ddp.diagnose import preflight
 
-    gpus = machine.snapshot().gpus
-    if len(gpus) == 1:
-        folder = tmp_path_factory.mktemp("hosts")
-        hook = "import os\nos.environ['NCCL_HOSTID'] = 'host' + os.environ.get('RANK', '')\n"
-        (folder / "sitecustomize.py").write_text(hook)
-        monkeypatch.syspath_prepend(os.fspath(folder))
-        monkeypatch.setattr(preflight, "plan", lambda *_: preflight.Layout(2, gpus * 2, "nccl"))
+    if len(machine.snapshot().gpus) == 1:
+        monkeypatch.syspath_prepend(os.path.dirname(sitecustomize.__file__))
+        sitecustomize.share_the_card(preflight, monkeypatch.setattr)

@@ -24,7 +24,8 @@ HOARD = []  # each rank has its own
 GPUS = machine.snapshot().gpus
 
 simulated = pytest.mark.skipif(not faults.is_simulated(), reason="only a simulator has this fault")
-pytestmark = pytest.mark.skipif(len(GPUS) < 2, reason="this needs two GPUs")
+own_cards = pytest.mark.skipif(len(GPUS) < 2, reason="this needs two GPUs")
+pytestmark = pytest.mark.usefixtures("two_gpus")
 
 
 def total():
@@ -49,6 +50,7 @@ def describe_launch():
     return numbers, os.environ.get("CUDA_DEVICE_ORDER"), uuid()
 
 
+@own_cards
 def test_libraries_can_read_the_ranks_gpus_as_integers(own_pool):
     chosen = [GPUS[1], GPUS[0]]
     physical = [gpu.card.index for gpu in chosen]
@@ -136,6 +138,7 @@ def test_the_ranks_recover_from_an_asynchronous_error_before_torch_would_wake(mo
     assert nb_ddp.run(lambda: (os.getpid(), total())) == [(pid, 2) for pid in before]
 
 
+@own_cards
 def test_starting_cuda_in_the_kernel_leaves_the_ranks_seeds_alone():
     script = """
         import torch, nb_ddp
@@ -177,6 +180,7 @@ def slow_driver(own_pool, monkeypatch):
         monkeypatch.setenv(name, value)
 
 
+@own_cards
 def test_a_pool_of_another_size_does_not_take_the_old_one_for_a_stranger(slow_driver, capsys):
     held = nb_ddp.run(fill_the_card, gpus=2)
     cards = [gpu.card for gpu in machine.snapshot().gpus if gpu.uuid in held]
@@ -191,6 +195,7 @@ def share_of_free_memory():
     return free / whole
 
 
+@own_cards
 def test_a_replacement_pool_starts_on_memory_that_is_free(slow_driver):
     before = nb_ddp.run(share_of_free_memory, gpus=2)
     nb_ddp.run(fill_the_card)

@@ -18,9 +18,12 @@ KEPT = {}  # each rank has its own, from call to call
 SLOW = 2_000_000_000  # cycles: a second or two, and many probes
 BIG = 1 << 22  # elements: more than NCCL buffers, so a send cannot end before its recv begins
 
+pytestmark = pytest.mark.usefixtures("two_gpus")
+own_cards = pytest.mark.skipif(len(machine.snapshot().gpus) < 2, reason="this needs two GPUs")
+
 
 def on(ranks, function, *args):
-    if len(machine.snapshot().gpus) < ranks:
+    if 1 < len(machine.snapshot().gpus) < ranks:
         pytest.skip(f"needs {ranks} GPUs")
     return nb_ddp.run(function, *args, gpus=ranks, timeout=60)
 
@@ -93,6 +96,7 @@ def pasted_script():
     return sums, dist.get_backend(), dist.get_backend(group), dist.group.WORLD.bound_device_id.index
 
 
+@own_cards
 def test_a_group_takes_cpu_and_gpu_tensors():
     assert on(2, pasted_script) == [([2] * 4, "nccl", "nccl", rank) for rank in range(2)]
 
@@ -108,7 +112,9 @@ def split_into(parts):
 @pytest.mark.parametrize(
     "function, argument, words",
     [
-        (init_with, {"device_id": 0}, "device_id=0, but rank 1 is on cuda:1"),
+        pytest.param(
+            init_with, {"device_id": 0}, "device_id=0, but rank 1 is on cuda:1", marks=own_cards
+        ),
         (init_with, {"backend": "mpi"}, "asks for the backend 'mpi'"),
         (split_into, [[0, 2]], "ranks 0 to 1"),
     ],

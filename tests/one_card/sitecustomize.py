@@ -1,0 +1,19 @@
+"""Lets several NCCL ranks run on a machine with one GPU. It acts where it is on `PYTHONPATH`."""
+
+import os
+from dataclasses import replace
+
+import wrapt
+
+if "RANK" in os.environ:  # NCCL refuses two ranks on a card, unless it believes in two hosts
+    os.environ["NCCL_HOSTID"] = f"host{os.environ['RANK']}"
+
+
+def share_the_card(preflight, patch=setattr):
+    choose = preflight._choose
+    patch(preflight, "_choose", lambda asked, *it: choose(replace(asked, share_gpu=True), *it))
+    patch(preflight, "busy_notice", lambda *_: None)  # tests that run side by side fill it
+
+
+if __name__ == "sitecustomize":
+    wrapt.register_post_import_hook(share_the_card, "nb_ddp.diagnose.preflight")
