@@ -12,6 +12,7 @@ if TYPE_CHECKING:
         load_ipython_extension,
         log,
         merge,
+        peek,
         run,
         unload_ipython_extension,
     )
@@ -29,6 +30,7 @@ __all__ = [
     "log",
     "merge",
     "notebook_launcher",
+    "peek",
     "run",
     "unload_ipython_extension",
 ]

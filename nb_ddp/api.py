@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, Literal, SupportsFloat, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, SupportsFloat, TypedDict, TypeVar, Unpack, overload
 
 from nb_ddp.errors import PreflightError
 from nb_ddp.jupyter import current
@@ -11,6 +11,8 @@ from nb_ddp.model.names import CALL
 from nb_ddp.model.options import Options, Request
 
 if TYPE_CHECKING:
+    from concurrent.futures import Future
+
     from nb_ddp.session.session import Session
 
 _Result = TypeVar("_Result")
@@ -35,6 +37,35 @@ def _session() -> "Session":
     return current.session()
 
 
+class _Flags(TypedDict, total=False):
+    gpus: int | Literal["all"] | None
+    devices: Sequence[int] | None
+    cpus: int | None
+    share_gpu: bool
+    hosts: Sequence[str] | None
+    nodes: int | None
+    ranks: Sequence[int] | None
+    timeout: float | None
+    fresh: bool
+    plain: bool
+
+
+@overload
+def run(
+    function: Callable[..., _Result],
+    /,
+    *args: Any,
+    background: Literal[False] = False,
+    **flags: Unpack[_Flags],
+) -> list[_Result]: ...
+@overload
+def run(
+    function: Callable[..., _Result],
+    /,
+    *args: Any,
+    background: Literal[True],
+    **flags: Unpack[_Flags],
+) -> "Future[list[_Result]]": ...
 def run(
     function: Callable[..., _Result],
     /,
@@ -49,11 +80,14 @@ def run(
     timeout: float | None = None,
     fresh: bool = False,
     plain: bool = False,
-) -> list[_Result]:
+    background: bool = False,
+) -> "list[_Result] | Future[list[_Result]]":
     """Call `function(*args)` on every rank, and return each rank's result.
 
     The options are those of `%%ddp`. As in a cell, what rank 0 changes in place comes back: a model
     that is passed in is trained afterwards. The pool stays warm for the next call.
+
+    With `background`, it returns a `concurrent.futures.Future` of that list at once.
     """
     session = _session()
     if not callable(function):
@@ -66,9 +100,21 @@ def run(
     with session.turn():
         session.namespace[CALL] = (function, args)
         try:
+            if background:
+                return session.execute_in_background(cells.call_cell(), options)
             return session.execute(cells.call_cell(), options).values
         finally:
-            session.namespace.pop(CALL, None)
+            if not session.background:
+                session.namespace.pop(CALL, None)
+
+
+def peek(name: str) -> Any:
+    """A copy of rank 0's variable, also while a run goes on in the background.
+
+    It is taken between two optimizer steps, and changes nothing in the run. `name` may go on with
+    attributes and items, as in `peek("trainer.model")`.
+    """
+    return _session().peek(name)
 
 
 def gather(name: str) -> list[Any]:

@@ -7,8 +7,10 @@ from traitlets import TraitError
 
 from nb_ddp import api
 from nb_ddp.doctor import report, selftest
-from nb_ddp.errors import PreflightError
+from nb_ddp.errors import DDPError
 from nb_ddp.export import command
+from nb_ddp.jupyter import tools
+from nb_ddp.keeper import listing
 from nb_ddp.model.options import BadOption, parse_request
 from nb_ddp.settings import DDP
 
@@ -30,12 +32,21 @@ def main() -> int:
     checkup.add_argument("--remote-python", default="", help="as DDP.remote_python")
     checkup.add_argument("--remote-directory", default="", help="as DDP.remote_directory")
     commands.add_parser("export", help="write a notebook as a script for torchrun")
+    commands.add_parser("ls", help="list your pools and detached runs")
+    logs = commands.add_parser("logs", help="show what a run's or a pool's ranks have printed")
+    logs.add_argument("id")
+    logs.add_argument("rank", nargs="?")
+    logs.add_argument("--save", metavar="FILE", help="write all of it there")
+    commands.add_parser("stop", help="stop a run, keeping its results, or a pool").add_argument(
+        "id"
+    )
+    commands.add_parser("rm", help="delete stored runs").add_argument("id", nargs="+")
     if sys.argv[1:2] == ["export"]:
         return _export(sys.argv[2:])
     arguments = parser.parse_args()
     try:
-        return _doctor(arguments)
-    except (PreflightError, BadOption) as error:
+        return _doctor(arguments) if arguments.command == "doctor" else _manage(arguments)
+    except (DDPError, BadOption) as error:
         print(error, file=sys.stderr)
         return 1
     except KeyboardInterrupt:
@@ -58,6 +69,24 @@ def _doctor(arguments: argparse.Namespace) -> int:
     words, has_problem = report.check_up(request, settings, arguments.json)
     print(words)
     return int(has_problem)
+
+
+def _manage(arguments: argparse.Namespace) -> int:
+    api.require_platform()
+    if arguments.command == "ls":
+        print(listing.overview())
+    elif arguments.command == "stop":
+        print(listing.stop(listing.find(arguments.id)))
+    elif arguments.command == "rm":
+        for entry in [*map(listing.find, arguments.id)]:
+            print(listing.delete(entry))
+    elif found := tools.written_logs(entry := listing.find(arguments.id)):
+        error = entry.run.outcome().error if entry.run and entry.run.has_ended else None
+        words = f"{error['type']}: {error['text']}" if error else ""
+        tools.show_logs(found, [arguments.rank] * bool(arguments.rank), arguments.save, words)
+    else:
+        print("Its ranks have printed nothing.")
+    return 0
 
 
 def _export(words: list[str]) -> int:

@@ -41,6 +41,9 @@ class DDP(Configurable):
     return_limit = Int(
         2 << 30, min=0, help="Bytes that come back after a cell. The rest is fetched when read."
     ).tag(config=True)
+    kept_runs = Int(
+        3, min=0, help="A notebook's detached runs that stay on disk after a kernel has had them."
+    ).tag(config=True)
     skip_checks = List(Unicode(), help=f"Warnings to turn off: {', '.join(CHECKS)}.").tag(
         config=True
     )

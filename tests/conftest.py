@@ -3,6 +3,8 @@
 import collections
 import functools
 import os
+import shutil
+import tempfile
 from importlib import metadata
 from typing import NamedTuple
 
@@ -42,6 +44,8 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     os.environ.update(faults.new_machine())  # so that no worker meets another's faults
+    runs = os.environ["NB_DDP_RUNS"] = tempfile.mkdtemp(prefix="runs-")  # never the user's own
+    config.add_cleanup(functools.partial(shutil.rmtree, runs, ignore_errors=True))
     if config.getoption("gpus"):
         from nb_ddp.compat import machine
 

@@ -1,4 +1,4 @@
-import { bugIcon, LabIcon, refreshIcon, stopIcon } from "@jupyterlab/ui-components";
+import { bugIcon, LabIcon, moveDownIcon, refreshIcon, stopIcon } from "@jupyterlab/ui-components";
 import type { CommandRegistry } from "@lumino/commands";
 
 import type { Pools } from "./pools";
@@ -38,7 +38,14 @@ export const ACTIONS: Command[] = [
     label: "Interrupt the ranks",
     icon: stopIcon,
     obstacle: (watcher) => (watcher.run ? null : "they are not running a cell"),
-    act: (watcher) => watcher.kernel?.interrupt(),
+    act: (watcher) => watcher.interrupt(),
+  },
+  {
+    id: "nb_ddp:background",
+    label: "Send the run to the background",
+    icon: moveDownIcon,
+    obstacle: ({ run }) => (run?.canLeave ? null : "no cell of the ranks is holding up the kernel"),
+    act: (watcher) => watcher.sendToBackground(),
   },
   {
     id: "nb_ddp:restart",

@@ -4,7 +4,7 @@ import {
   type JupyterFrontEndPlugin,
 } from "@jupyterlab/application";
 import { ICommandPalette } from "@jupyterlab/apputils";
-import { INotebookTracker } from "@jupyterlab/notebook";
+import { INotebookTracker, type NotebookPanel } from "@jupyterlab/notebook";
 import { IStatusBar } from "@jupyterlab/statusbar";
 import { LabIcon } from "@jupyterlab/ui-components";
 
@@ -14,6 +14,7 @@ import { Pools } from "./pools";
 import { askQuestions } from "./questions";
 import { Sidebar } from "./sidebar";
 import { StatusItem } from "./status";
+import { followTranscripts } from "./transcripts";
 
 const icon = new LabIcon({
   name: "nb_ddp:ranks",
@@ -29,8 +30,12 @@ function activate(
   statusBar: IStatusBar | null,
   restorer: ILayoutRestorer | null,
 ): void {
-  tracker.forEach(tendOutputs);
-  tracker.widgetAdded.connect((_, notebook) => tendOutputs(notebook));
+  const tend = (notebook: NotebookPanel) => {
+    tendOutputs(notebook);
+    followTranscripts(notebook, app.serviceManager.sessions);
+  };
+  tracker.forEach(tend);
+  tracker.widgetAdded.connect((_, notebook) => tend(notebook));
   const pools = new Pools(tracker, app.serviceManager);
   askQuestions(pools);
   const sidebar = new Sidebar(app, pools);

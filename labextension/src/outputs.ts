@@ -1,8 +1,10 @@
-/** Looks after the output of a run that this page has lost sight of. See nb_ddp/views/rich.py. */
+/** Serves the runs' views, and marks those whose kernel is gone. See nb_ddp/views/rich.py. */
 
 import type { ICodeCellModel } from "@jupyterlab/cells";
 import type { NotebookPanel } from "@jupyterlab/notebook";
-import { KernelMessage } from "@jupyterlab/services";
+import type { KernelMessage } from "@jupyterlab/services";
+
+import { send } from "./requests";
 
 type Content = Pick<KernelMessage.IDisplayDataMsg["content"], "data" | "metadata">;
 
@@ -61,17 +63,12 @@ export function tendOutputs(notebook: NotebookPanel): void {
       session = message.header.session;
       void notebook.context.ready.then(() => endAllBut(session));
     }
-    // After a reload, JupyterLab no longer knows where the updates of a running cell belong.
-    const isOrphan = "session" in parent && parent.session !== context.session?.kernel?.clientId;
-    if (isOrphan && KernelMessage.isUpdateDisplayDataMsg(message)) {
-      const { data, metadata, transient } = message.content;
-      replaceLive(
-        notebook,
-        (live) => live.display_id === transient.display_id && { data, metadata },
-      );
-    }
   }, notebook);
 
+  notebook.node.style.setProperty("--nb-ddp-with-extension", "block");
+  notebook.node.addEventListener("nb_ddp:leave", () =>
+    send(context.session?.kernel, { request: "background" }),
+  );
   notebook.node.addEventListener("nb_ddp:typeset", ({ target }) =>
     notebook.content.rendermime.latexTypesetter?.typeset(target as HTMLElement),
   );

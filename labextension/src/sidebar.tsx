@@ -63,6 +63,7 @@ function PoolView({ pool, watcher }: { pool: Pool; watcher: Watcher }) {
             </button>
           )}
           {run && ` for ${duration(run.seconds)}${run.activity && `: ${run.activity}`}`}
+          {run?.whereabouts?.map((words) => <div key={words}>{words}</div>)}
         </div>
         {pool.ranks.length > ROWS_IN_SIGHT && (
           <div className="nb-ddp-callout" title={callout}>
@@ -203,6 +204,11 @@ export class Sidebar extends ReactWidget {
         </header>
         <div className="nb-ddp-body">
           {current && <Messages watcher={current} />}
+          {current?.uncollected.map((words) => (
+            <p key={words} className="nb-ddp-alert">
+              <Sentence text={words} />
+            </p>
+          ))}
           {current?.pool ? (
             <PoolView key={current.id} pool={current.pool} watcher={current} />
           ) : (

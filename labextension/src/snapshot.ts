@@ -56,6 +56,9 @@ export interface Pool {
 export interface Run extends Origin {
   seconds: number;
   activity: string;
+  /** Empty while its cell runs. An older kernel sends neither of these. */
+  whereabouts?: string[];
+  canLeave?: boolean;
 }
 
 export type Action = "stop" | "restart" | "doctor";
@@ -67,7 +70,7 @@ export interface Consent {
 
 /** What the page sends. nb_ddp/jupyter/buttons.py takes it. */
 export type Request =
-  { request: "watch" | "cancel" } | ({ request: Action; pool: number | null } & Consent);
+  | { request: "watch" | "cancel" | "recall" | "background" | "interrupt" } | ({ request: Action; pool: number | null } & Consent);
 
 /** The action would cost these variables. One with no obstacle can be fetched. */
 export interface Question {
@@ -88,6 +91,8 @@ export interface Snapshot {
   question: Question | null;
   /** How the last pool ended. */
   news: string;
+  /** About this notebook's detached runs. */
+  uncollected?: string[];
   /** Sent once, as an action ends. */
   report: { request: Action; text: string } | null;
 }

@@ -2,9 +2,9 @@ import type { NotebookPanel } from "@jupyterlab/notebook";
 import { type Kernel, KernelMessage } from "@jupyterlab/services";
 import { Signal } from "@lumino/signaling";
 
+import { send, TARGET } from "./requests";
 import type { Action, Consent, Pending, Pool, Question, Request, Run, Snapshot } from "./snapshot";
 
-const TARGET = "nb_ddp";
 const RESTARTED = "The kernel was restarted, and its pool ended with it.";
 const DIED = "The kernel died, and its pool ended with it.";
 const GONE = "The kernel has ended, and its pool with it.";
@@ -20,6 +20,7 @@ export class Watcher {
   run: Run | null = null;
   pending: Pending | null = null;
   question: Question | null = null;
+  uncollected: string[] = [];
   /** The answer to the last action. */
   report = "";
   /** This page has seen it with a pool. */
@@ -72,7 +73,7 @@ export class Watcher {
 
   /** Keeps an idle pool's figures coming for a while. A busy kernel sends them unasked. */
   watch(): void {
-    if (this.pool && this.kernel?.status === "idle") {
+    if (this.isLoaded && this.kernel?.status === "idle") {
       this.send({ request: "watch" });
     }
   }
@@ -88,6 +89,18 @@ export class Watcher {
     this.send({ request: "cancel" });
   }
 
+  interrupt(): void {
+    if (this.run?.whereabouts?.length) {
+      this.send({ request: "interrupt" });
+    } else {
+      void this.kernel?.interrupt();
+    }
+  }
+
+  sendToBackground(): void {
+    this.send({ request: "background" });
+  }
+
   dismiss(): void {
     this.report = "";
     this.isDismissed = true;
@@ -99,24 +112,8 @@ export class Watcher {
     this.forget(GONE);
   }
 
-  /** See nb_ddp/views/sidebar.py for why a request takes this form. */
   private send(request: Request): void {
-    const kernel = this.kernel;
-    if (kernel && this.isConnected && kernel.status !== "dead") {
-      const message = KernelMessage.createMessage<KernelMessage.ICommInfoRequestMsg>({
-        msgType: "comm_info_request",
-        channel: "shell",
-        session: kernel.clientId,
-        username: kernel.username,
-        content: { target_name: TARGET, ...{ [TARGET]: request } },
-      });
-      const control = {
-        ...message,
-        channel: "control",
-      } as unknown as KernelMessage.IControlMessage;
-      // If the kernel goes away first, its status tells.
-      kernel.sendControlMessage(control, true).done.catch(() => undefined);
-    }
+    send(this.kernel, request);
   }
 
   /** An idle kernel is silent, so a new connection asks. */
@@ -157,7 +154,8 @@ export class Watcher {
     }
   }
 
-  private take({ pool, run, pending, question, news, report }: Snapshot): void {
+  private take({ pool, run, pending, question, news, report, uncollected }: Snapshot): void {
+    this.uncollected = uncollected ?? [];
     if (report) {
       this.report = news.includes(report.text) ? "" : report.text;
     } else if (pool && !this.pool) {
@@ -178,6 +176,7 @@ export class Watcher {
       this.lastNews = reason;
       this.isDismissed = false;
     }
+    this.uncollected = [];
     this.pool = this.run = this.pending = this.question = this.commId = this.kernelSession = null;
     this.changed.emit();
   }

@@ -36,6 +36,15 @@ class Channel:
         self._is_closed = False
         self._writer = in_background(self._write)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Channel, (self.connection,)
+
+    def let_go(self) -> None:
+        """Writes all that was sent, and leaves the connection open for another channel."""
+        self._is_closed = True
+        self._outbox.put(None)
+        self._writer.join()
+
     def send(self, message: object, descriptors: Sequence[int] = ()) -> None:
         """Never blocks. The caller still owns the descriptors."""
         if not self._is_closed:

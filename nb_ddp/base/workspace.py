@@ -1,10 +1,16 @@
-"""The files in a pool's private folder."""
+"""The files in a pool's private folder, and where detached runs are stored."""
 
+import os
 import signal
 from pathlib import Path
 
 STACK_SIGNAL = getattr(signal, "SIGURG", 0)  # Windows must get as far as our refusal
 """Makes a rank write its stacks, without the GIL. Its default action is to do nothing."""
+
+
+def runs_folder() -> Path:
+    state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
+    return Path(os.environ.get("NB_DDP_RUNS") or Path(state, "nb_ddp", "runs")).absolute()
 
 
 def socket_path(folder: Path) -> Path:
@@ -28,6 +34,42 @@ def secret_file(folder: Path) -> Path:
 def hold_file(folder: Path) -> Path:
     """While it exists, the agent launches no rank."""
     return folder / "hold"
+
+
+def about_file(folder: Path) -> Path:
+    """What `nb-ddp ls` shows."""
+    return folder / "about.json"
+
+
+def stop_file(folder: Path) -> Path:
+    """`nb-ddp stop` makes it."""
+    return folder / "stop"
+
+
+def claim(folder: Path, wait: bool = True) -> int:
+    """While any process has this descriptor, the pool outlives its kernel."""
+    import fcntl  # Windows must get as far as our refusal
+
+    lock = os.open(folder / "claim", os.O_RDWR | os.O_CREAT, 0o600)
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+    except OSError:
+        os.close(lock)
+        raise
+    return lock
+
+
+def is_wanted(folder: Path, kernel_pid: int) -> bool:
+    """For a child of the kernel. Its pipe is no proof, since a fork of the kernel can hold that."""
+    if stop_file(folder).exists():
+        return False
+    if os.getppid() == kernel_pid:
+        return True
+    try:
+        os.close(claim(folder, wait=False))
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
 
 
 def output_log(folder: Path, rank: int) -> Path:

@@ -27,7 +27,7 @@ def describe(
     parts = [
         f"{verb}: {text.listing(shown)}" + (f" ({text.size(size)})" if size >= _SIZE_FROM else "")
         for verb, names, size in trips
-        if (shown := _worth_naming(names, namespace))
+        if (shown := worth_naming(names, namespace))
     ]
     stayed: dict[str, list[str]] = defaultdict(list)
     for name, each in held.items():
@@ -39,11 +39,18 @@ def describe(
     return [" · ".join(parts), *lines] if parts else lines
 
 
+def of_stored(values: Iterable[str], left: dict[str, str], namespace: dict[str, Any]) -> list[str]:
+    """For a detached run's results, of which those `left` could not be stored."""
+    back = text.listing(worth_naming(values, namespace))
+    lost = text.listing([why for name, why in left.items() if not name.startswith("_")], 3)
+    return [f"back: {back or 'nothing'}", *[f"could not be kept: {lost}"] * bool(lost)]
+
+
 def only_on_ranks(held: dict[str, Held]) -> list[str]:
     return sorted(name for name in held if not name.startswith("_"))
 
 
-def _worth_naming(names: Iterable[str], namespace: dict[str, Any]) -> list[str]:
+def worth_naming(names: Iterable[str], namespace: dict[str, Any]) -> list[str]:
     """Imports and private names are left out."""
 
     def is_import(value: Any) -> bool:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from nb_ddp.base.threads import reporting
 from nb_ddp.errors import DDPError, StateError
+from nb_ddp.jupyter import waiting
 from nb_ddp.model.options import Request
 
 if TYPE_CHECKING:
@@ -40,10 +41,15 @@ class Buttons:
         return {
             "pending": press and {"request": press.request, "hasBegun": press is self._under_way},
             "question": question if question and question["pool"] == pool_id else None,
+            "uncollected": waiting.sentences(),
         }
 
     def take(self, data: dict[str, Any]) -> None:
         """From any thread. `labextension/src/snapshot.ts` has the shape of `data`."""
+        if data["request"] == "interrupt":
+            return self._interrupt()
+        if data["request"] == "background":
+            return self._session().send_to_background()
         with self._lock:
             if data["request"] == "cancel":
                 self._pending = self._question = None
@@ -63,8 +69,15 @@ class Buttons:
             return False
         if running := session.running:
             running.stopped_for = press.request
-            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
+            self._interrupt()
         return True
+
+    def _interrupt(self) -> None:
+        session = self._session()
+        if background := session.background:
+            background.cancel()
+        elif session.running:
+            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
 
     def _at_risk(self) -> dict[str, "Held"]:
         session = self._session()
@@ -116,6 +129,9 @@ class Buttons:
             try:
                 if press.request == "doctor":
                     return commands.check_up(session, Request(), False)
+                if session.background:  # the press has interrupted it
+                    session.background.has_ended.wait()
+                    session.settle()
                 if press.fetch:
                     self._fetch()
                 if self._asks(press):

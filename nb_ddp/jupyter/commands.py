@@ -11,6 +11,7 @@ from nb_ddp.doctor import report, selftest
 from nb_ddp.jupyter import tools
 from nb_ddp.jupyter.history import History
 from nb_ddp.jupyter.routing import Switch
+from nb_ddp.keeper import listing
 from nb_ddp.model import cells, options
 from nb_ddp.model.options import BadOption, Request
 from nb_ddp.session.session import Session
@@ -83,6 +84,37 @@ class Commands:
         print(status.of_session(self.session.record()))
         if self._switch.flags is not None:
             print(f"Cells run on the ranks: %ddp on {self._switch.flags}".rstrip())
+
+    def _wait(self, words: list[str]) -> None:
+        _expect_nothing(words)
+        self.session.wait()
+
+    def _cancel(self, words: list[str]) -> None:
+        _expect_nothing(words)
+        if self.session.background is None:
+            print("Nothing runs in the background.")
+        elif (ending := self.session.cancel()) and not isinstance(ending, KeyboardInterrupt):
+            raise ending
+        else:
+            self.session.tell_news()
+            print(str(ending or "").partition("\n")[2], end="\n" * bool(ending))
+
+    def _attach(self, words: list[str]) -> None:
+        name, *more = [word for word in words if word != "--background"] or [""]
+        _expect_nothing([name] if name.startswith("-") else more)
+        self.session.attach(name or None)
+        if "--background" not in words:
+            self.session.wait()
+
+    def _ls(self, words: list[str]) -> None:
+        _expect_nothing(words)
+        print(listing.overview())
+
+    def _rm(self, words: list[str]) -> None:
+        if not words:
+            raise BadOption("rm takes the IDs of stored runs. `%ddp ls` lists them.")
+        for entry in [*map(listing.find, words)]:
+            print(listing.delete(entry))
 
     def _logs(self, words: list[str]) -> None:
         tools.logs(self.session, words)

@@ -8,10 +8,12 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from nb_ddp.base import interrupts
+from nb_ddp.jupyter.between import BetweenCells
 from nb_ddp.jupyter.buttons import Buttons
 from nb_ddp.jupyter.history import History
 from nb_ddp.settings import DDP
 from nb_ddp.views import jupyter, sidebar
+from nb_ddp.views.transcripts import transcripts
 
 if TYPE_CHECKING:
     from nb_ddp.output.record import SessionRecord
@@ -23,6 +25,7 @@ opened: "Session | None" = None
 
 def session() -> "Session":
     global opened
+    transcripts.keep_running_cell()
     if opened is None:
         with interrupts.postponed():  # half an import cannot be taken up again
             from nb_ddp.jupyter.set_up import SetUpReader
@@ -35,14 +38,16 @@ def session() -> "Session":
         if shell:
             opened.origin = History.of(shell).origin
             opened.pools.read_set_up = SetUpReader(shell)
-            attach(shell)
+            opened.on_background_end = attach(shell).when_idle
     return opened
 
 
 @functools.cache
-def attach(shell: Any) -> None:
+def attach(shell: Any) -> BetweenCells:
+    between = BetweenCells(shell, lambda: opened)
     if hasattr(jupyter.kernel(), "iopub_socket"):
         sidebar.Feed(shell, _record, functools.partial(Buttons, shell, session))
+    return between
 
 
 def _record() -> "SessionRecord | None":

@@ -6,7 +6,7 @@ from IPython.core.error import UsageError
 from IPython.core.magic import Magics, cell_magic, line_magic, magics_class
 
 from nb_ddp.errors import CellSyntaxError
-from nb_ddp.jupyter import current, routing
+from nb_ddp.jupyter import current, routing, waiting
 from nb_ddp.jupyter.completion import Assistant
 from nb_ddp.jupyter.history import History
 from nb_ddp.jupyter.ordinary import OrdinaryCells
@@ -73,6 +73,8 @@ class DDPMagics(Magics):
           --out a,b      bring back only these
           --no-out       bring back nothing
           --everywhere   a set-up cell: run it in the kernel too, and again in every later pool
+          --background   return at once. The results come in between two later cells.
+          --detach       the same, and go on if the kernel dies: `%ddp attach` takes it up again
           --timeout S    stop after S seconds
           --plain        `[rank N]` text lines in place of widgets
 
@@ -133,6 +135,10 @@ class DDPMagics(Magics):
         %ddp off              run them in the kernel again
         %ddp run [flags] train.py ARGS
                               run a script on the ranks, or `-m module`, and keep its globals
+        %ddp wait             wait for the run in the background, and raise its error
+        %ddp cancel           stop it, as an interrupt would
+        %ddp attach [ID]      take over a detached run, and wait for it (unless --background)
+        %ddp ls               your detached runs and pools; `%ddp rm ID` deletes a stored run
         %ddp status           the ranks, and the variables that only they have
         %ddp pull [a b]       bring these back from rank 0, also `trainer.model`; or all that stayed
         %ddp logs [RANK]      what the ranks have printed; `--save FILE` writes all of it
@@ -162,6 +168,7 @@ def install(shell: Any) -> None:
     shell.ast_transformers.append(magics.switch)
     for event in magics.events:
         shell.events.register(*event)
+    waiting.mention()
 
 
 def uninstall(shell: Any) -> None:

@@ -29,6 +29,16 @@ class OrdinaryCells:
         is_ours = self._is_ours(info.raw_cell or "")
         if not is_ours and "differs" in session.settings.checks:
             self._note_sharded(info.raw_cell or "", session.pools.differences.sharded_loaders)
+        if not is_ours and (run := session.background):
+            stale = sorted(run.touched & self._reads(info.raw_cell or "") - run.meantime.assigned)
+            if stale and "ddp" not in info.raw_cell:
+                run.touched -= {*stale}
+                print(
+                    f"[ddp] {text.listing(f'`{name}`' for name in stale)}: not yet as {run.label} "
+                    "leaves it, for that still runs in the background. `%ddp wait` waits for it, "
+                    f'and `nb_ddp.peek("{stale[0]}")` copies it now.',
+                    file=sys.stderr,
+                )
         if not session.held.keys() - {names.VALUE} or is_ours or session.running:
             return
         reads = self._reads(info.raw_cell)
@@ -77,9 +87,13 @@ class OrdinaryCells:
 
             if hint := hint_in_kernel(error):
                 print(f"[ddp] Hint: {hint}", file=sys.stderr)
-        if session.pool is None or result is None or session.running:
+        if result is None or (session.running and not session.background):
             return
         source = result.info.raw_cell or ""
+        if session.background and result.success and not self._is_ours(source):
+            session.background.meantime.assigned |= self._usage(source).certain
+        if session.pool is None:
+            return
         state = session.pools.state
         names_any = not state.bound.keys().isdisjoint(re.findall(r"\w+", source))
         if result.success and not self._is_ours(source):
@@ -91,7 +105,8 @@ class OrdinaryCells:
                     state.note_writes(writes.certain(tree))
                     found = writes.possible(tree, session.namespace)
                     session.pools.maybe_reset |= found & state.shared_names
-        state.release_deleted()
+        if not session.background:
+            state.release_deleted()
 
     def _is_ours(self, source: str) -> bool:
         return bool(self._is_switched or spellings.header(source) or _COMMAND.match(source))

@@ -7,6 +7,7 @@ import re
 
 from nb_ddp.base import text
 from nb_ddp.errors import StateError
+from nb_ddp.keeper import listing
 from nb_ddp.model import cells, names
 from nb_ddp.model.options import BadOption, Options
 from nb_ddp.model.protocol import AFTERWARDS
@@ -27,8 +28,18 @@ def logs(session: Session, words: list[str]) -> None:
                 "--save takes a file and comes last, as in `%ddp logs 1 --save out.log`."
             )
         *words, _, target = words
-    outputs = session.last_run.outputs if session.last_run else []
-    found = {output.rank: output.log for output in outputs if output.log}
+    last = session.last_run
+    found = {each.rank: each.log for each in last.outputs if each.log} if last else {}
+    if last and last.detached_as and not found:
+        found = written_logs(listing.find(last.detached_as))
+    show_logs(found, words, target, last.error if last else "")
+
+
+def written_logs(entry: listing.Entry) -> dict[int, Log]:
+    return {rank: Log(path, is_written=True) for rank, path in entry.logs().items()}
+
+
+def show_logs(found: dict[int, Log], words: list[str], target: str | None, error: str) -> None:
     if not found:
         raise BadOption("there are no logs yet. Run a %%ddp cell first.")
     if (rank := _rank(words, len(found))) is not None:
@@ -38,6 +49,8 @@ def logs(session: Session, words: list[str]) -> None:
         return
     for rank, log in found.items():
         print(_ending(rank, log, _SHOWN // len(found)))
+    if error:
+        print(f"--- the cell ended with\n{error}")
 
 
 def _ending(rank: int, log: Log, budget: int) -> str:

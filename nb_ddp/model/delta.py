@@ -5,6 +5,8 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+from nb_ddp.base.buffers import Blob
+
 Box = tuple[tuple[int, int], ...]
 """A shard's start and size along each dimension."""
 Pieces = dict[int, list[tuple[Box, memoryview]]]
@@ -100,6 +102,21 @@ class Results:
     """The process settings that changed."""
     unclaimed: dict[int, str] = field(default_factory=dict)
     """The classes of trained models that no variable can bring back, by their place in a list."""
+
+
+@dataclass
+class Standalone:
+    """Variables for a receiver that has had no delta before. Its `defaults` are for their code."""
+
+    delta: Delta
+    definitions: dict[int, str] = field(default_factory=dict)
+    """The notebook's classes and functions in it, with their qualified names."""
+    left: dict[str, str] = field(default_factory=dict)
+    """Variables that cannot travel, and why."""
+    sharded: list[int] = field(default_factory=list)
+    pieces: dict[int, list[tuple[Box, Blob]]] = field(default_factory=dict)
+    files: int = 0
+    """How many of the descriptors are the delta's. The rest hold the pieces."""
 
 
 Path = tuple[Hashable, ...]

@@ -1,6 +1,7 @@
 """Which global names a piece of code reads and writes, from its bytecode."""
 
 import dis
+import re
 from dataclasses import dataclass
 from functools import lru_cache
 from types import CodeType
@@ -16,10 +17,11 @@ _JUMPS = {*dis.hasjrel, *dis.hasjabs}
 HELPER = "__nb_ddp__"
 # The last expression's value and `nb_ddp.run`'s call travel as variables of these names.
 VALUE, CALL = "_nb_ddp_value", "_nb_ddp_call"
+PEEKED = "_nb_ddp_peeked"
 HOUSEKEEPING = frozenset(
     {HELPER, "__name__", "__doc__", "__package__", "__loader__", "__spec__", "__builtins__"}
     | {"__builtin__", "__annotations__", "__conditional_annotations__", "__annotate__"}
-    | {"__warningregistry__", "get_ipython", "exit", "quit"}
+    | {PEEKED, "__warningregistry__", "get_ipython", "exit", "quit"}
 )
 DYNAMIC_ACCESS = frozenset({"eval", "exec", "globals", "locals", "vars"})
 # What a cell sees of its rank. These never come back.
@@ -29,6 +31,11 @@ RANK_NAMES = frozenset({"rank", "local_rank", "world_size", "device"})
 def root(path: str) -> str:
     """The variable of `parts["net"].head`."""
     return path.partition(".")[0].partition("[")[0]
+
+
+def rescued(path: str) -> str:
+    """A variable's name for what a survivor had at that path."""
+    return path if path.isidentifier() else "_".join(["rescued", *re.findall(r"\w+", path)])
 
 
 def spelled(path: str) -> str:

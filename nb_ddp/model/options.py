@@ -73,12 +73,16 @@ class Options:
     fresh: bool = False
     plain: bool = False
     everywhere: bool = False
+    background: bool = False
+    detach: bool = False
 
     def __post_init__(self) -> None:
         if self.ranks is not None:
             _require_distinct("--ranks", self.ranks)
         if self.everywhere and (self.ranks or self.bring is not None):
             raise BadOption("--everywhere cannot go with --ranks, --out or --no-out.")
+        if self.everywhere and (self.background or self.detach):
+            raise BadOption("--everywhere cannot go with --background or --detach.")
         is_number = isinstance(self.timeout, int | float) and math.isfinite(self.timeout)
         if self.timeout is not None and not (is_number and self.timeout > 0):
             raise BadOption(f"--timeout takes a number of seconds above 0, not {self.timeout!r}.")
@@ -158,6 +162,8 @@ _CELL_FLAGS: dict[str, dict[str, Any]] = {
     "--fresh": {"action": "store_true"},
     "--plain": {"action": "store_true"},
     "--everywhere": {"action": "store_true"},
+    "--background": {"action": "store_true"},
+    "--detach": {"action": "store_true"},
 }
 COMMANDS: dict[str, tuple[str, ...]] = {
     "start": (*_POOL_FLAGS,),
@@ -167,6 +173,11 @@ COMMANDS: dict[str, tuple[str, ...]] = {
     "off": (),
     "run": (*_POOL_FLAGS, *_CELL_FLAGS),
     "status": (),
+    "wait": (),
+    "cancel": (),
+    "attach": ("--background",),
+    "ls": (),
+    "rm": (),
     "pull": (),
     "logs": ("--save",),
     "debug": (),

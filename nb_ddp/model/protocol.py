@@ -14,6 +14,10 @@ One run, with the kernel's messages on the left:
     Inspect    -> Inspected              do the ranks agree?
     Rescue     -> Rescued                a survivor's replicas, if rank 0's cannot be had
 
+A peek goes on beside Execute, with ids below 0:
+
+    Pause -> Pausing, Paused;  LookAt -> Paused;  Copy -> Copied, with shards as in Collect;  Resume
+
 Between runs, an editor's Describe gets Described.
 
 At any time, a rank may send Logged, a Notice, or a Question, for whose Answer it waits.
@@ -26,7 +30,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from nb_ddp.base.buffers import Blob
-from nb_ddp.model.delta import Delta, Findings, Path, Refusals, Results, Wanted
+from nb_ddp.model.delta import Delta, Findings, Path, Refusals, Results, Standalone, Wanted
 
 AFTERWARDS = "<nb_ddp.afterwards>"
 """The file name of a cell of ours, which keeps the last cell's exception and trained models."""
@@ -206,6 +210,30 @@ class Collect(Message):
     wanted: Wanted
     keeps_trained: bool = False
     """What this cell trained is no whole step's state, and must not replace the kernel's."""
+
+
+@dataclass
+class Pause(Message):
+    steps: int | None
+    """See rank/training/pause.py."""
+
+
+@dataclass
+class Resume(Message):
+    pass
+
+
+@dataclass
+class LookAt(Message):
+    expression: str
+
+
+@dataclass
+class Copy(Message):
+    names: frozenset[str] | None
+    """None: all that the kernel lacks."""
+    known: frozenset[str] = frozenset()
+    """Variables that the receiver has."""
 
 
 @dataclass
@@ -440,6 +468,22 @@ class Snapshot(Message):
 @dataclass
 class Collected(Message):
     results: Results
+
+
+@dataclass
+class Pausing(Message):
+    steps: int | None
+    """None if it need not, or runs no cell."""
+
+
+@dataclass
+class Paused(Message):
+    pass
+
+
+@dataclass
+class Copied(Message):
+    copy: Standalone
 
 
 @dataclass

@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 from statistics import fmean
 
 Curve = list[tuple[float, float]]
+Series = list[tuple[str, int, list[int], list[float]]]
+"""Names, ranks, steps and values."""
 _MOST_BUCKETS = 240
 
 
@@ -84,6 +86,24 @@ class Metrics:
             for name, step, value in points:
                 self._metrics[name].add(rank, step, value)
             self.version += 1
+
+    def counts(self) -> dict[tuple[str, int], int]:
+        """The points so far, by name and rank."""
+        with self._lock:
+            return {(n, r): len(it) for n, m in self._metrics.items() for r, it in m.steps.items()}
+
+    def since(self, counts: dict[tuple[str, int], int]) -> Series:
+        with self._lock:
+            return [
+                (name, rank, steps[start:].tolist(), metric.values[rank][start:].tolist())
+                for name, metric in self._metrics.items()
+                for rank, steps in metric.steps.items()
+                if (start := counts.get((name, rank), 0)) < len(steps)
+            ]
+
+    def extend(self, series: Series) -> None:
+        for name, rank, steps, values in series:
+            self.add(rank, ((name, *point) for point in zip(steps, values, strict=True)))
 
     def summaries(self, most: int) -> list[Summary]:
         with self._lock:

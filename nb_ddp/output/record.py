@@ -2,12 +2,15 @@
 
 import contextlib
 import json
+import pickle
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple, Protocol
+
+import xxhash
 
 from nb_ddp.base import text
 from nb_ddp.model.delta import Held
@@ -23,6 +26,7 @@ MOST_RICH_OUTPUTS = 100
 MOST_RICH_OUTPUT_BYTES = 8 << 20
 _TAIL = 32 << 10
 _USAGE_HISTORY = 40
+_SHOWN = ("version", "_top", "dropped_rich_outputs", "_terminal", "_rich_outputs")
 
 
 @dataclass
@@ -89,8 +93,8 @@ class Output:
             self.version += 1
 
     def show(self, display: Display) -> None:
-        content = json.dumps(display.data)
-        size, digest = len(content), hash(content)
+        content = json.dumps(display.data).encode()
+        size, digest = len(content), xxhash.xxh3_64_intdigest(content)
         if size > MOST_RICH_OUTPUT_BYTES:  # it must not push the others out
             limit = text.size(MOST_RICH_OUTPUT_BYTES)
             words = f"(A display of {text.size(size)} is not shown: the limit is {limit}.)"
@@ -126,6 +130,15 @@ class Output:
             self._terminal.clear()
             self._rich_outputs, self.dropped_rich_outputs, self._is_clear_due = [], 0, False
             self._top = self._terminal.cursor
+
+    def copy_out(self) -> bytes:
+        """All that it shows, for `copy_in` in another process."""
+        with self._lock:
+            return pickle.dumps({name: vars(self)[name] for name in _SHOWN})
+
+    def copy_in(self, data: bytes) -> None:
+        with self._lock:
+            vars(self).update(pickle.loads(data))
 
     def add_points(self, points: list[tuple[str, int, float]]) -> None:
         self._metrics.add(self.rank, points)
@@ -178,6 +191,15 @@ class RunRecord:
     """The places in rank 0's list of the trained models that only `%ddp pull` can get."""
     stopped_for: str = ""
     """`stop` or `restart`, if that button of the sidebar has interrupted it."""
+    error: str = ""
+    """Its type and its text."""
+    can_leave: bool = False
+    """It may be sent to the background now."""
+    is_leaving: bool = False
+    """It has been, and no keeper has it yet."""
+    is_background: bool = False
+    detached_as: str = ""
+    """Its ID."""
 
     @contextlib.contextmanager
     def doing(self, activity: str) -> Iterator[None]:
@@ -216,6 +238,12 @@ class View(Protocol):
 
     def draw(self) -> None:
         """Called about ten times a second while the run lasts."""
+
+    def leave(self) -> None:
+        """The cell returns, and the run goes on. Later calls may come from any one thread."""
+
+    def ask(self) -> None:
+        """Of a run in the background, from a cell that waits: puts a rank's prompt to the user."""
 
     def close(self) -> None:
         """Called once, when the record is final."""

@@ -17,7 +17,7 @@ from nb_ddp.pool.pool import Event, Pool
 
 REDRAW_EVERY = 0.1
 _Reply = TypeVar("_Reply")
-_ids = itertools.count(1)
+_ids = itertools.count(time.monotonic_ns())  # a keeper's must differ from the kernel's
 _IN_PASSING = 2.0
 
 
@@ -39,18 +39,29 @@ def ask_in_passing(pool: Pool, message: protocol.Message) -> Iterator[protocol.M
 
 class Exchange:
     def __init__(
-        self, pool: Pool, record: RunRecord, redraw: Callable[[], None], kill_after: float
+        self,
+        pool: Pool,
+        record: RunRecord,
+        redraw: Callable[[], None],
+        kill_after: float,
+        is_aside: bool = False,
     ) -> None:
+        """`is_aside`: another exchange may be running a cell meanwhile."""
+        self._is_aside = is_aside
         self.pool = pool
         self.record = record
         self.kill_after = kill_after
         self.interrupts = 0
-        self._redraw = redraw
+        self.redraw = redraw
         self._drawn_at = time.monotonic()
         self._latest_id = 0
         self._awaited: dict[int, int] = {}
         """The id of each rank's latest request."""
         record.pool, record.ranks = str(pool.layout), pool.statuses
+
+    @property
+    def _events(self) -> "queue.SimpleQueue[Event]":
+        return self.pool.side_events if self._is_aside else self.pool.events
 
     def counting_interrupts(self) -> AbstractContextManager[None]:
         """Inside this, an interrupt is a number to act on and no exception."""
@@ -64,15 +75,16 @@ class Exchange:
         if time.monotonic() - self._drawn_at >= REDRAW_EVERY:
             for rank, holdup in self.pool.launcher.holdups().items():
                 self.pool.statuses[rank].detail = holdup
-            self.pool.pass_notices(self.record)
-            self._redraw()
+            if not self._is_aside:
+                self.pool.pass_notices(self.record)
+            self.redraw()
             self._drawn_at = time.monotonic()
 
     def request(
         self, ranks: Collection[int], message: protocol.Message, descriptors: Sequence[int] = ()
     ) -> None:
         """From now on, these ranks' replies to earlier requests are dropped."""
-        message.request_id = self._latest_id = next(_ids)
+        message.request_id = self._latest_id = -next(_ids) if self._is_aside else next(_ids)
         self._awaited |= dict.fromkeys(ranks, message.request_id)
         self.pool.launcher.tell(set(ranks), message, descriptors)
 
@@ -84,7 +96,7 @@ class Exchange:
     def next_event(self, within: float = REDRAW_EVERY) -> Event:
         self.redraw_if_due()
         try:
-            event = self.pool.events.get(timeout=max(0, min(within, REDRAW_EVERY)))
+            event = self._events.get(timeout=max(0, min(within, REDRAW_EVERY)))
         except queue.Empty:
             return None
         if event is None or event[1].message.request_id == self._awaited.get(event[0]):
@@ -125,7 +137,7 @@ class Exchange:
                     delivery.close()
                 continue
             deaths = pool.deaths
-            if pool.events.empty():  # a dead rank's last words come before its death
+            if self._events.empty():  # a dead rank's last words come before its death
                 waiting -= deaths.keys()
             now = time.monotonic()
             if together and (has_failed or pool.damage):

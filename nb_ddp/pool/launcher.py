@@ -73,5 +73,11 @@ class Launcher(Protocol):
     def log(self) -> str:
         """What was printed by the processes that start the ranks."""
 
+    def suspend(self) -> None:
+        """Ends its threads between two reports, so that it can go into a parcel."""
+
+    def resume(self) -> None:
+        """Once it has come out of one."""
+
     def stop(self) -> None:
         """Returns once every process that can be reached is gone."""

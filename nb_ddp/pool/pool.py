@@ -1,16 +1,20 @@
 """A set of warm ranks. Making one returns at once, and the ranks report as they come up."""
 
 import contextlib
+import json
 import os
 import queue
 import threading
 import time
 from collections import deque
 
+import psutil
+
 from nb_ddp.base import workspace
 from nb_ddp.base.channel import Delivery
 from nb_ddp.base.threads import in_background, reporting
 from nb_ddp.compat.accelerators import vendor_of
+from nb_ddp.compat.environment import notebook
 from nb_ddp.diagnose.cause import Death
 from nb_ddp.diagnose.hints import Evidence, hint_for
 from nb_ddp.model import protocol
@@ -40,6 +44,8 @@ class Pool:
         self.routers: dict[int, OutputRouter] = {}
         """One for each rank that has been launched."""
         self.events: queue.SimpleQueue[Event] = queue.SimpleQueue()
+        self.side_events: queue.SimpleQueue[Event] = queue.SimpleQueue()
+        """The replies to requests that are made beside a running cell."""
         self.start_failure: str | None = None
         self.breakage: str | None = None
         self.loss: tuple[str, str] | None = None
@@ -56,12 +62,29 @@ class Pool:
         self._deaths: dict[int, Death] = {}
         self._joined: set[int] = set()
         self._ready: set[int] = set()
-        self._owner = os.getpid()
+        self.owner: int | None = os.getpid()
+        """Only this process can stop it."""
         self._stopping = threading.Lock()
         self._has_launcher = threading.Event()
         self.launcher = self._launch(settings)
         self.folder = self.launcher.folder
         self._has_launcher.set()
+        about = {"pool": str(layout), "notebook": notebook(), "kernel": os.getpid()}
+        about |= {"born": psutil.Process().create_time(), "started": time.time()}
+        with contextlib.suppress(OSError):  # the start will fail, and say why
+            workspace.about_file(self.folder).write_text(json.dumps(about))
+
+    def resume(self) -> None:
+        """In the process that has just got it in a parcel."""
+        self.owner = os.getpid()
+        self.launcher.resume()
+
+    def give_up(self, reason: str) -> None:
+        """Ends a pool that is suspended for good."""
+        self.owner, self.breakage = os.getpid(), reason
+        self.stop()
+        for rank in self.living:
+            self._bury(rank, Death(time.time(), None, lost=reason))
 
     def _launch(self, settings: DDP) -> Launcher:
         after = self._await_predecessor if self._predecessor else None
@@ -157,7 +180,8 @@ class Pool:
                 if self.routers[rank].take(message, lambda it: self.launcher.tell([rank], it, ())):
                     return
                 if rank in self._ready:
-                    self.events.put((rank, Delivery(message, delivery.descriptors)))
+                    events = self.side_events if message.request_id < 0 else self.events
+                    events.put((rank, Delivery(message, delivery.descriptors)))
                     return
                 self._follow_start(rank, message)
             case Printed(rank, data):
@@ -202,6 +226,8 @@ class Pool:
 
     def _bury(self, rank: int, death: Death) -> None:
         status = self.statuses[rank]
+        if workspace.stop_file(self.folder).exists():
+            death.lost = "the pool was ended with `nb-ddp stop`"
         death.stack = death.stack or status.stack
         status.state, status.detail = "dead", "stopped" if self.is_stopped else str(death)
         self._deaths[rank] = death
@@ -233,7 +259,7 @@ class Pool:
 
     def stop(self) -> None:
         """Returns once every process is gone."""
-        if os.getpid() != self._owner:
+        if os.getpid() != self.owner:
             return
         with self._stopping:
             if self.is_stopped:

@@ -40,7 +40,8 @@ class Recovery:
         return max(sound, key=lambda rank: self.progress[rank].merit, default=None)
 
 
-def recover(exchange: Exchange, outcome: cause.Outcome, failed: bool, settings: DDP) -> Recovery:
+def recover(exchange: Exchange, outcome: cause.Outcome, failed: bool, patience: float) -> Recovery:
+    """`patience`: the seconds that forming the group again may take."""
     pool, record = exchange.pool, exchange.record
     finished = outcome.finished
     recovery = Recovery(
@@ -64,7 +65,7 @@ def recover(exchange: Exchange, outcome: cause.Outcome, failed: bool, settings: 
             for rank, now in replies.items():
                 finished[rank].traffic = now.traffic
     if finished and not pool.damage and (request := _request(record, outcome, failed)):
-        repaired = _repair(exchange, request, settings)
+        repaired = _repair(exchange, request, patience)
         recovery.progress |= {r: it.progress for r, it in repaired.items()}
         recovery.remarks += _describe_repair(list(repaired.values()))
     recovery.remarks[:0] = _describe_place(recovery, [finished[r].progress for r in finished])
@@ -98,15 +99,15 @@ def settle_old_threads(exchange: Exchange, settings: DDP) -> None:
             count = max(each.group_count for each in traffic.values())
             groups = hangs.common_subgroups(traffic)
             regroup = protocol.Recover(True, groups, count, progress, False, False)
-            _repair(exchange, regroup, settings)
+            _repair(exchange, regroup, settings.startup_timeout)
     if exchange.interrupts:
         raise KeyboardInterrupt
 
 
 def _repair(
-    exchange: Exchange, request: protocol.Recover, settings: DDP
+    exchange: Exchange, request: protocol.Recover, patience: float
 ) -> dict[int, protocol.Recovered]:
-    ranks, deadline = request.progress.keys(), time.monotonic() + settings.startup_timeout
+    ranks, deadline = request.progress.keys(), time.monotonic() + patience
     with exchange.record.doing("recovering"):
         exchange.request(ranks, request)
         replies = {r: it.message for r, it in exchange.replies(ranks, deadline, True).items()}

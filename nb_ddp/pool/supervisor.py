@@ -55,8 +55,11 @@ class Supervisor:
         for rank in cell.selected:
             self._pool.statuses[rank].state = "running"
 
-    def watch(self) -> Outcome:
+    def watch(self) -> bool:
+        """False if it returns early, for the run to go on in the background."""
         while self._running:
+            if self._record.is_leaving:
+                return False
             interval = self._probe_interval()
             event = self._exchange.next_event(self._probed_at + interval - time.monotonic())
             if event:
@@ -73,7 +76,7 @@ class Supervisor:
             self.outcome.outputs[rank] = output.tail.decode(errors="replace")
         has_steps = any(each.observations.steps for each in self.outcome.finished.values())
         self.verdicts.conclude(self.outcome.failures, has_steps)
-        return self.outcome
+        return True
 
     def _probe_interval(self) -> float:
         if self._stop_due < math.inf:

@@ -38,12 +38,14 @@ from nb_ddp.rank.local_modules import LocalModules
 from nb_ddp.rank.notebook import frontend, helper, inspection
 from nb_ddp.rank.training import weights
 from nb_ddp.rank.training.object_gather import ObjectGather
+from nb_ddp.rank.training.pause import Pause
 from nb_ddp.rank.training.replicas import Replicas
 from nb_ddp.rank.training.rollback import Rollback
 from nb_ddp.rank.training.steps import Steps
 from nb_ddp.state import CannotTravel, RankState, pack_copy
 
 _RELEASE_GPU_MEMORY_AFTER = 2.0
+_RESUME_WITHIN = 0.01
 
 
 class Worker:
@@ -58,7 +60,7 @@ class Worker:
     ) -> None:
         """`devices` are those of this host's ranks. `directory` is empty beside the kernel."""
         rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-        self._channel = channel
+        self._channel, self._rank = channel, rank
         self._stacks = stacks
         self._namespace = vars(sys.modules["__main__"])
         self._device = torch.device(devices.split(",")[int(os.environ["LOCAL_RANK"])])
@@ -80,7 +82,8 @@ class Worker:
         ranks_here = len(devices.split(","))
         self._auditor = Auditor(self._device, self._replicas, self._tracker, self._give_notice)
         rollback = Rollback(self._device, ranks_here) if backend == "nccl" else None
-        self._steps = Steps(rollback, self._auditor)
+        self._pause = Pause(self._namespace, self._serve_briefly, self._answer)
+        self._steps = Steps(rollback, self._auditor, self._pause)
         self._is_aborted = False
         last_words.install(stacks)
         self._prober = Prober(self._tracker)
@@ -93,13 +96,7 @@ class Worker:
         self._unpatched: dict[str, str] = {}
         spawning.install(folder)
         self._link = frontend.install(channel)
-
-    def serve(self) -> None:
-        in_background(self._listen)
-        uuid = runtime.uuid(torch, self._device) if self._gpu else None
-        self._report_unpatched()
-        self._channel.send(protocol.Ready(uuid))
-        handlers: dict[type, Callable[[Delivery], None]] = {
+        self._handlers: dict[type, Callable[[Delivery], None]] = {
             protocol.Find: self._find,
             protocol.Prepare: self._prepare,
             protocol.Execute: self._execute,
@@ -112,17 +109,44 @@ class Worker:
             protocol.Fetch: self._fetch,
             protocol.Rescue: self._rescue,
             protocol.Describe: self._describe,
+            protocol.LookAt: self._look_at,
+            protocol.Copy: self._copy,
         }
+
+    def serve(self) -> None:
+        in_background(self._listen)
+        uuid = runtime.uuid(torch, self._device) if self._gpu else None
+        self._report_unpatched()
+        self._channel.send(protocol.Ready(uuid))
         while delivery := self._next_request():
-            try:
-                handlers[type(delivery.message)](delivery)
-            except Exception as error:
-                traceback.print_exception(error, file=sys.__stderr__)
-                self._reply(protocol.Trouble(text.error(error)))
-            finally:
-                delivery.close()
-                del delivery
+            self._serve(delivery)
+            del delivery
         self._exit()
+
+    def _serve(self, delivery: Delivery) -> None:
+        try:
+            self._handlers[type(delivery.message)](delivery)
+        except Exception as error:
+            traceback.print_exception(error, file=sys.__stderr__)
+            self._reply(protocol.Trouble(text.error(error)))
+        finally:
+            delivery.close()
+
+    def _serve_briefly(self) -> None:
+        """While the cell is paused."""
+        cell_id = self._request_id
+        try:
+            if delivery := self._inbox.get(timeout=_RESUME_WITHIN):
+                self._request_id = delivery.message.request_id
+                self._serve(delivery)
+        except queue.Empty:
+            pass
+        except KeyboardInterrupt:
+            if self._request_id != cell_id:
+                self._reply(protocol.Trouble("the cell was stopped"))
+            raise
+        finally:
+            self._request_id = cell_id
 
     def _reply(self, message: protocol.Message, descriptors: Sequence[int] = ()) -> None:
         """To the main thread's latest request."""
@@ -196,6 +220,18 @@ class Worker:
                 self._answer(order, protocol.Holding(asked_at, steps, is_training))
             case protocol.StopAt():
                 self._steps.boundary.stop_at(order)
+            case protocol.Pause(None):
+                progress = self._steps.progress
+                if self._is_cell_due and (self._rank == 0 or progress.sharded_steps):
+                    # First, so that no step slips by between the count and the order.
+                    self._pause.order = protocol.Pause(0)
+                step = progress.steps + 1 if self._pause.order else None
+                self._answer(order, protocol.Pausing(step))
+            case protocol.Pause():
+                self._pause.order = order
+            case protocol.Resume():
+                self._pause.order = None
+                self._pause.look_at(None)
             case protocol.Save():
                 trained = self._replicas.trained
                 self._steps.begin_saving(trained, lambda: self._answer(order, protocol.Saved()))
@@ -206,6 +242,7 @@ class Worker:
             case protocol.Insist():
                 self._cells.insist()
                 self._steps.boundary.insist()
+                self._cells.wake()  # another thread may have taken that signal
             case _:
                 self._is_cell_due |= isinstance(order, protocol.Execute)
                 self._inbox.put(delivery)
@@ -264,7 +301,7 @@ class Worker:
         self._libraries.begin_cell()
         self._auditor.begin_cell(cell.checks)
         assigned = self._cells.run(cell, lambda error: self._reply(failure.describe(error)))
-        self._steps.boundary.close()
+        self._steps.end_training()
         self._auditor.end_training(is_sound=sys.last_value is None and not self._is_aborted)
         helper.trained += self._replicas.end_cell() * cell.in_cell
         self._link.end_cell()
@@ -304,6 +341,21 @@ class Worker:
             results = self._state.results(request.wanted, out, self._ask_ranks, damaged)
             results.unclaimed = self._state.unclaimed(helper.trained)
             self._reply(protocol.Collected(results), out.descriptors)
+
+    def _look_at(self, delivery: Delivery) -> None:
+        try:
+            self._pause.look_at(delivery.message.expression)
+        except Exception as error:
+            words = str(error) if type(error) is NameError else f"it raised {text.error(error)}"
+            self._reply(protocol.Trouble(words))
+        else:
+            self._reply(protocol.Paused())
+
+    def _copy(self, delivery: Delivery) -> None:
+        names, known = delivery.message.names, delivery.message.known
+        with contextlib.closing(BufferWriter(share=False)) as out:
+            copy = self._state.copy(names, known, out, self._ask_ranks, helper.trained)
+            self._reply(protocol.Copied(copy), out.descriptors)
 
     def _ask_ranks(self, paths: dict[int, Route]) -> list[Findings]:
         self._reply(protocol.FindShards(paths))

@@ -5,22 +5,22 @@ import contextlib
 import copy
 
 from nb_ddp.base import text
-from nb_ddp.diagnose import cause, footer
+from nb_ddp.diagnose import footer
 from nb_ddp.errors import DDPError, RankError
 from nb_ddp.model import protocol
 from nb_ddp.output.record import RunRecord
-from nb_ddp.pool.exchange import Exchange
+from nb_ddp.pool.course import Course
 from nb_ddp.session.pools import Pools
 from nb_ddp.session.transfer import Transfer
 from nb_ddp.state import unpack_copy
 
 
 class Conclusion:
-    def __init__(self, pools: Pools, exchange: Exchange, outcome: cause.Outcome) -> None:
-        self._pools, self._exchange, self._outcome = pools, exchange, outcome
+    def __init__(self, pools: Pools, course: Course) -> None:
+        exchange = course.exchange
+        self._pools, self._exchange, self._outcome = pools, exchange, course.outcome
         self._pool, self._record = exchange.pool, exchange.record
-        record = exchange.record
-        self._error = cause.error_of(outcome, record.lines, record.selected, pools.namespace)
+        self._error = course.error
         self.has_failed = self._error is not None
         self.remarks: list[str] = []
         """What the error should add about the state that it leaves."""
@@ -53,6 +53,7 @@ class Conclusion:
             headline = "" if said.startswith(loss[0]) else f"{loss[0]}. That led to:\n"
             said = f"{headline}{said}\nHint: {loss[1]}"
         error.args = (f"{said}\n{remarks}",)
+        record.error = text.error(error)
         return error
 
     def _quitters(self, error: RankError) -> list[int]:

@@ -1,8 +1,10 @@
 """One cell on a pool. `Run._phases` is the whole story, from top to bottom."""
 
 import marshal
+import signal
+import threading
 from collections.abc import Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,10 +19,11 @@ from nb_ddp.model.delta import Results, Wanted
 from nb_ddp.model.options import Options
 from nb_ddp.output.record import RunRecord, View
 from nb_ddp.pool import recovery
+from nb_ddp.pool.course import Course
 from nb_ddp.pool.exchange import Exchange
-from nb_ddp.pool.supervisor import Supervisor
 from nb_ddp.session import comparison, shares
 from nb_ddp.session.conclusion import Conclusion
+from nb_ddp.session.meantime import Meantime
 from nb_ddp.session.pools import Pools
 from nb_ddp.session.transfer import Transfer
 from nb_ddp.state import Outgoing
@@ -37,10 +40,15 @@ class RunResult:
 class Run:
     """`wait` and `apply` are for the thread that submitted it. `cancel` is for any.
 
-    From submit to apply, an interrupt of the kernel means `cancel`.
+    From submit to apply, an interrupt of the kernel means `cancel`, unless the run has left for
+    the background. There a keeper follows its course: see lent.py.
     """
 
     record: RunRecord
+    view: View
+    course: Course
+    read: set[str]
+    _transfer: Transfer
     _exchange: Exchange
 
     def __init__(
@@ -50,27 +58,47 @@ class Run:
         pools: Pools,
         opening: AbstractContextManager[tuple[RunRecord, View]],
     ) -> None:
-        self._cell, self._options, self._pools = cell, options, pools
+        self.cell, self.options, self._pools = cell, options, pools
         self._result = RunResult()
+        self._handler = signal.getsignal(signal.SIGINT)
+        self._meantime: Meantime | None = None
         self._error: BaseException | None = None
         self._has_waited = False
         self._steps = self._phases(opening)
         self._advance()
 
     def wait(self) -> None:
-        """Until the ranks have ended the cell and recovered. The namespace is not touched."""
+        """Until the ranks have ended the cell and recovered. The namespace is not touched.
+
+        It returns sooner if the run is sent to the background.
+        """
         if not self._has_waited:
             self._has_waited = True
             self._advance()
+
+    def leave(self) -> None:
+        """Interrupts are the kernel's own again."""
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGINT, self._handler)
+
+    def values(self) -> list[Any]:
+        """Of a call that is over: what each rank returned, or its error."""
+        if self.course.error:
+            raise self.course.error
+        if not self._result.values:
+            self._result.values = self._transfer.fetch(names.VALUE, self.record.selected)
+        return self._result.values
 
     def cancel(self) -> None:
         """As an interrupt: `wait` stops the ranks, and kills them at a second one."""
         self._exchange.interrupt()
 
-    def apply(self) -> RunResult:
+    def apply(self, meantime: Meantime | None = None) -> RunResult:
         """Brings rank 0's changes into the namespace, and then raises the cell's error if any."""
         self.wait()
-        self._advance()
+        self._meantime = meantime
+        with interrupts.diverted(self.cancel) if meantime else nullcontext():
+            self._advance()
         if self._error is not None:
             raise self._error if isinstance(self._error, DDPError) else without_frames(self._error)
         return self._result
@@ -80,30 +108,31 @@ class Run:
         next(self._steps, None)
 
     def _phases(self, opening: AbstractContextManager[tuple[RunRecord, View]]) -> Iterator[None]:
-        cell, pools, used = self._cell, self._pools, names.usage(self._cell.code)
-        with opening as (self.record, view):
+        cell, pools, used = self.cell, self._pools, names.usage(self.cell.code)
+        with opening as (self.record, self.view):
             # State goes out.
-            transfer = Transfer(pools, self.record, view.draw)
-            plan = transfer.plan(used, self._options.send)
+            transfer = self._transfer = Transfer(pools, self.record, self.view.draw)
+            plan = transfer.plan(used, self.options.send)
             self._announce(plan)
             exchange = self._exchange = transfer.exchange
             recovery.settle_old_threads(exchange, pools.settings)
             transfer.require_modules(plan, cell.source)
             with transfer.sent(plan):
                 self.record.notices += comparison.unseen_resets(pools, exchange, plan)
-                supervisor = self._start_cell()
+                course = self.course = self._start_cell()
                 yield  # submit returns
 
                 # The cell runs, and the ranks recover from whatever ended it.
-                outcome = supervisor.watch()
-                end = Conclusion(pools, exchange, outcome)
-                recovered = recovery.recover(exchange, outcome, end.has_failed, pools.settings)
+                course.follow()
+                self.record.can_leave = False
                 yield  # wait returns
 
                 # State comes back, and the ranks are compared.
+                supervisor, outcome, recovered = course.supervisor, course.outcome, course.recovery
+                end = Conclusion(pools, course)
                 results = self._collect(transfer, outcome, recovered, end, used.words)
                 agreement = comparison.compare(pools, exchange, supervisor, end, plan, used)
-                self._keep_value(transfer, outcome, end, plan, results)
+                self._keep_value(outcome, end, plan, results)
                 if results and self.record.footer and "differs" in pools.settings.checks:
                     self._name_shares(transfer, agreement, results, supervisor.verdicts.spoken)
             with interrupts.diverted(lambda: None):  # the cell is over already
@@ -114,13 +143,14 @@ class Run:
 
     def _announce(self, plan: Outgoing) -> None:
         layout, namespace = self._pools.require().layout, self._pools.namespace
+        self.read = plan.read
         self.record.notices += [*plan.notices, *rank_names.notices(plan.read, namespace, layout)]
         self.record.notices += self._pools.late_variables()
         if layout.size > 1:
             self.record.warnings += self._pools.differences.warnings(plan, namespace)
 
-    def _start_cell(self) -> Supervisor:
-        cell, settings = self._cell, self._pools.settings
+    def _start_cell(self) -> Course:
+        cell, settings = self.cell, self._pools.settings
         device = self._pools.namespace.get("device")
         request = protocol.Execute(
             marshal.dumps(cell.code),
@@ -132,13 +162,16 @@ class Run:
             selected=self.record.selected,
             is_rehearsal=self._pools.require().layout.is_rehearsal,
         )
-        return Supervisor(self._exchange, request, self._options.timeout or settings.timeout)
+        timeout, record = self.options.timeout or settings.timeout, self.record
+        is_a_cell = cell.in_notebook and cell.filename != protocol.AFTERWARDS
+        record.can_leave = is_a_cell and not self.options.everywhere
+        return Course(self._exchange, request, timeout, settings, set(self._pools.namespace))
 
     def _wanted(self, words: frozenset[str]) -> Wanted:
-        if not self._cell.in_notebook:
+        if not self.cell.in_notebook:
             return Wanted(never=frozenset({names.VALUE}))
-        if self._options.bring is not None:
-            return Wanted(frozenset(self._options.bring), words=words)
+        if self.options.bring is not None:
+            return Wanted(frozenset(self.options.bring), words=words)
         return Wanted(
             limit=self._pools.settings.return_limit, words=words, never=self._pools.own_names()
         )
@@ -157,9 +190,10 @@ class Run:
         state.note_partly_assigned(
             {name for each in outcome.finished.values() for name in assigned - {*each.assigned}}
         )
-        if self._options.everywhere and not end.has_failed:
+        if self.options.everywhere and not end.has_failed:
             return None  # the kernel makes the same changes itself
-        results = transfer.request_results(wanted, keeps_trained=0 in damaged)
+        results = transfer.request_results(wanted, 0 in damaged, self._meantime)
+        self.record.warnings += self._meantime.remarks if self._meantime else []
         end.remarks += recovered.remarks
         lacks_replicas = results is None or 0 in damaged | recovered.broken
         is_rescuable = pool.damage and lacks_replicas and wanted.only != frozenset()
@@ -167,7 +201,7 @@ class Run:
             end.rescued = f"{text.listing(map(names.spelled, paths))} from rank {recovered.donor}"
         elif damaged:
             # A call's arguments cannot be pulled later, so the next call must start from ours.
-            if not (self._cell.in_notebook or pool.damage):
+            if not (self.cell.in_notebook or pool.damage):
                 pool.retired_because = "the ranks' weights were given up"
             end.remarks.append(recovery.describe_damage(damaged, bool(pool.damage)))
         state.note_local(assigned)
@@ -188,7 +222,7 @@ class Run:
             name: namespace[name]
             for name in results.returned
             if agreement.get(name) is False and name in namespace
-            if not (name.startswith("_") or name in self._cell.scratch or name in held)
+            if not (name.startswith("_") or name in self.cell.scratch or name in held)
             if not ("drift" in said and training.holds_weights(namespace[name]))
         }
         self.record.footer[1:1] = shares.describe(
@@ -200,7 +234,6 @@ class Run:
 
     def _keep_value(
         self,
-        transfer: Transfer,
         outcome: cause.Outcome,
         end: Conclusion,
         plan: Outgoing,
@@ -208,16 +241,16 @@ class Run:
     ) -> None:
         """A call has values. A cell has a last expression, and a footer."""
         record, namespace = self.record, self._pools.namespace
-        if not self._cell.in_notebook:
+        if not self.cell.in_notebook:
             if not end.has_failed:
-                self._result.values = transfer.fetch(names.VALUE, record.selected)
+                self.values()
             return
         if first := outcome.finished.get(record.selected[0]):
             self._result.shown = first.shown
         own = sorted(outcome.assigned & names.RANK_NAMES & namespace.keys())
         record.footer = footer.describe(plan, results, self._pools.state.held, namespace, own)
         record.notices += self._pools.late_variables()
-        if self._cell.filename == protocol.AFTERWARDS:
+        if self.cell.filename == protocol.AFTERWARDS:
             record.footer = []
         elif results and results.unclaimed:
             record.unclaimed = list(results.unclaimed)

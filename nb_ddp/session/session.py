@@ -2,13 +2,16 @@
 
 import atexit
 import contextlib
+import sys
 import threading
 from collections.abc import Callable, Collection, Iterator
+from concurrent.futures import Future
 from dataclasses import replace
 from typing import Any
 
 from nb_ddp.base import interrupts, text
-from nb_ddp.errors import DDPError, PreflightError, StateError, releasing_frames
+from nb_ddp.errors import DDPError, PreflightError, StateError, releasing_frames, without_frames
+from nb_ddp.keeper.store import Folder
 from nb_ddp.model import names, protocol
 from nb_ddp.model.cells import Cell
 from nb_ddp.model.delta import Held
@@ -18,14 +21,18 @@ from nb_ddp.output.metrics import Metrics
 from nb_ddp.output.record import RunRecord, SessionRecord, View
 from nb_ddp.pool.exchange import ask_in_passing
 from nb_ddp.pool.pool import Pool
-from nb_ddp.session import shares
+from nb_ddp.session import attached, peeking, shares
+from nb_ddp.session.background import Background
 from nb_ddp.session.everywhere import SetUpCells
+from nb_ddp.session.lent import LentRun, RunFuture
 from nb_ddp.session.pools import Pools
 from nb_ddp.session.run import Run, RunResult
 from nb_ddp.session.transfer import Transfer
 from nb_ddp.settings import DDP
 
 _REHEARSAL = "REHEARSAL"
+_NOT_RUN = " This cell has not run."
+_UNNOTICED = 0.3
 _BUSY = "the pool is busy with another call. Try again when that has ended."
 
 
@@ -39,8 +46,12 @@ class Session:
         self.running: RunRecord | None = None
         self.last_run: RunRecord | None = None
         """The latest cell's, running or not."""
-        self.metrics = Metrics()
-        """Those of the latest cell that logged any."""
+        self._metrics = Metrics()
+        self.background: Background | None = None
+        self.on_background_end: Callable[[], None] = lambda: None
+        """Its thread calls this. `settle` is then due."""
+        self._news: list[str] = []
+        self._unraised: BaseException | None = None
         self.origin: Callable[[str], Origin | None] = lambda file: None
         self._set_up = SetUpCells(self.pools, lambda *it: self._begin(*it).apply(), self._send)
         self._open_view = open_view
@@ -56,6 +67,12 @@ class Session:
         return self.pools.current
 
     @property
+    def metrics(self) -> Metrics:
+        """Those of the latest cell that logged any, running or not."""
+        running = self.running
+        return (running and running.metrics) or self._metrics
+
+    @property
     def held(self) -> dict[str, Held]:
         return self.pools.state.held
 
@@ -65,17 +82,22 @@ class Session:
         return last.unclaimed if last and pool and last.ranks is pool.statuses else []
 
     def record(self) -> SessionRecord:
-        pool = self.pool
-        return SessionRecord(
-            pool.record() if pool else None, self.running, self.last_run, self.held, self.pools.news
-        )
+        pool, background = self.pool, self.background
+        shown = pool.record() if pool else None
+        shown = background.pool(shown) if background else shown
+        return SessionRecord(shown, self.running, self.last_run, self.held, self.pools.news)
 
     @contextlib.contextmanager
-    def turn(self) -> Iterator[None]:
-        """Whatever uses or changes the pool does so inside this. It is a decorator too."""
+    def turn(self, waits: bool = True) -> Iterator[None]:
+        """Whatever uses or changes the pool does so inside this. It is a decorator too.
+
+        It `waits` for a run in the background, and raises that one's error.
+        """
         if not self._turn.acquire(blocking=False):
             raise PreflightError(_BUSY)
         try:
+            if waits and self.background and _may_settle(self.background):
+                self.wait(is_queued=True)
             if self.running:
                 raise PreflightError(_BUSY)
             yield
@@ -92,7 +114,9 @@ class Session:
         return self._begin(cell, options)
 
     def _begin(self, cell: Cell, options: Options) -> Run:
-        return Run(cell, options, self.pools, self._opening(cell, options))
+        with self.turn():
+            self._unraised = None
+            return Run(cell, options, self.pools, self._opening(cell, options))
 
     def everywhere(self, key: str, cell: Cell, options: Options, here: Callable[[], None]) -> None:
         """A set-up cell. `here` runs it in the kernel. It replaces an earlier one of that key."""
@@ -108,10 +132,116 @@ class Session:
                 transfer.raise_interrupt()
 
     def execute(self, cell: Cell, options: Options) -> RunResult:
-        """A cell in the foreground."""
-        run = self.submit(cell, options)
-        run.wait()
-        return run.apply()
+        """Returns at the cell's end, or when it has left for the background."""
+        run = self._execute(cell, options)
+        if isinstance(run, RunResult):
+            return run
+        run.start(self.on_background_end)
+        return RunResult()
+
+    def execute_in_background(self, cell: Cell, options: Options) -> "Future[list[Any]]":
+        run = self._execute(cell, replace(options, background=True))
+        assert isinstance(run, LentRun), "a cell that never began has raised its error"
+        future = run.future = RunFuture(run, self._settle_if_allowed)
+        run.start(self.on_background_end)
+        return future
+
+    def send_to_background(self) -> None:
+        """From any thread. It does nothing unless the ranks are in a cell that can leave."""
+        if (record := self.running) and record.can_leave and not self.background:
+            record.is_leaving = True
+
+    def _execute(self, cell: Cell, options: Options) -> RunResult | LentRun:
+        folder = Folder.create(cell.source) if options.detach else None
+        try:
+            run = self.submit(cell, options)
+            run.wait()
+            if not run.course.is_over and (lent := self._lend(run, folder)):
+                return lent
+            return run.apply()
+        finally:
+            if folder and not self.background:
+                folder.delete()
+
+    def _lend(self, run: Run, folder: Folder | None) -> LentRun | None:
+        try:
+            lent = self.background = LentRun(run, self.pools, folder)
+        except Exception as error:
+            run.course.abandon(f"the cell could not go to the background ({text.error(error)})")
+            return None
+        run.leave()
+        return lent
+
+    def attach(self, name: str | None) -> None:
+        """Makes a detached run this session's run in the background."""
+        own = self.background and self.background.record.detached_as
+        if own and own.startswith(name or ""):
+            return
+        folder = attached.choose(name)
+        with self.turn():
+            run = attached.AttachedRun(folder, self.namespace, self._view_of)
+            self.background, self.running, self.last_run = run, run.record, run.record
+            self._unraised = None
+            run.start(self.on_background_end)
+
+    def wait(self, is_queued: bool = False) -> None:
+        """For the run in the background. It raises that one's error, if nothing has yet."""
+        if run := self.background:
+            if not run.has_ended.wait(_UNNOTICED):
+                who = "This cell waits for" if is_queued else "Waiting for"
+                _say(f"{who} {run.label}, which runs in the background. `%ddp cancel` stops it.")
+            if not _await_end(run):
+                words = f"only the wait was stopped: {run.label} goes on. `%ddp cancel` stops it."
+                raise without_frames(KeyboardInterrupt(words + _NOT_RUN * is_queued))
+            self.settle()
+        self.tell_news()
+        error, self._unraised = self._unraised, None
+        if error:
+            if is_queued and run:
+                error.args = (f"{error}\nThat was in {run.label}.{_NOT_RUN}",)
+            raise error if isinstance(error, DDPError) else without_frames(error)
+
+    def cancel(self) -> BaseException | None:
+        """Stops the run in the background, and kills it at an interrupt. Returns how it ended."""
+        while run := self.background:
+            run.cancel()
+            if _await_end(run):
+                self.settle()
+        error, self._unraised = self._unraised, None
+        return error
+
+    def settle(self) -> None:
+        """Applies the run in the background, if it has ended. Never during the user's code."""
+        run = self.background
+        if not (run and run.has_ended.is_set()):
+            return
+        with self._turn:
+            if run is not self.background:
+                return
+            try:
+                run.apply(self.settings.kept_runs)
+            except (Exception, KeyboardInterrupt) as error:
+                self._unraised = error
+            finally:
+                self.background = self.running = None
+            self._metrics = run.record.metrics or self._metrics
+            self._news += [run.summary(self._unraised), *run.meantime.remarks]
+
+    def _settle_if_allowed(self, run: Background) -> None:
+        if run is self.background and _may_settle(run):
+            run.has_ended.wait()
+            self.settle()
+            self._news[:], self._unraised = run.meantime.remarks, None
+            self.tell_news()
+
+    def tell_news(self) -> None:
+        while self._news:
+            _say(self._news.pop(0))
+
+    def peek(self, expression: str) -> Any:
+        peeking.require_path(expression)
+        with contextlib.nullcontext() if self.background else self.turn():
+            return peeking.peek(expression, self.pools, self.background, _say)
 
     def start(self, request: Request, fresh: bool = False) -> list[str]:
         """Make sure that a fitting pool is up or coming up. Returns what the user should know."""
@@ -165,7 +295,7 @@ class Session:
 
     def describe(self, question: protocol.Describe) -> protocol.Described | None:
         """For an editor, which cannot wait: None if no rank has the object, or answers soon."""
-        with contextlib.suppress(PreflightError), self.turn():
+        with contextlib.suppress(PreflightError), self.turn(waits=False):
             if self.pool and self.pool.is_ready and not self.pool.damage:
                 for reply in ask_in_passing(self.pool, question):
                     if isinstance(reply, protocol.Described) and reply.text:
@@ -174,41 +304,45 @@ class Session:
 
     @contextlib.contextmanager
     def _opening(self, cell: Cell, options: Options) -> Iterator[tuple[RunRecord, View]]:
-        """What a run holds from its beginning to its end: the turn, a pool, a record, a view."""
-        with self.turn():
-            request = options.request
-            if request.ranks_per_host:
-                _check_ranks(options, request.ranks_per_host * request.host_count)
-            if unknown := [name for name in options.send if name not in self.namespace]:
-                raise BadOption(f"--in names `{unknown[0]}`, which the notebook does not have.")
-            notices = self.start(request, options.fresh)
-            self.pools.news = ""
-            pool = self.pools.require()
-            layout = pool.layout
-            _check_ranks(options, layout.size)
-            if layout.is_rehearsal and _REHEARSAL not in self.pools.warned:
-                self.pools.warned.add(_REHEARSAL)
-                notices.append(f"REHEARSAL: {layout.lack_of_gpus}, so the cell runs on {layout}.")
-            with self._showing(cell.filename, options.plain) as (record, view):
-                if self.last_run and self.last_run.ranks is not pool.statuses:
-                    self.last_run.close_logs()
-                self.last_run = record
-                record.notices += notices
-                record.selected = tuple(sorted(options.ranks or range(layout.size)))
-                yield record, view
-                record.footer += [_REHEARSAL] * layout.is_rehearsal
-                self.metrics = record.metrics or self.metrics
+        """What a run holds from its beginning to its end: a pool, a record, a view."""
+        request, is_leaving = options.request, options.background or options.detach
+        if request.ranks_per_host:
+            _check_ranks(options, request.ranks_per_host * request.host_count)
+        if unknown := [name for name in options.send if name not in self.namespace]:
+            raise BadOption(f"--in names `{unknown[0]}`, which the notebook does not have.")
+        notices = self.start(request, options.fresh)
+        self.pools.news = ""
+        pool = self.pools.require()
+        layout = pool.layout
+        _check_ranks(options, layout.size)
+        if layout.is_rehearsal and _REHEARSAL not in self.pools.warned:
+            self.pools.warned.add(_REHEARSAL)
+            notices.append(f"REHEARSAL: {layout.lack_of_gpus}, so the cell runs on {layout}.")
+        with self._showing(cell.filename, options.plain, is_leaving) as (record, view):
+            if self.last_run and self.last_run.ranks is not pool.statuses:
+                self.last_run.close_logs()
+            self.last_run = record
+            record.notices += notices
+            record.selected = tuple(sorted(options.ranks or range(layout.size)))
+            yield record, view
+            record.footer += [_REHEARSAL] * layout.is_rehearsal
+            self._metrics = record.metrics or self._metrics
+
+    def _view_of(self, record: RunRecord, plain: bool = False) -> View:
+        return self._open_view(record, plain or self.settings.plain)
 
     @contextlib.contextmanager
-    def _showing(self, filename: str, plain: bool) -> Iterator[tuple[RunRecord, View]]:
+    def _showing(
+        self, filename: str, plain: bool, is_leaving: bool = False
+    ) -> Iterator[tuple[RunRecord, View]]:
         self.pools.require()
         try:
-            record = self.running = RunRecord(Lines(filename, self.origin))
-            view = self._open_view(record, plain or self.settings.plain)
+            record = self.running = RunRecord(Lines(filename, self.origin), is_leaving=is_leaving)
+            view = self._view_of(record, plain)
             try:
                 yield record, view
             except (DDPError, KeyboardInterrupt) as error:
-                record.has_failed = True
+                record.has_failed, record.error = True, text.error(error)
                 with interrupts.diverted(lambda: None):
                     self.pools.state.drop_unsent()
                 if isinstance(error, DDPError):
@@ -221,6 +355,24 @@ class Session:
                 view.close()
         finally:
             self.running = None
+
+
+def _say(words: str) -> None:
+    print(f"[ddp] {words}", file=sys.stderr, flush=True)
+
+
+def _may_settle(run: Background) -> bool:
+    """Any other thread could change variables under the user's code."""
+    return threading.current_thread() in (run.thread, threading.main_thread())
+
+
+def _await_end(run: Background) -> bool:
+    """It puts the ranks' prompts to the user. False at an interrupt."""
+    arrived: list[None] = []
+    with interrupts.diverted(lambda: arrived.append(None)):
+        while not arrived and not run.has_ended.wait(0.05):
+            run.view.ask()
+    return not arrived
 
 
 def _check_ranks(options: Options, size: int) -> None:

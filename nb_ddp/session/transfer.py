@@ -18,8 +18,9 @@ from nb_ddp.model.delta import Delta, Refusals, Results, Wanted
 from nb_ddp.model.set_up import ASSIGNED, Place
 from nb_ddp.output.record import RunRecord
 from nb_ddp.pool.exchange import REDRAW_EVERY, Exchange
+from nb_ddp.pool.shards import ShardRelay
+from nb_ddp.session.meantime import Meantime
 from nb_ddp.session.pools import Pools
-from nb_ddp.session.shards import ShardRelay
 from nb_ddp.state import CannotTravel, Outgoing, unpack_copy
 
 _SHOW_PROGRESS_FROM = 64 << 20
@@ -189,7 +190,9 @@ class Transfer:
         if reloaded:
             self._record.notices.append(f"The ranks reloaded {text.listing(sorted(reloaded))}.")
 
-    def request_results(self, wanted: Wanted, keeps_trained: bool = False) -> Results | None:
+    def request_results(
+        self, wanted: Wanted, keeps_trained: bool = False, meantime: Meantime | None = None
+    ) -> Results | None:
         """Rank 0's changes, applied. None if rank 0 could not send them."""
         exchange = self.exchange
         if 0 not in exchange.pool.living:
@@ -207,7 +210,9 @@ class Transfer:
                 self._record.warnings.append(f"Nothing came back from rank 0: {reply.message.text}")
                 return None
             results: Results = reply.message.results
-            refusals = self._state.take(results, reply.descriptors, relay.pieces(results.sharded))
+            pieces, as_they_are = relay.pieces(results.sharded), contextlib.nullcontext(results)
+            with meantime.around(self._state, results) if meantime else as_they_are as results:
+                refusals = self._state.take(results, reply.descriptors, pieces)
             exchange.request([0], protocol.Receipt(refusals))
             # Last, so that what the kernel imported above cannot leave a mark on random state.
             if wanted.only != frozenset():

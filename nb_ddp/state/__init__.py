@@ -10,13 +10,14 @@ no graph: routes.py finds their objects by the path from a variable.
 The rest of the package uses only the names below.
 """
 
-from nb_ddp.state.copies import can_travel, pack_copy, unpack_copy
+from nb_ddp.state.copies import can_travel, duplicate, pack_copy, unpack_copy
 from nb_ddp.state.digest import content_digests, tensor_digest
 from nb_ddp.state.kernel_state import KernelState
 from nb_ddp.state.kinds.base import CannotTravel
 from nb_ddp.state.outgoing import Outgoing
 from nb_ddp.state.rank_state import RankState
 from nb_ddp.state.references import swap_everywhere
+from nb_ddp.state.standalone import unpack as unpack_standalone
 
 __all__ = [
     "CannotTravel",
@@ -25,8 +26,10 @@ __all__ = [
     "RankState",
     "can_travel",
     "content_digests",
+    "duplicate",
     "pack_copy",
     "swap_everywhere",
     "tensor_digest",
     "unpack_copy",
+    "unpack_standalone",
 ]

@@ -1,13 +1,15 @@
 """One-off copies, with no lasting link: for `gather`, exceptions and spawned workers."""
 
+import contextlib
 from collections.abc import Collection, Sequence
+from types import FunctionType
 from typing import Any
 
 from nb_ddp.base.buffers import BufferWriter
 from nb_ddp.model.delta import Delta
 from nb_ddp.model.names import HOUSEKEEPING, usage
 from nb_ddp.state import packing, unpacking
-from nb_ddp.state.graph import Graph
+from nb_ddp.state.graph import Graph, Node
 from nb_ddp.state.kinds.base import CannotTravel
 from nb_ddp.state.kinds.code import reads_notebook
 
@@ -41,6 +43,26 @@ def pack_copy(
     delta.imports = packing.submodules(graph.visited, words)
     graph.keep_only(set())
     return delta
+
+
+def duplicate(values: dict[str, Any], namespace: dict[str, Any]) -> dict[str, Any]:
+    """Deep copies that share parts as these do, and their classes with them."""
+    graph = Graph(on_rank=True)
+    roots = {name: graph.node_for(value) for name, value in values.items()}
+    shared = {node.uid: node.obj for node in graph.scan(roots.values()) if _is_kept(node)}
+    for node in graph.nodes.values():
+        if node.uid in shared:
+            node.base, node.problem = node.seen, None
+    with contextlib.closing(BufferWriter(share=False)) as out:
+        delta = packing.Packing(graph, [], roots).delta(out)
+        graph.keep_only(set())
+        receiver = unpacking.receiver_for(namespace, out.descriptors, share=False)
+    unpacking.unpack(delta, shared, receiver, binds=False)
+    return {name: shared[uid] for name, uid in delta.bindings.items() if uid in shared}
+
+
+def _is_kept(node: Node) -> bool:
+    return bool(node.problem) or isinstance(node.obj, type | FunctionType)
 
 
 def can_travel(value: Any) -> bool:

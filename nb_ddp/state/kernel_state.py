@@ -73,6 +73,15 @@ class KernelState(Side):
         for name in self.bound.keys() & names:
             self.variables[name].is_rewritten = True
 
+    @collector.paused()
+    def changed_in_place(self) -> set[str]:
+        """Variables whose objects differ from what the ranks were sent."""
+        graph = self.graph
+        graph.begin_scan()
+        graph.finish_scan()
+        changed = graph.ancestors(node for node in graph.nodes.values() if node.is_pending)
+        return {name for name, node in self.bound.items() if node in changed}
+
     def note_all_written(self) -> None:
         """The next plan sends all that the ranks have again, over their own changes."""
         self.note_assignments(self.bound)

@@ -4,8 +4,9 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from nb_ddp.base.buffers import BufferWriter
-from nb_ddp.model.delta import Delta, Refusals, Results, Wanted
-from nb_ddp.state import digest, routes, sharding, unpacking
+from nb_ddp.model.delta import Delta, Refusals, Results, Standalone, Wanted
+from nb_ddp.model.names import VALUE
+from nb_ddp.state import digest, routes, sharding, standalone, unpacking
 from nb_ddp.state.process_settings import Changes, ProcessSettings
 from nb_ddp.state.rescue import Survivor
 from nb_ddp.state.results import FirstRank
@@ -54,6 +55,21 @@ class RankState:
         results.settings = self.settings.changes()
         self.settings.agree(results.settings)
         return results
+
+    def copy(
+        self,
+        names: Collection[str] | None,
+        known: Collection[str],
+        out: BufferWriter,
+        ask: sharding.Ask,
+        trained: Sequence[Any],
+    ) -> Standalone:
+        """With no names: all that the kernel lacks, and any `trained` model that none leads to."""
+        assert self._first
+        spares = trained if names is None else ()
+        names = self._first.ahead_of_kernel() if names is None else names
+        present = [name for name in names if name in self._namespace and name != VALUE]
+        return standalone.pack(self._namespace, present, out, ask, known, spares)
 
     def unclaimed(self, models: Sequence[Any]) -> dict[int, str]:
         """After `results`."""

@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import re
 import sys
 import weakref
 from collections.abc import Collection, Sequence
@@ -11,6 +10,7 @@ from typing import Any
 from nb_ddp.base.buffers import BufferWriter
 from nb_ddp.compat import training
 from nb_ddp.model.delta import Delta
+from nb_ddp.model.names import rescued
 from nb_ddp.state import copies
 
 _NAME = "replicas"
@@ -55,7 +55,7 @@ def apply(
                 names.append(path)
     for path, part in arrived.items():
         if path not in names and (path.isidentifier() or id(part) not in twins):
-            name = path if path.isidentifier() else "_".join(["rescued", *re.findall(r"\w+", path)])
+            name = rescued(path)
             namespace[name] = copy.deepcopy(part, twins) if twins else part
             names.append(name)
     return names

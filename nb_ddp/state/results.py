@@ -36,19 +36,30 @@ class FirstRank(Side):
                 self._last_roots[name] = bound[name]
         return refusals
 
+    def _roots(self, never: Collection[str] = ()) -> dict[str, Node]:
+        sharding.prepare()
+        self.graph.begin_scan()
+        return {
+            name: self.graph.node_for(value)
+            for name, value in list(self.namespace.items())
+            if name not in HOUSEKEEPING and name not in RANK_NAMES and name not in never
+        }
+
+    @collector.paused()
+    def ahead_of_kernel(self) -> list[str]:
+        """The variables that may be. It leaves all that `results` needs to know."""
+        graph, roots, bound = self.graph, self._roots(), self.bound
+        graph.scan(reversed(roots.values()))
+        graph.finish_scan()
+        ahead = graph.ancestors(node for node in graph.nodes.values() if node.is_pending)
+        return [n for n, node in roots.items() if bound.get(n) is not node or node in ahead]
+
     @collector.paused()
     def results(
         self, wanted: Wanted, out: BufferWriter, ask: sharding.Ask, damaged: Collection[Any] = ()
     ) -> Results:
         """Whatever leads to a `damaged` object stays."""
-        graph = self.graph
-        sharding.prepare()
-        graph.begin_scan()
-        roots = {
-            name: graph.node_for(value)
-            for name, value in list(self.namespace.items())
-            if name not in HOUSEKEEPING and name not in RANK_NAMES and name not in wanted.never
-        }
+        graph, roots = self.graph, self._roots(wanted.never)
         named = set(graph.scan(reversed(roots.values())))
         sharded = sharding.conduct(graph, roots, ask)
         graph.finish_scan()

@@ -1,10 +1,13 @@
 """Which view a run gets."""
 
 from nb_ddp.output.record import RunRecord, View
-from nb_ddp.views.jupyter import has_front_end
+from nb_ddp.views.jupyter import has_front_end, kernel
 from nb_ddp.views.plain import PlainView
 from nb_ddp.views.rich import RichView
 
 
 def open_view(record: RunRecord, plain: bool) -> View:
-    return RichView(record) if not plain and has_front_end() else PlainView(record)
+    has_widget = not plain and has_front_end()
+    # Once its cell has returned, printed lines would land in other cells.
+    outlasts_cell = (record.is_leaving or record.is_background) and kernel() is not None
+    return RichView(record, has_widget) if has_widget or outlasts_cell else PlainView(record)

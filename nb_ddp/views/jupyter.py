@@ -24,7 +24,8 @@ def publish(
     display_id: str,
     update: bool = False,
     metadata: dict[str, Any] | None = None,
+    publisher: Any = None,
 ) -> None:
-    shell().display_pub.publish(
+    (publisher or shell().display_pub).publish(
         data, metadata or {}, transient={"display_id": display_id}, update=update
     )

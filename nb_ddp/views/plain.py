@@ -11,6 +11,7 @@ from nb_ddp.output.record import Output, RichOutput, RunRecord
 from nb_ddp.output.terminal import Line, unstyled
 from nb_ddp.views import chart, jupyter, markup, rows, status
 from nb_ddp.views.prompts import Prompter
+from nb_ddp.views.rich import RichView
 
 _SAY_AFTER = 2.0
 _SIGN_OF_LIFE_EVERY = 30.0
@@ -45,8 +46,11 @@ class PlainView:
         self._notices = self._warnings = 0
         self._status: tuple[str, float] = ("", 0.0)
         self._said: set[str] = set()
+        self._successor: RichView | None = None
 
     def draw(self) -> None:
+        if self._successor:
+            return self._successor.draw()
         self._draw_output(is_last=False)
         self._draw_warnings()
         record, now = self._record, time.monotonic()
@@ -56,9 +60,21 @@ class PlainView:
         elif words and gist not in self._said and now - self._status[1] > _SAY_AFTER:
             self._said.add(gist)
             print(f"[ddp] {words}", flush=True)
-        self._prompter.ask_if_due(lambda rank: self._draw_output(is_last=False))
+        if not record.is_background:
+            self.ask()
+
+    def leave(self) -> None:
+        if self._is_notebook:  # printed lines would land in other cells
+            self._successor = RichView(self._record, wants_widget=False)
+            self._successor.leave()
+
+    def ask(self) -> None:
+        is_drawn = self._record.is_background  # by its own thread
+        self._prompter.ask_if_due(lambda _: None if is_drawn else self._draw_output(is_last=False))
 
     def close(self) -> None:
+        if self._successor:
+            return self._successor.close()
         record = self._record
         self._draw_output(is_last=True)
         if record.metrics:

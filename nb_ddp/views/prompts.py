@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from nb_ddp.output.record import RunRecord
+from nb_ddp.views.transcripts import transcripts
 
 # Long enough for the other ranks' states to settle, and for the same rank to ask again.
 _PAUSE = 0.7
@@ -38,7 +39,7 @@ class Prompter:
                 try:
                     answer = _ask(output.rank, prompt.text, prompt.is_secret)
                 except KeyboardInterrupt:
-                    self._is_over = True
+                    self._is_over = not self._record.is_background  # or only the wait ends
                 else:
                     output.prompt = None
                     prompt.answer(answer)
@@ -50,12 +51,15 @@ def _ask(rank: int, text: str, is_secret: bool) -> str | None:
     *said, question = (f"[rank {rank}] {line}" for line in text[-_LONGEST:].split("\n"))
     if said:
         print(*said, sep="\n", flush=True)
+    answer = None
     try:
         with _raising_interrupts():
-            return getpass.getpass(question) if is_secret else input(question)
+            answer = getpass.getpass(question) if is_secret else input(question)
     except (EOFError, OSError, NotImplementedError):  # the last is IPython's, with no front end
         print(question, flush=True)
-        return None
+    finally:
+        transcripts.end_prompt("" if is_secret else answer or "")
+    return answer
 
 
 @contextlib.contextmanager

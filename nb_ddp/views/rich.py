@@ -5,6 +5,7 @@ shows the one that works. The HTML is also what a notebook keeps of a run that n
 """
 
 import json
+import threading
 import time
 import uuid
 from functools import cached_property
@@ -28,8 +29,10 @@ _HTML_EVERY, _CLOCK_EVERY, _HTML_BYTES_PER_SECOND = 1.0, 5.0, 150_000
 
 
 class RichView:
-    def __init__(self, record: RunRecord) -> None:
-        self._record = record
+    def __init__(self, record: RunRecord, wants_widget: bool) -> None:
+        self._record, self._wants_widget = record, wants_widget
+        self._publisher = jupyter.shell().display_pub  # a later cell may capture the shell's
+        self._drawing = threading.Lock()
         self._id = f"nb-ddp-{uuid.uuid4().hex}"
         self._prompter = Prompter(record)
         self._widget: Any = None
@@ -42,13 +45,20 @@ class RichView:
     def draw(self) -> None:
         if time.monotonic() >= self._due:
             self._update()
+        if not self._record.is_background:
+            self.ask()
+
+    def leave(self) -> None:
+        self._update(is_pausing=True)
+
+    def ask(self) -> None:
         self._prompter.ask_if_due(self._before_prompt)
 
     def close(self) -> None:
         bundle = saved.bundle(self._record)
-        jupyter.publish(bundle, self._id, update=self._html_shows is not None)
+        jupyter.publish(bundle, self._id, self._html_shows is not None, publisher=self._publisher)
         if self._widget:
-            jupyter.publish({}, f"{self._id}-widget", update=True)
+            jupyter.publish({}, f"{self._id}-widget", True, publisher=self._publisher)
             self._widget.retire(bundle["text/html"])
 
     def _before_prompt(self, rank: int) -> None:
@@ -56,11 +66,15 @@ class RichView:
         self._update(is_pausing=True)
 
     def _update(self, is_pausing: bool = False) -> None:
+        with self._drawing:
+            self._update_both(is_pausing)
+
+    def _update_both(self, is_pausing: bool) -> None:
         began, state = time.monotonic(), self._status(is_pausing)
         is_first = self._html_shows is None
         if self._widget:
             self._rest(began, self._widget.change(status=state, **self._content()))
-        elif is_first and find_spec("anywidget"):
+        elif is_first and self._wants_widget and find_spec("anywidget"):
             with interrupts.delayed():  # half an import cannot be taken up again
                 from nb_ddp.views.widget import RunWidget
 
@@ -84,7 +98,7 @@ class RichView:
     def _publish(self, name: str, data: dict[str, Any], more: dict[str, Any], update: bool) -> None:
         """By the metadata, a page finds the output again, and sees whether its kernel lives."""
         origin = {"display_id": name, "kernel": jupyter.kernel().session.session}
-        jupyter.publish(data, name, update, {**more, "nb_ddp": origin})
+        jupyter.publish(data, name, update, {**more, "nb_ddp": origin}, self._publisher)
 
     @cached_property
     def _is_crowded(self) -> bool:
@@ -108,7 +122,8 @@ class RichView:
         asking = {each.rank for each in record.outputs if each.prompt}
         return {
             "notices": markup.notices(record.notices) + markup.warnings(record.warnings),
-            "summary": record.activity or record.pool,
+            "summary": " · ".join([record.activity or record.pool, *status.whereabouts(record)]),
+            "canLeave": record.can_leave and not (record.is_leaving or record.is_background),
             "seconds": int(now - record.started),
             "progress": record.progress,
             "front": self._asking if record.culprit is None else [record.culprit, "failed"],

@@ -32,6 +32,7 @@ def bundle(record: RunRecord) -> dict[str, str]:
         facts.insert(1, f"on {text.ranks(record.selected)}")
     if record.has_failed:
         facts.insert(0, "stopped" if record.culprit is None else f"rank {record.culprit} failed")
+    facts += [f"detached as {record.detached_as}"] * bool(record.detached_as)
     summary = " · ".join(filter(None, [*facts, *record.footer]))
     mark, colour = ("✕", markup.RED) if record.has_failed else ("✓", markup.GREEN)
     last_line = f'<span style="color:{colour}">{mark}</span> {markup.sentence(summary)}'
@@ -62,8 +63,12 @@ def unfinished(record: RunRecord, name: str, holdups: str, has_widget: bool) -> 
     output += markup.banner(holdups, is_loud=True) if holdups else ""
     age = status.duration(time.monotonic() - record.started)
     when = f"{time.strftime('%H:%M:%S %Z')}, after {age}"
-    summary = " · ".join(filter(None, [f"not finished at {when}", record.pool, record.activity]))
-    ended = f"✕ ended with its kernel · {record.pool} · this is its output at {when}"
+    facts = [f"not finished at {when}", record.pool, *status.whereabouts(record), record.activity]
+    summary = " · ".join(filter(None, facts))
+    fate = "✕ ended with its kernel"
+    if record.detached_as:
+        fate = f"→ outlives its kernel: %ddp attach {record.detached_as} takes it up"
+    ended = f"{fate} · {record.pool} · this is its output at {when}"
     undrawn = f".jp-OutputArea-child:has(+ * .{name}):not(:has(.nb-ddp-live))"
     words = f"<style>{undrawn} {{display:none}}</style>" * has_widget + f"… {escape(summary)}"
     last_line = f'<span class="nb-ddp-unfinished" data-ended="{escape(ended)}">{words}</span>'
@@ -78,11 +83,14 @@ def _assembled(
     summary: str,
     name: str = "",
 ) -> dict[str, str]:
+    # With no cell to raise it in, an error is part of the view.
+    error = record.error if record.is_background else ""
     parts = [
         markup.notices(record.notices),
         output,
         chart.charts(record.metrics),
         markup.warnings(record.warnings),
+        markup.pre(escape(unstyled(error)), f"color:{markup.RED}") if error else "",
         f'<div style="color:{markup.GREY};font-size:0.9em">{last_line}</div>',
     ]
     plain = [
@@ -90,6 +98,7 @@ def _assembled(
         *(f"[{text.ranks(ranks)}] {_as_text(row)}" for ranks, row in merged),
         *(f"[ddp] {chart.describe(each)}" for each in record.metrics.summaries(chart.MOST_CHARTS)),
         *(f"[ddp] Warning: {each}" for each in record.warnings),
+        *filter(None, [error]),
         f"[ddp] {summary}",
     ]
     # These classes keep MathJax away from dollar signs.

@@ -19,6 +19,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from nb_ddp.base.threads import in_background, reporting
 from nb_ddp.views import jupyter
+from nb_ddp.views.transcripts import transcripts
 
 if TYPE_CHECKING:
     from nb_ddp.output.record import SessionRecord
@@ -62,6 +63,7 @@ class Feed:
         self._kernel.control_handlers["comm_info_request"] = self._hear
         shell.events.register("pre_run_cell", self._begin_cell)
         shell.events.register("post_run_cell", self._end_cell)
+        transcripts.listen(self._kernel)
         self._begin_cell(None)
 
     def _begin_cell(self, info: Any) -> None:
@@ -76,6 +78,7 @@ class Feed:
         while True:
             with reporting("sidebar", self._report_mishap):
                 self._send_if_due()
+                self._send_transcripts()
             time.sleep(_TICK)
 
     def _send_if_due(self) -> None:
@@ -115,9 +118,17 @@ class Feed:
                 "report": report,
                 **self._buttons.state(pool and pool.started),
             }
-            # With no parent, the message belongs to no cell.
-            content = {"comm_id": self.comm_id, "data": {TARGET: state}}
-            self._kernel.session.send(self._kernel.iopub_socket, "comm_msg", content)
+            self._broadcast({TARGET: state})
+
+    def _send_transcripts(self) -> None:
+        with self._lock:
+            for each in transcripts.news():
+                self._broadcast({f"{TARGET}_transcript": each})
+
+    def _broadcast(self, data: dict[str, Any]) -> None:
+        """With no parent, the message belongs to no cell."""
+        content = {"comm_id": self.comm_id, "data": data}
+        self._kernel.session.send(self._kernel.iopub_socket, "comm_msg", content)
 
     def _hear(self, stream: Any, identity: Any, message: dict[str, Any]) -> Any:
         """The control channel's thread calls this."""
@@ -125,7 +136,10 @@ class Feed:
             with reporting("sidebar", self._report_mishap):
                 if data["request"] == "watch":
                     self._watched_until = time.monotonic() + _WATCH_LASTS
-                elif data["request"] in (*_BUTTONS, "cancel"):
+                elif data["request"] == "recall":
+                    transcripts.recall(message["header"]["session"])
+                    self._send_transcripts()
+                elif data["request"] in (*_BUTTONS, "cancel", "background", "interrupt"):
                     self._buttons.take(data)
             self._tell()
         return self._list_comms(stream, identity, message)

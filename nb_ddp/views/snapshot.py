@@ -43,6 +43,8 @@ def of_run(record: RunRecord) -> dict[str, Any]:
         **_of_cell(record.lines, record.lines.cell_file),
         "seconds": time.monotonic() - record.started,
         "activity": record.activity,
+        "whereabouts": status.whereabouts(record),
+        "canLeave": record.can_leave and not (record.is_leaving or record.is_background),
     }
 
 

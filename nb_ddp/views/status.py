@@ -23,11 +23,23 @@ def holdups(record: RunRecord) -> list[str]:
     return table(rows)
 
 
+def whereabouts(record: RunRecord) -> list[str]:
+    """Of a run that has left its cell."""
+    if not record.is_background:
+        return []
+    place = f"detached as {record.detached_as}" if record.detached_as else "in the background"
+    is_asking = any(each.prompt for each in record.outputs)
+    return [place, *["a rank asks: answer it in %ddp wait"] * is_asking]
+
+
 def of_session(record: SessionRecord) -> str:
     if (pool := record.pool) is None:
         return "No pool is running."
     state = pool.damage or ("ready" if pool.is_ready else "starting")
     rows = [f"{pool.layout}, up {time.monotonic() - pool.started:.0f} s: {state}"]
+    if (run := record.running) and run.is_background:
+        age = duration(time.monotonic() - run.started)
+        rows.append(f"  a run of {age} so far, {', '.join(whereabouts(run))}")
     rows += [
         f"  rank {each.rank}  {each.state:<8}  pid {each.pid or '-'}  {each.device}"
         + (f"  on {each.host}" if pool.layout.hosts else "")

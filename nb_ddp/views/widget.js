@@ -77,10 +77,15 @@ function render({ model, el }) {
   const strip = add(header, "div", "nb-ddp-strip");
   const bar = add(header, "progress");
   const summary = add(header, "span", "nb-ddp-summary");
+  const leave = add(header, "button", "nb-ddp-leave");
   const panel = add(root, "div", "nb-ddp-panel jp-RenderedHTMLCommon");
   const list = add(panel, "div");
   const charts = add(root, "div");
   const holdups = add(root, "pre", "nb-ddp-holdups");
+  leave.textContent = "To background";
+  leave.title = "Free the kernel. The run goes on, and its results come in between two cells.";
+  // A busy kernel cannot hear a widget. Our extension passes this on, and only it shows the button.
+  leave.onclick = () => leave.dispatchEvent(new CustomEvent("nb_ddp:leave", { bubbles: true }));
   strip.role = "tablist";
   strip.ariaLabel = "Output by rank";
   panel.role = "tabpanel";
@@ -166,6 +171,7 @@ function render({ model, el }) {
     }
     setHtml(notices, status.notices);
     summary.textContent = `${status.summary} · ${clock(status.seconds)}`;
+    leave.hidden = !status.canLeave;
     bar.hidden = status.progress === null;
     bar.value = status.progress ?? 0;
     setText(holdups, status.holdups);

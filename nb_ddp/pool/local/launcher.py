@@ -1,6 +1,7 @@
 """The ranks on this machine, under one reaper and one torchrun agent."""
 
 import contextlib
+import io
 import os
 import shutil
 import signal
@@ -11,6 +12,7 @@ from collections.abc import Callable, Collection, Sequence
 
 from nb_ddp.base import system, workspace
 from nb_ddp.base.channel import Channel, Delivery
+from nb_ddp.base.readers import Readers
 from nb_ddp.base.threads import in_background, reporting
 from nb_ddp.compat.accelerators import vendor_of
 from nb_ddp.diagnose.cause import Death
@@ -55,10 +57,23 @@ class LocalLauncher:
             self._reaper, self.port = launch.start_reaper(self.folder, job, writing, log)
         finally:
             os.close(writing)
+        self._exits = io.FileIO(reading)
+        self._readers, self._exit_readers = Readers(), Readers()
         self._follow(self._accept)
-        self._follow(self._await_reaper)
-        self._follow(self._read_exits, reading)
-        self._follow(self._watch_cards)
+        self.resume()
+
+    def suspend(self) -> None:
+        self._readers.end()
+        self._exit_readers.end()  # last, for a reader that is waiting for its rank's exit status
+        for process in self._processes.values():
+            process.channel.let_go()
+
+    def resume(self) -> None:
+        for process in self._processes.values():
+            self._listen_to(process)
+        self._exit_readers.start(self._guarded(self._read_exits), self._exit_readers)
+        self._follow(self._await_reaper, self._exit_readers)
+        self._follow(self._watch_cards, self._exit_readers)
 
     def tell(self, ranks: Collection[int], message: object, descriptors: Sequence[int]) -> None:
         for rank in ranks:
@@ -85,9 +100,12 @@ class LocalLauncher:
     def log(self) -> str:
         return workspace.end_of(workspace.agent_log(self.folder))
 
-    def _follow(self, listen: Callable[..., None], *arguments: object) -> None:
+    def _guarded(self, listen: Callable[..., None]) -> Callable[..., None]:
         """The pool cannot go on without any of these threads."""
-        in_background(reporting("listener", self._break)(listen), *arguments)
+        return reporting("listener", self._break)(listen)
+
+    def _follow(self, listen: Callable[..., None], *arguments: object) -> None:
+        in_background(self._guarded(listen), *arguments)
 
     def _release(self, after: Callable[[], None]) -> None:
         try:
@@ -95,9 +113,11 @@ class LocalLauncher:
         finally:
             workspace.hold_file(self.folder).unlink(missing_ok=True)
 
-    def _watch_cards(self) -> None:
+    def _watch_cards(self, readers: Readers) -> None:
         """A rank may wait for a lost card for ever, and never raise."""
-        while self._layout.gpus and not self._is_stopped and not self._report_lost_card():
+        while self._layout.gpus and not (self._is_stopped or readers.have_ended):
+            if self._report_lost_card():
+                return
             time.sleep(_CHECK_CARDS_EVERY)
 
     def _report_lost_card(self) -> bool:
@@ -115,44 +135,60 @@ class LocalLauncher:
                 with contextlib.suppress(TimeoutError):
                     connection, _ = self._listener.accept()
                     connection.setblocking(True)
-                    self._follow(self._read_rank, Channel(connection))
+                    self._follow(self._greet, Channel(connection))
                     waiting -= 1
 
-    def _read_rank(self, channel: Channel) -> None:
-        greeting = channel.receive()
-        if greeting is not None:
-            hello: protocol.Hello = greeting.message
-            rank, gpus = hello.rank, self._layout.gpus
-            process = self._processes[rank] = RankProcess(hello, channel, self.folder)
-            self._meters[rank] = Meter(hello.pid, gpus[rank % len(gpus)] if gpus else None)
-            self._report(Delivery(Arrived(rank, hello.pid, hello.host)))
-            output = OutputPipe(
-                greeting.descriptors[0], lambda data: self._report(Delivery(Printed(rank, data)))
-            )
-            # Its death must be seen even so, or nothing could end the cell.
-            with reporting("listener", self._break):
-                while not self._is_stopped and (delivery := channel.receive()):
-                    output.drain()  # what it printed before this message comes first
-                    if _tells_of_an_error(delivery.message):
-                        self._report_lost_card()
-                    self._report(Delivery(Said(rank, delivery.message), delivery.descriptors))
-            self._bury(process, output)
+    def _greet(self, channel: Channel) -> None:
+        if (greeting := channel.receive()) is None:
+            channel.close()
+            return
+        hello: protocol.Hello = greeting.message
+        rank, gpus = hello.rank, self._layout.gpus
+        output = OutputPipe(
+            greeting.descriptors[0], lambda data: self._report(Delivery(Printed(rank, data)))
+        )
+        process = self._processes[rank] = RankProcess(hello, channel, output, self.folder)
+        self._meters[rank] = Meter(hello.pid, gpus[rank % len(gpus)] if gpus else None)
+        self._report(Delivery(Arrived(rank, hello.pid, hello.host)))
+        self._listen_to(process)
+
+    def _listen_to(self, process: RankProcess) -> None:
+        self._readers.start(process.output.pump, self._readers)
+        if process.rank in self._meters:  # it lives
+            self._readers.start(self._guarded(self._read_rank), process, self._readers)
+
+    def _read_rank(self, process: RankProcess, readers: Readers) -> None:
+        channel = process.channel
+        # Its death must be seen even so, or nothing could end the cell.
+        with reporting("listener", self._break):
+            while not self._is_stopped:
+                if not readers.await_data(channel.connection):
+                    return
+                if not (delivery := channel.receive()):
+                    break
+                process.output.drain()  # what it printed before this message comes first
+                if _tells_of_an_error(delivery.message):
+                    self._report_lost_card()
+                self._report(Delivery(Said(process.rank, delivery.message), delivery.descriptors))
+        self._bury(process)
         channel.close()
 
-    def _bury(self, process: RankProcess, output: OutputPipe) -> None:
+    def _bury(self, process: RankProcess) -> None:
         moment = time.time()
         if not self._is_stopped and not process.has_exited.wait(0.1 if self._has_lost_agent else 5):
             process.signal(signal.SIGKILL)  # it closed our socket and lives on, so it is of no use
-        output.drain()
+        process.output.drain()
         del self._meters[process.rank]
         if not self._is_stopped:
             self._report_lost_card()
         death = process.examine_death(moment, system.oom_kills() > self._oom_kills)
         self._report(Delivery(Died(process.rank, death)))
 
-    def _read_exits(self, pipe: int) -> None:
-        with open(pipe) as lines:
-            for line in lines:
+    def _read_exits(self, readers: Readers) -> None:
+        while not self._exits.closed and readers.await_data(self._exits):
+            if not (line := self._exits.readline().decode()):
+                self._exits.close()
+            else:
                 who, status = line.split()
                 processes = list(self._processes.values())
                 if process := next((each for each in processes if str(each.pid) == who), None):
@@ -166,8 +202,10 @@ class LocalLauncher:
                 elif sum(each.has_exited.is_set() for each in processes) < self._layout.size:
                     self._break(f"the torchrun agent {Death(0, int(status))}")
 
-    def _await_reaper(self) -> None:
-        self._break(f"the pool's reaper {Death(0, self._reaper.wait())}")
+    def _await_reaper(self, readers: Readers) -> None:
+        status = self._reaper.wait()
+        if not readers.have_ended:
+            self._break(f"the pool's reaper {Death(0, status)}")
 
     def _break(self, reason: str) -> None:
         if not self._is_stopped:

@@ -1,9 +1,9 @@
 """One rank's process, as seen from its own machine."""
 
 import contextlib
+import io
 import os
 import pickle
-import selectors
 import signal
 import threading
 import time
@@ -14,7 +14,7 @@ import psutil
 
 from nb_ddp.base import workspace
 from nb_ddp.base.channel import Channel
-from nb_ddp.base.threads import in_background
+from nb_ddp.base.readers import Readers
 from nb_ddp.diagnose.cause import Death
 from nb_ddp.model import lines
 from nb_ddp.model.protocol import Hello, Operation, Stack
@@ -24,9 +24,9 @@ _STACK_MAY_TAKE = 0.5
 
 
 class RankProcess:
-    def __init__(self, hello: Hello, channel: Channel, folder: Path) -> None:
+    def __init__(self, hello: Hello, channel: Channel, output: "OutputPipe", folder: Path) -> None:
         self.rank, self.pid = hello.rank, hello.pid
-        self.channel = channel
+        self.channel, self.output = channel, output
         self.exit_status: int | None = None
         self.has_exited = threading.Event()
         self._folder = folder
@@ -85,31 +85,25 @@ class RankProcess:
 
 
 class OutputPipe:
-    """Hands what a rank prints to `keep`, from a thread of its own."""
+    """Hands what a rank prints to `keep`."""
 
     def __init__(self, pipe: int, keep: Callable[[bytes], None]) -> None:
-        self._pipe: int | None = pipe
+        self._pipe = io.FileIO(pipe)
         self._keep = keep
         self._lock = threading.Lock()
         os.set_blocking(pipe, False)
-        in_background(self._pump, pipe)
 
-    def _pump(self, pipe: int) -> None:
-        with selectors.PollSelector() as selector:
-            selector.register(pipe, selectors.EVENT_READ)
-            while selector.select() and self.drain():
-                pass
-        with self._lock:
-            self._pipe = None
-            os.close(pipe)
+    def pump(self, readers: Readers) -> None:
+        while not self._pipe.closed and readers.await_data(self._pipe):
+            if not self.drain():
+                with self._lock:
+                    self._pipe.close()
 
     def drain(self) -> bool:
         """Take in all that the rank has written so far. False once nobody can write any more."""
         with self._lock:
             for _ in range(16):  # more than a pipe holds, and a bound under a flood
-                try:
-                    data = b"" if self._pipe is None else os.read(self._pipe, _READ)
-                except BlockingIOError:
+                if (data := b"" if self._pipe.closed else self._pipe.read(_READ)) is None:
                     break
                 if not data:
                     return False

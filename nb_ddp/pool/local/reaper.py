@@ -11,19 +11,20 @@ import signal
 import subprocess
 import sys
 import time
+from collections.abc import Callable
+from pathlib import Path
 
 import psutil
 
-from nb_ddp.base import system
+from nb_ddp.base import system, workspace
 
 _TICK = 0.25
 _TIME_TO_EXIT = 1.0
 
 
 class Reaper:
-    def __init__(self, kernel_pid: int, passed: list[int], command: list[str]) -> None:
+    def __init__(self, passed: list[int], command: list[str]) -> None:
         """The agent inherits `passed`. The first of them is for reports."""
-        self._kernel_pid = kernel_pid
         self._reports = passed[0]
         self._adopts = system.adopt_orphans()
         self._known: set[psutil.Process] = set()
@@ -37,9 +38,8 @@ class Reaper:
     def _on_signal(self, *_: object) -> None:
         self._is_told_to_stop = True
 
-    def watch(self) -> None:
-        # A fork of the kernel can hold our stdin open, so its parenthood is checked too.
-        while os.getppid() == self._kernel_pid and not self._is_told_to_stop:
+    def watch(self, is_wanted: Callable[[], bool]) -> None:
+        while is_wanted() and not self._is_told_to_stop:
             self._reap()
             if not self._adopts:
                 self._descendants()
@@ -95,9 +95,9 @@ def _is_alive(process: psutil.Process) -> bool:
 def main() -> None:
     folder, kernel_pid, passed, *command = sys.argv[1:]
     try:
-        reaper = Reaper(int(kernel_pid), [int(fd) for fd in passed.split(",")], command)
+        reaper = Reaper([int(fd) for fd in passed.split(",")], command)
         try:
-            reaper.watch()
+            reaper.watch(lambda: workspace.is_wanted(Path(folder), int(kernel_pid)))
         finally:
             reaper.end_everything()
     finally:

@@ -137,8 +137,9 @@ def main() -> None:
         if opening := kernel.receive():
             bridge = Bridge(kernel, opening.message, log)
             in_background(bridge.serve)
-            # A fork of the kernel can hold our socket open, so its parenthood is checked too.
-            while os.getppid() == kernel_pid and not bridge.is_released.wait(_TICK):
+            while workspace.is_wanted(log.parent, kernel_pid) and not bridge.is_released.wait(
+                _TICK
+            ):
                 pass
             bridge.hang_up()
     finally:

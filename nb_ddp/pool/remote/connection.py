@@ -13,7 +13,8 @@ from typing import Any
 
 from nb_ddp.base import workspace
 from nb_ddp.base.channel import Channel, Delivery
-from nb_ddp.base.threads import in_background, reporting
+from nb_ddp.base.readers import Readers
+from nb_ddp.base.threads import reporting
 from nb_ddp.model.host import Host
 from nb_ddp.pool.local import launch
 from nb_ddp.pool.remote import messages
@@ -49,7 +50,16 @@ class Connection:
         self._channel = Channel(own)
         environment = launch.inherited_environment()
         self.send(messages.Open(host, environment, settings.connect_timeout, self._link_timeout))
-        in_background(self._read)
+        self._readers, self._is_open = Readers(), True
+        self.resume()
+
+    def suspend(self) -> None:
+        self._readers.end()
+        self._channel.let_go()
+
+    def resume(self) -> None:
+        if self._is_open:
+            self._readers.start(self._read, self._readers)
 
     def send(self, message: object, descriptors: Sequence[int] = ()) -> None:
         self._channel.send(message, descriptors)
@@ -78,23 +88,31 @@ class Connection:
             raise reply
         return reply
 
-    def _read(self) -> None:
+    def _read(self, readers: Readers) -> None:
         with reporting("listener", lambda words: self.hang_up(f"was let go, since {words}")):
-            self._pass_on()
+            while readers.await_data(self._channel.connection):
+                if not self._pass_on():
+                    break
+            else:
+                return
+        self._is_open = False
         reason = f"host {self.host.name} {self._reason}"
         self._report(Delivery(messages.Closed(reason)))
         self._replies.put(Unusable(reason))
 
-    def _pass_on(self) -> None:
-        while delivery := self._channel.receive():
-            self.heard_at = time.monotonic()
-            if isinstance(delivery.message, messages.Closed):
-                self._reason = delivery.message.reason
-                break
-            if isinstance(delivery.message, messages.Reply):
-                self._replies.put(delivery.message.value)
-            else:
-                self._report(delivery)
+    def _pass_on(self) -> bool:
+        """One message. False at the end."""
+        if not (delivery := self._channel.receive()):
+            return False
+        self.heard_at = time.monotonic()
+        if isinstance(delivery.message, messages.Closed):
+            self._reason = delivery.message.reason
+            return False
+        if isinstance(delivery.message, messages.Reply):
+            self._replies.put(delivery.message.value)
+        else:
+            self._report(delivery)
+        return True
 
     def hang_up(self, reason: str = "was let go") -> None:
         self._reason = reason

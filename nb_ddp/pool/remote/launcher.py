@@ -143,6 +143,14 @@ class RemoteLauncher:
             for line in workspace.end_of(each.log).splitlines()
         )
 
+    def suspend(self) -> None:
+        for connection in self._connections:
+            connection.suspend()
+
+    def resume(self) -> None:
+        for connection in self._connections:
+            connection.resume()
+
     def stop(self) -> None:
         for connection in self._connections:
             connection.hang_up()

@@ -10,16 +10,13 @@ rest of the loop's body have run. Otherwise it comes at the first moment that te
 import contextlib
 import os
 import signal
-import sys
 import threading
 import time
 from collections.abc import Callable
 from types import FrameType
-from typing import Any
 
 from nb_ddp.base.threads import in_background
 from nb_ddp.model.protocol import Progress, StopAt
-from nb_ddp.rank import stacks
 
 _LOOK_EVERY = 0.005
 
@@ -43,7 +40,6 @@ class StepBoundary:
         self._is_free.set()
         self._unsent = [signal.SIGINT]  # whichever thread pops it, sends it
         self._timer: threading.Thread | None = None
-        self._is_tracing = False
 
     # From the listener's thread
 
@@ -94,29 +90,11 @@ class StepBoundary:
                 self._progress.steps -= 1
                 raise
 
-    def stop_when_loop_turns(self, caller: FrameType) -> None:
-        """The first of these frames to jump backwards has the training loop."""
-        if sys.gettrace() is None and self._unsent:
-            for frame in stacks.outward(caller):
-                frame.f_trace = self._watch_for_jump(frame.f_lasti)
-            self._is_tracing = True
-            sys.settrace(lambda *_: None)  # without it, no frame's own `f_trace` is called
-
-    def _watch_for_jump(self, position: int) -> Any:
-        def trace(frame: FrameType, event: str, _: object) -> Any:
-            if event == "line" and frame.f_lasti < position and self._is_tracing:
-                self._stop_tracing()
-                if self._unsent:
-                    self.stopped_after = self._progress.steps
-                    self._interrupt()
-            return trace
-
-        return trace
-
-    def _stop_tracing(self) -> None:
-        if self._is_tracing:
-            self._is_tracing = False
-            sys.settrace(None)
+    def stop_here(self, _frame: FrameType) -> None:
+        """Where the loop turns round."""
+        if self._unsent:
+            self.stopped_after = self._progress.steps
+            self._interrupt()
 
     def _interrupt(self) -> None:
         """As a signal, so that a handler of the user's runs."""
@@ -128,6 +106,5 @@ class StepBoundary:
 
     def close(self) -> None:
         self._unsent.clear()
-        self._stop_tracing()
         if self._timer and self._timer.is_alive():
             self._timer.join()

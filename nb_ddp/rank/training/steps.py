@@ -8,6 +8,7 @@ import traceback
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from types import FrameType
 from typing import Any, Protocol
 
 import torch
@@ -19,7 +20,9 @@ from torch.optim.optimizer import (
 from nb_ddp.compat import patches, training
 from nb_ddp.model.protocol import Progress
 from nb_ddp.rank.training.boundary import StepBoundary
+from nb_ddp.rank.training.pause import Pause
 from nb_ddp.rank.training.rollback import Rollback
+from nb_ddp.rank.training.turns import LoopTurn
 
 _TRAINING_IF_WITHIN = 3.0
 
@@ -43,9 +46,10 @@ class Watcher(Protocol):
 
 
 class Steps:
-    def __init__(self, rollback: Rollback | None, watcher: Watcher) -> None:
+    def __init__(self, rollback: Rollback | None, watcher: Watcher, pause: Pause) -> None:
         """`rollback` is for a backend whose calls return before they are done."""
-        self._rollback, self._watcher = rollback, watcher
+        self._rollback, self._watcher, self._pause = rollback, watcher, pause
+        self._turn = LoopTurn()
         self._main = threading.main_thread().ident
         self.begin_cell()
         register_optimizer_step_pre_hook(self._before_step)
@@ -140,7 +144,16 @@ class Steps:
         self._latest = habits, forward_mark
         self._watcher.after_update(optimizer)
         if habits.ends_a_step and self.boundary.is_due:
-            self.boundary.stop_when_loop_turns(sys._getframe(2))
+            self._turn.call_at_next(sys._getframe(2), self.boundary.stop_here)
+        elif habits.ends_a_step and self._pause.is_due(self.progress.steps):
+            self._turn.call_at_next(sys._getframe(2), self._pause_here)
+
+    def _pause_here(self, frame: FrameType) -> None:
+        self._pause.stay(frame, self.progress.steps)
+
+    def end_training(self) -> None:
+        self._turn.forget()
+        self.boundary.close()
 
     def _schedule(self, step: Any, scheduler: Any, *args: Any, **kwargs: Any) -> Any:
         optimizer = getattr(scheduler, "optimizer", None)

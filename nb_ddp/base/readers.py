@@ -1,0 +1,46 @@
+"""Threads that read descriptors, and can be ended between two messages."""
+
+import os
+import select
+import threading
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from nb_ddp.base.threads import in_background
+
+
+class Source(Protocol):
+    def fileno(self) -> int: ...
+
+
+class Readers:
+    def __init__(self) -> None:
+        reading, writing = os.pipe()
+        self._signal, self._switch = open(reading, "rb", 0), open(writing, "wb", 0)  # noqa: SIM115
+        self._threads: list[threading.Thread] = []
+        self.have_ended = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Readers, ()
+
+    def __del__(self) -> None:
+        self._signal.close()
+        self._switch.close()
+
+    def start(self, read: Callable[..., object], *arguments: Any) -> None:
+        self._threads.append(in_background(read, *arguments))
+
+    def await_data(self, source: Source) -> bool:
+        """True also at the source's end. False means: return, and leave the source as it is."""
+        poll, signal = select.poll(), self._signal.fileno()
+        if (descriptor := source.fileno()) < 0:
+            return True
+        poll.register(descriptor, select.POLLIN)
+        poll.register(signal, select.POLLIN)
+        return signal not in dict(poll.poll())
+
+    def end(self) -> None:
+        self.have_ended = True
+        self._switch.write(b".")
+        for thread in self._threads:
+            thread.join()

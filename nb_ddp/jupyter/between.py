@@ -1,0 +1,44 @@
+"""Brings a background run's results in between cells, and says so."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from nb_ddp.views import jupyter
+
+if TYPE_CHECKING:
+    from nb_ddp.session.session import Session
+
+
+class BetweenCells:
+    def __init__(self, shell: Any, opened: Callable[[], "Session | None"]) -> None:
+        self._shell, self._opened = shell, opened
+        self._outermost: Any = None
+        """The running cell. `%%capture` runs another inside it."""
+        self._is_watched = jupyter.has_front_end()
+        shell.events.register("pre_run_cell", self._begin)
+        shell.events.register("post_run_cell", self._end)
+
+    def _begin(self, info: Any) -> None:
+        if self._outermost is None:
+            self._outermost, self._is_watched = info, jupyter.has_front_end()
+            self._settle(is_seen=True)
+
+    def _end(self, result: Any) -> None:
+        if result is None or self._outermost is None or result.info is self._outermost:
+            self._outermost = None
+            self._settle(is_seen=True)
+
+    def when_idle(self) -> None:
+        """From any thread. nbclient hears a view's last update only during a cell."""
+        if self._is_watched and (loop := getattr(jupyter.kernel(), "io_loop", None)):
+            loop.add_callback(self._settle_unless_awaiting)
+
+    def _settle_unless_awaiting(self) -> None:
+        if self._shell.displayhook.exec_result is None:  # a cell's `await` lets callbacks in
+            self._settle(is_seen=False)
+
+    def _settle(self, is_seen: bool) -> None:
+        if session := self._opened():
+            session.settle()
+            if is_seen:
+                session.tell_news()

@@ -1,0 +1,135 @@
+"""A kernel's or a terminal's line to a keeper."""
+
+import contextlib
+import linecache
+import os
+import pickle
+import socket
+import subprocess
+import sys
+import threading
+from concurrent.futures import Future
+from dataclasses import replace
+from typing import Any
+
+from nb_ddp.base import sources, system, workspace
+from nb_ddp.base.channel import Channel, Delivery
+from nb_ddp.base.parcel import Parcel
+from nb_ddp.base.threads import in_background
+from nb_ddp.diagnose.cause import Death
+from nb_ddp.keeper import messages
+from nb_ddp.keeper.store import Folder
+from nb_ddp.pool.course import Course
+from nb_ddp.pool.local import launch
+
+
+class Gone(Exception):
+    """The keeper has ended."""
+
+
+class Line:
+    def __init__(self, connection: socket.socket) -> None:
+        self._channel = Channel(connection)
+        self._turn = threading.Lock()
+
+    @classmethod
+    def to(cls, folder: Folder) -> "Line | None":
+        """None if that run has no keeper on this machine."""
+        about, connection = folder.about(), socket.socket(socket.AF_UNIX)
+        with contextlib.suppress(OSError):
+            if about.socket and os.stat(os.path.dirname(about.socket)).st_uid == os.getuid():
+                connection.connect(about.socket)
+                return cls(connection)
+        connection.close()
+        return None
+
+    def exchange(self, request: object, timeout: float | None = None) -> Delivery:
+        """A thread does it, so that an interrupt cannot leave a reply for the next request."""
+        return self.send(request).result(timeout)
+
+    def ask(self, request: object, timeout: float | None = None) -> Any:
+        return self.exchange(request, timeout).message
+
+    def send(self, request: object) -> "Future[Delivery]":
+        future: Future[Delivery] = Future()
+        in_background(self._converse, request, future)
+        return future
+
+    def _converse(self, request: object, future: "Future[Delivery]") -> None:
+        try:
+            with self._turn:
+                self._channel.send(request)
+                reply = self._channel.receive()
+            if reply is None:
+                raise Gone
+            future.set_result(reply)
+        except Exception as error:
+            future.set_exception(error)
+
+    def close(self) -> None:
+        self._channel.close()
+
+
+class Loan:
+    """A pool, with its running cell, in the hands of a new keeper."""
+
+    def __init__(
+        self, course: Course, folder: Folder | None, wanted: frozenset[str] | None
+    ) -> None:
+        self._course, exchange = course, course.exchange
+        pool, record = exchange.pool, exchange.record
+        self._log = folder.path / "keeper.log" if folder else pool.folder / "keeper.log"
+        roots = [course, course.supervisor, exchange, pool, record]
+        self._parcel = Parcel(roots, [exchange.redraw, record.lines.origin])
+        cells = {
+            name: (lines, record.lines.origin(name))
+            for name in list(linecache.cache)
+            if (lines := sources.cell_lines(name))
+        }
+        own, other = socket.socketpair()
+        self.line = Line(own)
+        with contextlib.ExitStack() as opened:
+            opened.enter_context(other)
+            log = opened.enter_context(open(self._log, "ab"))
+            file = opened.enter_context(open(system.anonymous_file(), "wb"))
+            passed, words, claim = [file.fileno()], [str(file.fileno())], None
+            if folder:
+                listener = opened.enter_context(socket.socket(socket.AF_UNIX))
+                path = workspace.socket_path(launch.private_folder())
+                listener.bind(str(path))
+                listener.listen()
+                folder.describe(replace(folder.about(), pool=record.pool, socket=str(path)))
+                opened.callback(os.close, claim := workspace.claim(pool.folder))
+                passed += [listener.fileno(), claim]
+                words += [str(path.parent), str(listener.fileno())]
+            pool.launcher.suspend()
+            parcel, files = self._parcel.lend()
+            place = folder.path if folder else None
+            pickle.dump(messages.Order(parcel, os.getpid(), cells, place, claim, wanted), file)
+            file.flush()
+            self._process = subprocess.Popen(
+                [sys.executable, "-Pm", "nb_ddp.keeper.process", *words],
+                cwd="/",
+                env=os.environ | {"PYTHONPATH": launch.python_path()},
+                stdin=other.fileno(),
+                stdout=log,
+                stderr=log,
+                pass_fds=passed + files,
+                start_new_session=True,
+            )
+        if folder:
+            pool.owner = None
+        in_background(self._process.wait)
+
+    def take_back(self) -> None:
+        """Once the run is over."""
+        self._parcel.unpack(self.line.ask(messages.HandBack()))
+        self._course.exchange.pool.resume()
+
+    def write_off(self) -> None:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(1)
+        self._process.kill()
+        said = workspace.end_of(self._log).strip().splitlines()[-1:]
+        ending = f"the process that supervised the run {Death(0, self._process.wait())}"
+        self._course.abandon(": ".join([ending, *said]).rstrip("."))

@@ -1,0 +1,190 @@
+"""This user's detached runs and pools: to list, find, stop and delete, with or without a kernel."""
+
+import contextlib
+import json
+import os
+import platform
+import tempfile
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from nb_ddp.base import text, workspace
+from nb_ddp.compat.environment import notebook
+from nb_ddp.errors import StateError
+from nb_ddp.keeper import messages
+from nb_ddp.keeper.line import Gone, Line
+from nb_ddp.keeper.store import Folder
+from nb_ddp.model.options import BadOption
+
+_ANSWER_MAY_TAKE = 5.0
+_END_MAY_TAKE = 60.0
+_ENDINGS = {"KeyboardInterrupt": "was stopped", "HangError": "hung"}
+
+
+@dataclass
+class Entry:
+    id: str
+    state: str
+    pool: str = ""
+    notebook: str = ""
+    started: float = 0
+    run: Folder | None = None
+    folder: Path | None = None
+    """A pool's."""
+    is_live: bool = False
+    awaits_kernel: bool = False
+
+    def logs(self) -> dict[int, Path]:
+        return (self.run or Folder(self.folder or Path())).logs()
+
+    def sentence(self) -> str:
+        return f"Run {self.id} ({self.pool}, started {_when(self.started)}): {self.state}."
+
+
+def _when(moment: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M", time.localtime(moment)) if moment else ""
+
+
+def _ask(folder: Folder, request: object) -> str | None:
+    """None if the run has no keeper here."""
+    if (line := Line.to(folder)) is None:
+        return None
+    with contextlib.closing(line):
+        try:
+            return str(line.ask(request, _ANSWER_MAY_TAKE) or "")
+        except Gone:
+            return None
+        except TimeoutError:
+            return "does not answer"
+
+
+def of_run(folder: Folder) -> Entry:
+    try:
+        about = folder.about()
+        entry = Entry(folder.id, "", about.pool, about.notebook, about.started, folder)
+        if said := _ask(folder, messages.Describe()):
+            entry.state, entry.is_live, entry.awaits_kernel = said, True, "in kernel" not in said
+        elif folder.has_ended:
+            error = folder.outcome().error
+            entry.state = _ENDINGS.get(error["type"], "failed") if error else "finished"
+            entry.state += ", collected" if folder.is_collected else ", not collected"
+            entry.awaits_kernel = not folder.is_collected
+        elif about.host != platform.node():
+            entry.state = f"has not ended, as far as is known here: it started on {about.host}"
+        elif not about.socket:
+            entry.state = "has not begun"
+        else:
+            entry.state = "was cut off, as by a reboot, and has left only its logs"
+            entry.awaits_kernel = not folder.is_collected
+        return entry
+    except StateError as error:
+        return Entry(folder.id, str(error).rstrip("."), run=folder)
+
+
+def runs() -> list[Entry]:
+    return [of_run(folder) for folder in Folder.all()]
+
+
+def of_this_notebook() -> list[Folder]:
+    found = []
+    for folder in Folder.all():
+        with contextlib.suppress(StateError):
+            found += [folder] * (folder.about().notebook == notebook())
+    return found
+
+
+def waiting() -> list[Entry]:
+    """This notebook's runs that no kernel has or has had."""
+    entries = (of_run(each) for each in of_this_notebook() if not each.is_collected)
+    return [each for each in entries if each.awaits_kernel]
+
+
+def pools() -> Iterator[Entry]:
+    for place in dict.fromkeys(map(os.path.realpath, (tempfile.gettempdir(), "/tmp"))):
+        for folder in Path(place).glob("nb_ddp-*"):
+            with contextlib.suppress(OSError, ValueError, KeyError, psutil.Error):
+                about = json.loads(workspace.about_file(folder).read_bytes())
+                is_alive = abs(psutil.Process(about["kernel"]).create_time() - about["born"]) < 2
+                if is_alive and folder.stat().st_uid == os.getuid() and not _is_lent(folder):
+                    state, name = f"a pool of kernel {about['kernel']}", folder.name[7:]
+                    facts = about["pool"], about["notebook"], about["started"]
+                    yield Entry(f"p{name}", state, *facts, folder=folder, is_live=True)
+
+
+def _is_lent(folder: Path) -> bool:
+    """To a detached run, which is listed in its place."""
+    try:
+        os.close(workspace.claim(folder, wait=False))
+    except BlockingIOError:
+        return True
+    return False
+
+
+def table(entries: list[Entry]) -> str:
+    rows = [("ID", "STARTED", "RANKS", "SIZE", "NOTEBOOK", "STATE")]
+    for each in entries:
+        size = text.size(each.run.size()) if each.run else ""
+        rows.append((each.id, _when(each.started), each.pool, size, each.notebook, each.state))
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def overview() -> str:
+    entries = [*pools(), *runs()]
+    if not entries:
+        return f"There is no pool, and no detached run in {workspace.runs_folder()}."
+    advice = "\nIn a notebook, `%ddp attach ID` collects a run."
+    return table(entries) + advice * any(each.awaits_kernel for each in entries)
+
+
+def find(name: str) -> Entry:
+    """By its ID, or a beginning that only it has."""
+    known = {each.id: each for each in pools()} | {each.id: each for each in Folder.all()}
+    found = [name] if name in known else [each for each in known if name and each.startswith(name)]
+    if len(found) != 1:
+        problem = "is the beginning of several IDs" if found else "is the ID of no run or pool"
+        raise BadOption(f"{name!r} {problem}.\n{overview()}")
+    match = known[found[0]]
+    return of_run(match) if isinstance(match, Folder) else match
+
+
+def stop(entry: Entry) -> str:
+    """Returns when it has ended. For a run, an interrupt meanwhile kills the ranks."""
+    if entry.folder:
+        workspace.stop_file(entry.folder).touch()
+        end = time.monotonic() + _END_MAY_TAKE
+        while entry.folder.exists():
+            if time.monotonic() > end:
+                raise StateError(f"pool {entry.id} has not ended in {_END_MAY_TAKE:g} s.")
+            time.sleep(0.05)
+        return f"Pool {entry.id} is stopped."
+    assert entry.run
+    while entry.is_live and not entry.state.startswith("ended"):
+        _ask(entry.run, messages.Interrupt())
+        with contextlib.suppress(KeyboardInterrupt):
+            while (entry := of_run(entry.run)).is_live and not entry.state.startswith("ended"):
+                assert entry.run
+                time.sleep(0.1)
+        assert entry.run
+    return entry.sentence()
+
+
+def delete(entry: Entry) -> str:
+    if entry.run is None or (entry.is_live and not entry.state.startswith("ended")):
+        raise BadOption(f"{entry.id} is still running. `nb-ddp stop {entry.id}` ends it.")
+    size = text.size(entry.run.size())
+    if entry.is_live:
+        _ask(entry.run, messages.Release())
+    entry.run.delete()
+    return f"Deleted run {entry.id} ({size})."
+
+
+def prune(kept: int) -> None:
+    """Of this notebook's runs whose results a kernel has had, only the newest stay."""
+    collected = [each for each in of_this_notebook() if each.is_collected]
+    for folder in collected[: max(0, len(collected) - kept)]:
+        folder.delete()

@@ -1,0 +1,53 @@
+"""Keeps a record in the kernel like the keeper's."""
+
+import functools
+import time
+
+from nb_ddp.keeper import messages
+from nb_ddp.keeper.line import Line
+from nb_ddp.output.record import Output, Prompt, RunRecord
+
+_LOOK_EVERY = 0.15
+_MOST_BYTES_PER_SECOND = 4 << 20
+
+
+class Mirror:
+    def __init__(self, line: Line, record: RunRecord) -> None:
+        self._line, self._record = line, record
+        self._due = 0.0
+        self._asked: dict[int, float] = {}
+
+    def refresh(self) -> bool:
+        """It waits until that is due. Returns whether the run is over."""
+        time.sleep(max(0, self._due - time.monotonic()))
+        record = self._record
+        versions = {each.rank: each.version for each in record.outputs}
+        update = self._line.ask(messages.Look(versions, record.metrics.counts()))
+        if not record.ranks:
+            record.ranks = update.ranks
+            record.outputs = [Output(each.rank, record.metrics) for each in update.ranks]
+        for own, status in zip(record.ranks, update.ranks, strict=True):
+            vars(own).update(vars(status))
+        record.notices, record.warnings = update.notices, update.warnings
+        record.activity, record.culprit = update.activity, update.culprit
+        record.metrics.extend(update.points)
+        for output in record.outputs:
+            if output.rank in update.outputs:
+                output.copy_in(update.outputs[output.rank])
+            if output.log:
+                output.log.size = update.log_sizes[output.rank]
+            self._follow_prompt(output, update.prompts.get(output.rank))
+        sending = sum(map(len, update.outputs.values())) / _MOST_BYTES_PER_SECOND
+        self._due = time.monotonic() + max(_LOOK_EVERY, min(1.5, sending))
+        return bool(update.is_over)
+
+    def _follow_prompt(self, output: Output, prompt: tuple[str, bool, float] | None) -> None:
+        if prompt is None:
+            output.prompt = None
+        elif (asked_at := prompt[2]) != self._asked.get(output.rank):
+            self._asked[output.rank] = asked_at
+            answer = functools.partial(self._answer, output.rank, asked_at)
+            output.prompt = Prompt(prompt[0], prompt[1], answer, asked_at)
+
+    def _answer(self, rank: int, asked_at: float, text: str | None) -> None:
+        self._line.send(messages.Answer(rank, asked_at, text))

@@ -1,0 +1,261 @@
+"""The folder of a detached run. docs/background.md describes the format."""
+
+import contextlib
+import json
+import os
+import pickle
+import platform
+import shutil
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from nb_ddp import errors
+from nb_ddp.base.workspace import runs_folder
+from nb_ddp.compat.environment import notebook
+from nb_ddp.errors import PreflightError, StateError
+from nb_ddp.model.delta import Delta, Standalone
+from nb_ddp.model.protocol import Display
+from nb_ddp.output.metrics import Series
+from nb_ddp.output.record import Output, RichOutput, RunRecord
+from nb_ddp.output.terminal import Line
+
+FORMAT = 1
+_PYTHON = "{}.{}".format(*sys.version_info)
+
+
+@dataclass
+class About:
+    """`run.json`."""
+
+    notebook: str
+    source: str
+    pool: str = ""
+    socket: str = ""
+    """Its keeper's."""
+    format: int = FORMAT
+    python: str = _PYTHON
+    host: str = field(default_factory=platform.node)
+    started: float = field(default_factory=time.time)
+
+
+@dataclass
+class Ending:
+    """`ended/outcome.json`, and the variables beside it."""
+
+    seconds: float
+    notices: list[str]
+    warnings: list[str]
+    outputs: list[list[str | dict[str, Any]]]
+    """Each rank's lines and displays."""
+    points: Series
+    selected: list[int]
+    error: dict[str, Any] | None
+    variables: Standalone | None = None
+    is_rescue: bool = False
+    """Then the variables are another rank's replicas."""
+
+    @classmethod
+    def of(cls, record: RunRecord, error: BaseException | None) -> "Ending":
+        described = error and {
+            "type": type(error).__name__,
+            "text": str(error),
+            "rank": getattr(error, "rank", None),
+            "ranks": getattr(error, "ranks", ()),
+        }
+        return cls(
+            time.monotonic() - record.started,
+            list(record.notices),
+            list(record.warnings),
+            [_items(each) for each in record.outputs],
+            record.metrics.since({}),
+            list(record.selected),
+            described or None,
+        )
+
+    def exception(self) -> BaseException | None:
+        if (error := self.error) is None:
+            return None
+        if error["type"] == "RankError":
+            return errors.RankError(error["text"], error["rank"], ranks=tuple(error["ranks"]))
+        if error["type"] == "KeyboardInterrupt":
+            return errors.without_frames(KeyboardInterrupt(error["text"]))
+        kind: type[Exception] = getattr(errors, error["type"], errors.DDPError)
+        return kind(error["text"])
+
+    def show_in(self, record: RunRecord) -> None:
+        record.started = time.monotonic() - self.seconds
+        record.selected, record.notices = tuple(self.selected), [*self.notices, *record.notices]
+        record.warnings += self.warnings
+        record.metrics.extend(self.points)
+        record.outputs = [Output(rank, record.metrics) for rank in range(len(self.outputs))]
+        for output, items in zip(record.outputs, self.outputs, strict=True):
+            for item in items:
+                if isinstance(item, str):
+                    output.write(f"{item}\n".encode(errors="replace"))
+                else:
+                    output.show(Display(item["data"], item["metadata"]))
+
+
+def _items(output: Output) -> list[str | dict[str, Any]]:
+    screen, items = output.read(), list[str | dict[str, Any]]()
+    shown: list[Line | RichOutput] = [*screen.rich_outputs, *screen.lines]
+    expected = screen.top
+    for each in sorted(shown, key=lambda each: each.number):
+        if each.number > expected:
+            items.append(f"... {each.number - expected:,} lines not shown: see `%ddp logs`")
+        expected = each.number + isinstance(each, Line)
+        items.append(each.text if isinstance(each, Line) else _bundle(each.display))
+    return items
+
+
+def _bundle(display: Display) -> dict[str, Any]:
+    return {"data": display.data, "metadata": display.metadata}
+
+
+class Folder:
+    def __init__(self, path: Path) -> None:
+        self.path, self.id = path, path.name
+
+    @classmethod
+    def create(cls, source: str) -> "Folder":
+        while os.path.exists((folder := cls(runs_folder() / os.urandom(3).hex())).path):
+            pass
+        try:
+            runs_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
+            folder.path.mkdir(mode=0o700)
+            folder.describe(About(notebook(), source))
+        except OSError as error:
+            folder.delete()
+            raise PreflightError(
+                f"a detached run needs a folder in {runs_folder()}: {error.strerror}. Free some "
+                "space, or name another place in NB_DDP_RUNS. The cell has not run."
+            ) from None
+        return folder
+
+    @classmethod
+    def all(cls) -> list["Folder"]:
+        """Oldest first."""
+        found = []
+        with contextlib.suppress(OSError):
+            for path in runs_folder().iterdir():
+                with contextlib.suppress(OSError):
+                    found.append(((path / "run.json").stat().st_mtime, path))
+        return [cls(path) for _, path in sorted(found)]
+
+    def describe(self, about: About) -> None:
+        _write(self.path / "run.json.new", json.dumps(asdict(about), indent=1).encode())
+        os.replace(self.path / "run.json.new", self.path / "run.json")
+
+    def about(self) -> About:
+        with self._reading():
+            fields = json.loads((self.path / "run.json").read_bytes())
+            if fields["format"] > FORMAT:
+                raise StateError(
+                    f"run {self.id} was stored by a newer nb_ddp (format {fields['format']}). "
+                    "Upgrade nb_ddp to open it."
+                )
+            return About(**fields)
+
+    def log(self, rank: int) -> Path:
+        return self.path / f"rank{rank}.log"
+
+    def logs(self) -> dict[int, Path]:
+        return dict(sorted((int(it.stem[4:]), it) for it in self.path.glob("rank*.log")))
+
+    @property
+    def has_ended(self) -> bool:
+        return (self.path / "ended").is_dir()
+
+    @property
+    def is_collected(self) -> bool:
+        return (self.path / "collected").exists()
+
+    def mark_collected(self) -> None:
+        with contextlib.suppress(OSError):  # then it is only mentioned once too often
+            (self.path / "collected").touch(0o600)
+
+    def size(self) -> int:
+        total = 0
+        for path in self.path.rglob("*"):
+            with contextlib.suppress(OSError):
+                total += path.stat().st_size
+        return total
+
+    def delete(self) -> None:
+        with contextlib.suppress(OSError):  # first, so that half a folder is no run
+            (self.path / "run.json").unlink()
+        shutil.rmtree(self.path, ignore_errors=True)
+
+    def store(self, ending: Ending, descriptors: Sequence[int]) -> None:
+        """All of it, or nothing."""
+        draft = self.path / "ended.new"
+        try:
+            draft.mkdir(mode=0o700, exist_ok=True)
+            outcome = vars(ending) | {"variables": None}
+            if variables := ending.variables:
+                fields = vars(variables) | {"delta": vars(variables.delta)}
+                _write(draft / "variables.pickle", pickle.dumps(fields, protocol=5))
+                sizes = [_write(draft / f"buffer{n}", it) for n, it in enumerate(descriptors)]
+                outcome["variables"] = {"names": sorted(variables.delta.bindings), "sizes": sizes}
+            _write(draft / "outcome.json", json.dumps(outcome).encode())
+            os.rename(draft, self.path / "ended")
+        except OSError:
+            shutil.rmtree(draft, ignore_errors=True)
+            raise
+        os.fsync(directory := os.open(self.path, os.O_RDONLY))
+        os.close(directory)
+
+    def outcome(self) -> Ending:
+        """Without the variables."""
+        with self._reading():
+            return self._outcome()[0]
+
+    def _outcome(self) -> tuple[Ending, list[int] | None]:
+        fields = json.loads((self.path / "ended" / "outcome.json").read_bytes())
+        variables = fields.pop("variables")
+        return Ending(**fields), variables and variables["sizes"]
+
+    def require_python(self) -> None:
+        if (python := self.about().python) != _PYTHON:
+            raise StateError(
+                f"run {self.id} was stored by Python {python}, whose compiled functions Python "
+                f"{_PYTHON} cannot run. Attach to it from a kernel of Python {python}."
+            )
+
+    def load(self) -> tuple[Ending, list[int]]:
+        """The caller closes the descriptors."""
+        with self._reading():
+            (ending, sizes), ended = self._outcome(), self.path / "ended"
+            if sizes is None:
+                return ending, []
+            fields = pickle.loads((ended / "variables.pickle").read_bytes())
+            ending.variables = Standalone(**fields | {"delta": Delta(**fields["delta"])})
+            paths = [ended / f"buffer{index}" for index in range(len(sizes))]
+            for path, size in zip(paths, sizes, strict=True):
+                if path.stat().st_size != size:
+                    raise ValueError(f"{path.name} should have {size} bytes")
+            return ending, [os.open(path, os.O_RDONLY) for path in paths]
+
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, ValueError, TypeError, KeyError, EOFError, pickle.PickleError) as error:
+            raise StateError(f"run {self.id}'s folder, {self.path}, is damaged: {error}") from None
+
+
+def _write(path: Path, content: bytes | int) -> int:
+    """Bytes, or all of a descriptor's. Returns their count."""
+    with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
+        if isinstance(content, bytes):
+            file.write(content)
+        else:
+            while chunk := os.pread(content, 1 << 22, file.tell()):
+                file.write(chunk)
+        file.flush()
+        os.fsync(file.fileno())
+        return file.tell()

@@ -1,0 +1,86 @@
+"""Asks the ranks for copies that stand alone: of one value during a cell, or of its results."""
+
+from collections.abc import Callable, Collection
+
+from nb_ddp.base.buffers import BufferWriter
+from nb_ddp.base.channel import Delivery
+from nb_ddp.errors import StateError
+from nb_ddp.model import names, protocol
+from nb_ddp.model.delta import Standalone
+from nb_ddp.model.lines import Lines
+from nb_ddp.output.record import RunRecord
+from nb_ddp.pool.exchange import Exchange
+from nb_ddp.pool.pool import Pool
+from nb_ddp.pool.shards import ShardRelay
+
+_UNHURRIED = 3600.0
+
+
+def aside(pool: Pool) -> Exchange:
+    return Exchange(pool, RunRecord(Lines("")), lambda: None, _UNHURRIED, is_aside=True)
+
+
+def copy_from_rank_0(exchange: Exchange, request: protocol.Copy) -> Delivery:
+    """Its message is a `Standalone`."""
+    exchange.request([0], request)
+    relay = ShardRelay(exchange)
+    if (reply := relay.reply_of_rank_0()) is None:
+        raise StateError(f"rank 0 {exchange.pool.deaths.get(0)}.")
+    if isinstance(reply.message, protocol.Trouble):
+        raise StateError(f"rank 0 failed to copy it: {reply.message.text}")
+    copy: Standalone = reply.message.copy
+    copy.files, out = len(reply.descriptors), BufferWriter(share=False)
+    copy.pieces = {
+        uid: [(box, out.put([data], len(data), lasting=False)) for box, data in pieces]
+        for uid, pieces in relay.pieces(copy.sharded).items()
+    }
+    return Delivery(copy, reply.descriptors + out.descriptors)
+
+
+def peek(
+    pool: Pool,
+    expression: str,
+    known: frozenset[str],
+    is_over: Callable[[], bool],
+    is_wanted: Callable[[], bool],
+) -> Delivery | None:
+    """None if it is no longer wanted before the ranks have paused. `is_over`: they are idle."""
+    exchange = aside(pool)
+    try:
+        if (ranks := _pause(exchange, is_over, is_wanted)) is None:
+            return None
+        if 0 not in pool.living:
+            raise StateError(f"rank 0 {pool.deaths.get(0)}.")
+        troubles = exchange.ask(ranks, protocol.LookAt(expression), protocol.Trouble)
+        if 0 in troubles:
+            raise StateError(f"on rank 0, {troubles[0].text}.")
+        return copy_from_rank_0(exchange, protocol.Copy(frozenset({names.PEEKED}), known))
+    finally:
+        exchange.order(pool.living, protocol.Resume())
+
+
+def _pause(
+    exchange: Exchange, is_over: Callable[[], bool], is_wanted: Callable[[], bool]
+) -> Collection[int] | None:
+    """Returns the ranks that are paused or idle."""
+    pool = exchange.pool
+    if is_over():
+        return pool.living
+    offers = exchange.ask(pool.living, protocol.Pause(None), protocol.Pausing)
+    steps = {rank: each.steps for rank, each in offers.items() if each.steps is not None}
+    waiting = set(steps)
+    exchange.request(waiting, protocol.Pause(max(steps.values(), default=0)))
+    while waiting or not steps:
+        if event := exchange.next_event():
+            waiting.discard(event[0])
+        elif is_over():
+            return pool.living
+        elif not is_wanted():
+            return None
+    return steps.keys()
+
+
+def describe_wait(record: RunRecord) -> str:
+    if stack := record.ranks[0].stack:
+        return f"rank 0's next optimizer step. It is at {record.lines.innermost(stack)}"
+    return "the run to end, since rank 0 is not training"

@@ -1,0 +1,168 @@
+"""A detached run that another kernel has started."""
+
+import contextlib
+import os
+from collections.abc import Callable
+from typing import Any
+
+from nb_ddp.base import interrupts, sources, text
+from nb_ddp.base.channel import Delivery
+from nb_ddp.compat.environment import notebook
+from nb_ddp.diagnose import footer
+from nb_ddp.errors import PreflightError, StateError
+from nb_ddp.keeper import listing, messages
+from nb_ddp.keeper.line import Gone, Line
+from nb_ddp.keeper.store import Ending, Folder
+from nb_ddp.model import names
+from nb_ddp.model.lines import Lines
+from nb_ddp.model.options import BadOption
+from nb_ddp.output.metrics import Metrics
+from nb_ddp.output.record import PoolRecord, RankStatus, RunRecord, View
+from nb_ddp.session.background import Background
+from nb_ddp.session.meantime import Meantime
+from nb_ddp.state import unpack_standalone
+
+_ANSWER_MAY_TAKE = 30.0
+_REPLACED = "before_attach"
+
+
+def choose(name: str | None) -> Folder:
+    if name is not None:
+        if (run := listing.find(name).run) is None:
+            raise BadOption(f"{name} is a pool, and no detached run.")
+        return run
+    own = listing.of_this_notebook()
+    choices = [each for each in own if not each.is_collected] or own[-1:]
+    if len(choices) == 1:
+        return choices[0]
+    if not (entries := [*map(listing.of_run, choices)] or listing.runs()):
+        raise BadOption("there is no detached run. `%%ddp --detach` starts one.")
+    why = "this notebook has several runs" if choices else f"no run is from {notebook()}"
+    raise BadOption(
+        f"{why}. Name one, as in `%ddp attach {entries[-1].id}`.\n{listing.table(entries)}"
+    )
+
+
+def _take_over(folder: Folder) -> tuple[Line | None, messages.Scene | None]:
+    if line := Line.to(folder):
+        with contextlib.ExitStack() as failing, contextlib.suppress(Gone):
+            failing.callback(line.close)
+            try:
+                scene = line.ask(messages.Own(os.getpid()), _ANSWER_MAY_TAKE)
+            except TimeoutError:
+                raise StateError(f"run {folder.id} does not answer.") from None
+            if isinstance(scene, int):
+                raise PreflightError(
+                    f"run {folder.id} belongs to the kernel with pid {scene}, which still lives. "
+                    "Its results go there. To take it over, shut that kernel down first."
+                )
+            failing.pop_all()
+            return line, scene
+    if not folder.has_ended:
+        entry = listing.of_run(folder)
+        if entry.awaits_kernel:
+            folder.mark_collected()  # there is nothing more to come
+        raise StateError(f"run {folder.id} {entry.state}. See `nb-ddp logs {folder.id}`.")
+    return None, None
+
+
+class AttachedRun(Background):
+    def __init__(
+        self, folder: Folder, namespace: dict[str, Any], open_view: Callable[[RunRecord], View]
+    ) -> None:
+        about = folder.about()
+        folder.require_python()
+        line, self._scene = _take_over(folder)
+        record = RunRecord(Lines(""), about.pool, detached_as=folder.id, is_background=True)
+        if scene := self._scene:
+            for filename, (lines, _) in scene.cells.items():
+                sources.remember_cell(filename, lines)
+            record.lines = Lines(scene.filename, lambda it: scene.cells.get(it, ([], None))[1])
+            record.started, record.selected = scene.started, scene.selected
+        super().__init__(record, open_view(record), line, folder, Meantime(namespace))
+        self._namespace = namespace
+        self._ending: Delivery | None = None
+        self._is_whole = True
+        self._failure: BaseException = StateError(f"run {folder.id} cannot be read.")
+
+    def pool(self, own: PoolRecord | None) -> PoolRecord | None:
+        if (scene := self._scene) is None:
+            return own
+        return PoolRecord(scene.layout, scene.pool_started, self.record.ranks, True, None, {}, dict)
+
+    def _conclude(self) -> None:
+        assert self._folder
+        record = self.record
+        with contextlib.suppress(Gone):
+            if self._line and self._is_mirrored:
+                self._ending = self._line.exchange(messages.Take())
+                record.warnings = self._ending.message.warnings
+                return
+        try:
+            if not self._folder.has_ended:
+                raise StateError(listing.of_run(self._folder).sentence())
+            self._ending = Delivery(*self._folder.load())
+        except StateError as error:
+            self._failure = error
+            return
+        ending: Ending = self._ending.message
+        record.metrics, record.notices, record.warnings = Metrics(), [], []
+        record.ranks = [RankStatus(rank, "", "idle") for rank in range(len(ending.outputs))]
+        record.culprit = ending.error["rank"] if ending.error else None
+        ending.show_in(record)
+
+    def stored(self, namespace: dict[str, Any]) -> dict[str, Any]:
+        if self._ending is None:
+            raise self._failure
+        ending: Ending = self._ending.message
+        if (copy := ending.variables) is None:
+            return {}
+        values, refused = unpack_standalone(copy, namespace, self._ending.descriptors)
+        if refused:
+            name, why = next(iter(refused.items()))
+            self._failure = StateError(
+                f"{text.listing(refused)} cannot be rebuilt here.\n  {name}: {why}\nThe run is "
+                f"kept: mend that, and `%ddp attach {self.record.detached_as}` again."
+            )
+        self._is_whole = not refused
+        return _named(values["replicas"]) if ending.is_rescue and values else values
+
+    def apply(self, kept_runs: int) -> None:
+        record = self.record
+        record.activity = ""
+        try:
+            with interrupts.diverted(lambda: None):
+                self._bind()
+                assert self._ending
+                if not self._is_whole:
+                    raise self._failure
+                self._release(kept_runs)
+            if error := self._ending.message.exception():
+                raise error
+        except BaseException as error:
+            record.has_failed, record.error = True, text.error(error)
+            raise
+        finally:
+            if self._line:
+                self._line.close()
+            if self._ending:
+                self._ending.close()
+            self.view.close()
+
+    def _bind(self) -> None:
+        namespace, before = self._namespace, set(self._namespace)
+        values = self.stored(namespace)
+        self.meantime.accept(namespace.keys() - before)
+        older = self.meantime.bind(values)
+        assert self._ending
+        copy = self._ending.message.variables
+        self.record.footer = footer.of_stored(values, copy.left if copy else {}, namespace)
+        if shown := footer.worth_naming(older, namespace):
+            namespace[_REPLACED] = {name: older[name] for name in shown}
+            self.record.footer.append(f"what it replaced is in the dict `{_REPLACED}`")
+        self.record.warnings += self.meantime.remarks
+
+
+def _named(replicas: dict[str, Any]) -> dict[str, Any]:
+    """They come by their paths."""
+    return {names.rescued(path): part for path, part in replicas.items()}

@@ -1,0 +1,126 @@
+"""A run that a keeper supervises, as its kernel sees it. A thread follows and draws it."""
+
+import contextlib
+import threading
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+from nb_ddp.base import text
+from nb_ddp.base.channel import Delivery
+from nb_ddp.base.threads import in_background, reporting
+from nb_ddp.errors import StateError
+from nb_ddp.keeper import listing, messages
+from nb_ddp.keeper.line import Gone, Line
+from nb_ddp.keeper.mirror import Mirror
+from nb_ddp.keeper.store import Folder
+from nb_ddp.output.record import PoolRecord, RunRecord, View
+from nb_ddp.session.meantime import Meantime
+
+_ASK_EVERY = 0.03
+_SAY_AFTER = 2.0
+_RELEASE_MAY_TAKE = 5.0
+
+
+class Background(ABC):
+    def __init__(
+        self,
+        record: RunRecord,
+        view: View,
+        line: Line | None,
+        folder: Folder | None,
+        meantime: Meantime,
+    ) -> None:
+        self.record, self.view, self.meantime = record, view, meantime
+        self._line, self._folder = line, folder
+        self.has_ended = threading.Event()
+        self.thread = threading.current_thread()
+        self.label = f"run {record.detached_as}" if folder else "the run"
+        self.touched: set[str] = set()
+        """Variables that it may change."""
+        self.redefined: frozenset[str] = frozenset()
+        self._is_mirrored = False
+        self._peeking = threading.Lock()
+
+    def start(self, on_end: Callable[[], None]) -> None:
+        self.view.leave()
+        in_background(self._follow, on_end)
+
+    def _follow(self, on_end: Callable[[], None]) -> None:
+        mishaps: list[str] = []
+        with reporting("follower", mishaps.append), contextlib.suppress(Gone):
+            if self._line:
+                mirror = Mirror(self._line, self.record)
+                while not mirror.refresh():
+                    self._draw()
+                self._is_mirrored = True
+        with self._peeking, reporting("follower", mishaps.append):
+            self._conclude()
+        self.record.warnings += mishaps
+        self.record.activity = "ended: the results come in when the kernel is between cells"
+        self._draw()
+        self.has_ended.set()
+        on_end()
+
+    def _draw(self) -> None:
+        with reporting("view", self.record.warnings.append):
+            self.view.draw()
+
+    def cancel(self) -> None:
+        """As an interrupt. From any thread."""
+        if self._line:
+            self._line.send(messages.Interrupt())
+
+    def peek(self, expression: str, known: frozenset[str], say: Callable[[str], None]) -> Delivery:
+        """Its message is a `Standalone`. It raises `Gone` if the run has ended."""
+        if self._line is None or self._is_mirrored:
+            raise Gone
+        line, said, due = self._line, "", time.monotonic() + _SAY_AFTER
+        with self._peeking:
+            try:
+                line.ask(messages.Peek(expression, known))
+                while isinstance(words := (reply := line.exchange(messages.Peeked())).message, str):
+                    if not said and time.monotonic() > due:
+                        say(said := f"peek waits for {words}. An interrupt leaves the run alone.")
+                    time.sleep(_ASK_EVERY)
+            except KeyboardInterrupt:
+                line.send(messages.Peek(None))
+                raise
+        if isinstance(words, StateError):
+            raise words
+        return reply
+
+    def _release(self, kept_runs: int) -> None:
+        """The results are in."""
+        if folder := self._folder:
+            folder.mark_collected() if folder.has_ended else folder.delete()
+            listing.prune(kept_runs)
+        if self._line:
+            with contextlib.suppress(Gone, TimeoutError):
+                self._line.ask(messages.Release(), _RELEASE_MAY_TAKE)
+            self._line.close()
+
+    def summary(self, error: BaseException | None) -> str:
+        label = self.label[0].upper() + self.label[1:]
+        if error is None:
+            return " · ".join([f"{label} has finished", *self.record.footer[:1]]) + "."
+        if isinstance(error, KeyboardInterrupt):
+            return f"{label} was stopped."
+        return f"{label} has failed with {text.error(error).splitlines()[0]}"
+
+    def pool(self, own: PoolRecord | None) -> PoolRecord | None:
+        """For the sidebar. The keeper reads the gauges."""
+        return own and own._replace(measure=dict)
+
+    @abstractmethod
+    def _conclude(self) -> None:
+        """In the thread, once the run is over or its keeper gone. It touches no variable."""
+
+    @abstractmethod
+    def apply(self, kept_runs: int) -> None:
+        """Brings the results in, closes the view, and then raises the run's error if any."""
+
+    def stored(self, namespace: dict[str, Any]) -> dict[str, Any] | None:
+        """Copies of the results, where they are no longer on the ranks."""
+        return None
