@@ -146,6 +146,11 @@ class Notebook:
         self._has_interrupted = True
         self.manager.interrupt_kernel()
 
+    def kill(self):
+        """As a crash would. What the kernel has started is not touched."""
+        self.process.kill()
+        self.manager.provisioner.process.wait()
+
     def clear(self, with_prelude=True):
         """An empty notebook again, on the same warm pool."""
         self.run(

@@ -63,7 +63,9 @@ function PoolView({ pool, watcher }: { pool: Pool; watcher: Watcher }) {
             </button>
           )}
           {run && ` for ${duration(run.seconds)}${run.activity && `: ${run.activity}`}`}
-          {run?.whereabouts?.map((words) => <div key={words}>{words}</div>)}
+          {run?.whereabouts?.map((words) => (
+            <div key={words}>{words}</div>
+          ))}
         </div>
         {pool.ranks.length > ROWS_IN_SIGHT && (
           <div className="nb-ddp-callout" title={callout}>

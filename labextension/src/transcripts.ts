@@ -103,9 +103,13 @@ export function followTranscripts(notebook: NotebookPanel, sessions: Session.IMa
   }
 
   const edited = new Set<string>();
-  notebook.node.addEventListener("keydown", () => {
-    edited.add(notebook.content.activeCell?.model.id ?? "");
-  }, true);
+  notebook.node.addEventListener(
+    "keydown",
+    () => {
+      edited.add(notebook.content.activeCell?.model.id ?? "");
+    },
+    true,
+  );
 
   function show(transcript: Transcript, kernel: Kernel.IKernelConnection): void {
     const before = shown.get(transcript.id);

@@ -21,6 +21,13 @@ import psutil
 _LOCK = type(threading.Lock())
 
 
+class HeldFile(io.FileIO):
+    """It closes with its last holder, for an object that comes back shares the old one's."""
+
+    def __del__(self) -> None:
+        self.close()
+
+
 class Stranger:
     """Stands in for the `Popen` of a process that is another's child."""
 

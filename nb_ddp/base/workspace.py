@@ -1,5 +1,6 @@
 """The files in a pool's private folder, and where detached runs are stored."""
 
+import contextlib
 import os
 import signal
 from pathlib import Path
@@ -42,7 +43,7 @@ def about_file(folder: Path) -> Path:
 
 
 def stop_file(folder: Path) -> Path:
-    """`nb-ddp stop` makes it."""
+    """Empty, until `nb-ddp stop` lengthens it."""
     return folder / "stop"
 
 
@@ -61,8 +62,9 @@ def claim(folder: Path, wait: bool = True) -> int:
 
 def is_wanted(folder: Path, kernel_pid: int) -> bool:
     """For a child of the kernel. Its pipe is no proof, since a fork of the kernel can hold that."""
-    if stop_file(folder).exists():
-        return False
+    with contextlib.suppress(OSError):
+        if stop_file(folder).stat().st_size:
+            return False
     if os.getppid() == kernel_pid:
         return True
     try:

@@ -155,7 +155,7 @@ def find(name: str) -> Entry:
 def stop(entry: Entry) -> str:
     """Returns when it has ended. For a run, an interrupt meanwhile kills the ranks."""
     if entry.folder:
-        workspace.stop_file(entry.folder).touch()
+        os.truncate(workspace.stop_file(entry.folder), 1)  # this needs no room on the disk
         end = time.monotonic() + _END_MAY_TAKE
         while entry.folder.exists():
             if time.monotonic() > end:

@@ -1,11 +1,12 @@
 """All that one rank has printed, in a file of bounded size."""
 
 import contextlib
-import io
 import os
 import threading
 from collections.abc import Iterator
 from pathlib import Path
+
+from nb_ddp.base.parcel import HeldFile
 
 CAP = 256 << 20
 
@@ -21,14 +22,10 @@ class Log:
         self.lost = 0
         """Bytes that came when the file or the disk was full."""
         self.has_restarted = False
-        self._file = io.FileIO(path, "r" if is_written else "w+")
+        self._file = HeldFile(path, "r" if is_written else "w+")
         self._lock = threading.Lock()
         if is_written:
             self.size = os.fstat(self._file.fileno()).st_size
-
-    def __del__(self) -> None:
-        if hasattr(self, "_file"):
-            self._file.close()
 
     def close(self) -> None:
         """Give its disk space back now. An old error's traceback can hold this object for long."""

@@ -12,6 +12,7 @@ import psutil
 
 from nb_ddp.base import workspace
 from nb_ddp.base.channel import Delivery
+from nb_ddp.base.parcel import HeldFile
 from nb_ddp.base.threads import in_background, reporting
 from nb_ddp.compat.accelerators import vendor_of
 from nb_ddp.compat.environment import notebook
@@ -29,6 +30,7 @@ from nb_ddp.settings import DDP
 
 Event = tuple[int, Delivery] | None
 """A rank's message. None only wakes the waiting thread."""
+_TOLD_TO_STOP = "the pool was ended with `nb-ddp stop`"
 
 
 class Pool:
@@ -49,7 +51,8 @@ class Pool:
         self.start_failure: str | None = None
         self.breakage: str | None = None
         self.loss: tuple[str, str] | None = None
-        """If a card has fallen off the bus: words that say so, and advice."""
+        """If it must not be replaced, as when a card has fallen off the bus: why, and advice."""
+        self.has_lost_a_card = False
         self.trial_began: float | None = None
         self.is_stopped = False
         self.retired_because: str | None = None
@@ -64,6 +67,8 @@ class Pool:
         self._ready: set[int] = set()
         self.owner: int | None = os.getpid()
         """Only this process can stop it."""
+        self._stop_file: HeldFile | None = None
+        """Open, so that it can be read when the folder has gone."""
         self._stopping = threading.Lock()
         self._has_launcher = threading.Event()
         self.launcher = self._launch(settings)
@@ -72,6 +77,7 @@ class Pool:
         about = {"pool": str(layout), "notebook": notebook(), "kernel": os.getpid()}
         about |= {"born": psutil.Process().create_time(), "started": time.time()}
         with contextlib.suppress(OSError):  # the start will fail, and say why
+            self._stop_file = HeldFile(workspace.stop_file(self.folder), "w")
             workspace.about_file(self.folder).write_text(json.dumps(about))
 
     def resume(self) -> None:
@@ -220,14 +226,15 @@ class Pool:
         gpu, vendor = self.layout.gpus[rank], vendor_of(self.layout.gpus[rank])
         assert gpu.card is not None
         reason = f"{vendor.loss(gpu.card.index)} under {self.layout.name_ranks([rank])}"
-        self.loss = reason, vendor.loss_advice()
+        self.loss, self.has_lost_a_card = (reason, vendor.loss_advice()), True
         self._fail_start(f"{reason}. {vendor.loss_advice()}")
         self._break(reason)
 
     def _bury(self, rank: int, death: Death) -> None:
         status = self.statuses[rank]
-        if workspace.stop_file(self.folder).exists():
-            death.lost = "the pool was ended with `nb-ddp stop`"
+        if self._stop_file and os.fstat(self._stop_file.fileno()).st_size:
+            death.lost = _TOLD_TO_STOP
+            self.loss = _TOLD_TO_STOP, "The next cell starts a new one."
         death.stack = death.stack or status.stack
         status.state, status.detail = "dead", "stopped" if self.is_stopped else str(death)
         self._deaths[rank] = death

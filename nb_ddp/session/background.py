@@ -5,6 +5,7 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from concurrent.futures import Future
 from typing import Any
 
 from nb_ddp.base import text
@@ -40,18 +41,22 @@ class Background(ABC):
         self.touched: set[str] = set()
         """Variables that it may change."""
         self.redefined: frozenset[str] = frozenset()
+        self.future: Future[list[Any]] | None = None
         self._is_mirrored = False
         self._peeking = threading.Lock()
 
     def start(self, on_end: Callable[[], None]) -> None:
+        mirror = self._line and Mirror(self._line, self.record)
+        with contextlib.suppress(Gone):
+            if mirror and not self.record.ranks:
+                mirror.refresh()
         self.view.leave()
-        in_background(self._follow, on_end)
+        in_background(self._follow, mirror, on_end)
 
-    def _follow(self, on_end: Callable[[], None]) -> None:
+    def _follow(self, mirror: Mirror | None, on_end: Callable[[], None]) -> None:
         mishaps: list[str] = []
         with reporting("follower", mishaps.append), contextlib.suppress(Gone):
-            if self._line:
-                mirror = Mirror(self._line, self.record)
+            if mirror:
                 while not mirror.refresh():
                     self._draw()
                 self._is_mirrored = True

@@ -99,8 +99,9 @@ class Conclusion:
             remarks += [] if self.has_results else ["This cell's other results are lost."]
         if lost := self._replace_pool():
             remarks.append(f"Also lost: the newest {text.listing(lost, 20)}.")
-        fewer = "The next cell chooses among the GPUs that are left."
-        return [*remarks, fewer if pool.loss else pressed or "A new pool is starting."]
+        if pool.has_lost_a_card:
+            return [*remarks, "The next cell chooses among the GPUs that are left."]
+        return remarks if pool.loss else [*remarks, pressed or "A new pool is starting."]
 
     def _replace_pool(self) -> list[str]:
         """It first rescues all that it can. Returns what was lost."""

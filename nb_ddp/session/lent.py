@@ -32,7 +32,6 @@ class LentRun(Background):
         self.touched = set(used.writes - run.cell.scratch - names.RANK_NAMES) | {
             name for name in run.read if _may_be_trained(pools.namespace.get(name))
         }
-        self.future: Future[list[Any]] | None = None
 
     def _conclude(self) -> None:
         try:

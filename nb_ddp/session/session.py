@@ -196,7 +196,7 @@ class Session:
             self.settle()
         self.tell_news()
         error, self._unraised = self._unraised, None
-        if error:
+        if error and not (is_queued and run and run.future):  # which has the error
             if is_queued and run:
                 error.args = (f"{error}\nThat was in {run.label}.{_NOT_RUN}",)
             raise error if isinstance(error, DDPError) else without_frames(error)

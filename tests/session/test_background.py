@@ -1,6 +1,5 @@
 """`--background`, `%ddp wait` and `cancel`, `nb_ddp.peek` and futures."""
 
-import time
 
 import pytest
 from long_runs import NET, UNTIL_GO, eventually, shown, training, weights
@@ -35,7 +34,9 @@ def test_peeks_are_whole_steps_and_change_nothing(nb):
     assert nb.value("type(nb_ddp.peek('model')) is Net")
     assert 0 < nb.value("max(it['step'] for it in nb_ddp.history())") < 59
     assert "not yet as cell In[" in nb.run("model").text
-    assert "name 'modle' is not defined" in nb.fails("nb_ddp.peek('modle')", "StateError").traceback
+    assert (
+        "there is no variable `modle`" in nb.fails("nb_ddp.peek('modle')", "StateError").traceback
+    )
     go(nb)
     waited = nb.run("%ddp wait")
     assert "has finished" in waited.text and "trained" in shown(waited)

@@ -1,0 +1,169 @@
+"""`--detach`, `%ddp attach` and the `nb-ddp` commands, with kernels that really die."""
+
+import json
+import os
+import re
+import shutil
+import stat
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+from long_runs import NET, UNTIL_GO, eventually, run_id, shown, terminal, training, weights
+from notebook_driver import survivors
+
+pytestmark = pytest.mark.xdist_group("detached")
+SAMPLES = Path(__file__).with_name("stored")
+
+
+@pytest.fixture(autouse=True)
+def runs(tmp_path, monkeypatch):
+    monkeypatch.setenv("NB_DDP_RUNS", str(tmp_path / "runs"))
+    monkeypatch.setenv("JPY_SESSION_NAME", str(tmp_path / "train.ipynb"))
+    yield tmp_path / "runs"
+    ours = [it for it in psutil.process_iter() if _place_of(it) == str(tmp_path / "runs")]
+    assert not survivors([it for it in ours if "ipykernel_launcher" not in it.cmdline()], 30)
+
+
+def _place_of(process):
+    try:
+        return process.pid != os.getpid() and process.environ().get("NB_DDP_RUNS")
+    except psutil.Error:
+        return None
+
+
+@pytest.fixture
+def new_notebook(runs, new_notebook):
+    """Its kernels end before `runs` looks for orphans."""
+    return new_notebook
+
+
+def kill(nb):
+    """Returns the processes that it had started."""
+    processes = nb.descendants()
+    nb.kill()
+    return processes
+
+
+@pytest.mark.any_pool
+def test_a_run_outlives_its_kernel_and_a_new_one_takes_it_up(new_notebook, ranks, runs):
+    first = new_notebook()
+    first.run(NET)
+    first.run(training(ranks.flag, steps=30))
+    undisturbed = weights(first)
+    first.run(NET + "def score(net): return net.eval()(torch.ones(1, 4)).item()")
+    step = "print('step', step); score; time.sleep(0 if os.path.exists('go') else 2)"
+    name = run_id(first.run(training("--detach", steps=30, each_step=step)))
+
+    second = new_notebook()
+    assert "which still lives" in second.fails("%ddp attach", "PreflightError").traceback
+    processes = kill(first)
+    assert re.search(rf"{name} .* running", terminal("ls"))
+    eventually(lambda: "step 0" in terminal("logs", name))
+    assert f"`%ddp attach {name}`" in second.run("%reload_ext nb_ddp").text
+    second.run(NET + "untrained = model")
+    assert "step 0" in shown(second.run("%ddp attach --background"))
+    assert second.value("type(nb_ddp.peek('model')) is Net")
+    (first.folder / "go").touch()
+    assert "step 29" in shown(second.run("%ddp wait"))
+    assert weights(second) == undisturbed
+    assert second.value("type(model) is Net, len(losses), callable(score)") == (True, 30, True)
+    assert second.value("optimizer.param_groups[0]['params'][0] is next(model.parameters())")
+    assert second.value("len(nb_ddp.history())") == 30 * ranks.count
+    assert not survivors(processes, within=15)
+    assert "finished, collected" in terminal("ls")
+
+
+@pytest.mark.any_pool
+def test_a_run_that_ends_alone_is_stored_and_frees_its_ranks(new_notebook, ranks, runs, tmp_path):
+    first = new_notebook()
+    first.run(NET)
+    name = run_id(first.run(training(f"--detach {ranks.flag}", steps=10**7)))
+    first.run("nb_ddp.peek('losses')")
+    processes = kill(first)
+    assert "was stopped" in terminal("stop", name[:4])
+    assert not survivors(processes, within=15)
+    assert stat.S_IMODE((runs / name).stat().st_mode) == 0o700
+    assert re.search(rf"{name} .* [\d.]+ KiB .* was stopped, not collected", terminal("ls"))
+
+    second = new_notebook(prelude="%load_ext nb_ddp")
+    assert "stopped" in second.fails("%ddp attach", "KeyboardInterrupt").traceback
+    assert second.value("type(model).__name__, len(losses) > 0") == ("Net", True)
+    second.run("import torch; model.cpu()(torch.ones(1, 4))")
+    assert "Deleted" in terminal("rm", name) and not (runs / name).exists()
+    assert "is the ID of no run" in terminal("logs", name, status=1)
+
+
+@pytest.mark.parametrize(
+    ("fault", "error", "words"),
+    [("rank or dist.barrier()", "HangError", "barrier"), ("1 / (1 - rank)", "RankError", "1 / (1")],
+)
+def test_a_fault_with_nobody_attached_is_stored(new_notebook, fault, error, words):
+    first = new_notebook(prelude="%load_ext nb_ddp\nimport os, time, torch.distributed as dist")
+    name = run_id(first.run(f"%%ddp --detach --cpus 2\nsoon = 7\n{UNTIL_GO}\n{fault}"))
+    processes = kill(first)
+    (first.folder / "go").touch()
+    assert not survivors(processes, within=60)
+    assert words in terminal("logs", name)
+    second = new_notebook(prelude="%load_ext nb_ddp")
+    assert words in second.fails(f"%ddp attach {name}", error).traceback
+    assert second.value("soon") == 7
+
+
+def test_without_detach_nothing_outlives_the_kernel(new_notebook, runs):
+    nb = new_notebook(prelude="%load_ext nb_ddp\nimport time")
+    nb.run("%%ddp --detach --cpus 2\ndone = 1")
+    nb.run("%%ddp --background\ntime.sleep(600)")
+    assert nb.value("done") == 1
+    assert not survivors(kill(nb), within=10)
+
+
+def test_a_pool_is_listed_and_stopped_from_a_terminal(new_notebook, tmp_path):
+    nb = new_notebook(prelude="%load_ext nb_ddp\nimport time")
+    cell = nb.wait(nb.start("%%ddp --cpus 2\nprint('begun'); time.sleep(600)"), until="begun")
+    name = re.search(rf"^(\S+) .* pool of kernel {nb.process.pid}$", terminal("ls"), re.M)[1]
+    assert "begun" in terminal("logs", name)
+    processes = nb.descendants()
+    terminal("stop", name)
+    assert "nb-ddp stop" in nb.wait(cell).traceback and "is starting" not in cell.traceback
+    assert not survivors(processes + nb.descendants(), within=10)
+
+
+def test_a_full_disk_loses_nothing(new_notebook, runs):
+    runs.mkdir()
+    mount = ["mount", "-t", "tmpfs", "-o", "size=1m", "tmpfs", runs]
+    if subprocess.run(mount, capture_output=True).returncode:
+        pytest.skip("a full disk takes the right to mount one")
+    try:
+        first = new_notebook()
+        name = run_id(first.run(f"%%ddp --detach --cpus 2\n{UNTIL_GO}\nbig = torch.ones(1 << 20)"))
+        ranks = [it for it in kill(first) if "keeper" not in str(it.cmdline())]
+        (first.folder / "go").touch()
+        assert not survivors(ranks, within=60)
+        assert "only in memory: No space left on device. Free some space" in terminal("ls")
+        assert not (runs / name / "ended").exists()
+        second = new_notebook()
+        second.run("%ddp attach")
+        assert second.value("big.sum().item()") == 1 << 20
+    finally:
+        subprocess.run(["umount", "--lazy", runs], check=True)
+
+
+@pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="the sample is Python 3.11's")
+def test_the_kept_sample_of_format_1_opens(new_notebook, runs):
+    shutil.copytree(SAMPLES / "1", folder := runs / "sample")
+    nb = new_notebook(prelude="%load_ext nb_ddp")
+    assert "[ranks 0-1] trained" in shown(nb.run("%ddp attach sample"))
+    expected = json.loads((SAMPLES / "1.json").read_text())
+    assert [weights(nb), nb.value("losses")] == expected
+    nb.run("import nb_ddp, torch; model(torch.ones(1, 4)); assert len(nb_ddp.history()) == 6")
+
+    about = json.loads((folder / "run.json").read_text())
+    for change, words in [({"format": 2}, "Upgrade nb_ddp"), ({"python": "3.4"}, "Python 3.4")]:
+        (folder / "run.json").write_text(json.dumps(about | change))
+        assert words in nb.fails("%ddp attach sample", "StateError").traceback
+    (folder / "run.json").write_text(json.dumps(about))
+    (folder / "ended" / "variables.pickle").write_bytes(b"")
+    assert "is damaged" in nb.fails("%ddp attach sample", "StateError").traceback
