@@ -7,13 +7,16 @@ import sys
 import time
 
 NET = """
+def halved(x):
+    return x / 2
+
 class Net(nn.Module):
     def __init__(self):
         super().__init__()
         self.layers = nn.Sequential(nn.Linear(4, 8), nn.Dropout(0.2), nn.Linear(8, 1))
 
     def forward(self, x):
-        return self.layers(x)
+        return self.layers(halved(x))
 
 torch.manual_seed(0)
 model = Net()

@@ -53,19 +53,20 @@ function showPrompt(cell: Cell, { prompt }: Transcript, kernel: Kernel.IKernelCo
   }
   old?.remove();
   if (prompt) {
-    const form = Object.assign(document.createElement("form"), { className: "nb-ddp-prompt" });
-    const label = form.appendChild(document.createElement("label"));
+    const box = Object.assign(document.createElement("div"), { className: "nb-ddp-prompt" });
+    const label = box.appendChild(document.createElement("label"));
     const input = Object.assign(document.createElement("input"), { className: "jp-Stdin-input" });
     input.type = prompt.password ? "password" : "text";
     label.append(prompt.prompt, input);
-    form.dataset.id = prompt.header.msg_id;
-    form.dataset.lmSuppressShortcuts = "true";
-    form.onsubmit = (event) => {
-      event.preventDefault();
-      input.disabled = true;
-      kernel.sendInputReply({ status: "ok", value: input.value }, prompt.header);
+    box.dataset.id = prompt.header.msg_id;
+    box.dataset.lmSuppressShortcuts = "true";
+    input.onkeydown = (event) => {
+      if (event.key === "Enter" && !event.isComposing) {
+        input.disabled = true;
+        kernel.sendInputReply({ status: "ok", value: input.value }, prompt.header);
+      }
     };
-    cell.node.append(form);
+    cell.node.append(box);
     input.focus();
   }
 }
@@ -130,7 +131,7 @@ export function followTranscripts(notebook: NotebookPanel, sessions: Session.IMa
   recall();
   sessionContext.statusChanged.connect((_, status) => {
     if (status === "restarting" || status === "autorestarting" || status === "dead") {
-      notebook.node.querySelectorAll(".nb-ddp-prompt").forEach((form) => form.remove());
+      notebook.node.querySelectorAll(".nb-ddp-prompt").forEach((box) => box.remove());
     }
   }, notebook);
   sessionContext.iopubMessage.connect((_, message) => {

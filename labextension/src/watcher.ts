@@ -90,9 +90,8 @@ export class Watcher {
   }
 
   interrupt(): void {
-    if (this.run?.whereabouts?.length) {
-      this.send({ request: "interrupt" });
-    } else {
+    this.send({ request: "interrupt" }); // only a run in the background heeds this
+    if (!this.run?.whereabouts?.length) {
       void this.kernel?.interrupt();
     }
   }

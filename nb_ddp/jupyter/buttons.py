@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from nb_ddp.base.threads import reporting
 from nb_ddp.errors import DDPError, StateError
-from nb_ddp.jupyter import waiting
 from nb_ddp.model.options import Request
 
 if TYPE_CHECKING:
@@ -41,13 +40,13 @@ class Buttons:
         return {
             "pending": press and {"request": press.request, "hasBegun": press is self._under_way},
             "question": question if question and question["pool"] == pool_id else None,
-            "uncollected": waiting.sentences(),
         }
 
     def take(self, data: dict[str, Any]) -> None:
         """From any thread. `labextension/src/snapshot.ts` has the shape of `data`."""
         if data["request"] == "interrupt":
-            return self._interrupt()
+            self._cancel_in_background()
+            return
         if data["request"] == "background":
             return self._session().send_to_background()
         with self._lock:
@@ -64,20 +63,22 @@ class Buttons:
         if press.request == "doctor":
             return True
         session = self._session()
+        shown, own_id = session.record().pool, session.pool and session.pool.started
+        if shown and shown.started == pool_id != own_id:
+            self._cancel_in_background()  # an attached run's pool ends with the run
         # A second click is about the pool that the first has ended.
-        if session.pool is None or session.pool.started != pool_id or self._asks(press):
+        if own_id is None or own_id != pool_id or self._asks(press):
             return False
         if running := session.running:
             running.stopped_for = press.request
-            self._interrupt()
+            if not self._cancel_in_background():
+                signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
         return True
 
-    def _interrupt(self) -> None:
-        session = self._session()
-        if background := session.background:
+    def _cancel_in_background(self) -> bool:
+        if background := self._session().background:
             background.cancel()
-        elif session.running:
-            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
+        return background is not None
 
     def _at_risk(self) -> dict[str, "Held"]:
         session = self._session()

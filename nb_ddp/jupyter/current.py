@@ -8,6 +8,7 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from nb_ddp.base import interrupts
+from nb_ddp.jupyter import waiting
 from nb_ddp.jupyter.between import BetweenCells
 from nb_ddp.jupyter.buttons import Buttons
 from nb_ddp.jupyter.history import History
@@ -46,7 +47,7 @@ def session() -> "Session":
 def attach(shell: Any) -> BetweenCells:
     between = BetweenCells(shell, lambda: opened)
     if hasattr(jupyter.kernel(), "iopub_socket"):
-        sidebar.Feed(shell, _record, functools.partial(Buttons, shell, session))
+        sidebar.Feed(shell, _record, functools.partial(Buttons, shell, session), waiting.sentences)
     return between
 
 

@@ -1,9 +1,11 @@
 """Takes the results of a detached run off the ranks, for a kernel that may not exist yet."""
 
+import marshal
+
 from nb_ddp.base import text
 from nb_ddp.errors import StateError
 from nb_ddp.keeper.store import Ending
-from nb_ddp.model import protocol
+from nb_ddp.model import names, protocol
 from nb_ddp.model.delta import Standalone
 from nb_ddp.pool import copying
 from nb_ddp.pool.course import Course
@@ -26,7 +28,8 @@ def gather(course: Course, wanted: frozenset[str] | None) -> tuple[Ending, list[
         try:
             if 0 not in exchange.pool.living:
                 raise StateError(f"rank 0 {exchange.pool.deaths.get(0)}.")
-            reply = copying.copy_from_rank_0(exchange, protocol.Copy(wanted))
+            request = protocol.Copy(wanted, assigned=names.usage(marshal.loads(course.code)).writes)
+            reply = copying.copy_from_rank_0(exchange, request)
             ending.variables, descriptors = reply.message, reply.descriptors
             remarks += ["The weights may hold half a step."] * (0 in recovered.damaged)
         except StateError as error:

@@ -234,6 +234,8 @@ class Copy(Message):
     """None: all that the kernel lacks."""
     known: frozenset[str] = frozenset()
     """Variables that the receiver has."""
+    assigned: frozenset[str] = frozenset()
+    """With no names, these too: the next kernel lacks even what the last one had."""
 
 
 @dataclass

@@ -23,7 +23,7 @@ class Course:
         """Starts the cell."""
         self.exchange = exchange
         self.supervisor = Supervisor(exchange, cell, timeout)
-        self.kernel_names = kernel_names
+        self.kernel_names, self.code = kernel_names, cell.code
         self.error: BaseException | None = None
         self.recovery = recovery.Recovery({}, set(), False)
         self.is_over = False

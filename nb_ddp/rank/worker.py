@@ -352,9 +352,11 @@ class Worker:
             self._reply(protocol.Paused())
 
     def _copy(self, delivery: Delivery) -> None:
-        names, known = delivery.message.names, delivery.message.known
+        asked = delivery.message
         with contextlib.closing(BufferWriter(share=False)) as out:
-            copy = self._state.copy(names, known, out, self._ask_ranks, helper.trained)
+            copy = self._state.copy(
+                asked.names, asked.known, asked.assigned, out, self._ask_ranks, helper.trained
+            )
             self._reply(protocol.Copied(copy), out.descriptors)
 
     def _ask_ranks(self, paths: dict[int, Route]) -> list[Findings]:

@@ -60,6 +60,7 @@ class RankState:
         self,
         names: Collection[str] | None,
         known: Collection[str],
+        assigned: Collection[str],
         out: BufferWriter,
         ask: sharding.Ask,
         trained: Sequence[Any],
@@ -67,7 +68,7 @@ class RankState:
         """With no names: all that the kernel lacks, and any `trained` model that none leads to."""
         assert self._first
         spares = trained if names is None else ()
-        names = self._first.ahead_of_kernel() if names is None else names
+        names = self._first.ahead_of_kernel(assigned) if names is None else names
         present = [name for name in names if name in self._namespace and name != VALUE]
         return standalone.pack(self._namespace, present, out, ask, known, spares)
 

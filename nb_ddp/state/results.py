@@ -46,13 +46,13 @@ class FirstRank(Side):
         }
 
     @collector.paused()
-    def ahead_of_kernel(self) -> list[str]:
+    def ahead_of_kernel(self, also: Collection[str]) -> list[str]:
         """The variables that may be. It leaves all that `results` needs to know."""
         graph, roots, bound = self.graph, self._roots(), self.bound
         graph.scan(reversed(roots.values()))
         graph.finish_scan()
         ahead = graph.ancestors(node for node in graph.nodes.values() if node.is_pending)
-        return [n for n, node in roots.items() if bound.get(n) is not node or node in ahead]
+        return [n for n, it in roots.items() if bound.get(n) is not it or it in ahead or n in also]
 
     @collector.paused()
     def results(

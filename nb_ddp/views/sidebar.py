@@ -47,12 +47,17 @@ class Feed:
     target_name = TARGET
 
     def __init__(
-        self, shell: Any, read: Read, buttons: Callable[[Callable[..., None]], Buttons]
+        self,
+        shell: Any,
+        read: Read,
+        buttons: Callable[[Callable[..., None]], Buttons],
+        uncollected: Callable[[], list[str]],
     ) -> None:
+        self._list_uncollected, self._uncollected = uncollected, list[str]()
         self.comm_id = uuid.uuid4().hex
         self._read, self._kernel = read, shell.kernel
         self._buttons = buttons(self._tell)
-        self._sent: object = None
+        self._sent: tuple[object, ...] | None = None
         self._mishaps: set[str] = set()
         self._thread: threading.Thread | None = None
         self._lock = threading.Lock()
@@ -92,6 +97,8 @@ class Feed:
             with reporting("sidebar", self._report_mishap):  # the states are worth showing anyway
                 for rank, sample in pool.measure().items():
                     pool.ranks[rank].usage.append(sample)
+        if self._sent is None or outline[2:] != self._sent[2:]:
+            self._uncollected = self._list_uncollected()
         if is_due or outline != self._sent:
             self._send()
             self._sent = outline
@@ -116,6 +123,7 @@ class Feed:
                 "run": pool and running and snapshot.of_run(running),
                 "news": news or "",
                 "report": report,
+                "uncollected": self._uncollected,
                 **self._buttons.state(pool and pool.started),
             }
             self._broadcast({TARGET: state})
@@ -135,6 +143,7 @@ class Feed:
         if data := message["content"].get(TARGET):
             with reporting("sidebar", self._report_mishap):
                 if data["request"] == "watch":
+                    self._uncollected = self._list_uncollected()
                     self._watched_until = time.monotonic() + _WATCH_LASTS
                 elif data["request"] == "recall":
                     transcripts.recall(message["header"]["session"])

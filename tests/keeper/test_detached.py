@@ -53,8 +53,8 @@ def test_a_run_outlives_its_kernel_and_a_new_one_takes_it_up(new_notebook, ranks
     first.run(NET)
     first.run(training(ranks.flag, steps=30))
     undisturbed = weights(first)
-    first.run(NET + "def score(net): return net.eval()(torch.ones(1, 4)).item()")
-    step = "print('step', step); score; time.sleep(0 if os.path.exists('go') else 2)"
+    first.run(NET)
+    step = "print('step', step); time.sleep(0 if os.path.exists('go') else 2)"
     name = run_id(first.run(training("--detach", steps=30, each_step=step)))
 
     second = new_notebook()
@@ -69,7 +69,7 @@ def test_a_run_outlives_its_kernel_and_a_new_one_takes_it_up(new_notebook, ranks
     (first.folder / "go").touch()
     assert "step 29" in shown(second.run("%ddp wait"))
     assert weights(second) == undisturbed
-    assert second.value("type(model) is Net, len(losses), callable(score)") == (True, 30, True)
+    assert second.value("type(model) is Net, len(losses), step") == (True, 30, 29)
     assert second.value("optimizer.param_groups[0]['params'][0] is next(model.parameters())")
     assert second.value("len(nb_ddp.history())") == 30 * ranks.count
     assert not survivors(processes, within=15)

@@ -1,6 +1,5 @@
 """`--background`, `%ddp wait` and `cancel`, `nb_ddp.peek` and futures."""
 
-
 import pytest
 from long_runs import NET, UNTIL_GO, eventually, shown, training, weights
 

@@ -60,8 +60,8 @@ def test_a_cell_that_was_never_saved_comes_back_with_its_prompt_and_error(open_p
     page.save()
     page.close_tab()
     page.reopen()
-    page.command("nb_ddp:show")
-    expect(page.sidebar).to_contain_text("Ready")  # so the kernel has answered this page
+    expect(page.page.locator(".nb-ddp-status")).to_be_visible()  # the kernel has answered
+    page.run(0)
     expect(cell.locator(".jp-OutputArea-child")).to_have_count(0)
 
 
