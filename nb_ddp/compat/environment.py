@@ -55,7 +55,7 @@ def notebooks_variables() -> dict[str, str]:
 
 
 def notebook() -> str:
-    """This kernel's, as its front end names it, or else the script or the working directory."""
+    """This kernel's, as its front end names it, or else the script or its first directory."""
     scope = vars(sys.modules["__main__"])
     name = scope.get("__vsc_ipynb_file__") or os.environ.get("JPY_SESSION_NAME")
-    return str(name or scope.get("__file__") or os.path.realpath("."))
+    return str(name or scope.get("__file__") or os.path.realpath(scope.get("_dh", ["."])[0]))

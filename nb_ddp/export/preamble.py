@@ -139,12 +139,19 @@ _FUNCTIONS = {
         return from_all_ranks(globals()[name])
 """,
     "run": """
-    def run(function, /, *args, ranks=None, **pool):
+    def run(function, /, *args, ranks=None, background=False, **pool):
         ranks = sorted(ranks or range(WORLD_SIZE))
         end_ordinary_cells()
         results = from_all_ranks(function(*args) if RANK in ranks else None)
         begin_ordinary_cells()
-        return [results[each] for each in ranks]
+        values = [results[each] for each in ranks]
+        if not background:
+            return values
+        from concurrent.futures import Future
+
+        future = Future()
+        future.set_result(values)
+        return future
 """,
     "notebook_launcher": """
     def notebook_launcher(function, args=(), num_processes=None, mixed_precision="no", *_, **pool):

@@ -61,7 +61,9 @@ class Commands:
         self.session.execute(cells.script_cell(script), asked)
 
     def _restart(self, words: list[str]) -> None:
-        self._provide(options.parse_request(words), fresh=True)
+        request = options.parse_request(words)
+        self._end_background()
+        self._provide(request, fresh=True)
 
     def _start(self, words: list[str]) -> None:
         self._provide(options.parse_request(words), fresh=False)
@@ -75,9 +77,14 @@ class Commands:
 
     def _stop(self, words: list[str]) -> None:
         _expect_nothing(words)
-        was_running = self.session.pool is not None
+        was_running = self.session.pool is not None or self.session.background is not None
+        self._end_background()
         tell(self.session.stop())
         print("The pool is stopped." if was_running else "No pool is running.")
+
+    def _end_background(self) -> None:
+        self.session.cancel()
+        self.session.tell_news()
 
     def _status(self, words: list[str]) -> None:
         _expect_nothing(words)

@@ -194,6 +194,7 @@ def test_an_unseeded_notebook_full_of_notebook_habits_runs(export, tmp_path):
         "shared = random.random()\nranks = nb_ddp.gather('me')",
         '%%ddp --ranks 1\nseen["only"] = """a\n b"""',
         "got = nb_ddp.run(lambda k: k * dist.get_rank(), 10)\nnotebook_launcher(got.append, (5,))",
+        "assert nb_ddp.run(dist.get_rank, background=True).result() == [0, 1]",
         """
         %%ddp
         seen.update(shared=shared, own=torch.rand(1).item(), ranks=ranks, got=got)

@@ -120,6 +120,15 @@ def test_without_detach_nothing_outlives_the_kernel(new_notebook, runs):
     assert not survivors(kill(nb), within=10)
 
 
+def test_stop_ends_a_run_and_keeps_its_results(new_notebook):
+    nb = new_notebook(prelude="%load_ext nb_ddp\nimport time")
+    nb.run("%%ddp --detach --cpus 2\nsoon = 1; open('go', 'w').close(); time.sleep(600)")
+    eventually((nb.folder / "go").exists)
+    processes = nb.descendants()
+    assert "was stopped" in nb.run("%ddp stop").text and nb.value("soon") == 1
+    assert not survivors(processes, within=10)
+
+
 def test_a_pool_is_listed_and_stopped_from_a_terminal(new_notebook, tmp_path):
     nb = new_notebook(prelude="%load_ext nb_ddp\nimport time")
     cell = nb.wait(nb.start("%%ddp --cpus 2\nprint('begun'); time.sleep(600)"), until="begun")

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import cluster as machines
 import pytest
+from long_runs import NET, run_id, training
 
 # As on a busy machine, the second node's torchrun is held up inside its last barrier.
 LATE_TO_LEAVE = """
@@ -48,6 +49,9 @@ def test_a_cell_runs_on_the_nodes_of_the_allocation(cluster, slurm):
         failed = nb.fails("%%ddp\nif rank: dist.barrier()", "HangError")
         assert "the pool is ready" in failed.traceback
 
+        nb.run("%%ddp --background\ndist.all_reduce(total := torch.ones(1))")
+        nb.run("%ddp wait\nassert total == 2")
+
         nb.wait(nb.start("%%ddp\nprint('asleep'); time.sleep(600)"), until="asleep")
         nb.process.kill()
         cluster.assert_no_process_is_left(within=10)
@@ -55,6 +59,26 @@ def test_a_cell_runs_on_the_nodes_of_the_allocation(cluster, slurm):
     finally:
         nb.close()
         cluster.desk.run(f"scancel {job}", **slurm)
+
+
+def test_a_detached_run_lasts_as_long_as_the_allocation(cluster, slurm):
+    granted = cluster.desk.run("salloc --nodes=2 --no-shell 2>&1", **slurm)
+    job = granted.split("Granted job allocation ")[1].split()[0]
+    env = slurm | {"SLURM_JOB_ID": job, "SLURM_JOB_NODELIST": "a,b"}
+    first, second = cluster.new_notebook(env=env), cluster.new_notebook(env=env)
+    try:
+        first.run(NET)
+        name = run_id(first.run(training("--detach --nodes 2 --cpus 1", steps=10**7)))
+        first.kill()
+        second.run(f"%ddp attach {name} --background\ntime.sleep(3)")
+        assert second.value("nb_ddp.peek('step') < nb_ddp.peek('step')")
+        cluster.desk.run(f"scancel {job}", **slurm)
+        assert "srun" in second.fails("%ddp wait", "RankError").traceback
+        cluster.assert_no_process_is_left(within=10)
+    finally:
+        first.close()
+        second.close()
+        cluster.desk.run(f"scancel {job} || true", **slurm)
 
 
 @pytest.mark.parametrize(
