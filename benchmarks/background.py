@@ -11,8 +11,8 @@ import tempfile
 import time
 from pathlib import Path
 
-TESTS = Path(__file__).resolve().parent.parent / "tests"
-sys.path[:0] = [str(TESTS), str(TESTS / "views" / "browser")]
+sys.path.insert(0, TESTS := str(Path(__file__).resolve().parent.parent / "tests"))
+sys.path.insert(0, f"{TESTS}/views/browser")
 from jupyter_driver import SETUP, Page, Server, chromium
 from long_runs import NET, training
 from notebook_driver import Notebook
@@ -68,9 +68,7 @@ def main():
         os.environ["NB_DDP_RUNS"] = f"{folder}/runs"
         rows = in_a_kernel(Path(folder)) | {"page": in_a_browser(Path(folder))}
     for name, values in rows.items():
-        print(
-            f"{name}: median {statistics.median(values):.3f}, {min(values):.3f} to {max(values):.3f}"
-        )
+        print(f"{name}: {statistics.median(values):.3f}, {min(values):.3f} to {max(values):.3f}")
 
 
 if __name__ == "__main__":
