@@ -7,10 +7,12 @@ from nb_ddp.errors import DDPError, HangError, PreflightError, RankError, StateE
 
 if TYPE_CHECKING:
     from nb_ddp.api import (
+        collect,
         gather,
         history,
         load_ipython_extension,
         log,
+        map,
         merge,
         peek,
         run,
@@ -24,10 +26,12 @@ __all__ = [
     "PreflightError",
     "RankError",
     "StateError",
+    "collect",
     "gather",
     "history",
     "load_ipython_extension",
     "log",
+    "map",
     "merge",
     "notebook_launcher",
     "peek",

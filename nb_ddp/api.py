@@ -1,7 +1,7 @@
 """The functions of the package."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Literal, SupportsFloat, TypedDict, TypeVar, Unpack, overload
 
 from nb_ddp.errors import PreflightError
@@ -92,20 +92,100 @@ def run(
     session = _session()
     if not callable(function):
         raise TypeError(f"nb_ddp.run needs a function, not {type(function).__name__}")
+    options = _options(gpus, devices, cpus, share_gpu, hosts, nodes, ranks, timeout, fresh, plain)
+    return _call(session, cells.call_cell(), (function, args), options, background)
+
+
+def _options(
+    gpus: int | Literal["all"] | None = None,
+    devices: Sequence[int] | None = None,
+    cpus: int | None = None,
+    share_gpu: bool = False,
+    hosts: Sequence[str] | None = None,
+    nodes: int | None = None,
+    ranks: Sequence[int] | None = None,
+    timeout: float | None = None,
+    fresh: bool = False,
+    plain: bool = False,
+) -> Options:
     numbers = None if devices is None else tuple(devices)
     names = None if hosts is None else tuple(hosts.split(",") if isinstance(hosts, str) else hosts)
     request = Request(gpus, numbers, cpus, share_gpu, names, nodes)
     selected = None if ranks is None else tuple(ranks)
-    options = Options(request, selected, timeout=timeout, fresh=fresh, plain=plain)
+    return Options(request, selected, timeout=timeout, fresh=fresh, plain=plain)
+
+
+def _call(
+    session: "Session", cell: cells.Cell, call: object, options: Options, background: bool
+) -> "list[Any] | Future[list[Any]]":
     with session.turn():
-        session.namespace[CALL] = (function, args)
+        session.namespace[CALL] = call
         try:
             if background:
-                return session.execute_in_background(cells.call_cell(), options)
-            return session.execute(cells.call_cell(), options).values
+                return session.execute_in_background(cell, options)
+            return session.execute(cell, options).values
         finally:
             if not session.background:
                 session.namespace.pop(CALL, None)
+
+
+@overload
+def map(
+    function: Callable[[Any], _Result],
+    items: Iterable[Any],
+    /,
+    *,
+    resume: bool = False,
+    background: Literal[False] = False,
+    **flags: Unpack[_Flags],
+) -> list[_Result]: ...
+@overload
+def map(
+    function: Callable[[Any], _Result],
+    items: Iterable[Any],
+    /,
+    *,
+    resume: bool = False,
+    background: Literal[True],
+    **flags: Unpack[_Flags],
+) -> "Future[list[_Result]]": ...
+def map(
+    function: Callable[[Any], _Result],
+    items: Iterable[Any],
+    /,
+    *,
+    resume: bool = False,
+    background: bool = False,
+    **flags: Unpack[_Flags],
+) -> "list[_Result] | Future[list[_Result]]":
+    """`[function(x) for x in items]`, where a free rank takes the next item.
+
+    It takes the options of `run`. If it ends early, the error's `results` has what is done, and
+    the same call with `resume=True` runs only the rest.
+    """
+    session = _session()
+    from nb_ddp.session.mapping import Map  # it came with the session
+
+    if not callable(function):
+        raise TypeError(f"nb_ddp.map needs a function, not {type(function).__name__}")
+    if unknown := flags.keys() - _Flags.__optional_keys__:
+        raise TypeError(f"nb_ddp.map has no option `{min(unknown)}`")
+    options, work = _options(**flags), Map(function, items, resume)
+    if not (work.items or background):
+        return []
+    call = function, work.shared, work.seed
+    return _call(session, cells.map_cell(work), call, options, background)
+
+
+def collect(values: Any, loader: Any) -> Any:
+    """On every rank: all ranks' values in the data set's order, without the sampler's padding.
+
+    `values` has an entry for each sample of this rank's latest pass over `loader`. It is a tensor,
+    an array or a list, a list of batches of those, or a dict or a tuple of such columns.
+    """
+    if (module := sys.modules.get("nb_ddp.rank.collecting")) is None:
+        raise PreflightError("nb_ddp.collect is for the ranks. Call it in a %%ddp cell.")
+    return module.Collector.current.collect(values, loader)
 
 
 def peek(name: str) -> Any:

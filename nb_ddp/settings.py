@@ -9,7 +9,7 @@ from traitlets.traitlets import TraitError
 CHECKS = (
     *("drift", "nan", "optimizer", "graph"),
     *("same_batches", "sampler_epoch", "data", "noise"),
-    *("shared_file", "file_race", "differs", "devices"),
+    *("shared_file", "file_race", "differs", "devices", "auto"),
 )
 
 

@@ -186,7 +186,26 @@ _IN_RUST = "It opens its file in Rust.", "A race for such a file goes unnoticed.
 TENSORS_READ = Patch("safetensors.torch", "safe_open", *_IN_RUST)
 TENSORS_WRITE = Patch("safetensors.torch", "serialize_file", *_IN_RUST)
 
-# In a rehearsal
+_ORDERS = "Notes the order of a pass.", "`nb_ddp.collect` does not work."
+LOADER_ORDER_START = Patch(LOADER_START.module, LOADER_START.paths, *_ORDERS)
+LOADER_ORDER = Patch(LOADER_INDEX.module, LOADER_INDEX.paths, *_ORDERS)
+
+# During a cell with --auto
+_NO_AUTO = "Do not use `--auto`."
+_CUTS = "Cuts each training batch.", _NO_AUTO
+AUTO_LOADER_START = Patch(LOADER_START.module, LOADER_START.paths, *_CUTS)
+AUTO_LOADER_INDEX = Patch(LOADER_INDEX.module, LOADER_INDEX.paths, *_CUTS)
+AUTO_LOADER_FETCH = Patch(LOADER_FETCH.module, LOADER_FETCH.paths, *_CUTS)
+AUTO_LOADER_NEXT = Patch(LOADER_NEXT.module, LOADER_NEXT.paths, *_CUTS)
+AUTO_BACKWARD = Patch("torch", "autograd.backward", "Averages the gradients.", _NO_AUTO)
+_WHOLE = "It must go by the whole batch.", _NO_AUTO
+AUTO_BATCH_NORM = Patch("torch.nn.functional", "batch_norm", *_WHOLE)
+AUTO_TARGET_MEANS = Patch("torch.nn.functional", "cross_entropy nll_loss", *_WHOLE)
+AUTO_PLATEAU = Patch("torch.optim.lr_scheduler", "ReduceLROnPlateau.step", *_WHOLE)
+AUTO_SAVE = Patch("torch", "save", "One rank writes.", "Under `--auto`, every rank saves.")
+AUTO_DDP = Patch(DDP_INIT.module, DDP_INIT.paths, "Such code is left alone.", _NO_AUTO)
+
+# In a rehearsal, and under --auto
 _REHEARSED = "A rehearsal has no GPU.", "Such a call fails in a rehearsal."
 GPU_CONTROLS = Patch(
     "torch",

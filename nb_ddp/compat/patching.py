@@ -1,5 +1,6 @@
 """Applies the entries of `patches.py`, and remembers those whose target is missing."""
 
+import contextlib
 import functools
 import importlib
 from collections.abc import Callable, Iterator
@@ -61,6 +62,17 @@ class Patch:
 
         self.replace(around)
         return wrapper
+
+    @contextlib.contextmanager
+    def wrapped(self, wrapper: Callable[..., Any]) -> Iterator[None]:
+        """`wrap`, for a while."""
+        originals = [(holder, name, getattr(holder, name)) for holder, name in self.targets()]
+        self.wrap(wrapper)
+        try:
+            yield
+        finally:
+            for holder, name, original in originals:
+                setattr(holder, name, original)
 
 
 def describe(targets: dict[str, str]) -> list[str]:

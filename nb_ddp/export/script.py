@@ -45,6 +45,12 @@ def plan(entries: list[Entry], flags: Request) -> Plan:
     if not kept:
         failures = [f"\n  {c.entry.label}: {c.failure}." for c in cells if c.failure]
         raise BadOption("there is no working %%ddp cell to export." + "".join(failures[-5:]))
+    for cell in kept:
+        if cell.options and cell.options.auto:
+            raise BadOption(
+                f"{cell.entry.label} uses --auto, which a script for plain torchrun does not have: "
+                "each rank would train alone. Write that cell with DDP and a DistributedSampler."
+            )
     asked = kept[-1].request
     own = _sized(asked)
     if flags.for_one_host() != Request():

@@ -68,6 +68,7 @@ class DDPMagics(Magics):
           --fresh        start a new pool first
 
         The cell.
+          --auto         the cell is written for one device: split its training batches
           --ranks 0,2    run on these ranks only
           --in a,b       send these too, as for `eval` or `globals()`
           --out a,b      bring back only these

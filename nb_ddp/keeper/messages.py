@@ -52,6 +52,7 @@ class Update:
     activity: str
     culprit: int | None
     is_over: bool
+    progress: float | None = None
     outputs: dict[int, bytes] = field(default_factory=dict)
     points: Series = field(default_factory=list)
     prompts: dict[int, tuple[str, bool, float]] = field(default_factory=dict)

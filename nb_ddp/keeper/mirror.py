@@ -30,6 +30,7 @@ class Mirror:
             vars(own).update(vars(status))
         record.notices, record.warnings = update.notices, update.warnings
         record.activity, record.culprit = update.activity, update.culprit
+        record.progress = update.progress
         record.metrics.extend(update.points)
         for output in record.outputs:
             if output.rank in update.outputs:

@@ -216,6 +216,7 @@ class Keeper:
         update = messages.Update(ranks, *lists, record.activity, record.culprit, is_over)
         if self._obstacle:
             update.warnings.append(f"The results could not be stored: {self._obstacle}.")
+        update.progress = record.progress
         update.points = record.metrics.since(known.points)
         for output in record.outputs:
             if output.version != known.versions.get(output.rank):

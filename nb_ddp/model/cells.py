@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from types import CodeType
+from typing import Any
 
 from nb_ddp.base import sources
 from nb_ddp.model import names, scratch
@@ -25,6 +26,8 @@ class Cell:
     """False for `nb_ddp.run`'s call."""
     scratch: frozenset[str] = frozenset()
     """Variables that are no result, such as those of its loops."""
+    map: Any = None
+    """The session's side of a call of `nb_ddp.map`."""
 
 
 def compile_cell(source: str, filename: str, transform: Transform, flags: int = 0) -> Cell:
@@ -54,6 +57,11 @@ def script_cell(words: list[str]) -> Cell:
 def call_cell() -> Cell:
     source = f"{names.VALUE} = {names.CALL}[0](*{names.CALL}[1])"
     return Cell(compile(source, "<nb_ddp.run>", "exec"), source, "<nb_ddp.run>", in_notebook=False)
+
+
+def map_cell(work: Any) -> Cell:
+    source = f"{names.VALUE} = {names.HELPER}.map_items(*{names.CALL})"
+    return replace(own_cell(source, "<nb_ddp.map>"), in_notebook=False, map=work)
 
 
 def _ends_with_semicolon(source: str) -> bool:

@@ -75,6 +75,7 @@ class Options:
     everywhere: bool = False
     background: bool = False
     detach: bool = False
+    auto: bool = False
 
     def __post_init__(self) -> None:
         if self.ranks is not None:
@@ -83,6 +84,8 @@ class Options:
             raise BadOption("--everywhere cannot go with --ranks, --out or --no-out.")
         if self.everywhere and (self.background or self.detach):
             raise BadOption("--everywhere cannot go with --background or --detach.")
+        if self.auto and (self.everywhere or self.ranks):
+            raise BadOption("--auto cannot go with --everywhere or --ranks.")
         is_number = isinstance(self.timeout, int | float) and math.isfinite(self.timeout)
         if self.timeout is not None and not (is_number and self.timeout > 0):
             raise BadOption(f"--timeout takes a number of seconds above 0, not {self.timeout!r}.")
@@ -164,6 +167,7 @@ _CELL_FLAGS: dict[str, dict[str, Any]] = {
     "--everywhere": {"action": "store_true"},
     "--background": {"action": "store_true"},
     "--detach": {"action": "store_true"},
+    "--auto": {"action": "store_true"},
 }
 COMMANDS: dict[str, tuple[str, ...]] = {
     "start": (*_POOL_FLAGS,),

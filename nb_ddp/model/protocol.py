@@ -20,7 +20,7 @@ A peek goes on beside Execute, with ids below 0:
 
 Between runs, an editor's Describe gets Described.
 
-At any time, a rank may send Logged, a Notice, or a Question, for whose Answer it waits.
+At any time, a rank may send Logged, a Notice, or a Question or Wants, for whose Answer it waits.
 
 No message holds a user's object as such, so reading one never runs the user's code.
 """
@@ -165,6 +165,7 @@ class Execute(Message):
     """False for `nb_ddp.run`, whose value is fetched and not displayed."""
     selected: tuple[int, ...]
     is_rehearsal: bool = False
+    is_auto: bool = False
 
 
 @dataclass
@@ -299,6 +300,8 @@ class Describe(Message):
 class Answer(Message):
     ticket: int
     text: str | None
+    items: dict[int, bytes] = field(default_factory=dict)
+    """For `Wants`."""
 
 
 # From a rank
@@ -331,6 +334,17 @@ class Question(Message):
 class Logged(Message):
     points: list[tuple[str, int, float]]
     """Names, steps and values."""
+    item: int | None = None
+    """Of a map."""
+
+
+@dataclass
+class Wants(Message):
+    """In a map: the results of its last items, and how many it can take. For 0 it does not wait."""
+
+    ticket: int
+    results: dict[int, bytes]
+    count: int
 
 
 @dataclass
@@ -399,6 +413,19 @@ class Failed(Message):
 
 
 @dataclass
+class Automatic:
+    """What `--auto` has done."""
+
+    is_left_alone: bool = False
+    has_trained: bool = False
+    split: int = 0
+    untrained: int = 0
+    losses: set[str] = field(default_factory=set)
+    """What the trials have found them to be."""
+    unchecked: str = ""
+
+
+@dataclass
 class Observations:
     """What the checks saw during a cell."""
 
@@ -409,6 +436,7 @@ class Observations:
     """Files with their inodes, which are the same on all hosts that share a file system."""
     foreign_gpus: dict[int, int] = field(default_factory=dict)
     data_parallel: bool = False
+    automatic: Automatic | None = None
 
 
 @dataclass

@@ -12,6 +12,17 @@ Curve = list[tuple[float, float]]
 Series = list[tuple[str, int, list[int], list[float]]]
 """Names, ranks, steps and values."""
 _MOST_BUCKETS = 240
+_MOST_CURVES = 64
+_RANKS = 1 << 20
+
+
+def source_of(rank: int, item: int | None) -> int:
+    """In a map, each item has a curve of its own. This takes the rank's place."""
+    return rank if item is None else rank + _RANKS * (item + 1)
+
+
+def item_of(source: int) -> int | None:
+    return source // _RANKS - 1 if source >= _RANKS else None
 
 
 @dataclass
@@ -43,7 +54,8 @@ class _Metric:
         if not math.isfinite(value):
             self.not_finite += 1
             return
-        self._merge(step // self.width, rank, 1, step, value)
+        if rank < _RANKS * (_MOST_CURVES + 1):
+            self._merge(step // self.width, rank, 1, step, value)
         while len(self.buckets) > _MOST_BUCKETS:
             narrow, self.buckets = self.buckets, {}
             self.width *= 2
@@ -58,7 +70,9 @@ class _Metric:
         sums[2] += values
 
     def summary(self, name: str) -> Summary:
-        curves: dict[int, Curve] = {rank: [] for rank in sorted(self.values)}
+        curves: dict[int, Curve] = {
+            it: [] for it in sorted(self.values) if (item_of(it) or 0) < _MOST_CURVES
+        }
         mean = []
         for _, bucket in sorted(self.buckets.items()):
             points = {rank: (x / count, y / count) for rank, (count, x, y) in bucket.items()}
@@ -110,11 +124,13 @@ class Metrics:
             return [each.summary(name) for name, each in list(self._metrics.items())[:most]]
 
     def rows(self) -> list[dict[str, float]]:
-        """A row per step and rank. Of two values for one step, the later counts."""
+        """A row per step and rank, or item. Of two values for one step, the later counts."""
         rows: dict[tuple[int, int], dict[str, float]] = {}
         with self._lock:
             for name, metric in self._metrics.items():
-                for rank, steps in metric.steps.items():
-                    for step, value in zip(steps, metric.values[rank], strict=True):
-                        rows.setdefault((step, rank), {"step": step, "rank": rank})[name] = value
+                for source, steps in metric.steps.items():
+                    own = {"rank": source % _RANKS}
+                    own |= {} if (item := item_of(source)) is None else {"item": item}
+                    for step, value in zip(steps, metric.values[source], strict=True):
+                        rows.setdefault((step, source), {"step": step, **own})[name] = value
         return [rows[key] for key in sorted(rows)]

@@ -17,8 +17,9 @@ from nb_ddp.model.delta import Held
 from nb_ddp.model.layout import Layout
 from nb_ddp.model.lines import Lines
 from nb_ddp.model.protocol import Display, Stack
+from nb_ddp.output.dealer import Dealer
 from nb_ddp.output.logs import Log
-from nb_ddp.output.metrics import Metrics
+from nb_ddp.output.metrics import Metrics, source_of
 from nb_ddp.output.terminal import Line, Terminal
 
 RankState = Literal["starting", "idle", "running", "waiting", "stopping", "failed", "dead"]
@@ -79,6 +80,7 @@ class Output:
         self.dropped_rich_outputs = 0
         self.prompt: Prompt | None = None
         self.log: Log | None = None
+        self.dealer: Dealer | None = None
         self._metrics = metrics
         self._lock = threading.Lock()
         self._terminal = Terminal()
@@ -140,8 +142,8 @@ class Output:
         with self._lock:
             vars(self).update(pickle.loads(data))
 
-    def add_points(self, points: list[tuple[str, int, float]]) -> None:
-        self._metrics.add(self.rank, points)
+    def add_points(self, points: list[tuple[str, int, float]], item: int | None) -> None:
+        self._metrics.add(source_of(self.rank, item), points)
 
     def read(self, since: int = 0, first: int = 0, last: int | None = None) -> "Screen":
         with self._lock:
@@ -200,6 +202,7 @@ class RunRecord:
     is_background: bool = False
     detached_as: str = ""
     """Its ID."""
+    dealer: Dealer | None = None
 
     @contextlib.contextmanager
     def doing(self, activity: str) -> Iterator[None]:

@@ -44,7 +44,10 @@ class OutputRouter:
         sink = self._sink
         if isinstance(message, protocol.Logged):
             if sink:
-                sink.add_points(message.points)
+                sink.add_points(message.points, message.item)
+        elif isinstance(message, protocol.Wants):
+            if sink and sink.dealer:
+                sink.dealer.take(sink.rank, message, reply)
         elif isinstance(message, protocol.Question):
             ticket, content = message.ticket, message.content
 

@@ -66,6 +66,8 @@ class Supervisor:
                 self._take(event[0], event[1].message)
                 event[1].close()
             self._notice_deaths()
+            if dealer := self._record.dealer:
+                self._record.activity, self._record.progress = str(dealer), dealer.progress
             now = time.monotonic()
             self._decide_to_stop(now)
             if now >= self._stop_due and self._running:

@@ -12,6 +12,7 @@ import threading
 import traceback
 import weakref
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from types import FrameType
 from typing import Any
 
@@ -80,12 +81,18 @@ class CellRunner:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
 
-    def run(self, cell: Execute, on_error: Callable[[BaseException], None]) -> list[str]:
+    def run(
+        self,
+        cell: Execute,
+        on_error: Callable[[BaseException], None],
+        around: AbstractContextManager[None],
+    ) -> list[str]:
         """Returns the names that the cell assigned."""
         namespace = self._namespace
         namespace.pop(names.VALUE, None)
         os.environ.update(self._launch)
-        rehearsal.switch(cell.is_rehearsal)
+        has_gpu = self._device.type != "cpu"
+        rehearsal.switch(cell.is_rehearsal, self._device if cell.is_auto and has_gpu else None)
         self._provide_rank_names(cell.device_as_text)
         sources.remember_cell(cell.filename, cell.source.splitlines(keepends=True))
         before = {name: id(value) for name, value in namespace.items()}
@@ -94,7 +101,8 @@ class CellRunner:
             helper.trained.clear()
             _release_last_error()
         had_grad, argv = torch.is_grad_enabled(), list(sys.argv)
-        error = self._interruptibly(cell) if int(self._launch["RANK"]) in cell.selected else None
+        is_selected = int(self._launch["RANK"]) in cell.selected
+        error = self._interruptibly(cell, around) if is_selected else None
         if isinstance(error, KeyboardInterrupt):  # it can strike between the halves of `no_grad`
             torch.set_grad_enabled(had_grad)
         self._take_signals()
@@ -108,13 +116,16 @@ class CellRunner:
         del error  # its traceback holds this frame
         return [name for name, value in list(namespace.items()) if before.get(name) != id(value)]
 
-    def _interruptibly(self, cell: Execute) -> BaseException | None:
+    def _interruptibly(
+        self, cell: Execute, around: AbstractContextManager[None]
+    ) -> BaseException | None:
         try:
             try:
                 self.is_running = True
                 if self._is_interrupt_due:
                     raise KeyboardInterrupt
-                self._evaluate(cell)
+                with around:
+                    self._evaluate(cell)
             finally:
                 self.is_running = False
                 self.imports.release()

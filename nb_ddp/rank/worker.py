@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import functools
 import gc
 import importlib
 import os
@@ -27,7 +28,9 @@ from nb_ddp.model.delta import Path as Route
 from nb_ddp.rank import failure, last_words, spawning
 from nb_ddp.rank.assignments import Assignments
 from nb_ddp.rank.audit.auditor import Auditor
+from nb_ddp.rank.auto.cell import AutoCell
 from nb_ddp.rank.cell import CellRunner
+from nb_ddp.rank.collecting import Collector
 from nb_ddp.rank.collectives import recorder
 from nb_ddp.rank.collectives.board import Board
 from nb_ddp.rank.collectives.groups import Groups
@@ -79,6 +82,8 @@ class Worker:
         carrier = self._device if backend == "nccl" else torch.device("cpu")
         gather = ObjectGather(workspace.secret_file(folder).read_bytes())
         self._replicas = Replicas(gather, carrier)
+        self._automate = functools.partial(AutoCell, gather, self._replicas, carrier)
+        Collector(gather)
         ranks_here = len(devices.split(","))
         self._auditor = Auditor(self._device, self._replicas, self._tracker, self._give_notice)
         rollback = Rollback(self._device, ranks_here) if backend == "nccl" else None
@@ -300,7 +305,10 @@ class Worker:
         self._replicas.begin_cell()
         self._libraries.begin_cell()
         self._auditor.begin_cell(cell.checks)
-        assigned = self._cells.run(cell, lambda error: self._reply(failure.describe(error)))
+        is_auto = cell.is_auto and len(cell.selected) > 1
+        auto = self._automate(cell.request_id, "auto" in cell.checks) if is_auto else None
+        around = auto.running() if auto else contextlib.nullcontext()
+        assigned = self._cells.run(cell, lambda error: self._reply(failure.describe(error)), around)
         self._steps.end_training()
         self._auditor.end_training(is_sound=sys.last_value is None and not self._is_aborted)
         helper.trained += self._replicas.end_cell() * cell.in_cell
@@ -315,6 +323,7 @@ class Worker:
                 gpu_error = text.error(error)
         progress = self._steps.end_cell(sys.last_value)
         observations = self._auditor.end_cell()
+        observations.automatic = auto.report if auto else None
         self._report_unpatched()
         self._reply(
             protocol.Finished(

@@ -76,6 +76,7 @@ def _check_conduct(
     layout, finished = exchange.pool.layout, outcome.finished
     notes = {r: finished[r].observations for r in exchange.record.selected if r in finished}
     has_several_gpus = len(layout.uuids) > 1 or (layout.is_rehearsal and layout.size > 1)
+    has_several_gpus &= not any(each.automatic for each in notes.values())  # any is the rank's
     for name, words in (
         *checks.about_conduct(notes, layout.local_size),
         *checks.about_source(strings, has_several_gpus),

@@ -11,7 +11,7 @@ from typing import Any
 from nb_ddp.base import interrupts, text
 from nb_ddp.compat import training
 from nb_ddp.compat.accelerators.runtime import names_a_gpu
-from nb_ddp.diagnose import cause, footer, rank_names
+from nb_ddp.diagnose import automatic, cause, footer, rank_names
 from nb_ddp.errors import DDPError, releasing_frames, without_frames
 from nb_ddp.model import names, protocol
 from nb_ddp.model.cells import Cell
@@ -84,10 +84,15 @@ class Run:
     def values(self) -> list[Any]:
         """Of a call that is over: what each rank returned, or its error."""
         if self.course.error:
-            raise self.course.error
-        if not self._result.values:
+            raise self._explained(self.course.error)
+        if work := self.cell.map:
+            self._result.values = work.results(self.record)
+        elif not self._result.values:
             self._result.values = self._transfer.fetch(names.VALUE, self.record.selected)
         return self._result.values
+
+    def _explained(self, error: BaseException) -> BaseException:
+        return self.cell.map.explain(error, self.record) if self.cell.map else error
 
     def cancel(self) -> None:
         """As an interrupt: `wait` stops the ranks, and kills them at a second one."""
@@ -133,13 +138,15 @@ class Run:
                 results = self._collect(transfer, outcome, recovered, end, used.words)
                 agreement = comparison.compare(pools, exchange, supervisor, end, plan, used)
                 self._keep_value(outcome, end, plan, results)
+                self._tell_of_auto(outcome, end)
                 if results and self.record.footer and "differs" in pools.settings.checks:
                     self._name_shares(transfer, agreement, results, supervisor.verdicts.spoken)
             with interrupts.diverted(lambda: None):  # the cell is over already
                 label = str(self.record.lines.origin(cell.filename) or "the code that made it")
                 pools.differences.note(agreement, used.writes, label, pools.namespace)
                 pools.differences.note_arrivals(end.returned, pools.namespace)
-                self._error = end.finish()
+                if (error := end.finish()) is not None:
+                    self._error = self._explained(error)
 
     def _announce(self, plan: Outgoing) -> None:
         layout, namespace = self._pools.require().layout, self._pools.namespace
@@ -152,20 +159,41 @@ class Run:
     def _start_cell(self) -> Course:
         cell, settings = self.cell, self._pools.settings
         device = self._pools.namespace.get("device")
+        checks, record = settings.checks, self.record
+        self._is_auto = self.options.auto and not automatic.is_distributed(
+            names.usage(cell.code).words
+        )
+        if self._is_auto:
+            checks -= automatic.UNAUDITED
+        if cell.map:
+            checks &= {"devices", "shared_file"}  # the ranks are meant to differ
+            record.dealer = cell.map.dealer(len(record.selected))
+            for output in record.outputs:
+                output.dealer = record.dealer
         request = protocol.Execute(
             marshal.dumps(cell.code),
             cell.filename,
             cell.source,
-            settings.checks,
+            checks,
             device_as_text=isinstance(device, str) and names_a_gpu(device),
             in_cell=cell.in_notebook,
             selected=self.record.selected,
             is_rehearsal=self._pools.require().layout.is_rehearsal,
+            is_auto=self._is_auto,
         )
-        timeout, record = self.options.timeout or settings.timeout, self.record
+        timeout = self.options.timeout or settings.timeout
         is_a_cell = cell.in_notebook and cell.filename != protocol.AFTERWARDS
         record.can_leave = is_a_cell and not self.options.everywhere
         return Course(self._exchange, request, timeout, settings, set(self._pools.namespace))
+
+    def _tell_of_auto(self, outcome: cause.Outcome, end: Conclusion) -> None:
+        record, first = self.record, outcome.finished.get(0)
+        if report := first and first.observations.automatic:
+            record.warnings += automatic.warnings(report)
+            if report.split or not end.has_failed:
+                record.footer.append(automatic.summary(report, len(record.selected)))
+        elif self.options.auto and not self._is_auto:
+            record.footer.append(automatic.LEFT_ALONE)
 
     def _wanted(self, words: frozenset[str]) -> Wanted:
         if not self.cell.in_notebook:
@@ -225,6 +253,10 @@ class Run:
             if not (name.startswith("_") or name in self.cell.scratch or name in held)
             if not ("drift" in said and training.holds_weights(namespace[name]))
         }
+        if self._is_auto and automatic.LEFT_ALONE not in self.record.footer:
+            numbers = [name for name, it in differing.items() if not shares.is_machinery(it)]
+            self.record.footer += automatic.parts(numbers)
+            return
         self.record.footer[1:1] = shares.describe(
             differing,
             pool.layout.size,
@@ -242,6 +274,7 @@ class Run:
         """A call has values. A cell has a last expression, and a footer."""
         record, namespace = self.record, self._pools.namespace
         if not self.cell.in_notebook:
+            record.footer += [str(record.dealer)] * bool(record.dealer)
             if not end.has_failed:
                 self.values()
             return

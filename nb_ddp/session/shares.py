@@ -32,7 +32,7 @@ def describe(
     differing: dict[str, Any], ranks: int, size: int, fetch: Callable[[str], list[Any]]
 ) -> list[str]:
     """Lines for the footer. `size` is that of all that came back."""
-    results = {name: value for name, value in differing.items() if not _is_machinery(value)}
+    results = {name: value for name, value in differing.items() if not is_machinery(value)}
     small = [n for n, it in results.items() if _size(it, size) * ranks <= _MOST_FETCHED]
     parted = [name for name in small[:_MOST_TRIED] if _is_in_parts(name, fetch)]
     lines = []
@@ -66,7 +66,7 @@ def _is_in_parts(name: str, fetch: Callable[[str], list[Any]]) -> bool:
     return False
 
 
-def _is_machinery(value: Any) -> bool:
+def is_machinery(value: Any) -> bool:
     """Each rank is meant to have its own, and nobody takes it for a result."""
     kinds: tuple[Any, ...] = (str, bytes, os.PathLike, type, types.FunctionType, Iterator)
     if torch := sys.modules.get("torch"):

@@ -4,7 +4,7 @@ import base64
 import math
 from html import escape
 
-from nb_ddp.output.metrics import Curve, Metrics, Summary
+from nb_ddp.output.metrics import Curve, Metrics, Summary, item_of
 from nb_ddp.views import markup
 
 MOST_CHARTS = 12
@@ -23,7 +23,7 @@ def charts(metrics: Metrics) -> str:
     summaries = metrics.summaries(MOST_CHARTS)
     if not summaries:
         return ""
-    per_curve = max(4, _MOST_POINTS // sum(len(each.curves) for each in summaries))
+    per_curve = max(4, _MOST_POINTS // max(1, sum(len(each.curves) for each in summaries)))
     figures = []
     for each in summaries:
         svg = base64.b64encode(_svg(each, per_curve).encode()).decode()
@@ -31,7 +31,7 @@ def charts(metrics: Metrics) -> str:
         title = f'<div style="padding-left:{_LEFT}px"><b>{escape(describe(each))}</b></div>'
         figures.append(f'<div style="margin-right:12px">{title}{picture}</div>')
     ranks = sorted({rank for each in summaries for rank in each.curves})
-    keys = [f'<span style="color:{markup.rank_colour(r)}">rank {r}</span>' for r in ranks[:8]]
+    keys = [f'<span style="color:{_colour(r)}">{_name(r)}</span>' for r in ranks[:8]]
     keys += ["..."] * (len(ranks) > 8) + [f'<b style="color:{_MEAN}">mean</b>'] * (len(ranks) > 1)
     if len(metrics) > MOST_CHARTS:
         keys.append(f"{len(metrics) - MOST_CHARTS} more in <code>nb_ddp.history()</code>")
@@ -39,6 +39,14 @@ def charts(metrics: Metrics) -> str:
         f'<div style="display:flex;flex-wrap:wrap;margin-top:6px">{"".join(figures)}</div>'
         f'<div style="padding-left:{_LEFT}px;font-size:0.85em">{" &nbsp; ".join(keys)}</div>'
     )
+
+
+def _name(source: int) -> str:
+    return f"rank {source}" if (item := item_of(source)) is None else f"item {item}"
+
+
+def _colour(source: int) -> str:
+    return markup.rank_colour(source if (item := item_of(source)) is None else item)
 
 
 def _svg(summary: Summary, per_curve: int) -> str:
@@ -74,7 +82,7 @@ def _svg(summary: Summary, per_curve: int) -> str:
             free_from = x + half + 4
     is_alone = len(summary.curves) == 1
     for rank, curve in summary.curves.items():
-        parts.append(path(curve, markup.rank_colour(rank), *((1.8, 1) if is_alone else (1, 0.75))))
+        parts.append(path(curve, _colour(rank), *((1.8, 1) if is_alone else (1, 0.75))))
     if not is_alone:
         parts.append(path(summary.mean, _MEAN, 2.4, 1))
     return (

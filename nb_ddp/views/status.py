@@ -9,7 +9,7 @@ from nb_ddp.output.record import Output, RunRecord, SessionRecord
 from nb_ddp.output.terminal import unstyled
 
 _PERCENT = re.compile(r"(\d{1,3})%\|")
-_MEASURE = re.compile(r"[\d.,]+ (s|[KMGT]iB|B|objects)(?=[ )]|$)", re.MULTILINE)
+_MEASURE = re.compile(r"[\d.,]+ (s|[KMGT]iB|B|objects|of|items|items/s)(?=[ ),]|$)", re.MULTILINE)
 
 
 def holdups(record: RunRecord) -> list[str]:

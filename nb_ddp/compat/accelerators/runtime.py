@@ -91,6 +91,11 @@ def random_state(torch: Any) -> bytes:
     return _seeded(torch.initial_seed())
 
 
+def seed(torch: Any, number: int) -> None:
+    if is_started(torch):
+        torch.cuda.default_generators[torch.cuda.current_device()].manual_seed(number)
+
+
 def set_random_state(torch: Any, state: bytes) -> None:
     cuda, restore = torch.cuda, _Restore(torch, state)
     if is_started(torch):

@@ -18,7 +18,8 @@ class Link:
         self.pid = os.getpid()
         self._channel = channel
         self._tickets = itertools.count()
-        self._waiting: dict[int, queue.SimpleQueue[str | None]] = {}
+        self._waiting: dict[int, queue.SimpleQueue[protocol.Answer]] = {}
+        self._item: int | None = None
         self._points: deque[tuple[str, int, float]] = deque()
         self._next_step: dict[str, int] = {}
         self._sending = threading.Lock()
@@ -26,17 +27,33 @@ class Link:
     def ask(
         self, content: str | protocol.Display | protocol.Clear, is_secret: bool = False
     ) -> str | None:
-        ticket = next(self._tickets)
-        answers = self._waiting[ticket] = queue.SimpleQueue()
+        return self._await(protocol.Question(next(self._tickets), content, is_secret)).text
+
+    def trade(self, results: dict[int, bytes], count: int) -> dict[int, bytes]:
+        """Results of a map, for further items."""
+        request = protocol.Wants(next(self._tickets), results, count)
+        if count:
+            return self._await(request).items
+        self._channel.send(request)
+        return {}
+
+    def _await(self, request: protocol.Question | protocol.Wants) -> protocol.Answer:
+        answers = self._waiting[request.ticket] = queue.SimpleQueue()
         try:
-            self._channel.send(protocol.Question(ticket, content, is_secret))
+            self._channel.send(request)
             return answers.get()
         finally:
-            del self._waiting[ticket]
+            del self._waiting[request.ticket]
+
+    def turn_to(self, item: int | None) -> None:
+        """What is logged from now on is that item's."""
+        if self._next_step:
+            self.end_cell()
+        self._item = item
 
     def deliver(self, answer: protocol.Answer) -> None:
         if answers := self._waiting.get(answer.ticket):
-            answers.put(answer.text)
+            answers.put(answer)
 
     def add_point(self, name: str, step: int | None, value: float) -> None:
         step = self._next_step.get(name, 0) if step is None else step
@@ -47,7 +64,7 @@ class Link:
         """Points leave in batches, with the answers to probes, so that logging costs no I/O."""
         with self._sending:
             if points := [self._points.popleft() for _ in range(len(self._points))]:
-                self._channel.send(protocol.Logged(points))
+                self._channel.send(protocol.Logged(points, self._item))
 
     def end_cell(self) -> None:
         self.send_points()

@@ -86,12 +86,19 @@ class Replicas:
             if isinstance(layer, DistributedDataParallel):
                 module = layer.module
         init(wrapper, module, *args, **kwargs)
-        group, members = wrapper.process_group.group_name, internals.members(wrapper.process_group)
-        self._made[group] = self._made.get(group, 0) + 1
-        ignored = frozenset(wrapper.parameters_to_ignore)
         self._wrappers.add(wrapper)
-        self._models[wrapper.module] = Replica(group, self._made[group], members, ignored)
-        self._note_reduced(wrapper.module)
+        self._note(wrapper.module, wrapper.process_group, frozenset(wrapper.parameters_to_ignore))
+
+    def adopt(self, model: Any) -> None:
+        """`--auto` trains it, with no wrapper."""
+        self._note(model, torch.distributed.group.WORLD, frozenset())
+        self._trained.add(model)
+        self._latest = model
+
+    def _note(self, model: Any, group: Any, ignored: frozenset[str]) -> None:
+        number = self._made[group.group_name] = self._made.get(group.group_name, 0) + 1
+        self._models[model] = Replica(group.group_name, number, internals.members(group), ignored)
+        self._note_reduced(model)
 
     def _note_reduced(self, model: Any) -> None:
         self._at_wrapping[model] = {id(each): each.requires_grad for each in model.parameters()}

@@ -1,0 +1,323 @@
+"""One `--auto` cell in a rank."""
+
+import contextlib
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from nb_ddp.base import text
+from nb_ddp.compat import patches, training
+from nb_ddp.model.protocol import Automatic
+from nb_ddp.rank import random_streams
+from nb_ddp.rank.audit import datasets
+from nb_ddp.rank.auto import statistics
+from nb_ddp.rank.auto.batches import Batch, Batches
+from nb_ddp.rank.auto.gradients import Gradients
+from nb_ddp.rank.auto.refusal import NotSplittable
+from nb_ddp.rank.auto.saving import Saving
+from nb_ddp.rank.auto.trial import Evidence, Trial, Verdict
+from nb_ddp.rank.auto.watching import Watch, walk
+from nb_ddp.rank.training.object_gather import ObjectGather
+from nb_ddp.rank.training.replicas import Replicas
+from nb_ddp.state import tensor_digest
+
+_MOST_TRIALS = 30
+_OWN_PART = (
+    "Something goes by a number that is only one rank's part, such as the training loss. Go by a "
+    "validation loss, which is the whole set's on every rank."
+)
+
+
+class AutoCell:
+    def __init__(
+        self,
+        gather: ObjectGather,
+        replicas: Replicas,
+        carrier: torch.device,
+        cell_id: int,
+        is_checked: bool,
+    ) -> None:
+        self._gather, self._replicas, self._carrier = gather, replicas, carrier
+        self._rank, self._is_checked = dist.get_rank(), is_checked
+        self._batches = Batches(self._rank, dist.get_world_size(), self._end_batch)
+        self._batches.on_batch = self._begin_batch
+        self._gradients = Gradients(carrier)
+        self._saving = Saving(cell_id)
+        self._watch: Watch | None = None
+        self._trial: Trial | None = None
+        self._trials = self._divisions = 0
+        self._loose: list[weakref.ref[Any]] = []
+        self._optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._is_in_backward = False
+        self.report = Automatic()
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        batches, self._own_streams = self._batches, random_streams.read()
+        random_streams.write(self._gather.all_gather(self._own_streams)[0])
+        self._seed = torch.initial_seed()
+        wrappers: list[tuple[Any, Callable[..., Any]]] = [
+            (patches.AUTO_LOADER_START, batches.start),
+            (patches.AUTO_LOADER_INDEX, batches.next_index),
+            (patches.AUTO_LOADER_FETCH, batches.fetch),
+            (patches.AUTO_LOADER_NEXT, batches.next),
+            (patches.AUTO_BACKWARD, self._backward),
+            (patches.AUTO_BATCH_NORM, self._batch_norm),
+            (patches.AUTO_TARGET_MEANS, self._mean_over_targets),
+            (patches.AUTO_PLATEAU, self._plateau),
+            (patches.AUTO_SAVE, self._save),
+            (patches.AUTO_DDP, self._wrap_in_ddp),
+        ]
+        with contextlib.ExitStack() as hooks:
+            for patch, wrapper in wrappers:
+                hooks.enter_context(patch.wrapped(self._while_on(wrapper)))
+            hooks.callback(register_optimizer_step_pre_hook(self._before_step).remove)
+            hooks.callback(self._close)
+            yield
+            self._end_batch()
+            if batches.split:
+                digest = tensor_digest([each.detach() for each in self._gradients.parameters])
+                if len(set(self._gather.all_gather(digest))) > 1:
+                    raise NotSplittable(f"The ranks have ended with different weights. {_OWN_PART}")
+
+    def _while_on(self, wrapper: Callable[..., Any]) -> Callable[..., Any]:
+        batches = self._batches
+        return lambda call, *a, **k: wrapper(call, *a, **k) if batches.is_on else call(*a, **k)
+
+    def _close(self) -> None:
+        batches, report = self._batches, self.report
+        self._stop_watching()
+        batches.share_streams()
+        batches.is_on = False
+        self._gradients.close()
+        report.split, report.untrained = batches.split, batches.untrained
+
+    def _stand_down(self) -> None:
+        """The code sees to its ranks itself."""
+        if self._batches.split:
+            raise NotSplittable("This cell has split batches, and now distributes a model itself.")
+        self._close()
+        self.report.is_left_alone = True
+        if torch.initial_seed() == self._seed:
+            random_streams.write(self._own_streams)
+
+    def _wrap_in_ddp(self, init: Any, *args: Any, **kwargs: Any) -> None:
+        self._stand_down()
+        init(*args, **kwargs)
+
+    def _stop_watching(self) -> None:
+        if self._watch:
+            self._watch.close()
+        self._watch = self._trial = None
+
+    def _begin_batch(self, batch: Batch) -> None:
+        self._divisions = 0
+        if batch.kind == "trial" and self._rank == 0:
+            self._watch = self._trial = Trial(None)
+        elif batch.kind == "trial":
+            if evidence := self._gather.all_gather(None)[0]:
+                self._watch = self._trial = Trial(evidence)
+        elif torch.is_grad_enabled() and (batch.is_first or batch.kind == "whole"):
+            self._watch = Watch()
+
+    def _end_batch(self) -> None:
+        is_awaited = self._trial and self._rank == 0
+        self._stop_watching()
+        if is_awaited:
+            self._gather.all_gather(None)
+
+    def _backward(
+        self, backward: Any, tensors: Any, grad_tensors: Any = None, *args: Any, **kwargs: Any
+    ) -> None:
+        if self._is_in_backward:
+            backward(tensors, grad_tensors, *args, **kwargs)
+            return
+        batch, watch, trial = self._batches.current, self._watch, self._trial
+        losses = [tensors] if isinstance(tensors, torch.Tensor) else list(tensors)
+        if watch and self._is_distributed(watch):
+            self._stand_down()
+            backward(tensors, grad_tensors, *args, **kwargs)
+            return
+        models = list(watch.models) if watch else []
+        if trial and batch:
+            trial.close()
+            self._trial = None
+            self._try(
+                trial,
+                batch,
+                losses[0] if grad_tensors is None else (losses[0] * _first(grad_tensors)),
+            )
+        elif watch and batch and not batch.is_trained:
+            self._batches.learn(batch, models)
+            self._compare_ranks(batch)
+            batch.run.habit.needs_trial &= self._is_checked
+        if watch or not batch:
+            self._adopt(models, losses)
+        if batch:
+            batch.is_trained = self.report.has_trained = True
+            if batch.kind == "split" and batch.run.habit.is_summed:
+                tensors = [each / batch.weight for each in losses]
+        self._gradients.begin(batch.weight if batch else float(self._rank == 0))
+        self._is_in_backward = True
+        try:
+            backward(tensors, grad_tensors, *args, **kwargs)
+            self._gradients.finish()
+        finally:
+            self._is_in_backward = False
+            self._gradients.end()
+        if batch and batch.kind != "split":
+            self._gradients.copy_from_rank_0(it for each in models for it in each.buffers())
+
+    def _is_distributed(self, watch: Watch) -> bool:
+        parameters = (it for each in watch.models for it in each.parameters())
+        return (
+            self._batches.has_sharded_loader
+            or any(
+                isinstance(it, DistributedDataParallel)
+                for each in watch.models
+                for it in each.modules()
+            )
+            or any(type(each).__name__ in ("DTensor", "FlatParameter") for each in parameters)
+        )
+
+    def _compare_ranks(self, batch: Batch) -> None:
+        if not batch.is_first:
+            return
+        samples = list(datasets.base_of(batch.run.loader.dataset, batch.indices)[1])
+        rates = [float(it.get("lr", 0)) for each in self._optimizers for it in each.param_groups]
+        found = self._gather.all_gather((repr(samples), sorted(rates)))
+        if len({each[0] for each in found}) > 1:
+            raise NotSplittable(
+                "The ranks have drawn different samples for one batch. Give the generator that "
+                "splits or shuffles the data a seed. If each rank takes its own part, drop --auto."
+            )
+        if self._batches.split and any(each[1] != found[0][1] for each in found):
+            raise NotSplittable(f"The ranks have different learning rates. {_OWN_PART}")
+
+    def _adopt(self, models: list[Any], losses: list[Any]) -> None:
+        for model in models:
+            if self._gradients.adopt(model.parameters()):
+                self._replicas.adopt(model)
+        # A leaf that is new in each step, such as an adversarial input, belongs to its samples.
+        leaves = {id(it): it for each in losses for it in walk(each)[0]}.values()
+        earlier = {id(it) for each in self._loose if (it := each()) is not None}
+        batch = self._batches.current
+        is_lasting = batch is None or not batch.is_trained
+        self._gradients.adopt(
+            it
+            for it in leaves
+            if isinstance(it, torch.nn.Parameter) or (is_lasting and id(it) in earlier)
+        )
+        self._loose = [weakref.ref(each) for each in leaves]
+
+    def _try(self, trial: Trial, batch: Batch, loss: torch.Tensor) -> None:
+        habit, verdict = batch.run.habit, None
+        if self._rank == 0:
+            self._gather.all_gather(trial.gather(loss.sum()))
+        elif self._rank == 1:
+            verdict = trial.judge(loss.sum(), batch.own / len(batch.indices))
+        self._take(self._gather.all_gather(verdict)[1], batch, trial.evidence)
+        habit.counts_targets = trial.evidence.counts_targets
+
+    def _take(self, verdict: Verdict, batch: Batch, evidence: Evidence) -> None:
+        habit, report = batch.run.habit, self.report
+        self._trials += verdict.kind == "again"
+        if verdict.kind == "refused":
+            raise NotSplittable(
+                f"{verdict.words}\nNo split batch has changed the weights."
+                if not self._batches.split
+                else verdict.words
+            )
+        if verdict.kind == "again" and self._trials < _MOST_TRIALS:
+            batch.run.has_trial = False
+            return
+        habit.needs_trial, habit.is_summed = False, verdict.kind == "sum"
+        if verdict.kind in ("mean", "sum"):
+            report.losses.add("tokens" if evidence.counts_targets else verdict.kind)
+        else:
+            report.unchecked = verdict.words or "its gradients were zero, or not finite"
+
+    def _before_step(self, optimizer: Any, args: Any, kwargs: Any) -> None:
+        has_closure = len(args) > 1 or kwargs.get("closure")
+        if not self._batches.is_on or torch.compiler.is_compiling():
+            return
+        batch = self._batches.current
+        if has_closure and isinstance(optimizer, torch.optim.LBFGS):
+            raise NotSplittable("LBFGS goes by the loss's value, which is only one rank's part.")
+        if not (self.report.has_trained or (has_closure and batch)):
+            raise NotSplittable(
+                "This step's batch did not come straight from a DataLoader, so it cannot be split. "
+                "Loop over `DataLoader(TensorDataset(x, y), batch_size)`, and call `backward()`."
+            )
+        if (
+            batch
+            and batch.kind == "split"
+            and (batch.is_first or optimizer not in self._optimizers or not batch.is_trained)
+        ):
+            stray = [p for p in training.parameters_of(optimizer) if not self._gradients.knows(p)]
+            if any(each.grad is not None for each in stray) or not (
+                batch.is_trained or has_closure
+            ):
+                raise NotSplittable(
+                    f"This optimizer has {text.count(len(stray), 'parameter')} that no averaged "
+                    "backward pass reached. Make models and optimizers before the loop, and get "
+                    "their gradients with `backward()`."
+                )
+        self._optimizers.add(optimizer)
+
+    def _split_batch(self) -> Batch | None:
+        batch = self._batches.current
+        return batch if batch and batch.kind == "split" else None
+
+    def _batch_norm(self, plain: Any, *args: Any, **kwargs: Any) -> Any:
+        if batch := self._split_batch():
+            return statistics.batch_norm(plain, batch.weight, self._carrier, *args, **kwargs)
+        batch = self._batches.current
+        if batch and batch.kind == "trial" and self._rank and args[0].numel() == args[0].shape[1]:
+            return plain(args[0].expand(2, *args[0].shape[1:]), *args[1:], **kwargs)[:1]
+        return plain(*args, **kwargs)
+
+    def _mean_over_targets(self, call: Any, *args: Any, **kwargs: Any) -> Any:
+        """A part counts by its share of the targets, which may not be that of the samples."""
+        loss, batch, trial = call(*args, **kwargs), self._batches.current, self._trial
+        is_counted = batch and batch.kind == "split" and batch.run.habit.counts_targets
+        if not (batch and (trial or is_counted) and loss.requires_grad):
+            return loss
+        if (own := statistics.divisor(*args, **kwargs)) is None:
+            return loss
+        if trial and trial.is_gathering:
+            trial.evidence.divisors.append(float(own))
+            trial.evidence.counts_targets |= float(own) != batch.own or statistics.may_vary(
+                *args, **kwargs
+            )
+            return loss
+        self._divisions += 1
+        if not trial:
+            whole: Any = statistics.summed(own.clone(), self._carrier)
+        elif trial.evidence.counts_targets and self._divisions <= len(trial.evidence.divisors):
+            whole = trial.evidence.divisors[self._divisions - 1]
+        else:
+            return loss
+        factor = (own / whole * len(batch.indices) / batch.own).to(loss.dtype)
+        loss.register_hook(lambda gradient: gradient * factor)
+        return loss
+
+    def _plateau(self, step: Any, scheduler: Any, metrics: Any, *args: Any, **kwargs: Any) -> Any:
+        """A training loss is each rank's own."""
+        self._end_batch()
+        values = self._gather.all_gather(float(metrics))
+        mean = sum(values) / len(values) if len(set(values)) > 1 else metrics
+        return step(scheduler, mean, *args, **kwargs)
+
+    def _save(self, save: Any, *args: Any, **kwargs: Any) -> None:
+        self._saving.save(save, self._batches.yielded, *args, **kwargs)
+
+
+def _first(gradients: Any) -> Any:
+    first = gradients if isinstance(gradients, torch.Tensor) else gradients[0]
+    return 1 if first is None else first

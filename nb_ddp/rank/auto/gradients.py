@@ -1,0 +1,161 @@
+"""Averages gradients in buckets while the backward pass goes on, each rank by its weight.
+
+Unlike DDP it wraps no model, so a step may have any number of models, and of passes through each.
+"""
+
+import functools
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from nb_ddp.rank.auto.refusal import NotSplittable
+
+_FIRST_BUCKET, _BUCKET = 1 << 20, 25 << 20
+
+
+class _Bucket:
+    def __init__(self) -> None:
+        self.members: list[weakref.ref[Any]] = []
+        self.size = 0
+        self.ready: set[int] = set()
+        self.is_stale = False
+        """A gradient grew after it had left, as under reentrant checkpointing."""
+        self._sent: tuple[Any, torch.Tensor, list[Any]] | None = None
+
+    def send(self, weight: float, carrier: torch.device) -> None:
+        if self._sent:
+            self._sent[0].wait()
+        parameters: list[Any] = [each() for each in self.members]
+        gradients = [p.new_zeros(p.shape) if p.grad is None else p.grad for p in parameters]
+        if any(each.is_sparse for each in gradients):
+            raise NotSplittable("Sparse gradients cannot be averaged here. Use `sparse=False`.")
+        # After the gradients, a number for each that says whether any rank has it.
+        marks = gradients[0].new_ones(len(parameters))
+        for place, each in enumerate(parameters):
+            if each.grad is None:
+                marks[place] = 0
+        flat = torch.cat([*(each.detach().reshape(-1) for each in gradients), marks]).to(carrier)
+        flat.mul_(weight) if weight else flat.zero_()
+        self._sent, self.is_stale = (dist.all_reduce(flat, async_op=True), flat, parameters), False
+
+    def receive(self) -> None:
+        assert self._sent
+        (work, flat, parameters), self._sent = self._sent, None
+        work.wait()
+        *parts, marks = flat.split([*(each.numel() for each in parameters), len(parameters)])
+        for place, (parameter, part) in enumerate(zip(parameters, parts, strict=True)):
+            if parameter.grad is None and marks[place]:
+                parameter.grad = torch.empty_like(parameter)
+            if parameter.grad is not None:
+                parameter.grad.data.copy_(part.view(parameter.shape))
+
+    def forget(self) -> None:
+        self.ready, self._sent, self.is_stale = set(), None, False
+
+
+class _Group:
+    """One model's parameters. All ranks send its buckets in one order, whichever are used."""
+
+    def __init__(self, parameters: list[Any]) -> None:
+        self.members = [weakref.ref(each) for each in parameters]
+        self.planned_for: object = None
+        self.buckets: list[_Bucket] = []
+        self.hooks: list[Any] = []
+        self.sent = 0
+
+
+class Gradients:
+    def __init__(self, carrier: torch.device) -> None:
+        self._carrier = carrier
+        self._groups: list[_Group] = []
+        self._known: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._active: dict[_Group, None] = {}
+        self._weight: float | None = None
+
+    def knows(self, parameter: Any) -> bool:
+        return self._known.get(id(parameter)) is parameter
+
+    @property
+    def parameters(self) -> list[Any]:
+        return [
+            it for group in self._groups for each in group.members if (it := each()) is not None
+        ]
+
+    def adopt(self, parameters: Iterable[Any]) -> bool:
+        """Those that are new get rank 0's values."""
+        if new := [each for each in parameters if not self.knows(each)]:
+            self._known |= {id(each): each for each in new}
+            self._groups.append(_Group(new))
+            self.copy_from_rank_0(new)
+        return bool(new)
+
+    def copy_from_rank_0(self, tensors: Iterable[Any]) -> None:
+        for tensor in tensors:
+            carried = tensor.data.to(self._carrier).contiguous()
+            dist.broadcast(carried, 0)
+            if carried.data_ptr() != tensor.data_ptr():
+                tensor.data.copy_(carried)
+
+    def begin(self, weight: float) -> None:
+        for group in self._groups:
+            living = [each() for each in group.members]
+            wanted = [each is not None and each.requires_grad and each.dtype for each in living]
+            if wanted != group.planned_for:
+                group.planned_for = wanted
+                self._plan(group, [it for it, dtype in zip(living, wanted, strict=True) if dtype])
+        self._weight = weight
+
+    def _plan(self, group: _Group, parameters: list[Any]) -> None:
+        for hook in group.hooks:
+            hook.remove()
+        group.buckets, group.hooks, latest = [], [], dict[object, _Bucket]()
+        for parameter in reversed(parameters):  # as they will be ready
+            kind = parameter.dtype, parameter.device
+            limit = _FIRST_BUCKET if len(group.buckets) == 1 else _BUCKET
+            if kind not in latest or latest[kind].size >= limit:
+                latest[kind] = _Bucket()
+                group.buckets.append(latest[kind])
+            bucket = latest[kind]
+            note = functools.partial(self._note_ready, group, bucket, len(bucket.members))
+            bucket.members.append(weakref.ref(parameter))
+            bucket.size += parameter.nbytes
+            group.hooks.append(parameter.register_post_accumulate_grad_hook(note))
+
+    def _note_ready(self, group: _Group, bucket: _Bucket, place: int, _parameter: Any) -> None:
+        if self._weight is None:
+            return
+        self._active[group] = None
+        bucket.is_stale |= len(bucket.ready) == len(bucket.members)
+        bucket.ready.add(place)
+        for each in group.buckets[group.sent :]:
+            if len(each.ready) < len(each.members):
+                break
+            each.send(self._weight, self._carrier)
+            group.sent += 1
+
+    def finish(self) -> None:
+        assert self._weight is not None
+        groups = [each for each in self._groups if each in self._active]
+        for group in groups:
+            for place, bucket in enumerate(group.buckets):
+                if place >= group.sent or bucket.is_stale:
+                    bucket.send(self._weight, self._carrier)
+        for group in groups:
+            for bucket in group.buckets:
+                bucket.receive()
+
+    def end(self) -> None:
+        """After a backward pass, however it has ended."""
+        for group in self._active:
+            group.sent = 0
+            for bucket in group.buckets:
+                bucket.forget()
+        self._active, self._weight = {}, None
+
+    def close(self) -> None:
+        """A parameter with a hook of ours could not travel."""
+        for group in self._groups:
+            self._plan(group, [])

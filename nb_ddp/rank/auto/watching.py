@@ -1,0 +1,68 @@
+"""Finds the models and the parameters of a step. That slows it, so most steps do without."""
+
+import threading
+import warnings
+from collections.abc import Container, Mapping
+from typing import Any
+
+import torch
+from torch.nn.modules import module as modules
+from torch.utils._pytree import tree_leaves
+
+
+class Watch:
+    def __init__(self) -> None:
+        self.models: dict[Any, None] = {}
+        """The modules that were called from outside any other."""
+        self._open: list[int] = []
+        self._calls = 0
+        self._thread = threading.get_ident()
+        warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there are global")
+        self._hooks = [
+            modules.register_module_forward_pre_hook(self._before),
+            modules.register_module_forward_hook(self._after, always_call=True),
+        ]
+
+    def close(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+
+    def _is_followed(self) -> bool:
+        """A compiled model is seen from outside alone."""
+        return not torch.compiler.is_compiling() and threading.get_ident() == self._thread
+
+    def _before(self, module: Any, _inputs: Any) -> None:
+        if self._is_followed():
+            if not self._open:
+                self.models[module] = None
+            self._calls += 1
+            self._open.append(self._calls)
+            self.enter(module)
+
+    def _after(self, module: Any, _inputs: Any, output: Any) -> None:
+        if self._is_followed() and self._open:
+            leaves = tree_leaves(dict(output) if isinstance(output, Mapping) else output)
+            tensors = [each for each in leaves if isinstance(each, torch.Tensor)]
+            self.leave(module, self._open.pop(), tensors, not self._open)
+
+    def enter(self, module: Any) -> None:
+        pass
+
+    def leave(self, module: Any, number: int, tensors: list[Any], is_outermost: bool) -> None:
+        pass
+
+
+def walk(loss: Any, stops: Container[Any] = ()) -> tuple[list[Any], list[Any]]:
+    """The leaves of its graph, and the nodes among `stops` that it did not go past."""
+    leaves, reached = [], []
+    todo, seen = [loss.grad_fn], {loss.grad_fn, None}
+    while todo and (node := todo.pop()) is not None:
+        if node in stops:
+            reached.append(node)
+        elif hasattr(node, "variable"):
+            leaves.append(node.variable)
+        else:
+            new = dict.fromkeys(each for each, _ in node.next_functions if each not in seen)
+            seen.update(new)
+            todo += new
+    return leaves, reached

@@ -1,0 +1,51 @@
+"""A rank's part of `nb_ddp.map`."""
+
+import reprlib
+import time
+from collections.abc import Callable
+from typing import Any
+
+from nb_ddp.base import items
+from nb_ddp.rank import random_streams
+from nb_ddp.rank.notebook import link
+
+# Quick items come several at a time. What is not done by then goes back, for a free rank.
+_HAND_MAY_TAKE = 0.03
+_MOST_IN_A_HAND = 4096
+
+
+def work(function: Callable[[Any], Any], shared: list[Any], seed: int) -> None:
+    kernel, streams = link.current(), random_streams.read()
+    assert kernel
+    packer = items.Packer(shared, may_share_more=False)
+    done: dict[int, bytes] = {}
+    count = 1
+    try:
+        while hand := kernel.trade(done, count):
+            done, due = {}, time.monotonic() + _HAND_MAY_TAKE
+            for index, data in hand.items():
+                kernel.turn_to(index)
+                random_streams.seed(seed, index)  # whichever rank gets it
+                done[index] = _call(function, index, items.unpack(data, shared), packer)
+                if time.monotonic() > due:
+                    count = max(1, len(done) // 2)
+                    break
+            else:
+                count = min(2 * len(done), _MOST_IN_A_HAND)
+    except BaseException:
+        kernel.trade(done, 0)
+        raise
+    finally:
+        kernel.turn_to(None)
+        random_streams.write(streams)
+
+
+def _call(function: Callable[[Any], Any], index: int, item: Any, packer: items.Packer) -> bytes:
+    where = "That was"
+    try:
+        result = function(item)
+        where = "The result cannot come back. That was"
+        return packer.pack(result)
+    except Exception as error:
+        error.add_note(f"{where} in items[{index}]: {reprlib.repr(item)}")
+        raise

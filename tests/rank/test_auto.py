@@ -1,0 +1,272 @@
+"""`--auto`. The oracle is the same cell in the kernel, with no magic."""
+
+import textwrap
+
+import pytest
+
+pytestmark = [pytest.mark.xdist_group("auto"), pytest.mark.any_pool]
+
+BEFORE = """
+import copy, random, numpy as np, torch.nn.functional as F
+from torch.utils.data import TensorDataset
+torch.manual_seed(0); random.seed(0); np.random.seed(0)
+X, Y = torch.randn(49, 6).double(), torch.randint(3, (49,))
+train, val = TensorDataset(X, Y), TensorDataset(X[:11] + 1, Y[:11])
+loader, val_loader = DataLoader(train, 8, shuffle=True), DataLoader(val, 4)
+def make(*middle):
+    return nn.Sequential(nn.Linear(6, 5), *middle, nn.Tanh(), nn.Linear(5, 3)).double()
+model = make()
+def sgd(net): return torch.optim.SGD(net.parameters(), 0.1, momentum=0.9, weight_decay=0.01)
+def fit(net, opt, loader, loss=F.cross_entropy, epochs=2):
+    for epoch in range(epochs):
+        for x, y in loader:
+            opt.zero_grad()
+            loss(net(x.to(where)), y.to(where)).backward()
+            opt.step()
+extra = None
+"""
+STATE = "copy.deepcopy([model.state_dict(), opt.state_dict()['state'], extra, torch.rand(1)])"
+SAME = {
+    "validation, schedulers, clipping, early stopping, BatchNorm and a checkpoint": """
+        model = make(nn.BatchNorm1d(5)).to(where)
+        opt = torch.optim.AdamW(model.parameters(), 0.05, eps=1e-4)
+        plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(opt, patience=0, threshold=0.1)
+        extra, best = [], 9
+        for epoch in range(20):
+            model.train()
+            for x, y in loader:
+                if len(x) == 1: continue
+                opt.zero_grad()
+                F.cross_entropy(model(x.to(where)), y.to(where)).backward()
+                nn.utils.clip_grad_norm_(model.parameters(), 0.3)
+                opt.step()
+            model.eval()
+            total = 0
+            for x, y in val_loader:
+                with torch.no_grad():
+                    total += F.cross_entropy(model(x.to(where)), y.to(where), reduction="sum").item()
+            extra.append(total / len(val))
+            plateau.step(extra[-1])
+            if extra[-1] < best:
+                best = extra[-1]
+                torch.save(model.state_dict(), "best.pt")
+            if opt.param_groups[0]["lr"] < 1e-4: break
+        model.load_state_dict(torch.load("best.pt"))
+        """,
+    "a function, and a last batch of one": "opt = sgd(model.to(where)); fit(model, opt, loader)",
+    "accumulation, a frozen layer and workers": """
+        model.to(where)[0].requires_grad_(False)
+        opt = sgd(model)
+        own = DataLoader(train, 7, shuffle=True, num_workers=1, persistent_workers=True)
+        for epoch in range(3):
+            model[0].requires_grad_(epoch == 2)
+            for i, (x, y) in enumerate(own):
+                (F.cross_entropy(model(x.to(where)), y.to(where)) / 3).backward()
+                if i % 3 == 2: opt.step(); opt.zero_grad()
+            opt.step(); opt.zero_grad()
+        del own
+        """,
+    "two optimizers": """
+        critic = nn.Linear(3, 1).double().to(where)
+        opt, other = sgd(model.to(where)), sgd(critic)
+        for x, y in loader:
+            made = model(x.to(where))
+            other.zero_grad()
+            (critic(made.detach()).mean() + critic(x[:, :3].to(where)).square().mean()).backward()
+            other.step()
+            opt.zero_grad(); critic(made).square().mean().backward(); opt.step()
+        extra = critic.state_dict()
+        """,
+    "a summed loss": """
+        opt = sgd(model.to(where))
+        fit(model, opt, loader, nn.CrossEntropyLoss(reduction="sum"), epochs=1)
+        """,
+    "class weights": """
+        opt = sgd(model.to(where))
+        fit(model, opt, loader, nn.CrossEntropyLoss(torch.tensor([1., 5, 2]).double().to(where)))
+        """,
+    "dict batches of tokens, with the loss in the model": """
+        class Tagger(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.embed, self.head = nn.Embedding(9, 4), nn.Linear(4, 9)
+            def forward(self, ids, labels):
+                return F.cross_entropy(self.head(self.embed(ids)).flatten(0, 1), labels.flatten())
+        def collate(rows):
+            pad = lambda value: nn.utils.rnn.pad_sequence(rows, True, value)
+            return {"ids": pad(0), "labels": pad(-100)}
+        rows = [torch.randint(9, (random.randint(1, 9),)) for _ in range(45)]
+        model = Tagger().double().to(where)
+        opt = sgd(model)
+        for batch in DataLoader(rows, 10, shuffle=True, collate_fn=collate):
+            opt.zero_grad()
+            model(**{k: v.to(where) for k, v in batch.items()}).backward()
+            opt.step()
+        """,
+    "a scaler": """
+        opt = sgd(model.to(where))
+        scaler = torch.amp.GradScaler(torch.device(where).type)
+        for x, y in DataLoader(train, 10):
+            opt.zero_grad()
+            scaler.scale(F.cross_entropy(model(x.to(where)), y.to(where))).backward()
+            scaler.unscale_(opt); scaler.step(opt); scaler.update()
+        """,
+    "a model for each rate, and a step that breaks off": """
+        extra = []
+        for rate in (0.1, 0.3):
+            model = make().to(where)
+            opt = torch.optim.SGD(model.parameters(), rate)
+            for step, (x, y) in enumerate(loader):
+                if step == 4: break
+                opt.zero_grad(); F.cross_entropy(model(x.to(where)), y.to(where)).backward()
+                opt.step()
+            extra.append(model.state_dict())
+        """,
+    "phases in one loop, and an evaluation on the training set": """
+        opt, extra = sgd(model.to(where)), []
+        for phase, data in [("train", loader), ("val", val_loader), ("val", loader)] * 2:
+            model.train(phase == "train")
+            right = 0
+            for x, y in data:
+                with torch.set_grad_enabled(phase == "train"):
+                    out = model(x.to(where))
+                    if phase == "train":
+                        opt.zero_grad(); F.cross_entropy(out, y.to(where)).backward(); opt.step()
+                right += (out.argmax(1).cpu() == y).sum().item()
+            extra += [right] * (phase == "val")
+        """,
+    "a head that only some samples use": """
+        class Routed(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.main, self.rare, self.never = make(), make(), make()
+            def forward(self, x):
+                out, chosen = self.main(x), x[:, 0] > 1.2
+                return out + self.rare(x) * chosen[:, None] if chosen.any() else out
+        model = Routed().to(where)
+        opt = sgd(model); fit(model, opt, loader)
+        """,
+}
+LOOP = "for x, y in loader:\n    x, y = x.to(where), y.to(where); opt.zero_grad()\n"
+REFUSED = {
+    "contrastive": (
+        "z = model(x); F.cross_entropy(z @ z.T, torch.arange(len(x), device=where)).backward()",
+        "depends on the other samples",
+    ),
+    "a mean over a mask": (
+        "mask = x[:, :3].exp(); ((model(x).square() * mask).sum() / mask.sum()).backward()",
+        "not a mean over the samples",
+    ),
+    "a sum and a penalty": (
+        "(model(x).square().sum() + model[0].weight.square().sum()).backward()",
+        "a term of the weights alone",
+    ),
+    "statistics by hand": ("model(x - x.mean(0)).square().mean().backward()", "rest of its batch"),
+}
+
+
+def on(nb, ranks, source, flags=""):
+    where = "cuda:0" if ranks.kind == "gpu" else "cpu"
+    nb.run(f"{BEFORE}\nwhere = {where!r}")
+    return nb.attempt(f"%%ddp --auto {flags}\n{textwrap.dedent(source)}")
+
+
+def expect_the_same(nb, ranks, source, flags=""):
+    nb.run(f"{BEFORE}\nwhere = 'cpu'\n{textwrap.dedent(source)}\n_expected = {STATE}")
+    cell = on(nb, ranks, source, flags)
+    assert cell.error is None and cell.warnings == [], cell.text + cell.traceback
+    assert "batches split among" in cell.text and "NOT" not in cell.text
+    nb.run(f"torch.testing.assert_close({STATE}, _expected, atol=1e-9, rtol=1e-7)")
+
+
+@pytest.mark.parametrize("case", SAME)
+def test_it_gives_what_one_device_gives(nb, ranks, case):
+    expect_the_same(nb, ranks, SAME[case])
+
+
+@pytest.mark.parametrize("count", [3, 4])
+def test_on_more_ranks(new_notebook, ranks, count):
+    nb = new_notebook()
+    for source in SAME.values():
+        expect_the_same(nb, ranks, source, f"--{ranks.kind}s {count}")
+
+
+@pytest.mark.parametrize("case", REFUSED)
+def test_what_is_no_mean_is_refused_before_it_harms(nb, ranks, case):
+    step, words = REFUSED[case]
+    source = f"opt = sgd(model.to(where))\n{LOOP}    {step}\n    opt.step()"
+    nb.run(
+        f"{BEFORE}\nwhere = 'cpu'\n{source}; break\n_expected = copy.deepcopy(model.state_dict())"
+    )
+    cell = on(nb, ranks, source)
+    assert cell.error == "RankError" and words in cell.traceback, cell.text + cell.traceback
+    nb.run("torch.testing.assert_close(model.state_dict(), _expected)")
+
+
+def test_batches_cut_by_hand_are_refused(nb, ranks):
+    source = "opt = sgd(model.to(where)); fit(model, opt, zip(X.split(8), Y.split(8)))"
+    assert "did not come straight from a DataLoader" in on(nb, ranks, source).traceback
+    nb.run("torch.manual_seed(0); torch.randn(49, 6); torch.randint(3, (49,))")
+    nb.run("torch.testing.assert_close(model.state_dict(), make().state_dict())")
+
+
+def test_each_rank_loads_its_part_and_draws_its_own_noise(nb, ranks):
+    cell = on(
+        nb,
+        ranks,
+        """
+        class Counted(Dataset):
+            def __len__(self): return 48
+            def __getitem__(self, index): loaded.append(index); return train[index]
+        loaded, noise, running = [], [], 0
+        model = make(nn.Dropout(0.5)).to(where)
+        opt, own = sgd(model), DataLoader(Counted(), 12, shuffle=True)
+        for epoch in range(2):
+            loaded.clear()
+            for x, y in own:
+                with torch.autocast(torch.device(where).type, torch.bfloat16):
+                    loss = F.cross_entropy(model.float()(x.float().to(where)), y.to(where))
+                opt.zero_grad(); loss.backward(); opt.step()
+                running += loss.item()
+                noise.append(F.dropout(torch.ones(64, device=where)).tolist())
+        """,
+    )
+    assert cell.error is None and cell.warnings == [], cell.text + cell.traceback
+    assert "checked to be a mean" in cell.text
+    assert "running" in cell.text.partition("only rank 0's part of the training batches")[2]
+    parts = nb.on_ranks("loaded")
+    assert sorted(sum(parts, [])) == list(range(48)) and len(parts[0]) == 48 // ranks.count
+    assert len({str(each) for each in nb.on_ranks("noise[-1]")}) == ranks.count
+
+
+def test_a_check_that_cannot_be_made_is_told(nb, ranks):
+    step = "F.mse_loss(model(x), torch.randn(3, len(x), device=where).T.double()).backward()"
+    cell = on(nb, ranks, f"opt = sgd(model.to(where))\n{LOOP}    {step}\n    opt.step()")
+    assert "could not check" in cell.warnings[0] and "NOT checked" in cell.text, cell.traceback
+
+
+def test_distributed_code_is_left_alone(nb, ranks):
+    nb.run("""
+        def distributed():
+            net = DDP(model.to(device))
+            own = DataLoader(train, 4, sampler=DistributedSampler(train))
+            for x, y in own:
+                sizes.append(len(x)); net(x.to(device)).sum().backward()
+        sizes = []
+    """)
+    cell = on(nb, ranks, "distributed()")
+    assert "left alone" in cell.text and nb.value("sizes[:3]") == [4] * 3, cell.traceback
+    assert "left alone" in on(nb, ranks, "net = DDP(model.to(device))").text
+    assert "--auto" in nb.fails("%ddp export", "UsageError").text
+
+
+def test_an_interrupt_leaves_equal_replicas_that_train_on(nb, ranks):
+    where = "cuda" if ranks.kind == "gpu" else "cpu"
+    nb.run(f"{BEFORE}\nwhere = {where!r}")
+    source = "%%ddp --auto\nopt = sgd(model.to(where)); fit(model, opt, loader); print('on')\n"
+    cell = nb.wait(nb.start(source + "fit(model, opt, loader, epochs=10**9)"), until="on")
+    nb.interrupt()
+    assert nb.wait(cell).error == "KeyboardInterrupt"
+    weights = "[p.tolist() for p in model.parameters()]"
+    assert nb.on_ranks(weights) == [nb.value(weights)] * ranks.count
+    assert nb.run(source).warnings == []

@@ -1,0 +1,138 @@
+"""`nb_ddp.map` and `nb_ddp.collect`."""
+
+import re
+
+import pytest
+
+pytestmark = pytest.mark.xdist_group("map")
+
+
+@pytest.mark.any_pool
+def test_results_are_in_order_and_of_the_notebooks_classes(nb, ranks):
+    nb.run("""
+        import dataclasses
+        @dataclasses.dataclass
+        class Job:
+            x: torch.Tensor
+            then: object
+        model, data, offset = nn.Linear(3, 2), torch.randn(9, 3), 5
+        def work(job):
+            place = torch.accelerator.current_accelerator(True) or "cpu"
+            return Job(job.then(model.to(place)(job.x.to(place))), None)
+        jobs = [Job(row, lambda it: it + offset) for row in data]
+        expected = model(data) + offset
+        found = nb_ddp.map(work, iter(jobs))
+        assert all(type(each) is Job for each in found)
+        torch.testing.assert_close(torch.stack([each.x for each in found]), expected)
+    """)
+    assert "20,000 of 20,000 items" in nb.run("got = nb_ddp.map(abs, range(-20_000, 0))").text
+    assert nb.value("got == list(range(20_000, 0, -1)), nb_ddp.map(abs, [])") == (True, [])
+    assert nb.value("nb_ddp.map(lambda _: dist.get_rank(), 'abc', ranks=[1])") == [1, 1, 1]
+    assert nb.value("nb_ddp.map(str, range(3), background=True).result()") == ["0", "1", "2"]
+
+
+def test_a_free_rank_takes_the_next_item(nb):
+    nb.run("""
+        def work(item):
+            while item == 0 and not os.path.exists("item 29"): time.sleep(0.01)
+            open(f"item {item}", "w").close()
+            return dist.get_rank()
+    """)
+    first, *others = nb.value("nb_ddp.map(work, range(30), timeout=30)")
+    assert set(others) == {1 - first}
+
+
+def test_each_item_has_its_own_random_numbers_on_any_rank(nb):
+    draw = "torch.manual_seed(1) and nb_ddp.map(lambda _: torch.rand(1).item(), range(20){})"
+    drawn = nb.value(draw.format(""))
+    assert len(set(drawn)) == 20 and drawn == nb.value(draw.format(", ranks=[1]"))
+
+
+@pytest.mark.parametrize(
+    ("fault", "error"),
+    [("1 / 0", "RankError"), ("time.sleep(600)", "KeyboardInterrupt"), ("os.abort()", "RankError")],
+)
+def test_what_is_done_is_kept_and_only_the_rest_runs(nb, fault, error):
+    nb.run(f"""
+        def work(item):
+            time.sleep(0.05)
+            if item == "f" and is_broken: print("fault", flush=True); {fault}
+            return item, is_broken
+        is_broken = True
+    """)
+    cell = nb.wait(nb.start("nb_ddp.map(work, 'abcdefg')"), until="fault")
+    if error == "KeyboardInterrupt":
+        nb.interrupt()
+    assert nb.wait(cell).error == error
+    assert error == "KeyboardInterrupt" or "items[5]: 'f'" in cell.traceback, cell.traceback
+    kept = nb.value("__import__('sys').last_value.results")
+    assert {0, 1, 2, 3} <= kept.keys() and f"{len(kept)} of 7 items are done" in cell.traceback
+    assert (
+        "of `work` and 7" in nb.fails("nb_ddp.map(work, 'ab', resume=True)", "StateError").traceback
+    )
+    nb.run("is_broken = False")
+    expected = [(item, index in kept) for index, item in enumerate("abcdefg")]
+    assert nb.value("nb_ddp.map(work, 'abcdefg', resume=True)") == expected
+    nb.fails("nb_ddp.map(work, 'abcdefg', resume=True)", "StateError")
+
+
+def test_what_cannot_travel_is_named(nb):
+    assert "items[1]" in nb.fails("nb_ddp.map(str, [1, (n for n in ())])", "StateError").traceback
+    failed = nb.fails("nb_ddp.map(lambda n: (n for n in ()), [7])", "RankError")
+    assert "cannot come back" in failed.traceback and "items[0]: 7" in failed.traceback
+
+
+@pytest.mark.any_pool
+def test_a_model_for_each_item_draws_no_warning_and_has_its_own_curve(nb):
+    cell = nb.run("""
+        from torch.utils.data import TensorDataset
+        data = TensorDataset(torch.randn(16, 2))
+        def train(rate):
+            model = nn.Linear(2, 1)
+            optimizer = torch.optim.SGD(model.parameters(), rate)
+            for (x,) in DataLoader(data, 4):
+                optimizer.zero_grad(); model(x).square().mean().backward(); optimizer.step()
+                nb_ddp.log(rate=rate)
+            return model
+        models = nb_ddp.map(train, [0.1, 0.2, 0.3])
+    """)
+    assert cell.warnings == [] and nb.value("type(models[2]).__name__") == "Linear"
+    rows = nb.value("[(it['item'], it['step'], it['rate']) for it in nb_ddp.history()]")
+    assert sorted(rows) == [
+        (n, s, rate) for n, rate in enumerate([0.1, 0.2, 0.3]) for s in range(4)
+    ]
+    assert re.search(r"item 0.*item 1.*item 2", str([it["content"] for it in cell.messages]))
+
+
+@pytest.mark.any_pool
+def test_collect_gives_each_sample_once_and_in_order(nb, ranks):
+    nb.run(
+        """%%ddp
+        import numpy as np
+        from torch.utils.data import Subset
+        data = list(range(5))
+        for shuffle in (False, True):
+            sampler = DistributedSampler(data, shuffle=shuffle)
+            loader = DataLoader(data, 2, sampler=sampler)
+            batches = [x.to(device) for x in loader]
+            sampler.set_epoch(7)
+            own = torch.cat(batches)
+            got = nb_ddp.collect(
+                {"t": own, "b": batches, "pair": (own.cpu().numpy(), [str(n) for n in own.tolist()])},
+                loader,
+            )
+            assert got["t"].tolist() == got["b"].tolist() == data and got["t"].device == own.device
+            assert isinstance(got["pair"][0], np.ndarray) and got["pair"][0].tolist() == data
+            assert got["pair"][1] == list("01234")
+        unequal = DataLoader(Subset(data, range(rank, 5, world_size)), 2, shuffle=True)
+        assert nb_ddp.collect([n for x in unequal for n in x.tolist()], unequal) == data
+        """.replace("\n        ", "\n")
+    )
+    short = nb.fails("%%ddp\nnb_ddp.collect(own[1:], loader)", "RankError")
+    assert "one entry for each sample" in short.traceback
+    dropped = "%%ddp\nloader = DataLoader(data, sampler=DistributedSampler(data, drop_last=True))\n"
+    assert (
+        "drop_last"
+        in nb.fails(dropped + "nb_ddp.collect([*loader], loader)", "RankError").traceback
+    )
+    nb.fails("nb_ddp.collect([], None)", "PreflightError")
