@@ -5,12 +5,20 @@
 
 SLOW = """
 test_as_torchrun.py
+test_auto.py::test_it_gives_what_one_device_gives[a compiled
+test_auto.py::test_on_more_ranks
 test_awkward_notebooks.py
 test_causes.py::test_a_dead_rank_is_blamed_and_rank_0_is_rescued[__import__
 test_causes.py::test_a_dead_rank_is_blamed_and_rank_0_is_rescued[os._exit
 test_causes.py::test_the_oom_killer
 test_coming_back.py::test_a_big_result_is_fetched_before_a_resize
 test_data.py::test_hugging_face
+test_detached.py::test_a_fault_with_nobody_attached_is_stored[1 /
+test_detached.py::test_a_full_disk
+test_detached.py::test_a_pool_is_listed
+test_detached.py::test_a_run_that_ends_alone
+test_detached.py::test_stop_ends
+test_detached_on_hosts.py
 test_example_notebooks.py::test_it_learns
 test_export.py::test_an_unseeded_notebook
 test_export.py::test_the_scripts_own_names
@@ -33,6 +41,7 @@ test_lightning.py::test_a_trainer_takes_the_pool[strategy
 test_losing_a_host.py::test_a_cut_between
 test_losing_a_host.py::test_a_relay_that_is_killed
 test_losing_a_host.py::test_a_second_interrupt
+test_map.py::test_what_is_done_is_kept_and_only_the_rest_runs[os.abort
 test_more_libraries.py
 test_one_rank_is_no_magic.py::test_a_random_notebook[(1,
 test_output.py::TestOnOnePage::test_a_run_whose_kernel_was_restarted
@@ -50,14 +59,12 @@ test_results_that_differ.py::test_the_hash_seed_is_the_kernels
 test_selftest.py::test_a_pool_that_is_refused
 test_selftest.py::test_a_wrong_sum
 test_selftest.py::test_an_interrupt
-test_selftest.py::test_it_passes
 test_sharding.py::test_fsdp2_over_tensor_parallel
 test_sharding.py::test_when_a_rank_dies
 test_sidebar.py::TestOnOnePage::test_a_double_click
 test_sidebar.py::TestOnOnePage::test_a_line_leads
 test_sidebar.py::TestOnOnePage::test_stop_acts_before
-test_sidebar.py::test_the_gauges
-test_sidebar.py::test_the_pool_of_a_closed_notebook
+test_slurm.py::test_a_detached
 test_slurm.py::test_an_exported
 test_soak.py
 test_stopping.py::test_a_rank_stopped_while_idle
@@ -85,6 +92,7 @@ test_bare_machine.py::test_the_doctor_pairs
 test_bare_machine.py::test_the_suite_runs_without_ipython
 test_causes.py::test_a_dead_rank
 test_correct_programs.py
+test_detached.py
 test_doctor.py
 test_frameworks_gpu.py
 test_gpu.py::TestTwoNcclRanks
@@ -110,6 +118,7 @@ test_notebook_on_gpus.py::test_ranks_deaf
 test_recovery.py::TestOnNccl::test_a_death[1
 test_recovery.py::TestOnNccl::test_steps_in_a_cuda_graph[interrupt-1000000
 test_recovery.py::TestOnNccl::test_with_no_clean_replica
+test_selftest.py
 test_sharding.py::test_a_stop_half_way_through_a_step_leaves_no_trace[subgroup
 test_sharding.py::test_a_stop_half_way_through_a_step_leaves_no_trace[tensor
 test_sharding.py::test_a_stop_half_way_through_a_step_leaves_no_trace[zero

@@ -73,5 +73,12 @@ def never_compile(code: Any) -> None:
     eval_frame.skip_code(code)
 
 
+def fix_compilers_rules() -> None:
+    """Dynamo finds torch's functions by name, once. It would put a later patch into its graphs."""
+    from torch._dynamo import trace_rules
+
+    trace_rules.get_torch_obj_rule_map()
+
+
 set_compiler: Any = torch._C._dynamo.eval_frame.set_eval_frame
 """Sets dynamo's callback, and returns the one before."""

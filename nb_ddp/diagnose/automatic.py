@@ -9,6 +9,10 @@ from nb_ddp.model.protocol import Automatic
 UNAUDITED = frozenset({"same_batches", "sampler_epoch", "data", "noise", "file_race"})
 """They would take the one loader that all ranks share for a mistake."""
 LEFT_ALONE = "--auto: left alone, for this code is distributed already"
+FORKED = (
+    "Hint: Under --auto, a training loss and a batch's length are each rank's own, so a `break` or "
+    "an `if` on them can part the ranks. Go by a validation loss, which is the same on all."
+)
 _DISTRIBUTED = re.compile(
     r"DDP|Distributed(DataParallel|Sampler)|FSDP|FullyShardedDataParallel|fully_shard|all_reduce"
     r"|Accelerator|Fabric"

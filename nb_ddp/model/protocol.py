@@ -417,7 +417,6 @@ class Automatic:
     """What `--auto` has done."""
 
     is_left_alone: bool = False
-    has_trained: bool = False
     split: int = 0
     untrained: int = 0
     losses: set[str] = field(default_factory=set)

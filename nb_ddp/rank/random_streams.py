@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from nb_ddp.base.raw import bytes_at
 from nb_ddp.compat.accelerators import runtime
 
 State = tuple[Any, Any, bytes, bytes | None]
@@ -15,7 +16,8 @@ def read() -> State:
     numpy = sys.modules.get("numpy.random")
     of_numpy = numpy and [it.tolist() if hasattr(it, "tolist") else it for it in numpy.get_state()]
     of_gpu = runtime.random_state(torch) if runtime.is_started(torch) else None
-    return random.getstate(), of_numpy, bytes(torch.get_rng_state().tolist()), of_gpu
+    of_torch = torch.get_rng_state()
+    return random.getstate(), of_numpy, bytes(bytes_at(of_torch.data_ptr(), len(of_torch))), of_gpu
 
 
 def write(state: State) -> None:

@@ -12,7 +12,7 @@ from nb_ddp.base import interrupts, text
 from nb_ddp.compat import training
 from nb_ddp.compat.accelerators.runtime import names_a_gpu
 from nb_ddp.diagnose import automatic, cause, footer, rank_names
-from nb_ddp.errors import DDPError, releasing_frames, without_frames
+from nb_ddp.errors import DDPError, HangError, releasing_frames, without_frames
 from nb_ddp.model import names, protocol
 from nb_ddp.model.cells import Cell
 from nb_ddp.model.delta import Results, Wanted
@@ -92,6 +92,8 @@ class Run:
         return self._result.values
 
     def _explained(self, error: BaseException) -> BaseException:
+        if self._is_auto and isinstance(error, HangError) and automatic.FORKED not in str(error):
+            error.args = (f"{error}\n{automatic.FORKED}",)
         return self.cell.map.explain(error, self.record) if self.cell.map else error
 
     def cancel(self) -> None:

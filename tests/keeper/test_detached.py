@@ -14,7 +14,6 @@ import pytest
 from long_runs import NET, UNTIL_GO, eventually, run_id, shown, terminal, training, weights
 from notebook_driver import survivors
 
-pytestmark = pytest.mark.xdist_group("detached")
 SAMPLES = Path(__file__).with_name("stored")
 
 

@@ -4,7 +4,7 @@ import textwrap
 
 import pytest
 
-pytestmark = [pytest.mark.xdist_group("auto"), pytest.mark.any_pool]
+pytestmark = pytest.mark.any_pool
 
 BEFORE = """
 import copy, random, numpy as np, torch.nn.functional as F
@@ -44,7 +44,8 @@ SAME = {
             total = 0
             for x, y in val_loader:
                 with torch.no_grad():
-                    total += F.cross_entropy(model(x.to(where)), y.to(where), reduction="sum").item()
+                    out = model(x.to(where))
+                total += F.cross_entropy(out, y.to(where), reduction="sum").item()
             extra.append(total / len(val))
             plateau.step(extra[-1])
             if extra[-1] < best:
@@ -102,6 +103,11 @@ SAME = {
             opt.zero_grad()
             model(**{k: v.to(where) for k, v in batch.items()}).backward()
             opt.step()
+        """,
+    "a compiled model": """
+        model = make(nn.BatchNorm1d(5)).to(where)
+        opt = sgd(model)
+        fit(torch.compile(model, backend="aot_eager"), opt, DataLoader(train, 10))
         """,
     "a scaler": """
         opt = sgd(model.to(where))
@@ -203,6 +209,32 @@ def test_what_is_no_mean_is_refused_before_it_harms(nb, ranks, case):
     nb.run("torch.testing.assert_close(model.state_dict(), _expected)")
 
 
+@pytest.mark.parametrize(
+    ("batches", "words"),
+    [
+        ("itertools.islice(itertools.cycle(loader), 20)", "straight from a DataLoader"),
+        ("(first for first, _ in itertools.pairwise(loader))", "several batches before"),
+        ("(first for first, _ in zip(loader, DataLoader(train, 8)))", "two DataLoaders"),
+    ],
+)
+def test_a_step_whose_batch_is_not_known_is_refused(nb, ranks, batches, words):
+    cell = on(nb, ranks, f"import itertools\nfit(model.to(where), sgd(model), {batches}, epochs=1)")
+    assert words in cell.traceback and "half a step" not in cell.text
+
+
+def test_a_break_on_the_training_loss_is_explained(nb, ranks):
+    step = "F.cross_entropy(model(x), y).backward(); opt.step(); seen += 1"
+    leaves = "if seen > 2 and x[0, 0] > 0.5: break"
+    cell = on(nb, ranks, f"opt, seen = sgd(model.to(where)), 0\n{LOOP}    {step}\n    {leaves}")
+    assert cell.error == "HangError" and "Under --auto" in cell.traceback, cell.traceback
+
+
+def test_it_runs_in_the_background_and_can_be_peeked_at(nb, ranks):
+    on(nb, ranks, "fit(model.to(where), sgd(model), loader, epochs=10**9)", "--background")
+    nb.run("nb_ddp.peek('model').cpu()(X).sum().backward()")
+    nb.run("%ddp cancel")
+
+
 def test_batches_cut_by_hand_are_refused(nb, ranks):
     source = "opt = sgd(model.to(where)); fit(model, opt, zip(X.split(8), Y.split(8)))"
     assert "did not come straight from a DataLoader" in on(nb, ranks, source).traceback
@@ -235,7 +267,8 @@ def test_each_rank_loads_its_part_and_draws_its_own_noise(nb, ranks):
     assert "checked to be a mean" in cell.text
     assert "running" in cell.text.partition("only rank 0's part of the training batches")[2]
     parts = nb.on_ranks("loaded")
-    assert sorted(sum(parts, [])) == list(range(48)) and len(parts[0]) == 48 // ranks.count
+    assert sorted(index for part in parts for index in part) == list(range(48))
+    assert len(parts[0]) == 48 // ranks.count
     assert len({str(each) for each in nb.on_ranks("noise[-1]")}) == ranks.count
 
 

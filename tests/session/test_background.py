@@ -3,8 +3,6 @@
 import pytest
 from long_runs import NET, UNTIL_GO, eventually, shown, training, weights
 
-pytestmark = pytest.mark.xdist_group("background")
-
 
 @pytest.fixture
 def nb(nb):

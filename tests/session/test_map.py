@@ -4,8 +4,6 @@ import re
 
 import pytest
 
-pytestmark = pytest.mark.xdist_group("map")
-
 
 @pytest.mark.any_pool
 def test_results_are_in_order_and_of_the_notebooks_classes(nb, ranks):
@@ -117,10 +115,8 @@ def test_collect_gives_each_sample_once_and_in_order(nb, ranks):
             batches = [x.to(device) for x in loader]
             sampler.set_epoch(7)
             own = torch.cat(batches)
-            got = nb_ddp.collect(
-                {"t": own, "b": batches, "pair": (own.cpu().numpy(), [str(n) for n in own.tolist()])},
-                loader,
-            )
+            pair = own.cpu().numpy(), [str(n) for n in own.tolist()]
+            got = nb_ddp.collect({"t": own, "b": batches, "pair": pair}, loader)
             assert got["t"].tolist() == got["b"].tolist() == data and got["t"].device == own.device
             assert isinstance(got["pair"][0], np.ndarray) and got["pair"][0].tolist() == data
             assert got["pair"][1] == list("01234")

@@ -201,6 +201,11 @@ class Batches:
                 "Each step takes batches of two DataLoaders. Join their data sets into one, as "
                 "with `torch.utils.data.StackDataset`."
             )
+        if not run.habit.trains and run.count > 1:
+            raise NotSplittable(
+                "The loop has taken several batches before its first backward pass, so it is not "
+                "known which one a step is of. Read ahead with the DataLoader's `num_workers`."
+            )
         run.habit.trains = run.may_split = True
         run.habit.models = [(weakref.ref(each), each.training) for each in models]
 

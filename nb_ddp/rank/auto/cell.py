@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from nb_ddp.base import text
-from nb_ddp.compat import patches, training
+from nb_ddp.compat import internals, patches, training
 from nb_ddp.model.protocol import Automatic
 from nb_ddp.rank import random_streams
 from nb_ddp.rank.audit import datasets
@@ -53,7 +53,8 @@ class AutoCell:
         self._trials = self._divisions = 0
         self._loose: list[weakref.ref[Any]] = []
         self._optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._is_in_backward = False
+        self._rates: list[Any] = []
+        self._is_in_backward = self._is_gradient_of_a_batch = False
         self.report = Automatic()
 
     @contextlib.contextmanager
@@ -73,21 +74,34 @@ class AutoCell:
             (patches.AUTO_SAVE, self._save),
             (patches.AUTO_DDP, self._wrap_in_ddp),
         ]
+        internals.fix_compilers_rules()
         with contextlib.ExitStack() as hooks:
             for patch, wrapper in wrappers:
                 hooks.enter_context(patch.wrapped(self._while_on(wrapper)))
-            hooks.callback(register_optimizer_step_pre_hook(self._before_step).remove)
+            handle: Any = hooks.enter_context(register_optimizer_step_pre_hook(self._before_step))
+            handle.hooks_dict_ref().move_to_end(handle.id, last=False)  # before a step has begun
             hooks.callback(self._close)
             yield
             self._end_batch()
             if batches.split:
-                digest = tensor_digest([each.detach() for each in self._gradients.parameters])
-                if len(set(self._gather.all_gather(digest))) > 1:
-                    raise NotSplittable(f"The ranks have ended with different weights. {_OWN_PART}")
+                self._compare_weights()
+
+    def _compare_weights(self) -> None:
+        """An old model may have been collected on some ranks."""
+        digests = [tensor_digest(it) if it else None for it in self._gradients.whole_groups()]
+        for versions in zip(*self._gather.all_gather(digests), strict=True):
+            if len(set(versions) - {None}) > 1:
+                raise NotSplittable(f"The ranks have ended with different weights. {_OWN_PART}")
 
     def _while_on(self, wrapper: Callable[..., Any]) -> Callable[..., Any]:
         batches = self._batches
-        return lambda call, *a, **k: wrapper(call, *a, **k) if batches.is_on else call(*a, **k)
+
+        def around(call: Any, *args: Any, **kwargs: Any) -> Any:
+            return wrapper(call, *args, **kwargs) if batches.is_on else call(*args, **kwargs)
+
+        # These are called from compiled models, and go by a state that changes with each batch.
+        is_in_models = wrapper in (self._batch_norm, self._mean_over_targets)
+        return torch._disable_dynamo(around) if is_in_models else around
 
     def _close(self) -> None:
         batches, report = self._batches, self.report
@@ -158,8 +172,9 @@ class AutoCell:
             batch.run.habit.needs_trial &= self._is_checked
         if watch or not batch:
             self._adopt(models, losses)
+        self._is_gradient_of_a_batch = batch is not None
         if batch:
-            batch.is_trained = self.report.has_trained = True
+            batch.is_trained = True
             if batch.kind == "split" and batch.run.habit.is_summed:
                 tensors = [each / batch.weight for each in losses]
         self._gradients.begin(batch.weight if batch else float(self._rank == 0))
@@ -189,8 +204,7 @@ class AutoCell:
         if not batch.is_first:
             return
         samples = list(datasets.base_of(batch.run.loader.dataset, batch.indices)[1])
-        rates = [float(it.get("lr", 0)) for each in self._optimizers for it in each.param_groups]
-        found = self._gather.all_gather((repr(samples), sorted(rates)))
+        found = self._gather.all_gather((repr(samples), [float(each) for each in self._rates]))
         if len({each[0] for each in found}) > 1:
             raise NotSplittable(
                 "The ranks have drawn different samples for one batch. Give the generator that "
@@ -249,10 +263,11 @@ class AutoCell:
         batch = self._batches.current
         if has_closure and isinstance(optimizer, torch.optim.LBFGS):
             raise NotSplittable("LBFGS goes by the loss's value, which is only one rank's part.")
-        if not (self.report.has_trained or (has_closure and batch)):
+        if not (self._is_gradient_of_a_batch or (has_closure and batch)):
             raise NotSplittable(
                 "This step's batch did not come straight from a DataLoader, so it cannot be split. "
-                "Loop over `DataLoader(TensorDataset(x, y), batch_size)`, and call `backward()`."
+                "Loop over `DataLoader(TensorDataset(x, y), batch_size)`, with no `list` or "
+                "`cycle` around it, and call `backward()`."
             )
         if (
             batch
@@ -269,6 +284,7 @@ class AutoCell:
                     "their gradients with `backward()`."
                 )
         self._optimizers.add(optimizer)
+        self._rates = [each.get("lr", 0) for each in optimizer.param_groups]
 
     def _split_batch(self) -> Batch | None:
         batch = self._batches.current

@@ -5,15 +5,23 @@ Unlike DDP it wraps no model, so a step may have any number of models, and of pa
 
 import functools
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from nb_ddp.compat import internals
 from nb_ddp.rank.auto.refusal import NotSplittable
 
 _FIRST_BUCKET, _BUCKET = 1 << 20, 25 << 20
+
+
+def _begin_sum(flat: torch.Tensor) -> Any:
+    """On gloo it goes past our notes of each call, as DDP's do. They cost a small model a fifth."""
+    if flat.is_cpu:
+        return internals.cpu_backend(dist.group.WORLD).allreduce([flat])
+    return dist.all_reduce(flat, async_op=True)
 
 
 class _Bucket:
@@ -39,7 +47,7 @@ class _Bucket:
                 marks[place] = 0
         flat = torch.cat([*(each.detach().reshape(-1) for each in gradients), marks]).to(carrier)
         flat.mul_(weight) if weight else flat.zero_()
-        self._sent, self.is_stale = (dist.all_reduce(flat, async_op=True), flat, parameters), False
+        self._sent, self.is_stale = (_begin_sum(flat), flat, parameters), False
 
     def receive(self) -> None:
         assert self._sent
@@ -54,6 +62,18 @@ class _Bucket:
 
     def forget(self) -> None:
         self.ready, self._sent, self.is_stale = set(), None, False
+
+
+class _Hook:
+    def __init__(self, note: Callable[[], None]) -> None:
+        self._note = note
+
+    def __call__(self, _parameter: Any) -> None:
+        self._note()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the model, as from `peek`, gets a hook that does nothing."""
+        return getattr, ({}, "get")
 
 
 class _Group:
@@ -78,11 +98,10 @@ class Gradients:
     def knows(self, parameter: Any) -> bool:
         return self._known.get(id(parameter)) is parameter
 
-    @property
-    def parameters(self) -> list[Any]:
-        return [
-            it for group in self._groups for each in group.members if (it := each()) is not None
-        ]
+    def whole_groups(self) -> list[list[Any]]:
+        """Each group's weights, or none if some of them are gone."""
+        groups: list[list[Any]] = [[each() for each in group.members] for group in self._groups]
+        return [[] if any(p is None for p in it) else [p.detach() for p in it] for it in groups]
 
     def adopt(self, parameters: Iterable[Any]) -> bool:
         """Those that are new get rank 0's values."""
@@ -119,12 +138,12 @@ class Gradients:
                 latest[kind] = _Bucket()
                 group.buckets.append(latest[kind])
             bucket = latest[kind]
-            note = functools.partial(self._note_ready, group, bucket, len(bucket.members))
+            note = _Hook(functools.partial(self._note_ready, group, bucket, len(bucket.members)))
             bucket.members.append(weakref.ref(parameter))
             bucket.size += parameter.nbytes
             group.hooks.append(parameter.register_post_accumulate_grad_hook(note))
 
-    def _note_ready(self, group: _Group, bucket: _Bucket, place: int, _parameter: Any) -> None:
+    def _note_ready(self, group: _Group, bucket: _Bucket, place: int) -> None:
         if self._weight is None:
             return
         self._active[group] = None
@@ -156,6 +175,5 @@ class Gradients:
         self._active, self._weight = {}, None
 
     def close(self) -> None:
-        """A parameter with a hook of ours could not travel."""
         for group in self._groups:
             self._plan(group, [])

@@ -12,6 +12,7 @@ from typing import Any, Literal
 import torch
 from torch import nn
 from torch.autograd.graph import get_gradient_edge
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from nb_ddp.rank import random_streams
 from nb_ddp.rank.auto.watching import Watch, walk
@@ -61,8 +62,6 @@ class Trial(Watch):
     def enter(self, module: Any) -> None:
         if self.is_gathering and _is_a_layer(module):
             self.evidence.is_noisy |= self._has_drawn()
-            is_norm = isinstance(module, nn.modules.batchnorm._BatchNorm)
-            self.evidence.is_model_exact &= not (is_norm and module.training)
 
     def leave(self, module: Any, number: int, tensors: list[Any], is_outermost: bool) -> None:
         if self.is_gathering and _is_a_layer(module):
@@ -86,6 +85,8 @@ class Trial(Watch):
     def gather(self, loss: torch.Tensor) -> Evidence:
         evidence = self.evidence
         evidence.is_noisy |= self._has_drawn()
+        layers = [each for model in self.models for each in model.modules() if each.training]
+        evidence.is_model_exact &= not any(isinstance(each, _BatchNorm) for each in layers)
         unchanged = {key: it for key, it in self._outputs.items() if it[0]._version == it[1]}
         by_node: dict[Any, dict[int, Key]] = {}
         for key, (_, _, edge) in unchanged.items():

@@ -26,6 +26,8 @@ def run_all(nb, name):
         ("lightning", "accuracy > 0.85"),
         ("accelerate", "accuracy > 0.85"),
         ("background", "abs(sine_of_1 - 0.841) < 0.03"),
+        ("kfold", "accuracy > 0.93"),
+        ("embeddings", "nearest == 'A dog sleeps by the sea.'"),
         ("fsdp2", "accuracy > 0.95"),
         ("lora", "'coming right up' in answer"),
     ],
