@@ -8,7 +8,7 @@ import time
 
 from stopwatch import PATIENCE, kernel
 
-TURNS = 15
+TURNS = 9
 SETUP = """
 from torch.utils.data import TensorDataset
 def job(model, shape, steps, is_by_hand):
@@ -25,7 +25,7 @@ def job(model, shape, steps, is_by_hand):
 def mlp(): return nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 10)), (64, 64), 250
 def transformer():
     layer = nn.TransformerEncoderLayer(64, 4, 128, batch_first=True)
-    return nn.TransformerEncoder(layer, 2), (16, 32, 64), 100
+    return nn.TransformerEncoder(layer, 2), (16, 32, 64), 250
 def trivial(n): return n + 1
 def heavy(n): return sum(range(20_000_000))
 """

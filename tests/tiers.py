@@ -4,16 +4,18 @@
 """
 
 SLOW = """
+test_accelerate.py::test_f3
 test_as_torchrun.py
 test_auto.py::test_it_gives_what_one_device_gives[a compiled
 test_auto.py::test_on_more_ranks
 test_awkward_notebooks.py
+test_background.py::test_a_killed_keeper
 test_causes.py::test_a_dead_rank_is_blamed_and_rank_0_is_rescued[__import__
 test_causes.py::test_a_dead_rank_is_blamed_and_rank_0_is_rescued[os._exit
 test_causes.py::test_the_oom_killer
 test_coming_back.py::test_a_big_result_is_fetched_before_a_resize
 test_data.py::test_hugging_face
-test_detached.py::test_a_fault_with_nobody_attached_is_stored[1 /
+test_detached.py::test_a_fault_with_nobody
 test_detached.py::test_a_full_disk
 test_detached.py::test_a_pool_is_listed
 test_detached.py::test_a_run_that_ends_alone
@@ -23,8 +25,11 @@ test_example_notebooks.py::test_it_learns
 test_export.py::test_an_unseeded_notebook
 test_export.py::test_the_scripts_own_names
 test_hangs.py::test_a_data_set_that_does_not_split
+test_hangs.py::test_a_hang_is_named[uneven batches, then a barrier
 test_hangs.py::test_a_rank_that_joins_the_deadlock_late
 test_hangs.py::test_an_old_torch
+test_hangs.py::test_subgroups_hang_and_work_again
+test_hosted.py::test_training_errors_interrupts_and_output[kaggle
 test_hosted.py::test_training_errors_interrupts_and_output[lowest
 test_imports.py::test_no_library_is_imported
 test_install.py
@@ -71,6 +76,7 @@ test_stopping.py::test_a_rank_stopped_while_idle
 test_stopping.py::test_a_rank_that_does_not_react_is_killed[SIGSTOP
 test_stopping.py::test_a_rank_that_does_not_react_is_killed[holds
 test_stopping.py::test_an_import_that_has_to_be_broken_off
+test_stopping.py::test_training_goes_on_after_an_interrupt[anywhere
 test_trainer.py::test_f1_a_model_that_was_smoke_tested_in_the_kernel[False
 test_trainer.py::test_f2
 test_trainer.py::test_it_trains_again
@@ -82,11 +88,12 @@ test_views.py::test_debug_opens_the_failed_ranks_frames[colab
 test_views.py::test_flags_and_commands_complete[colab
 test_views.py::test_logs_outlive_a_crash_and_a_rehearsal_is_announced[colab
 test_whole_steps.py::TestOnCpus::test_a_death[1
+test_without_front_end.py::test_papermill
 test_without_front_end.py::test_terminal_ipython
 """
 
 SLOW_ON_GPUS = """
-test_accelerate.py::test_f3
+test_accelerate.py
 test_audits.py::test_a_check_speaks_once
 test_bare_machine.py::test_the_doctor_pairs
 test_bare_machine.py::test_the_suite_runs_without_ipython

@@ -47,10 +47,10 @@ def show_logs(found: dict[int, Log], words: list[str], target: str | None, error
     if target is not None:
         _save(found, os.path.expanduser(target))
         return
-    for rank, log in found.items():
-        print(_ending(rank, log, _SHOWN // len(found)))
     if error:
         print(f"--- the cell ended with\n{error}")
+    for rank, log in found.items():
+        print(_ending(rank, log, _SHOWN // len(found)))
 
 
 def _ending(rank: int, log: Log, budget: int) -> str:

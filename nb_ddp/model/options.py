@@ -205,7 +205,7 @@ def _parse(words: list[str], flags: dict[str, dict[str, Any]]) -> dict[str, Any]
     found, unknown = parser.parse_known_args(words)
     if unknown:
         close = difflib.get_close_matches(unknown[0].partition("=")[0], flags, n=1)
-        advice = f"Did you mean {close[0]}?" if close else f"The flags: {', '.join(flags)}."
+        advice = f"Did you mean {close[0]}?" if close else f"The flags: {' '.join(flags)}"
         raise BadOption(f"{unknown[0]!r} is not a flag here. {advice}")
     values = vars(found)
     for key in ("devices", "ranks"):

@@ -168,6 +168,8 @@ def test_the_kept_sample_of_format_1_opens(new_notebook, runs):
     assert [weights(nb), nb.value("losses")] == expected
     nb.run("import nb_ddp, torch; model(torch.ones(1, 4)); assert len(nb_ddp.history()) == 6")
 
+    assert all(it in nb.fails("%ddp attach", "UsageError").text for it in ("Name one", "sample"))
+
     about = json.loads((folder / "run.json").read_text())
     for change, words in [({"format": 2}, "Upgrade nb_ddp"), ({"python": "3.4"}, "Python 3.4")]:
         (folder / "run.json").write_text(json.dumps(about | change))

@@ -183,7 +183,7 @@ def test_a_rank_that_is_slow_to_write_its_stack_is_waited_for(tmp_path, monkeypa
     )
     with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE) as child:
         child.stdout.readline()
-        rank = process.RankProcess(Hello(0, child.pid, ""), None, tmp_path)
+        rank = process.RankProcess(Hello(0, child.pid, ""), None, None, tmp_path)
         rank.kill()
     assert child.returncode == -signal.SIGKILL
     assert [frame.line for frame in rank.examine_death(0, False).stack] == [7]

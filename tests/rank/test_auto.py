@@ -3,6 +3,7 @@
 import textwrap
 
 import pytest
+from notebook_driver import Notebook
 
 pytestmark = pytest.mark.any_pool
 
@@ -169,6 +170,14 @@ REFUSED = {
     ),
     "statistics by hand": ("model(x - x.mean(0)).square().mean().backward()", "rest of its batch"),
 }
+
+
+@pytest.fixture(scope="module")
+def shared_notebook(tmp_path_factory):
+    """Its own, for the oracle's optimizers start CUDA in the kernel."""
+    notebook = Notebook(tmp_path_factory.mktemp("auto"))
+    yield notebook
+    notebook.close()
 
 
 def on(nb, ranks, source, flags=""):

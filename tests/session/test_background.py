@@ -124,6 +124,13 @@ def test_a_timeout_acts_while_the_kernel_holds_the_gil(nb):
     assert waited.error and "timeout" in waited.traceback, held.text
 
 
+def test_an_audit_speaks_while_the_run_goes_on(nb):
+    nb.run(NET)
+    nb.run(training("--background", 10**7).replace("ddp(torch", "model(torch"))
+    record = "nb_ddp.jupyter.current.opened.running"
+    assert "drifted apart" in eventually(lambda: nb.value(f"{record}.warnings"))[0]
+
+
 def test_a_hang_is_proved_and_stops_a_queued_cell(nb):
     nb.run("%%ddp --background\nif rank == 0: dist.barrier()")
     queued = nb.fails("%%ddp\nran = True", "HangError")

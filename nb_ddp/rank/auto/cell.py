@@ -62,22 +62,23 @@ class AutoCell:
         batches, self._own_streams = self._batches, random_streams.read()
         random_streams.write(self._gather.all_gather(self._own_streams)[0])
         self._seed = torch.initial_seed()
-        wrappers: list[tuple[Any, Callable[..., Any]]] = [
-            (patches.AUTO_LOADER_START, batches.start),
-            (patches.AUTO_LOADER_INDEX, batches.next_index),
-            (patches.AUTO_LOADER_FETCH, batches.fetch),
-            (patches.AUTO_LOADER_NEXT, batches.next),
-            (patches.AUTO_BACKWARD, self._backward),
-            (patches.AUTO_BATCH_NORM, self._batch_norm),
-            (patches.AUTO_TARGET_MEANS, self._mean_over_targets),
-            (patches.AUTO_PLATEAU, self._plateau),
-            (patches.AUTO_SAVE, self._save),
-            (patches.AUTO_DDP, self._wrap_in_ddp),
+        on = self._while_on
+        wrapped = [
+            patches.AUTO_LOADER_START.wrapped(on(batches.start)),
+            patches.AUTO_LOADER_INDEX.wrapped(on(batches.next_index)),
+            patches.AUTO_LOADER_FETCH.wrapped(on(batches.fetch)),
+            patches.AUTO_LOADER_NEXT.wrapped(on(batches.next)),
+            patches.AUTO_BACKWARD.wrapped(on(self._backward)),
+            patches.AUTO_BATCH_NORM.wrapped(on(self._batch_norm)),
+            patches.AUTO_TARGET_MEANS.wrapped(on(self._mean_over_targets)),
+            patches.AUTO_PLATEAU.wrapped(on(self._plateau)),
+            patches.AUTO_SAVE.wrapped(on(self._save)),
+            patches.AUTO_DDP.wrapped(on(self._wrap_in_ddp)),
         ]
         internals.fix_compilers_rules()
         with contextlib.ExitStack() as hooks:
-            for patch, wrapper in wrappers:
-                hooks.enter_context(patch.wrapped(self._while_on(wrapper)))
+            for each in wrapped:
+                hooks.enter_context(each)
             handle: Any = hooks.enter_context(register_optimizer_step_pre_hook(self._before_step))
             handle.hooks_dict_ref().move_to_end(handle.id, last=False)  # before a step has begun
             hooks.callback(self._close)
