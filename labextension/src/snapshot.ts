@@ -70,7 +70,8 @@ export interface Consent {
 
 /** What the page sends. nb_ddp/jupyter/buttons.py takes it. */
 export type Request =
-  | { request: "watch" | "cancel" | "recall" | "background" | "interrupt" }
+  | { request: "watch" | "cancel" | "background" | "interrupt" }
+  | { request: "recall"; client: string }
   | ({ request: Action; pool: number | null } & Consent);
 
 /** The action would cost these variables. One with no obstacle can be fetched. */

@@ -6,6 +6,8 @@ import { type Kernel, KernelMessage, type Session } from "@jupyterlab/services";
 
 import { send, TARGET } from "./requests";
 
+const SPARE_LASTS_MS = 4000;
+
 type Output = Parameters<ICodeCellModel["outputs"]["add"]>[0];
 
 /** nb_ddp/views/transcripts.py makes these. Times are in seconds since 1970. */
@@ -125,10 +127,20 @@ export function followTranscripts(notebook: NotebookPanel, sessions: Session.IMa
     }
   }
 
-  const recall = () => send(sessionContext.session?.kernel, { request: "recall" });
-  sessionContext.connectionStatusChanged.connect(recall, notebook);
-  sessionContext.kernelChanged.connect(recall, notebook);
-  recall();
+  function recall(through = sessionContext.session?.kernel): void {
+    send(through, { request: "recall", client: sessionContext.session?.kernel?.clientId ?? "" });
+  }
+
+  /** A new page holds its messages to a busy kernel back for 3 s. A spare connection does not. */
+  function recallSoon(): void {
+    const spare = sessionContext.session?.kernel?.clone({ handleComms: false });
+    spare?.connectionStatusChanged.connect(() => recall(spare));
+    window.setTimeout(() => spare?.dispose(), SPARE_LASTS_MS);
+  }
+
+  sessionContext.connectionStatusChanged.connect(() => recall(), notebook);
+  sessionContext.kernelChanged.connect(recallSoon, notebook);
+  recallSoon();
   sessionContext.statusChanged.connect((_, status) => {
     if (status === "restarting" || status === "autorestarting" || status === "dead") {
       notebook.node.querySelectorAll(".nb-ddp-prompt").forEach((box) => box.remove());

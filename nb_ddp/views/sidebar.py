@@ -146,7 +146,7 @@ class Feed:
                     self._uncollected = self._list_uncollected()
                     self._watched_until = time.monotonic() + _WATCH_LASTS
                 elif data["request"] == "recall":
-                    transcripts.recall(message["header"]["session"])
+                    transcripts.recall(data["client"])
                     self._send_transcripts()
                 elif data["request"] in (*_BUTTONS, "cancel", "background", "interrupt"):
                     self._buttons.take(data)

@@ -110,13 +110,13 @@ class Page:
         size = {"width": width, "height": height}
         self.page = browser.new_context(viewport=size, device_scale_factor=scale).new_page()
         self.page.set_default_timeout(DEADLINE * 1000)
+        self.page.on("dialog", lambda dialog: dialog.accept())  # about unsaved changes
         self._address = f"{server.url}{path}?token={server.token}"
         self.page.goto(self._address)
         self.sidebar = self.page.locator(".nb-ddp-sidebar")
         self.wait_for_kernel()
 
     def close_tab(self):
-        self.page.on("dialog", lambda dialog: dialog.accept())  # about unsaved changes
         self.page.goto("about:blank")
 
     def reopen(self):
