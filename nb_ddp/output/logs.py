@@ -11,6 +11,10 @@ from nb_ddp.base.parcel import HeldFile
 CAP = 256 << 20
 
 
+def _open_privately(path: str, flags: int) -> int:
+    return os.open(path, flags, 0o600)
+
+
 class Log:
     """The file stays open, so it can be read after a crash has taken the pool's folder away."""
 
@@ -22,7 +26,7 @@ class Log:
         self.lost = 0
         """Bytes that came when the file or the disk was full."""
         self.has_restarted = False
-        self._file = HeldFile(path, "r" if is_written else "w+")
+        self._file = HeldFile(path, "r" if is_written else "w+", opener=_open_privately)
         self._lock = threading.Lock()
         if is_written:
             self.size = os.fstat(self._file.fileno()).st_size
