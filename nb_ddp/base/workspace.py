@@ -67,10 +67,17 @@ def is_wanted(folder: Path, kernel_pid: int) -> bool:
             return False
     if os.getppid() == kernel_pid:
         return True
+    with contextlib.suppress(OSError):
+        return is_claimed(folder)
+    return False
+
+
+def is_claimed(folder: Path) -> bool:
+    """By the keeper of a detached run."""
     try:
         os.close(claim(folder, wait=False))
-    except OSError as error:
-        return isinstance(error, BlockingIOError)
+    except BlockingIOError:
+        return True
     return False
 
 

@@ -38,6 +38,11 @@ class Entry:
     is_live: bool = False
     awaits_kernel: bool = False
 
+    @property
+    def is_running(self) -> bool:
+        """A keeper also lives on for results that are only in memory."""
+        return self.is_live and not self.state.startswith("ended")
+
     def logs(self) -> dict[int, Path]:
         return (self.run or Folder(self.folder or Path())).logs()
 
@@ -109,19 +114,12 @@ def pools() -> Iterator[Entry]:
             with contextlib.suppress(OSError, ValueError, KeyError, psutil.Error):
                 about = json.loads(workspace.about_file(folder).read_bytes())
                 is_alive = abs(psutil.Process(about["kernel"]).create_time() - about["born"]) < 2
-                if is_alive and folder.stat().st_uid == os.getuid() and not _is_lent(folder):
+                is_own = folder.stat().st_uid == os.getuid()
+                # A claimed pool's detached run is listed in its place.
+                if is_alive and is_own and not workspace.is_claimed(folder):
                     state, name = f"a pool of kernel {about['kernel']}", folder.name[7:]
                     facts = about["pool"], about["notebook"], about["started"]
                     yield Entry(f"p{name}", state, *facts, folder=folder, is_live=True)
-
-
-def _is_lent(folder: Path) -> bool:
-    """To a detached run, which is listed in its place."""
-    try:
-        os.close(workspace.claim(folder, wait=False))
-    except BlockingIOError:
-        return True
-    return False
 
 
 def table(entries: list[Entry]) -> str:
@@ -163,10 +161,10 @@ def stop(entry: Entry) -> str:
             time.sleep(0.05)
         return f"Pool {entry.id} is stopped."
     assert entry.run
-    while entry.is_live and not entry.state.startswith("ended"):
+    while entry.is_running:
         _ask(entry.run, messages.Interrupt())
         with contextlib.suppress(KeyboardInterrupt):
-            while (entry := of_run(entry.run)).is_live and not entry.state.startswith("ended"):
+            while (entry := of_run(entry.run)).is_running:
                 assert entry.run
                 time.sleep(0.1)
         assert entry.run
@@ -174,7 +172,7 @@ def stop(entry: Entry) -> str:
 
 
 def delete(entry: Entry) -> str:
-    if entry.run is None or (entry.is_live and not entry.state.startswith("ended")):
+    if entry.run is None or entry.is_running:
         raise BadOption(f"{entry.id} is still running. `nb-ddp stop {entry.id}` ends it.")
     size = text.size(entry.run.size())
     if entry.is_live:

@@ -204,6 +204,10 @@ class RunRecord:
     """Its ID."""
     dealer: Dealer | None = None
 
+    @property
+    def offers_to_leave(self) -> bool:
+        return self.can_leave and not (self.is_leaving or self.is_background)
+
     @contextlib.contextmanager
     def doing(self, activity: str) -> Iterator[None]:
         self.activity = activity

@@ -123,7 +123,7 @@ class RichView:
         return {
             "notices": markup.notices(record.notices) + markup.warnings(record.warnings),
             "summary": " · ".join([record.activity or record.pool, *status.whereabouts(record)]),
-            "canLeave": record.can_leave and not (record.is_leaving or record.is_background),
+            "canLeave": record.offers_to_leave,
             "seconds": int(now - record.started),
             "progress": record.progress,
             "front": self._asking if record.culprit is None else [record.culprit, "failed"],

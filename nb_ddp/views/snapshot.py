@@ -44,7 +44,7 @@ def of_run(record: RunRecord) -> dict[str, Any]:
         "seconds": time.monotonic() - record.started,
         "activity": record.activity,
         "whereabouts": status.whereabouts(record),
-        "canLeave": record.can_leave and not (record.is_leaving or record.is_background),
+        "canLeave": record.offers_to_leave,
     }
 
 

@@ -287,14 +287,10 @@ class AutoCell:
         self._optimizers.add(optimizer)
         self._rates = [each.get("lr", 0) for each in optimizer.param_groups]
 
-    def _split_batch(self) -> Batch | None:
-        batch = self._batches.current
-        return batch if batch and batch.kind == "split" else None
-
     def _batch_norm(self, plain: Any, *args: Any, **kwargs: Any) -> Any:
-        if batch := self._split_batch():
-            return statistics.batch_norm(plain, batch.weight, self._carrier, *args, **kwargs)
         batch = self._batches.current
+        if batch and batch.kind == "split":
+            return statistics.batch_norm(plain, batch.weight, self._carrier, *args, **kwargs)
         if batch and batch.kind == "trial" and self._rank and args[0].numel() == args[0].shape[1]:
             return plain(args[0].expand(2, *args[0].shape[1:]), *args[1:], **kwargs)[:1]
         return plain(*args, **kwargs)
@@ -305,13 +301,12 @@ class AutoCell:
         is_counted = batch and batch.kind == "split" and batch.run.habit.counts_targets
         if not (batch and (trial or is_counted) and loss.requires_grad):
             return loss
-        if (own := statistics.divisor(*args, **kwargs)) is None:
+        if (divisor := statistics.divisor(*args, **kwargs)) is None:
             return loss
+        own = divisor.value
         if trial and trial.is_gathering:
             trial.evidence.divisors.append(float(own))
-            trial.evidence.counts_targets |= float(own) != batch.own or statistics.may_vary(
-                *args, **kwargs
-            )
+            trial.evidence.counts_targets |= float(own) != batch.own or divisor.may_vary
             return loss
         self._divisions += 1
         if not trial:

@@ -1,6 +1,6 @@
 """Makes two of torch's functions go by the whole batch: BatchNorm, and a mean over targets."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -77,6 +77,12 @@ class _Normalize(torch.autograd.Function):
         return *(each if is_needed else None for each, is_needed in wanted), *[None] * 6
 
 
+class Divisor(NamedTuple):
+    value: torch.Tensor
+    may_vary: bool
+    """It may differ from the number of samples in a later batch."""
+
+
 def divisor(
     input: Any,
     target: Any,
@@ -86,23 +92,10 @@ def divisor(
     reduce: Any = None,
     reduction: str = "mean",
     label_smoothing: float = 0,
-) -> torch.Tensor | None:
+) -> Divisor | None:
     """What this call of `cross_entropy` or `nll_loss` divides by, if that hangs on its targets."""
     if reduction != "mean" or False in (size_average, reduce) or target.is_floating_point():
         return None
     counts = target != ignore_index
     found: torch.Tensor = counts if weight is None else weight[target * counts] * counts
-    return found.sum(dtype=torch.float64)
-
-
-def may_vary(
-    input: Any,
-    target: Any,
-    weight: Any = None,
-    _: Any = None,
-    ignore_index: int = -100,
-    *r: Any,
-    **k: Any,
-) -> bool:
-    """Whether that may differ from the number of samples in a later batch."""
-    return weight is not None or ignore_index != -100
+    return Divisor(found.sum(dtype=torch.float64), weight is not None or ignore_index != -100)

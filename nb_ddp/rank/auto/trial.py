@@ -5,7 +5,6 @@ its first half, from rank 0's own last activations, so that dropout does not mat
 the gradients at those activations are rank 0's, but for the share of the batch.
 """
 
-from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -52,7 +51,7 @@ class Trial(Watch):
         self._outputs: dict[Key, tuple[torch.Tensor, int, Any]] = {}
         self._streams = random_streams.read() if self.is_gathering else None
         self._difference: float | None = None
-        self._dtypes: Counter[torch.dtype] = Counter()
+        self._dtypes: set[torch.dtype] = set()
 
     def _has_drawn(self) -> bool:
         before, self._streams = self._streams, random_streams.read()
@@ -71,7 +70,7 @@ class Trial(Watch):
         for place, tensor in enumerate(tensors):
             if not (tensor.grad_fn and tensor.ndim and tensor.is_floating_point()):
                 continue
-            self._dtypes[tensor.dtype] += 1
+            self._dtypes.add(tensor.dtype)
             if self.is_gathering:
                 self._outputs[number, place] = tensor, tensor._version, get_gradient_edge(tensor)
                 continue

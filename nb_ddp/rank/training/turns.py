@@ -14,16 +14,15 @@ class LoopTurn:
     def __init__(self) -> None:
         self._callbacks: dict[Callable[[FrameType], None], None] = {}
 
-    def call_at_next(self, caller: FrameType, callback: Callable[[FrameType], None]) -> bool:
-        """The first of these frames to jump backwards has the loop. False under a debugger."""
+    def call_at_next(self, caller: FrameType, callback: Callable[[FrameType], None]) -> None:
+        """The first of these frames to jump backwards has the loop. Never under a debugger."""
         if not self._callbacks:
             if sys.gettrace() is not None:
-                return False
+                return
             for frame in stacks.outward(caller):
                 frame.f_trace = self._watch_for_jump(frame.f_lasti)
             sys.settrace(lambda *_: None)  # without it, no frame's own `f_trace` is called
         self._callbacks[callback] = None
-        return True
 
     def _watch_for_jump(self, position: int) -> Any:
         def trace(frame: FrameType, event: str, _: object) -> Any:
