@@ -109,12 +109,12 @@ class Soak:
         cell = self.nb.start(f"{self.magic}{fresh}\n{body.format(victim=victim, place=place)}")
         if strike:
             self.nb.wait_until_busy(cell)
-            time.sleep(self.rng.uniform(0.01, 5 if fresh else 0.4))
+            time.sleep(self.rng.uniform(0.01, 0.4))
             self.seen.update(self.nb.descendants())
             if strike == "interrupt":
                 self.nb.interrupt()
             else:
-                # The newest process is a rank, or at the very start the agent or the reaper.
+                # The newest process is a rank, or at the very start one of its ancestors.
                 with contextlib.suppress(psutil.Error, IndexError):
                     newest = sorted(self.nb.descendants(), key=lambda each: each.create_time())
                     ranks = [each for each in newest if each.pid == self.pids[victim]]

@@ -71,6 +71,11 @@ class Notebook:
     def descendants(self):
         return self.process.children(recursive=True)
 
+    def pool_processes(self):
+        """Without the fork server, which outlasts a pool that is replaced."""
+        servers = [it for it in self.process.children() if "fork_server" in str(it.cmdline())]
+        return [each for each in self.descendants() if each not in servers]
+
     def start(self, source):
         self._has_interrupted = False
         source = textwrap.dedent(source).lstrip("\n") if "\r" not in source else source

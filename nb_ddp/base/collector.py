@@ -30,9 +30,3 @@ def without(read: Callable[..., T], *arguments: object) -> T:
         return read(*arguments)
     finally:
         gc.enable()
-
-
-def promote_all() -> None:
-    """Count every object as old, without looking at any."""
-    gc.freeze()
-    gc.unfreeze()

@@ -43,7 +43,7 @@ class Stranger:
             while (it := self._process) and it.is_running() and it.status() != psutil.STATUS_ZOMBIE:
                 if timeout is not None and time.monotonic() > began + timeout:
                     raise subprocess.TimeoutExpired(str(self.pid), timeout)
-                time.sleep(0.5 if timeout is None else 0.02)
+                time.sleep(0.5 if timeout is None else 0.005)
         self.returncode = 0
         return 0
 

@@ -37,6 +37,11 @@ def hold_file(folder: Path) -> Path:
     return folder / "hold"
 
 
+def reaper_file(folder: Path) -> Path:
+    """Its pid, once the fork server has started it."""
+    return folder / "reaper"
+
+
 def about_file(folder: Path) -> Path:
     """What `nb-ddp ls` shows."""
     return folder / "about.json"
@@ -60,12 +65,12 @@ def claim(folder: Path, wait: bool = True) -> int:
     return lock
 
 
-def is_wanted(folder: Path, kernel_pid: int) -> bool:
-    """For a child of the kernel. Its pipe is no proof, since a fork of the kernel can hold that."""
+def is_wanted(folder: Path, has_kernel: bool) -> bool:
+    """A pipe from the kernel is no proof that it lives, since a fork of it can hold that."""
     with contextlib.suppress(OSError):
         if stop_file(folder).stat().st_size:
             return False
-    if os.getppid() == kernel_pid:
+    if has_kernel:
         return True
     with contextlib.suppress(OSError):
         return is_claimed(folder)

@@ -8,12 +8,14 @@ import psutil
 from nb_ddp.compat import accelerators
 from nb_ddp.compat.accelerators import nccl
 
+LATE_THREADS = "NB_DDP_LATE_THREADS"
+"""The threads that a forked rank must ask for, since its libraries were imported with one."""
 # The launcher owns these: stale values in the kernel must not reach the ranks, or theirs return.
 _LAUNCH_VARIABLES = frozenset(
     {"RANK", "LOCAL_RANK", "GROUP_RANK", "ROLE_RANK", "ROLE_NAME", "NODE_RANK", "WORLD_SIZE"}
     | {"LOCAL_WORLD_SIZE", "GROUP_WORLD_SIZE", "ROLE_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"}
     | {"GLOO_SOCKET_IFNAME", *accelerators.VISIBILITY_VARIABLES, *nccl.VARIABLES}
-    | {"PYTHON_EXEC", "TORCH_DISTRIBUTED_DEBUG", "JPY_PARENT_PID", "MPLBACKEND"}
+    | {LATE_THREADS, "PYTHON_EXEC", "TORCH_DISTRIBUTED_DEBUG", "JPY_PARENT_PID", "MPLBACKEND"}
     | {"WANDB_SERVICE"}  # the address of a helper that ends with the process that started it
 )
 _LAUNCH_PREFIXES = ("TORCHELASTIC_", "PET_")
@@ -26,6 +28,11 @@ _READ_ONCE = (
     *(*nccl.PREFIXES, *accelerators.VISIBILITY_VARIABLES, "OMP_", "MKL_NUM_THREADS"),
     *("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF", "CUDA_LAUNCH_BLOCKING"),
 )
+# torch's compiler sets the last one itself, in any process that has made an optimizer.
+_READ_AFTER_IMPORT = frozenset(
+    {*accelerators.VISIBILITY_VARIABLES, "NCCL_P2P_DISABLE", "TORCH_FR_BUFFER_SIZE"}
+    | {"TORCHINDUCTOR_CACHE_DIR"}
+)
 
 
 def is_launch_variable(name: str) -> bool:
@@ -35,6 +42,14 @@ def is_launch_variable(name: str) -> bool:
 def travels(name: str, is_remote: bool) -> bool:
     is_machines = name in _MACHINE_VARIABLES or name.startswith(_MACHINE_PREFIXES)
     return not (is_launch_variable(name) or (is_remote and is_machines))
+
+
+def at_import(ranks_own: dict[str, str]) -> dict[str, str]:
+    """A pool's environment for the fork server: without what pools may differ in."""
+    found = {name: it for name, it in ranks_own.items() if name not in _READ_AFTER_IMPORT}
+    if found.pop(LATE_THREADS, None):
+        found["OMP_NUM_THREADS"] = "1"
+    return found | accelerators.NO_GPUS
 
 
 def read_once() -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""Every change that a rank makes to somebody else's code: target, reason, and loss without it.
+"""Every change that a pool makes to somebody else's code: target, reason, and loss without it.
 
 Run as a program, it prints the targets that are missing in torch and in the modules named.
 """
@@ -223,6 +223,14 @@ FACTORIES = Patch(
 CURRENT_GPU = Patch("torch", "cuda.current_device", *_REHEARSED)
 DDP_DEVICES = Patch("torch", "nn.parallel.DistributedDataParallel.__init__", *_REHEARSED)
 LOAD = Patch("torch", "load", *_REHEARSED)
+
+# In the agent
+WORKER_START = Patch(
+    "torch.distributed.elastic.multiprocessing.subprocess_handler",
+    "SubprocessHandler._popen",
+    "A fork has imported torch already.",
+    "Each rank imports torch itself, which is slower.",
+)
 
 # The process, and acting as a notebook
 EXIT = Patch("os", "_exit", "Writes the stack first.", "Such an exit has no line.")

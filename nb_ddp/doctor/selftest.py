@@ -105,7 +105,7 @@ def _end(process: subprocess.Popen[str]) -> None:
         return
     with interrupts.diverted(lambda: None):
         os.killpg(process.pid, signal.SIGSTOP)  # so that it starts nothing more
-        left = psutil.Process(process.pid).children()
+        left = psutil.Process(process.pid).children(recursive=True)
         os.killpg(process.pid, signal.SIGKILL)
         process.wait()
         deadline = time.monotonic() + _POOL_MAY_LAST

@@ -23,6 +23,7 @@ from nb_ddp.model.layout import Layout
 from nb_ddp.output.record import Output, PoolRecord, RankStatus, RunRecord
 from nb_ddp.output.router import OutputRouter
 from nb_ddp.pool.launcher import Arrived, Broke, CardLost, Died, Launcher, Printed, Said
+from nb_ddp.pool.local import forking
 from nb_ddp.pool.local.launch import Job
 from nb_ddp.pool.local.launcher import LocalLauncher
 from nb_ddp.pool.remote.launcher import RemoteLauncher
@@ -235,6 +236,7 @@ class Pool:
         if self._stop_file and os.fstat(self._stop_file.fileno()).st_size:
             death.lost = _TOLD_TO_STOP
             self.loss = _TOLD_TO_STOP, "The next cell starts a new one."
+            forking.end_server()
         death.stack = death.stack or status.stack
         status.state, status.detail = "dead", "stopped" if self.is_stopped else str(death)
         self._deaths[rank] = death
@@ -273,6 +275,8 @@ class Pool:
                 return
             self.is_stopped = True
             self.launcher.stop()
+            if self.start_failure or self.loss:  # no pool follows by itself
+                forking.end_server()
             self._await_predecessor()
             for status in self.statuses:
                 if status.rank not in self.routers:

@@ -1,6 +1,7 @@
 """A rank's start. It reports to the kernel before the slow imports, so that no death is unseen."""
 
 import faulthandler
+import gc
 import io
 import os
 import signal
@@ -49,7 +50,7 @@ def main() -> None:
         with collector.paused():
             from nb_ddp.rank.worker import Worker
 
-            collector.promote_all()
+            gc.freeze()  # torch's own objects are no garbage, and would slow each collection
 
         worker = Worker(channel, folder, backend, devices, directory, stacks)
     except Exception:

@@ -18,6 +18,7 @@ from nb_ddp.model.options import Request
 from nb_ddp.model.set_up import SetUp
 from nb_ddp.output.record import RunRecord
 from nb_ddp.pool.exchange import Exchange
+from nb_ddp.pool.local import forking
 from nb_ddp.pool.pool import Pool
 from nb_ddp.pool.remote import planning
 from nb_ddp.session.requirements import Requirements
@@ -57,7 +58,9 @@ class Pools:
             raise PreflightError("no pool is running. Run a %%ddp cell first.")
         return self.current
 
-    def provide(self, request: Request, fresh: bool, stop: Callable[[], list[str]]) -> list[str]:
+    def provide(
+        self, request: Request, fresh: bool, stop: Callable[[bool], list[str]]
+    ) -> list[str]:
         """Keeps the running pool, or calls `stop` and starts another. Returns notices."""
         old = self.current
         before = old.layout if old else None
@@ -75,7 +78,7 @@ class Pools:
         if old and old.is_ready and not fresh:
             why = f"{old.damage} while idle" if old.damage else f"the last had {old.layout}"
             notices.append(f"Starting a new pool of {layout}: {old.loss[0] if old.loss else why}.")
-        notices += stop()
+        notices += stop(not layout.hosts)
         if before and before.gpus and layout.gpus:
             # Only now is all the memory in use somebody else's. A container cannot tell by pid.
             layout = _like(before, self._plan(request, None))
@@ -172,7 +175,8 @@ class Pools:
         if not old.loss:
             self._begin(Pool(old.layout, self.settings, replaces=old))
 
-    def close(self) -> None:
+    def close(self, keeps_server: bool = False) -> None:
+        """The fork server is worth keeping if another pool follows on this machine."""
         pool, state = self.current, self.state
         if pool:
             self.news = " ".join([f"The pool of {pool.layout} was stopped.", *self.losses()])
@@ -180,6 +184,8 @@ class Pools:
         if pool:
             pool.stop()
             state.release_all()
+        if not keeps_server:
+            forking.end_server()
 
 
 def _like(old: Layout, new: Layout) -> Layout:

@@ -248,7 +248,7 @@ class Session:
         with self.turn():
             return self.pools.provide(request, fresh, self.stop)
 
-    def stop(self) -> list[str]:
+    def stop(self, keeps_server: bool = False) -> list[str]:
         """Fetches what was too big to return, then ends the pool. Returns what was lost."""
         with self.turn():
             if self.pool and 0 in self.pool.living and (deferred := self.pools.state.deferred):
@@ -259,7 +259,7 @@ class Session:
                     raise StateError(f"{error}\n{advice}") from None
             losses = self.pools.losses()
             with interrupts.postponed():
-                self.pools.close()
+                self.pools.close(keeps_server)
         return losses
 
     @releasing_frames()

@@ -36,6 +36,7 @@ def swap_everywhere(pairs: list[tuple[Any, Any]], namespace: dict[str, Any]) -> 
 
     torch's own `def all_reduce(..., group=group.WORLD)` holds the group of its import.
     """
+    gc.unfreeze()  # a rank hides torch's own objects from the collector
     swap(pairs, namespace)
     kinds = {type(old) for old, _ in pairs}
     successors = {id(old): new for old, new in pairs}

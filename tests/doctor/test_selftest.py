@@ -87,7 +87,7 @@ def test_an_interrupt_leaves_no_process(nb):
     nb.run("%%ddp\npass")
     before = {*nb.descendants()}
     cell, deadline = nb.start("%ddp doctor --selftest --cpus 1"), time.monotonic() + DEADLINE
-    while len(started := {*nb.descendants()} - before) < 4:  # with reaper, agent and rank
+    while len(started := {*nb.descendants()} - before) < 5:  # with server, reaper, agent and rank
         assert time.monotonic() < deadline
         time.sleep(0.05)
     nb.interrupt()

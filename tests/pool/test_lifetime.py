@@ -9,6 +9,7 @@ import time
 from importlib.metadata import version
 from pathlib import Path
 
+import psutil
 import pytest
 from notebook_driver import survivors
 
@@ -120,12 +121,13 @@ def test_nothing_outlives_the_kernel(new_notebook, tmp_path_factory, ending):
     assert [path for path in (folder, *semaphores, *temp.iterdir()) if path.exists()] == []
 
 
-def test_a_kernel_killed_during_start_up_leaves_nothing(new_notebook):
+@pytest.mark.parametrize("started", [1, 3], ids=["importing torch", "forking"])
+def test_a_kernel_killed_during_start_up_leaves_nothing(new_notebook, started):
     nb = new_notebook(prelude=LOAD)
     nb.run("%ddp start --cpus 2")
     folder = pool_folder(nb)
-    while len(processes := nb.descendants()) < 2:
-        time.sleep(0.02)
+    while len(processes := nb.descendants()) < started:
+        time.sleep(0.005)
     nb.process.kill()
     assert survivors(processes, within=3) == [] and not folder.exists()
 
@@ -169,8 +171,8 @@ def test_a_start_that_fails_stalls_or_is_interrupted(new_notebook):
 @pytest.mark.parametrize("victim", ["agent", "reaper"])
 def test_losing_the_agent_or_the_reaper(nb, victim):
     nb.run("%%ddp\npass")
-    processes = nb.descendants()
-    (reaper,) = nb.process.children()
+    processes = nb.pool_processes()
+    reaper = psutil.Process(nb.on_ranks("os.getppid()")[0]).parent()
     cell = nb.start("%%ddp\nprogress = 5\nprint('going')\ntime.sleep(600)")
     nb.wait(cell, until="[rank 0] going")
     if victim == "reaper":

@@ -164,7 +164,7 @@ def test_a_second_interrupt_kills_at_once(nb):
 def test_a_rank_that_does_not_react_is_killed(nb, body):
     nb.run("%config DDP.kill_after = 1")
     cell = started(nb, f"%%ddp\nimport signal\n{body}")
-    processes = nb.descendants()
+    processes = nb.pool_processes()
     stopped(nb, cell, deadline=20)
     assert "had to be killed" in cell.traceback and "A new pool is starting" in cell.traceback
     assert "SIGSTOP" in body or "line " in cell.traceback

@@ -57,7 +57,7 @@ def test_a_model_without_ddp_drifts(nb):
 def test_ranks_deaf_to_an_interrupt_are_killed(nb, ranks):
     nb.run("%config DDP.kill_after = 1")
     cell = nb.wait(nb.start(DEAF), until="deaf")
-    processes = nb.descendants()
+    processes = nb.pool_processes()
     nb.interrupt()
     assert "had to be killed" in nb.wait(cell).traceback
     assert survivors(processes, within=10) == []

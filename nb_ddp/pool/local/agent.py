@@ -2,12 +2,12 @@
 
 import gc
 import os
-import sys
 import threading
 import time
-from pathlib import Path
 
 from nb_ddp.base import workspace
+from nb_ddp.pool.local import forked_ranks
+from nb_ddp.pool.local.order import Files, Order
 
 _A_YEAR = 365 * 24 * 3600
 
@@ -30,34 +30,34 @@ def _report_exits(reports: int) -> None:
                 continue
 
 
-def main() -> None:
-    folder, passed, address, port, index, hosts, name, size, *rank_arguments = sys.argv[1:]
-    reports, *listeners = map(int, passed.split(","))
-    for descriptor in (reports, *listeners):
+def run(order: Order, files: Files, can_fork_ranks: bool) -> None:
+    os.close(files.lifeline)
+    own = [each for each in (files.reports, files.store) if each is not None]
+    for descriptor in own:
         os.set_inheritable(descriptor, False)
-    gc.disable()  # it would take a quarter of the import's time, and the agent then only waits
+    if can_fork_ranks:
+        forked_ranks.prepare(order.size, own)  # before the store starts its thread
+    gc.disable()  # the agent only starts up, and then waits
     import torch
-    from torch.distributed import TCPStore, run
+    from torch.distributed import TCPStore
+    from torch.distributed import run as torchrun
 
     # torchrun joins a store that this process already has on its port.
     options = {"is_master": True, "multi_tenant": True, "wait_for_workers": False}
     options["use_libuv"] = torch.__version__ >= "2.8"  # before, that server takes no open socket
-    _stores = [TCPStore(address, int(port), master_listen_fd=fd, **options) for fd in listeners]  # type: ignore[arg-type]
-    while workspace.hold_file(Path(folder)).exists():
+    if files.store is not None:
+        _store = TCPStore(order.address, order.port, master_listen_fd=files.store, **options)  # type: ignore[arg-type]
+    while workspace.hold_file(order.folder).exists():
         time.sleep(0.02)
-    threading.Thread(target=_report_exits, args=(reports,), daemon=True).start()
-    run.main(
+    threading.Thread(target=_report_exits, args=(files.reports,), daemon=True).start()
+    torchrun.main(
         [
-            *(f"--nnodes={hosts}", f"--node-rank={index}", f"--nproc-per-node={size}"),
-            *(f"--master-addr={address}", f"--master-port={port}", f"--local-addr={address}"),
-            *(f"--rdzv-id={name}", "--max-restarts=0"),
-            f"--log-dir={os.path.join(folder, 'torchrun')}",
+            *order.torchrun_flags,
+            *(f"--nproc-per-node={order.size}", "--max-restarts=0"),
+            *(f"--master-addr={order.address}", f"--master-port={order.port}"),
+            *(f"--local-addr={order.address}", f"--log-dir={order.folder / 'torchrun'}"),
             # When one rank dies, torchrun would end the rest before we can rescue their results.
             f"--monitor-interval={_A_YEAR}",
-            *("--module", "nb_ddp.rank", folder, *rank_arguments),
+            *("--module", "nb_ddp.rank", str(order.folder), *order.rank_arguments),
         ]
     )
-
-
-if __name__ == "__main__":
-    main()

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import socket
-import subprocess
 import sys
 import tempfile
 from dataclasses import dataclass, field
@@ -13,8 +12,11 @@ from nb_ddp.base import system, workspace
 from nb_ddp.base.sources import OWN_FOLDER
 from nb_ddp.compat import accelerators
 from nb_ddp.compat.accelerators import nccl
-from nb_ddp.compat.environment import hash_seed, is_launch_variable
+from nb_ddp.compat.environment import LATE_THREADS, hash_seed, is_launch_variable
 from nb_ddp.model.layout import Layout
+from nb_ddp.pool.local import forking
+from nb_ddp.pool.local.forking import ReaperProcess
+from nb_ddp.pool.local.order import Order
 
 _LONGEST_TEMP = 50  # a socket's whole path must fit in about 100 bytes
 
@@ -73,49 +75,26 @@ def environment(job: Job) -> dict[str, str]:
         **(accelerators.vendor_of(gpus[0]).environment(gpus) if gpus else accelerators.NO_GPUS),
         **nccl.environment(layout.backend, interface, layout.without_p2p),
     }
-    return defaults | inherited_environment() | job.variables | ours
+    users = inherited_environment() | job.variables
+    if not any(name.endswith("_NUM_THREADS") for name in users):
+        ours[LATE_THREADS] = str(threads)
+    return defaults | users | ours
 
 
 def start_reaper(
     folder: Path, job: Job, reports: int, log: int | None
-) -> tuple[subprocess.Popen[bytes], int]:
-    """Returns it and the store's port. `reports` gets `pid status` as each rank ends.
-
-    It also gets `agent status`.
-    """
+) -> tuple[ReaperProcess, int]:
+    """Returns it and the store's port."""
     layout = job.layout
     workspace.secret_file(folder).write_bytes(job.secret)
     with contextlib.ExitStack() as files:
-        passed, port = [reports], job.port
+        store, port = None, job.port
         if job.index == 0:  # torchrun's own store would listen on every interface
-            store = files.enter_context(socket.create_server((job.address, 0), backlog=1024))
-            passed, port = [reports, store.fileno()], store.getsockname()[1]
+            server = files.enter_context(socket.create_server((job.address, 0), backlog=1024))
+            store, port = server.fileno(), server.getsockname()[1]
         devices = ",".join(layout.device(rank) for rank in range(layout.size))
-        meeting = [job.address, port, job.index, job.hosts, job.name]
+        flags = [f"--nnodes={job.hosts}", f"--node-rank={job.index}", f"--rdzv-id={job.name}"]
         rank = [layout.backend, devices, job.directory]
-        agent = [
-            "-m",
-            "nb_ddp.pool.local.agent",
-            folder,
-            _listed(passed),
-            *meeting,
-            layout.size,
-            *rank,
-        ]
-        reaper = ["-m", "nb_ddp.pool.local.reaper", folder, os.getpid(), _listed(passed)]
-        output = log or files.enter_context(open(workspace.agent_log(folder), "ab"))
-        process = subprocess.Popen(
-            [sys.executable, *map(str, [*reaper, sys.executable, *agent])],
-            cwd=folder,
-            env=environment(job),
-            stdin=subprocess.PIPE,
-            stdout=output,
-            stderr=output,
-            pass_fds=passed,
-            start_new_session=True,
-        )
-    return process, port
-
-
-def _listed(descriptors: list[int]) -> str:
-    return ",".join(map(str, descriptors))
+        order = Order(folder, environment(job), job.address, port, layout.size, flags, rank)
+        log = log or files.enter_context(open(workspace.agent_log(folder), "ab")).fileno()
+        return forking.start(order, reports, log, store), port

@@ -6,7 +6,6 @@ import os
 import shutil
 import signal
 import socket
-import subprocess
 import time
 from collections.abc import Callable, Collection, Sequence
 
@@ -72,7 +71,7 @@ class LocalLauncher:
         for process in self._processes.values():
             self._listen_to(process)
         self._exit_readers.start(self._guarded(self._read_exits), self._exit_readers)
-        self._follow(self._await_reaper, self._exit_readers)
+        self._exit_readers.start(self._guarded(self._await_reaper), self._exit_readers)
         self._follow(self._watch_cards, self._exit_readers)
 
     def tell(self, ranks: Collection[int], message: object, descriptors: Sequence[int]) -> None:
@@ -203,9 +202,8 @@ class LocalLauncher:
                     self._break(f"the torchrun agent {Death(0, int(status))}")
 
     def _await_reaper(self, readers: Readers) -> None:
-        status = self._reaper.wait()
-        if not readers.have_ended:
-            self._break(f"the pool's reaper {Death(0, status)}")
+        if readers.await_data(self._reaper.lifeline):
+            self._break(f"the pool's {'reaper' if self._processes else 'fork server'} has died")
 
     def _break(self, reason: str) -> None:
         if not self._is_stopped:
@@ -216,16 +214,11 @@ class LocalLauncher:
         self._is_stopped = True
         processes = list(self._processes.values())
         for process in processes:
-            if self._reaper.returncode is not None:
+            if self._reaper.has_ended():
                 process.signal_children(signal.SIGKILL)
             process.channel.close()
-        assert self._reaper.stdin is not None
-        with contextlib.suppress(OSError):
-            os.write(self._reaper.stdin.fileno(), b"stop")
-        self._reaper.stdin.close()
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self._reaper.wait(40)
-        if self._reaper.returncode != 0:
+        self._reaper.stop()
+        if self.folder.exists():
             self._clean_up_without_reaper(processes)
         self._await_memory({process.pid for process in processes})
 
@@ -238,10 +231,7 @@ class LocalLauncher:
     def _clean_up_without_reaper(self, processes: list[RankProcess]) -> None:
         for process in processes:
             process.kill()
-        # The agent is in the reaper's process group, and exits once its ranks have.
-        with contextlib.suppress(OSError):
-            if self._reaper.returncode is None:
-                os.killpg(self._reaper.pid, signal.SIGKILL)
+        self._reaper.kill()
         shutil.rmtree(self.folder, ignore_errors=True)
 
 

@@ -1,6 +1,6 @@
 """Starts the agent, and when the kernel lets go or dies, ends every process below and cleans up.
 
-It imports no torch and has a session of its own, so nothing aimed at the kernel or a rank stops it.
+It has a session of its own, so nothing aimed at the kernel or a rank stops it.
 """
 
 import contextlib
@@ -8,30 +8,28 @@ import os
 import select
 import shutil
 import signal
-import subprocess
-import sys
 import time
 from collections.abc import Callable
-from pathlib import Path
 
 import psutil
 
 from nb_ddp.base import system, workspace
+from nb_ddp.pool.local import agent
+from nb_ddp.pool.local.order import Files, Order, fork
 
 _TICK = 0.25
 _TIME_TO_EXIT = 1.0
 
 
 class Reaper:
-    def __init__(self, passed: list[int], command: list[str]) -> None:
-        """The agent inherits `passed`. The first of them is for reports."""
-        self._reports = passed[0]
+    def __init__(self, files: Files, be_agent: Callable[[], None]) -> None:
+        self._files = files
         self._adopts = system.adopt_orphans()
         self._known: set[psutil.Process] = set()
         self._is_told_to_stop = False
-        self._agent = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=passed)
-        for descriptor in passed[1:]:
-            os.close(descriptor)
+        self._agent: int | None = fork(be_agent)
+        if files.store is not None:
+            os.close(files.store)
         for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
             signal.signal(number, self._on_signal)
 
@@ -43,16 +41,16 @@ class Reaper:
             self._reap()
             if not self._adopts:
                 self._descendants()
-            if select.select([sys.stdin], [], [], _TICK)[0]:
+            if select.select([self._files.lifeline], [], [], _TICK)[0]:
                 return
 
     def _reap(self) -> None:
         with contextlib.suppress(ChildProcessError):
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
-                if ended[0] == self._agent.pid:
-                    self._agent.returncode = os.waitstatus_to_exitcode(ended[1])
+                if ended[0] == self._agent:
+                    self._agent, status = None, os.waitstatus_to_exitcode(ended[1])
                     with contextlib.suppress(OSError):
-                        os.write(self._reports, f"agent {self._agent.returncode}\n".encode())
+                        os.write(self._files.reports, f"agent {status}\n".encode())
 
     def _descendants(self) -> set[psutil.Process]:
         """Where orphans go to init, they are still ours if we saw them in time."""
@@ -67,8 +65,8 @@ class Reaper:
         # Idle ranks exit by themselves when the kernel is gone, and close the user's files.
         self._descendants()
         deadline = time.monotonic() + _TIME_TO_EXIT
-        while self._agent.returncode is None and time.monotonic() < deadline:
-            time.sleep(0.01)
+        while self._agent and time.monotonic() < deadline:
+            time.sleep(0.002)
             self._reap()
         deadline = time.monotonic() + 0.5
         while (left := self._descendants()) and time.monotonic() < deadline + 30:
@@ -92,17 +90,13 @@ def _is_alive(process: psutil.Process) -> bool:
         return False
 
 
-def main() -> None:
-    folder, kernel_pid, passed, *command = sys.argv[1:]
+def run(order: Order, files: Files, kernel: psutil.Process, can_fork_ranks: bool) -> None:
     try:
-        reaper = Reaper([int(fd) for fd in passed.split(",")], command)
+        workspace.reaper_file(order.folder).write_text(str(os.getpid()))
+        reaper = Reaper(files, lambda: agent.run(order, files, can_fork_ranks))
         try:
-            reaper.watch(lambda: workspace.is_wanted(Path(folder), int(kernel_pid)))
+            reaper.watch(lambda: workspace.is_wanted(order.folder, _is_alive(kernel)))
         finally:
             reaper.end_everything()
     finally:
-        shutil.rmtree(folder, ignore_errors=True)
-
-
-if __name__ == "__main__":
-    main()
+        shutil.rmtree(order.folder, ignore_errors=True)

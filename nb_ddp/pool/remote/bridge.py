@@ -137,10 +137,9 @@ def main() -> None:
         if opening := kernel.receive():
             bridge = Bridge(kernel, opening.message, log)
             in_background(bridge.serve)
-            while workspace.is_wanted(log.parent, kernel_pid) and not bridge.is_released.wait(
-                _TICK
-            ):
-                pass
+            while workspace.is_wanted(log.parent, os.getppid() == kernel_pid):
+                if bridge.is_released.wait(_TICK):
+                    break
             bridge.hang_up()
     finally:
         shutil.rmtree(log.parent, ignore_errors=True)

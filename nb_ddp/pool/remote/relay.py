@@ -14,6 +14,7 @@ from nb_ddp.base.channel import Delivery
 from nb_ddp.base.threads import in_background
 from nb_ddp.compat import machine
 from nb_ddp.pool.launcher import Died
+from nb_ddp.pool.local import forking
 from nb_ddp.pool.local.launcher import LocalLauncher
 from nb_ddp.pool.remote import messages, network
 from nb_ddp.pool.remote.tunnel import Tunnel
@@ -39,6 +40,7 @@ class Relay:
         finally:
             if self._launcher:
                 self._launcher.stop()
+            forking.end_server()
 
     def _obey(self, delivery: Delivery) -> None:
         match delivery.message, self._launcher:

@@ -39,7 +39,9 @@ def under_way(nb):
 def test_a_host_that_drops_off_the_network(nb, cluster):
     cell = under_way(nb)
     on_b = cluster.hosts["b"].pool_processes()
-    assert len(on_b) == 5  # the relay, the reaper, the agent, the rank and its child
+    assert (
+        len(on_b) == 6
+    )  # the relay, the fork server, the reaper, the agent, the rank and its child
     cluster.cut("b", "uplink", "fabric")
     assert nb.wait(cell, deadline=LINK_TIMEOUT + 10).error == "RankError"
     assert re.search(r"host b was silent for 3 s \(.*\)\. It had rank 1\.", cell.traceback)

@@ -1,0 +1,68 @@
+"""Gives torchrun forks of its agent as workers, in place of new interpreters."""
+
+import functools
+import os
+import pickle
+import runpy
+import sys
+from typing import Any
+
+import threadpoolctl
+
+from nb_ddp.compat import patches
+from nb_ddp.compat.environment import LATE_THREADS
+from nb_ddp.pool.local.order import fork, take_environment
+
+
+class _Worker:
+    """What torchrun needs of a `Popen`. It never polls, since we tell it to once a year."""
+
+    def __init__(self, to_close: list[int]) -> None:
+        reading, self._pipe = os.pipe()
+        to_close.append(self._pipe)
+        self.pid = fork(functools.partial(_become_rank, reading, to_close))
+        os.close(reading)
+
+    def start(self, command: tuple[str, ...], environment: dict[str, str]) -> "_Worker":
+        with open(self._pipe, "wb") as pipe:
+            pickle.dump((command, environment), pipe)
+        return self
+
+    def poll(self) -> None:
+        return None
+
+    def wait(self, timeout: float | None = None) -> None:
+        return None
+
+
+def prepare(count: int, agents_files: list[int]) -> None:
+    """They wait until torchrun has made their command and their environment."""
+    if list(patches.WORKER_START.targets()):
+        to_close = list(agents_files)
+        waiting = [_Worker(to_close) for _ in range(count)]
+        patches.WORKER_START.wrap(lambda _, __, *launch: waiting.pop(0).start(*launch))
+
+
+def _become_rank(orders: int, to_close: list[int]) -> None:
+    for descriptor in to_close:
+        os.close(descriptor)
+    with open(orders, "rb") as pipe:
+        if not (order := pipe.read()):
+            return
+    command, environment = pickle.loads(order)
+    os.setsid()
+    take_environment(environment)
+    _start_anew()
+    sys.argv = list(command[command.index("-m") + 1 :])
+    runpy.run_module(sys.argv[0], run_name="__main__")
+
+
+def _start_anew() -> None:
+    """What the libraries would have done at their import in this process."""
+    torch: Any = sys.modules["torch"]
+    torch.default_generator.seed()
+    if generator := sys.modules.get("numpy.random"):
+        generator.seed()
+    if (threads := int(os.environ.pop(LATE_THREADS, 1))) > 1:
+        threadpoolctl.threadpool_limits(threads)
+        torch.set_num_threads(threads)

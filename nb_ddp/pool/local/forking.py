@@ -1,0 +1,126 @@
+"""The kernel's side of its fork server, and of a reaper that the server has started."""
+
+import contextlib
+import os
+import resource
+import select
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import psutil
+
+from nb_ddp.base import system, workspace
+from nb_ddp.base.parcel import Stranger
+from nb_ddp.compat import environment
+from nb_ddp.pool.local.order import Files, Order
+
+_END_MAY_TAKE = 40.0
+
+
+class ReaperProcess:
+    def __init__(self, folder: Path, lifeline: socket.socket, server: int) -> None:
+        self.lifeline = lifeline
+        self._folder = folder
+        self._server = Stranger(server, None)
+        self._pid: int | None = None
+
+    @property
+    def pid(self) -> int | None:
+        """None while the server imports torch."""
+        with contextlib.suppress(OSError, ValueError):
+            self._pid = self._pid or int(workspace.reaper_file(self._folder).read_bytes())
+        return self._pid
+
+    def has_ended(self, within: float = 0) -> bool:
+        poll = select.poll()
+        poll.register(self.lifeline, select.POLLIN)
+        return bool(poll.poll(within * 1000))
+
+    def stop(self) -> None:
+        """If it ends as it should, it removes the pool's folder."""
+        if not (pid := self.pid) and not self.has_ended():
+            self._server.kill()
+        process = pid and Stranger(pid, None)
+        with contextlib.suppress(OSError):
+            self.lifeline.send(b"stop")
+        if self.has_ended(_END_MAY_TAKE) and process:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(1)
+
+    def kill(self) -> None:
+        """The agent is in its process group."""
+        if (pid := self.pid) and not self.has_ended():
+            with contextlib.suppress(OSError):
+                os.killpg(pid, signal.SIGKILL)
+
+
+class _Server:
+    def __init__(self, order: Order, log: int) -> None:
+        self.owner, self.inheritance = os.getpid(), _inheritance(order)
+        self.orders, theirs = socket.socketpair(type=socket.SOCK_DGRAM)
+        with theirs:
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "nb_ddp.pool.local.fork_server", str(self.owner)],
+                cwd=os.sep,
+                env=environment.at_import(order.environment),
+                stdin=theirs.fileno(),
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+
+    def takes(self, order: Order, files: Files) -> bool:
+        """False if it is not what a new process would be, or has died."""
+        if (self.owner, self.inheritance) != (os.getpid(), _inheritance(order)):
+            return False
+        descriptors = [each for each in files if each is not None]
+        try:
+            socket.send_fds(self.orders, [os.fsencode(order.folder)], descriptors)
+        except ConnectionError:
+            return False
+        return True
+
+    def end(self) -> None:
+        """Its pools do not end with it."""
+        self.orders.close()
+        if self.owner == os.getpid():
+            self.process.kill()
+            self.process.wait()
+
+
+_server: _Server | None = None
+_lock = threading.RLock()
+
+
+def _inheritance(order: Order) -> object:
+    """All that a process gets from its parent, and that a notebook might change."""
+    limits = [resource.getrlimit(it) for name, it in vars(resource).items() if "RLIMIT_" in name]
+    cores = os.sched_getaffinity(0) if system.LINUX else None
+    status = Path("/proc/self/status").read_bytes().splitlines() if system.LINUX else []
+    umask = [line for line in status if line.startswith(b"Umask")]
+    return environment.at_import(order.environment), limits, cores, umask, psutil.Process().nice()
+
+
+def start(order: Order, reports: int, log: int, store: int | None) -> ReaperProcess:
+    global _server
+    order.save()
+    lifeline, theirs = socket.socketpair()
+    with _lock, theirs:
+        files = Files(theirs.fileno(), reports, log, store)
+        if not (_server and _server.takes(order, files)):
+            end_server()
+            _server = _Server(order, log)
+            _server.takes(order, files)
+        return ReaperProcess(order.folder, lifeline, _server.process.pid)
+
+
+def end_server() -> None:
+    global _server
+    with _lock:
+        if _server:
+            _server.end()
+        _server = None
