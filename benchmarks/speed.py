@@ -13,6 +13,7 @@ import growth
 import hosts
 import peers
 import psutil
+import state
 import steps
 from stopwatch import PATIENCE, in_turns, kernel, median, once, row, survivors
 
@@ -167,6 +168,7 @@ def main():
         each.__name__: each for each in (latency, big_data, memory, training, at_rest, reactions)
     }
     parts |= {"audits": audits.report, "hosts": hosts.report, "growth": growth.report}
+    parts |= {"state": state.report}
     with open("/proc/cpuinfo") as file:
         cpu = re.search(r"model name\s*: (.*)", file.read())
     size = psutil.virtual_memory().total / GIB

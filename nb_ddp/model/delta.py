@@ -1,7 +1,7 @@
 """What one side sends to bring the other up to date."""
 
 import sys
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -21,6 +21,8 @@ class Edge(NamedTuple):
     child: int
     type_name: str
     is_origin: bool
+    rows: tuple[int, list[int]] | None = None
+    """If the child is a batch: its length, and which rows the slots lead to. `slot` is a tuple."""
 
 
 @dataclass
@@ -40,6 +42,8 @@ class Delta:
     """Existing objects that the delta patches or mentions."""
     edges: list[Edge] = field(default_factory=list)
     size: int = 0
+    needed_rows: Sequence[int] = ()
+    """The codes of the rows that it patches or mentions, for a rank that goes by `edges`."""
 
 
 @dataclass

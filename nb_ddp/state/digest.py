@@ -1,21 +1,37 @@
 """A hash of a value's content that is equal on two ranks when the values are."""
 
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 import xxhash
 
 from nb_ddp.base import collector
-from nb_ddp.state.graph import Graph, Node
-from nb_ddp.state.kinds.base import Keyed
+from nb_ddp.state import folding, kinds
+from nb_ddp.state.graph import Graph, Node, Shape
+from nb_ddp.state.kinds.base import Capture, Keyed
+from nb_ddp.state.kinds.batches import Batch
 
 # Correct code leaves these different from rank to rank.
 _RANK_LOCAL = (repr(("key", "_buffers")), repr(("key", "grad")))
 
 
+class _Summaries(Graph):
+    """It has no batches, since what else is in one may differ between the ranks."""
+
+    def refresh(self, node: Node, force: bool = False, known: Capture | None = None) -> None:
+        if digest := folding.plain_digest(node.obj, self.classifier):
+            node.kind, node.seen = kinds.VALUE, Shape((), digest, ())
+        else:
+            super().refresh(node, force, known)
+
+    def _fold(self, new: list[Any], is_plain: bool) -> Iterable[Batch]:
+        return ()
+
+
 @collector.paused()
 def content_digests(values: dict[str, Any]) -> dict[str, bytes]:
-    graph = Graph(on_rank=True)
+    graph = _Summaries(on_rank=True)
     roots = {name: graph.node_for(value) for name, value in values.items()}
     graph.scan(roots.values())
     digests = {name: _digest(root) for name, root in roots.items()}

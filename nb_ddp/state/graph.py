@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import sys
-from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator
-from dataclasses import dataclass
+from array import array
+from collections import defaultdict, deque
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import compress, count, repeat
+from operator import floordiv, not_
 from typing import Any
 
+from nb_ddp.base import raw
 from nb_ddp.compat import wrappers
-from nb_ddp.state import kinds
+from nb_ddp.state import folding, kinds
 from nb_ddp.state.kinds.base import Capture, Keyed, Kind, Parts
+from nb_ddp.state.kinds.batches import ROW, ROWS, Batch, Batched, Places, Written
 
 Links = tuple[tuple[int, "Node"], ...]
 Pulse = Callable[[int], None]
@@ -23,7 +28,10 @@ class Shape:
     parts: Parts
     stamp: Any
     links: Links
-    """The parts that are nodes, by index."""
+    """The parts that are nodes, by index. The batches of its `rows` come first, and count to -1."""
+    rows: Places | None = None
+    glance: Any = None
+    written: Written | None = None
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -47,6 +55,15 @@ class Node:
         return self.base is not None and (self.seen is not self.base or self.problem is not None)
 
     @property
+    def owner(self) -> Node:
+        """The node that has its state."""
+        return self.seen.links[0][1] if self.kind is ROW else self
+
+    @property
+    def objects(self) -> Sequence[Any]:
+        return self.obj.rows if type(self.obj) is Batch else (self.obj,)
+
+    @property
     def children(self) -> list[Node]:
         return [child for _, child in self.seen.links]
 
@@ -63,6 +80,8 @@ class Graph:
         """Nodes that differ from the scan before. Whoever uses them clears this."""
         self.visited: set[Node] = set()
         self._by_id: dict[int, Node] = {}
+        self._codes: dict[int, int] = {}
+        """Those of all rows, by their ids."""
         self._next_uid = int(on_rank)  # the kernel gives out even numbers, a rank odd ones
         self._is_kernel = not on_rank
         self._by_name = by_name
@@ -74,17 +93,22 @@ class Graph:
         self._wrappers = wrappers.wrapper_types()
 
     def find(self, obj: Any) -> Node | None:
-        return self._by_id.get(id(obj))
+        node = self._by_id.get(id(obj))
+        if node is None and (code := self._codes.get(id(obj))):
+            node, batch = self._add(obj), self.nodes[code // ROWS]
+            node.kind = ROW
+            node.seen = Shape((batch.obj,), code % ROWS, ((0, batch),), glance=ROW.glance(obj))
+        return node
 
     def node_for(self, obj: Any) -> Node:
-        node = self._by_id.get(id(obj))
-        if node is None:
-            inner = obj if self._is_kernel else wrappers.unwrap_once(obj, self._wrappers)
-            if inner is not obj:
-                return self.node_for(inner)
-            self._next_uid += 2
-            node = self.adopt(self._next_uid, obj)
-        return node
+        if node := self.find(obj):
+            return node
+        inner = obj if self._is_kernel else wrappers.unwrap_once(obj, self._wrappers)
+        return self._add(obj) if inner is obj else self.node_for(inner)
+
+    def _add(self, obj: Any) -> Node:
+        self._next_uid += 2
+        return self.adopt(self._next_uid, obj)
 
     def adopt(self, uid: int, obj: Any) -> Node:
         """Know `obj` by that number from now on."""
@@ -92,6 +116,8 @@ class Graph:
         if node is not None and node.obj is not obj:
             self._unindex(node)
             node.obj = obj
+        if node is None and type(obj) is Batch:
+            self._codes.update(zip(map(id, obj.rows), count(uid * ROWS)))
         node = self.nodes[uid] = node or Node(uid, obj)
         self._by_id[id(obj)] = node
         return node
@@ -99,6 +125,8 @@ class Graph:
     def _unindex(self, node: Node) -> None:
         if self._by_id.get(id(node.obj)) is node:
             del self._by_id[id(node.obj)]
+        if self._codes and type(node.obj) is Batch:
+            deque(map(self._codes.pop, map(id, node.obj.rows)), maxlen=0)
 
     def scan(
         self, start: Iterable[Node], only_unseen: bool = False, pulse: Pulse | None = None
@@ -133,6 +161,9 @@ class Graph:
         old = node.seen
         try:
             kind = node.kind = node.kind or self.classifier.kind_of(node.obj)
+            glance = kind.glance(node.obj)
+            if glance is not None and glance == old.glance and not node.problem:
+                return
             parts, stamp = known or kind.capture(node.obj)
             same = old is not _UNSEEN and not force and stamp == old.stamp
             if same and not kind.same_parts(old.parts, parts):
@@ -140,7 +171,8 @@ class Graph:
                     self._same_shape(old, parts, parts, set())
                     or self._same_shape(old, parts, kind.capture(node.obj)[0], set())
                 )
-            links = old.links if same else self.link(parts)
+            is_plain = old is _UNSEEN and isinstance(kind, Batched)
+            links, rows = (old.links, old.rows) if same else self.link(parts, is_plain)
         except Exception as problem:
             if old is not _UNSEEN and node.problem is None:
                 self.changed.add(node)
@@ -150,28 +182,66 @@ class Graph:
         if not same:
             if old is not _UNSEEN:
                 self.changed.add(node)
-            node.seen = Shape(parts, stamp, links)
+            node.seen = Shape(parts, stamp, links, rows)
+        node.seen.glance = glance
         if self._is_kernel and kind.counts_writes:
             self._notice_rewrite(node)
 
-    def link(self, parts: Parts) -> Links:
+    def link(self, parts: Parts, is_plain: bool = False) -> tuple[Links, Places | None]:
         indices = self.classifier.mutable_indices(parts)
-        return tuple([(index, self.node_for(parts[index])) for index in indices])
+        if len(indices) < folding.MANY:
+            return tuple([(index, self.node_for(parts[index])) for index in indices]), None
+        held = parts if len(indices) == len(parts) else tuple(map(parts.__getitem__, indices))
+        codes, uids = array("q"), set[int]()
+        for start in range(0, len(held), ROWS):
+            codes.extend(found := self._codes_for(held[start : start + ROWS], is_plain))
+            uids.update(map(floordiv, found, repeat(ROWS)))
+        others = []
+        if 0 in uids:
+            others = [(it, self.node_for(parts[it])) for it in compress(indices, map(not_, codes))]
+            indices, codes = array("q", compress(indices, codes)), array("q", filter(None, codes))
+        batches = [self.nodes[uid] for uid in sorted(uids - {0})]
+        links = (*enumerate(batches, -len(batches)), *others)
+        return links, Places(indices, codes) if batches else None
+
+    def _codes_for(self, objects: Parts, is_plain: bool) -> list[int]:
+        """It makes batches of those that are new. An object that is no row has 0."""
+        ids = list(map(id, objects))
+        codes = list(map(self._codes.get, ids, repeat(0)))
+        if all(codes):
+            return codes
+        new = dict(compress(zip(ids, objects, strict=True), map(not_, codes)))
+        for key in new.keys() & self._by_id.keys():
+            del new[key]
+        for batch in self._fold(list(new.values()), is_plain):
+            self._add(batch)
+        return list(map(self._codes.get, ids, repeat(0)))
+
+    def _fold(self, new: list[Any], is_plain: bool) -> Iterable[Batch]:
+        return folding.fold(new, self.classifier, is_plain)
 
     def note_write(self, obj: Any, keys: Collection[Any] | None) -> None:
         """It was written, perhaps with what it had, which may not be what every rank has."""
         node = self.find(obj)
-        if node is None or (base := node.base) is None or node.kind is None:
+        if node is None or (base := node.owner.base) is None or node.kind is None:
             return
-        if keys is not None and isinstance(node.kind, Keyed):
+        if node.kind is ROW and type(obj) not in (dict, list):
+            self.note_write(raw.attributes(obj), keys)
+        elif node.kind is ROW:
+            written, row = base.written or {}, node.seen.stamp
+            earlier = written.get(row, ())
+            is_whole = keys is None or earlier is None or type(obj) is list
+            both = None if is_whole else {*(earlier or ()), *(keys or ())}
+            node.owner.base = replace(base, written=written | {row: both})
+        elif keys is not None and isinstance(node.kind, Keyed):
             own, values = node.kind.split(base.parts)
             stale = [
                 object() if self.classifier.is_atom(key) and key in keys else value
                 for key, value in zip(own, values, strict=True)
             ]
-            node.base = Shape((*base.parts[: node.kind.head], *own, *stale), base.stamp, base.links)
+            node.base = replace(base, parts=(*base.parts[: node.kind.head], *own, *stale))
         elif isinstance(obj, list | set | dict) or type(obj).__name__ == "ndarray":
-            node.base = Shape(base.parts, REWRITTEN, base.links)
+            node.base = replace(base, stamp=REWRITTEN)
 
     def _notice_rewrite(self, tensor: Node) -> None:
         """Loading the values that rank 0 has anyway is still a write for the other ranks."""
@@ -197,12 +267,16 @@ class Graph:
             if before is now or id(now) in trail:
                 continue
             child = children.get(index)
+            if id(before) in self._codes:
+                if not self._is_new_and_equal(before, now):
+                    return False
+                continue
             if child is None:
                 is_steady = not self.classifier.is_atom(now) or _equal_atoms(now, again)
                 if is_steady and not _equal_atoms(before, now):
                     return False
                 continue
-            if child.kind is None or id(now) in self._by_id or type(now) is not type(before):
+            if child.kind is None or self._knows(now) or type(now) is not type(before):
                 return False
             inner, stamp = self.classifier.kind_of(now).capture(now)
             if stamp != child.seen.stamp or len(trail) > 100:
@@ -211,6 +285,19 @@ class Graph:
             if not self._same_shape(child.seen, inner, inner_echo, trail | {id(now)}):
                 return False
         return True
+
+    def _knows(self, obj: Any) -> bool:
+        return id(obj) in self._by_id or id(obj) in self._codes
+
+    def _is_new_and_equal(self, row: Any, now: Any, depth: int = 0) -> bool:
+        """A row has no snapshot of its own. If it has changed itself, its batch shows that."""
+        if row is now or self.classifier.is_atom(now):
+            return row is now or _equal_atoms(row, now)
+        if type(row) is not type(now) or self._knows(now) or depth > 100:
+            return False
+        (first, stamp), (second, other) = map(self.classifier.kind_of(now).capture, (row, now))
+        are_alike = stamp == other and len(first) == len(second)
+        return are_alike and all(map(self._is_new_and_equal, first, second, repeat(depth + 1)))
 
     def ancestors(
         self, start: Iterable[Node], stop_at: Callable[[Node], bool] = lambda node: False
@@ -226,6 +313,8 @@ class Graph:
         return set(walk(start, lambda node: () if stop_at(node) else parents.get(node, ())))
 
     def keep_only(self, kept: set[Node]) -> None:
+        if not kept:
+            self._codes.clear()
         for node in [node for node in self.nodes.values() if node not in kept]:
             del self.nodes[node.uid]
             self._unindex(node)

@@ -5,6 +5,7 @@ import re
 import sys
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -15,7 +16,7 @@ from nb_ddp.model.delta import Delta, Held, Pieces, Refusals, Results
 from nb_ddp.model.names import DYNAMIC_ACCESS, HELPER, HOUSEKEEPING, RANK_NAMES, VALUE, Usage, usage
 from nb_ddp.model.writes import Write
 from nb_ddp.state import packing, rescue, routes, unpacking
-from nb_ddp.state.graph import REWRITTEN, Node, Shape, walk
+from nb_ddp.state.graph import REWRITTEN, Node, walk
 from nb_ddp.state.kinds.code import reads_notebook
 from nb_ddp.state.outgoing import Outgoing
 from nb_ddp.state.packing import Packing
@@ -87,7 +88,7 @@ class KernelState(Side):
         self.note_assignments(self.bound)
         for node in self.graph.nodes.values():
             if node.base and not _is_portable(node):
-                node.base = Shape(node.base.parts, REWRITTEN, node.base.links)
+                node.base = replace(node.base, stamp=REWRITTEN)
 
     def note_writes(self, writes: Iterable[Write]) -> None:
         """The same for `stats["n"] = 0` and `seen.clear()`."""
@@ -118,8 +119,9 @@ class KernelState(Side):
         for name, value in namespace.items():
             node = graph.find(value)  # type: ignore[assignment]
             if node and name not in roots and name not in withheld and name not in held:
-                is_there = not packing.is_described(node) or (node in read and node not in stuck)
-                is_alias = is_there and not _is_portable(node) and not _is_internal(name)
+                owner = node.owner
+                is_there = not packing.is_described(owner) or (owner in read and owner not in stuck)
+                is_alias = is_there and not _is_portable(owner) and not _is_internal(name)
                 if is_alias or (bound.get(name) is node and name not in rewritten):
                     roots[name] = node
 
@@ -218,6 +220,7 @@ class KernelState(Side):
         if with_routes and delta.needs:
             needs = [self.graph.nodes[uid] for uid in delta.needs]
             delta.edges = routes.edges_to(needs, self.graph, self.bound)
+            delta.needed_rows = sent.needed_rows()
         return delta
 
     def delivered(self, plan: Outgoing, refusals: Refusals) -> None:
@@ -325,7 +328,9 @@ class KernelState(Side):
         def is_reached(held: Held) -> bool:
             # Of a value that cannot travel, all that could has come, so only its own name is stale.
             stale = () if held.why == "stuck" else held.stale
-            return any(uid in nodes and id(nodes[uid].obj) in objects for uid in stale)
+            return any(
+                id(it) in objects for uid in nodes.keys() & stale for it in nodes[uid].objects
+            )
 
         needed = [name for name, held in self.held.items() if name in read or is_reached(held)]
         return [name for name in needed if name != VALUE], not read.isdisjoint(DYNAMIC_ACCESS)

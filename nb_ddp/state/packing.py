@@ -2,11 +2,13 @@
 
 import io
 import marshal
+import re
 import sys
 import types
+from array import array
 from collections import ChainMap, defaultdict, deque
-from collections.abc import Collection, Iterable, Iterator
-from typing import Any, ClassVar
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import Any, ClassVar, NamedTuple
 
 import cloudpickle
 
@@ -15,11 +17,13 @@ from nb_ddp.base.buffers import BufferWriter
 from nb_ddp.model.delta import Delta
 from nb_ddp.state.graph import REWRITTEN, Graph, Links, Node, Shape
 from nb_ddp.state.kinds.base import CannotTravel, Keyed, Parts
+from nb_ddp.state.kinds.batches import ROW, ROWS, Batched, Places
 from nb_ddp.state.kinds.code import Module
 from nb_ddp.state.kinds.containers import text_size
 from nb_ddp.state.kinds.memory import Memory
 
 _BYTES_PER_PART = 8
+_BESIDE = " -> a record that was in one list with it -> "
 FAULT = "nb_ddp failed to pack it"
 
 
@@ -67,24 +71,36 @@ def blocked(graph: Graph) -> set[Node]:
 
 def explain(name: str, root: Node) -> str | None:
     """The path from a variable to the nearest thing in it that cannot travel, and why."""
-    paths = {root: name}
+    holders: dict[Node, tuple[Node, int] | None] = {root: None}
     queue = deque([root])
     while queue:
         node = queue.popleft()
         if node.problem:
-            return f"{_tidy(paths[node])} ({type(node.obj).__name__}): {_reason(node.problem)}"
+            path = _tidy(name + _path_to(node, holders))
+            return f"{path} ({type(node.obj).__name__}): {_reason(node.problem)}"
         for index, child in node.seen.links:
-            if child not in paths and node.kind:
-                paths[child] = paths[node] + node.kind.label(node.obj, node.seen.parts, index)
+            if child not in holders and node.kind:
+                holders[child] = node, index
                 queue.append(child)
     return None
 
 
-def _tidy(path: str) -> str:
-    while "._modules['" in path:
-        before, _, after = path.partition("._modules['")
-        path = f"{before}.{after.replace(chr(39) + ']', '', 1)}"
+def _path_to(node: Node, holders: dict[Node, tuple[Node, int] | None]) -> str:
+    path, code = "", 0
+    while step := holders[node]:
+        (node, index), rows = step, step[0].seen.rows
+        assert node.kind is not None
+        if index < 0 and rows and code in rows.codes:
+            index = rows.indices[rows.codes.index(code)]
+        is_beside = index < 0 or (node.kind is ROW and node.seen.stamp != code % ROWS)
+        path = (_BESIDE if is_beside else node.kind.label(node.obj, node.seen.parts, index)) + path
+        if isinstance(node.kind, Batched):
+            code = node.uid * ROWS + node.kind.row_at(node.seen.parts, max(0, index))
     return path
+
+
+def _tidy(path: str) -> str:
+    return re.sub(r"\.(?:_modules|__dict__)\['([^']*)'\]", r".\1", path)
 
 
 def _reason(problem: Exception) -> str:
@@ -104,6 +120,13 @@ def submodules(nodes: Iterable[Node], words: Collection[str]) -> list[str]:
         found += inner
         todo += inner
     return found
+
+
+class _Plan(NamedTuple):
+    parts: Parts
+    links: Links
+    rows: Places | None
+    removed: Any = None
 
 
 class Packing:
@@ -126,7 +149,7 @@ class Packing:
         self.bindings = bindings
         self.needs: set[Node] = set(self.patches) | set(whole)
         self._shapes: dict[Node, Shape] = {}
-        self._plans: dict[Node, tuple[Parts, Links, int | None]] = {}
+        self._plans: dict[Node, _Plan] = {}
         todo = [*self.patches, *bindings.values()]
         patched = set(self.patches)
         while todo:
@@ -141,18 +164,34 @@ class Packing:
                 plan = self._plans[node] = self._plan(node, in_full=node in whole)
             except Exception as error:
                 raise Fault(node, error) from None
-            todo += [child for _, child in plan[1]]
+            todo += [child for _, child in plan.links]
         self._copies = {new: old for new, old in (copies or {}).items() if new in self._plans}
         self.needs.update(self._copies.values())
         self.size = cost(self._plans.keys() - self._copies.keys())
-        self.size += sum(text_size(parts) for parts, _, _ in self._plans.values())
+        self.size += sum(text_size(plan.parts) for plan in self._plans.values())
 
-    def _plan(self, node: Node, in_full: bool) -> tuple[Parts, Links, int | None]:
-        is_partial = node.base and node.base.stamp is not REWRITTEN and not in_full
-        is_partial = is_partial and isinstance(node.kind, Keyed)
-        if is_partial and (change := node.kind.changes(node.base.parts, node.seen.parts)):  # type: ignore[union-attr]
-            return change[0], self.graph.link(change[0]), change[1]
-        return node.seen.parts, node.seen.links, None
+    def _plan(self, node: Node, in_full: bool) -> _Plan:
+        kind, base, seen = node.kind, node.base, node.seen
+        change: Any = None
+        old = base.parts if base and base.stamp is not REWRITTEN else None
+        if base and isinstance(kind, Batched):
+            change = kind.changes(old, seen.parts, base.written or {}, in_full)
+        elif old and isinstance(kind, Keyed) and not in_full:
+            change = kind.changes(old, seen.parts)
+        if change:
+            return _Plan(change[0], *self.graph.link(change[0]), change[1])
+        return _Plan(seen.parts, seen.links, seen.rows)
+
+    def needed_rows(self) -> Sequence[int]:
+        codes = array("q")
+        if any(isinstance(node.kind, Batched) for node in self.needs):
+            for node, plan in self._plans.items():
+                codes.extend(plan.rows.codes if plan.rows else ())
+                if node.kind is ROW:
+                    codes.append(node.owner.uid * ROWS + node.seen.stamp)
+                elif isinstance(node.kind, Batched):
+                    codes.extend(node.uid * ROWS + index for index in plan.removed or ())
+        return codes
 
     def __contains__(self, node: Node) -> bool:
         return node in self._plans
@@ -164,7 +203,7 @@ class Packing:
     def delta(self, out: BufferWriter) -> Delta:
         records = {}
         hosts = {new: (old, None) for new, old in self._copies.items()} | self._hosts()
-        for node, (parts, links, removed) in self._plans.items():
+        for node, (parts, links, rows, removed) in self._plans.items():
             assert node.kind is not None
             if node in hosts:
                 host, payload = hosts[node]
@@ -178,11 +217,15 @@ class Packing:
                     raise Fault(node, error) from None
             if links:
                 plain = list(parts)
-                for index, _ in links:
+                for index in rows.indices if rows else ():
                     plain[index] = None
+                for index, _ in links:
+                    if index >= 0:
+                        plain[index] = None
                 parts = tuple(plain)
             numbers = [(index, child.uid) for index, child in links]
-            records[node.uid] = (node.kind, parts, numbers, node.seen.stamp, payload, removed)
+            stamp, places = node.seen.stamp, rows and tuple(rows)
+            records[node.uid] = (node.kind, parts, numbers, stamp, payload, removed, places)
         return Delta(
             records=self._pickled(records) if records else b"",
             patches=[node.uid for node in self.patches],

@@ -36,9 +36,8 @@ class RankState:
     def receive(self, delta: Delta, descriptors: Sequence[int], is_last_try: bool) -> Refusals:
         """If it lacks an object that the delta mentions, it applies nothing, and says which."""
         objects = {} if self._first else routes.follow(delta.edges, self._namespace)
-        if not (self._first or is_last_try or objects.keys() >= set(delta.needs)):
-            expected = {edge.child for edge in delta.edges} | set(delta.needs)
-            return Refusals(lacking=list(expected - objects.keys()))
+        if not (self._first or is_last_try) and (lacking := routes.lacking(delta, objects)):
+            return Refusals(lacking=lacking)
         receiver = unpacking.receiver_for(self._namespace, descriptors, share=True, gpu=self._gpu)
         if self._first:
             return self._first.receive(delta, receiver)

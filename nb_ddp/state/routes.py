@@ -9,9 +9,13 @@ from collections.abc import Collection, Hashable, Iterable
 from typing import Any
 
 from nb_ddp.compat import wrappers
-from nb_ddp.model.delta import Edge
+from nb_ddp.model.delta import Delta, Edge
 from nb_ddp.state import kinds, packing
 from nb_ddp.state.graph import Graph, Node, walk
+from nb_ddp.state.kinds.base import Keyed
+from nb_ddp.state.kinds.batches import BUILT_IN, INSTANCES, ROW, ROWS, Batch, Batched
+
+_ITSELF = None
 
 
 def note_origins(bindings: dict[str, Node], patches: Iterable[Node]) -> None:
@@ -41,12 +45,37 @@ def edges_to(targets: Iterable[Node], graph: Graph, bound: dict[str, Node]) -> l
         return Edge(parent, slot, child.uid, wrappers.type_name(child.obj), child.origin == via)
 
     edges = [edge(None, name, node, name) for name, node in bound.items() if node in on_the_way]
+    with_rows: dict[Node, list[Node]] = defaultdict(list)
     for child in on_the_way:
         for parent, index in parents.get(child, ()):
-            if parent.kind:
+            if type(child.obj) is Batch:
+                with_rows[parent].append(child)
+            elif parent.kind:
                 slot = parent.kind.slot((parent.base or parent.seen).parts, index)
                 edges.append(edge(parent.uid, slot, child, parent.uid))
-    return edges
+    return edges + [it for pair in with_rows.items() for it in _edges_to_rows(*pair)]
+
+
+def _edges_to_rows(holder: Node, batches: list[Node]) -> list[Edge]:
+    shape = holder.base or holder.seen
+    steps: dict[int, list[tuple[Hashable, int]]] = {batch.uid: [] for batch in batches}
+    if holder.kind is ROW:
+        steps[batches[0].uid].append((_ITSELF, shape.stamp))
+    elif holder.kind and shape.rows:
+        for index, code in zip(*shape.rows, strict=True):
+            if code // ROWS in steps:
+                steps[code // ROWS].append((holder.kind.slot(shape.parts, index), code % ROWS))
+    return [
+        Edge(
+            holder.uid,
+            tuple(slot for slot, _ in steps[batch.uid]),
+            batch.uid,
+            batch.obj.cls.__name__,
+            batch.origin == holder.uid,
+            (len(batch.obj.rows), [row for _, row in steps[batch.uid]]),
+        )
+        for batch in batches
+    ]
 
 
 def follow(edges: list[Edge], namespace: dict[str, Any]) -> dict[int, Any]:
@@ -61,18 +90,52 @@ def follow(edges: list[Edge], namespace: dict[str, Any]) -> dict[int, Any]:
 
     def offer(parent: int | None, inside: dict[Any, Any]) -> None:
         for edge in onward[parent]:
-            if edge.slot in inside:
-                (first if edge.is_origin else later).append((edge, inside[edge.slot]))
+            if edge.rows or edge.slot in inside:
+                candidate = inside if edge.rows else inside[edge.slot]
+                (first if edge.is_origin else later).append((edge, candidate))
 
     offer(None, namespace)
     while first or later:
         edge, candidate = (first or later).popleft()
+        if edge.rows:
+            if _find_rows(edge, candidate, found) and edge.child in onward:
+                offer(edge.child, found[edge.child].kind.slots(found[edge.child]))
+            continue
         for obj in wrappers.layers(candidate, wrapper_types):
             if edge.child not in found and wrappers.type_name(obj) == edge.type_name:
                 found[edge.child] = obj
                 if edge.child in onward:
-                    offer(edge.child, slots(obj, classifier))
+                    offer(edge.child, slots(obj, classifier) | {_ITSELF: obj})
     return found
+
+
+def _find_rows(edge: Edge, inside: dict[Any, Any], found: dict[int, Any]) -> bool:
+    """Whether the rank's version of that batch has gained any."""
+    assert edge.rows and isinstance(edge.slot, tuple)
+    has_gained, batch = False, found.get(edge.child)
+    for index, row in zip(edge.rows[1], map(inside.get, edge.slot), strict=True):
+        if (cls := type(row)).__name__ == edge.type_name:
+            if batch is None:
+                kind = BUILT_IN.get(tuple if issubclass(cls, tuple) else cls, INSTANCES)
+                batch = found[edge.child] = Batch(kind, cls, [None] * edge.rows[0])
+            if batch.rows[index] is None:
+                batch.rows[index], has_gained = row, True
+    return has_gained
+
+
+def lacking(delta: Delta, found: dict[int, Any]) -> list[int]:
+    """If it lacks anything that the delta needs: that, and what it lacks on the way."""
+    partial = {uid for uid, it in found.items() if type(it) is Batch}
+    partial = {uid for uid in partial if any(row is None for row in found[uid].rows)}
+    short = {
+        code // ROWS
+        for code in (delta.needed_rows if partial else ())
+        if code // ROWS in partial and found[code // ROWS].rows[code % ROWS] is None
+    }
+    if not short and found.keys() >= set(delta.needs):
+        return []
+    expected = {edge.child for edge in delta.edges} | set(delta.needs)
+    return list(expected - found.keys() | partial)
 
 
 def slots(obj: Any, classifier: kinds.Classifier) -> dict[Hashable, Any]:
@@ -81,6 +144,8 @@ def slots(obj: Any, classifier: kinds.Classifier) -> dict[Hashable, Any]:
         parts, _ = kind.capture(obj)
     except Exception:
         return {}
+    if not isinstance(kind, Keyed):
+        return dict(enumerate(parts))
     return {kind.slot(parts, index): parts[index] for index in classifier.mutable_indices(parts)}
 
 
@@ -105,4 +170,6 @@ def make_up_for(
     bindings = {name: node for name, node in bound.items() if node in above and node in lacking}
     patched = set(first.patches) - lacking
     whole = (set(walk([*lacking & (first.needs | above), *holders])) - patched) | holders
+    # The rank may have some of a batch's rows, so its record is one that it must apply.
+    holders |= {node for node in whole if node.base and isinstance(node.kind, Batched)}
     return packing.Packing(graph, patched | holders, bindings | first.bindings, whole)

@@ -63,7 +63,7 @@ def _paths(roots: dict[str, Node]) -> dict[Node, Path]:
     while queue:
         node = queue.popleft()
         for index, child in () if node.problem else node.seen.links:
-            if child not in paths and node.kind:
+            if child not in paths and node.kind and index >= 0:
                 paths[child] = (*paths[node], node.kind.slot(node.seen.parts, index))
                 queue.append(child)
     return paths

@@ -16,6 +16,7 @@ from nb_ddp.compat.training import optimizer_state
 from nb_ddp.model.delta import Delta, Refusals
 from nb_ddp.state import graph, references
 from nb_ddp.state.kinds.base import Content, Kind
+from nb_ddp.state.kinds.batches import ROWS, require_all
 from nb_ddp.state.kinds.classes import Class
 from nb_ddp.state.kinds.code import Function
 from nb_ddp.state.receiver import Receiver
@@ -36,7 +37,8 @@ class Record(NamedTuple):
     links: list[tuple[int, int]]
     stamp: Any
     payload: Any
-    removed: int | None
+    removed: Any
+    rows: tuple[Sequence[int], Sequence[int]] | None = None
 
 
 @dataclass
@@ -159,7 +161,10 @@ class _Builder:
             if child in self._failed and child not in self._patches:
                 self._fail(uid, self._failed[child])
                 return
-            content.parts[index] = objects[child]
+            if index >= 0:
+                content.parts[index] = objects[child]
+            elif index == -1 and record.rows:
+                self._place_rows(content.parts, *record.rows)
         if not is_new:
             old = objects[uid]
             objects[uid] = kind.update(old, content, self._receiver)
@@ -172,6 +177,12 @@ class _Builder:
         self.result.applied[uid] = (kind, content)
         if uid in self._waiting:
             yield None
+
+    def _place_rows(self, parts: list[Any], indices: Sequence[int], codes: Sequence[int]) -> None:
+        objects = self._objects
+        rows = require_all([objects[code // ROWS].rows[code % ROWS] for code in codes])
+        for index, row in zip(indices, rows, strict=True):
+            parts[index] = row
 
     def _fail(self, uid: int, reason: str) -> None:
         self._failed[uid] = reason

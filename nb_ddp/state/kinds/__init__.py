@@ -10,19 +10,21 @@ import pickle
 import sys
 import types
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
+from itertools import chain, compress, count, repeat
+from operator import is_
 from typing import Any
 
 import cloudpickle
 
 from nb_ddp.base import raw
 from nb_ddp.compat import adapters
-from nb_ddp.state.kinds import adapted, classes, code, containers, reduced, sealed
+from nb_ddp.state.kinds import adapted, batches, classes, code, containers, reduced, sealed
 from nb_ddp.state.kinds.base import Bound, CannotTravel, Kind
 
 VALUE = containers.Value()
 REDUCED = reduced.Reduced()
-_INSTANCE, _MODULE_GLOBAL = containers.Instance(), containers.ModuleGlobal()
+INSTANCE, _MODULE_GLOBAL = containers.Instance(), containers.ModuleGlobal()
 _FUNCTION, _CLASS, _LOOKUP = code.Function(), classes.Class(), reduced.Lookup()
 _CACHED = reduced.Cached()
 _MODULE, _MADE_MODULE, _SEALED = code.Module(), code.MadeModule(), sealed.Sealed()
@@ -31,7 +33,7 @@ _EXACT: dict[type, Kind] = {
     **dict.fromkeys((list, set), containers.Collection()),
     **dict.fromkeys((dict, OrderedDict, defaultdict), containers.Mapping()),
     types.CellType: code.Cell(),
-    types.SimpleNamespace: _INSTANCE,
+    types.SimpleNamespace: INSTANCE,
     pickle.PickleBuffer: _SEALED,
 }
 _ATOMS = frozenset(
@@ -46,6 +48,8 @@ _PICKLING_EXTRAS = ("__setstate__", "__getnewargs__", "__getnewargs_ex__")
 # Their singletons hold a process's own state, and their extension types hide nothing.
 _CORE_PACKAGES = sys.stdlib_module_names | {"numpy", "torch"}
 
+_FEW = 100
+
 Rule = Kind | Callable[[Any], Kind]
 
 
@@ -55,7 +59,7 @@ class Classifier:
     def __init__(self, by_name: Collection[str] = ()) -> None:
         """`by_name`: notebook classes and functions that the receiver has under the same name."""
         self._by_name = by_name
-        self._rules: dict[type, Rule] = dict(_EXACT)
+        self._rules: dict[type, Rule] = {**_EXACT, batches.Batch: lambda batch: batch.kind}
         self._atoms = set(_ATOMS)
         self._globals: dict[str, dict[int, str]] = {}
         if torch := sys.modules.get("torch"):
@@ -70,9 +74,24 @@ class Classifier:
             return self._atoms.issuperset(map(type, obj)) or all(map(self.is_atom, obj))
         return cls in self._atoms or id(obj) in _BUILT_INS
 
-    def mutable_indices(self, parts: tuple[Any, ...]) -> list[int]:
+    def mutable_indices(self, parts: Sequence[Any]) -> Sequence[int]:
         atoms = self._atoms
-        return [i for i, p in enumerate(parts) if type(p) not in atoms and not self.is_atom(p)]
+        if len(parts) < _FEW:
+            return [i for i, p in enumerate(parts) if type(p) not in atoms and not self.is_atom(p)]
+        classes = set(map(type, parts))
+        others = classes - atoms
+        if tuple in others:
+            tuples = compress(parts, map(is_, map(type, parts), repeat(tuple)))
+            if atoms.issuperset(map(type, chain.from_iterable(tuples))):
+                others.remove(tuple)
+        if not others:
+            return []
+        found: Sequence[int] = range(len(parts))
+        if others != classes:
+            found = list(compress(count(), map(others.__contains__, map(type, parts))))
+        if others.isdisjoint((tuple, frozenset, type)):
+            return found
+        return [i for i in found if not self.is_atom(parts[i])]
 
     def kind_of(self, obj: Any) -> Kind:
         if self.is_atom(obj):
@@ -96,7 +115,7 @@ class Classifier:
         if rule is not None:
             return rule
         is_core = str(cls.__module__).partition(".")[0] in _CORE_PACKAGES
-        kind: Kind = _INSTANCE if _is_plain(cls) else REDUCED
+        kind: Kind = INSTANCE if _is_plain(cls) else REDUCED
         if kind is REDUCED and not reduced.plain_base(cls) and _is_foreign_extension(cls):
             kind = _SEALED
         elif kind is REDUCED and not is_core and cls.__module__ != "__main__":
@@ -143,7 +162,7 @@ class Classifier:
         name = self._globals[home].get(id(obj))
         if name is not None and is_core:
             return code.Named(home, name)
-        return _MODULE_GLOBAL if name is not None and kind is _INSTANCE else None
+        return _MODULE_GLOBAL if name is not None and kind is INSTANCE else None
 
 
 def _holder_of(module: Any) -> tuple[str, str] | None:
@@ -157,12 +176,16 @@ def _holder_of(module: Any) -> tuple[str, str] | None:
     return None
 
 
+def pickles_as_usual(cls: type) -> bool:
+    is_own = any(getattr(cls, name) is not getattr(object, name) for name in _PICKLING)
+    return not is_own and cls not in cloudpickle.Pickler.dispatch_table
+
+
 def _is_plain(cls: type) -> bool:
     return (
-        all(getattr(cls, name) is getattr(object, name) for name in _PICKLING)
+        pickles_as_usual(cls)
         and not any(name in vars(base) for base in cls.__mro__ for name in _PICKLING_EXTRAS)
         and not any(vars(base).get("__slots__") for base in cls.__mro__)
-        and cls not in cloudpickle.Pickler.dispatch_table
         and cls.__dictoffset__ != 0
         and cls.__name__ != "cached_property"
         and reduced.plain_base(cls) is object
@@ -202,7 +225,7 @@ def _torch_rule(cls: type) -> Rule | None:
 
 def _bound(why: str, obj: Any) -> Kind:
     if adapters.is_loose(obj):
-        return _INSTANCE
+        return INSTANCE
     raise Bound(why)
 
 

@@ -29,9 +29,9 @@ class Content:
     parts: list[Any]
     stamp: Any
     payload: Any
-    removed: int | None = None
+    removed: Any = None
     """None if this is the whole state. Otherwise only changed keys came, and this many of the
-    last parts are keys that are gone."""
+    last parts are keys that are gone. A batch has its edits here."""
 
 
 class Kind:
@@ -50,6 +50,10 @@ class Kind:
 
     def capture(self, obj: Any) -> Capture:
         raise NotImplementedError
+
+    def glance(self, obj: Any) -> Any:
+        """Cheaper than a capture. While the last one's parts live, it is equal only if that is."""
+        return None
 
     def same_parts(self, old: Parts, new: Parts) -> bool:
         return len(old) == len(new) and all(map(is_, old, new))

@@ -3,7 +3,9 @@
 import contextlib
 import sys
 from collections import OrderedDict, defaultdict
-from collections.abc import Iterable
+from collections.abc import Sequence
+from itertools import chain, compress, repeat
+from operator import is_
 from typing import Any
 
 from nb_ddp.base.buffers import BufferWriter
@@ -11,15 +13,24 @@ from nb_ddp.compat.adapters.sharding import is_sharding_hook
 from nb_ddp.state.kinds.base import EVERY_PART, Capture, Content, Keyed, Kind, Parts
 from nb_ddp.state.receiver import Receiver
 
+_FEW = 100
 
-def text_size(parts: Iterable[Any]) -> int:
+
+def text_size(parts: Sequence[Any]) -> int:
     """The length of the strings and bytes among these, and in tuples of them."""
     size = 0
+    if len(parts) > _FEW:
+        types = list(map(type, parts))
+        for each in {str, bytes, tuple, frozenset}.intersection(types):
+            found = compress(parts, map(is_, types, repeat(each)))
+            is_text = each in (str, bytes)
+            size += sum(map(len, found)) if is_text else text_size([*chain.from_iterable(found)])
+        return size
     for part in parts:
         if (cls := type(part)) is str or cls is bytes:
             size += len(part)
         elif cls is tuple or cls is frozenset:
-            size += text_size(part)
+            size += text_size(tuple(part))
     return size
 
 

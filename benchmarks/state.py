@@ -1,0 +1,51 @@
+"""What a cell pays for its variables, against pickle in the same kernel."""
+
+import statistics
+
+from stopwatch import PATIENCE, kernel, median, once, row
+
+READ = "%%ddp\nlen(state);"
+SETUP = """
+import dataclasses, pickle
+@dataclasses.dataclass
+class Example:
+    id: int
+    text: str
+def records(count): return [{'id': n, 'text': str(n)} for n in range(count)]
+def tokens(n): return list(range(n % 1000, n % 1000 + 128))
+"""
+KINDS = {
+    "1,000,000 small dicts": "records(1_000_000)",
+    "1,000,000 strings": "[f'line number {n}' for n in range(1_000_000)]",
+    "50,000 tokenized texts": "[{'ids': tokens(n), 'mask': [1] * 128} for n in range(50_000)]",
+    "200,000 dataclass records": "[Example(n, str(n)) for n in range(200_000)]",
+    "A model of 10,000 tensors": "nn.ModuleList(nn.Linear(8, 8) for _ in range(5000))",
+}
+
+
+def turn(nb, making):
+    nb.run(f"state = {making}", PATIENCE)
+    dumps = once(nb, "pickled = pickle.dumps(state)")
+    loads = once(nb, "copy = pickle.loads(pickled)")
+    nb.run("del copy, pickled")
+    first, later = once(nb, READ), median(nb, READ, 3)
+    nb.run("del state")
+    nb.run("%%ddp\npass")
+    return first, later, dumps + loads, dumps
+
+
+def report():
+    with kernel() as nb:
+        nb.run(SETUP)
+        nb.run("%%ddp --cpus 2\npass")
+        for name, making in KINDS.items():
+            turns = [turn(nb, making) for _ in range(3)]
+            first, later, both, dumps = map(statistics.median, zip(*turns, strict=True))
+            row(f"{name}, first read", first, {"dumps and loads": both}, "dumps and loads", "3")
+            row(f"{name}, unchanged", later, {"dumps": dumps}, "dumps", "0.5")
+        nb.run("from nb_ddp.state import content_digests")
+        making = median(nb, "state = records(100_000)", 9, "del state")
+        comparing = median(nb, "content_digests({'state': state});", 9)
+        row("Comparing 100,000 dicts", comparing, {"making": making}, "making", "1")
+        whole = median(nb, "%%ddp --no-out\nmade = records(100_000)", 5, "%%ddp\ndel made")
+        row("A whole `--no-out` cell that makes them", whole, {"making": making}, "making")

@@ -1,0 +1,120 @@
+"""Plain data: which containers may become rows of a batch, and a hash that needs no graph."""
+
+import marshal
+from collections.abc import Iterator, Sequence
+from itertools import compress, count, repeat
+from operator import is_
+from typing import Any
+
+import xxhash
+
+from nb_ddp.state import kinds
+from nb_ddp.state.kinds import batches
+from nb_ddp.state.kinds.batches import BUILT_IN, ROWS, Batch, Batched
+
+MANY = 128
+"""With fewer containers than this, a holder's each get a node."""
+_DEEPEST = 8
+
+_Layer = tuple[type, list[int], list[Any], Sequence[int]]
+"""Containers of one class and depth: their sizes, their parts, and where those are containers."""
+
+
+class _NotPlain(Exception):
+    pass
+
+
+def fold(new: list[Any], classifier: kinds.Classifier, is_plain: bool) -> Iterator[Batch]:
+    """Rows share their fate, so none may lead to something big, or to what cannot travel.
+
+    `is_plain`: that is known already.
+    """
+    for cls, rows in _by_class(new).items():
+        if len(rows) >= MANY // 8 and (kind := _kind_for(cls, rows, classifier)):
+            try:
+                if not is_plain or isinstance(kind, batches.Tuples):
+                    for _ in _layers(kind, cls, rows, classifier):
+                        pass
+            except _NotPlain:
+                continue
+            yield Batch(kind, cls, rows)
+
+
+def plain_digest(obj: Any, classifier: kinds.Classifier) -> bytes | None:
+    """Of a long list, tuple or dict that holds only plain data."""
+    if type(obj) not in BUILT_IN or len(obj) < MANY:
+        return None
+    if type(obj) is dict:  # their order is no difference
+        keys = sorted(obj) if set(map(type, obj)) in ({str}, {int}) else list(obj)
+        obj = [*keys, *map(obj.__getitem__, keys)]
+    digest = xxhash.xxh3_128()
+    try:
+        for start in range(0, len(obj), ROWS):
+            piece = list(obj[start : start + ROWS])
+            for cls, sizes, parts, inner in _layers(BUILT_IN[list], list, [piece], classifier, 1):
+                numbers: dict[int, int] = {}
+                if inner:
+                    ids = list(map(id, map(parts.__getitem__, inner)))
+                    numbers = dict(zip(ids, count()))
+                    for index, key in zip(inner, ids, strict=True):
+                        parts[index] = numbers[key]
+                try:
+                    digest.update(marshal.dumps((cls.__name__, sizes, parts, list(inner)), 2))
+                except ValueError:  # such as a date
+                    digest.update(ascii((cls.__name__, sizes, parts, list(inner))).encode())
+    except (_NotPlain, ValueError):
+        return None
+    return digest.digest()
+
+
+def _by_class(objects: list[Any]) -> dict[type, list[Any]]:
+    types = list(map(type, objects))
+    if len(classes := dict.fromkeys(types)) == 1:
+        return {types[0]: objects}
+    return {cls: list(compress(objects, map(is_, types, repeat(cls)))) for cls in classes}
+
+
+def _kind_for(cls: type, rows: list[Any], classifier: kinds.Classifier) -> Batched | None:
+    if cls in BUILT_IN:
+        return BUILT_IN[cls]
+    if issubclass(cls, tuple):
+        is_named = hasattr(cls, "_fields") and not cls.__dictoffset__
+        return BUILT_IN[tuple] if is_named and kinds.pickles_as_usual(cls) else None
+    if cls.__module__ == "types":  # its `__dict__` cannot be replaced
+        return None
+    asked = rows[:1] if cls.__module__ == "__main__" else rows  # a module may hold one of them
+    try:
+        is_plain = all(classifier.kind_of(each) is kinds.INSTANCE for each in asked)
+    except Exception:  # the scan will say why
+        return None
+    return batches.INSTANCES if is_plain else None
+
+
+def _layers(
+    kind: Batched, cls: type, rows: list[Any], classifier: kinds.Classifier, rows_at: int = 0
+) -> Iterator[_Layer]:
+    """Deeper than `rows_at`, only built-in containers are plain. The caller may change a layer."""
+    level = [(kind, cls, rows)]
+    for depth in range(_DEEPEST):
+        below: list[Any] = []
+        for kind, cls, rows in level:
+            sizes, flat = kind.flatten(rows, cls)
+            parts = list(flat)
+            inner = classifier.mutable_indices(parts)
+            held = list(map(parts.__getitem__, inner))
+            # No row of a batch of tuples exists before the others, so none may hold another.
+            if depth == rows_at and issubclass(cls, tuple) and tuple in set(map(type, held)):
+                raise _NotPlain
+            below += held
+            yield cls, list(sizes), parts, inner
+        if not below:
+            return
+        level = []
+        for cls, rows in _by_class(
+            list(dict(zip(map(id, below), below, strict=True)).values())
+        ).items():
+            found = _kind_for(cls, rows, classifier) if depth < rows_at else BUILT_IN.get(cls)
+            if found is None:
+                raise _NotPlain
+            level.append((found, cls, rows))
+    raise _NotPlain
