@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
-from nb_ddp.base import system
+from nb_ddp.base import pages, system
 
 SHARED_FROM = 8 << 20
 """Buffers of this size stay in the mapping. Smaller ones are copied out, and can be resized."""
@@ -117,10 +117,8 @@ def _write(descriptor: int, data: memoryview, position: int) -> None:
 class BufferReader:
     def __init__(self, descriptors: Sequence[int], share: bool) -> None:
         self._share = share
-        self._maps = [
-            memoryview(mmap.mmap(descriptor, 0, access=mmap.ACCESS_COPY))
-            for descriptor in descriptors
-        ]
+        self._files = [mmap.mmap(each, 0, access=mmap.ACCESS_COPY) for each in descriptors]
+        self._maps = [memoryview(each) for each in self._files]
 
     def view(self, blob: Blob) -> memoryview:
         """The bytes, to be copied from."""
@@ -136,4 +134,7 @@ class BufferReader:
 
     def lasting(self, blob: Blob) -> memoryview | None:
         """The bytes, if an object may live in them. Writing to them is private to this process."""
-        return self.view(blob) if self._share and isinstance(blob, Span) and blob.lasting else None
+        if not (self._share and isinstance(blob, Span) and blob.lasting):
+            return None
+        pages.watch(self._files[blob.file])
+        return self.view(blob)

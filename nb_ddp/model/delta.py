@@ -44,6 +44,8 @@ class Delta:
     size: int = 0
     needed_rows: Sequence[int] = ()
     """The codes of the rows that it patches or mentions, for a rank that goes by `edges`."""
+    blanks: Sequence[Edge] = ()
+    """Steps to a module's tables that were empty in the kernel. Such a rank fills its own."""
 
 
 @dataclass

@@ -1,6 +1,7 @@
 """A hash of a value's content that is equal on two ranks when the values are."""
 
 import sys
+from collections import OrderedDict
 from collections.abc import Iterable
 from typing import Any
 
@@ -9,21 +10,22 @@ import xxhash
 from nb_ddp.base import collector
 from nb_ddp.state import folding, kinds
 from nb_ddp.state.graph import Graph, Node, Shape
-from nb_ddp.state.kinds.base import Capture, Keyed
+from nb_ddp.state.kinds.base import BLANK, Keyed
 from nb_ddp.state.kinds.batches import Batch
 
 # Correct code leaves these different from rank to rank.
 _RANK_LOCAL = (repr(("key", "_buffers")), repr(("key", "grad")))
+_TABLES = (dict, OrderedDict, set)
 
 
 class _Summaries(Graph):
     """It has no batches, since what else is in one may differ between the ranks."""
 
-    def refresh(self, node: Node, force: bool = False, known: Capture | None = None) -> None:
+    def refresh(self, node: Node, *how: Any, **more: Any) -> None:
         if digest := folding.plain_digest(node.obj, self.classifier):
             node.kind, node.seen = kinds.VALUE, Shape((), digest, ())
         else:
-            super().refresh(node, force, known)
+            super().refresh(node, *how, **more)
 
     def _fold(self, new: list[Any], is_plain: bool) -> Iterable[Batch]:
         return ()
@@ -42,7 +44,7 @@ def content_digests(values: dict[str, Any]) -> dict[str, bytes]:
 def tensor_digest(values: list[Any]) -> bytes:
     from nb_ddp.state.kinds import tensors
 
-    return xxhash.xxh3_128_digest(b"".join(tensors.digest(tensors.compact(it)) for it in values))
+    return xxhash.xxh3_128_digest(b"".join(tensors.digests(map(tensors.compact, values))))
 
 
 def _digest(root: Node) -> bytes:
@@ -70,11 +72,13 @@ def _digest(root: Node) -> bytes:
         for index in places:
             if isinstance(node.obj, torch_types) and slots[index] in _RANK_LOCAL:
                 continue
-            child = children.get(index)
+            child, part = children.get(index), parts[index]
+            if node.kind.has_blanks and child and type(part) in _TABLES and not part:
+                child, part = None, BLANK  # a graph may hold it, on this rank alone
             if child and child not in order:
                 order[child] = len(order)
                 todo.append(child)
-            word = f"#{order[child]}" if child else _spell(parts[index])
+            word = f"#{order[child]}" if child else _spell(part)
             words.append(slots[index] + word)
         if isinstance(node.obj, set | frozenset):
             words.sort()

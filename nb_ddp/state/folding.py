@@ -31,13 +31,15 @@ def fold(new: list[Any], classifier: kinds.Classifier, is_plain: bool) -> Iterat
     """
     for cls, rows in _by_class(new).items():
         if len(rows) >= MANY // 8 and (kind := _kind_for(cls, rows, classifier)):
+            batch = Batch(kind, cls, rows)
             try:
                 if not is_plain or isinstance(kind, batches.Tuples):
-                    for _ in _layers(kind, cls, rows, classifier):
-                        pass
+                    (_, sizes, parts, inner), *_ = _layers(kind, cls, rows, classifier)
+                    if not inner and cls in BUILT_IN:
+                        batch.flat = batches.as_parts(cls, sizes, parts)
             except _NotPlain:
                 continue
-            yield Batch(kind, cls, rows)
+            yield batch
 
 
 def plain_digest(obj: Any, classifier: kinds.Classifier) -> bytes | None:

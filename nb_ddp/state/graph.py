@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import sys
 from array import array
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import compress, count, repeat
+from itertools import compress, repeat
 from operator import floordiv, not_
 from typing import Any
 
 from nb_ddp.base import raw
 from nb_ddp.compat import wrappers
 from nb_ddp.state import folding, kinds
-from nb_ddp.state.kinds.base import Capture, Keyed, Kind, Parts
-from nb_ddp.state.kinds.batches import ROW, ROWS, Batch, Batched, Places, Written
+from nb_ddp.state.kinds.base import ON_GPU, Capture, Content, Keyed, Kind, Parts
+from nb_ddp.state.kinds.batches import ROW, ROWS, Batch, Places, Written
+from nb_ddp.state.rows import RowIndex
 
 Links = tuple[tuple[int, "Node"], ...]
 Pulse = Callable[[int], None]
@@ -80,8 +81,7 @@ class Graph:
         """Nodes that differ from the scan before. Whoever uses them clears this."""
         self.visited: set[Node] = set()
         self._by_id: dict[int, Node] = {}
-        self._codes: dict[int, int] = {}
-        """Those of all rows, by their ids."""
+        self._rows = RowIndex()
         self._next_uid = int(on_rank)  # the kernel gives out even numbers, a rank odd ones
         self._is_kernel = not on_rank
         self._by_name = by_name
@@ -89,12 +89,13 @@ class Graph:
 
     def begin_scan(self) -> None:
         self.visited = set()
+        self._on_gpu: list[Node] = []
         self.classifier = kinds.Classifier(self._by_name)
         self._wrappers = wrappers.wrapper_types()
 
     def find(self, obj: Any) -> Node | None:
         node = self._by_id.get(id(obj))
-        if node is None and (code := self._codes.get(id(obj))):
+        if node is None and (code := self._rows.code(obj)):
             node, batch = self._add(obj), self.nodes[code // ROWS]
             node.kind = ROW
             node.seen = Shape((batch.obj,), code % ROWS, ((0, batch),), glance=ROW.glance(obj))
@@ -117,7 +118,7 @@ class Graph:
             self._unindex(node)
             node.obj = obj
         if node is None and type(obj) is Batch:
-            self._codes.update(zip(map(id, obj.rows), count(uid * ROWS)))
+            self._rows.add(uid, obj.rows)
         node = self.nodes[uid] = node or Node(uid, obj)
         self._by_id[id(obj)] = node
         return node
@@ -125,13 +126,20 @@ class Graph:
     def _unindex(self, node: Node) -> None:
         if self._by_id.get(id(node.obj)) is node:
             del self._by_id[id(node.obj)]
-        if self._codes and type(node.obj) is Batch:
-            deque(map(self._codes.pop, map(id, node.obj.rows)), maxlen=0)
+        if type(node.obj) is Batch:
+            self._rows.remove(node.obj.rows)
 
     def scan(
-        self, start: Iterable[Node], only_unseen: bool = False, pulse: Pulse | None = None
+        self,
+        start: Iterable[Node],
+        only_unseen: bool = False,
+        pulse: Pulse | None = None,
+        is_last: bool = True,
     ) -> list[Node]:
-        """Refresh all that these lead to, and return the nodes that this scan had not met."""
+        """Refresh all that these lead to, and return the nodes that this scan had not met.
+
+        Unless it `is_last`, what is on a GPU is left to a later one.
+        """
         met, todo, visited = [], list(start), self.visited
         while todo:
             node = todo.pop()
@@ -144,7 +152,27 @@ class Graph:
                 todo.append(child)
             if pulse and not len(visited) % _PULSE_EVERY:
                 pulse(len(visited))
+        if is_last:
+            self.read_gpus()
         return met
+
+    def read_gpus(self) -> None:
+        """Ends the refreshing of the storages there."""
+        nodes, self._on_gpu = self._on_gpu, []
+        if nodes and (kind := nodes[0].kind):
+            try:
+                captures = kind.capture_all([node.obj for node in nodes])
+            except Exception as problem:
+                for node in nodes:
+                    self._note_problem(node, problem)
+            else:
+                for node, capture in zip(nodes, captures, strict=True):
+                    self.refresh(node, known=capture)
+
+    def _note_problem(self, node: Node, problem: Exception) -> None:
+        if node.seen is not _UNSEEN and node.problem is None:
+            self.changed.add(node)
+        node.problem = problem.with_traceback(None)
 
     def finish_scan(self, pulse: Pulse | None = None) -> None:
         """Look at all else that the other side has: it can change through an unseen holder."""
@@ -157,12 +185,21 @@ class Graph:
                     self.refresh(node, force=True)
                     self.scan(node.children, pulse=pulse)
 
-    def refresh(self, node: Node, force: bool = False, known: Capture | None = None) -> None:
+    def refresh(
+        self,
+        node: Node,
+        force: bool = False,
+        known: Capture | None = None,
+        arrived: Content | None = None,
+    ) -> None:
         old = node.seen
         try:
             kind = node.kind = node.kind or self.classifier.kind_of(node.obj)
-            glance = kind.glance(node.obj)
-            if glance is not None and glance == old.glance and not node.problem:
+            glance = None if known else kind.glance(node.obj)
+            if glance is ON_GPU:
+                self._on_gpu.append(node)
+                return
+            if glance is not None and glance == old.glance and not (node.problem or arrived):
                 return
             parts, stamp = known or kind.capture(node.obj)
             same = old is not _UNSEEN and not force and stamp == old.stamp
@@ -171,12 +208,16 @@ class Graph:
                     self._same_shape(old, parts, parts, set())
                     or self._same_shape(old, parts, kind.capture(node.obj)[0], set())
                 )
-            is_plain = old is _UNSEEN and isinstance(kind, Batched)
-            links, rows = (old.links, old.rows) if same else self.link(parts, is_plain)
+            if same:
+                links, rows = old.links, old.rows
+            elif type(node.obj) is Batch and node.obj.flat:
+                links, rows, node.obj.flat = (), None, None
+            elif arrived and arrived.folded and Kind.same_parts(kind, (*arrived.parts,), parts):
+                links, rows = self._link_as_sent(parts, *arrived.folded)
+            else:
+                links, rows = self.link(parts, old is _UNSEEN and type(node.obj) is Batch)
         except Exception as problem:
-            if old is not _UNSEEN and node.problem is None:
-                self.changed.add(node)
-            node.problem = problem.with_traceback(None)
+            self._note_problem(node, problem)
             return
         node.problem = None
         if not same:
@@ -204,18 +245,23 @@ class Graph:
         links = (*enumerate(batches, -len(batches)), *others)
         return links, Places(indices, codes) if batches else None
 
-    def _codes_for(self, objects: Parts, is_plain: bool) -> list[int]:
+    def _link_as_sent(self, parts: Parts, sent: Any, rows: Any) -> tuple[Links, Places | None]:
+        """It saves looking every row up."""
+        links = [(i, self.nodes[uid] if i < 0 else self.node_for(parts[i])) for i, uid in sent]
+        return tuple(links), Places(*rows)
+
+    def _codes_for(self, objects: Parts, is_plain: bool) -> Sequence[int]:
         """It makes batches of those that are new. An object that is no row has 0."""
-        ids = list(map(id, objects))
-        codes = list(map(self._codes.get, ids, repeat(0)))
-        if all(codes):
+        if all(codes := self._rows.codes(objects)):
             return codes
-        new = dict(compress(zip(ids, objects, strict=True), map(not_, codes)))
+        new = dict(compress(zip(map(id, objects), objects, strict=True), map(not_, codes)))
         for key in new.keys() & self._by_id.keys():
             del new[key]
         for batch in self._fold(list(new.values()), is_plain):
-            self._add(batch)
-        return list(map(self._codes.get, ids, repeat(0)))
+            first = self._add(batch).uid * ROWS
+            if len(batch.rows) == len(objects):
+                return range(first, first + len(objects))
+        return self._rows.codes(objects)
 
     def _fold(self, new: list[Any], is_plain: bool) -> Iterable[Batch]:
         return folding.fold(new, self.classifier, is_plain)
@@ -267,7 +313,7 @@ class Graph:
             if before is now or id(now) in trail:
                 continue
             child = children.get(index)
-            if id(before) in self._codes:
+            if self._rows.code(before):
                 if not self._is_new_and_equal(before, now):
                     return False
                 continue
@@ -287,7 +333,7 @@ class Graph:
         return True
 
     def _knows(self, obj: Any) -> bool:
-        return id(obj) in self._by_id or id(obj) in self._codes
+        return id(obj) in self._by_id or bool(self._rows.code(obj))
 
     def _is_new_and_equal(self, row: Any, now: Any, depth: int = 0) -> bool:
         """A row has no snapshot of its own. If it has changed itself, its batch shows that."""
@@ -314,14 +360,14 @@ class Graph:
 
     def keep_only(self, kept: set[Node]) -> None:
         if not kept:
-            self._codes.clear()
+            self._rows.clear()
         for node in [node for node in self.nodes.values() if node not in kept]:
             del self.nodes[node.uid]
             self._unindex(node)
             self.changed.discard(node)
             # Nodes link in cycles, and the object must not wait for the collector.
             node.obj, node.seen, node.base = None, _UNSEEN, None
-        self.visited = set()
+        self.visited, self._on_gpu = set(), []
 
 
 def walk(

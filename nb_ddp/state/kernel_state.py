@@ -198,7 +198,8 @@ class KernelState(Side):
                 queue += ((inner, name) for inner in sorted(held[name].reads))
             elif name in self.namespace and name not in withheld:
                 roots[name] = self.graph.node_for(self.namespace[name])
-                for node in self.graph.scan([roots[name]], pulse=partial(report, name)):
+                pulse = partial(report, name)
+                for node in self.graph.scan([roots[name]], pulse=pulse, is_last=False):
                     if reads_notebook(node.obj):
                         used = usage(node.obj.__code__)
                         queue += ((inner, name) for inner in sorted(used.reads))
@@ -220,7 +221,7 @@ class KernelState(Side):
         if with_routes and delta.needs:
             needs = [self.graph.nodes[uid] for uid in delta.needs]
             delta.edges = routes.edges_to(needs, self.graph, self.bound)
-            delta.needed_rows = sent.needed_rows()
+            delta.needed_rows, delta.blanks = sent.needed_rows(), routes.filled_blanks(sent)
         return delta
 
     def delivered(self, plan: Outgoing, refusals: Refusals) -> None:

@@ -224,6 +224,8 @@ class Packing:
                         plain[index] = None
                 parts = tuple(plain)
             numbers = [(index, child.uid) for index, child in links]
+            if isinstance(node.kind, Batched):  # pickle slows down as its memo grows
+                parts = (_dumps(parts),)
             stamp, places = node.seen.stamp, rows and tuple(rows)
             records[node.uid] = (node.kind, parts, numbers, stamp, payload, removed, places)
         return Delta(

@@ -41,6 +41,7 @@ class RankState:
         receiver = unpacking.receiver_for(self._namespace, descriptors, share=True, gpu=self._gpu)
         if self._first:
             return self._first.receive(delta, receiver)
+        receiver.blanks = routes.own_tables(delta.blanks, objects)
         refusals = unpacking.unpack(delta, objects, receiver).refusals
         self.survivor.note_kernels_objects()
         return refusals

@@ -22,6 +22,8 @@ class Receiver:
     wrapper_types: dict[type, str] = field(default_factory=wrappers.wrapper_types)
     pieces: Pieces = field(default_factory=dict)
     """The ranks' shards of each sharded tensor that arrives."""
+    blanks: dict[int, Any] = field(default_factory=dict)
+    """Objects to fill in place of new ones, by number."""
 
     def successor(self, old: Any, new: Any) -> Any:
         """What to store where `old` was: a wrapper around `new` stays."""

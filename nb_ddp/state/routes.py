@@ -8,11 +8,12 @@ from collections import defaultdict, deque
 from collections.abc import Collection, Hashable, Iterable
 from typing import Any
 
+from nb_ddp.base import raw
 from nb_ddp.compat import wrappers
 from nb_ddp.model.delta import Delta, Edge
 from nb_ddp.state import kinds, packing
 from nb_ddp.state.graph import Graph, Node, walk
-from nb_ddp.state.kinds.base import Keyed
+from nb_ddp.state.kinds.base import BLANK, Keyed
 from nb_ddp.state.kinds.batches import BUILT_IN, INSTANCES, ROW, ROWS, Batch, Batched
 
 _ITSELF = None
@@ -78,6 +79,24 @@ def _edges_to_rows(holder: Node, batches: list[Node]) -> list[Edge]:
     ]
 
 
+def filled_blanks(sent: packing.Packing) -> list[Edge]:
+    edges = []
+    for node in sent.patches:
+        if isinstance(kind := node.kind, Keyed) and kind.has_blanks and node.base:
+            was = dict(zip(*kind.split(node.base.parts), strict=True))
+            for index, child in node.seen.links:
+                slot = kind.slot(node.seen.parts, index)
+                if isinstance(slot, tuple) and was.get(slot[1]) is BLANK and child.base is None:
+                    edges.append(Edge(node.uid, slot[1], child.uid, type(child.obj).__name__, True))
+    return edges
+
+
+def own_tables(blanks: Iterable[Edge], found: dict[int, Any]) -> dict[int, Any]:
+    """They may have hooks that only this rank has."""
+    held = ((it, raw.attributes(found.get(it.parent or 0)).get(str(it.slot))) for it in blanks)
+    return {it.child: own for it, own in held if type(own).__name__ == it.type_name}
+
+
 def follow(edges: list[Edge], namespace: dict[str, Any]) -> dict[int, Any]:
     """The objects at the ends of these steps. Where routes disagree, the oldest wins."""
     onward: dict[int | None, list[Edge]] = defaultdict(list)
@@ -141,6 +160,7 @@ def lacking(delta: Delta, found: dict[int, Any]) -> list[int]:
 def slots(obj: Any, classifier: kinds.Classifier) -> dict[Hashable, Any]:
     try:
         kind = classifier.kind_of(obj)
+        _held = kind.has_blanks and [*vars(obj).values()]  # so that no table counts as blank
         parts, _ = kind.capture(obj)
     except Exception:
         return {}

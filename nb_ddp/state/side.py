@@ -74,13 +74,15 @@ class Side:
         for name, uid in delta.bindings.items():
             if name not in unpacked.refusals.names:
                 roots[name] = self.variables[name].agreed = graph.node_for(objects[uid])
+        keep_own_changes = {n for n, it in arrived if n.is_pending and it.removed is not None}
         for node, content in arrived:
             assert node.kind is not None
-            keeps_own_changes = node.is_pending and content.removed is not None
             node.writes = None
-            graph.refresh(node, known=node.kind.known_capture(node.obj, content))
+            graph.refresh(node, known=node.kind.known_capture(node.obj, content), arrived=content)
+        graph.read_gpus()
+        for node, _ in arrived:
             graph.changed.discard(node)
-            if not keeps_own_changes:
+            if node not in keep_own_changes:
                 node.base = node.seen
         fresh = [child for node, _ in arrived for _, child in node.seen.links]
         graph.scan([*roots.values(), *fresh], only_unseen=True)

@@ -16,7 +16,7 @@ from nb_ddp.compat.training import optimizer_state
 from nb_ddp.model.delta import Delta, Refusals
 from nb_ddp.state import graph, references
 from nb_ddp.state.kinds.base import Content, Kind
-from nb_ddp.state.kinds.batches import ROWS, require_all
+from nb_ddp.state.kinds.batches import ROWS, Batched, require_all
 from nb_ddp.state.kinds.classes import Class
 from nb_ddp.state.kinds.code import Function
 from nb_ddp.state.receiver import Receiver
@@ -148,11 +148,12 @@ class _Builder:
 
     def _steps(self, uid: int, record: Record) -> Iterator[int | None]:
         kind, objects = record.kind, self._objects
-        content = Content(list(record.parts), record.stamp, record.payload, record.removed)
+        parts = pickle.loads(record.parts[0]) if isinstance(kind, Batched) else record.parts
+        content = Content(list(parts), record.stamp, record.payload, record.removed)
         is_new = uid not in objects
         for index, child in record.links:
             if is_new and uid not in objects and index >= min(kind.head, kind.needed):
-                objects[uid] = kind.create(content, self._receiver)
+                objects[uid] = self._create(uid, kind, content)
                 yield None
             if child not in self._started:
                 yield child
@@ -165,6 +166,7 @@ class _Builder:
                 content.parts[index] = objects[child]
             elif index == -1 and record.rows:
                 self._place_rows(content.parts, *record.rows)
+                content.folded = record.removed is None and (record.links, record.rows)
         if not is_new:
             old = objects[uid]
             objects[uid] = kind.update(old, content, self._receiver)
@@ -172,11 +174,18 @@ class _Builder:
                 self._replaced.append((old, objects[uid]))
         else:
             if uid not in objects:
-                objects[uid] = kind.create(content, self._receiver)
+                objects[uid] = self._create(uid, kind, content)
             kind.fill(objects[uid], content, self._receiver)
+        if isinstance(kind, Batched):  # its parts are not worth keeping twice
+            content.parts = []
+            objects[uid].flat = None if record.links or record.removed is not None else parts
         self.result.applied[uid] = (kind, content)
         if uid in self._waiting:
             yield None
+
+    def _create(self, uid: int, kind: Kind, content: Content) -> Any:
+        blanks = self._receiver.blanks
+        return blanks[uid] if uid in blanks else kind.create(content, self._receiver)
 
     def _place_rows(self, parts: list[Any], indices: Sequence[int], codes: Sequence[int]) -> None:
         objects = self._objects

@@ -68,7 +68,7 @@ def portrait():
         elif id(it) in numbers: words.append([numbers[id(it)]])
         else:
             numbers[id(it)] = len(numbers)
-            held = vars(it) if isinstance(it, Example) else it.tolist() if torch.is_tensor(it) else it
+            held = it.tolist() if torch.is_tensor(it) else getattr(it, "__dict__", it)
             words.append((type(it).__name__, len(held)))
             todo += [*held, *held.values()] if isinstance(held, dict) else held
     return __import__("hashlib").md5(repr(words).encode()).hexdigest()

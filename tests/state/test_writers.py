@@ -2,6 +2,11 @@
 
 import struct
 
+import pytest
+
+from nb_ddp.base import system
+from nb_ddp.state.kinds import memory
+
 
 def test_reads_are_found_through_every_kind_of_code(nb):
     nb.run(
@@ -134,3 +139,39 @@ def test_what_the_kernel_changed_and_then_dropped_can_come_back_inside_another(n
     nb.run("%%ddp\npass")
     nb.run("%%ddp --out outer\npass")
     assert nb.value("outer") == [[0, 1]]
+
+
+def test_a_models_empty_tables_have_no_nodes_until_they_matter(nb):
+    nb.run("net = nn.Sequential(*[nn.ReLU() for _ in range(50)]); calls = []")
+    nb.run("%%ddp\nif rank: own = net[0].register_forward_hook(lambda *_: calls.append('own'))")
+    assert len(nb._state.graph.nodes) < 80
+    nb.run("torch.utils.hooks.RemovableHandle.next_id += 9")
+    nb.run("kernels = net[0].register_forward_hook(lambda *_: calls.append('kernel'))")
+    call = "calls.clear() or net(torch.ones(1)) is None or calls"
+    assert nb.on_ranks(call) == [["kernel"], ["own", "kernel"]]
+    nb.run("%%ddp\nif rank: own.remove()")
+    assert nb.on_ranks(call) == [["kernel"]] * 2
+    nb.run("import copy; twin = copy.copy(net[1]); table = net[2]._buffers")
+    nb.run("%%ddp\ntwin.register_buffer('a', torch.ones(1)); table['b'] = torch.ones(1)")
+    assert nb.value("list(net.state_dict())") == ["1.a", "2.b"]
+    assert nb.on_ranks("list(net.state_dict())") == [["1.a", "2.b"]] * 2
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        "big[-1] = 2",
+        "big.numpy()[20_000_000] = 2",
+        "with open('/dev/zero', 'rb', 0) as zeros: zeros.readinto(big.numpy()[9:11])",
+    ],
+)
+def test_a_big_tensor_is_read_again_only_where_a_rank_has_written(nb, write, monkeypatch):
+    nb.run("big = torch.ones(40_000_000, dtype=torch.int32)")
+    nb.run("%%ddp\nbig.sum()")
+    hashed, real = [], memory.xxhash.xxh3_128
+    monkeypatch.setattr(memory.xxhash, "xxh3_128", lambda it: hashed.append(1) or real(it))
+    nb.run("%%ddp\nbig.sum()")
+    pieces_in_kernel = 3
+    assert len(hashed) == pieces_in_kernel * (1 if system.LINUX else 2)
+    assert "back: big" in nb.run(f"%%ddp\n{write}").text
+    assert nb.value("int((big != 1).sum())") in (1, 2)

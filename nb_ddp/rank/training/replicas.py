@@ -103,8 +103,8 @@ class Replicas:
     def _note_reduced(self, model: Any) -> None:
         self._at_wrapping[model] = {id(each): each.requires_grad for each in model.parameters()}
 
-    def is_wrapped(self, model: Any) -> bool:
-        return any(each in self._models for each in model.modules())
+    def is_wrapped(self, layers: list[Any]) -> bool:
+        return not set(map(id, self._models)).isdisjoint(map(id, layers))
 
     def roles(self) -> dict[int, tuple[str, tuple[int, ...]]]:
         """What DDP does with each parameter, by its id and as in `notes.Parameter`."""

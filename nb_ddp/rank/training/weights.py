@@ -13,7 +13,7 @@ from nb_ddp.model.names import root
 from nb_ddp.model.protocol import Weights
 from nb_ddp.state import tensor_digest
 
-_MARKS = ("is_meta", "tensor_model_parallel", "_fsdp_flattened", "_ddp_ignored")
+_MARKS = ("tensor_model_parallel", "_fsdp_flattened", "_ddp_ignored")
 _known_finite: deque[tuple[bytes, bytes]] = deque(maxlen=16)
 
 
@@ -22,17 +22,19 @@ def holders(namespace: dict[str, Any]) -> list[str]:
 
 
 def summarize(
-    names: list[str], namespace: dict[str, Any], is_wrapped: Callable[[Any], bool]
+    names: list[str], namespace: dict[str, Any], is_wrapped: Callable[[list[Any]], bool]
 ) -> dict[str, Weights]:
     found: dict[str, Weights] = {}
     covered: set[int] = set()
     models = _models({name: namespace.get(name) for name in names})
+    layers = {path: list(model.modules()) for path, model in models}
     # A layer or an alias of a model that is already there would only repeat its warning.
-    for path, model in sorted(models, key=lambda pair: -sum(1 for _ in pair[1].modules())):
+    for path, model in sorted(models, key=lambda pair: -len(layers[pair[0]])):
         if id(model) not in covered:
-            covered.update(map(id, model.modules()))
-            if parameters := [each for each in model.parameters() if not is_sharded(each)]:
-                found[path] = _summary(parameters)._replace(is_wrapped=is_wrapped(model))
+            covered.update(map(id, layers[path]))
+            held = {id(it): it for each in layers[path] for it in each._parameters.values()}
+            if parameters := [it for it in held.values() if not is_sharded(it)]:
+                found[path] = _summary(parameters)._replace(is_wrapped=is_wrapped(layers[path]))
     return found
 
 
@@ -44,7 +46,7 @@ def _models(variables: dict[str, Any]) -> list[tuple[str, torch.nn.Module]]:
 def is_sharded(tensor: Any) -> bool:
     """Such weights are tensor subclasses, or marked, and are meant to differ."""
     is_plain = type(tensor) in (torch.nn.Parameter, torch.Tensor) and tensor.layout is torch.strided
-    return not is_plain or any(getattr(tensor, mark, False) for mark in _MARKS)
+    return not is_plain or tensor.is_meta or any(map(vars(tensor).get, _MARKS))
 
 
 def _summary(parameters: list[Any]) -> Weights:

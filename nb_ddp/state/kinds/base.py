@@ -12,6 +12,10 @@ from nb_ddp.state.receiver import Receiver
 Parts = tuple[Any, ...]
 Capture = tuple[Parts, Any]
 EVERY_PART = sys.maxsize
+ON_GPU = "on a GPU"
+"""As a glance: `capture_all` should take it with all others, since each capture waits."""
+BLANK = ...
+"""In a module's parts, for one of torch's own tables that is empty and has no other holder."""
 
 
 class CannotTravel(Exception):
@@ -32,6 +36,8 @@ class Content:
     removed: Any = None
     """None if this is the whole state. Otherwise only changed keys came, and this many of the
     last parts are keys that are gone. A batch has its edits here."""
+    folded: Any = None
+    """If its whole state came, and has rows: its links by number, and the places of the rows."""
 
 
 class Kind:
@@ -47,9 +53,13 @@ class Kind:
     """Rebuilding it may copy its parts, so it is sent again when one of them changes."""
     counts_writes: ClassVar[bool] = False
     """It has torch's version counter, and its second part is its storage."""
+    has_blanks: ClassVar[bool] = False
 
     def capture(self, obj: Any) -> Capture:
         raise NotImplementedError
+
+    def capture_all(self, objects: list[Any]) -> list[Capture]:
+        return list(map(self.capture, objects))
 
     def glance(self, obj: Any) -> Any:
         """Cheaper than a capture. While the last one's parts live, it is equal only if that is."""

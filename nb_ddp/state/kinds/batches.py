@@ -37,6 +37,8 @@ class Batch:
     cls: type
     rows: list[Any]
     """On a rank other than 0, None stands for a row that it has not found."""
+    flat: Parts | None = None
+    """Its capture, from its making until its first scan, if the rows hold no object."""
 
 
 class Places(NamedTuple):
@@ -87,7 +89,7 @@ class Batched(Kind):
         return offset
 
     def capture(self, obj: Batch) -> Capture:
-        return _parts(obj.cls, *self.flatten(obj.rows, obj.cls)), None
+        return obj.flat or as_parts(obj.cls, *self.flatten(obj.rows, obj.cls)), None
 
     def same_parts(self, old: Parts, new: Parts) -> bool:
         return old[0] == new[0] and super().same_parts(old[1:], new[1:])
@@ -98,9 +100,6 @@ class Batched(Kind):
 
     def fill(self, obj: Batch, content: Content, receiver: Receiver) -> None:
         self.load(obj.rows, obj.cls, _sizes(content.parts), islice(content.parts, _HEAD, None))
-
-    def known_capture(self, obj: Batch, content: Content) -> Capture | None:
-        return (tuple(content.parts), None) if content.removed is None else None
 
     def changes(
         self, old: Parts | None, new: Parts, written: Written, in_full: bool
@@ -118,7 +117,7 @@ class Batched(Kind):
             elif in_full:
                 edits[index] = _UNCHANGED
         chosen = [rows[index] for index in edits]
-        return _parts(new[1], map(len, chosen), chain.from_iterable(chosen)), edits
+        return as_parts(new[1], map(len, chosen), chain.from_iterable(chosen)), edits
 
     def update(self, obj: Batch, content: Content, receiver: Receiver) -> Batch:
         edits: Any = content.removed
@@ -154,7 +153,7 @@ class Batched(Kind):
         return f"[{step[0] if isinstance(step, tuple) else step!r}]"
 
 
-def _parts(cls: type | None, sizes: Iterable[int], flat: Iterable[Any]) -> Parts:
+def as_parts(cls: type | None, sizes: Iterable[int], flat: Iterable[Any]) -> Parts:
     return array("Q", sizes).tobytes(), None if cls in BUILT_IN else cls, *flat
 
 

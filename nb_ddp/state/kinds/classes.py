@@ -34,7 +34,7 @@ class Class(Reduced):
             return (*recipe[:3], members, *recipe[4:])
         skeleton = recipe[1][3]
         skeleton["__qualname__"] = obj.__qualname__
-        if vars(obj).get("__slots__"):
+        if "__slots__" in vars(obj):
             skeleton["__slots__"] = obj.__slots__
         return recipe  # type: ignore[no-any-return]
 

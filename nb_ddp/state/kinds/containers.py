@@ -4,8 +4,7 @@ import contextlib
 import sys
 from collections import OrderedDict, defaultdict
 from collections.abc import Sequence
-from itertools import chain, compress, repeat
-from operator import is_
+from itertools import chain
 from typing import Any
 
 from nb_ddp.base.buffers import BufferWriter
@@ -20,9 +19,8 @@ def text_size(parts: Sequence[Any]) -> int:
     """The length of the strings and bytes among these, and in tuples of them."""
     size = 0
     if len(parts) > _FEW:
-        types = list(map(type, parts))
-        for each in {str, bytes, tuple, frozenset}.intersection(types):
-            found = compress(parts, map(is_, types, repeat(each)))
+        for each in {str, bytes, tuple, frozenset} & set(map(type, parts)):
+            found = filter(each.__instancecheck__, parts)
             is_text = each in (str, bytes)
             size += sum(map(len, found)) if is_text else text_size([*chain.from_iterable(found)])
         return size

@@ -6,7 +6,8 @@ from typing import Any
 
 import xxhash
 
-from nb_ddp.base.buffers import CHUNK, threads_for_copying
+from nb_ddp.base import pages
+from nb_ddp.base.buffers import CHUNK, SHARED_FROM, threads_for_copying
 from nb_ddp.state.kinds.base import Capture, Content, Kind
 
 
@@ -14,7 +15,7 @@ def copy_to(address: int, sources: list[memoryview]) -> None:
     """They are writable. One thread is far from what the memory can do, so several share it."""
     moves = []
     for source in filter(None, sources):
-        origin = ctypes.addressof(ctypes.c_char.from_buffer(source))
+        origin = pages.address_of(source)
         for start in range(0, len(source), CHUNK):
             moves.append((address + start, origin + start, min(CHUNK, len(source) - start)))
         address += len(source)
@@ -28,12 +29,25 @@ def copy_to(address: int, sources: list[memoryview]) -> None:
 
 def hash_of(data: memoryview) -> bytes:
     """Threads share a big block. The result does not depend on their number, as hosts differ."""
-    if len(data) <= CHUNK:
+    if len(data) < SHARED_FROM:
         return xxhash.xxh3_128_digest(data)
+    if len(data) <= CHUNK:
+        return _hash_piece(data)
     pieces = (data[start : start + CHUNK] for start in range(0, len(data), CHUNK))
     with ThreadPoolExecutor(threads_for_copying()) as threads:
-        digests = threads.map(lambda piece: xxhash.xxh3_128(piece).digest(), pieces)
-        return xxhash.xxh3_128_digest(b"".join(digests))
+        return xxhash.xxh3_128_digest(b"".join(threads.map(_hash_piece, pieces)))
+
+
+def _hash_piece(piece: memoryview) -> bytes:
+    """What came from the kernel is read once, and again only after a write."""
+    if (known := pages.notes_if_untouched(piece)) is None:
+        return xxhash.xxh3_128(piece).digest()
+    if (place := (pages.address_of(piece), len(piece))) not in known:
+        digest = xxhash.xxh3_128(piece).digest()
+        if pages.notes_if_untouched(piece) is None:  # another thread has written meanwhile
+            return digest
+        known[place] = digest
+    return known[place]
 
 
 class Memory(Kind):

@@ -111,6 +111,9 @@ class Joined(tensors.Storage):
             raise CannotTravel(NOT_WHOLE)
         return super().capture(obj)
 
+    def glance(self, obj: Any) -> Any:
+        return None if isinstance(obj, Whole) else super().glance(obj)
+
     def is_borrowed(self, obj: Any) -> bool:
         return not isinstance(obj, Whole) and super().is_borrowed(obj)
 

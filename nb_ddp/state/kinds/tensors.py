@@ -1,7 +1,10 @@
 """Tensors, their storages, modules and optimizers."""
 
-from collections.abc import Iterator
+import sys
+from collections import OrderedDict, defaultdict
+from collections.abc import Iterable, Iterator
 from functools import cache
+from itertools import islice
 from typing import Any
 
 import torch
@@ -10,15 +13,31 @@ import xxhash
 from nb_ddp.base.buffers import CHUNK, Blob, BufferWriter
 from nb_ddp.base.raw import bytes_at
 from nb_ddp.compat import adapters
-from nb_ddp.compat.adapters.sharding import FLATTENED
+from nb_ddp.compat.adapters.sharding import FLATTENED, is_sharding_hook, plain_class
 from nb_ddp.state.kinds.adapted import Adapted
-from nb_ddp.state.kinds.base import CannotTravel, Capture, Content, Keyed, Kind, Parts
+from nb_ddp.state.kinds.base import (
+    BLANK,
+    ON_GPU,
+    CannotTravel,
+    Capture,
+    Content,
+    Keyed,
+    Kind,
+    Parts,
+)
 from nb_ddp.state.kinds.containers import Instance
 from nb_ddp.state.kinds.memory import Memory, copy_to, hash_of
 from nb_ddp.state.receiver import Receiver
 
 _FIELDS = ("requires_grad", "grad", "_backward_hooks", "_post_accumulate_grad_hooks")
 _HASH_WORDS = 1 << 20
+_CPU = torch.device("cpu")
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+_TABLES = {
+    name: type(value)
+    for name, value in vars(torch.nn.Module()).items()
+    if type(value) in (dict, OrderedDict, set)
+}
 
 
 def kind_of(tensor: torch.Tensor) -> Kind | None:
@@ -56,17 +75,34 @@ def as_bytes(storage: torch.UntypedStorage) -> torch.Tensor:
 
 
 def digest(storage: torch.UntypedStorage) -> bytes:
-    size = storage.nbytes()
-    if storage.device.type == "cpu":
-        return hash_of(bytes_at(storage.data_ptr(), size))
-    # A sum of words with random 64-bit weights, so that only the sums leave the GPU.
-    raw = as_bytes(storage)
+    return digests([storage])[0]
+
+
+def digests(storages: Iterable[torch.UntypedStorage]) -> list[bytes]:
+    """It waits once for each GPU that has any."""
+    found: list[bytes] = []
+    sums: dict[torch.device, dict[int, torch.Tensor]] = defaultdict(dict)
+    for storage in storages:
+        if (device := storage.device) == _CPU:
+            found.append(hash_of(bytes_at(storage.data_ptr(), storage.nbytes())))
+        else:
+            sums[device][len(found)] = _sums(storage)
+            found.append(b"")
+    for by_place in sums.values():
+        values = iter(torch.cat(list(by_place.values())).tolist())
+        for place, each in by_place.items():
+            found[place] = xxhash.xxh3_128_digest(repr([*islice(values, len(each))]).encode())
+    return found
+
+
+def _sums(storage: torch.UntypedStorage) -> torch.Tensor:
+    """Of words with random 64-bit weights, so that only these leave the GPU."""
+    raw, size = as_bytes(storage), storage.nbytes()
     whole = size - size % 4
     weights = _hash_weights(storage.device)
     words = raw[:whole].view(torch.int32)
-    sums = [(chunk * weights[: len(chunk)]).sum() for chunk in words.split(_HASH_WORDS)]
-    values = torch.stack(sums).tolist() + (raw[whole:].tolist() if whole < size else [])
-    return xxhash.xxh3_128_digest(repr(values).encode())
+    sums = torch.stack([(it * weights[: len(it)]).sum() for it in words.split(_HASH_WORDS)])
+    return torch.cat([sums, raw[whole:].long()]) if whole < size else sums
 
 
 def have_same_bytes(first: Any, second: Any) -> bool:
@@ -98,7 +134,14 @@ def _download(storage: torch.UntypedStorage) -> Iterator[memoryview]:
 
 class Storage(Memory):
     def capture(self, obj: Any) -> Capture:
-        return (), (obj.nbytes(), digest(obj), obj.device.type)
+        return self.capture_all([obj])[0]
+
+    def capture_all(self, objects: list[Any]) -> list[Capture]:
+        pairs = zip(objects, digests(objects), strict=True)
+        return [((), (it.nbytes(), digest, it.device.type)) for it, digest in pairs]
+
+    def glance(self, obj: Any) -> Any:
+        return None if obj.device == _CPU else ON_GPU
 
     def address(self, obj: Any) -> int | None:
         return int(obj.data_ptr()) if obj.device.type == "cpu" else None
@@ -169,6 +212,22 @@ class Tensor(Keyed):
         state.update(vars(obj))
         return (*head, *state, *state.values()), None
 
+    def glance(self, obj: Any) -> Any:
+        if type(obj) not in _PLAIN or obj.__dict__ or not obj.is_leaf or obj.is_inference():
+            return None
+        if obj._backward_hooks or obj._post_accumulate_grad_hooks:
+            return None
+        place = (
+            obj.dtype,
+            obj.storage_offset(),
+            obj.shape,
+            obj.stride(),
+            obj.is_conj(),
+            obj.is_neg(),
+        )
+        held = id(obj.untyped_storage()), id(obj.grad)
+        return type(obj), place, held, obj.requires_grad, obj._version
+
     def same_parts(self, old: Parts, new: Parts) -> bool:
         return old[2] == new[2] and super().same_parts(old[:2] + old[3:], new[:2] + new[3:])
 
@@ -219,7 +278,46 @@ def view_of(storage: torch.UntypedStorage, place: tuple[Any, ...]) -> torch.Tens
     return torch._neg_view(view) if negated else view
 
 
+def _blanks(state: dict[str, Any], holders: int) -> dict[str, Any]:
+    return {
+        name: BLANK
+        for name, cls in _TABLES.items()
+        if type(state.get(name)) is cls and not state[name]
+        if sys.getrefcount(state[name]) == holders
+    }
+
+
+# What `getrefcount` says of an object that has one holder depends on Python's version.
+_ALONE = next(count for count in range(1, 9) if _blanks(vars(torch.nn.Module()), count))
+
+
 class Module(Adapted):
+    """Most of a model's objects are empty tables of hooks. They get a node once they matter."""
+
+    has_blanks = True
+
+    def capture(self, obj: Any) -> Capture:
+        blanks = _blanks(vars(obj), _ALONE)
+        state = self.state(obj)
+        state = state | blanks if blanks.keys() <= state.keys() else state
+        return (plain_class(type(obj)), *state, *state.values()), None
+
+    def fill(self, obj: Any, content: Content, receiver: Receiver) -> None:
+        super().fill(obj, content, receiver)
+        self._make_tables(vars(obj), {})
+
+    def update(self, obj: Any, content: Content, receiver: Receiver) -> Any:
+        before = dict(vars(obj))
+        self._make_tables(vars(super().update(obj, content, receiver)), before)
+        return obj
+
+    def _make_tables(self, state: dict[str, Any], before: dict[str, Any]) -> None:
+        for name, cls in _TABLES.items():
+            if state.get(name) is BLANK:
+                table = state[name] = cls()
+                if cls is OrderedDict and (old := before.get(name)):
+                    table.update({key: it for key, it in old.items() if is_sharding_hook(it)})
+
     def state(self, obj: Any) -> dict[str, Any]:
         _refuse_flattened(obj)
         state = super().state(obj)
@@ -241,8 +339,7 @@ TENSOR, STORAGE, MODULE, OPTIMIZER = Tensor(), Storage(), Module(), Optimizer()
 
 def compact(tensor: Any) -> Any:
     """A storage that holds the tensor's values in order, and nothing else."""
-    tensor = tensor.detach()
-    size = tensor.numel() * tensor.element_size()
-    if not (tensor.is_contiguous() and size == tensor.untyped_storage().nbytes()):
-        tensor = tensor.new_empty(tensor.shape).copy_(tensor)
-    return tensor.untyped_storage()
+    storage = tensor.untyped_storage()
+    if tensor.is_contiguous() and tensor.nbytes == storage.nbytes():
+        return storage
+    return tensor.new_empty(tensor.shape).copy_(tensor.detach()).untyped_storage()
