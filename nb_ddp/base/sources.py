@@ -7,6 +7,7 @@ import os
 import re
 import sys
 import sysconfig
+from functools import lru_cache
 from importlib.machinery import ModuleSpec
 from itertools import islice
 from pathlib import Path
@@ -33,6 +34,7 @@ _LIBRARY = re.compile(r"(site|dist)-packages|/lib(64)?/python3[.\dt]+(/|\.zip)")
 OWN_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
+@lru_cache(maxsize=4096)
 def is_users_file(filename: str) -> bool:
     """A cell, or a file that is neither installed nor ours."""
     installed = filename.startswith((*_LIBRARY_FOLDERS, OWN_FOLDER, "<frozen", "<string>"))

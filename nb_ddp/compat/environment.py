@@ -2,6 +2,7 @@
 
 import os
 import sys
+from functools import lru_cache
 
 import psutil
 
@@ -35,6 +36,16 @@ _READ_AFTER_IMPORT = frozenset(
 )
 
 
+def current() -> dict[str, str]:
+    """The same dict while nothing changes. Decoding it for each cell would show in its time."""
+    return _decoded(tuple(getattr(os.environ, "_data", os.environ).items()))
+
+
+@lru_cache(maxsize=1)
+def _decoded(_raw: object) -> dict[str, str]:
+    return dict(os.environ)
+
+
 def is_launch_variable(name: str) -> bool:
     return name in _LAUNCH_VARIABLES or name.startswith(_LAUNCH_PREFIXES)
 
@@ -54,7 +65,7 @@ def at_import(ranks_own: dict[str, str]) -> dict[str, str]:
 
 def read_once() -> dict[str, str]:
     """Those that a rank's libraries read as it starts, and never again."""
-    return {name: os.environ[name] for name in os.environ if name.startswith(_READ_ONCE)}
+    return {name: value for name, value in current().items() if name.startswith(_READ_ONCE)}
 
 
 def hash_seed() -> str:

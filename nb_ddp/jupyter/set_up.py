@@ -13,6 +13,7 @@ from nb_ddp.model import writes
 from nb_ddp.model.set_up import Place, SetUp
 
 _CHANGES = frozenset({".", "[]", "append", "extend", "add", "update", "insert", "clear"})
+_CELL_MAGIC = "get_ipython().run_cell_magic('ddp'"
 # These have a setting of their own, or belong to one process.
 _NOT_FOLLOWED = ("sys.", "os.environ", "matplotlib.rcParams", "matplotlib.pyplot.rcParams", "pylab")
 
@@ -29,7 +30,8 @@ class SetUpReader:
         for source in cells[self._read :]:
             self._found.words.update(re.findall(r"\w+", source))
             with contextlib.suppress(SyntaxError, ValueError):
-                self._take(ast.parse(source))
+                if not source.startswith(_CELL_MAGIC):
+                    self._take(ast.parse(source))
         self._read = max(0, len(cells) - 1)  # the last may still be running
         return self._found
 

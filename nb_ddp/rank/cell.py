@@ -19,8 +19,7 @@ from typing import Any
 import torch
 
 from nb_ddp.base import sources
-from nb_ddp.compat import patches
-from nb_ddp.compat.environment import is_launch_variable
+from nb_ddp.compat import environment, patches
 from nb_ddp.model import names
 from nb_ddp.model.protocol import AFTERWARDS, Execute
 from nb_ddp.rank import rehearsal
@@ -38,7 +37,7 @@ class CellRunner:
         self._before_interrupt = before_interrupt
         self._namespace = namespace
         self._device = device
-        self._launch = {k: v for k, v in os.environ.items() if is_launch_variable(k)}
+        self._launch = {k: v for k, v in os.environ.items() if environment.is_launch_variable(k)}
         self._provided: dict[str, Any] = {}
         self._pid = os.getpid()
         self.is_running = False
@@ -90,7 +89,7 @@ class CellRunner:
         """Returns the names that the cell assigned."""
         namespace = self._namespace
         namespace.pop(names.VALUE, None)
-        os.environ.update(self._launch)
+        os.environ.update(self._launch.items() - environment.current().items())
         has_gpu = self._device.type != "cpu"
         rehearsal.switch(cell.is_rehearsal, self._device if cell.is_auto and has_gpu else None)
         self._provide_rank_names(cell.device_as_text)

@@ -116,8 +116,9 @@ class KernelState(Side):
                     raise _cannot_go(name, node, callers, name in cell.writes)
                 del roots[name]
         # Further names for what the ranks have anyway cost nothing, and keep it reachable.
-        for name, value in namespace.items():
-            node = graph.find(value)  # type: ignore[assignment]
+        # A text is no alias, and IPython adds one to the namespace with each cell.
+        for name in [n for n, it in namespace.items() if type(it) is not str or n in bound]:
+            node = graph.find(namespace[name])  # type: ignore[assignment]
             if node and name not in roots and name not in withheld and name not in held:
                 owner = node.owner
                 is_there = not packing.is_described(owner) or (owner in read and owner not in stuck)

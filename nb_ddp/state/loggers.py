@@ -8,6 +8,7 @@ import re
 import sys
 import warnings
 from collections.abc import Collection
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from nb_ddp.base import sources
@@ -27,13 +28,18 @@ class Handler(NamedTuple):
 def read() -> dict[str, Any]:
     """Each logger's switches, and its handlers. A library sets up its own handlers on import."""
     found: dict[str, Any] = {}
-    for name, logger in [("", logging.root), *logging.root.manager.loggerDict.items()]:
-        package = name.partition(".")[0]
-        if package not in _LEFT_ALONE and isinstance(logger, logging.Logger):
+    loggers = {"": logging.root, **logging.root.manager.loggerDict}
+    for name, package in _followed(tuple(loggers)):
+        if isinstance(logger := loggers[name], logging.Logger):
             found[f"switches {name}"] = (logger.level, logger.propagate, logger.disabled)
             if not _is_library(package):
                 found[f"handlers {name}"] = _handlers(logger)
     return found
+
+
+@lru_cache(maxsize=1)
+def _followed(names: tuple[str, ...]) -> list[tuple[str, str]]:
+    return [(it, package) for it in names if (package := it.partition(".")[0]) not in _LEFT_ALONE]
 
 
 def default(key: str) -> Any:
@@ -116,6 +122,7 @@ def left_behind(changes: dict[str, Any], words: Collection[str]) -> list[str]:
     ]
 
 
+@lru_cache(maxsize=256)
 def _spelled(entry: Any) -> tuple[Any, ...]:
     action, message, category, module, line = entry
     message, module = (getattr(each, "pattern", each) for each in (message, module))

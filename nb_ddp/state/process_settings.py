@@ -8,13 +8,14 @@ import warnings
 from collections.abc import Callable, Collection, Iterable
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
-from functools import lru_cache, reduce
+from functools import reduce
+from operator import attrgetter
 from typing import Any
 
 from nb_ddp.base.raw import bytes_at
 from nb_ddp.base.sources import is_users_file
+from nb_ddp.compat import environment
 from nb_ddp.compat.accelerators import runtime
-from nb_ddp.compat.environment import travels
 from nb_ddp.state import loggers
 
 Changes = dict[str, Any]
@@ -41,7 +42,7 @@ def _torch_flag(path: str) -> _Setting:
     *owners, name = f"backends.{path}".split(".")
     return _Setting(
         "torch",
-        lambda torch: getattr(reduce(getattr, owners, torch), name),
+        attrgetter(f"backends.{path}"),
         lambda torch, value: setattr(reduce(getattr, owners, torch), name, value),
     )
 
@@ -175,16 +176,6 @@ def _remote_settings(root: str) -> dict[str, _Setting]:
     }
 
 
-def _environment(is_remote: bool) -> Changes:
-    # Decoding every variable for each cell would take longer than the cell's round trips.
-    return dict(_decoded(tuple(getattr(os.environ, "_data", os.environ).items()), is_remote))
-
-
-@lru_cache(maxsize=1)
-def _decoded(_raw: object, is_remote: bool) -> Changes:
-    return {_ENV + key: value for key, value in os.environ.items() if travels(key, is_remote)}
-
-
 def _exists(module: str) -> bool:
     return importlib.util.find_spec(module) is not None
 
@@ -201,14 +192,21 @@ class ProcessSettings:
         """`remote_root`: this side's working directory, if the other side is another machine."""
         self._is_remote = remote_root is not None
         self._settings = _SETTINGS | (_remote_settings(remote_root) if remote_root else {})
-        self._agreed: Changes = _environment(self._is_remote)
+        self._variables: tuple[object, Changes] = None, {}
+        self._agreed: Changes = dict(self._environment())
         self.imports: tuple[str, ...] = ()
         """In the kernel: what the notebook's cells have imported, in their order."""
+
+    def _environment(self) -> Changes:
+        if (now := environment.current()) is not self._variables[0]:
+            names = (name for name in now if environment.travels(name, self._is_remote))
+            self._variables = now, {_ENV + name: now[name] for name in names}
+        return self._variables[1]
 
     def changes(self) -> Changes:
         """What differs from the last `agree`. None removes an environment variable."""
         # In the order in which to apply them: an import reads the first, and may change the rest.
-        now = _environment(self._is_remote) | dict.fromkeys(("directory", "path"))
+        now = self._environment() | dict.fromkeys(("directory", "path"))
         now |= {_IMPORTS: self.imports or None}
         for name, setting in self._settings.items():
             value = _read(setting)
@@ -217,6 +215,8 @@ class ProcessSettings:
             if key in self._agreed or value != loggers.default(key):
                 now[key] = value
         now = {name: value for name, value in now.items() if value is not None}
+        if now == self._agreed:
+            return {}
         gone = [name for name in self._agreed if name.startswith(_ENV) and name not in now]
         return {k: v for k, v in now.items() if self._agreed.get(k) != v} | dict.fromkeys(gone)
 

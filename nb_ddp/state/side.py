@@ -46,6 +46,10 @@ class Side:
 
     @collector.paused()
     def receive(self, delta: Delta, receiver: Receiver) -> Refusals:
+        if not (
+            delta.records or delta.bindings or delta.unbound or delta.forgotten or delta.imports
+        ):
+            return Refusals()
         nodes = self.graph.nodes
         values = [u for u in delta.bindings.values() if u in nodes and nodes[u].kind is kinds.VALUE]
         objects = {uid: nodes[uid].obj for uid in (*delta.needs, *values) if uid in nodes}
