@@ -48,6 +48,7 @@ class _Flags(TypedDict, total=False):
     timeout: float | None
     fresh: bool
     plain: bool
+    profile: bool
 
 
 @overload
@@ -81,6 +82,7 @@ def run(
     fresh: bool = False,
     plain: bool = False,
     background: bool = False,
+    profile: bool = False,
 ) -> "list[_Result] | Future[list[_Result]]":
     """Call `function(*args)` on every rank, and return each rank's result.
 
@@ -92,7 +94,9 @@ def run(
     session = _session()
     if not callable(function):
         raise TypeError(f"nb_ddp.run needs a function, not {type(function).__name__}")
-    options = _options(gpus, devices, cpus, share_gpu, hosts, nodes, ranks, timeout, fresh, plain)
+    options = _options(
+        gpus, devices, cpus, share_gpu, hosts, nodes, ranks, timeout, fresh, plain, profile
+    )
     return _call(session, cells.call_cell(), (function, args), options, background)
 
 
@@ -107,12 +111,13 @@ def _options(
     timeout: float | None = None,
     fresh: bool = False,
     plain: bool = False,
+    profile: bool = False,
 ) -> Options:
     numbers = None if devices is None else tuple(devices)
     names = None if hosts is None else tuple(hosts.split(",") if isinstance(hosts, str) else hosts)
     request = Request(gpus, numbers, cpus, share_gpu, names, nodes)
     selected = None if ranks is None else tuple(ranks)
-    return Options(request, selected, timeout=timeout, fresh=fresh, plain=plain)
+    return Options(request, selected, timeout=timeout, fresh=fresh, plain=plain, profile=profile)
 
 
 def _call(

@@ -2,7 +2,7 @@ import * as React from "react";
 
 import { findCell, goToLine } from "./cells";
 import { size } from "./format";
-import type { Frame, Rank, Usage } from "./snapshot";
+import type { Frame, Pace, Rank, Usage } from "./snapshot";
 import type { Watcher } from "./watcher";
 
 const HISTORY = 40;
@@ -92,6 +92,26 @@ function Gauges({ usage }: { usage: Usage[] }) {
   );
 }
 
+function Shares({ pace }: { pace: Pace }) {
+  const shares = { data: pace.data, computing: pace.computing, "other ranks": pace.waiting };
+  const entries = Object.entries(shares);
+  return (
+    <div className="nb-ddp-pace">
+      <b>{pace.rate}</b>
+      <div className="nb-ddp-pace-bar" aria-hidden="true">
+        {entries.map(([name, share]) => (
+          <span key={name} data-share={name} style={{ flexGrow: share }} />
+        ))}
+      </div>
+      {entries.map(([name, share]) => (
+        <span key={name} data-share={name}>
+          {name} {Math.round(100 * share)}%
+        </span>
+      ))}
+    </div>
+  );
+}
+
 export function RankRow({ rank, watcher }: { rank: Rank; watcher: Watcher }) {
   const [isOpen, setOpen] = React.useState(false);
   const facts = [rank.device, rank.pid && `pid ${rank.pid}`, rank.host].filter(Boolean).join(" · ");
@@ -113,6 +133,7 @@ export function RankRow({ rank, watcher }: { rank: Rank; watcher: Watcher }) {
       <div className={`nb-ddp-quiet ${isOpen ? "" : "nb-ddp-facts"}`} title={facts}>
         {facts}
       </div>
+      {rank.pace && <Shares pace={rank.pace} />}
       <Gauges usage={rank.usage} />
       {isOpen && (
         <div className="nb-ddp-inside">

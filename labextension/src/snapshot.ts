@@ -25,6 +25,14 @@ export interface Usage {
   gpuTotal?: number;
 }
 
+/** The last three are shares of the time. */
+export interface Pace {
+  rate: string;
+  data: number;
+  computing: number;
+  waiting: number;
+}
+
 export interface Rank {
   rank: number;
   state: "starting" | "idle" | "running" | "waiting" | "stopping" | "failed" | "dead";
@@ -37,6 +45,8 @@ export interface Rank {
   progress: number | null;
   output: string[];
   isStraggler: boolean;
+  /** An older kernel does not send it. */
+  pace?: Pace | null;
   /** Oldest first, a second apart. */
   usage: Usage[];
 }

@@ -12,6 +12,11 @@ def size(count: float) -> str:
     return f"{count:.1f} TiB"
 
 
+def rate(steps_a_second: float) -> str:
+    is_slow = steps_a_second < 100
+    return f"{steps_a_second:.3g} steps/s" if is_slow else f"{steps_a_second:.0f} steps/s"
+
+
 def ranks(numbers: Iterable[int]) -> str:
     """`rank 1`, `ranks 0-3`, `ranks 0, 2-4`."""
     ordered = sorted(set(numbers))

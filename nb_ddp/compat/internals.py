@@ -6,9 +6,21 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
+from nb_ddp.compat.accelerators import runtime
+
 native: Any = torch._C._distributed_c10d
 world: Any = c10d._world
 _CPU, _CUDA = torch.device("cpu"), torch.device("cuda")
+
+
+def is_in_backward() -> bool:
+    return bool(torch._C._current_graph_task_id() >= 0)
+
+
+def may_use_tensors() -> bool:
+    """A capture or a compiler would take our work for the user's."""
+    is_capturing = runtime.is_started(torch) and runtime.is_capturing(torch)
+    return not (is_capturing or torch.compiler.is_compiling())
 
 
 def live_groups() -> dict[str, Any]:

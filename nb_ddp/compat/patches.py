@@ -190,6 +190,10 @@ _ORDERS = "Notes the order of a pass.", "`nb_ddp.collect` does not work."
 LOADER_ORDER_START = Patch(LOADER_START.module, LOADER_START.paths, *_ORDERS)
 LOADER_ORDER = Patch(LOADER_INDEX.module, LOADER_INDEX.paths, *_ORDERS)
 
+_UNTIMED = "That wait counts as computing."
+LOADER_WAIT = Patch(LOADER_NEXT.module, LOADER_NEXT.paths, "Times the wait for data.", _UNTIMED)
+BACKWARD_WAIT = Patch(BACKWARD.module, BACKWARD.paths, "Times the wait for gradients.", _UNTIMED)
+
 # During a cell with --auto
 _NO_AUTO = "Do not use `--auto`."
 _CUTS = "Cuts each training batch.", _NO_AUTO

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from nb_ddp.base import text
 from nb_ddp.base.threads import reporting
 from nb_ddp.diagnose import hang_report, hangs, loops
+from nb_ddp.diagnose.costs import memory
 from nb_ddp.diagnose.hints import Evidence, hint_for
 from nb_ddp.errors import HangError, RankError
 from nb_ddp.model.lines import Lines, user_frame
@@ -195,7 +196,9 @@ def _raised(
     rows += [*lines.traceback(failure.stack), failure.message]
     story = "\n".join([*(message for message, _ in failure.causes), failure.message])
     facts = failure.facts | {"kernel_names": kernel_names}
-    if hint := hint_for(Evidence(story, outcome.outputs.get(rank, ""), facts)):
+    remedies = memory.remedies(failure.memory, len(outcome.outputs)) if failure.memory else []
+    rows += [*memory.holders(failure.memory), *remedies] if failure.memory else []
+    if not remedies and (hint := hint_for(Evidence(story, outcome.outputs.get(rank, ""), facts))):
         rows.append(f"Hint: {hint}")
     if clash := _first_disagreement(outcome):
         rows.append(f"Before that, {hang_report.mismatch(clash, lines)}")

@@ -69,6 +69,7 @@ class DDPMagics(Magics):
 
         The cell.
           --auto         the cell is written for one device: split its training batches
+          --profile      record a few steps on every rank: a table, a picture and a trace file
           --ranks 0,2    run on these ranks only
           --in a,b       send these too, as for `eval` or `globals()`
           --out a,b      bring back only these

@@ -66,9 +66,14 @@ class Ending:
             "rank": getattr(error, "rank", None),
             "ranks": getattr(error, "ranks", ()),
         }
+        profile = record.profile
         return cls(
             time.monotonic() - record.started,
-            list(record.notices),
+            [
+                *record.notices,
+                *record.timing,
+                *([f"The profile is in {profile.file}."] if profile else []),
+            ],
             list(record.warnings),
             [_items(each) for each in record.outputs],
             record.metrics.since({}),

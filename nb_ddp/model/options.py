@@ -76,6 +76,7 @@ class Options:
     background: bool = False
     detach: bool = False
     auto: bool = False
+    profile: bool = False
 
     def __post_init__(self) -> None:
         if self.ranks is not None:
@@ -168,6 +169,7 @@ _CELL_FLAGS: dict[str, dict[str, Any]] = {
     "--background": {"action": "store_true"},
     "--detach": {"action": "store_true"},
     "--auto": {"action": "store_true"},
+    "--profile": {"action": "store_true"},
 }
 COMMANDS: dict[str, tuple[str, ...]] = {
     "start": (*_POOL_FLAGS,),
@@ -205,7 +207,7 @@ def _parse(words: list[str], flags: dict[str, dict[str, Any]]) -> dict[str, Any]
     found, unknown = parser.parse_known_args(words)
     if unknown:
         close = difflib.get_close_matches(unknown[0].partition("=")[0], flags, n=1)
-        advice = f"Did you mean {close[0]}?" if close else f"The flags: {' '.join(flags)}"
+        advice = f"Did you mean {close[0]}?" if close else f"Flags: {' '.join(flags)}"
         raise BadOption(f"{unknown[0]!r} is not a flag here. {advice}")
     values = vars(found)
     for key in ("devices", "ranks"):

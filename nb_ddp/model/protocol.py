@@ -30,6 +30,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from nb_ddp.base.buffers import Blob
+from nb_ddp.model.costs import GpuMemory, Timings, Trace
 from nb_ddp.model.delta import Delta, Findings, Path, Refusals, Results, Standalone, Wanted
 
 AFTERWARDS = "<nb_ddp.afterwards>"
@@ -166,6 +167,7 @@ class Execute(Message):
     selected: tuple[int, ...]
     is_rehearsal: bool = False
     is_auto: bool = False
+    is_profiled: bool = False
 
 
 @dataclass
@@ -410,6 +412,7 @@ class Failed(Message):
     exception: Delta | None
     facts: dict[str, Any]
     """What the rank can add for a hint."""
+    memory: GpuMemory | None = None
 
 
 @dataclass
@@ -436,6 +439,8 @@ class Observations:
     foreign_gpus: dict[int, int] = field(default_factory=dict)
     data_parallel: bool = False
     automatic: Automatic | None = None
+    timings: Timings | None = None
+    trace: Trace | None = None
 
 
 @dataclass
@@ -492,6 +497,7 @@ class Snapshot(Message):
     """The batches of its latest pass over a DataLoader, where that is known."""
     awaited_worker: str | None = None
     """The DataLoader worker whose batch is overdue, in words."""
+    timings: Timings | None = None
 
 
 @dataclass

@@ -13,6 +13,7 @@ from typing import Literal, NamedTuple, Protocol
 import xxhash
 
 from nb_ddp.base import text
+from nb_ddp.model.costs import Pace, Profile
 from nb_ddp.model.delta import Held
 from nb_ddp.model.layout import Layout
 from nb_ddp.model.lines import Lines
@@ -43,6 +44,8 @@ class RankStatus:
     detail: str = ""
     """Such as `waits for rank 0 in barrier #3`, or how it died."""
     usage: deque[dict[str, int]] = field(default_factory=lambda: deque(maxlen=_USAGE_HISTORY))
+    pace: Pace | None = None
+    """Of the training in its running cell, or its last."""
 
 
 @dataclass
@@ -185,6 +188,9 @@ class RunRecord:
     """To be seen before the output."""
     warnings: list[str] = field(default_factory=list)
     footer: list[str] = field(default_factory=list)
+    timing: list[str] = field(default_factory=list)
+    """Below the footer: the pace of a training, and what held it up."""
+    profile: Profile | None = None
     culprit: int | None = None
     """The first rank to fail."""
     has_failed: bool = False

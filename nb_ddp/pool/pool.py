@@ -138,6 +138,7 @@ class Pool:
             router.sink = record.outputs[rank]
         for rank in self.living:
             self.statuses[rank].state, self.statuses[rank].detail = "idle", ""
+            self.statuses[rank].pace = None
         self.launcher.note_run()
 
     def detach(self, record: RunRecord) -> None:

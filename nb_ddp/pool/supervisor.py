@@ -8,7 +8,8 @@ from nb_ddp.diagnose import hang_report, hangs
 from nb_ddp.diagnose.audit.ledger import Ledger
 from nb_ddp.diagnose.audit.verdicts import Verdicts
 from nb_ddp.diagnose.cause import Outcome
-from nb_ddp.diagnose.stragglers import Stragglers
+from nb_ddp.diagnose.costs.pace import StepTimes
+from nb_ddp.diagnose.costs.stragglers import Stragglers
 from nb_ddp.model import protocol
 from nb_ddp.model.lines import user_frame
 from nb_ddp.pool.exchange import Exchange
@@ -33,6 +34,7 @@ class Supervisor:
         ledger = Ledger(cell.selected, self._record.lines, self._pool.layout.local_size)
         self.verdicts = Verdicts(ledger, cell.checks, self._record.warnings.append)
         self._stragglers = Stragglers(self._record.lines)
+        self._times = StepTimes(cell.selected, self._pool.layout, self._record.lines)
         self._timeout = timeout
         self._began = time.monotonic()
         self._running: set[int] = set()
@@ -78,6 +80,7 @@ class Supervisor:
             self.outcome.outputs[rank] = output.tail.decode(errors="replace")
         has_steps = any(each.observations.steps for each in self.outcome.finished.values())
         self.verdicts.conclude(self.outcome.failures, has_steps)
+        self._record.timing = self._times.conclude()
         return True
 
     def _probe_interval(self) -> float:
@@ -89,6 +92,8 @@ class Supervisor:
         status, outcome = self._pool.statuses[rank], self.outcome
         if isinstance(message, protocol.Snapshot):
             self.verdicts.take(rank, message.notes)
+            if message.timings and rank in self._running:
+                status.pace = self._times.take(rank, message.timings, message.stack)
             if rank in self._unanswered:
                 self._unanswered.remove(rank)
                 earlier = self._snapshots.get(rank)
@@ -110,6 +115,8 @@ class Supervisor:
         elif isinstance(message, protocol.Finished):
             outcome.finished[rank] = message
             self.verdicts.take(rank, message.observations.notes)
+            if timings := message.observations.timings:
+                status.pace = self._times.take(rank, timings, None)
             self._running.discard(rank)
             status.stack, status.waiting_for = [], ()
             if status.state not in ("failed", "dead"):

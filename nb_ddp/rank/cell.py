@@ -11,7 +11,7 @@ import sys
 import threading
 import traceback
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from types import FrameType
 from typing import Any
@@ -84,7 +84,7 @@ class CellRunner:
         self,
         cell: Execute,
         on_error: Callable[[BaseException], None],
-        around: AbstractContextManager[None],
+        around: Sequence[AbstractContextManager[None]],
     ) -> list[str]:
         """Returns the names that the cell assigned."""
         namespace = self._namespace
@@ -116,14 +116,16 @@ class CellRunner:
         return [name for name, value in list(namespace.items()) if before.get(name) != id(value)]
 
     def _interruptibly(
-        self, cell: Execute, around: AbstractContextManager[None]
+        self, cell: Execute, around: Sequence[AbstractContextManager[None]]
     ) -> BaseException | None:
         try:
             try:
                 self.is_running = True
                 if self._is_interrupt_due:
                     raise KeyboardInterrupt
-                with around:
+                with contextlib.ExitStack() as entered:
+                    for each in around:
+                        entered.enter_context(each)
                     self._evaluate(cell)
             finally:
                 self.is_running = False

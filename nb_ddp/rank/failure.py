@@ -7,14 +7,17 @@ import sys
 import time
 import traceback
 
+import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from nb_ddp.base import text
 from nb_ddp.base.buffers import BufferWriter
 from nb_ddp.base.threads import reporting
 from nb_ddp.compat import internals
+from nb_ddp.compat.accelerators import runtime
 from nb_ddp.model.protocol import Failed
 from nb_ddp.rank import stacks
+from nb_ddp.rank.costs import memory
 from nb_ddp.state import pack_copy
 
 _LONGEST_MESSAGE = 20_000
@@ -27,7 +30,7 @@ def describe(error: BaseException) -> Failed:
     """Any part may run the user's code and fail, which must cost only that part."""
     failed = Failed(time.time(), type(error).__name__, text.error(error), [], [], None, {})
     mishaps: list[str] = []
-    for add in (_add_text, _add_causes, _add_facts):
+    for add in (_add_text, _add_causes, _add_facts, _add_memory):
         with reporting("description of this error", mishaps.append):
             add(failed, error)
     failed.message += "".join(f"\n({words}.)" for words in mishaps[:1])
@@ -50,6 +53,11 @@ def _add_causes(failed: Failed, link: BaseException) -> None:
             break
         failed.causes.insert(0, (_text(earlier), stacks.of_traceback(earlier.__traceback__)))
         link = earlier
+
+
+def _add_memory(failed: Failed, error: BaseException) -> None:
+    if isinstance(error, torch.OutOfMemoryError) and runtime.is_started(torch):
+        failed.memory = memory.survey(error)
 
 
 def _text(error: BaseException) -> str:

@@ -21,6 +21,15 @@ def variables(frame: FrameType) -> dict[str, Any]:
     return found
 
 
+def locals_of(frame: Any) -> dict[str, Any]:
+    """Before Python 3.13, the frame would keep its copy of them, and so a whole batch's graph."""
+    found = frame.f_locals
+    copied = dict(found)
+    if sys.version_info < (3, 13) and frame.f_code.co_flags & 1 and frame.f_trace is None:
+        found.clear()
+    return copied
+
+
 def outward(frame: FrameType | None) -> Iterator[FrameType]:
     while frame is not None:
         yield frame

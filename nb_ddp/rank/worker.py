@@ -36,6 +36,8 @@ from nb_ddp.rank.collectives.board import Board
 from nb_ddp.rank.collectives.groups import Groups
 from nb_ddp.rank.collectives.probe import Prober
 from nb_ddp.rank.collectives.tracker import Tracker
+from nb_ddp.rank.costs.profiling import Profiling
+from nb_ddp.rank.costs.stopwatch import Stopwatch
 from nb_ddp.rank.libraries import Libraries
 from nb_ddp.rank.local_modules import LocalModules
 from nb_ddp.rank.notebook import frontend, helper, inspection
@@ -71,7 +73,9 @@ class Worker:
         if self._gpu:
             torch.accelerator.set_device_index(self._device)
         recorder.switch_on()
-        self._tracker = Tracker(rank, backend == "nccl", Board(folder, rank))
+        self._stopwatch = Stopwatch(self._device)
+        self._tracker = Tracker(rank, backend == "nccl", Board(folder, rank), self._stopwatch)
+        self._profile = functools.partial(Profiling, self._device, folder, self._give_notice)
         self._groups = Groups(backend, self._tracker)
         channel.send(protocol.Joined())
         self._groups.prove(self._device)
@@ -82,13 +86,15 @@ class Worker:
         carrier = self._device if backend == "nccl" else torch.device("cpu")
         gather = ObjectGather(workspace.secret_file(folder).read_bytes())
         self._replicas = Replicas(gather, carrier)
-        self._automate = functools.partial(AutoCell, gather, self._replicas, carrier)
+        self._automate = functools.partial(
+            AutoCell, gather, self._replicas, carrier, self._stopwatch
+        )
         Collector(gather)
         ranks_here = len(devices.split(","))
         self._auditor = Auditor(self._device, self._replicas, self._tracker, self._give_notice)
         rollback = Rollback(self._device, ranks_here) if backend == "nccl" else None
         self._pause = Pause(self._namespace, self._serve_briefly, self._answer)
-        self._steps = Steps(rollback, self._auditor, self._pause)
+        self._steps = Steps(rollback, self._auditor, self._pause, self._stopwatch.end_step)
         self._is_aborted = False
         last_words.install(stacks)
         self._prober = Prober(self._tracker)
@@ -269,6 +275,7 @@ class Worker:
             snapshot.awaited_import = self._cells.imports.awaited
             snapshot.epoch_length = self._auditor.data.epoch_length
             snapshot.awaited_worker = self._auditor.data.awaited_worker()
+            snapshot.timings = None if is_done else self._stopwatch.timings()
             snapshot.notes = [] if is_done else scene.drain()
             self._answer(probe, snapshot)
 
@@ -307,7 +314,9 @@ class Worker:
         self._auditor.begin_cell(cell.checks)
         is_auto = cell.is_auto and len(cell.selected) > 1
         auto = self._automate(cell.request_id, "auto" in cell.checks) if is_auto else None
-        around = auto.running() if auto else contextlib.nullcontext()
+        profiling = self._profile() if cell.is_profiled else None
+        self._stopwatch.begin_cell(profiling.turn if profiling else None)
+        around = [each.running() for each in (auto, profiling) if each]
         assigned = self._cells.run(cell, lambda error: self._reply(failure.describe(error)), around)
         self._steps.end_training()
         self._auditor.end_training(is_sound=sys.last_value is None and not self._is_aborted)
@@ -324,6 +333,9 @@ class Worker:
         progress = self._steps.end_cell(sys.last_value)
         observations = self._auditor.end_cell()
         observations.automatic = auto.report if auto else None
+        self._stopwatch.end_cell(is_sound=not (gpu_error or self._is_aborted))
+        observations.timings = self._stopwatch.timings()
+        observations.trace = profiling.trace() if profiling else None
         self._report_unpatched()
         self._reply(
             protocol.Finished(

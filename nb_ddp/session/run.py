@@ -182,6 +182,7 @@ class Run:
             selected=self.record.selected,
             is_rehearsal=self._pools.require().layout.is_rehearsal,
             is_auto=self._is_auto,
+            is_profiled=self.options.profile,
         )
         timeout = self.options.timeout or settings.timeout
         is_a_cell = cell.in_notebook and cell.filename != protocol.AFTERWARDS

@@ -122,7 +122,6 @@ def left_behind(changes: dict[str, Any], words: Collection[str]) -> list[str]:
     ]
 
 
-@lru_cache(maxsize=256)
 def _spelled(entry: Any) -> tuple[Any, ...]:
     action, message, category, module, line = entry
     message, module = (getattr(each, "pattern", each) for each in (message, module))

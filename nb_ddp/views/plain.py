@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from nb_ddp.output.record import Output, RichOutput, RunRecord
 from nb_ddp.output.terminal import Line, unstyled
-from nb_ddp.views import chart, jupyter, markup, rows, status
+from nb_ddp.views import chart, costs, jupyter, markup, rows, status
 from nb_ddp.views.prompts import Prompter
 from nb_ddp.views.rich import RichView
 
@@ -84,8 +84,14 @@ class PlainView:
                 jupyter.publish(data | {"text/html": chart.charts(record.metrics)}, self._id)
             else:
                 print(data["text/plain"])
+        if profile := record.profile:
+            data = {"text/plain": costs.as_text(profile)}
+            if self._is_notebook:
+                jupyter.publish(data | {"text/html": costs.as_html(profile)}, f"{self._id}-profile")
+            else:
+                print(data["text/plain"])
         self._draw_warnings()
-        for line in record.footer:
+        for line in (*record.footer, *record.timing):
             print(f"[ddp] {line}")
 
     def _draw_warnings(self) -> None:

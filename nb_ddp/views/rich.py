@@ -14,7 +14,7 @@ from typing import Any
 
 from nb_ddp.base import interrupts, system, text
 from nb_ddp.output.record import RichOutput, RunRecord
-from nb_ddp.views import chart, jupyter, markup, rows, saved, status
+from nb_ddp.views import chart, costs, jupyter, markup, rows, saved, status
 from nb_ddp.views.prompts import Prompter
 from nb_ddp.views.rows import Row
 
@@ -86,7 +86,8 @@ class RichView:
 
     def _update_html(self, state: dict[str, Any], is_first: bool) -> None:
         record, began = self._record, time.monotonic()
-        words = [state[key] for key in ("notices", "summary", "holdups")]
+        words = [state[key] for key in ("notices", "holdups")]
+        words += [record.activity, status.whereabouts(record)]
         shows = (self._current_versions(), words, state["seconds"] // _CLOCK_EVERY)
         if shows != self._html_shows:
             bundle = saved.unfinished(record, self._id, state["holdups"], bool(self._widget))
@@ -122,7 +123,14 @@ class RichView:
         asking = {each.rank for each in record.outputs if each.prompt}
         return {
             "notices": markup.notices(record.notices) + markup.warnings(record.warnings),
-            "summary": " · ".join([record.activity or record.pool, *status.whereabouts(record)]),
+            "summary": " · ".join(
+                [
+                    record.activity or record.pool,
+                    *status.whereabouts(record),
+                    *status.rate(record.ranks),
+                ]
+            ),
+            "shares": costs.shares(record.ranks),
             "canLeave": record.offers_to_leave,
             "seconds": int(now - record.started),
             "progress": record.progress,

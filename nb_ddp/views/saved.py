@@ -8,7 +8,7 @@ from itertools import accumulate
 from nb_ddp.base import text
 from nb_ddp.output.record import RichOutput, RunRecord
 from nb_ddp.output.terminal import unstyled
-from nb_ddp.views import chart, markup, rows, status
+from nb_ddp.views import chart, costs, markup, rows, status
 from nb_ddp.views.rows import Omission, Row
 
 # Text is there three times: merged, by rank and plain. That must stay well under 1 MB.
@@ -33,7 +33,7 @@ def bundle(record: RunRecord) -> dict[str, str]:
     if record.has_failed:
         facts.insert(0, "stopped" if record.culprit is None else f"rank {record.culprit} failed")
     facts += [f"detached as {record.detached_as}"] * bool(record.detached_as)
-    summary = " · ".join(filter(None, [*facts, *record.footer]))
+    summary = " · ".join(filter(None, [*facts, *record.timing[:1], *record.footer]))
     mark, colour = ("✕", markup.RED) if record.has_failed else ("✓", markup.GREEN)
     last_line = f'<span style="color:{colour}">{mark}</span> {markup.sentence(summary)}'
     return _assembled(record, merged, _output(record, by_rank, merged), last_line, summary)
@@ -89,9 +89,12 @@ def _assembled(
         markup.notices(record.notices),
         output,
         chart.charts(record.metrics),
+        costs.as_html(record.profile) if record.profile else "",
         markup.warnings(record.warnings),
         markup.pre(escape(unstyled(error)), f"color:{markup.RED}") if error else "",
         f'<div style="color:{markup.GREY};font-size:0.9em">{last_line}</div>',
+        costs.shares(record.ranks) if record.timing else "",
+        markup.notices(record.timing[1:]),
     ]
     plain = [
         *(f"[ddp] {each}" for each in record.notices),
@@ -99,7 +102,9 @@ def _assembled(
         *(f"[ddp] {chart.describe(each)}" for each in record.metrics.summaries(chart.MOST_CHARTS)),
         *(f"[ddp] Warning: {each}" for each in record.warnings),
         *filter(None, [error]),
+        *([costs.as_text(record.profile)] if record.profile else []),
         f"[ddp] {summary}",
+        *(f"[ddp] {each}" for each in record.timing[1:]),
     ]
     # These classes keep MathJax away from dollar signs.
     classes = f"tex2jax_ignore mathjax_ignore {name}".rstrip()

@@ -4,6 +4,7 @@ import time
 from itertools import groupby
 from typing import Any
 
+from nb_ddp.base import text
 from nb_ddp.base.sources import is_users_file
 from nb_ddp.model.lines import Lines, user_frame
 from nb_ddp.model.protocol import Frame, Stack
@@ -62,6 +63,7 @@ def _of_rank(rank: RankStatus, output: Output | None, lines: Lines) -> dict[str,
         "place": innermost and _of_frame(innermost, lines),
         "stack": _of_stack(stack, lines),
         "progress": status.progress(output) if output and stack else None,
+        "pace": rank.pace and {"rate": text.rate(rank.pace.steps_a_second), **rank.pace._asdict()},
         "output": [unstyled(line.text)[:200] for line in last_lines],
     }
 

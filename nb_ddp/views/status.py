@@ -3,9 +3,10 @@
 import re
 import time
 
+from nb_ddp.base import text
 from nb_ddp.diagnose import footer
 from nb_ddp.diagnose.hang_report import table
-from nb_ddp.output.record import Output, RunRecord, SessionRecord
+from nb_ddp.output.record import Output, RankStatus, RunRecord, SessionRecord
 from nb_ddp.output.terminal import unstyled
 
 _PERCENT = re.compile(r"(\d{1,3})%\|")
@@ -21,6 +22,11 @@ def holdups(record: RunRecord) -> list[str]:
             place = f"at {record.lines.innermost(each.stack)}" if each.stack else ""
             rows[each.rank] = f"{each.detail} {place}".strip()
     return table(rows)
+
+
+def rate(ranks: list[RankStatus]) -> list[str]:
+    rates = [each.pace.steps_a_second for each in ranks if each.pace]
+    return [text.rate(min(rates))] if rates else []
 
 
 def whereabouts(record: RunRecord) -> list[str]:

@@ -81,6 +81,7 @@ function render({ model, el }) {
   const panel = add(root, "div", "nb-ddp-panel jp-RenderedHTMLCommon");
   const list = add(panel, "div");
   const charts = add(root, "div");
+  const shares = add(root, "div");
   const holdups = add(root, "pre", "nb-ddp-holdups");
   leave.textContent = "To background";
   leave.title = "Free the kernel. The run goes on, and its results come in between two cells.";
@@ -174,6 +175,7 @@ function render({ model, el }) {
     leave.hidden = !status.canLeave;
     bar.hidden = status.progress === null;
     bar.value = status.progress ?? 0;
+    setHtml(shares, status.shares);
     setText(holdups, status.holdups);
     holdups.hidden = !status.holdups;
     // A rank comes to the front once for each reason. After that, the choice is the user's.

@@ -85,3 +85,11 @@ def test_masked_gpus_and_a_restart_of_the_kernel(new_notebook):
     nb.manager.shutdown_wait_time = 1
     nb.manager.shutdown_kernel(restart=True)
     assert survivors(processes, within=10) == []
+
+
+def test_a_full_gpu_names_the_kernel_and_a_variable(new_notebook):
+    nb = new_notebook()
+    nb.run("held = torch.empty(1 << 28, device='cuda:0')")
+    nb.run("%%ddp --devices 0 --no-out\nkept = {'outputs': [torch.ones(1 << 22, device=device)]}")
+    words = nb.fails("%%ddp\ntorch.empty(1 << 40, device=device)", "RankError").traceback
+    assert re.search(r"16\.0 MiB  `kept`\n.*1\.\d GiB  the notebook's kernel", words, re.S), words

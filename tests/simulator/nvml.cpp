@@ -56,6 +56,11 @@ Status nvmlDeviceGetHandleByPciBusId_v2(const char* id, Handle* card) { return f
 Status nvmlDeviceGetIndex(Handle card, unsigned* index) { return *index = card - 1, check(card); }
 Status nvmlDeviceGetMigMode(Handle card, unsigned*, unsigned*) { return check(card) ?: NOT_SUPPORTED; }
 
+// The cards are on PCIe 4.0 x16, with no NVLink.
+Status nvmlDeviceGetP2PStatus(Handle card, Handle, int, int* status) { return *status = 5, check(card); }
+Status nvmlDeviceGetMaxPcieLinkGeneration(Handle card, unsigned* it) { return *it = 4, check(card); }
+Status nvmlDeviceGetCurrPcieLinkWidth(Handle card, unsigned* it) { return *it = 16, check(card); }
+
 Status nvmlDeviceGetName(Handle card, char* text, unsigned size) {
   return check(card) ?: write(machine::CARD_NAME, text, size);
 }

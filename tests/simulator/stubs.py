@@ -40,7 +40,8 @@ def wanted(torch):
 
 
 def stub(name):
-    body = f"return {ANSWERS[name]};" if name in ANSWERS else f'unsupported("{name}");'
+    answer = 0 if name.startswith("cupti") else ANSWERS.get(name)  # it records no kernel
+    body = f'unsupported("{name}");' if answer is None else f"return {answer};"
     return f'extern "C" __attribute__((weak)) long {name}() {{ {body} }}\n'
 
 

@@ -149,6 +149,14 @@ class Vendor(ABC):
     def is_lost(self, card: Card) -> bool:
         """Whether it has fallen off the bus."""
 
+    def holders(self, card: Card) -> dict[int, int]:
+        """Bytes by process id, as far as they are known now."""
+        return {}
+
+    def link(self, gpus: Sequence[Gpu]) -> str | None:
+        """What connects these, if that is known."""
+        return None
+
     def is_slice(self, name: str) -> bool:
         """Whether that UUID, or that mask, names a part of a card that has its own memory."""
         return False

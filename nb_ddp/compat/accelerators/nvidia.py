@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import itertools
 import os
 import re
 from collections.abc import Collection, Mapping, Sequence
@@ -123,11 +124,29 @@ class Nvidia(Vendor):
         return found
 
     def is_held_by(self, card: Card, pids: Collection[int]) -> bool:
+        return not self.holders(card).keys().isdisjoint(pids)
+
+    def holders(self, card: Card) -> dict[int, int]:
         nvml = _nvml()
         with contextlib.suppress(nvml.NVMLError):
             handle = nvml.nvmlDeviceGetHandleByUUID(card.uuid)
-            return any(it.pid in pids for it in nvml.nvmlDeviceGetComputeRunningProcesses(handle))
-        return False
+            running = nvml.nvmlDeviceGetComputeRunningProcesses(handle)
+            return {each.pid: each.usedGpuMemory or 0 for each in running}
+        return {}
+
+    def link(self, gpus: Sequence[Gpu]) -> str | None:
+        nvml = _nvml()
+        with contextlib.suppress(nvml.NVMLError):
+            handles = [nvml.nvmlDeviceGetHandleByUUID(each.uuid) for each in gpus]
+            if all(
+                nvml.nvmlDeviceGetP2PStatus(*pair, nvml.NVML_P2P_CAPS_INDEX_NVLINK)
+                == nvml.NVML_P2P_STATUS_OK
+                for pair in itertools.combinations(handles, 2)
+            ):
+                return "NVLink"
+            generation = min(map(nvml.nvmlDeviceGetMaxPcieLinkGeneration, handles))
+            return f"PCIe {generation}.0 x{min(map(nvml.nvmlDeviceGetCurrPcieLinkWidth, handles))}"
+        return None
 
     def is_lost(self, card: Card) -> bool:
         nvml = _nvml()

@@ -65,6 +65,25 @@ def mark(torch: Any, device: Any) -> Any:
     return torch.cuda.current_stream(device).record_event()
 
 
+def timed_mark(torch: Any, device: Any) -> Any:
+    return torch.cuda.current_stream(device).record_event(torch.cuda.Event(enable_timing=True))
+
+
+def is_aside(torch: Any, device: Any) -> bool:
+    return bool(torch.cuda.current_stream(device) != torch.cuda.default_stream(device))
+
+
+def memory(torch: Any, device: Any) -> tuple[int, int, int, int]:
+    """The GPU's free and total bytes, and those that this torch has reserved and allocated."""
+    cuda = torch.cuda
+    free, total = cuda.mem_get_info(device)
+    return free, total, cuda.memory_reserved(device), cuda.memory_allocated(device)
+
+
+def reserved_on(torch: Any, index: int) -> int:
+    return int(torch.cuda.memory_reserved(index)) if torch and is_started(torch) else 0
+
+
 def keep_busy(torch: Any, device: Any) -> None:
     """Queues a few milliseconds of work, if that is a GPU."""
     if device.type == DEVICE_TYPE:

@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 from nb_ddp.compat import internals, patches
 from nb_ddp.compat.accelerators import runtime
+from nb_ddp.compat.internals import may_use_tensors
 from nb_ddp.model.notes import Batch
 from nb_ddp.model.protocol import Observations
 from nb_ddp.rank.audit import checksums
@@ -20,7 +21,7 @@ from nb_ddp.rank.audit.data import DataAudit
 from nb_ddp.rank.audit.exchanges import ExchangeAudit
 from nb_ddp.rank.audit.files import FileAudit
 from nb_ddp.rank.audit.noise import NoiseAudit
-from nb_ddp.rank.audit.scene import Scene, is_sampled, may_use_tensors
+from nb_ddp.rank.audit.scene import Scene, is_sampled
 from nb_ddp.rank.audit.steps import StepAudit
 from nb_ddp.rank.collectives.tracker import Tracker
 from nb_ddp.rank.training.replicas import Replicas
@@ -123,6 +124,13 @@ class Auditor:
         if is_sampled(counts[1]) and "same_batches" in scene.checks and may_use_tensors():
             with scene.guard():
                 self._note_batch(counts[0], counts[1], tree_leaves((inputs, kwargs)))
+        if not (stopwatch := self._tracker.stopwatch).timed:
+            return call(wrapper, *inputs, **kwargs)
+        if len(counts) == 2:
+            counts.append(sum(it.nbytes for it in wrapper.parameters() if it.requires_grad))
+        stopwatch.count(0 if scene.is_unsynced else counts[2])
+        if wrapper.will_sync_module_buffers():
+            return stopwatch.waiting(call, wrapper, *inputs, **kwargs)
         return call(wrapper, *inputs, **kwargs)
 
     def _note_batch(self, wrapper: int, number: int, leaves: list[Any]) -> None:

@@ -5,10 +5,11 @@ from typing import Any
 
 import torch
 
+from nb_ddp.compat.internals import is_in_backward, may_use_tensors
 from nb_ddp.model.notes import Cut
 from nb_ddp.model.protocol import Frame
 from nb_ddp.rank.audit import checksums
-from nb_ddp.rank.audit.scene import Scene, is_in_backward, is_sampled, may_use_tensors
+from nb_ddp.rank.audit.scene import Scene, is_sampled
 
 _ROUTES = {"all_to_all", "send", "recv"}
 _GATHERS = {"all_gather", "all_gather_into_tensor", "gather"}

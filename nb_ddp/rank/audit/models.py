@@ -12,7 +12,7 @@ from nb_ddp.compat import training
 from nb_ddp.model import names
 from nb_ddp.model.notes import Parameter
 from nb_ddp.rank import stacks
-from nb_ddp.rank.audit.scene import locals_of
+from nb_ddp.rank.stacks import locals_of
 from nb_ddp.rank.training.replicas import Replicas
 from nb_ddp.rank.training.weights import is_sharded
 

@@ -11,9 +11,10 @@ import xxhash
 
 from nb_ddp.compat import internals
 from nb_ddp.compat.accelerators import runtime
+from nb_ddp.compat.internals import may_use_tensors
 from nb_ddp.model.notes import Draw
 from nb_ddp.rank import stacks
-from nb_ddp.rank.audit.scene import Scene, may_use_tensors
+from nb_ddp.rank.audit.scene import Scene
 
 _SHAPED_BY_DATA = {"rand_like", "randn_like", "randint_like"}
 _FUNCTIONS = _SHAPED_BY_DATA | {"rand", "randn", "randint", "normal", "normal_", "uniform_"}

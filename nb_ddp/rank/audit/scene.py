@@ -1,6 +1,5 @@
 """What the audits of one cell share, and the notes that are on their way to the kernel."""
 
-import sys
 from collections import defaultdict, deque
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -10,22 +9,13 @@ import torch
 
 from nb_ddp.base.threads import reporting
 from nb_ddp.compat.accelerators import runtime
+from nb_ddp.compat.internals import is_in_backward, may_use_tensors
 from nb_ddp.model.notes import Peers
 
 
 def is_sampled(number: int) -> bool:
     """1, 2, 4, 8 and so on: enough to tell, and free in a long run."""
     return number & (number - 1) == 0
-
-
-def is_in_backward() -> bool:
-    return bool(torch._C._current_graph_task_id() >= 0)
-
-
-def may_use_tensors() -> bool:
-    """A capture or a compiler would take our work for the user's."""
-    is_capturing = runtime.is_started(torch) and runtime.is_capturing(torch)
-    return not (is_capturing or torch.compiler.is_compiling())
 
 
 class _Waiting(NamedTuple):
@@ -106,12 +96,3 @@ class Scene:
                 notes.append(self._ready.popleft())
         except IndexError:
             return notes
-
-
-def locals_of(frame: Any) -> dict[str, Any]:
-    """Before Python 3.13, the frame would keep its copy of them, and so a whole batch's graph."""
-    found = frame.f_locals
-    copied = dict(found)
-    if sys.version_info < (3, 13) and frame.f_code.co_flags & 1 and frame.f_trace is None:
-        found.clear()
-    return copied

@@ -9,12 +9,13 @@ import torch
 import xxhash
 
 from nb_ddp.compat import training
+from nb_ddp.compat.internals import is_in_backward, may_use_tensors
 from nb_ddp.model.notes import Parameter, Step, Stray
 from nb_ddp.model.protocol import Frame
 from nb_ddp.rank import stacks
 from nb_ddp.rank.audit import checksums
 from nb_ddp.rank.audit.models import Models
-from nb_ddp.rank.audit.scene import Scene, is_in_backward, is_sampled, may_use_tensors
+from nb_ddp.rank.audit.scene import Scene, is_sampled
 from nb_ddp.rank.training.replicas import Replicas
 
 _ALIKE_IN_FULL = 8

@@ -22,6 +22,7 @@ from nb_ddp.rank.auto.refusal import NotSplittable
 from nb_ddp.rank.auto.saving import Saving
 from nb_ddp.rank.auto.trial import Evidence, Trial, Verdict
 from nb_ddp.rank.auto.watching import Watch, walk
+from nb_ddp.rank.costs.stopwatch import Stopwatch
 from nb_ddp.rank.training.object_gather import ObjectGather
 from nb_ddp.rank.training.replicas import Replicas
 from nb_ddp.state import tensor_digest
@@ -39,6 +40,7 @@ class AutoCell:
         gather: ObjectGather,
         replicas: Replicas,
         carrier: torch.device,
+        stopwatch: Stopwatch,
         cell_id: int,
         is_checked: bool,
     ) -> None:
@@ -46,7 +48,7 @@ class AutoCell:
         self._rank, self._is_checked = dist.get_rank(), is_checked
         self._batches = Batches(self._rank, dist.get_world_size(), self._end_batch)
         self._batches.on_batch = self._begin_batch
-        self._gradients = Gradients(carrier)
+        self._gradients = Gradients(carrier, stopwatch.count)
         self._saving = Saving(cell_id)
         self._watch: Watch | None = None
         self._trial: Trial | None = None

@@ -17,60 +17,71 @@ from nb_ddp.rank.auto.refusal import NotSplittable
 _FIRST_BUCKET, _BUCKET = 1 << 20, 25 << 20
 
 
-def _begin_sum(flat: torch.Tensor) -> Any:
-    """On gloo it goes past our notes of each call, as DDP's do. They cost a small model a fifth."""
-    if flat.is_cpu:
-        return internals.cpu_backend(dist.group.WORLD).allreduce([flat])
-    return dist.all_reduce(flat, async_op=True)
-
-
 class _Bucket:
-    def __init__(self) -> None:
+    def __init__(self, carrier: torch.device, count: Callable[[int], None]) -> None:
         self.members: list[weakref.ref[Any]] = []
         self.size = 0
         self.ready: set[int] = set()
         self.is_stale = False
         """A gradient grew after it had left, as under reentrant checkpointing."""
-        self._sent: tuple[Any, torch.Tensor, list[Any]] | None = None
+        self._carrier, self._count = carrier, count
+        self._parts: list[torch.Tensor] = []
+        self._sent: tuple[Any, list[Any]] | None = None
 
-    def send(self, weight: float, carrier: torch.device) -> None:
+    def _allocate(self, parameters: list[Any]) -> None:
+        """After the gradients, a number for each that says whether any rank has it."""
+        sizes = [*(each.numel() for each in parameters), len(parameters)]
+        self._flat = torch.empty(sum(sizes), dtype=parameters[0].dtype, device=self._carrier)
+        *parts, self._marks = self._flat.split(sizes)
+        self._parts = [it.view(p.shape) for it, p in zip(parts, parameters, strict=True)]
+        # On gloo it goes past our notes of each call, as DDP's do. They cost a small model a fifth.
+        self._gloo = internals.cpu_backend(dist.group.WORLD) if self._flat.is_cpu else None
+
+    def send(self, weight: float) -> None:
         if self._sent:
             self._sent[0].wait()
         parameters: list[Any] = [each() for each in self.members]
-        gradients = [p.new_zeros(p.shape) if p.grad is None else p.grad for p in parameters]
-        if any(each.is_sparse for each in gradients):
-            raise NotSplittable("Sparse gradients cannot be averaged here. Use `sparse=False`.")
-        # After the gradients, a number for each that says whether any rank has it.
-        marks = gradients[0].new_ones(len(parameters))
-        for place, each in enumerate(parameters):
-            if each.grad is None:
-                marks[place] = 0
-        flat = torch.cat([*(each.detach().reshape(-1) for each in gradients), marks]).to(carrier)
-        flat.mul_(weight) if weight else flat.zero_()
-        self._sent, self.is_stale = (_begin_sum(flat), flat, parameters), False
+        if not self._parts:
+            self._allocate(parameters)
+        self._marks.fill_(1)
+        gradients = [each.grad for each in parameters]
+        for place, each in enumerate(gradients):
+            if each is None:
+                gradients[place], self._marks[place] = torch.zeros_like(self._parts[place]), 0
+            elif each.is_sparse:
+                raise NotSplittable("Sparse gradients cannot be averaged here. Use `sparse=False`.")
+        torch._foreach_copy_(self._parts, _without_graphs(gradients))
+        flat = self._flat.mul_(weight) if weight else self._flat.zero_()
+        if self._gloo:
+            self._count(self.size)
+        work = self._gloo.allreduce([flat]) if self._gloo else dist.all_reduce(flat, async_op=True)
+        self._sent, self.is_stale = (work, parameters), False
 
     def receive(self) -> None:
         assert self._sent
-        (work, flat, parameters), self._sent = self._sent, None
+        work, parameters = self._sent
         work.wait()
-        *parts, marks = flat.split([*(each.numel() for each in parameters), len(parameters)])
-        for place, (parameter, part) in enumerate(zip(parameters, parts, strict=True)):
-            if parameter.grad is None and marks[place]:
-                parameter.grad = torch.empty_like(parameter)
-            if parameter.grad is not None:
-                parameter.grad.data.copy_(part.view(parameter.shape))
+        self._sent, gradients, parts = None, [], []
+        for place, parameter in enumerate(parameters):
+            if (gradient := parameter.grad) is None and self._marks[place]:
+                gradient = parameter.grad = torch.empty_like(parameter)
+            if gradient is not None:
+                gradients.append(gradient)
+                parts.append(self._parts[place])
+        if gradients:
+            torch._foreach_copy_(_without_graphs(gradients), parts)
 
     def forget(self) -> None:
+        if self._sent:  # the sum may still be writing there
+            self._parts = []
         self.ready, self._sent, self.is_stale = set(), None, False
 
 
-class _Hook:
-    def __init__(self, note: Callable[[], None]) -> None:
-        self._note = note
+def _without_graphs(gradients: list[Any]) -> list[Any]:
+    return [each.data if each.requires_grad else each for each in gradients]
 
-    def __call__(self, _parameter: Any) -> None:
-        self._note()
 
+class _Hook(functools.partial[None]):
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of the model, as from `peek`, gets a hook that does nothing."""
         return getattr, ({}, "get")
@@ -88,8 +99,9 @@ class _Group:
 
 
 class Gradients:
-    def __init__(self, carrier: torch.device) -> None:
-        self._carrier = carrier
+    def __init__(self, carrier: torch.device, count: Callable[[int], None]) -> None:
+        """`count` gets the bytes of each sum that no other note has."""
+        self._carrier, self._count = carrier, count
         self._groups: list[_Group] = []
         self._known: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._active: dict[_Group, None] = {}
@@ -121,10 +133,13 @@ class Gradients:
     def begin(self, weight: float) -> None:
         for group in self._groups:
             living = [each() for each in group.members]
-            wanted = [each is not None and each.requires_grad and each.dtype for each in living]
+            wanted = [
+                each is not None and each.requires_grad and (each.dtype, each.shape)
+                for each in living
+            ]
             if wanted != group.planned_for:
                 group.planned_for = wanted
-                self._plan(group, [it for it, dtype in zip(living, wanted, strict=True) if dtype])
+                self._plan(group, [it for it, form in zip(living, wanted, strict=True) if form])
         self._weight = weight
 
     def _plan(self, group: _Group, parameters: list[Any]) -> None:
@@ -135,24 +150,26 @@ class Gradients:
             kind = parameter.dtype, parameter.device
             limit = _FIRST_BUCKET if len(group.buckets) == 1 else _BUCKET
             if kind not in latest or latest[kind].size >= limit:
-                latest[kind] = _Bucket()
+                latest[kind] = _Bucket(self._carrier, self._count)
                 group.buckets.append(latest[kind])
             bucket = latest[kind]
-            note = _Hook(functools.partial(self._note_ready, group, bucket, len(bucket.members)))
+            note = _Hook(self._note_ready, group, bucket, len(bucket.members))
             bucket.members.append(weakref.ref(parameter))
             bucket.size += parameter.nbytes
             group.hooks.append(parameter.register_post_accumulate_grad_hook(note))
 
-    def _note_ready(self, group: _Group, bucket: _Bucket, place: int) -> None:
+    def _note_ready(self, group: _Group, bucket: _Bucket, place: int, _parameter: Any) -> None:
         if self._weight is None:
             return
         self._active[group] = None
         bucket.is_stale |= len(bucket.ready) == len(bucket.members)
         bucket.ready.add(place)
+        if len(bucket.ready) < len(bucket.members):
+            return
         for each in group.buckets[group.sent :]:
             if len(each.ready) < len(each.members):
                 break
-            each.send(self._weight, self._carrier)
+            each.send(self._weight)
             group.sent += 1
 
     def finish(self) -> None:
@@ -161,7 +178,7 @@ class Gradients:
         for group in groups:
             for place, bucket in enumerate(group.buckets):
                 if place >= group.sent or bucket.is_stale:
-                    bucket.send(self._weight, self._carrier)
+                    bucket.send(self._weight)
         for group in groups:
             for bucket in group.buckets:
                 bucket.receive()

@@ -13,6 +13,7 @@ from datetime import timedelta
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from nb_ddp.base.threads import in_background
 from nb_ddp.compat import internals, patches
@@ -22,6 +23,7 @@ from nb_ddp.rank.collectives import recorder
 from nb_ddp.rank.collectives.board import Board
 from nb_ddp.rank.collectives.streams import Launch, Streams, own_counter
 from nb_ddp.rank.collectives.threads import Threads
+from nb_ddp.rank.costs.stopwatch import Stopwatch
 
 # ProcessGroup's methods, under the names that users know.
 _NAMES = {
@@ -53,7 +55,8 @@ def users_name(method: Any) -> str:
 
 
 class Tracker:
-    def __init__(self, rank: int, uses_nccl: bool, board: Board) -> None:
+    def __init__(self, rank: int, uses_nccl: bool, board: Board, stopwatch: Stopwatch) -> None:
+        self.stopwatch = stopwatch
         self._rank = rank
         self._board = board
         self._main = threading.main_thread().ident
@@ -177,6 +180,8 @@ class Tracker:
         is_nested, outer = caller in inside, inside.get(caller)
         try:
             inside[caller] = wait or outer
+            if self.stopwatch.timed and caller == self._main:
+                return self.stopwatch.waiting(call, *args, **kwargs)
             return call(*args, **kwargs)
         finally:
             if is_nested:
@@ -216,6 +221,8 @@ class Tracker:
         kind, group, args = users_name(issue.func), issue.args[0], issue.args[1:]
         operation = _operation(name, self.collectives(name, group) + 1, kind, args, is_late)
         self.on_call(kind, args, operation.frame)
+        if self.stopwatch.timed:
+            self.stopwatch.count(_bytes_in(args))
         is_captured = is_on_gpu and self.streams and self.streams.captured is not None
         if not is_captured and name not in self._coalescing:
             self._journal.append(operation)
@@ -282,6 +289,8 @@ class Tracker:
         method, group, args = issue.func.__name__, issue.args[0], issue.args[1:]
         members = internals.members(group)
         self.on_call(method, args, None)
+        if self.stopwatch.timed and method == "send":
+            self.stopwatch.count(_bytes_in(args))
         if is_on_gpu:
             return self._transfer_on_gpu(method, name, members, args, issue)
         wait = self._describe(method, name, members, args)
@@ -387,6 +396,16 @@ class Tracker:
                 counter = ("collectives", group)
                 oldest[group] = Wait(operation, traffic.members[group], counter, operation.number)
         return operations[::-1], list(oldest.values())
+
+
+def _bytes_in(args: tuple[Any, ...]) -> int:
+    """Those of its largest argument, which for a gather is the whole."""
+    dense = ([it for it in tree_leaves(each) if _is_dense(it)] for each in args)
+    return max((sum(it.nbytes for it in each) for each in dense), default=0)
+
+
+def _is_dense(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.layout is torch.strided
 
 
 def _timeout(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -46,9 +46,12 @@ class Watcher(Protocol):
 
 
 class Steps:
-    def __init__(self, rollback: Rollback | None, watcher: Watcher, pause: Pause) -> None:
+    def __init__(
+        self, rollback: Rollback | None, watcher: Watcher, pause: Pause, on_step: Callable[[], None]
+    ) -> None:
         """`rollback` is for a backend whose calls return before they are done."""
         self._rollback, self._watcher, self._pause = rollback, watcher, pause
+        self._on_step = on_step
         self._turn = LoopTurn()
         self._main = threading.main_thread().ident
         self.begin_cell()
@@ -143,6 +146,8 @@ class Steps:
             self._latest[0].ends_a_step = False
         self._latest = habits, forward_mark
         self._watcher.after_update(optimizer)
+        if habits.ends_a_step:
+            self._on_step()
         if habits.ends_a_step and self.boundary.is_due:
             self._turn.call_at_next(sys._getframe(2), self.boundary.stop_here)
         elif habits.ends_a_step and self._pause.is_due(self.progress.steps):

@@ -34,7 +34,9 @@ class Class(Reduced):
             return (*recipe[:3], members, *recipe[4:])
         skeleton = recipe[1][3]
         skeleton["__qualname__"] = obj.__qualname__
-        if "__slots__" in vars(obj):
+        # `typing.NamedTuple` adds its own, and refuses others.
+        is_plainly_made = "__orig_bases__" not in vars(obj)
+        if vars(obj).get("__slots__") or ("__slots__" in vars(obj) and is_plainly_made):
             skeleton["__slots__"] = obj.__slots__
         return recipe  # type: ignore[no-any-return]
 

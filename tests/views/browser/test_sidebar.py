@@ -58,6 +58,32 @@ class TestOnOnePage:
         shared.look("doctor")
         button(shared, "Dismiss").click()
 
+    def test_where_the_time_goes(self, page, server):
+        training = """
+            %%ddp --profile
+            import os, time, torch
+            net = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(256, 256))
+            opt = torch.optim.SGD(net.parameters(), 1e-3)
+            for step, _ in enumerate(torch.utils.data.DataLoader(range(9999))):
+                time.sleep(0.03 * rank)
+                opt.zero_grad(); net(torch.rand(512, 256) + rank).mean().backward(); opt.step()
+                is_done = torch.tensor(float(step > 70 and os.path.exists("first")))
+                torch.distributed.all_reduce(is_done)
+                if is_done: break
+            """
+        cell = start(page, 1, training)
+        waits_long = re.compile(r"steps/s.*data \d+%.*computing \d+%.*other ranks [4-9]\d%")
+        expect(page.rank(0)).to_contain_text(waits_long)
+        expect(cell.locator(".nb-ddp-summary")).to_contain_text("steps/s")
+        expect(cell.locator(".nb-ddp-live .nb-ddp-shares")).to_contain_text("rank 1")
+        page.look("pace")
+        (server.folder / "first").touch()
+        expect(cell).to_contain_text("Rank 1 is a straggler, mostly at line 6: time.sleep")
+        picture = cell.get_by_alt_text("The ranks on one clock, over 5 steps")
+        assert picture.evaluate("it => it.decode().then(() => it.naturalWidth)") > 0
+        picture.scroll_into_view_if_needed()
+        page.look("profile")
+
     def test_the_stack_keeps_the_users_frames_and_folds_a_librarys(self, page, server):
         deep = """
             # nb_ddp:

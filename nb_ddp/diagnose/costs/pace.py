@@ -1,0 +1,162 @@
+"""Shares of a step's time from the ranks' samples, and the one cause that dominates, if any."""
+
+from collections import Counter, defaultdict, deque
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from statistics import fmean
+
+from nb_ddp.base import text
+from nb_ddp.compat.accelerators import vendor_of
+from nb_ddp.model.costs import Pace, Timings
+from nb_ddp.model.layout import Layout
+from nb_ddp.model.lines import Lines, user_frame
+from nb_ddp.model.protocol import Frame, Stack
+
+_LEAST_STEPS, _LEAST_SECONDS = 10, 2.0
+_LOADER, _IMBALANCE, _COMMUNICATION = 0.4, 0.3, 0.5
+"""The shares from which each dominates."""
+_RECENT_REPORTS = 12
+_MOST_UNMATCHED = 4096
+_LATENCY_BOUND = 4 << 20
+
+
+@dataclass
+class _Rank:
+    latest: Timings
+    recent: deque[Timings] = field(default_factory=lambda: deque(maxlen=_RECENT_REPORTS))
+    sums: Counter[str] = field(default_factory=Counter)
+
+    def pace(self, since: Timings | None = None) -> Pace:
+        now, sums = self.latest, self.sums
+        # All waits for data are timed on the host. A GPU may have had work for a part of them.
+        idle = min(1, sums["data"] / sums["data_on_host"]) if sums["data_on_host"] else 1
+        data = min(1, idle * now.data_on_host / now.seconds)
+        waiting = (1 - data) * min(1, sums["waiting"] / (sums["seconds"] - sums["data"] or 1))
+        steps, seconds = now.steps, now.seconds
+        if since and since.steps < steps:
+            steps, seconds = steps - since.steps, seconds - since.seconds
+        return Pace(steps / seconds, data, 1 - data - waiting, waiting)
+
+
+class StepTimes:
+    def __init__(self, ranks: Collection[int], layout: Layout, lines: Lines) -> None:
+        self._count, self._layout, self._lines = len(ranks), layout, lines
+        self._ranks: dict[int, _Rank] = {}
+        self._places: dict[int, Counter[Frame | None]] = defaultdict(Counter)
+        self._unmatched: dict[int, list[float]] = {}
+        self._least_wait = self._all_waits = 0.0
+        """Over the steps that all ranks timed. The last to arrive waits only for the link."""
+
+    def take(self, rank: int, timings: Timings, stack: Stack | None) -> Pace:
+        """With a `stack`, the cell still runs, and the rate is a recent one."""
+        own = self._ranks.setdefault(rank, _Rank(timings))
+        own.latest = timings._replace(samples=[])
+        own.recent.append(own.latest)
+        if stack:
+            self._places[rank][user_frame(stack)] += 1
+        for sample in timings.samples:
+            for name in ("seconds", "data", "data_on_host", "waiting", "sent"):
+                own.sums[name] += sample.weight * getattr(sample, name)
+            own.sums["steps"] += sample.weight  # type: ignore[assignment]
+            (waits := self._unmatched.setdefault(sample.step, [])).append(sample.waiting)
+            if len(waits) == self._count:
+                self._least_wait += sample.weight * min(waits)
+                self._all_waits += sample.weight * fmean(self._unmatched.pop(sample.step))
+        while len(self._unmatched) > _MOST_UNMATCHED:
+            del self._unmatched[next(iter(self._unmatched))]
+        return own.pace(own.recent[0] if stack is not None else None)
+
+    def conclude(self) -> list[str]:
+        """For the footer. A short training says nothing, since its start would speak for it."""
+        ranks = self._ranks
+        if not ranks or any(
+            it.latest.steps < _LEAST_STEPS or it.latest.seconds < _LEAST_SECONDS
+            for it in ranks.values()
+        ):
+            return []
+        paces = {rank: each.pace() for rank, each in ranks.items()}
+        mean = Pace(*map(fmean, zip(*paces.values(), strict=True)))
+        return [describe(mean), *filter(None, [self._verdict(paces, mean)])]
+
+    def _verdict(self, paces: dict[int, Pace], mean: Pace) -> str | None:
+        link = mean.waiting * self._least_wait / (self._all_waits or 1)
+        slowest = min(paces, key=lambda rank: paces[rank].waiting)
+        others = [each for rank, each in paces.items() if rank != slowest]
+        lead = fmean(it.waiting for it in others) - paces[slowest].waiting if others else 0
+        if lead >= _IMBALANCE:
+            return self._straggler(slowest, paces, lead)
+        if mean.data >= _LOADER:
+            return self._loader(max(paces, key=lambda rank: paces[rank].data), mean.data)
+        if link >= _COMMUNICATION and others:
+            return self._communication(link, mean)
+        if self._all_waits and mean.waiting - link >= _IMBALANCE:
+            return self._uneven(mean.waiting - link)
+        return None
+
+    def _loader(self, rank: int, share: float) -> str:
+        own, here = self._ranks[rank].latest, self._layout.local_size
+        spare = own.cores // here - 1
+        fix = f"Give it `num_workers={min(spare, 16)}` and `persistent_workers=True`."
+        if own.workers >= min(spare, 16):
+            fix = "There is no core for more workers: prepare the samples ahead of the training."
+        return (
+            f"The loader is the bottleneck: {share:.0%} of the time goes to waiting for data, with "
+            f"{text.count(own.workers, 'worker')} a rank, and {text.count(own.cores, 'core')} for "
+            f"{text.count(here, 'rank')}. {fix}"
+        )
+
+    def _straggler(self, rank: int, paces: dict[int, Pace], lead: float) -> str:
+        def share(of: int, frame: Frame) -> float:
+            return self._places[of][frame] / (self._places[of].total() or 1)
+
+        others = paces.keys() - {rank}
+        frame = max(
+            filter(None, self._places[rank]),
+            key=lambda it: share(rank, it) - fmean(share(other, it) for other in others),
+            default=None,
+        )
+        place = f", mostly at {self._lines.at(frame)}" if frame else ""
+        is_data = paces[rank].data - fmean(paces[it].data for it in others) > lead / 2
+        fix = (
+            "Its loader is slower than theirs: spread the costly samples evenly."
+            if is_data
+            else "Share that work out or do it less often. If all do it, its device is slower."
+        )
+        return (
+            f"{self._layout.name_ranks([rank]).capitalize()} is a straggler{place}\n"
+            f"The others wait {lead:.0%} of the time for it. {fix}"
+        )
+
+    def _communication(self, share: float, mean: Pace) -> str:
+        sent = fmean(it.sums["sent"] / (it.sums["steps"] or 1) for it in self._ranks.values())
+        fix = "Do more between exchanges: a larger batch, or accumulation under `no_sync()`"
+        if sent >= _LATENCY_BOUND:
+            fix += ". Or send less, with DDP's `bf16_compress_hook`"
+        return (
+            f"Communication is the bottleneck: {share:.0%} of the time "
+            f"({1000 * share / mean.steps_a_second:.3g} ms a step) goes to exchanging "
+            f"{text.size(sent)} a step over {_link(self._layout)}. {fix}."
+        )
+
+    def _uneven(self, share: float) -> str:
+        cores, here = next(iter(self._ranks.values())).latest.cores, self._layout.local_size
+        fix = "Give them batches of equal cost, as by grouping samples of like length."
+        if cores < here:
+            fix = f"{text.count(here, 'rank')} share {text.count(cores, 'core')}: use fewer."
+        return f"The ranks take turns to be the slowest, and wait {share:.0%} of the time. {fix}"
+
+
+def describe(pace: Pace) -> str:
+    shares = f"data {pace.data:.0%}, computing {pace.computing:.0%}, other ranks {pace.waiting:.0%}"
+    return f"{text.rate(pace.steps_a_second)} ({shares})"
+
+
+def _link(layout: Layout) -> str:
+    if len(layout.hosts) > 1:
+        return f"the network between {text.listing(each.name for each in layout.hosts)}"
+    if layout.backend == "gloo":
+        return "gloo's loopback connections"
+    if layout.without_p2p:
+        return "the host's memory, since peer-to-peer is off"
+    known = not layout.hosts and vendor_of(layout.gpus[0]).link(layout.gpus)
+    return known or "the links between the GPUs"

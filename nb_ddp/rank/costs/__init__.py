@@ -1,0 +1,1 @@
+"""Measures where a rank's time and GPU memory go."""

@@ -1,0 +1,162 @@
+"""Finds what holds a GPU's memory, while the frames of the error that says it is full exist."""
+
+import gc
+import re
+import sys
+import traceback
+import types
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+from nb_ddp.base import raw
+from nb_ddp.base.sources import is_users_file
+from nb_ddp.compat import training
+from nb_ddp.compat.accelerators import runtime
+from nb_ddp.model.costs import GpuMemory
+from nb_ddp.model.names import HOUSEKEEPING
+from nb_ddp.rank.stacks import locals_of
+
+_UNITS = {"bytes": 1, "KiB": 1 << 10, "MiB": 1 << 20, "GiB": 1 << 30}
+_AMOUNT = r"([\d.]+) (bytes|[KMG]iB)"
+_HALF = (torch.float16, torch.bfloat16)
+_MOST_OBJECTS = 200_000
+_OPAQUE = (type, types.ModuleType, types.FunctionType, types.FrameType, str, int, float)
+
+
+class _Storages:
+    """Each counts for the first that claims it."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._claimed = device, set[int]()
+
+    def claim(self, tensors: Iterable[Any]) -> int:
+        found = {}
+        for each in map(_local, tensors):
+            if each is not None and each.device == self._device and each.layout is torch.strided:
+                storage = each.untyped_storage()
+                found[storage.data_ptr()] = storage.nbytes()
+        new = found.keys() - self._claimed
+        self._claimed |= new
+        return sum(found[address] for address in new)
+
+
+def _local(tensor: Any) -> Any:
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def survey(error: BaseException) -> GpuMemory:
+    device = torch.device(runtime.device_name(torch.accelerator.current_device_index()))
+    free, total, reserved, allocated = runtime.memory(torch, device)
+    # Unwinding has freed some of it.
+    allocated = max(allocated, _amount(error, rf"{_AMOUNT} is allocated by"))
+    found = GpuMemory(total, free, reserved, allocated, _amount(error, rf"allocate {_AMOUNT}"))
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    objects, storages = gc.get_objects(), _Storages(device)
+    modules = [it for it in objects if issubclass(type(it), torch.nn.Module)]
+    held = {
+        id(it): it
+        for each in modules
+        for table in ("_parameters", "_buffers")
+        for it in raw.attributes(each).get(table, {}).values()
+        if it is not None and _local(it).device == device
+    }
+    found.weights = storages.claim(held.values())
+    found.gradients = storages.claim(it.grad for it in held.values() if it.is_leaf)
+    optimizers = training.all_optimizers()
+    found.optimizer = storages.claim(
+        it for each in optimizers for it, _ in training.optimizer_state(each)
+    )
+    for each in modules:
+        if isinstance(each, DistributedDataParallel) and getattr(each, "reducer", None):
+            found.buckets += _size(it for it in each.parameters() if it.requires_grad)
+            found.buckets -= found.gradients * each.gradient_as_bucket_view
+    found.variables = _variables(frames, storages)
+    _project(found, frames, held, optimizers)
+    return found
+
+
+def _amount(error: BaseException, pattern: str) -> int:
+    match = re.search(pattern, str(error))
+    return int(float(match[1]) * _UNITS[match[2]]) if match else 0
+
+
+def _size(tensors: Iterable[Any]) -> int:
+    return sum(_local(each).nbytes for each in tensors if each.layout is torch.strided)
+
+
+def _variables(frames: list[types.FrameType], storages: _Storages) -> dict[str, int]:
+    """A tensor with a graph is an activation, unless a container keeps it."""
+    variables = list(vars(sys.modules["__main__"]).items())
+    for frame in frames:
+        if is_users_file(frame.f_code.co_filename) and frame.f_locals is not frame.f_globals:
+            variables += locals_of(frame).items()
+    sizes: dict[str, int] = {}
+    for name, value in variables:
+        is_activation = issubclass(type(value), torch.Tensor) and value.grad_fn is not None
+        if name not in HOUSEKEEPING and not is_activation:
+            sizes[name] = sizes.get(name, 0) + storages.claim(_tensors_in(value))
+    return {name: size for name, size in sizes.items() if size}
+
+
+def _tensors_in(value: Any) -> Iterator[Any]:
+    todo, seen = [value], {id(vars(sys.modules["__main__"]))}
+    while todo and len(seen) < _MOST_OBJECTS:
+        if id(each := todo.pop()) not in seen and not issubclass(type(each), _OPAQUE):
+            seen.add(id(each))
+            if issubclass(type(each), torch.Tensor):
+                yield each
+            else:
+                todo += gc.get_referents(each)
+
+
+def _project(
+    found: GpuMemory, frames: list[types.FrameType], held: dict[int, Any], optimizers: list[Any]
+) -> None:
+    """What the step would have gone on to need."""
+    locals_ = [locals_of(frame) for frame in frames]
+    entered = [
+        own["self"]
+        for frame, own in zip(frames, locals_, strict=True)
+        if frame.f_code.co_name in ("_call_impl", "_apply") and "self" in own
+    ]
+    moving = {id(it): it for each in entered[:1] for it in each.parameters()}
+    weights = list((held | moving).values())
+    found.all_weights = _size(weights)
+    own = held.keys() | moving.keys()
+    for optimizer in optimizers:
+        for group in optimizer.param_groups:
+            size = _size(it for it in group["params"] if it.requires_grad and id(it) in own)
+            moments = 2 if "betas" in group else bool(group.get("momentum") or "eps" in group)
+            found.all_gradients += size
+            found.all_optimizer += size * moments
+    found.all_gradients = max(found.all_gradients, found.gradients)
+    found.all_optimizer = max(found.all_optimizer, found.optimizer)
+    tensors = [it for own in locals_ for it in own.values() if type(it) is torch.Tensor]
+    found.is_half = any(it.dtype in _HALF for it in (*tensors, *weights))
+    found.is_sharded = any(type(it).__name__ in ("DTensor", "FlatParameter") for it in weights)
+    found.is_checkpointed = any(it.f_code.co_filename.endswith("checkpoint.py") for it in frames)
+    _follow_pass(found, entered, any(it.f_code.co_name == "_call_impl" for it in frames))
+
+
+def _follow_pass(found: GpuMemory, entered: list[Any], is_in_forward: bool) -> None:
+    models = [*entered[:1], *training.parts_of(vars(sys.modules["__main__"])).values()]
+    lists = [
+        it
+        for model in models
+        if isinstance(model, torch.nn.Module)
+        for it in model.modules()
+        if isinstance(it, torch.nn.Sequential | torch.nn.ModuleList)
+    ]
+    if longest := max(lists, key=len, default=None):
+        found.blocks, found.layers = len(longest), len(_leaves(longest))
+    if is_in_forward and (leaves := _leaves(entered[0])):
+        inside = set(map(id, entered[-1].modules()))
+        place = next((n for n, it in enumerate(leaves, 1) if id(it) in inside), len(leaves))
+        found.progress = place / len(leaves)
+
+
+def _leaves(model: Any) -> list[Any]:
+    return [each for each in model.modules() if not each._modules]

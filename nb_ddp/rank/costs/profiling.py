@@ -1,0 +1,94 @@
+"""`--profile`: records a few steps, or else the beginning of a cell that has none."""
+
+import _thread
+import contextlib
+import signal
+import tempfile
+import threading
+import time
+import warnings
+import zlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.profiler import ProfilerActivity
+
+from nb_ddp.base.threads import in_background, reporting
+from nb_ddp.compat.internals import may_use_tensors
+from nb_ddp.model.costs import Trace
+
+_SKIPPED, _RECORDED = 4, 5
+_LONGEST_OPENING = 2.0
+
+
+class Profiling:
+    def __init__(self, device: torch.device, folder: Path, report: Callable[[str], None]) -> None:
+        self._activities = [ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * (device.type != "cpu")]
+        self._folder, self._report = folder, report
+        self._began = time.time()
+        self._running: Any = None
+        self._recorded: Any = None
+        self._turns = self._steps = self._started_at = 0
+        self._is_training = False
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        is_over = threading.Event()
+
+        def end_opening_soon() -> None:
+            if not is_over.wait(_LONGEST_OPENING):
+                _thread.interrupt_main(signal.SIGPROF)  # the thread that starts it must stop it
+
+        signal.signal(signal.SIGPROF, self._end_opening)
+        self._start()
+        timer = in_background(end_opening_soon)
+        try:
+            yield
+        finally:
+            is_over.set()
+            timer.join()
+            self._stop()
+
+    def _end_opening(self, *_: object) -> None:
+        if not self._started_at:
+            self._stop()
+
+    def turn(self, is_step: bool) -> None:
+        """Until the cell trains, a batch counts as a step."""
+        if (self._is_training and not is_step) or not may_use_tensors():
+            return
+        if is_step and not self._is_training:
+            self._stop()
+            self._is_training, self._turns = True, 0
+        self._turns += 1
+        if self._turns in (_SKIPPED, _SKIPPED + _RECORDED):
+            self._stop()
+        if self._turns == _SKIPPED:
+            self._start()
+
+    def _start(self) -> None:
+        with reporting("profiler", self._report), warnings.catch_warnings(action="ignore"):
+            profiler = torch.profiler.profile(activities=self._activities)
+            profiler.start()
+            self._running, self._started_at = profiler, self._turns
+
+    def _stop(self) -> None:
+        profiler, self._running = self._running, None
+        if profiler:
+            with reporting("profiler", self._report):
+                profiler.stop()
+                steps = self._turns - self._started_at if self._started_at else 0
+                if steps or self._recorded is None:
+                    self._recorded, self._steps = profiler, steps
+
+    def trace(self) -> Trace | None:
+        if self._recorded:
+            with (
+                reporting("profiler", self._report),
+                tempfile.TemporaryDirectory(dir=self._folder) as folder,
+            ):
+                self._recorded.export_chrome_trace(str(file := Path(folder, "trace.json")))
+                return Trace(self._began, self._steps, zlib.compress(file.read_bytes(), 1))
+        return None

@@ -1,0 +1,193 @@
+"""Times the waits for data and for other ranks. On a GPU it uses events, and waits for none."""
+
+import contextlib
+import os
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from nb_ddp.base import system
+from nb_ddp.compat import patches
+from nb_ddp.compat.accelerators import runtime
+from nb_ddp.compat.internals import is_in_backward, may_use_tensors
+from nb_ddp.model.costs import Sample, Timings
+
+_WARM_UP = 2
+# Timing a step costs some microseconds, so of shorter steps than this only some are timed.
+_SAMPLE_EVERY = 0.04
+
+
+@dataclass
+class _TimedStep:
+    number: int
+    stride: int
+    marks: list[Any]
+    """Its beginning, then the beginning and the end of each wait, then its end."""
+    data_before: float
+    is_data: list[bool] = field(default_factory=list)
+    depth: int = 0
+    sent: int = 0
+    data_on_host: float = 0
+
+
+class Stopwatch:
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._is_on_gpu = device, device.type != "cpu"
+        self._main, self._cores = threading.main_thread().ident, system.usable_cores()
+        self.begin_cell(lambda is_step: None)
+        patches.LOADER_WAIT.wrap(self._load)
+        patches.BACKWARD_WAIT.wrap(self._backward)
+        os.register_at_fork(after_in_child=self._stand_down)
+
+    def begin_cell(self, on_turn: Callable[[bool], None] | None) -> None:
+        """`on_turn` hears of the end of each step (True), and of each batch without gradients."""
+        self.timed: _TimedStep | None = None
+        self._on_turn = on_turn
+        self._steps = self._workers = 0
+        self._began = self._data = 0.0
+        self._totals = 0, 0.0, 0.0
+        self._is_loading = False
+        self._unread: deque[_TimedStep] = deque()
+        self._samples: deque[Sample] = deque(maxlen=4096)
+
+    def end_cell(self, is_sound: bool) -> None:
+        """Once the GPU has finished."""
+        if is_sound:
+            self._read_marks()
+        self._stand_down()
+
+    def _stand_down(self) -> None:
+        self.timed = self._on_turn = None
+        self._unread = deque()
+
+    def timings(self) -> Timings | None:
+        """For any thread."""
+        samples = []
+        with contextlib.suppress(IndexError):
+            while True:
+                samples.append(self._samples.popleft())
+        totals = self._totals
+        return Timings(*totals, samples, self._workers, self._cores) if totals[0] else None
+
+    def end_step(self) -> None:
+        now, timed = time.perf_counter(), self.timed
+        steps = self._steps = self._steps + 1
+        if steps <= _WARM_UP:
+            self._began, self._data = now, 0.0
+        self._totals = max(0, steps - _WARM_UP), now - self._began, self._data
+        if timed and self._mark():
+            timed.data_on_host = self._data - timed.data_before
+            self._unread.append(timed)
+            self._read_marks()
+        self.timed = None
+        if self._on_turn:
+            self._on_turn(True)
+        if steps >= _WARM_UP:
+            # A power of two, so that ranks whose clocks disagree still have steps in common.
+            per_sample = int(_SAMPLE_EVERY * (steps - _WARM_UP) / (now - self._began + 1e-9))
+            stride = 1 << (per_sample >> 1).bit_length()
+            if not (steps * 0x9E3779B1 & 0xFFFFFFFF) * stride >> 32:  # in no rhythm of the loop's
+                self.timed = _TimedStep(steps, stride, [], self._data)
+                self._mark()
+
+    def _mark(self) -> bool:
+        """False if the step cannot be timed after all."""
+        if (timed := self.timed) and not self._is_on_gpu:
+            timed.marks.append(time.perf_counter())
+        elif timed and may_use_tensors():
+            timed.marks.append(runtime.timed_mark(torch, self._device))
+        else:
+            self.timed = None
+        return self.timed is not None
+
+    def _read_marks(self) -> None:
+        with contextlib.suppress(RuntimeError):  # the GPU has failed
+            while self._unread:
+                marks = self._unread[0].marks
+                if self._is_on_gpu and not all(each.query() for each in reversed(marks)):
+                    return
+                if self._is_on_gpu:
+                    marks = [marks[0].elapsed_time(each) / 1000 for each in marks]
+                self._note(self._unread.popleft(), marks)
+
+    def _note(self, timed: _TimedStep, marks: list[float]) -> None:
+        seconds, waits = marks[-1] - marks[0], [0.0, 0.0]
+        if len(marks) == 2 * len(timed.is_data) + 2 and seconds > 0:
+            for is_data, start, end in zip(timed.is_data, marks[1::2], marks[2::2], strict=False):
+                waits[is_data] += end - start
+            # A step that takes far longer than the others is only known to have happened once.
+            weight = max(1, min(timed.stride, 4 * _SAMPLE_EVERY / seconds))
+            times = seconds, waits[True], timed.data_on_host, waits[False]
+            self._samples.append(Sample(timed.number, weight, *times, timed.sent))
+
+    def _begin_wait(self, timed: _TimedStep, is_data: bool) -> None:
+        timed.depth += 1
+        if timed is self.timed and timed.depth == 1:
+            timed.is_data.append(is_data)
+            self._mark()
+
+    def _end_wait(self, timed: _TimedStep) -> None:
+        timed.depth -= 1
+        if timed is self.timed and not timed.depth:
+            self._mark()
+
+    def waiting(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Makes a call that waits for other ranks. A stream beside the step's holds nothing up."""
+        if not (timed := self.timed) or (self._is_on_gpu and runtime.is_aside(torch, self._device)):
+            return call(*args, **kwargs)
+        self._begin_wait(timed, is_data=False)
+        try:
+            return call(*args, **kwargs)
+        finally:
+            self._end_wait(timed)
+
+    def count(self, size: int) -> None:
+        if self.timed:
+            self.timed.sent += size
+
+    def _load(self, call: Any, iterator: Any) -> Any:
+        if torch.compiler.is_compiling() or self._is_loading or threading.get_ident() != self._main:
+            return call(iterator)
+        if self._on_turn and not torch.is_grad_enabled():
+            self._on_turn(False)
+        if timed := self.timed:
+            self._workers = iterator._num_workers
+            self._begin_wait(timed, is_data=True)
+        self._is_loading, began = True, time.perf_counter()
+        try:
+            return call(iterator)
+        finally:
+            self._is_loading = False
+            self._data += time.perf_counter() - began
+            if timed:
+                self._end_wait(timed)
+
+    def _backward(self, run: Any, losses: Any, *args: Any, **kwargs: Any) -> Any:
+        """DDP and FSDP wait in callbacks at its end. Ours is queued first, and so runs first."""
+        if torch.compiler.is_compiling() or not (timed := self.timed):
+            return run(losses, *args, **kwargs)
+        root = getattr(losses[0], "grad_fn", None) if losses else None
+        if root is None or is_in_backward() or _is_compiled() or timed.depth:
+            return run(losses, *args, **kwargs)
+        engine = torch.autograd.Variable._execution_engine
+        hook = root.register_prehook(
+            lambda _: engine.queue_callback(lambda: self._begin_wait(timed, is_data=False))
+        )
+        try:
+            return run(losses, *args, **kwargs)
+        finally:
+            hook.remove()
+            if timed.depth:
+                self._end_wait(timed)
+
+
+def _is_compiled() -> bool:
+    """Compiled autograd would trace a hook."""
+    module = sys.modules.get("torch._dynamo.compiled_autograd")
+    return bool(getattr(module, "compiled_autograd_enabled", False))
