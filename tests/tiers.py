@@ -16,11 +16,7 @@ test_causes.py::test_the_oom_killer
 test_coming_back.py::test_a_big_result_is_fetched_before_a_resize
 test_data.py::test_hugging_face
 test_detached.py::test_a_fault_with_nobody
-test_detached.py::test_a_full_disk
-test_detached.py::test_a_pool_is_listed
-test_detached.py::test_a_run_that_ends_alone
 test_detached.py::test_stop_ends
-test_detached_on_hosts.py
 test_example_notebooks.py::test_it_learns
 test_export.py::test_an_unseeded_notebook
 test_export.py::test_the_scripts_own_names
@@ -88,7 +84,6 @@ test_views.py::test_debug_opens_the_failed_ranks_frames[colab
 test_views.py::test_flags_and_commands_complete[colab
 test_views.py::test_logs_outlive_a_crash_and_a_rehearsal_is_announced[colab
 test_whole_steps.py::TestOnCpus::test_a_death[1
-test_without_front_end.py::test_papermill
 test_without_front_end.py::test_terminal_ipython
 """
 
