@@ -1,4 +1,4 @@
-"""How a cell's time grows with ranks, bytes, objects and the age of the pool."""
+"""How a cell's time grows with ranks, bytes and the age of the pool."""
 
 from stopwatch import PATIENCE, in_turns, kernel, median, once, spell
 
@@ -64,8 +64,4 @@ def report():
         with_ranks(nb)
         nb.run("%%ddp --cpus 2\npass")
         bare_writes(nb)
-        with_state(nb, "GiB of tensor", (1, 10), "torch.ones({} << 28)", "state.sum()")
-        objects = "[{{'id': n, 'text': str(n)}} for n in range({})]"
-        with_state(nb, "Dicts in a list", (100_000, 1_000_000), objects, "len(state)")
-        model = "nn.ModuleList(nn.Linear(8, 8) for _ in range({} // 2))"
-        with_state(nb, "Tensors in a model", (1000, 10_000), model, "len(state)")
+        with_state(nb, "GiB of tensor", (1, 10), "torch.ones({} << 28)", "len(state)")

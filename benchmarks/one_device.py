@@ -1,14 +1,15 @@
 """`--auto` against the same job written with DDP, and `nb_ddp.map` against a plain loop.
 
-.venv/bin/python benchmarks/one_device.py
+.venv/bin/python benchmarks/one_device.py [auto] [mapping]
 """
 
+import functools
 import statistics
+import sys
 import time
 
 from stopwatch import PATIENCE, kernel
 
-TURNS = 9
 SETUP = """
 from torch.utils.data import TensorDataset
 def job(model, shape, steps, is_by_hand):
@@ -37,30 +38,57 @@ def seconds(nb, source):
     return time.perf_counter() - began
 
 
-def report(name, values):
-    print(f"{name}: {statistics.median(values):.3f}, {min(values):.3f} to {max(values):.3f}")
+def report(name, ratios):
+    error = statistics.stdev(ratios) / len(ratios) ** 0.5
+    print(
+        f"{name}: {statistics.geometric_mean(ratios):.3f}, standard error {error:.3f}", flush=True
+    )
+
+
+def in_turns(turns, theirs, ours):
+    """Their seconds over ours. Each goes first as often as last, since the machine drifts."""
+    ratios = []
+    for _ in range(turns):
+        first, own, last = theirs(), ours() + ours(), theirs()
+        ratios.append((first + last) / own)
+    return ratios
+
+
+def auto(nb):
+    for model, turns in ("mlp", 25), ("transformer", 8):
+
+        def train(flag, model=model):
+            return float(nb.run(f"%%ddp {flag}\njob(*{model}(), {not flag})", PATIENCE).result)
+
+        train(""), train("--auto")
+        ratios = in_turns(turns, lambda: train(""), lambda: train("--auto"))
+        report(f"--auto's speed over DDP's, {model}", ratios)
+
+
+def mapping(nb):
+    more = [
+        seconds(nb, "nb_ddp.map(trivial, range(100_000));")
+        - seconds(nb, "[trivial(n) for n in range(100_000)];")
+        for _ in range(5)
+    ]
+    print(f"100,000 trivial items, seconds more: {statistics.median(more):.2f}")
+    for name, ideal in {
+        "half a plain loop": "[heavy(n) for n in range(6)];",
+        "two processes with half each": "%%ddp\n[heavy(n) for n in range(6)];",
+    }.items():
+        ours = functools.partial(seconds, nb, "nb_ddp.map(heavy, range(12));")
+        report(
+            f"12 heavy items, against {name}",
+            in_turns(5, functools.partial(seconds, nb, ideal), ours),
+        )
 
 
 def main():
     with kernel() as nb:
         nb.run(SETUP)
-        nb.run("%%ddp --cpus 2\njob(*mlp(), True);")
-        for model in ("mlp", "transformer"):
-            ratios = []
-            for _ in range(TURNS):
-                by_hand = nb.run(f"%%ddp\njob(*{model}(), True)", PATIENCE).result
-                auto = nb.run(f"%%ddp --auto\njob(*{model}(), False)", PATIENCE).result
-                ratios.append(float(by_hand) / float(auto))
-            report(f"--auto's speed over DDP's, {model}", ratios)
-
-        def both(function, count):
-            loop = seconds(nb, f"[{function}(n) for n in range({count})];")
-            return loop, seconds(nb, f"nb_ddp.map({function}, range({count}));")
-
-        pairs = [both("trivial", 100_000) for _ in range(5)]
-        report("100,000 trivial items, seconds more", [ours - loop for loop, ours in pairs])
-        pairs = [both("heavy", 12) for _ in range(5)]
-        report("12 heavy items, share of ideal", [loop / 2 / ours for loop, ours in pairs])
+        nb.run("%%ddp --cpus 2\npass")
+        for name in sys.argv[1:] or ("auto", "mapping"):
+            globals()[name](nb)
 
 
 if __name__ == "__main__":

@@ -33,11 +33,12 @@ def latency():
         first = median(nb, cell, 3, "%ddp stop")
         with peers.px_kernel() as px:
             cold["ipyparallel"] = once(px, peers.start_px(2))
-            ours, warm["%%px"], warm["plain cell"] = in_turns(
-                (nb, cell), (px, f"%%px\n{ALL_REDUCE}"), (px, "torch.ones(1).sum();")
-            )
-        row("The first cell, cold", first, cold, "torchrun", "1.0")
-        row("A warm cell with one all-reduce", ours, warm, "%%px", "0.8")
+            contenders = (nb, cell), (px, f"%%px\n{ALL_REDUCE}"), (px, "torch.ones(1).sum();")
+            ours, warm["%%px"], warm["plain cell"] = in_turns(*contenders)
+            in_a_row, theirs = in_turns(*contenders[:2], turns=5, cells=40)
+        row("The first cell, cold", first, cold, "torchrun", "0.6")
+        row("A warm cell with one all-reduce", ours, warm, "%%px", "0.6")
+        row("The same, 40 back to back", in_a_row, {"%%px": theirs}, "%%px", "0.6")
         wait = (
             "%ddp restart\npool = nb_ddp.jupyter.current.session().pool\n"
             "while not pool.is_ready: time.sleep(0.1)"
@@ -47,6 +48,19 @@ def latency():
         for name, fault in ("an exception", "1 / rank"), ("a hang", "rank or dist.barrier()"):
             after = median(nb, cell, 5, f"%%ddp\n{fault}\n{ALL_REDUCE * (name != 'a hang')}")
             row(f"The next cell after {name}", after, script, "torchrun", "0.1")
+        for name, seconds in {
+            "a crash": median(nb, cell, 5, "%%ddp\nos.abort()"),
+            "`--fresh`": median(nb, f"%%ddp --fresh\n{ALL_REDUCE}"),
+            "another size": median(nb, cell, 5, "%%ddp --cpus 3\npass"),
+        }.items():
+            row(f"A cell on a new pool after {name}", seconds, script, "torchrun", "0.15")
+        few, many = in_turns(
+            *((nb, f"%%ddp --cpus {n}\npass") for n in (2, 16)),
+            turns=5,
+            cells=1,
+            before="%ddp stop",
+        )
+        row("16 ranks, cold", many, {"2 ranks": few}, "2 ranks", "1.5")
 
 
 def big_data():
@@ -104,7 +118,7 @@ def memory():
 def training():
     for name, (ours, theirs, error) in steps.compare().items():
         work = f"Steps a second, {name} (the ratio's standard error: {error:.3f})"
-        row(work, ours, {"torchrun": theirs}, "torchrun", "0.98 or more", "{:.0f}".format)
+        row(work, ours, {"torchrun": theirs}, "torchrun", "0.99 or more", "{:.0f}".format)
 
 
 def at_rest():

@@ -39,10 +39,10 @@ def median(nb, source, times=5, before=None):
     return statistics.median(seconds)
 
 
-def in_turns(*contenders):
+def in_turns(*contenders, turns=30, cells=10, before=None):
     """Each (kernel, cell)'s median. A machine's speed drifts by more than these differ."""
-    turns = [[median(nb, source, 10) for nb, source in contenders] for _ in range(30)]
-    return map(statistics.median, zip(*turns, strict=True))
+    times = [[median(*each, cells, before) for each in contenders] for _ in range(turns)]
+    return map(statistics.median, zip(*times, strict=True))
 
 
 def spell(seconds):

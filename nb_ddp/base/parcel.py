@@ -18,6 +18,8 @@ from typing import Any
 import cloudpickle
 import psutil
 
+from nb_ddp.base import system
+
 _LOCK = type(threading.Lock())
 
 
@@ -34,16 +36,14 @@ class Stranger:
     def __init__(self, pid: int, stdin: Any) -> None:
         self.pid, self.stdin = pid, stdin
         self.returncode: int | None = None
-        self._process = _process(pid)
+        self._process = system.process(pid)
 
     def wait(self, timeout: float | None = None) -> int:
         began = time.monotonic()
-        with contextlib.suppress(psutil.Error):
-            # In a container, an orphan may stay a zombie.
-            while (it := self._process) and it.is_running() and it.status() != psutil.STATUS_ZOMBIE:
-                if timeout is not None and time.monotonic() > began + timeout:
-                    raise subprocess.TimeoutExpired(str(self.pid), timeout)
-                time.sleep(0.5 if timeout is None else 0.005)
+        while system.is_alive(self._process):
+            if timeout is not None and time.monotonic() > began + timeout:
+                raise subprocess.TimeoutExpired(str(self.pid), timeout)
+            time.sleep(0.5 if timeout is None else 0.005)
         self.returncode = 0
         return 0
 
@@ -51,12 +51,6 @@ class Stranger:
         with contextlib.suppress(psutil.Error):
             if self._process:
                 self._process.kill()
-
-
-def _process(pid: int) -> psutil.Process | None:
-    with contextlib.suppress(psutil.Error):
-        return psutil.Process(pid)
-    return None
 
 
 def _event(is_set: bool) -> threading.Event:
@@ -153,5 +147,5 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             _refill(obj, content)
             return queue.SimpleQueue, (), content or None, None, None, _refill
         if isinstance(obj, psutil.Process):
-            return _process, (obj.pid,)
+            return system.process, (obj.pid,)
         return super().reducer_override(obj)

@@ -32,6 +32,21 @@ def anonymous_file() -> int:
         return os.dup(file.fileno())
 
 
+def process(pid: int) -> psutil.Process | None:
+    """It is never taken for a later one with that id."""
+    with contextlib.suppress(psutil.Error):
+        return psutil.Process(pid)
+    return None
+
+
+def is_alive(it: psutil.Process | None) -> bool:
+    """In a container, an orphan may stay a zombie. So does a main thread while others run."""
+    with contextlib.suppress(psutil.Error):
+        if it and it.is_running():
+            return it.status() != psutil.STATUS_ZOMBIE or it.num_threads() > 1
+    return False
+
+
 def adopt_orphans() -> bool:
     """Become the parent of every descendant that loses its own. False where that is impossible."""
     return bool(LINUX and ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0) == 0)

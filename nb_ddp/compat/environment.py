@@ -60,7 +60,8 @@ def at_import(ranks_own: dict[str, str]) -> dict[str, str]:
     found = {name: it for name, it in ranks_own.items() if name not in _READ_AFTER_IMPORT}
     if found.pop(LATE_THREADS, None):
         found["OMP_NUM_THREADS"] = "1"
-    return found | accelerators.NO_GPUS
+    # With no GPU in sight, an import that starts the driver would leave no trace of that.
+    return found | {k: v for k, v in current().items() if k in accelerators.VISIBILITY_VARIABLES}
 
 
 def read_once() -> dict[str, str]:

@@ -9,6 +9,7 @@ from nb_ddp.model.protocol import Automatic
 UNAUDITED = frozenset({"same_batches", "sampler_epoch", "data", "noise", "file_race"})
 """They would take the one loader that all ranks share for a mistake."""
 LEFT_ALONE = "--auto: left alone, for this code is distributed already"
+WHOLE = "Under `--auto`, the first two batches and all evaluation are whole on one GPU."
 FORKED = (
     "Hint: Under --auto, a training loss and a batch's length are each rank's own, so a `break` or "
     "an `if` on them can part the ranks. Go by a validation loss, which is the same on all."

@@ -133,8 +133,7 @@ HINTS = (
         error_pattern("out of memory"),
         "Each rank holds the whole model and its own batch. Make the batch smaller and "
         "accumulate gradients, use bf16, or `del` what earlier cells left. `%ddp doctor` shows "
-        "who else holds GPU memory, the kernel included. Under `--auto`, the first two batches and "
-        "all evaluation are whole on one GPU.",
+        "who else holds GPU memory, the kernel included.",
     ),
     Hint(
         "device-side assert",

@@ -17,7 +17,7 @@ from typing import Literal, NamedTuple
 
 import psutil
 
-from nb_ddp.base import interrupts, text
+from nb_ddp.base import interrupts, system, text
 from nb_ddp.compat.environment import notebooks_variables
 from nb_ddp.doctor import report
 from nb_ddp.errors import without_frames
@@ -109,11 +109,5 @@ def _end(process: subprocess.Popen[str]) -> None:
         os.killpg(process.pid, signal.SIGKILL)
         process.wait()
         deadline = time.monotonic() + _POOL_MAY_LAST
-        while any(map(_is_alive, left)) and time.monotonic() < deadline:
+        while any(map(system.is_alive, left)) and time.monotonic() < deadline:
             time.sleep(0.02)
-
-
-def _is_alive(process: psutil.Process) -> bool:
-    with contextlib.suppress(psutil.Error):
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    return False

@@ -18,9 +18,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import psutil
-
-from nb_ddp.base import sources, text
+from nb_ddp.base import sources, system, text
 from nb_ddp.base.channel import Channel, Delivery
 from nb_ddp.base.parcel import Parcel
 from nb_ddp.base.threads import in_background, reporting
@@ -45,17 +43,12 @@ class Owner:
     def __init__(self, pid: int, channel: Channel) -> None:
         self.pid, self.channel = pid, channel
         self.has_left = False
-        self._process: psutil.Process | None = None
-        with contextlib.suppress(psutil.Error):
-            self._process = psutil.Process(pid)
+        self._process = system.process(pid)
 
     @property
     def is_there(self) -> bool:
         """A fork of the kernel can hold its socket open."""
-        with contextlib.suppress(psutil.Error):
-            if (process := self._process) and process.is_running() and not self.has_left:
-                return process.status() != psutil.STATUS_ZOMBIE
-        return False
+        return not self.has_left and system.is_alive(self._process)
 
 
 class Keeper:

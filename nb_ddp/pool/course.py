@@ -15,6 +15,11 @@ from nb_ddp.pool.exchange import Exchange
 from nb_ddp.pool.supervisor import Supervisor
 from nb_ddp.settings import DDP
 
+_NO_KERNELS = (
+    "The profile has no kernel of a GPU. If the cell ran any, the driver does not let this user "
+    "trace them: `%env KINETO_LOG_LEVEL=2` and `%ddp restart` show its reason."
+)
+
 
 class Course:
     def __init__(
@@ -68,6 +73,8 @@ class Course:
         if traces := {rank: trace for rank, it in finished if (trace := it.observations.trace)}:
             with record.doing("joining the traces"), reporting("profile", record.warnings.append):
                 record.profile = profile.join(traces, self.exchange.pool.layout, self._folder)
+                if self.exchange.pool.layout.gpus and "GPU kernels" not in record.profile.phases:
+                    record.notices.append(_NO_KERNELS)
 
     def abandon(self, reason: str) -> None:
         """Whoever followed it is gone, and nobody knows how far the ranks' messages were read."""

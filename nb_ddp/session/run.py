@@ -92,8 +92,10 @@ class Run:
         return self._result.values
 
     def _explained(self, error: BaseException) -> BaseException:
-        if self._is_auto and isinstance(error, HangError) and automatic.FORKED not in str(error):
-            error.args = (f"{error}\n{automatic.FORKED}",)
+        remark = automatic.FORKED if isinstance(error, HangError) else ""
+        remark = automatic.WHOLE if "raised OutOfMemoryError" in str(error) else remark
+        if self._is_auto and remark not in str(error):
+            error.args = (f"{error}\n{remark}",)
         return self.cell.map.explain(error, self.record) if self.cell.map else error
 
     def cancel(self) -> None:

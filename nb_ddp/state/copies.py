@@ -1,17 +1,18 @@
 """One-off copies, with no lasting link: for `gather`, exceptions and spawned workers."""
 
 import contextlib
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from types import FunctionType
 from typing import Any
 
 from nb_ddp.base.buffers import BufferWriter
 from nb_ddp.model.delta import Delta
-from nb_ddp.model.names import HOUSEKEEPING, usage
+from nb_ddp.model.names import HOUSEKEEPING, NOTHING, usage
 from nb_ddp.state import packing, unpacking
-from nb_ddp.state.graph import Graph, Node
+from nb_ddp.state.graph import Graph
 from nb_ddp.state.kinds.base import CannotTravel
 from nb_ddp.state.kinds.code import reads_notebook
+from nb_ddp.state.nodes import Node
 
 
 def pack_copy(
@@ -24,14 +25,7 @@ def pack_copy(
     """With `globals_from`, the variables that its code reads go too, where they can."""
     graph = Graph(on_rank=True, by_name=by_name)
     roots = {name: graph.node_for(value)}
-    todo, words = [roots[name]], set[str]()
-    while todo:
-        for node in graph.scan([todo.pop()]):
-            if globals_from is not None and reads_notebook(node.obj):
-                used = usage(node.obj.__code__)
-                words |= used.words
-                for other in (used.reads & globals_from.keys()) - roots.keys() - HOUSEKEEPING:
-                    todo.append(roots.setdefault(other, graph.node_for(globals_from[other])))
+    words = add_globals(graph, roots, globals_from or {})
     stuck = packing.blocked(graph)
     if roots[name] in stuck:
         raise CannotTravel(packing.explain(name, roots[name]))
@@ -40,9 +34,28 @@ def pack_copy(
         delta = packing.Packing(graph, [], sendable).delta(out)
     except packing.Fault as fault:
         raise CannotTravel(f"{name}: {fault.node.problem}") from None
-    delta.imports = packing.submodules(graph.visited, words)
+    delta.imports = packing.submodules(graph.visited, words if globals_from else ())
     graph.keep_only(set())
     return delta
+
+
+def add_globals(
+    graph: Graph,
+    roots: dict[str, Node],
+    variables: dict[str, Any],
+    spares: Iterable[Node] = (),
+    needs: Callable[[Node], Collection[str]] = lambda node: (),
+) -> set[str]:
+    """Scans, and adds to `roots` the variables that their code reads. Returns its words."""
+    todo, words = [*roots.values(), *spares], set[str]()
+    while todo:
+        for node in graph.scan([todo.pop()]):
+            used = usage(node.obj.__code__) if reads_notebook(node.obj) else NOTHING
+            words |= used.words
+            for name in sorted({*used.reads, *needs(node)} - roots.keys() - HOUSEKEEPING):
+                if name in variables:
+                    todo.append(roots.setdefault(name, graph.node_for(variables[name])))
+    return words
 
 
 def duplicate(values: dict[str, Any], namespace: dict[str, Any]) -> dict[str, Any]:

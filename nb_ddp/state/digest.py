@@ -9,9 +9,10 @@ import xxhash
 
 from nb_ddp.base import collector
 from nb_ddp.state import folding, kinds
-from nb_ddp.state.graph import Graph, Node, Shape
+from nb_ddp.state.graph import Graph
 from nb_ddp.state.kinds.base import BLANK, Keyed
 from nb_ddp.state.kinds.batches import Batch
+from nb_ddp.state.nodes import Node, Shape
 
 # Correct code leaves these different from rank to rank.
 _RANK_LOCAL = (repr(("key", "_buffers")), repr(("key", "grad")))

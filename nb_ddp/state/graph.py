@@ -5,8 +5,8 @@ from __future__ import annotations
 import sys
 from array import array
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import replace
 from itertools import compress, repeat
 from operator import floordiv, not_
 from typing import Any
@@ -15,63 +15,14 @@ from nb_ddp.base import raw
 from nb_ddp.compat import wrappers
 from nb_ddp.state import folding, kinds
 from nb_ddp.state.kinds.base import ON_GPU, Capture, Content, Keyed, Kind, Parts
-from nb_ddp.state.kinds.batches import ROW, ROWS, Batch, Places, Written
+from nb_ddp.state.kinds.batches import ROW, ROWS, Batch, Places
+from nb_ddp.state.likeness import Likeness
+from nb_ddp.state.nodes import REWRITTEN, UNSEEN, Links, Node, Shape, walk
 from nb_ddp.state.rows import RowIndex
 
-Links = tuple[tuple[int, "Node"], ...]
 Pulse = Callable[[int], None]
 """Called often during a scan, with the number of objects met so far."""
 _PULSE_EVERY = 64
-
-
-@dataclass(slots=True, eq=False)
-class Shape:
-    parts: Parts
-    stamp: Any
-    links: Links
-    """The parts that are nodes, by index. The batches of its `rows` come first, and count to -1."""
-    rows: Places | None = None
-    glance: Any = None
-    written: Written | None = None
-
-
-@dataclass(slots=True, eq=False, repr=False)
-class Node:
-    uid: int
-    obj: Any
-    kind: Kind | None = None
-    seen: Shape = Shape((), None, ())  # noqa: RUF009
-    """Its state at the last scan."""
-    base: Shape | None = None
-    """Its state as the other side has it. None if the other side does not have it."""
-    problem: Exception | None = None
-    """Why the last scan could not capture it."""
-    origin: int | str | None = None
-    """The node or the variable through which it was first reached."""
-    writes: int | None = None
-
-    @property
-    def is_pending(self) -> bool:
-        """The other side has an older state of it."""
-        return self.base is not None and (self.seen is not self.base or self.problem is not None)
-
-    @property
-    def owner(self) -> Node:
-        """The node that has its state."""
-        return self.seen.links[0][1] if self.kind is ROW else self
-
-    @property
-    def objects(self) -> Sequence[Any]:
-        return self.obj.rows if type(self.obj) is Batch else (self.obj,)
-
-    @property
-    def children(self) -> list[Node]:
-        return [child for _, child in self.seen.links]
-
-
-_UNSEEN = Node(0, None).seen
-REWRITTEN = "rewritten"
-"""As the stamp of a node's base: the next delta describes the whole object."""
 
 
 class Graph:
@@ -143,7 +94,7 @@ class Graph:
         met, todo, visited = [], list(start), self.visited
         while todo:
             node = todo.pop()
-            if node in visited or (only_unseen and node.seen is not _UNSEEN):
+            if node in visited or (only_unseen and node.seen is not UNSEEN):
                 continue
             self.refresh(node)
             visited.add(node)
@@ -170,7 +121,7 @@ class Graph:
                     self.refresh(node, known=capture)
 
     def _note_problem(self, node: Node, problem: Exception) -> None:
-        if node.seen is not _UNSEEN and node.problem is None:
+        if node.seen is not UNSEEN and node.problem is None:
             self.changed.add(node)
         node.problem = problem.with_traceback(None)
 
@@ -202,11 +153,11 @@ class Graph:
             if glance is not None and glance == old.glance and not (node.problem or arrived):
                 return
             parts, stamp = known or kind.capture(node.obj)
-            same = old is not _UNSEEN and not force and stamp == old.stamp
+            same = old is not UNSEEN and not force and stamp == old.stamp
             if same and not kind.same_parts(old.parts, parts):
                 same = kind.copies_parts and (
-                    self._same_shape(old, parts, parts, set())
-                    or self._same_shape(old, parts, kind.capture(node.obj)[0], set())
+                    self.likeness.same_shape(old, parts, parts, set())
+                    or self.likeness.same_shape(old, parts, kind.capture(node.obj)[0], set())
                 )
             if same:
                 links, rows = old.links, old.rows
@@ -215,13 +166,13 @@ class Graph:
             elif arrived and arrived.folded and Kind.same_parts(kind, (*arrived.parts,), parts):
                 links, rows = self._link_as_sent(parts, *arrived.folded)
             else:
-                links, rows = self.link(parts, old is _UNSEEN and type(node.obj) is Batch)
+                links, rows = self.link(parts, old is UNSEEN and type(node.obj) is Batch)
         except Exception as problem:
             self._note_problem(node, problem)
             return
         node.problem = None
         if not same:
-            if old is not _UNSEEN:
+            if old is not UNSEEN:
                 self.changed.add(node)
             node.seen = Shape(parts, stamp, links, rows)
         node.seen.glance = glance
@@ -300,50 +251,12 @@ class Graph:
                 storage.seen = Shape((), storage.seen.stamp, ())
         tensor.writes = writes
 
-    def _same_shape(self, old: Shape, parts: Parts, echo: Parts, trail: set[int]) -> bool:
-        """`__reduce__` builds new containers each time, so those are compared by content.
-
-        `echo` is a second capture. A value that differs there too is changed by pickling itself,
-        as a counter in a matplotlib figure is, and does not count.
-        """
-        if not len(old.parts) == len(parts) == len(echo):
-            return False
-        children = dict(old.links)
-        for index, (before, now, again) in enumerate(zip(old.parts, parts, echo, strict=True)):
-            if before is now or id(now) in trail:
-                continue
-            child = children.get(index)
-            if self._rows.code(before):
-                if not self._is_new_and_equal(before, now):
-                    return False
-                continue
-            if child is None:
-                is_steady = not self.classifier.is_atom(now) or _equal_atoms(now, again)
-                if is_steady and not _equal_atoms(before, now):
-                    return False
-                continue
-            if child.kind is None or self._knows(now) or type(now) is not type(before):
-                return False
-            inner, stamp = self.classifier.kind_of(now).capture(now)
-            if stamp != child.seen.stamp or len(trail) > 100:
-                return False
-            inner_echo = inner if again is now else self.classifier.kind_of(again).capture(again)[0]
-            if not self._same_shape(child.seen, inner, inner_echo, trail | {id(now)}):
-                return False
-        return True
+    @property
+    def likeness(self) -> Likeness:
+        return Likeness(self.classifier, self._knows, self._rows.code)
 
     def _knows(self, obj: Any) -> bool:
         return id(obj) in self._by_id or bool(self._rows.code(obj))
-
-    def _is_new_and_equal(self, row: Any, now: Any, depth: int = 0) -> bool:
-        """A row has no snapshot of its own. If it has changed itself, its batch shows that."""
-        if row is now or self.classifier.is_atom(now):
-            return row is now or _equal_atoms(row, now)
-        if type(row) is not type(now) or self._knows(now) or depth > 100:
-            return False
-        (first, stamp), (second, other) = map(self.classifier.kind_of(now).capture, (row, now))
-        are_alike = stamp == other and len(first) == len(second)
-        return are_alike and all(map(self._is_new_and_equal, first, second, repeat(depth + 1)))
 
     def ancestors(
         self, start: Iterable[Node], stop_at: Callable[[Node], bool] = lambda node: False
@@ -366,22 +279,8 @@ class Graph:
             self._unindex(node)
             self.changed.discard(node)
             # Nodes link in cycles, and the object must not wait for the collector.
-            node.obj, node.seen, node.base = None, _UNSEEN, None
+            node.obj, node.seen, node.base = None, UNSEEN, None
         self.visited, self._on_gpu = set(), []
-
-
-def walk(
-    start: Iterable[Node], onward: Callable[[Node], Iterable[Node]] = lambda node: node.children
-) -> Iterator[Node]:
-    todo = list(start)
-    met = set(todo)
-    while todo:
-        node = todo.pop()
-        yield node
-        for child in onward(node):
-            if child not in met:
-                met.add(child)
-                todo.append(child)
 
 
 def alike(first: Any, second: Any) -> bool:
@@ -392,7 +291,9 @@ def alike(first: Any, second: Any) -> bool:
     if node.kind is None or node.problem or type(first) is not type(second):
         return False
     parts, stamp = node.kind.capture(second)
-    return bool(stamp == node.seen.stamp) and graph._same_shape(node.seen, parts, parts, set())
+    return bool(stamp == node.seen.stamp) and graph.likeness.same_shape(
+        node.seen, parts, parts, set()
+    )
 
 
 def _hides_changes(node: Node) -> bool:
@@ -400,13 +301,3 @@ def _hides_changes(node: Node) -> bool:
     torch = sys.modules.get("torch")
     anchors = (torch.nn.Module, torch.nn.Parameter, torch.optim.Optimizer) if torch else ()
     return issubclass(type(node.obj), (type, type(walk), *anchors))
-
-
-def _equal_atoms(first: Any, second: Any) -> bool:
-    if type(first) is not type(second):
-        return False
-    if type(first) is tuple:
-        return len(first) == len(second) and all(map(_equal_atoms, first, second))
-    if isinstance(first, float | complex):
-        return repr(first) == repr(second)
-    return first is second or bool(first == second)

@@ -16,8 +16,8 @@ from nb_ddp.model.delta import Delta, Held, Pieces, Refusals, Results
 from nb_ddp.model.names import DYNAMIC_ACCESS, HELPER, HOUSEKEEPING, RANK_NAMES, VALUE, Usage, usage
 from nb_ddp.model.writes import Write
 from nb_ddp.state import packing, rescue, routes, unpacking
-from nb_ddp.state.graph import REWRITTEN, Node, walk
 from nb_ddp.state.kinds.code import reads_notebook
+from nb_ddp.state.nodes import REWRITTEN, Node, walk
 from nb_ddp.state.outgoing import Outgoing
 from nb_ddp.state.packing import Packing
 from nb_ddp.state.process_settings import ProcessSettings

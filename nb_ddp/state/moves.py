@@ -4,7 +4,7 @@ That is why a frozen base model does not come back with its LoRA weights.
 """
 
 from nb_ddp.base import system
-from nb_ddp.state.graph import Node
+from nb_ddp.state.nodes import Node
 
 
 def unchanged_copies(pending: list[Node]) -> dict[Node, Node]:

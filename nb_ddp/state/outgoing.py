@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from nb_ddp.base.buffers import SHARED_FROM
 from nb_ddp.model.delta import Refusals
 from nb_ddp.state import packing
-from nb_ddp.state.graph import Node
 from nb_ddp.state.kinds.code import Module, Named
+from nb_ddp.state.nodes import Node
 
 
 @dataclass

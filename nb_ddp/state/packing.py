@@ -15,12 +15,13 @@ import cloudpickle
 from nb_ddp.base import collector, text
 from nb_ddp.base.buffers import BufferWriter
 from nb_ddp.model.delta import Delta
-from nb_ddp.state.graph import REWRITTEN, Graph, Links, Node, Shape
+from nb_ddp.state.graph import Graph
 from nb_ddp.state.kinds.base import CannotTravel, Keyed, Parts
 from nb_ddp.state.kinds.batches import ROW, ROWS, Batched, Places
 from nb_ddp.state.kinds.code import Module
 from nb_ddp.state.kinds.containers import text_size
 from nb_ddp.state.kinds.memory import Memory
+from nb_ddp.state.nodes import REWRITTEN, Links, Node, Shape
 
 _BYTES_PER_PART = 8
 _BESIDE = " -> a record that was in one list with it -> "

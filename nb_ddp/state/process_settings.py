@@ -2,7 +2,6 @@
 
 import importlib.util
 import os
-import random
 import sys
 import warnings
 from collections.abc import Callable, Collection, Iterable
@@ -12,9 +11,8 @@ from functools import reduce
 from operator import attrgetter
 from typing import Any
 
-from nb_ddp.base.raw import bytes_at
 from nb_ddp.base.sources import is_users_file
-from nb_ddp.compat import environment
+from nb_ddp.compat import environment, random_streams
 from nb_ddp.compat.accelerators import runtime
 from nb_ddp.state import loggers
 
@@ -51,23 +49,6 @@ def _set_path(_: Any, path: list[str]) -> None:
     sys.path[:] = path
 
 
-def _numpy_random(module: Any) -> Any:
-    name, keys, *rest = module.get_state()
-    return name, keys.tobytes(), *rest
-
-
-def _set_numpy_random(module: Any, state: Any) -> None:
-    module.set_state((state[0], list(memoryview(state[1]).cast("I")), *state[2:]))
-
-
-def _tensor_bytes(tensor: Any) -> bytes:
-    return bytes(bytes_at(tensor.data_ptr(), len(tensor)))
-
-
-def _byte_tensor(torch: Any, data: bytes) -> Any:
-    return torch.frombuffer(bytearray(data), dtype=torch.uint8)
-
-
 def _default_device(torch: Any) -> str:
     """`get_default_device` would start the GPU."""
     context = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
@@ -99,14 +80,7 @@ _SETTINGS = {
     "path": _Setting("sys", lambda _: list(sys.path), _set_path),
     "plot style": _Setting("matplotlib", _plot_style, _set_plot_style, untouched={}),
     "default device": _Setting("torch", _default_device, _set_default_device),
-    "random": _Setting("random", lambda _: random.getstate(), lambda _, s: random.setstate(s)),
-    "numpy random": _Setting("numpy.random", _numpy_random, _set_numpy_random),
-    "torch random": _Setting(
-        "torch",
-        lambda torch: _tensor_bytes(torch.get_rng_state()),
-        lambda torch, state: torch.set_rng_state(_byte_tensor(torch, state)),
-    ),
-    "gpu random": _Setting("torch", runtime.random_state, runtime.set_random_state),
+    **{name: _Setting(*stream) for name, stream in random_streams.STREAMS.items()},
     # A module's hooks are keyed by this count, so one from each side must not get the same.
     "hook count": _Setting(
         "torch.utils.hooks",

@@ -10,9 +10,9 @@ from nb_ddp.base.buffers import BufferWriter
 from nb_ddp.model.delta import Delta, Held, Refusals, Results, Wanted
 from nb_ddp.model.names import HOUSEKEEPING, RANK_NAMES, usage
 from nb_ddp.state import moves, packing, sharding
-from nb_ddp.state.graph import Node, walk
 from nb_ddp.state.kinds.base import Bound
 from nb_ddp.state.kinds.code import reads_notebook
+from nb_ddp.state.nodes import Node, walk
 from nb_ddp.state.packing import Packing
 from nb_ddp.state.receiver import Receiver
 from nb_ddp.state.side import Side

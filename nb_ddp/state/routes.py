@@ -12,9 +12,10 @@ from nb_ddp.base import raw
 from nb_ddp.compat import wrappers
 from nb_ddp.model.delta import Delta, Edge
 from nb_ddp.state import kinds, packing
-from nb_ddp.state.graph import Graph, Node, walk
+from nb_ddp.state.graph import Graph
 from nb_ddp.state.kinds.base import BLANK, Keyed
 from nb_ddp.state.kinds.batches import BUILT_IN, INSTANCES, ROW, ROWS, Batch, Batched
+from nb_ddp.state.nodes import Node, walk
 
 _ITSELF = None
 

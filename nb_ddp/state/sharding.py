@@ -17,8 +17,9 @@ from nb_ddp.base.buffers import Blob, BufferWriter
 from nb_ddp.compat import wrappers
 from nb_ddp.model.delta import Findings, Path, Shard
 from nb_ddp.state import kinds, routes
-from nb_ddp.state.graph import Graph, Node
+from nb_ddp.state.graph import Graph
 from nb_ddp.state.kinds.base import CannotTravel
+from nb_ddp.state.nodes import Node
 
 Ask = Callable[[dict[int, Path]], list[Findings]]
 

@@ -8,7 +8,8 @@ from typing import Any
 from nb_ddp.base import collector
 from nb_ddp.model.delta import Delta, Held, Refusals
 from nb_ddp.state import kinds, unpacking
-from nb_ddp.state.graph import Graph, Node
+from nb_ddp.state.graph import Graph
+from nb_ddp.state.nodes import Node
 from nb_ddp.state.packing import Packing
 from nb_ddp.state.receiver import Receiver
 

@@ -8,11 +8,12 @@ from typing import Any
 from nb_ddp.base import collector
 from nb_ddp.base.buffers import BufferReader, BufferWriter
 from nb_ddp.model.delta import Standalone
-from nb_ddp.model.names import HOUSEKEEPING, RANK_NAMES, usage
-from nb_ddp.state import packing, sharding, unpacking
-from nb_ddp.state.graph import Graph, Node, walk
+from nb_ddp.model.names import RANK_NAMES
+from nb_ddp.state import copies, packing, sharding, unpacking
+from nb_ddp.state.graph import Graph
 from nb_ddp.state.kinds.classes import Class
-from nb_ddp.state.kinds.code import Function, find, reads_notebook
+from nb_ddp.state.kinds.code import Function, find
+from nb_ddp.state.nodes import Node, walk
 
 _ASIDE = "\0"
 
@@ -32,16 +33,8 @@ def pack(
     """
     graph = Graph(on_rank=True)
     roots = {name: graph.node_for(namespace[name]) for name in names}
-    todo, words = [*roots.values(), *map(graph.node_for, spares)], set[str]()
-    unwanted = {*known, *HOUSEKEEPING, *RANK_NAMES}
-    while todo:
-        for node in graph.scan([todo.pop()]):
-            needed = {node.obj.__qualname__.partition(".")[0]} if _is_definition(node) else set()
-            if reads_notebook(node.obj):
-                needed |= usage(node.obj.__code__).reads
-                words |= usage(node.obj.__code__).words
-            for name in sorted(needed & namespace.keys() - roots.keys() - unwanted):
-                todo.append(roots.setdefault(name, graph.node_for(namespace[name])))
+    unknown = {name: namespace[name] for name in namespace.keys() - {*known, *RANK_NAMES}}
+    words = copies.add_globals(graph, roots, unknown, map(graph.node_for, spares), _own_name)
     sharded = sharding.conduct(graph, roots, ask)
     try:
         while True:
@@ -55,6 +48,10 @@ def pack(
 
 def _is_definition(node: Node) -> bool:
     return isinstance(node.kind, Class | Function) and node.obj.__module__ == "__main__"
+
+
+def _own_name(node: Node) -> list[str]:
+    return [node.obj.__qualname__.partition(".")[0]] if _is_definition(node) else []
 
 
 def _write(

@@ -110,3 +110,27 @@ def test_a_stop_does_not_wait_for_the_import(new_notebook):
     )
     nb.kill()
     assert survivors(processes, within=3) == [] and not os.path.exists(folder)
+
+
+@pytest.mark.gpu_pool
+def test_forks_of_one_server_have_their_own_gpus(new_notebook):
+    nb = new_notebook()
+    nb.run("%%ddp --cpus 1\nassert not torch.cuda.is_available()")
+    server, look = server_of(nb), "torch.cuda.device_count(), torch.ones(1).cuda().device.index"
+    for devices in ("1", "0,1"):
+        nb.run(f"%ddp restart --devices {devices}")
+        count = devices.count(",") + 1
+        assert nb.on_ranks(look) == [(count, rank) for rank in range(count)]
+        assert server_of(nb) == server and is_forked(nb)
+
+
+@pytest.mark.gpu_pool
+def test_an_import_that_asks_the_driver_is_not_forked(new_notebook):
+    nb = new_notebook(prelude=LOAD)
+    (nb.folder / "lib/backend-1.dist-info").mkdir(parents=True)
+    (nb.folder / "lib/backend.py").write_text("import torch\nload = torch.cuda.is_available\n")
+    entry = "[torch.backends]\nbackend = backend:load\n"
+    (nb.folder / "lib/backend-1.dist-info/entry_points.txt").write_text(entry)
+    nb.run(f"sys.path.insert(0, {str(nb.folder / 'lib')!r})")
+    nb.run("%%ddp --gpus 1 --no-out\nimport torch; torch.ones(1).cuda();")
+    assert not is_forked(nb)

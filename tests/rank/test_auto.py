@@ -199,6 +199,21 @@ def test_it_gives_what_one_device_gives(nb, ranks, case):
     expect_the_same(nb, ranks, SAME[case])
 
 
+def test_under_autocast_it_agrees_as_far_as_16_bits_do(nb, ranks):
+    source = """
+        start = copy.deepcopy(model.float().state_dict())
+        opt = sgd(model.to(where))
+        for x, y in loader:
+            with torch.autocast(torch.device(where).type, torch.bfloat16):
+                loss = F.cross_entropy(model(x.float().to(where)), y.to(where))
+            opt.zero_grad(); loss.backward(); opt.step()
+        moved = torch.cat([(it.cpu() - start[k]).flatten() for k, it in model.state_dict().items()])
+        """
+    nb.run(f"{BEFORE}\nwhere = 'cpu'\n{textwrap.dedent(source)}\n_expected = moved")
+    assert "batches split among" in on(nb, ranks, source).text
+    assert nb.value("float((moved - _expected).norm() / _expected.norm())") < 0.02
+
+
 @pytest.mark.parametrize("count", [3, 4])
 def test_on_more_ranks(new_notebook, ranks, count):
     nb = new_notebook()

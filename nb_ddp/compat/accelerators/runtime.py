@@ -37,6 +37,10 @@ def is_started(torch: Any) -> bool:
     return bool(torch.cuda.is_initialized())
 
 
+def is_spoiled_by_fork(torch: Any) -> bool:
+    return bool(torch.cuda._is_in_bad_fork())
+
+
 def synchronize(torch: Any, device: Any) -> None:
     if device.type == DEVICE_TYPE:
         torch.accelerator.synchronize(device)

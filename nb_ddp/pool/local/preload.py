@@ -12,6 +12,7 @@ import psutil
 
 from nb_ddp.base import collector, system
 from nb_ddp.base.sources import is_users_file
+from nb_ddp.compat.accelerators import runtime
 from nb_ddp.pool.local.order import fork
 
 _INSTALLATIONS = ("-info", ".pth", ".egg-link")
@@ -83,5 +84,7 @@ def _import() -> bool:
 
 def _is_clean() -> bool:
     """A GPU's driver and a thread pool both show as threads, and neither survives a fork."""
-    os.waitpid(fork(int), 0)  # OpenBLAS ends its threads for a fork, and starts them again at need
-    return psutil.Process().num_threads() == 1 and not sys.modules["torch"].cuda.is_initialized()
+    torch = sys.modules["torch"]
+    _, is_spoiled = os.waitpid(fork(lambda: os._exit(runtime.is_spoiled_by_fork(torch))), 0)
+    # Only now, since OpenBLAS ends its threads for a fork, and starts them again at need.
+    return not is_spoiled and psutil.Process().num_threads() == 1

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from nb_ddp.base import workspace
+from nb_ddp.base import system, workspace
 from nb_ddp.base.channel import Channel
 from nb_ddp.base.readers import Readers
 from nb_ddp.diagnose.cause import Death
@@ -31,9 +31,7 @@ class RankProcess:
         self.has_exited = threading.Event()
         self._folder = folder
         self._is_killed = False
-        self._process: psutil.Process | None = None
-        with contextlib.suppress(psutil.Error):
-            self._process = psutil.Process(hello.pid)  # it refuses a pid that has been reused
+        self._process = system.process(hello.pid)
 
     def signal(self, number: int) -> None:
         if self._process:

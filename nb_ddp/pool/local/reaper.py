@@ -58,7 +58,7 @@ class Reaper:
             with contextlib.suppress(psutil.Error):
                 if process.pid == os.getpid() or process.ppid() not in {p.pid for p in self._known}:
                     self._known.update(process.children(recursive=True))
-        self._known = {process for process in self._known if _is_alive(process)}
+        self._known = {process for process in self._known if system.is_alive(process)}
         return self._known
 
     def end_everything(self) -> None:
@@ -81,21 +81,12 @@ class Reaper:
         self._reap()
 
 
-def _is_alive(process: psutil.Process) -> bool:
-    try:
-        # A process whose main thread has ended shows as a zombie while its others run.
-        is_dead = process.status() == psutil.STATUS_ZOMBIE and process.num_threads() <= 1
-        return process.is_running() and not is_dead
-    except psutil.Error:
-        return False
-
-
 def run(order: Order, files: Files, kernel: psutil.Process, can_fork_ranks: bool) -> None:
     try:
         workspace.reaper_file(order.folder).write_text(str(os.getpid()))
         reaper = Reaper(files, lambda: agent.run(order, files, can_fork_ranks))
         try:
-            reaper.watch(lambda: workspace.is_wanted(order.folder, _is_alive(kernel)))
+            reaper.watch(lambda: workspace.is_wanted(order.folder, system.is_alive(kernel)))
         finally:
             reaper.end_everything()
     finally:

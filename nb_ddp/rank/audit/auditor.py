@@ -129,9 +129,10 @@ class Auditor:
         if len(counts) == 2:
             counts.append(sum(it.nbytes for it in wrapper.parameters() if it.requires_grad))
         stopwatch.count(0 if scene.is_unsynced else counts[2])
-        if wrapper.will_sync_module_buffers():
-            return stopwatch.waiting(call, wrapper, *inputs, **kwargs)
-        return call(wrapper, *inputs, **kwargs)
+        with (
+            stopwatch.waiting() if wrapper.will_sync_module_buffers() else contextlib.nullcontext()
+        ):
+            return call(wrapper, *inputs, **kwargs)
 
     def _note_batch(self, wrapper: int, number: int, leaves: list[Any]) -> None:
         values = [

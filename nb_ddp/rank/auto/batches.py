@@ -12,8 +12,8 @@ import torch
 from torch.utils import data
 
 from nb_ddp.base.sources import is_users_file
-from nb_ddp.compat import training
-from nb_ddp.rank import random_streams, stacks
+from nb_ddp.compat import random_streams, training
+from nb_ddp.rank import stacks
 from nb_ddp.rank.auto.refusal import NotSplittable
 
 _TORCHS_SAMPLERS = (

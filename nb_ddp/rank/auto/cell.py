@@ -11,9 +11,8 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from nb_ddp.base import text
-from nb_ddp.compat import internals, patches, training
+from nb_ddp.compat import internals, patches, random_streams, training
 from nb_ddp.model.protocol import Automatic
-from nb_ddp.rank import random_streams
 from nb_ddp.rank.audit import datasets
 from nb_ddp.rank.auto import statistics
 from nb_ddp.rank.auto.batches import Batch, Batches

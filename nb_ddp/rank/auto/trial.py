@@ -13,7 +13,7 @@ from torch import nn
 from torch.autograd.graph import get_gradient_edge
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from nb_ddp.rank import random_streams
+from nb_ddp.compat import random_streams
 from nb_ddp.rank.auto.watching import Watch, walk
 
 Key = tuple[int, int]

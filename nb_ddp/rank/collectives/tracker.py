@@ -181,7 +181,8 @@ class Tracker:
         try:
             inside[caller] = wait or outer
             if self.stopwatch.timed and caller == self._main:
-                return self.stopwatch.waiting(call, *args, **kwargs)
+                with self.stopwatch.waiting():
+                    return call(*args, **kwargs)
             return call(*args, **kwargs)
         finally:
             if is_nested:

@@ -2,6 +2,7 @@
 
 import _thread
 import contextlib
+import os
 import signal
 import tempfile
 import threading
@@ -21,6 +22,7 @@ from nb_ddp.model.costs import Trace
 
 _SKIPPED, _RECORDED = 4, 5
 _LONGEST_OPENING = 2.0
+_LOG_LEVEL = "KINETO_LOG_LEVEL"
 
 
 class Profiling:
@@ -71,6 +73,8 @@ class Profiling:
     def _start(self) -> None:
         with reporting("profiler", self._report), warnings.catch_warnings(action="ignore"):
             profiler = torch.profiler.profile(activities=self._activities)
+            if _LOG_LEVEL not in os.environ:
+                os.putenv(_LOG_LEVEL, "6")  # or each start and stop prints a line
             profiler.start()
             self._running, self._started_at = profiler, self._turns
 

@@ -6,7 +6,7 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -40,7 +40,7 @@ class Stopwatch:
     def __init__(self, device: torch.device) -> None:
         self._device, self._is_on_gpu = device, device.type != "cpu"
         self._main, self._cores = threading.main_thread().ident, system.usable_cores()
-        self.begin_cell(lambda is_step: None)
+        self.begin_cell(None)
         patches.LOADER_WAIT.wrap(self._load)
         patches.BACKWARD_WAIT.wrap(self._backward)
         os.register_at_fork(after_in_child=self._stand_down)
@@ -137,13 +137,15 @@ class Stopwatch:
         if timed is self.timed and not timed.depth:
             self._mark()
 
-    def waiting(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Makes a call that waits for other ranks. A stream beside the step's holds nothing up."""
+    @contextlib.contextmanager
+    def waiting(self) -> Iterator[None]:
+        """For other ranks. A stream beside the step's holds nothing up."""
         if not (timed := self.timed) or (self._is_on_gpu and runtime.is_aside(torch, self._device)):
-            return call(*args, **kwargs)
+            yield
+            return
         self._begin_wait(timed, is_data=False)
         try:
-            return call(*args, **kwargs)
+            yield
         finally:
             self._end_wait(timed)
 

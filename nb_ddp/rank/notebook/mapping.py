@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from nb_ddp.base import items
-from nb_ddp.rank import random_streams
+from nb_ddp.compat import random_streams
 from nb_ddp.rank.notebook import link
 
 # Quick items come several at a time. What is not done by then goes back, for a free rank.

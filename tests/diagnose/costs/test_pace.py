@@ -66,6 +66,11 @@ class TestOnRanks:
         text = run(nb, "train(0, lambda step: work(0.2 * (step % world_size == rank)))")
         assert re.findall(CAUSES, text) == ["take turns"], text
 
+    def test_a_hang_in_a_timed_step_is_proven(self, nb):
+        nb.run(JOB)
+        hang = "work(0.05) if step < 5 else dist.barrier() if rank else sys.exit()"
+        nb.fails(f"%%ddp\nimport sys\ntrain(0, lambda step: {hang})", "HangError")
+
     def test_communication(self, nb, ranks):
         size = 1 << (22 if ranks.kind == "gpu" else 24)
         text = run(nb, f"train(ballast={size}, steps=40)")

@@ -26,7 +26,7 @@ for step, x in enumerate(DataLoader(data, 4, sampler=DistributedSampler(data))):
 
 def shown(cell):
     displays = [it["content"]["data"] for it in cell.messages if it["msg_type"] == "display_data"]
-    assert displays, cell.text
+    assert displays and "profiler_start" not in cell.text, cell.text
     return displays[-1]["text/plain"], displays[-1]["text/html"]
 
 

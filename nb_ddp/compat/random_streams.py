@@ -1,0 +1,63 @@
+"""The global random streams of Python, NumPy, torch and this process's GPU, as plain data."""
+
+import random
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from nb_ddp.base.raw import bytes_at
+from nb_ddp.compat.accelerators import runtime
+
+State = dict[str, Any]
+
+
+def _of_numpy(module: Any) -> Any:
+    name, keys, *rest = module.get_state()
+    return name, keys.tobytes(), *rest
+
+
+def _set_numpy(module: Any, state: Any) -> None:
+    module.set_state((state[0], list(memoryview(state[1]).cast("I")), *state[2:]))
+
+
+def _of_torch(torch: Any) -> bytes:
+    state = torch.get_rng_state()
+    return bytes(bytes_at(state.data_ptr(), len(state)))
+
+
+def _set_torch(torch: Any, state: bytes) -> None:
+    torch.set_rng_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+
+
+STREAMS: dict[str, tuple[str, Callable[[Any], Any], Callable[[Any, Any], object]]] = {
+    "random": ("random", lambda _: random.getstate(), lambda _, it: random.setstate(it)),
+    "numpy random": ("numpy.random", _of_numpy, _set_numpy),
+    "torch random": ("torch", _of_torch, _set_torch),
+    "gpu random": ("torch", runtime.random_state, runtime.set_random_state),
+}
+"""Each with its module, and functions that get that module."""
+
+
+def read() -> State:
+    """Those that are in use."""
+    has_gpu = runtime.is_started(sys.modules["torch"])
+    return {
+        name: get(sys.modules[module])
+        for name, (module, get, _) in STREAMS.items()
+        if module in sys.modules and (has_gpu or name != "gpu random")
+    }
+
+
+def write(state: State) -> None:
+    for name, (module, _, put) in STREAMS.items():
+        if name in state and module in sys.modules:
+            put(sys.modules[module], state[name])
+
+
+def seed(*ingredients: int) -> None:
+    number, torch = hash(ingredients) % 2**32, sys.modules["torch"]
+    random.seed(number)
+    torch.default_generator.manual_seed(number)
+    if numpy := sys.modules.get("numpy.random"):
+        numpy.seed(number)
+    runtime.seed(torch, number)
