@@ -194,6 +194,13 @@ _UNTIMED = "That wait counts as computing."
 LOADER_WAIT = Patch(LOADER_NEXT.module, LOADER_NEXT.paths, "Times the wait for data.", _UNTIMED)
 BACKWARD_WAIT = Patch(BACKWARD.module, BACKWARD.paths, "Times the wait for gradients.", _UNTIMED)
 
+OTHER_PROFILER = Patch(
+    "torch.autograd.profiler",
+    "profile._prepare_trace",
+    "A process can run only one profiler.",
+    "A cell's own profiler crashes its rank under `--profile`.",
+)
+
 # During a cell with --auto
 _NO_AUTO = "Do not use `--auto`."
 _CUTS = "Cuts each training batch.", _NO_AUTO

@@ -335,7 +335,7 @@ class Worker:
         observations.automatic = auto.report if auto else None
         self._stopwatch.end_cell(is_sound=not (gpu_error or self._is_aborted))
         observations.timings = self._stopwatch.timings()
-        observations.trace = profiling.trace() if profiling else None
+        observations.trace = profiling.trace if profiling else None
         self._report_unpatched()
         self._reply(
             protocol.Finished(

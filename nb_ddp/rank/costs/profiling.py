@@ -17,6 +17,7 @@ import torch
 from torch.profiler import ProfilerActivity
 
 from nb_ddp.base.threads import in_background, reporting
+from nb_ddp.compat import patches
 from nb_ddp.compat.internals import may_use_tensors
 from nb_ddp.model.costs import Trace
 
@@ -31,9 +32,9 @@ class Profiling:
         self._folder, self._report = folder, report
         self._began = time.time()
         self._running: Any = None
-        self._recorded: Any = None
-        self._turns = self._steps = self._started_at = 0
-        self._is_training = False
+        self.trace: Trace | None = None
+        self._turns = self._started_at = 0
+        self._is_training = self._is_starting = False
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -47,7 +48,8 @@ class Profiling:
         self._start()
         timer = in_background(end_opening_soon)
         try:
-            yield
+            with patches.OTHER_PROFILER.wrapped(self._refuse_another):
+                yield
         finally:
             is_over.set()
             timer.join()
@@ -75,8 +77,10 @@ class Profiling:
             profiler = torch.profiler.profile(activities=self._activities)
             if _LOG_LEVEL not in os.environ:
                 os.putenv(_LOG_LEVEL, "6")  # or each start and stop prints a line
+            self._is_starting = True
             profiler.start()
             self._running, self._started_at = profiler, self._turns
+        self._is_starting = False
 
     def _stop(self) -> None:
         profiler, self._running = self._running, None
@@ -84,15 +88,15 @@ class Profiling:
             with reporting("profiler", self._report):
                 profiler.stop()
                 steps = self._turns - self._started_at if self._started_at else 0
-                if steps or self._recorded is None:
-                    self._recorded, self._steps = profiler, steps
+                if steps or self.trace is None:
+                    self.trace = Trace(self._began, steps, self._export(profiler))
 
-    def trace(self) -> Trace | None:
-        if self._recorded:
-            with (
-                reporting("profiler", self._report),
-                tempfile.TemporaryDirectory(dir=self._folder) as folder,
-            ):
-                self._recorded.export_chrome_trace(str(file := Path(folder, "trace.json")))
-                return Trace(self._began, self._steps, zlib.compress(file.read_bytes(), 1))
-        return None
+    def _export(self, profiler: Any) -> bytes:
+        with tempfile.TemporaryDirectory(dir=self._folder) as folder:
+            profiler.export_chrome_trace(str(file := Path(folder, "trace.json")))
+            return zlib.compress(file.read_bytes(), 1)
+
+    def _refuse_another(self, prepare: Any, *args: Any, **kwargs: Any) -> Any:
+        if not self._is_starting:
+            raise RuntimeError("This cell has a profiler of its own, so it cannot have --profile.")
+        return prepare(*args, **kwargs)

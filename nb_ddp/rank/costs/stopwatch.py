@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch.utils.hooks import RemovableHandle
 
 from nb_ddp.base import system
 from nb_ddp.compat import patches
@@ -178,9 +179,11 @@ class Stopwatch:
         if root is None or is_in_backward() or _is_compiled() or timed.depth:
             return run(losses, *args, **kwargs)
         engine = torch.autograd.Variable._execution_engine
+        next_id = RemovableHandle.next_id
         hook = root.register_prehook(
             lambda _: engine.queue_callback(lambda: self._begin_wait(timed, is_data=False))
         )
+        RemovableHandle.next_id = next_id  # or the user's hooks would get other keys on each rank
         try:
             return run(losses, *args, **kwargs)
         finally:

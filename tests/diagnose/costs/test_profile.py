@@ -68,6 +68,13 @@ def test_a_cell_without_steps_has_its_beginning_or_its_batches(nb):
     assert sum(it["name"] == "aten::exp" for _, it in events_of(nb, words)) == 2 * 5
 
 
+def test_a_profiler_of_the_cells_own_is_refused(nb):
+    own = "with torch.profiler.profile(): torch.ones(3).sum()"
+    cell = nb.fails(f"%%ddp --profile\n{own}", "RankError")
+    assert "cannot have --profile" in cell.traceback and "the pool is ready" in cell.traceback
+    nb.run(f"%%ddp\n{own}")
+
+
 def trace(began, events):
     content = {"baseTimeNanoseconds": int(began * 1e9), "traceEvents": events}
     return Trace(began, 1, zlib.compress(json.dumps(content).encode()))
