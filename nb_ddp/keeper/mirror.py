@@ -16,6 +16,8 @@ class Mirror:
         self._line, self._record = line, record
         self._due = 0.0
         self._asked: dict[int, float] = {}
+        for output in record.outputs:
+            output.prompt = None  # only the keeper can pass its answer on
 
     def refresh(self) -> bool:
         """It waits until that is due. Returns whether the run is over."""

@@ -1,5 +1,7 @@
 """`--background`, `%ddp wait` and `cancel`, `nb_ddp.peek` and futures."""
 
+import time
+
 import pytest
 from long_runs import NET, UNTIL_GO, eventually, shown, training, weights
 
@@ -159,6 +161,36 @@ def test_a_prompt_is_answered_in_a_wait(nb):
         assert nb.client.get_stdin_msg(timeout=60)["content"]["prompt"] == "[rank 0] name?"
         nb.client.input("ada")
         assert nb.wait(cell).error is None
+    finally:
+        nb.front_end = False
+    assert nb.value("name") == "ada"
+
+
+def test_a_prompt_from_before_a_slow_keeper_gets_its_answer(nb):
+    nb.run(
+        """
+        import signal, threading
+        from nb_ddp.views import prompts
+        _session, _pause, prompts._PAUSE = nb_ddp.jupyter.current.session(), prompts._PAUSE, 60
+        def _leave_once_asked():
+            while not (_session.running and any(it.prompt for it in _session.running.outputs)):
+                time.sleep(0.01)
+            _session.send_to_background()
+        threading.Thread(target=_leave_once_asked).start()
+        """
+    )
+    nb.run("%%ddp\nif rank == 0: name = input('name?')")
+    (keeper,) = [it for it in nb.descendants() if "keeper" in str(it.cmdline())]
+    keeper.suspend()
+    nb.run("prompts._PAUSE = _pause")
+    nb.front_end = True
+    try:
+        cell = nb.start("%ddp wait")
+        time.sleep(1.5)
+        keeper.resume()
+        nb.client.get_stdin_msg(timeout=60)
+        nb.client.input("ada")
+        assert nb.wait(cell, deadline=20).error is None
     finally:
         nb.front_end = False
     assert nb.value("name") == "ada"
