@@ -55,7 +55,7 @@ def in_turns(turns, theirs, ours):
 
 
 def auto(nb):
-    for model, turns in ("mlp", 25), ("transformer", 8):
+    for model, turns in ("mlp", 16), ("transformer", 5):
 
         def train(flag, model=model):
             return float(nb.run(f"%%ddp {flag}\njob(*{model}(), {not flag})", PATIENCE).result)

@@ -20,6 +20,8 @@ test_detached.py::test_stop_ends
 test_example_notebooks.py::test_it_learns
 test_export.py::test_an_unseeded_notebook
 test_export.py::test_the_scripts_own_names
+test_fork_server.py::test_a_killed_server
+test_fork_server.py::test_an_import_that_starts
 test_hangs.py::test_a_data_set_that_does_not_split
 test_hangs.py::test_a_hang_is_named[uneven batches, then a barrier
 test_hangs.py::test_a_rank_that_joins_the_deadlock_late
@@ -96,6 +98,7 @@ test_causes.py::test_a_dead_rank
 test_correct_programs.py
 test_detached.py
 test_doctor.py
+test_fork_server.py::test_an_import_that_asks
 test_frameworks_gpu.py
 test_gpu.py::TestTwoNcclRanks
 test_gpu.py::test_a_device_side_assert
@@ -113,13 +116,18 @@ test_launch.py::test_libraries_can_read
 test_launch.py::test_starting_cuda
 test_launch.py::test_the_kernels_variables_cannot_undo_ours
 test_lightning.py
+test_memory.py::test_weights
 test_nccl.py::test_a_call_from_before
 test_nccl.py::test_split_groups
 test_notebook_on_gpus.py::test_masked_gpus
 test_notebook_on_gpus.py::test_ranks_deaf
+test_pace.py::TestOnRanks::test_a_hang
+test_pace.py::TestOnRanks::test_communication
+test_pace.py::TestOnRanks::test_ranks_that
 test_recovery.py::TestOnNccl::test_a_death[1
 test_recovery.py::TestOnNccl::test_steps_in_a_cuda_graph[interrupt-1000000
 test_recovery.py::TestOnNccl::test_with_no_clean_replica
+test_profile.py::test_five_steps_of_every_rank_are_on_one_clock[1
 test_selftest.py
 test_sharding.py::test_a_stop_half_way_through_a_step_leaves_no_trace[subgroup
 test_sharding.py::test_a_stop_half_way_through_a_step_leaves_no_trace[tensor

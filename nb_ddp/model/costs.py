@@ -16,6 +16,8 @@ class Sample(NamedTuple):
     waiting: float
     sent: int
     """The bytes that it gave to collectives."""
+    is_in_doubt: bool = False
+    """Its host went on while its GPU waited, and the GPU caught up. The wait may have been free."""
 
 
 class Timings(NamedTuple):

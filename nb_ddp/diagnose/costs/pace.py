@@ -15,6 +15,8 @@ from nb_ddp.model.protocol import Frame, Stack
 _LEAST_STEPS, _LEAST_SECONDS = 10, 2.0
 _LOADER, _IMBALANCE, _COMMUNICATION = 0.4, 0.3, 0.5
 """The shares from which each dominates."""
+_BY_CHANCE = 1.2
+"""Over the root of their number: how much two ranks' stacks may differ with no cause."""
 _RECENT_REPORTS = 12
 _MOST_UNMATCHED = 4096
 _LATENCY_BOUND = 4 << 20
@@ -32,6 +34,9 @@ class _Rank:
         idle = min(1, sums["data"] / sums["data_on_host"]) if sums["data_on_host"] else 1
         data = min(1, idle * now.data_on_host / now.seconds)
         waiting = (1 - data) * min(1, sums["waiting"] / (sums["seconds"] - sums["data"] or 1))
+        # While its own loader is busy, a GPU loses nothing by waiting for others.
+        free = max(0, waiting - max(0, 1 - now.data_on_host / now.seconds))
+        data, waiting = data + free, waiting - free
         steps, seconds = now.steps, now.seconds
         if since and since.steps < steps:
             steps, seconds = steps - since.steps, seconds - since.seconds
@@ -46,6 +51,8 @@ class StepTimes:
         self._unmatched: dict[int, list[float]] = {}
         self._least_wait = self._all_waits = 0.0
         """Over the steps that all ranks timed. The last to arrive waits only for the link."""
+        self._doubt = 0.0
+        """Above 0, most waits may only mean that the hosts are out of phase, and equally slow."""
 
     def take(self, rank: int, timings: Timings, stack: Stack | None) -> Pace:
         """With a `stack`, the cell still runs, and the rate is a recent one."""
@@ -57,6 +64,7 @@ class StepTimes:
         for sample in timings.samples:
             for name in ("seconds", "data", "data_on_host", "waiting", "sent"):
                 own.sums[name] += sample.weight * getattr(sample, name)
+            self._doubt += sample.weight * sample.waiting * (1 if sample.is_in_doubt else -1)
             own.sums["steps"] += sample.weight  # type: ignore[assignment]
             (waits := self._unmatched.setdefault(sample.step, [])).append(sample.waiting)
             if len(waits) == self._count:
@@ -83,13 +91,13 @@ class StepTimes:
         slowest = min(paces, key=lambda rank: paces[rank].waiting)
         others = [each for rank, each in paces.items() if rank != slowest]
         lead = fmean(it.waiting for it in others) - paces[slowest].waiting if others else 0
-        if lead >= _IMBALANCE:
-            return self._straggler(slowest, paces, lead)
+        if lead >= _IMBALANCE and (words := self._straggler(slowest, paces, lead)):
+            return words
         if mean.data >= _LOADER:
             return self._loader(max(paces, key=lambda rank: paces[rank].data), mean.data)
         if link >= _COMMUNICATION and others:
             return self._communication(link, mean)
-        if self._all_waits and mean.waiting - link >= _IMBALANCE:
+        if self._all_waits and mean.waiting - link >= _IMBALANCE and self._doubt <= 0:
             return self._uneven(mean.waiting - link)
         return None
 
@@ -105,16 +113,17 @@ class StepTimes:
             f"{text.count(here, 'rank')}. {fix}"
         )
 
-    def _straggler(self, rank: int, paces: dict[int, Pace], lead: float) -> str:
-        def share(of: int, frame: Frame) -> float:
-            return self._places[of][frame] / (self._places[of].total() or 1)
+    def _straggler(self, rank: int, paces: dict[int, Pace], lead: float) -> str | None:
+        others, places = paces.keys() - {rank}, self._places
 
-        others = paces.keys() - {rank}
-        frame = max(
-            filter(None, self._places[rank]),
-            key=lambda it: share(rank, it) - fmean(share(other, it) for other in others),
-            default=None,
-        )
+        def excess(frame: Frame) -> float:
+            shares = {it: places[it][frame] / (places[it].total() or 1) for it in paces}
+            return shares[rank] - fmean(shares[it] for it in others)
+
+        frame = max(filter(None, places[rank]), key=excess, default=None)
+        chance = _BY_CHANCE / (places[rank].total() or 1) ** 0.5
+        if self._doubt > 0 and not (frame and excess(frame) >= max(lead / 2, chance)):
+            return None
         place = f", mostly at {self._lines.at(frame)}" if frame else ""
         is_data = paces[rank].data - fmean(paces[it].data for it in others) > lead / 2
         fix = (

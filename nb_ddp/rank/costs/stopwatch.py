@@ -35,6 +35,7 @@ class _TimedStep:
     depth: int = 0
     sent: int = 0
     data_on_host: float = 0
+    is_in_doubt: bool = False
 
 
 class Stopwatch:
@@ -83,6 +84,7 @@ class Stopwatch:
             self._began, self._data = now, 0.0
         self._totals = max(0, steps - _WARM_UP), now - self._began, self._data
         if timed and self._mark():
+            timed.is_in_doubt = timed.is_in_doubt and _has_passed(timed.marks[-3])
             timed.data_on_host = self._data - timed.data_before
             self._unread.append(timed)
             self._read_marks()
@@ -125,7 +127,9 @@ class Stopwatch:
             # A step that takes far longer than the others is only known to have happened once.
             weight = max(1, min(timed.stride, 4 * _SAMPLE_EVERY / seconds))
             times = seconds, waits[True], timed.data_on_host, waits[False]
-            self._samples.append(Sample(timed.number, weight, *times, timed.sent))
+            self._samples.append(
+                Sample(timed.number, weight, *times, timed.sent, timed.is_in_doubt)
+            )
 
     def _begin_wait(self, timed: _TimedStep, is_data: bool) -> None:
         timed.depth += 1
@@ -162,6 +166,8 @@ class Stopwatch:
         if timed := self.timed:
             self._workers = iterator._num_workers
             self._begin_wait(timed, is_data=True)
+            if self._is_on_gpu and self.timed and len(timed.marks) == 2:
+                timed.is_in_doubt = not _has_passed(timed.marks[0])
         self._is_loading, began = True, time.perf_counter()
         try:
             return call(iterator)
@@ -190,6 +196,12 @@ class Stopwatch:
             hook.remove()
             if timed.depth:
                 self._end_wait(timed)
+
+
+def _has_passed(event: Any) -> bool:
+    with contextlib.suppress(RuntimeError):
+        return bool(event.query())
+    return False
 
 
 def _is_compiled() -> bool:

@@ -24,7 +24,7 @@ def train(loading=0, each_step=lambda step: None, ballast=1, steps=25):
     data = Slow(loading)
     for step, x in zip(range(steps), DataLoader(data, 2, sampler=DistributedSampler(data))):
         each_step(step)
-        net.zero_grad(); net(x.to(device)).sum().backward(); opt.step()
+        net.zero_grad(); (loss := net(x.to(device)).sum()).backward(); opt.step(); loss.item()
 """
 CAUSES = "is the bottleneck|is a straggler|take turns"
 
@@ -72,26 +72,40 @@ class TestOnRanks:
         nb.fails(f"%%ddp\nimport sys\ntrain(0, lambda step: {hang})", "HangError")
 
     def test_communication(self, nb, ranks):
-        size = 1 << (22 if ranks.kind == "gpu" else 24)
-        text = run(nb, f"train(ballast={size}, steps=40)")
-        link = "PCIe|NVLink" if ranks.kind == "gpu" else "gloo's loopback"
-        assert re.search(rf"Communication is .* {size >> 18}.0 MiB a step over ({link})", text), (
-            text
+        text = run(
+            nb,
+            "_big = torch.zeros(1 << 22, device=device)\n"
+            "def exchange(step=0):\n"
+            "    for _ in range(4): dist.all_reduce(_big)\n"
+            "    _big[0].item()\n"
+            "_once = torch.tensor(min(__import__('timeit').repeat(exchange, number=1, repeat=3)))\n"
+            "dist.all_reduce(_once, dist.ReduceOp.MIN)\n"
+            "train(0, exchange, ballast=1 << 18, steps=13 + int(3 / _once))",
         )
+        link = "PCIe|NVLink" if ranks.kind == "gpu" else "gloo's loopback"
+        assert re.search(rf"Communication is .* 65.0 MiB a step over ({link})", text), text
 
 
-def conclude(layout, waits, data=0.0, workers=0, cores=8):
+def conclude(layout, waits, data=0.0, workers=0, cores=8, loading=None, is_in_doubt=False):
     """`waits` has each rank's share of a step of 0.1 s."""
     times = StepTimes(range(layout.size), layout, Lines(""))
     for rank, wait in enumerate(waits):
-        samples = [Sample(n, 1, 0.1, data / 10, data / 10, wait / 10, 8 << 20) for n in range(50)]
-        times.take(rank, Timings(50, 5.0, 5 * data, samples, workers, cores), None)
+        on_host = loading or data
+        seconds = 0.1, data / 10, on_host / 10, wait / 10
+        samples = [Sample(n, 1, *seconds, 8 << 20, is_in_doubt) for n in range(50)]
+        times.take(rank, Timings(50, 5.0, 5 * on_host, samples, workers, cores), None)
     return times.conclude()
 
 
 def test_the_fix_for_a_loader_goes_by_the_cores():
     assert "`num_workers=3`" in conclude(Layout(2), [0, 0], 0.6)[1]
     assert "no core for more" in conclude(Layout(2), [0, 0], 0.6, workers=3)[1]
+
+
+def test_gpus_that_wait_only_because_their_hosts_are_out_of_phase():
+    assert "Rank 1 is a straggler" in conclude(Layout(2), [0.6, 0])[1]
+    assert len(conclude(Layout(2), [0.6, 0], is_in_doubt=True)) == 1
+    assert "The loader" in conclude(Layout(2), [0.7, 0.1], 0.2, loading=0.9)[1]
 
 
 def test_between_hosts_the_link_is_the_network():
