@@ -14,6 +14,14 @@ class Example:
 def records(count): return [{'id': n, 'text': str(n)} for n in range(count)]
 def tokens(n): return list(range(n % 1000, n % 1000 + 128))
 """
+TIMED_COMPARISON = """
+from nb_ddp.session import comparison
+def _timed(*arguments, compare=comparison.compare):
+    began, agreement = time.perf_counter(), compare(*arguments)
+    globals()["_spent"] = time.perf_counter() - began
+    return agreement
+comparison.compare = _timed
+"""
 KINDS = {
     "1,000,000 small dicts": "records(1_000_000)",
     "1,000,000 strings": "[f'line number {n}' for n in range(1_000_000)]",
@@ -43,9 +51,10 @@ def report():
             first, later, both, dumps = map(statistics.median, zip(*turns, strict=True))
             row(f"{name}, first read", first, {"dumps and loads": both}, "dumps and loads", "3")
             row(f"{name}, unchanged", later, {"dumps": dumps}, "dumps", "0.5")
-        nb.run("from nb_ddp.state import content_digests")
-        making = median(nb, "state = records(100_000)", 9, "del state")
-        comparing = median(nb, "content_digests({'state': state});", 9)
-        row("Comparing 100,000 dicts", comparing, {"making": making}, "making", "1")
-        whole = median(nb, "%%ddp --no-out\nmade = records(100_000)", 5, "%%ddp\ndel made")
-        row("A whole `--no-out` cell that makes them", whole, {"making": making}, "making")
+        nb.run(TIMED_COMPARISON)
+        making = {"making": median(nb, "state = records(100_000)", 9, "del state")}
+        for flag in ("--no-out", ""):
+            whole = median(nb, f"%%ddp {flag}\nmade = records(100_000)", 5, "%%ddp\ndel made")
+            name = f"`%%ddp {flag}` that makes 100,000 dicts"
+            row(name, whole, making, "making")
+            row(f"{name}, in comparing", nb.value("_spent"), making, "making", flag and "1")

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from nb_ddp.base import text
 from nb_ddp.compat import training
+from nb_ddp.model.protocol import Inspected
 from nb_ddp.state import Outgoing
 
 
@@ -21,6 +22,8 @@ class RankDifferences:
         self._origins: dict[str, Origin] = {}
         self._copies: dict[str, Any] = {}
         """The kernel's value, for those that have come back."""
+        self._postponed: dict[str, str] = {}
+        """Those that stayed on the ranks without a comparison, with their cells."""
 
     def __contains__(self, name: str) -> bool:
         return name in self._origins
@@ -33,14 +36,21 @@ class RankDifferences:
         namespace: dict[str, Any],
     ) -> None:
         """`agreement`: whether each changed variable is the same on all ranks, if that is known."""
-        for name, agrees in agreement.items():
-            if agrees or name.startswith("_"):
+        for name, is_same in agreement.items():
+            self._postponed.pop(name, None)
+            if is_same or name.startswith("_"):
                 self._origins.pop(name, None)
-            elif agrees is None:
+            elif is_same is None:
                 if name in assigned and not _is_replicated(namespace.get(name)):
                     self._origins[name] = Origin(cell, is_certain=False)
             elif name in assigned or name not in self._origins:
                 self._origins[name] = Origin(cell, is_certain=True)
+
+    def postpone(self, names: Iterable[str], cell: str) -> None:
+        self._postponed |= dict.fromkeys(names, cell)
+
+    def take_postponed(self, names: Iterable[str]) -> dict[str, str]:
+        return {name: self._postponed.pop(name) for name in names if name in self._postponed}
 
     def note_arrivals(self, names: Iterable[str], namespace: dict[str, Any]) -> None:
         self._copies |= {name: namespace.get(name) for name in names if name in self._origins}
@@ -71,6 +81,11 @@ class RankDifferences:
             "give each its own."
             for (cell, is_certain), names in found.items()
         ]
+
+
+def agrees(name: str, reports: dict[int, Inspected], size: int) -> bool | None:
+    digests = {each.digests[name] for each in reports.values() if name in each.digests}
+    return len(digests) <= 1 and (len(reports) == size or None)
 
 
 def _is_replicated(value: Any) -> bool:

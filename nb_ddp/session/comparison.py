@@ -5,6 +5,7 @@ from nb_ddp.diagnose import checks
 from nb_ddp.diagnose.audit import drift
 from nb_ddp.diagnose.audit.verdicts import Verdicts
 from nb_ddp.diagnose.cause import Outcome
+from nb_ddp.diagnose.differences import agrees
 from nb_ddp.model import names, protocol
 from nb_ddp.pool.exchange import Exchange
 from nb_ddp.pool.supervisor import Supervisor
@@ -40,6 +41,7 @@ def compare(
     end: Conclusion,
     plan: Outgoing,
     used: names.Usage,
+    label: str,
 ) -> dict[str, bool | None]:
     """Whether each changed variable is the same on every rank. None if a rank could not say."""
     record, pool, outcome = exchange.record, exchange.pool, supervisor.outcome
@@ -48,6 +50,10 @@ def compare(
     waiting = [n for n, held in pools.state.held.items() if held.is_news and held.why != "stuck"]
     changed = [*end.returned, *waiting] if len(record.selected) == size > 1 else []
     holders = {name for each in outcome.finished.values() for name in each.model_holders}
+    # Unless it is a model, that matters only once the kernel has it.
+    later = {*changed} - {*end.returned} - holders
+    pools.differences.postpone(later, label)
+    changed = [name for name in changed if name not in later]
     wants_weights = is_sound and pools.settings.checks & {"drift", "nan", "devices"}
     models = sorted(holders & (plan.read | outcome.assigned)) if wants_weights else []
     reports: Reports = {}
@@ -62,12 +68,7 @@ def compare(
         if drift.began_alike(supervisor.verdicts.ledger):
             shared |= used.certain
         _check_models(pools, reports, supervisor.verdicts, shared)
-
-    def agrees(name: str) -> bool | None:
-        digests = {each.digests[name] for each in reports.values() if name in each.digests}
-        return len(digests) <= 1 and (len(reports) == size or None)
-
-    return {name: agrees(name) for name in changed}
+    return {name: agrees(name, reports, size) for name in changed}
 
 
 def _check_conduct(

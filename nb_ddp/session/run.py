@@ -140,13 +140,13 @@ class Run:
                 supervisor, outcome, recovered = course.supervisor, course.outcome, course.recovery
                 end = Conclusion(pools, course)
                 results = self._collect(transfer, outcome, recovered, end, used.words)
-                agreement = comparison.compare(pools, exchange, supervisor, end, plan, used)
+                label = str(self.record.lines.origin(cell.filename) or "the code that made it")
+                agreement = comparison.compare(pools, exchange, supervisor, end, plan, used, label)
                 self._keep_value(outcome, end, plan, results)
                 self._tell_of_auto(outcome, end)
                 if results and self.record.footer and "differs" in pools.settings.checks:
                     self._name_shares(transfer, agreement, results, supervisor.verdicts.spoken)
             with interrupts.diverted(lambda: None):  # the cell is over already
-                label = str(self.record.lines.origin(cell.filename) or "the code that made it")
                 pools.differences.note(agreement, used.writes, label, pools.namespace)
                 pools.differences.note_arrivals(end.returned, pools.namespace)
                 if (error := end.finish()) is not None:

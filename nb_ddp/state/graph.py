@@ -187,7 +187,7 @@ class Graph:
         codes, uids = array("q"), set[int]()
         for start in range(0, len(held), ROWS):
             codes.extend(found := self._codes_for(held[start : start + ROWS], is_plain))
-            uids.update(map(floordiv, found, repeat(ROWS)))
+            uids.update(map(floordiv, found[:1] if type(found) is range else found, repeat(ROWS)))
         others = []
         if 0 in uids:
             others = [(it, self.node_for(parts[it])) for it in compress(indices, map(not_, codes))]

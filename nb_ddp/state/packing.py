@@ -15,6 +15,7 @@ import cloudpickle
 from nb_ddp.base import collector, text
 from nb_ddp.base.buffers import BufferWriter
 from nb_ddp.model.delta import Delta
+from nb_ddp.state import folding
 from nb_ddp.state.graph import Graph
 from nb_ddp.state.kinds.base import CannotTravel, Keyed, Parts
 from nb_ddp.state.kinds.batches import ROW, ROWS, Batched, Places
@@ -129,6 +130,14 @@ class _Plan(NamedTuple):
     rows: Places | None
     removed: Any = None
 
+    @property
+    def text_size(self) -> int:
+        if self.rows and len(self.rows.indices) == len(self.parts):
+            return 0
+        if len(self.parts) > folding.MANY:  # a batch's own bytes would cost a pass over the rest
+            return text_size(self.parts[:1]) + text_size(self.parts[1:])
+        return text_size(self.parts)
+
 
 class Packing:
     """The records that some patches and bindings need. Nothing is agreed until `commit`."""
@@ -169,7 +178,7 @@ class Packing:
         self._copies = {new: old for new, old in (copies or {}).items() if new in self._plans}
         self.needs.update(self._copies.values())
         self.size = cost(self._plans.keys() - self._copies.keys())
-        self.size += sum(text_size(plan.parts) for plan in self._plans.values())
+        self.size += sum(plan.text_size for plan in self._plans.values())
 
     def _plan(self, node: Node, in_full: bool) -> _Plan:
         kind, base, seen = node.kind, node.base, node.seen
@@ -216,7 +225,9 @@ class Packing:
                     raise  # no object's fault
                 except Exception as error:
                     raise Fault(node, error) from None
-            if links:
+            if rows and len(rows.indices) == len(parts):
+                parts = (None,) * len(parts)
+            elif links:
                 plain = list(parts)
                 for index in rows.indices if rows else ():
                     plain[index] = None

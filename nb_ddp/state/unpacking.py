@@ -4,6 +4,7 @@ import contextlib
 import importlib
 import pickle
 import sys
+from array import array
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -188,10 +189,18 @@ class _Builder:
         return blanks[uid] if uid in blanks else kind.create(content, self._receiver)
 
     def _place_rows(self, parts: list[Any], indices: Sequence[int], codes: Sequence[int]) -> None:
-        objects = self._objects
-        rows = require_all([objects[code // ROWS].rows[code % ROWS] for code in codes])
-        for index, row in zip(indices, rows, strict=True):
-            parts[index] = row
+        objects, rows = self._objects, list[Any]()
+        for start in range(0, len(codes), ROWS):
+            run, first = codes[start : start + ROWS], codes[start]
+            if not first % ROWS and run == array("q", range(first, first + len(run))):
+                rows += objects[first // ROWS].rows[: len(run)]
+            else:
+                rows += [objects[code // ROWS].rows[code % ROWS] for code in run]
+        if len(require_all(rows)) == len(parts):
+            parts[:] = rows
+        else:
+            for index, row in zip(indices, rows, strict=True):
+                parts[index] = row
 
     def _fail(self, uid: int, reason: str) -> None:
         self._failed[uid] = reason
