@@ -112,6 +112,14 @@ def test_each_key_of_each_row_has_its_own_last_writer(records):
     assert records.on_ranks("type(data[-6]['label']).__name__") == ["float"] * 2
 
 
+def test_an_attribute_of_a_record_changes_on_either_side(nb):
+    nb.run("class Item:\n    def __init__(self): self.n = 0\nitems = [Item() for _ in range(200)]")
+    nb.run("%%ddp\nmade = [Item() for _ in items]")
+    nb.run("items[7].n = 1")
+    nb.run("%%ddp\nmade[8].n = items[7].n + 1")
+    assert nb.value("made[8].n") == 2
+
+
 def test_writing_what_rank_0_has_reaches_the_others(records):
     records.run("first = data[0]")
     records.run("first['seen by'] = 0")

@@ -220,6 +220,7 @@ class LocalLauncher:
         self._reaper.stop()
         if self.folder.exists():
             self._clean_up_without_reaper(processes)
+        self._reaper.lifeline.close()
         self._await_memory({process.pid for process in processes})
 
     def _await_memory(self, pids: set[int]) -> None:

@@ -178,14 +178,24 @@ def _lengths(rows: list[Any]) -> bytes:
         return array("Q", map(len, rows)).tobytes()
 
 
+class _Probe:
+    def __init__(self) -> None:
+        self.attribute = _Probe
+
+
+_probe = _Probe()
+_SEES_VALUES = _Probe in gc.get_referents(vars(_probe))
+"""From Python 3.13, the collector finds an instance's attributes in the instance alone."""
+
+
 class Dicts(Batched):
     """Each key is followed by its value."""
 
     def glance(self, obj: Batch) -> bytes:
         # The collector knows the values faster than Python does, but leaves out keys of text.
-        rows = obj.rows
-        keys, values = chain.from_iterable(rows), gc.get_referents(*rows)
-        return identities(keys) + identities(values) + _lengths(rows)
+        rows, own = obj.rows, map(dict.values, obj.rows)
+        values = gc.get_referents(*rows) if _SEES_VALUES else chain.from_iterable(own)
+        return identities(chain.from_iterable(rows)) + identities(values) + _lengths(rows)
 
     def flatten(self, rows: Sequence[Any], cls: type) -> tuple[Iterable[int], Iterable[Any]]:
         pairs = chain.from_iterable(map(dict.items, rows))
