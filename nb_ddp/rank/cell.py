@@ -65,9 +65,6 @@ class CellRunner:
         call. The main thread runs the handler once any signal has woken it.
         """
         self.imports.lose_patience()
-        self.wake()
-
-    def wake(self) -> None:
         signal.pthread_kill(threading.main_thread().ident or 0, _WAKE_SIGNAL)
 
     def expect_cell(self) -> None:

@@ -253,7 +253,6 @@ class Worker:
             case protocol.Insist():
                 self._cells.insist()
                 self._steps.boundary.insist()
-                self._cells.wake()  # another thread may have taken that signal
             case _:
                 self._is_cell_due |= isinstance(order, protocol.Execute)
                 self._inbox.put(delivery)

@@ -8,7 +8,6 @@ rest of the loop's body have run. Otherwise it comes at the first moment that te
 """
 
 import contextlib
-import os
 import signal
 import threading
 import time
@@ -58,7 +57,8 @@ class StepBoundary:
     def insist(self) -> None:
         with contextlib.suppress(IndexError):
             if self._order:
-                os.kill(os.getpid(), self._unsent.pop())
+                # Sent to the process, it could go to another thread, and leave this one asleep.
+                signal.pthread_kill(threading.main_thread().ident or 0, self._unsent.pop())
 
     def _await_safe_moment(self, order: StopAt) -> None:
         deadline = time.monotonic() + order.within

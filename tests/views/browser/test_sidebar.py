@@ -78,10 +78,11 @@ class TestOnOnePage:
         expect(cell.locator(".nb-ddp-live .nb-ddp-shares")).to_contain_text("rank 1")
         page.look("pace")
         (server.folder / "first").touch()
+        expect(cell.locator(".nb-ddp-live")).to_have_count(0)
         expect(cell).to_contain_text("Rank 1 is a straggler, mostly at line 6: time.sleep")
         picture = cell.get_by_alt_text("The ranks on one clock, over 5 steps")
         assert picture.evaluate("it => it.decode().then(() => it.naturalWidth)") > 0
-        picture.scroll_into_view_if_needed()
+        cell.locator(".nb-ddp-shares").scroll_into_view_if_needed()
         page.look("profile")
 
     def test_the_stack_keeps_the_users_frames_and_folds_a_librarys(self, page, server):
