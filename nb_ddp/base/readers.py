@@ -27,6 +27,12 @@ class Readers:
         self._signal.close()
         self._switch.close()
 
+    def close_when_done(self) -> None:
+        """Once every source has ended. The collector may not come for a long time."""
+        for thread in self._threads:
+            thread.join()
+        self.__del__()
+
     def start(self, read: Callable[..., object], *arguments: Any) -> None:
         self._threads.append(in_background(read, *arguments))
 
@@ -41,6 +47,7 @@ class Readers:
 
     def end(self) -> None:
         self.have_ended = True
-        self._switch.write(b".")
+        if not self._switch.closed:
+            self._switch.write(b".")
         for thread in self._threads:
             thread.join()

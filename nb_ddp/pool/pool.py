@@ -234,7 +234,7 @@ class Pool:
 
     def _bury(self, rank: int, death: Death) -> None:
         status = self.statuses[rank]
-        if self._stop_file and os.fstat(self._stop_file.fileno()).st_size:
+        if (stop_file := self._stop_file) and os.fstat(stop_file.fileno()).st_size:
             death.lost = _TOLD_TO_STOP
             self.loss = _TOLD_TO_STOP, "The next cell starts a new one."
             forking.end_server()
@@ -276,6 +276,7 @@ class Pool:
                 return
             self.is_stopped = True
             self.launcher.stop()
+            self._stop_file = None
             if self.start_failure or self.loss:  # no pool follows by itself
                 forking.end_server()
             self._await_predecessor()

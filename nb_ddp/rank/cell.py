@@ -28,6 +28,7 @@ from nb_ddp.rank.notebook import display, frontend, helper
 
 # A spare one is harmless, whatever handler the user's code has given it.
 _WAKE_SIGNAL = signal.SIGWINCH
+_WAKES = 25
 
 
 class CellRunner:
@@ -41,6 +42,7 @@ class CellRunner:
         self._provided: dict[str, Any] = {}
         self._pid = os.getpid()
         self.is_running = False
+        self._wakes_owed = 0
         self._is_interrupt_due = False
         self.imports = ImportGuard()
         self.shown: display.Bundle | None = None
@@ -65,11 +67,18 @@ class CellRunner:
         call. The main thread runs the handler once any signal has woken it.
         """
         self.imports.lose_patience()
-        signal.pthread_kill(threading.main_thread().ident or 0, _WAKE_SIGNAL)
+        self._wakes_owed = _WAKES
+        self.wake_if_owed()
+
+    def wake_if_owed(self) -> None:
+        """At each probe, since the other thread may be slow to take its signal."""
+        if self._wakes_owed and self.is_running:
+            self._wakes_owed -= 1
+            signal.pthread_kill(threading.main_thread().ident or 0, _WAKE_SIGNAL)
 
     def expect_cell(self) -> None:
         """An interrupt from now on is meant for the coming cell."""
-        self._is_interrupt_due = False
+        self._is_interrupt_due, self._wakes_owed = False, 0
         self.imports.expect_cell()
 
     def _take_signals(self) -> None:

@@ -214,6 +214,7 @@ class Worker:
         """What cannot wait for the main thread is done here."""
         match order := delivery.message:
             case protocol.Probe():
+                self._cells.wake_if_owed()
                 self._link.send_points()
                 self._answer_probe(order)
             case protocol.Answer():

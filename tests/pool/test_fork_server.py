@@ -27,6 +27,7 @@ def test_later_pools_are_torchruns_workers_from_one_import(new_notebook):
     nb = new_notebook(prelude=f"{LOAD}, torch, threadpoolctl")
     nb.run("%%ddp --cpus 2\ntorch.optim.Adam([torch.ones(1)]);")
     server, seen = server_of(nb), set()
+    nb.run("sys.path.append(os.path.abspath('lib'))")
     look = """[os.environ[name] for name in ("RANK", "WORLD_SIZE", "OMP_NUM_THREADS")],
         {str(it["num_threads"]) for it in threadpoolctl.threadpool_info()},
         str(torch.get_num_threads()), os.getsid(0) == os.getpid(),

@@ -61,6 +61,7 @@ class ReaperProcess:
 class _Server:
     def __init__(self, order: Order, log: int) -> None:
         self.owner, self.inheritance = os.getpid(), _inheritance(order)
+        self.path = _path(order)
         self.orders, theirs = socket.socketpair(type=socket.SOCK_DGRAM)
         with theirs:
             self.process = subprocess.Popen(
@@ -75,7 +76,9 @@ class _Server:
 
     def takes(self, order: Order, files: Files) -> bool:
         """False if it is not what a new process would be, or has died."""
-        if (self.owner, self.inheritance) != (os.getpid(), _inheritance(order)):
+        # Folders at the end of the path hide no module, and the first cell tells the ranks of them.
+        has_path = _path(order)[: len(self.path)] == self.path
+        if (self.owner, self.inheritance) != (os.getpid(), _inheritance(order)) or not has_path:
             return False
         descriptors = [each for each in files if each is not None]
         try:
@@ -96,13 +99,18 @@ _server: _Server | None = None
 _lock = threading.RLock()
 
 
+def _path(order: Order) -> list[str]:
+    return order.environment["PYTHONPATH"].split(os.pathsep)
+
+
 def _inheritance(order: Order) -> object:
     """All that a process gets from its parent, and that a notebook might change."""
     limits = [resource.getrlimit(it) for name, it in vars(resource).items() if "RLIMIT_" in name]
     cores = os.sched_getaffinity(0) if system.LINUX else None
     status = Path("/proc/self/status").read_bytes().splitlines() if system.LINUX else []
     umask = [line for line in status if line.startswith(b"Umask")]
-    return environment.at_import(order.environment), limits, cores, umask, psutil.Process().nice()
+    variables = environment.at_import(order.environment) | {"PYTHONPATH": ""}
+    return variables, limits, cores, umask, psutil.Process().nice()
 
 
 def start(order: Order, reports: int, log: int, store: int | None) -> ReaperProcess:

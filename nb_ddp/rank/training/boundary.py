@@ -8,6 +8,7 @@ rest of the loop's body have run. Otherwise it comes at the first moment that te
 """
 
 import contextlib
+import os
 import signal
 import threading
 import time
@@ -57,8 +58,7 @@ class StepBoundary:
     def insist(self) -> None:
         with contextlib.suppress(IndexError):
             if self._order:
-                # Sent to the process, it could go to another thread, and leave this one asleep.
-                signal.pthread_kill(threading.main_thread().ident or 0, self._unsent.pop())
+                os.kill(os.getpid(), self._unsent.pop())
 
     def _await_safe_moment(self, order: StopAt) -> None:
         deadline = time.monotonic() + order.within
