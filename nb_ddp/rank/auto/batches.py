@@ -1,6 +1,5 @@
 """Follows each pass over a DataLoader, and cuts the indices of its batches."""
 
-import functools
 import sys
 import weakref
 from collections import deque
@@ -21,7 +20,6 @@ _TORCHS_SAMPLERS = (
     *(data.SubsetRandomSampler, data.WeightedRandomSampler, list, range),
 )
 """They draw from the global stream only before their first index."""
-_is_users = functools.cache(is_users_file)
 
 
 @dataclass
@@ -92,7 +90,7 @@ class Batches:
         self.share_streams()
         self.has_sharded_loader |= training.shards_of(loader) > 1
         frames = [(it.f_code.co_filename, it.f_lineno) for it in stacks.outward(sys._getframe(1))]
-        site = tuple(each for each in frames if _is_users(each[0]))
+        site = tuple(each for each in frames if is_users_file(each[0]))
         habit = self._habits.setdefault(loader, {}).setdefault(site, Habit())
         is_as_before = all((it := ref()) is None or it.training == was for ref, was in habit.models)
         run = Pass(
