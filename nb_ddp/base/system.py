@@ -8,7 +8,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from functools import cache
 from pathlib import Path
 
@@ -20,6 +20,7 @@ LINUX = sys.platform == "linux" and not os.environ.get("NB_DDP_PORTABLE")
 _MFD_CLOEXEC = 1
 _PR_SET_TIMERSLACK, _PR_GET_TIMERSLACK, _PR_SET_CHILD_SUBREAPER = 29, 30, 36
 _CGROUPS = Path("/sys/fs/cgroup")
+_LOCAL_DISKS = ("ext", "xfs", "btrfs", "zfs", "f2fs", "apfs", "overlay", "tmpfs")
 
 
 def anonymous_file() -> int:
@@ -69,6 +70,24 @@ def late_timers(seconds: float) -> Iterator[None]:
 
 def loopback_interface() -> str:
     return next((name for _, name in socket.if_nameindex() if name in ("lo", "lo0")), "lo")
+
+
+def file_identities(paths: Collection[str]) -> dict[str, tuple[int, str | None]]:
+    """Each file's inode, and a name for its disk that no other machine gives to one of its own.
+
+    A network's disk has None, since each machine numbers it differently.
+    """
+    if not paths:
+        return {}
+    mounts = {Path(each.mountpoint): each.fstype for each in psutil.disk_partitions(all=True)}
+    boot, found = _read("/proc/sys/kernel/random/boot_id"), {}
+    for path in paths:
+        with contextlib.suppress(OSError):
+            status, real = os.stat(path), Path(path).resolve()
+            kind = next((mounts[it] for it in (real, *real.parents) if it in mounts), "")
+            disk = f"{boot}:{status.st_dev}" if kind.startswith(_LOCAL_DISKS) else None
+            found[path] = status.st_ino, disk
+    return found
 
 
 def main_thread_clock() -> Callable[[], float]:

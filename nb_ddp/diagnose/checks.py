@@ -2,11 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator
+from itertools import combinations, starmap
 
 from nb_ddp.base import text
 from nb_ddp.compat.accelerators.runtime import FIRST_GPU, device_name
 from nb_ddp.diagnose.audit.steps import NAN_ADVICE
-from nb_ddp.model.protocol import Observations, Weights
+from nb_ddp.model.protocol import FileIdentity, Observations, Weights
 
 Warning = tuple[str, str]
 """The check's name, as in `DDP.skip_checks`, and its text."""
@@ -66,15 +67,21 @@ def about_conduct(notes: dict[int, Observations], ranks_per_host: int) -> Iterat
 
 
 def _common_files(notes: dict[int, Observations], ranks_per_host: int) -> dict[str, list[int]]:
-    inodes: dict[str, dict[int, int]] = defaultdict(dict)
+    writers: dict[str, dict[int, FileIdentity]] = defaultdict(dict)
     for rank, each in notes.items():
-        for path, inode in each.written.items():
-            inodes[path][rank] = inode
+        for path, identity in each.written.items():
+            writers[path][rank] = identity
     return {
         path: list(found)
-        for path, found in inodes.items()
-        if min(len({*found.values()}), len({r // ranks_per_host for r in found})) < len(found)
+        for path, found in writers.items()
+        if len({rank // ranks_per_host for rank in found}) < len(found)
+        or any(starmap(_is_one_file, combinations(found.values(), 2)))
     }
+
+
+def _is_one_file(first: FileIdentity, second: FileIdentity) -> bool:
+    """Two hosts' own disks often have equal inodes. One host may serve its disk to another."""
+    return first[0] == second[0] and (first[1] == second[1] or None in (first[1], second[1]))
 
 
 def about_source(strings: Collection[str], has_several_gpus: bool) -> Iterator[Warning]:

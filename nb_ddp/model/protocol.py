@@ -427,6 +427,10 @@ class Automatic:
     unchecked: str = ""
 
 
+FileIdentity = tuple[int, str | None]
+"""Its inode, and its disk unless that is a network's."""
+
+
 @dataclass
 class Observations:
     """What the checks saw during a cell."""
@@ -434,8 +438,7 @@ class Observations:
     notes: list[object] = field(default_factory=list)
     """Those of notes.py that no Snapshot has carried."""
     steps: int = 0
-    written: dict[str, int] = field(default_factory=dict)
-    """Files with their inodes, which are the same on all hosts that share a file system."""
+    written: dict[str, FileIdentity] = field(default_factory=dict)
     foreign_gpus: dict[int, int] = field(default_factory=dict)
     data_parallel: bool = False
     automatic: Automatic | None = None

@@ -95,6 +95,21 @@ def test_memory_on_another_ranks_gpu():
     assert "Rank 1 holds 2.0 MiB on cuda:0" in words
 
 
+@pytest.mark.parametrize(
+    ("first", "second", "is_clash"),
+    [
+        ((7, "a's disk"), (7, "b's disk"), False),
+        ((7, "a's disk"), (7, "a's disk"), True),
+        ((7, "a's disk"), (7, None), True),
+        ((7, None), (7, None), True),
+        ((7, None), (8, None), False),
+    ],
+)
+def test_two_hosts_clash_only_over_a_file_that_they_share(first, second, is_clash):
+    notes = {0: Observations(written={"out": first}), 1: Observations(written={"out": second})}
+    assert bool(list(checks.about_conduct(notes, ranks_per_host=1))) == is_clash
+
+
 def test_a_model_spread_over_gpus():
     weights = dict.fromkeys((0, 1), Weights(b"layout", b"same", True, gpus=2))
     ((_, words),) = checks.about_weights("llm", weights, compare=True)

@@ -9,9 +9,10 @@ from collections.abc import Callable
 from pathlib import PurePath
 from typing import Any
 
+from nb_ddp.base import system
 from nb_ddp.base.sources import OWN_FOLDER, is_users_file
 from nb_ddp.model.notes import Access, Version, Written
-from nb_ddp.model.protocol import Traffic
+from nb_ddp.model.protocol import FileIdentity, Traffic
 from nb_ddp.rank import stacks
 from nb_ddp.rank.audit.scene import Scene, is_sampled
 
@@ -65,11 +66,11 @@ class FileAudit:
         if not operation & _UNLOCK:
             self._locks[descriptor] = os.fstat(descriptor).st_ino
 
-    def end_cell(self) -> dict[str, int]:
-        """The files that it wrote in place, with their inodes."""
+    def end_cell(self) -> dict[str, FileIdentity]:
+        """The files that it wrote in place."""
         for path in list(self._being_written):
             self._end_write(path)
-        return {path: found[0] for path in self._overwritten if (found := _version(path))}
+        return system.file_identities(list(filter(_version, self._overwritten)))
 
     def _end_write(self, path: str) -> None:
         if serial := self._being_written.pop(path, None):

@@ -139,9 +139,8 @@ def test_errors_and_hangs_quote_a_file_that_only_the_hosts_have(nb, cluster):
 
 def test_a_file_of_the_same_name_on_two_hosts_is_no_clash(nb, cluster):
     for host in cluster.hosts.values():
-        host.run("mkdir /run/scratch")
+        host.run("mkdir /run/scratch; mount -t tmpfs new /run/scratch")  # so the inodes are equal
     write = "open('/run/scratch/out', 'w').close()"
-    cluster.hosts["b"].run("touch /run/scratch/1 /run/scratch/2")  # each tmpfs counts from 1
     assert nb.run(f"%%ddp\nif local_rank == 0: {write}").warnings == []
     assert "(ranks 2-3)" in nb.run(f"%%ddp\nif rank >= 2: {write}").warnings[0]
     on_shared_disk = f"open('{cluster.root}/out', 'w').close()"
