@@ -1,7 +1,6 @@
 """Looking at objects and memory without running anyone's code."""
 
 import ctypes
-from collections.abc import Iterable
 from typing import Any
 
 import xxhash
@@ -10,6 +9,8 @@ _view_of = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t
     ("PyMemoryView_FromMemory", ctypes.pythonapi)
 )
 _WRITABLE = 0x200
+_WORD = ctypes.sizeof(ctypes.c_size_t)
+_ITEMS_AT = object.__basicsize__ + _WORD  # after its length
 
 
 def bytes_at(address: int, size: int) -> memoryview:
@@ -17,12 +18,13 @@ def bytes_at(address: int, size: int) -> memoryview:
     return _view_of(address, size, _WRITABLE) if size else memoryview(bytearray())
 
 
-def identities(objects: Iterable[Any]) -> bytes:
-    """A hash of their addresses, which a tuple has side by side. They must be kept alive."""
-    held = tuple(objects)
-    return xxhash.xxh3_128_digest(
-        bytes_at(id(held) + tuple.__basicsize__, len(held) * tuple.__itemsize__)
-    )
+def identities(objects: list[Any]) -> bytes:
+    """A hash of their addresses, which a list has side by side. They must be kept alive.
+
+    No other thread may have the list.
+    """
+    items = ctypes.c_size_t.from_address(id(objects) + _ITEMS_AT).value
+    return xxhash.xxh3_128_digest(bytes_at(items, len(objects) * _WORD))
 
 
 def attributes(obj: Any) -> dict[str, Any]:

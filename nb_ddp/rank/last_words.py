@@ -3,10 +3,10 @@
 import faulthandler
 import os
 import signal
-import sys
 from typing import Any
 
 from nb_ddp.compat import patches
+from nb_ddp.rank import python_events
 
 
 def install(stacks: int) -> None:
@@ -17,7 +17,7 @@ def install(stacks: int) -> None:
             faulthandler.dump_traceback(stacks)
 
     def hear(event: str, arguments: tuple[Any, ...]) -> None:
-        if event == "os.kill" and arguments == (pid, signal.SIGKILL):
+        if arguments == (pid, signal.SIGKILL):
             write_stack()
 
     @patches.EXIT.wrap
@@ -25,4 +25,4 @@ def install(stacks: int) -> None:
         write_stack()
         leave(status)
 
-    sys.addaudithook(hear)
+    python_events.listen(["os.kill"], hear)

@@ -1,12 +1,11 @@
 """Finds a row's code by its address."""
 
-from collections import deque
 from collections.abc import Iterable, Iterator
 from itertools import count, repeat
 from operator import rshift
 from typing import Any
 
-from nb_ddp.state.kinds.batches import ROWS
+from nb_ddp.state.kinds.batches import ROWS, exhaust
 
 # No object starts within 32 bytes of a container. Without those bits, neighbours in memory are
 # neighbours in the table, which halves its time.
@@ -28,7 +27,7 @@ class RowIndex:
 
     def remove(self, rows: list[Any]) -> None:
         if self._codes:
-            deque(map(self._codes.pop, _keys(rows)), maxlen=0)
+            exhaust(map(self._codes.pop, _keys(rows)))
 
     def clear(self) -> None:
         self._codes.clear()

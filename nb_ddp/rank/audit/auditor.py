@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import sys
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -16,6 +15,7 @@ from nb_ddp.compat.accelerators import runtime
 from nb_ddp.compat.internals import may_use_tensors
 from nb_ddp.model.notes import Batch
 from nb_ddp.model.protocol import Observations
+from nb_ddp.rank import python_events
 from nb_ddp.rank.audit import checksums
 from nb_ddp.rank.audit.data import DataAudit
 from nb_ddp.rank.audit.exchanges import ExchangeAudit
@@ -51,7 +51,7 @@ class Auditor:
         patches.SAVE.wrap(self._opener(0, "w"))
         wrapt.register_post_import_hook(self._hear_safetensors, patches.TENSORS_READ.module)
         os.register_at_fork(after_in_child=self._stand_down)
-        sys.addaudithook(self._hear)
+        python_events.listen(_FILE_EVENTS, self._hear)
 
     def begin_cell(self, checks: frozenset[str]) -> None:
         self.scene = scene = Scene(checks, self._report)
@@ -162,7 +162,7 @@ class Auditor:
         patches.TENSORS_WRITE.wrap(self._opener(1, "w"))
 
     def _hear(self, event: str, arguments: tuple[Any, ...]) -> None:
-        if event not in _FILE_EVENTS or not self.scene.checks & {"shared_file", "file_race"}:
+        if not self.scene.checks & {"shared_file", "file_race"}:
             return
         # The call itself reports a bad argument, and another thread may be changing the counters.
         with contextlib.suppress(OSError, ValueError, RuntimeError):

@@ -48,7 +48,7 @@ class Places(NamedTuple):
     codes: Sequence[int]
 
 
-def _exhaust(calls: Iterator[Any]) -> None:
+def exhaust(calls: Iterator[Any]) -> None:
     deque(calls, maxlen=0)
 
 
@@ -159,16 +159,21 @@ def as_parts(cls: type | None, sizes: Iterable[int], flat: Iterable[Any]) -> Par
 
 class Lists(Batched):
     def glance(self, obj: Batch) -> bytes:
-        return identities(gc.get_referents(*obj.rows)) + _lengths(obj.rows)
+        return identities(_joined(obj.rows)) + _lengths(obj.rows)
 
     def blank(self, cls: type, count: int) -> list[Any]:
         return [[] for _ in range(count)]
 
     def load(self, rows: list[Any], cls: type, sizes: Iterable[int], flat: Iterator[Any]) -> None:
-        _exhaust(map(list.extend, rows, map(islice, repeat(flat), sizes)))
+        exhaust(map(list.extend, rows, map(islice, repeat(flat), sizes)))
 
     def rewrite(self, row: Any, cls: type, parts: list[Any], edit: Edit, to: Receiver) -> None:
         row[:] = to.rewrapped(row, parts)
+
+
+def _joined(rows: Iterable[Iterable[Any]]) -> list[Any]:
+    exhaust(map((joined := list[Any]()).extend, rows))
+    return joined
 
 
 def _lengths(rows: list[Any]) -> bytes:
@@ -194,8 +199,8 @@ class Dicts(Batched):
     def glance(self, obj: Batch) -> bytes:
         # The collector knows the values faster than Python does, but leaves out keys of text.
         rows, own = obj.rows, map(dict.values, obj.rows)
-        values = gc.get_referents(*rows) if _SEES_VALUES else chain.from_iterable(own)
-        return identities(chain.from_iterable(rows)) + identities(values) + _lengths(rows)
+        values = gc.get_referents(*rows) if _SEES_VALUES else _joined(own)
+        return identities([*chain.from_iterable(rows)]) + identities(values) + _lengths(rows)
 
     def flatten(self, rows: Sequence[Any], cls: type) -> tuple[Iterable[int], Iterable[Any]]:
         pairs = chain.from_iterable(map(dict.items, rows))
@@ -206,7 +211,7 @@ class Dicts(Batched):
 
     def load(self, rows: list[Any], cls: type, sizes: Iterable[int], flat: Iterator[Any]) -> None:
         pairs, counts = zip(flat, flat, strict=True), map((2).__rfloordiv__, sizes)
-        _exhaust(map(dict.update, rows, map(islice, repeat(pairs), counts)))
+        exhaust(map(dict.update, rows, map(islice, repeat(pairs), counts)))
 
     def edit(self, old: Parts, new: Parts, written: Collection[Any]) -> Edit:
         if not {str, int}.issuperset(map(type, (*old[::2], *new[::2]))):
@@ -253,7 +258,7 @@ class Instances(Batched):
     """A row holds its `__dict__`, and its class if that is no longer the batch's."""
 
     def glance(self, obj: Batch) -> bytes:
-        return identities(chain(map(vars, obj.rows), map(type, obj.rows)))
+        return identities([*map(vars, obj.rows), *map(type, obj.rows)])
 
     def flatten(self, rows: Sequence[Any], cls: type) -> tuple[Iterable[int], Iterable[Any]]:
         held = [(vars(it),) if type(it) is cls else (vars(it), type(it)) for it in rows]
