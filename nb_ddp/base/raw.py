@@ -1,6 +1,8 @@
 """Looking at objects and memory without running anyone's code."""
 
 import ctypes
+from array import array
+from collections.abc import Iterable
 from typing import Any
 
 import xxhash
@@ -18,13 +20,22 @@ def bytes_at(address: int, size: int) -> memoryview:
     return _view_of(address, size, _WRITABLE) if size else memoryview(bytearray())
 
 
-def identities(objects: list[Any]) -> bytes:
-    """A hash of their addresses, which a list has side by side. They must be kept alive.
-
-    No other thread may have the list.
-    """
+def _pointers(objects: list[Any]) -> memoryview:
+    """A list has them side by side. No other thread may have that list."""
     items = ctypes.c_size_t.from_address(id(objects) + _ITEMS_AT).value
-    return xxhash.xxh3_128_digest(bytes_at(items, len(objects) * _WORD))
+    return bytes_at(items, len(objects) * _WORD)
+
+
+def identities(objects: list[Any]) -> bytes:
+    """A hash of their addresses. The list is the caller's own, and they must be kept alive."""
+    return xxhash.xxh3_128_digest(_pointers(objects))
+
+
+def addresses(objects: Iterable[Any]) -> "array[int]":
+    """The `id` of each, with no call for each."""
+    found, held = array("Q"), list(objects)
+    found.frombytes(_pointers(held))
+    return found
 
 
 def attributes(obj: Any) -> dict[str, Any]:

@@ -68,9 +68,10 @@ class Graph:
         if node is not None and node.obj is not obj:
             self._unindex(node)
             node.obj = obj
-        if node is None and type(obj) is Batch:
-            self._rows.add(uid, obj.rows)
-        node = self.nodes[uid] = node or Node(uid, obj)
+        if node is None:
+            node = self.nodes[uid] = Node(uid, obj)
+            if type(obj) is Batch:
+                self._rows.add(uid, obj.rows)
         self._by_id[id(obj)] = node
         return node
 
@@ -78,7 +79,7 @@ class Graph:
         if self._by_id.get(id(node.obj)) is node:
             del self._by_id[id(node.obj)]
         if type(node.obj) is Batch:
-            self._rows.remove(node.obj.rows)
+            self._rows.remove(node.uid, node.obj.rows)
 
     def scan(
         self,
@@ -203,12 +204,15 @@ class Graph:
 
     def _codes_for(self, objects: Parts, is_plain: bool) -> Sequence[int]:
         """It makes batches of those that are new. An object that is no row has 0."""
-        if all(codes := self._rows.codes(objects)):
-            return codes
-        new = dict(compress(zip(map(id, objects), objects, strict=True), map(not_, codes)))
-        for key in new.keys() & self._by_id.keys():
-            del new[key]
-        for batch in self._fold(list(new.values()), is_plain):
+        new, places = list(objects), raw.addresses(objects)
+        distinct = set(places)
+        has_nodes = not self._by_id.keys().isdisjoint(distinct)
+        if has_nodes or len(distinct) < len(new) or self._rows.has_any(places, distinct):
+            if all(codes := self._rows.codes(objects)):
+                return codes
+            others = dict(compress(zip(places, objects, strict=True), map(not_, codes)))
+            new = [it for place, it in others.items() if place not in self._by_id]
+        for batch in self._fold(new, is_plain):
             first = self._add(batch).uid * ROWS
             if len(batch.rows) == len(objects):
                 return range(first, first + len(objects))
@@ -273,7 +277,7 @@ class Graph:
 
     def keep_only(self, kept: set[Node]) -> None:
         if not kept:
-            self._rows.clear()
+            self._rows = RowIndex()
         for node in [node for node in self.nodes.values() if node not in kept]:
             del self.nodes[node.uid]
             self._unindex(node)

@@ -91,7 +91,9 @@ class Classifier:
             found = list(compress(count(), map(others.__contains__, map(type, parts))))
         if others.isdisjoint((tuple, frozenset, type)):
             return found
-        return [i for i in found if not self.is_atom(parts[i])]
+        unsure = map({tuple, frozenset, type}.__contains__, map(type, parts))
+        also_atoms = {i for i in compress(count(), unsure) if self.is_atom(parts[i])}
+        return [i for i in found if i not in also_atoms] if also_atoms else found
 
     def kind_of(self, obj: Any) -> Kind:
         if self.is_atom(obj):
