@@ -147,7 +147,7 @@ class Commands:
     def _export(self, words: list[str]) -> None:
         from nb_ddp.export import command, notebook  # few notebooks need it
 
-        entries = notebook.from_history(History.of(self._shell).runs)
+        entries = notebook.from_history(History.of(self._shell).outcomes())
         print(command.from_kernel(words, entries, Path(self._shell.starting_dir)))
 
 

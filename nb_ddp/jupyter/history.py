@@ -16,6 +16,7 @@ class History:
         self.flags: str | None = None
         self._running: Any = None
         self._ddp_cells: dict[str, Origin] = {}
+        self._late_errors: dict[int, str] = {}
         # IPython knows the cells before `%load_ext`, and from version 9 which of them failed.
         errors = getattr(shell.history_manager, "exceptions", {})
         self.runs: dict[int, dict[str, Any]] = {
@@ -50,6 +51,15 @@ class History:
             run |= {"error": type(error).__name__, "error_line": line and line + _blank(source)}
         self.runs[result.execution_count] = run
         self.flags = None
+
+    def note_late_error(self, filename: str, error: BaseException) -> None:
+        """Of a cell that had left for the background."""
+        if origin := self._ddp_cells.get(filename):
+            self._late_errors[origin.number] = type(error).__name__
+
+    def outcomes(self) -> dict[int, dict[str, Any]]:
+        late = {number: {"error": name} for number, name in self._late_errors.items()}
+        return {number: run | late.get(number, {}) for number, run in self.runs.items()}
 
     def cache(self, body: str) -> tuple[str, str]:
         """The running cell's body with the editor's line numbers, and a file name for that."""

@@ -50,6 +50,7 @@ class Session:
         self.background: Background | None = None
         self.on_background_end: Callable[[], None] = lambda: None
         """Its thread calls this. `settle` is then due."""
+        self.on_late_error: Callable[[str, BaseException], None] = lambda file, error: None
         self._news: list[str] = []
         self._unraised: BaseException | None = None
         self.origin: Callable[[str], Origin | None] = lambda file: None
@@ -222,6 +223,7 @@ class Session:
                 run.apply(self.settings.kept_runs)
             except (Exception, KeyboardInterrupt) as error:
                 self._unraised = error
+                self.on_late_error(run.record.lines.cell_file, error)
             finally:
                 self.background = self.running = None
             self._metrics = run.record.metrics or self._metrics

@@ -224,6 +224,8 @@ def test_the_magic_exports_what_the_kernel_ran(nb, tmp_path):
     nb.fails("size = len('ab')\noops\nlate = 2", "NameError")
     nb.run("%%ddp --cpus {size}\nprint(lr, size)")
     nb.fails("%%ddp\nraise ValueError('on a rank')", "RankError")
+    nb.run("%%ddp --background\nraise ValueError('in the background')")
+    nb.fails("%ddp wait", "RankError")
 
     line = f"%ddp export '{tmp_path}/my job.py' --slurm"
     said = nb.run(line).text
@@ -234,6 +236,8 @@ def test_the_magic_exports_what_the_kernel_ran(nb, tmp_path):
     assert "(lr = 'first try'): it was run again as In [" in said
     assert "], line 2: This ended with NameError" in said
     assert "(%%ddp): it ended with RankError" in said
+    assert "(%%ddp --background): it ended with RankError" in said
+    assert "in the background" not in code
     assert "is computed" not in said
     assert (tmp_path / "my job.sbatch").exists()
     assert "exists" in nb.fails(line, "UsageError").text
