@@ -1,6 +1,7 @@
 """Looking at objects and memory without running anyone's code."""
 
 import ctypes
+import sys
 from array import array
 from collections.abc import Iterable
 from typing import Any
@@ -11,13 +12,15 @@ _view_of = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t
     ("PyMemoryView_FromMemory", ctypes.pythonapi)
 )
 _WRITABLE = 0x200
+_MEMORY: memoryview = _view_of(1, sys.maxsize, _WRITABLE)
+"""A slice of it takes a third of the time of a call through ctypes."""
 _WORD = ctypes.sizeof(ctypes.c_size_t)
 _ITEMS_AT = object.__basicsize__ + _WORD  # after its length
 
 
 def bytes_at(address: int, size: int) -> memoryview:
     """Raw memory, valid while its owner lives. `Tensor.numpy()` would forbid a later resize."""
-    return _view_of(address, size, _WRITABLE) if size else memoryview(bytearray())
+    return _MEMORY[address - 1 : address - 1 + size] if size else memoryview(bytearray())
 
 
 def _pointers(objects: list[Any]) -> memoryview:

@@ -94,3 +94,8 @@ def fix_compilers_rules() -> None:
 
 set_compiler: Any = torch._C._dynamo.eval_frame.set_eval_frame
 """Sets dynamo's callback, and returns the one before."""
+
+
+def joined(tensors: list[torch.Tensor]) -> torch.Tensor:
+    """As `torch.cat` of each one flattened, with no Python for each."""
+    return torch._C._nn.flatten_dense_tensors(tensors)

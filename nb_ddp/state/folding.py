@@ -54,7 +54,6 @@ def plain_digest(obj: Any, classifier: kinds.Classifier) -> bytes | None:
         for start in range(0, len(obj), ROWS):
             piece = list(obj[start : start + ROWS])
             for cls, sizes, parts, inner in _layers(BUILT_IN[list], list, [piece], classifier, 1):
-                numbers: dict[int, int] = {}
                 if inner:
                     ids = list(map(id, map(parts.__getitem__, inner)))
                     numbers = dict(zip(ids, count()))

@@ -7,7 +7,7 @@ from array import array
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
-from itertools import compress, repeat
+from itertools import compress, filterfalse, repeat
 from operator import floordiv, not_
 from typing import Any
 
@@ -33,6 +33,8 @@ class Graph:
         self.visited: set[Node] = set()
         self._by_id: dict[int, Node] = {}
         self._rows = RowIndex()
+        self._parents: dict[Node, list[Node]] | None = None
+        """Until a link changes."""
         self._next_uid = int(on_rank)  # the kernel gives out even numbers, a rank odd ones
         self._is_kernel = not on_rank
         self._by_name = by_name
@@ -48,7 +50,7 @@ class Graph:
         node = self._by_id.get(id(obj))
         if node is None and (code := self._rows.code(obj)):
             node, batch = self._add(obj), self.nodes[code // ROWS]
-            node.kind = ROW
+            node.kind, self._parents = ROW, None
             node.seen = Shape((batch.obj,), code % ROWS, ((0, batch),), glance=ROW.glance(obj))
         return node
 
@@ -126,10 +128,20 @@ class Graph:
             self.changed.add(node)
         node.problem = problem.with_traceback(None)
 
+    def others(self, than: set[Node]) -> list[Node]:
+        return list(filterfalse(than.__contains__, self.nodes.values()))
+
+    def pending(self) -> list[Node]:
+        """Those of which the other side has an older state."""
+        return [
+            node
+            for node in self.nodes.values()
+            if (node.seen is not node.base or node.problem) and node.base
+        ]
+
     def finish_scan(self, pulse: Pulse | None = None) -> None:
         """Look at all else that the other side has: it can change through an unseen holder."""
-        rest = [node for node in self.nodes.values() if node.base and node not in self.visited]
-        self.scan(rest, pulse=pulse)
+        self.scan([node for node in self.others(self.visited) if node.base], pulse=pulse)
         if self.changed:
             # Pickling methods may copy what they hold, so a change inside them is theirs too.
             for node in self.ancestors(self.changed, _hides_changes) - self.changed:
@@ -175,6 +187,8 @@ class Graph:
         if not same:
             if old is not UNSEEN:
                 self.changed.add(node)
+            if self._parents is not None and links != old.links:
+                self._parents = None
             node.seen = Shape(parts, stamp, links, rows)
         node.seen.glance = glance
         if self._is_kernel and kind.counts_writes:
@@ -269,16 +283,20 @@ class Graph:
         start = list(start)
         if not start:
             return set()
-        parents: dict[Node, list[Node]] = defaultdict(list)
-        for node in self.nodes.values():
-            for _, child in node.seen.links:
-                parents[child].append(node)
+        if (parents := self._parents) is None:
+            parents = defaultdict(list)
+            for node in self.nodes.values():
+                for _, child in node.seen.links:
+                    parents[child].append(node)
+            self._parents = parents
         return set(walk(start, lambda node: () if stop_at(node) else parents.get(node, ())))
 
     def keep_only(self, kept: set[Node]) -> None:
         if not kept:
             self._rows = RowIndex()
-        for node in [node for node in self.nodes.values() if node not in kept]:
+        for node in self.others(kept):
+            if node.seen.links:
+                self._parents = None
             del self.nodes[node.uid]
             self._unindex(node)
             self.changed.discard(node)

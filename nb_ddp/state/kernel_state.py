@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from types import FunctionType
 from typing import Any
 
 from nb_ddp.base import collector
@@ -80,7 +81,7 @@ class KernelState(Side):
         graph = self.graph
         graph.begin_scan()
         graph.finish_scan()
-        changed = graph.ancestors(node for node in graph.nodes.values() if node.is_pending)
+        changed = graph.ancestors(graph.pending())
         return {name for name, node in self.bound.items() if node in changed}
 
     def note_all_written(self) -> None:
@@ -105,7 +106,7 @@ class KernelState(Side):
         self._drop_overwritten()
         bound, held, rewritten = self.bound, self.held, self._names(lambda it: it.is_rewritten)
         graph.begin_scan()
-        roots, callers, words = self._scan_reads([*sorted(cell.reads), *also], withheld, report)
+        roots, callers, code = self._scan_reads([*sorted(cell.reads), *also], withheld, report)
         read = set(graph.visited)
         graph.finish_scan(partial(report, None))
         stuck = packing.blocked(graph)
@@ -138,7 +139,7 @@ class KernelState(Side):
         staying = roots | {name: bound[name] for name in held if name in bound}
         gone = bound.keys() - staying.keys() | self._names(lambda it: it.must_unbind)
         unbound = sorted(gone - bindings.keys())
-        pending = [node for node in graph.nodes.values() if node.is_pending]
+        pending = graph.pending()
         with self._naming_faults(staying):
             sending = Packing(graph, [node for node in pending if node not in stuck], bindings)
         patched = graph.ancestors(sending.patches)
@@ -146,19 +147,14 @@ class KernelState(Side):
             sending,
             unbound,
             defaults,
-            self.still_needed(staying.values(), sending),
-            packing.submodules(read, words | cell.words),
+            self.still_needed(staying.values(), sending, set() if stuck else read, pending),
+            packing.submodules(read, cell.words.union(*(used.words for used in code))),
             set(callers),
             [n for n in roots if n in callers and (n in bindings or roots[n] in patched)]
             + [n for n in staying if n not in callers and staying[n] in patched],
             cell.writes - cell.direct,
         )
-        plan.constants = {
-            constant
-            for node in read
-            if reads_notebook(node.obj)
-            for constant in usage(node.obj.__code__).strings
-        }
+        plan.constants = {constant for used in code for constant in used.strings}
         behind = graph.ancestors(stuck.intersection(pending, graph.changed))
         plan.notices = [
             f"The ranks keep an older `{name}`: {packing.explain(name, node)}."
@@ -184,10 +180,10 @@ class KernelState(Side):
 
     def _scan_reads(
         self, names: list[str], withheld: Collection[str], report: Report
-    ) -> tuple[dict[str, Node], dict[str, str | None], set[str]]:
+    ) -> tuple[dict[str, Node], dict[str, str | None], list[Usage]]:
         roots: dict[str, Node] = {}
         callers: dict[str, str | None] = {}
-        words: set[str] = set()
+        code: list[Usage] = []
         held = self.held
         queue: deque[tuple[str, str | None]] = deque((name, None) for name in names)
         while queue:
@@ -201,11 +197,10 @@ class KernelState(Side):
                 roots[name] = self.graph.node_for(self.namespace[name])
                 pulse = partial(report, name)
                 for node in self.graph.scan([roots[name]], pulse=pulse, is_last=False):
-                    if reads_notebook(node.obj):
-                        used = usage(node.obj.__code__)
+                    if type(node.obj) is FunctionType and reads_notebook(node.obj):
+                        code.append(used := usage(node.obj.__code__))
                         queue += ((inner, name) for inner in sorted(used.reads))
-                        words |= used.words
-        return roots, callers, words
+        return roots, callers, code
 
     def delta(self, plan: Outgoing, out: BufferWriter, with_routes: bool) -> Delta:
         return self._wrap(plan, plan.packing, out, with_routes)

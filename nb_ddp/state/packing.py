@@ -115,7 +115,7 @@ def _reason(problem: Exception) -> str:
 def submodules(nodes: Iterable[Node], words: Collection[str]) -> list[str]:
     """Loaded submodules that code with these words reaches through these nodes' modules."""
     found = [word for word in words if "." in word and word in sys.modules]
-    todo = [node.seen.stamp for node in nodes if isinstance(node.kind, Module)]
+    todo = [node.seen.stamp for node in nodes if type(node.kind) is Module]
     while todo:
         package = todo.pop()
         inner = [name for word in words if (name := f"{package}.{word}") in sys.modules]

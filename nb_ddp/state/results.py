@@ -51,7 +51,7 @@ class FirstRank(Side):
         graph, roots, bound = self.graph, self._roots(), self.bound
         graph.scan(reversed(roots.values()))
         graph.finish_scan()
-        ahead = graph.ancestors(node for node in graph.nodes.values() if node.is_pending)
+        ahead = graph.ancestors(graph.pending())
         return [n for n, it in roots.items() if bound.get(n) is not it or it in ahead or n in also]
 
     @collector.paused()
@@ -78,7 +78,7 @@ class FirstRank(Side):
     ) -> Results:
         graph, bound = self.graph, self.bound
         touched = graph.ancestors(graph.changed)
-        pending = [node for node in graph.nodes.values() if node.is_pending]
+        pending = graph.pending()
         self._copies = moves.unchanged_copies(pending)
         ahead = graph.ancestors(pending)
         stuck = packing.blocked(graph)
@@ -127,7 +127,7 @@ class FirstRank(Side):
         delta.unbound = unbound
         delta.imports = packing.submodules(sending.bindings.values(), wanted.words)
         agreed = {k: v for k, v in bound.items() if k not in unbound} | sending.bindings
-        kept = self.still_needed([*roots.values(), *agreed.values()], sending)
+        kept = self.still_needed([*roots.values(), *agreed.values()], sending, named, pending)
         delta.forgotten = self.forgotten_without(kept)
         graph.changed.clear()
         self._last_roots, self._held, self._in_flight = roots, held, (sending, unbound, kept)

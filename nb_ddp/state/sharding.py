@@ -42,6 +42,8 @@ def conduct(graph: Graph, roots: dict[str, Node], ask: Ask) -> list[Node]:
         return []
     from nb_ddp.state.kinds import shards
 
+    if shards.Whole not in {type(node.obj) for node in graph.visited}:
+        return []
     wholes = {node: path for node, path in _paths(roots).items() if type(node.obj) is shards.Whole}
     findings = ask({node.uid: path[:-1] for node, path in wholes.items()}) if wholes else []
     for node in wholes:

@@ -1,7 +1,7 @@
 """What the kernel and rank 0 have in common: a graph, and the variables agreed on."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
 from dataclasses import dataclass
 from typing import Any
 
@@ -92,10 +92,20 @@ class Side:
         fresh = [child for node, _ in arrived for _, child in node.seen.links]
         graph.scan([*roots.values(), *fresh], only_unseen=True)
 
-    def still_needed(self, roots: Iterable[Node], sending: Packing | None = None) -> set[Node]:
-        """What these lead to on either side, once `sending` has arrived."""
-        kept = set(roots)
-        todo = list(kept)
+    def still_needed(
+        self,
+        roots: Iterable[Node],
+        sending: Packing | None = None,
+        scanned: Set[Node] = frozenset(),
+        pending: Iterable[Node] = (),
+    ) -> set[Node]:
+        """What these lead to on either side, once `sending` has arrived.
+
+        `scanned` is all that some of them lead to on this side. Of those, only the `pending` can
+        lead elsewhere on the other.
+        """
+        todo = [*set(roots) - scanned, *filter(scanned.__contains__, pending)]
+        kept = {*scanned, *todo}
         while todo:  # not `walk`, whose calls would be a sixth of a cell's time
             node = todo.pop()
             links, base = node.seen.links, node.base
@@ -108,7 +118,7 @@ class Side:
         return kept
 
     def forgotten_without(self, kept: set[Node]) -> list[int]:
-        return [uid for uid, node in self.graph.nodes.items() if node.base and node not in kept]
+        return [node.uid for node in self.graph.others(kept) if node.base]
 
     def commit(self, sent: Packing, unbound: Iterable[str], refusals: Refusals) -> None:
         sent.commit(refusals.nodes)

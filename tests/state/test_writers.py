@@ -175,3 +175,53 @@ def test_a_big_tensor_is_read_again_only_where_a_rank_has_written(nb, write, mon
     assert len(hashed) == pieces_in_kernel * (1 if system.LINUX else 2)
     assert "back: big" in nb.run(f"%%ddp\n{write}").text
     assert nb.value("int((big != 1).sum())") in (1, 2)
+
+
+SETTLED = """
+net = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3))
+layer, table, items = net[0], {"a": 1, "b": [2]}, [1, "two", {3}]
+square = torch.arange(4.0).view(2, 2).to(torch.complex64)
+class Twice(nn.Linear): pass
+def hook(*_): pass
+def summary():
+    weights = [(k, v.tolist(), v.requires_grad, v.grad is None) for k, v in net.named_parameters()]
+    layers = [(type(it), it.training, len(it._forward_hooks), sorted(vars(it))) for it in net]
+    tensors = [(k, v.tolist(), v.dtype) for k, v in net.named_buffers()], square, square.stride()
+    return repr((weights, layers, tensors, table, items, vars(layer.weight)))
+"""
+
+
+@pytest.mark.parametrize("side", ["", "%%ddp\n"])
+@pytest.mark.parametrize(
+    "change",
+    [
+        "layer.weight.data[0, 0] = 7",
+        "layer.bias.detach().numpy()[1] = 7",
+        "layer.weight.data = layer.weight.data.t()",
+        "layer.weight.requires_grad = False",
+        "layer.weight.grad = torch.ones(3, 3)",
+        "layer.weight.tag = 'new'",
+        "layer.bias = None",
+        "layer.__class__ = Twice",
+        "layer.register_forward_hook(hook)",
+        "layer.register_buffer('mask', torch.ones(2), persistent=False)",
+        "layer.extra = 1",
+        "net.eval()",
+        "net.double()",
+        "net[1].running_mean.data.add_(1)",
+        "square.data = square.data.view(4, 1)",
+        "square.data.imag.fill_(1); square.data = square.data.conj()",
+        "table['a'] = table.pop('a')",
+        "table['c'] = table.pop('b')",
+        "items.reverse()",
+        "items[2].add(4)",
+    ],
+)
+def test_a_change_is_seen_after_cells_with_none(nb, side, change):
+    nb.run(SETTLED)
+    for _ in range(3):
+        (before, _) = nb.on_ranks("summary()")
+    nb.run(f"{side}def change(): {change}\nchange()")
+    after = nb.value("summary()")
+    assert after != before
+    assert nb.on_ranks("summary()") == [after, after]

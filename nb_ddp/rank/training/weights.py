@@ -2,18 +2,22 @@
 
 from collections import defaultdict, deque
 from collections.abc import Callable
+from itertools import groupby
+from operator import attrgetter
 from typing import Any
 
 import torch
 import xxhash
 
-from nb_ddp.compat import training
+from nb_ddp.compat import internals, training
 from nb_ddp.compat.accelerators import runtime
 from nb_ddp.model.names import root
 from nb_ddp.model.protocol import Weights
 from nb_ddp.state import tensor_digest
 
 _MARKS = ("tensor_model_parallel", "_fsdp_flattened", "_ddp_ignored")
+_SMALL_BYTES, _JOINED_BYTES = 32 << 10, 16 << 20
+_JOINABLE = {torch.float32, torch.bfloat16, torch.float16, torch.float64}
 _known_finite: deque[tuple[bytes, bytes]] = deque(maxlen=16)
 
 
@@ -49,18 +53,32 @@ def is_sharded(tensor: Any) -> bool:
     return not is_plain or tensor.is_meta or any(map(vars(tensor).get, _MARKS))
 
 
-def _summary(parameters: list[Any]) -> Weights:
-    layout = xxhash.xxh3_128_digest(repr([(tuple(p.shape), p.dtype) for p in parameters]).encode())
-    digest = tensor_digest(parameters)
-    is_finite = (layout, digest) in _known_finite or _are_finite(parameters)
-    if is_finite:
-        _known_finite.append((layout, digest))
-    return Weights(
-        layout, digest, is_finite, len({p.device for p in parameters if runtime.is_on_gpu(p)})
-    )
-
-
 @torch.no_grad()
+def _summary(parameters: list[Any]) -> Weights:
+    layout = hash(tuple(map(attrgetter("shape"), parameters)))
+    dtypes = [
+        (str(it), len(list(run))) for it, run in groupby(map(attrgetter("dtype"), parameters))
+    ]
+    blocks = _joined(parameters)
+    key = xxhash.xxh3_128_digest(repr((layout, dtypes)).encode()), tensor_digest(blocks)
+    is_finite = key in _known_finite or _are_finite(blocks)
+    if is_finite:
+        _known_finite.append(key)
+    return Weights(*key, is_finite, len({it.device for it in blocks if runtime.is_on_gpu(it)}))
+
+
+def _joined(parameters: list[Any]) -> list[Any]:
+    """Small ones are copied together, since each tensor costs several calls, or GPU kernels."""
+    blocks, small, room = [], defaultdict(list), _JOINED_BYTES
+    for each in parameters:
+        if (size := each.nbytes) <= min(_SMALL_BYTES, room) and each.dtype in _JOINABLE:
+            room -= size
+            small[each.device, each.dtype].append(each)
+        else:
+            blocks.append(each)
+    return blocks + list(map(internals.joined, small.values()))
+
+
 def _are_finite(parameters: list[torch.Tensor]) -> bool:
     """The extremes show a NaN or an infinity without a copy of the weights."""
     extremes: dict[object, list[torch.Tensor]] = defaultdict(list)

@@ -20,7 +20,7 @@ import cloudpickle
 from nb_ddp.base import raw
 from nb_ddp.compat import adapters
 from nb_ddp.state.kinds import adapted, batches, classes, code, containers, reduced, sealed
-from nb_ddp.state.kinds.base import Bound, CannotTravel, Kind
+from nb_ddp.state.kinds.base import FEW, Bound, CannotTravel, Kind
 
 VALUE = containers.Value()
 REDUCED = reduced.Reduced()
@@ -48,8 +48,6 @@ _PICKLING_EXTRAS = ("__setstate__", "__getnewargs__", "__getnewargs_ex__")
 # Their singletons hold a process's own state, and their extension types hide nothing.
 _CORE_PACKAGES = sys.stdlib_module_names | {"numpy", "torch"}
 
-_FEW = 100
-
 Rule = Kind | Callable[[Any], Kind]
 
 
@@ -76,7 +74,7 @@ class Classifier:
 
     def mutable_indices(self, parts: Sequence[Any]) -> Sequence[int]:
         atoms = self._atoms
-        if len(parts) < _FEW:
+        if len(parts) < FEW:
             return [i for i, p in enumerate(parts) if type(p) not in atoms and not self.is_atom(p)]
         classes = set(map(type, parts))
         others = classes - atoms

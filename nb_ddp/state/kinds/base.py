@@ -12,6 +12,8 @@ from nb_ddp.state.receiver import Receiver
 Parts = tuple[Any, ...]
 Capture = tuple[Parts, Any]
 EVERY_PART = sys.maxsize
+FEW = 100
+"""Up to so many parts, a loop in Python is faster than several passes in C."""
 ON_GPU = "on a GPU"
 """As a glance: `capture_all` should take it with all others, since each capture waits."""
 BLANK = ...

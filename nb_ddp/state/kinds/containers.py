@@ -8,17 +8,16 @@ from itertools import chain
 from typing import Any
 
 from nb_ddp.base.buffers import BufferWriter
+from nb_ddp.base.raw import identities
 from nb_ddp.compat.adapters.sharding import is_sharding_hook
-from nb_ddp.state.kinds.base import EVERY_PART, Capture, Content, Keyed, Kind, Parts
+from nb_ddp.state.kinds.base import EVERY_PART, FEW, Capture, Content, Keyed, Kind, Parts
 from nb_ddp.state.receiver import Receiver
-
-_FEW = 100
 
 
 def text_size(parts: Sequence[Any]) -> int:
     """The length of the strings and bytes among these, and in tuples of them."""
     size = 0
-    if len(parts) > _FEW:
+    if len(parts) > FEW:
         for each in {str, bytes, tuple, frozenset} & set(map(type, parts)):
             found = filter(each.__instancecheck__, parts)
             is_text = each in (str, bytes)
@@ -68,6 +67,9 @@ class Frozen(Kind):
 class Collection(Kind):
     """A list or a set."""
 
+    def glance(self, obj: Any) -> bytes:
+        return identities(list(obj))
+
     def capture(self, obj: Any) -> Capture:
         return tuple(obj), type(obj)
 
@@ -92,6 +94,9 @@ class Mapping(Keyed):
 
     head = 2
     needed = 1  # a factory may be the dict's own method
+
+    def glance(self, obj: Any) -> bytes | None:
+        return identities([*obj, *obj.values()]) if type(obj) is dict else None
 
     def capture(self, obj: Any) -> Capture:
         cls = type(obj)

@@ -8,21 +8,23 @@ import xxhash
 
 from nb_ddp.base import pages
 from nb_ddp.base.buffers import CHUNK, SHARED_FROM, threads_for_copying
+from nb_ddp.base.raw import bytes_at
 from nb_ddp.state.kinds.base import Capture, Content, Kind
 
 
 def copy_to(address: int, sources: list[memoryview]) -> None:
     """They are writable. One thread is far from what the memory can do, so several share it."""
+    if sum(map(len, sources)) <= CHUNK:
+        for source in sources:
+            bytes_at(address, len(source))[:] = source
+            address += len(source)
+        return
     moves = []
     for source in filter(None, sources):
         origin = pages.address_of(source)
         for start in range(0, len(source), CHUNK):
             moves.append((address + start, origin + start, min(CHUNK, len(source) - start)))
         address += len(source)
-    if sum(map(len, sources)) <= CHUNK:
-        for move in moves:
-            ctypes.memmove(*move)
-        return
     with ThreadPoolExecutor(threads_for_copying()) as threads:
         list(threads.map(lambda move: ctypes.memmove(*move), moves))
 

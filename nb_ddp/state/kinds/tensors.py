@@ -4,14 +4,15 @@ import sys
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterable, Iterator
 from functools import cache
-from itertools import islice
+from itertools import filterfalse, islice
+from operator import not_
 from typing import Any
 
 import torch
 import xxhash
 
 from nb_ddp.base.buffers import CHUNK, Blob, BufferWriter
-from nb_ddp.base.raw import bytes_at
+from nb_ddp.base.raw import bytes_at, identities
 from nb_ddp.compat import adapters
 from nb_ddp.compat.adapters.sharding import FLATTENED, is_sharding_hook, plain_class
 from nb_ddp.state.kinds.adapted import Adapted
@@ -31,6 +32,8 @@ from nb_ddp.state.receiver import Receiver
 
 _FIELDS = ("requires_grad", "grad", "_backward_hooks", "_post_accumulate_grad_hooks")
 _HASH_WORDS = 1 << 20
+_SMALL = 4096
+"""Hashing so few bytes twice costs less than the rest of a capture."""
 _CPU = torch.device("cpu")
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _TABLES = {
@@ -134,14 +137,19 @@ def _download(storage: torch.UntypedStorage) -> Iterator[memoryview]:
 
 class Storage(Memory):
     def capture(self, obj: Any) -> Capture:
-        return self.capture_all([obj])[0]
+        if obj.device != _CPU:
+            return self.capture_all([obj])[0]
+        return (), (size := obj.nbytes(), hash_of(bytes_at(obj.data_ptr(), size)), "cpu")
 
     def capture_all(self, objects: list[Any]) -> list[Capture]:
         pairs = zip(objects, digests(objects), strict=True)
         return [((), (it.nbytes(), digest, it.device.type)) for it, digest in pairs]
 
     def glance(self, obj: Any) -> Any:
-        return None if obj.device == _CPU else ON_GPU
+        if obj.device != _CPU:
+            return ON_GPU
+        size = obj.nbytes()
+        return xxhash.xxh3_128_digest(bytes_at(obj.data_ptr(), size)) if size < _SMALL else None
 
     def address(self, obj: Any) -> int | None:
         return int(obj.data_ptr()) if obj.device.type == "cpu" else None
@@ -169,7 +177,7 @@ class Storage(Memory):
             storage = torch.frombuffer(memory, dtype=torch.uint8).untyped_storage()
         else:
             device = "cpu" if device_type == "cpu" else receiver.gpu or "cpu"
-            storage = torch.empty(size, dtype=torch.uint8, device=device).untyped_storage()
+            storage = torch.UntypedStorage(size, device=device)
             self.update(storage, content, receiver)
         receiver.placement.note_new(storage)
         return storage
@@ -204,8 +212,7 @@ class Tensor(Keyed):
     def capture(self, obj: Any) -> Capture:
         _refuse_flattened(obj)
         with torch._C.DisableTorchFunctionSubclass():
-            place = (obj.dtype, obj.storage_offset(), tuple(obj.size()), obj.stride())
-            head = (type(obj), obj.untyped_storage(), (*place, obj.is_conj(), obj.is_neg()))
+            head = type(obj), obj.untyped_storage(), _place(obj)
             # The graph that made a tensor cannot travel, so such a tensor arrives detached.
             state = {name: getattr(obj, name) for name in _FIELDS} if obj.is_leaf else {}
         state |= {name: state[name] or None for name in _FIELDS[2:] if name in state}
@@ -217,16 +224,8 @@ class Tensor(Keyed):
             return None
         if obj._backward_hooks or obj._post_accumulate_grad_hooks:
             return None
-        place = (
-            obj.dtype,
-            obj.storage_offset(),
-            obj.shape,
-            obj.stride(),
-            obj.is_conj(),
-            obj.is_neg(),
-        )
-        held = id(obj.untyped_storage()), id(obj.grad)
-        return type(obj), place, held, obj.requires_grad, obj._version
+        held = identities([type(obj), obj.untyped_storage(), obj.grad, obj.requires_grad])
+        return held, obj._version, _place(obj)
 
     def same_parts(self, old: Parts, new: Parts) -> bool:
         return old[2] == new[2] and super().same_parts(old[:2] + old[3:], new[:2] + new[3:])
@@ -271,6 +270,10 @@ class Tensor(Keyed):
                     setattr(tensor, key, value)
 
 
+def _place(it: Any) -> tuple[Any, ...]:
+    return it.dtype, it.storage_offset(), tuple(it.shape), it.stride(), it.is_conj(), it.is_neg()
+
+
 def view_of(storage: torch.UntypedStorage, place: tuple[Any, ...]) -> torch.Tensor:
     dtype, offset, shape, stride, conjugated, negated = place
     view = torch.empty(0, dtype=dtype, device=storage.device).set_(storage, offset, shape, stride)
@@ -295,6 +298,12 @@ class Module(Adapted):
     """Most of a model's objects are empty tables of hooks. They get a node once they matter."""
 
     has_blanks = True
+
+    def glance(self, obj: Any) -> Any:
+        state = vars(obj)
+        tables = list(map(state.get, _TABLES))
+        holders = list(map(sys.getrefcount, filterfalse(None, tables)))
+        return type(obj), identities([*state, *state.values(), *map(not_, tables)]), holders
 
     def capture(self, obj: Any) -> Capture:
         blanks = _blanks(vars(obj), _ALONE)
