@@ -22,6 +22,7 @@ from nb_ddp.model.costs import Sample, Timings
 _WARM_UP = 2
 # Timing a step costs some microseconds, so of shorter steps than this only some are timed.
 _SAMPLE_EVERY = 0.04
+_inherited: list[object] = []
 
 
 @dataclass
@@ -45,7 +46,7 @@ class Stopwatch:
         self.begin_cell(None)
         patches.LOADER_WAIT.wrap(self._load)
         patches.BACKWARD_WAIT.wrap(self._backward)
-        os.register_at_fork(after_in_child=self._stand_down)
+        os.register_at_fork(after_in_child=self._leave_alone)
 
     def begin_cell(self, on_turn: Callable[[bool], None] | None) -> None:
         """`on_turn` hears of the end of each step (True), and of each batch without gradients."""
@@ -67,6 +68,11 @@ class Stopwatch:
     def _stand_down(self) -> None:
         self.timed = self._on_turn = None
         self._unread = deque()
+
+    def _leave_alone(self) -> None:
+        """In a fork, such as a loader's worker, which would abort if it freed a GPU's event."""
+        _inherited.append((self.timed, self._unread))
+        self._stand_down()
 
     def timings(self) -> Timings | None:
         """For any thread."""

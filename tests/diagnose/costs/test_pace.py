@@ -66,6 +66,10 @@ class TestOnRanks:
         text = run(nb, "train(0, lambda step: work(0.2 * (step % world_size == rank)))")
         assert re.findall(CAUSES, text) == ["take turns"], text
 
+    def test_workers_that_are_forked_during_a_timed_step_live(self, nb):
+        epoch = "[*DataLoader(range(2), num_workers=1)] if step == 3 else work(0.05)"
+        assert "terminate" not in run(nb, f"train(0, lambda step: {epoch}, steps=5)")
+
     def test_a_hang_in_a_timed_step_is_proven(self, nb):
         nb.run(JOB)
         hang = "work(0.05) if step < 5 else dist.barrier() if rank else sys.exit()"
