@@ -2,7 +2,7 @@
 
 import statistics
 
-from stopwatch import PATIENCE, kernel, median, once, row
+from stopwatch import PATIENCE, in_turns, kernel, median, once, row
 
 READ = "%%ddp\nlen(state);"
 SETUP = """
@@ -13,6 +13,18 @@ class Example:
     text: str
 def records(count): return [{'id': n, 'text': str(n)} for n in range(count)]
 def tokens(n): return list(range(n % 1000, n % 1000 + 128))
+"""
+BARE_LOOK = """
+import operator, xxhash
+from nb_ddp.base.raw import bytes_at
+weights = list(state.parameters())
+def look():
+    for name in "dtype shape requires_grad grad _version _backward_hooks __dict__".split():
+        list(map(operator.attrgetter(name), weights))
+    for name in "storage_offset stride is_conj is_neg untyped_storage".split():
+        list(map(getattr(torch.Tensor, name), weights))
+    [xxhash.xxh3_128_digest(bytes_at(it.data_ptr(), it.nbytes)) for it in weights]
+    [list(map(bool, vars(it).values())) for it in state]
 """
 TIMED_COMPARISON = """
 from nb_ddp.session import comparison
@@ -42,15 +54,28 @@ def turn(nb, making):
     return first, later, dumps + loads, dumps
 
 
+def floors(nb):
+    """The least that one side must do to miss no write. A cell needs it of two."""
+    nb.run(f"state = {KINDS['A model of 10,000 tensors']}{BARE_LOOK}")
+    ours, bare = in_turns((nb, READ), (nb, "look()"), turns=15, cells=3)
+    row("That model, unchanged", ours, {"a bare look": bare}, "a bare look")
+    nb.run("del weights; state = [torch.ones(1 << 26) for _ in range(16)]", PATIENCE)
+    reading = "[it.view(torch.int64).sum() for it in state];"
+    ours, bare = in_turns((nb, READ), (nb, reading), turns=15, cells=3)
+    row("4 GiB of tensors, unchanged", ours, {"one `sum`": bare}, "one `sum`")
+    nb.run("del state")
+
+
 def report():
     with kernel() as nb:
         nb.run(SETUP)
         nb.run("%%ddp --cpus 2\npass")
         for name, making in KINDS.items():
-            turns = [turn(nb, making) for _ in range(3)]
+            turns = [turn(nb, making) for _ in range(5)]
             first, later, both, dumps = map(statistics.median, zip(*turns, strict=True))
             row(f"{name}, first read", first, {"dumps and loads": both}, "dumps and loads", "3")
             row(f"{name}, unchanged", later, {"dumps": dumps}, "dumps", "0.5")
+        floors(nb)
         nb.run(TIMED_COMPARISON)
         making = {"making": median(nb, "state = records(100_000)", 9, "del state")}
         for flag in ("--no-out", ""):
