@@ -225,3 +225,13 @@ def test_a_change_is_seen_after_cells_with_none(nb, side, change):
     after = nb.value("summary()")
     assert after != before
     assert nb.on_ranks("summary()") == [after, after]
+
+
+def test_a_lazy_layer_takes_its_shape_on_the_ranks(nb):
+    nb.run("net = nn.LazyLinear(2); weight = net.weight")
+    nb.run("%%ddp\nnet(torch.ones(1, 3));")
+    assert nb.value("net.weight is weight, type(net).__name__, [*weight.shape]") == (
+        True,
+        "Linear",
+        [2, 3],
+    )

@@ -271,7 +271,7 @@ class Tensor(Keyed):
 
 
 def _place(it: Any) -> tuple[Any, ...]:
-    return it.dtype, it.storage_offset(), tuple(it.shape), it.stride(), it.is_conj(), it.is_neg()
+    return it.dtype, it.storage_offset(), tuple(it.size()), it.stride(), it.is_conj(), it.is_neg()
 
 
 def view_of(storage: torch.UntypedStorage, place: tuple[Any, ...]) -> torch.Tensor:
