@@ -20,7 +20,7 @@ LINUX = sys.platform == "linux" and not os.environ.get("NB_DDP_PORTABLE")
 _MFD_CLOEXEC = 1
 _PR_SET_TIMERSLACK, _PR_GET_TIMERSLACK, _PR_SET_CHILD_SUBREAPER = 29, 30, 36
 _CGROUPS = Path("/sys/fs/cgroup")
-_LOCAL_DISKS = ("ext", "xfs", "btrfs", "zfs", "f2fs", "apfs", "overlay", "tmpfs")
+_LOCAL_DISKS = ("ext", "xfs", "btrfs", "zfs", "f2fs", "overlay", "tmpfs")
 
 
 def anonymous_file() -> int:
@@ -79,7 +79,9 @@ def file_identities(paths: Collection[str]) -> dict[str, tuple[int, str | None]]
     """
     if not paths:
         return {}
-    mounts = {Path(each.mountpoint): each.fstype for each in psutil.disk_partitions(all=True)}
+    # Not psutil's list: before 6.0 it touches every mount, and would hang on a dead one.
+    rows = (line.split(" ") for line in _read("/proc/self/mounts").split("\n") if line)
+    mounts = {Path(place.replace("\\040", " ")): kind for _, place, kind, *_ in rows}
     boot, found = _read("/proc/sys/kernel/random/boot_id"), {}
     for path in paths:
         with contextlib.suppress(OSError):
@@ -165,6 +167,6 @@ def _cgroup_paths(membership: str, controller: str, name: str) -> list[str]:
 def _read(path: str) -> str:
     try:
         with open(path, "rb", buffering=0) as file:
-            return file.read().decode().strip()
+            return os.fsdecode(file.read()).strip()
     except OSError:
         return ""
