@@ -71,18 +71,6 @@ def compare(
     return {name: agrees(name, reports, size) for name in changed}
 
 
-def compare_pulled(pools: Pools, exchange: Exchange, pulled: list[str]) -> None:
-    """What stayed on the ranks was not compared then."""
-    pool, differences = exchange.pool, pools.differences
-    if due := differences.take_postponed(pulled):
-        request = protocol.Inspect(list(due), [])
-        reports = {} if pool.damage else exchange.ask(pool.living, request, protocol.Inspected)
-        for name, label in due.items():
-            agreement = {name: agrees(name, reports, pool.layout.size)}
-            differences.note(agreement, [name], label, pools.namespace)
-    differences.note_arrivals(pulled, pools.namespace)
-
-
 def _check_conduct(
     exchange: Exchange, outcome: Outcome, verdicts: Verdicts, strings: frozenset[str]
 ) -> None:

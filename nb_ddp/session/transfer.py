@@ -12,6 +12,7 @@ from nb_ddp.base.buffers import BufferWriter
 from nb_ddp.base.channel import Delivery
 from nb_ddp.base.threads import in_background
 from nb_ddp.compat.accelerators.runtime import names_a_gpu
+from nb_ddp.diagnose.differences import agrees
 from nb_ddp.errors import DDPError, StateError
 from nb_ddp.model import names, protocol
 from nb_ddp.model.delta import Delta, Refusals, Results, Wanted
@@ -19,7 +20,6 @@ from nb_ddp.model.set_up import ASSIGNED, Place
 from nb_ddp.output.record import RunRecord
 from nb_ddp.pool.exchange import REDRAW_EVERY, Exchange
 from nb_ddp.pool.shards import ShardRelay
-from nb_ddp.session import comparison
 from nb_ddp.session.meantime import Meantime
 from nb_ddp.session.pools import Pools
 from nb_ddp.state import CannotTravel, Outgoing, unpack_copy
@@ -112,7 +112,7 @@ class Transfer:
         with self.sent(self.plan()):
             results = self.request_results(Wanted(frozenset(wanted)))
             if results:
-                comparison.compare_pulled(self._pools, self.exchange, results.returned)
+                _compare_pulled(self._pools, self.exchange, results.returned)
         self.raise_interrupt()
         return results
 
@@ -267,3 +267,15 @@ class Transfer:
         except CannotTravel as error:
             reason = str(error).replace("_nb_ddp_value", "result")
             raise StateError(f"rank {rank}'s value cannot come back.\n  {reason}") from None
+
+
+def _compare_pulled(pools: Pools, exchange: Exchange, pulled: list[str]) -> None:
+    """What stayed on the ranks was not compared then."""
+    pool, differences = exchange.pool, pools.differences
+    if due := differences.take_postponed(pulled):
+        request = protocol.Inspect(list(due), [])
+        reports = {} if pool.damage else exchange.ask(pool.living, request, protocol.Inspected)
+        for name, label in due.items():
+            agreement = {name: agrees(name, reports, pool.layout.size)}
+            differences.note(agreement, [name], label, pools.namespace)
+    differences.note_arrivals(pulled, pools.namespace)
