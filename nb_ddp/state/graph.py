@@ -132,12 +132,7 @@ class Graph:
         return list(filterfalse(than.__contains__, self.nodes.values()))
 
     def pending(self) -> list[Node]:
-        """Those of which the other side has an older state."""
-        return [
-            node
-            for node in self.nodes.values()
-            if (node.seen is not node.base or node.problem) and node.base
-        ]
+        return [node for node in self.nodes.values() if node.is_pending]
 
     def finish_scan(self, pulse: Pulse | None = None) -> None:
         """Look at all else that the other side has: it can change through an unseen holder."""

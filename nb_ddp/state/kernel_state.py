@@ -7,7 +7,6 @@ from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from types import FunctionType
 from typing import Any
 
 from nb_ddp.base import collector
@@ -197,7 +196,7 @@ class KernelState(Side):
                 roots[name] = self.graph.node_for(self.namespace[name])
                 pulse = partial(report, name)
                 for node in self.graph.scan([roots[name]], pulse=pulse, is_last=False):
-                    if type(node.obj) is FunctionType and reads_notebook(node.obj):
+                    if reads_notebook(node.obj):
                         code.append(used := usage(node.obj.__code__))
                         queue += ((inner, name) for inner in sorted(used.reads))
         return roots, callers, code

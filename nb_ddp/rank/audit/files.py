@@ -1,6 +1,5 @@
 """Notes which files a cell reads and writes, and where its communication stood then."""
 
-import functools
 import os
 import stat
 import sys
@@ -24,8 +23,6 @@ _SYSTEM = ("/proc/", "/sys/", "/dev/null", "/dev/tty", "/etc/")
 _DEEP = 8
 """A library that writes this many calls below the user's line has its own reasons."""
 _UNLOCK = 8
-
-_is_users_code = functools.lru_cache(maxsize=4096)(is_users_file)
 
 
 class FileAudit:
@@ -91,7 +88,7 @@ def _caller() -> tuple[str, int, int] | None:
     depth = 0
     for frame in stacks.outward(sys._getframe(1)):
         file = frame.f_code.co_filename
-        if _is_users_code(file):
+        if is_users_file(file):
             return file, frame.f_lineno, depth
         if file.startswith("<frozen importlib"):
             return None
