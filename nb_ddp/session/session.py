@@ -188,10 +188,9 @@ class Session:
     def wait(self, is_queued: bool = False) -> None:
         """For the run in the background. It raises that one's error, if nothing has yet."""
         if run := self.background:
-            if not run.has_ended.wait(_UNNOTICED):
-                who = "This cell waits for" if is_queued else "Waiting for"
-                _say(f"{who} {run.label}, which runs in the background. `%ddp cancel` stops it.")
-            if not _await_end(run):
+            who = "This cell waits for" if is_queued else "Waiting for"
+            why = f"{who} {run.label}, which runs in the background. `%ddp cancel` stops it."
+            if not _await_end(run, why):
                 words = f"only the wait was stopped: {run.label} goes on. `%ddp cancel` stops it."
                 raise without_frames(KeyboardInterrupt(words + _NOT_RUN * is_queued))
             self.settle()
@@ -368,10 +367,12 @@ def _may_settle(run: Background) -> bool:
     return threading.current_thread() in (run.thread, threading.main_thread())
 
 
-def _await_end(run: Background) -> bool:
+def _await_end(run: Background, announcement: str = "") -> bool:
     """It puts the ranks' prompts to the user. False at an interrupt."""
     arrived: list[None] = []
     with interrupts.diverted(lambda: arrived.append(None)):
+        if announcement and not run.has_ended.wait(_UNNOTICED):
+            _say(announcement)
         while not arrived and not run.has_ended.wait(0.05):
             run.view.ask()
     return not arrived

@@ -88,6 +88,20 @@ def test_interrupting_a_wait_or_a_peek_leaves_the_run_alone(nb):
     assert nb.wait(queued).lines(1) == ["43"]
 
 
+@pytest.mark.parametrize("step", ["has_ended.wait", "view.ask"])
+def test_an_interrupt_at_any_step_of_a_wait_is_explained(nb, step):
+    nb.run(f"%%ddp --background\n{UNTIL_GO}")
+    cell = nb.attempt(f"""
+        import signal, unittest.mock
+        with unittest.mock.patch(
+            "nb_ddp.jupyter.current.opened.background.{step}",
+            lambda *_: signal.raise_signal(signal.SIGINT),
+        ):
+            %ddp wait
+    """)
+    assert cell.error == "KeyboardInterrupt" and "goes on" in cell.traceback
+
+
 def test_results_come_between_cells_and_both_versions_stay(nb):
     nb.run("rate, seen, same, best = 1, [1], 5, 0")
     nb.run(f"%%ddp --background\n{UNTIL_GO}\nrate = 2; seen.append(2); same = 6; best = 9; new = 3")
