@@ -15,6 +15,8 @@ from nb_ddp.base.threads import in_background
 
 _HEADER = struct.Struct("!Q")
 _MOST_DESCRIPTORS = 8
+_SMALL = 2048
+"""A Unix socket takes so few bytes whole, or not at all."""
 
 
 @dataclass
@@ -28,12 +30,18 @@ class Delivery:
 
 
 class Channel:
-    """A thread does the writing, so neither a stopped peer nor an interrupt can cut a message."""
+    """Neither a stopped peer nor an interrupt can cut a message.
+
+    So a thread writes all that one system call might not finish.
+    """
 
     def __init__(self, connection: socket.socket) -> None:
         self.connection = connection
         self._outbox: queue.SimpleQueue[Delivery | threading.Event | None] = queue.SimpleQueue()
         self._is_closed = False
+        self._pid = os.getpid()
+        self._is_writing = False
+        self._turn = threading.RLock()  # a signal handler may send
         self._writer = in_background(self._write)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -47,8 +55,15 @@ class Channel:
 
     def send(self, message: object, descriptors: Sequence[int] = ()) -> None:
         """Never blocks. The caller still owns the descriptors."""
-        if not self._is_closed:
-            data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+        if self._is_closed or os.getpid() != self._pid:
+            return
+        data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+        with self._turn:
+            if not (descriptors or len(data) > _SMALL or self._is_writing):
+                with contextlib.suppress(OSError):
+                    self.connection.send(_HEADER.pack(len(data)) + data, socket.MSG_DONTWAIT)
+                    return
+            self._is_writing = True
             self._outbox.put(Delivery(data, [os.dup(fd) for fd in descriptors]))
 
     def flush(self) -> None:
@@ -60,14 +75,19 @@ class Channel:
         while (delivery := self._outbox.get()) is not None:
             if isinstance(delivery, threading.Event):
                 delivery.set()
-                continue
-            header = _HEADER.pack(len(delivery.message))
-            with contextlib.suppress(OSError):  # the reader reports a lost peer
-                if delivery.descriptors:
-                    sent = socket.send_fds(self.connection, [header], delivery.descriptors)
-                    header = header[sent:]
-                self.connection.sendall(header + delivery.message)
-            delivery.close()
+            else:
+                self._write_whole(delivery)
+            with self._turn:
+                self._is_writing = not self._outbox.empty()
+
+    def _write_whole(self, delivery: Delivery) -> None:
+        header = _HEADER.pack(len(delivery.message))
+        with contextlib.suppress(OSError):  # the reader reports a lost peer
+            if delivery.descriptors:
+                sent = socket.send_fds(self.connection, [header], delivery.descriptors)
+                header = header[sent:]
+            self.connection.sendall(header + delivery.message)
+        delivery.close()
 
     def receive(self) -> Delivery | None:
         """The next message, or None once either end has closed."""

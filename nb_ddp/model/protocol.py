@@ -26,6 +26,7 @@ No message holds a user's object as such, so reading one never runs the user's c
 """
 
 import math
+import time
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -168,6 +169,9 @@ class Execute(Message):
     is_rehearsal: bool = False
     is_auto: bool = False
     is_profiled: bool = False
+    preparation: Prepare | None = None
+    """One that no rank can refuse saves its round trip by coming with the cell."""
+    sent_at: float = field(default_factory=time.monotonic)
 
 
 @dataclass
@@ -460,6 +464,7 @@ class Finished(Message):
     progress: Progress
     history: list[Operation] = field(default_factory=list)
     """The cell's first and last collectives, but for those that an exception has led to."""
+    has_local_modules: bool = False
 
 
 @dataclass

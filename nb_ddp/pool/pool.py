@@ -60,6 +60,8 @@ class Pool:
         """The ranks live, and must not run another cell."""
         self.has_threads = False
         """The last cell left threads of the user's behind."""
+        self.is_at_rest = False
+        """The last cell ended by itself, and no rank has a module that it may have to reload."""
         self.unpatched: dict[str, str] = {}
         self._notices = deque(layout.notices)
         self._said: set[str] = set()

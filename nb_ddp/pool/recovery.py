@@ -57,6 +57,9 @@ def recover(exchange: Exchange, outcome: cause.Outcome, failed: bool, patience: 
                 f"rank {rank} was stopped while importing {each.broken_import}, "
                 "which cannot be imported again in that process"
             )
+    pool.is_at_rest = not (
+        outcome.stopped_at or any(each.has_local_modules for each in finished.values())
+    )
     if any(each.traffic.has_threads for each in finished.values()):
         pool.has_threads = True
         if hangs.leftovers({rank: each.traffic for rank, each in finished.items()}):

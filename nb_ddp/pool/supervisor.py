@@ -51,6 +51,8 @@ class Supervisor:
             self.outcome.deaths, self.outcome.breakage = self._pool.deaths, self._pool.breakage
             self.outcome.is_interrupted = bool(exchange.interrupts)
             self.outcome.stopped_at = time.time()
+            if cell.preparation:  # the kernel counts it as delivered
+                exchange.request(self._pool.living, cell.preparation)
             return
         self._running.update(self._pool.routers)
         exchange.request(self._pool.living, cell)

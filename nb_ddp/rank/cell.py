@@ -9,6 +9,7 @@ import os
 import signal
 import sys
 import threading
+import time
 import traceback
 import weakref
 from collections.abc import Callable, Sequence
@@ -43,7 +44,7 @@ class CellRunner:
         self._pid = os.getpid()
         self.is_running = False
         self._wakes_owed = 0
-        self._is_interrupt_due = False
+        self._interrupted_at = self._expected_at = 0.0
         self.imports = ImportGuard()
         self.shown: display.Bundle | None = None
         namespace[names.HELPER] = helper
@@ -58,7 +59,7 @@ class CellRunner:
         if self.is_running and not self.imports.absorbs(frame):
             self._before_interrupt()
             raise KeyboardInterrupt
-        self._is_interrupt_due = True
+        self._interrupted_at = time.monotonic()
 
     def insist(self) -> None:
         """From another thread, for an interrupt that has not ended the cell.
@@ -76,9 +77,9 @@ class CellRunner:
             self._wakes_owed -= 1
             signal.pthread_kill(threading.main_thread().ident or 0, _WAKE_SIGNAL)
 
-    def expect_cell(self) -> None:
-        """An interrupt from now on is meant for the coming cell."""
-        self._is_interrupt_due, self._wakes_owed = False, 0
+    def expect_cell(self, since: float) -> None:
+        """An interrupt from then on is meant for the coming cell."""
+        self._expected_at, self._wakes_owed = since, 0
         self.imports.expect_cell()
 
     def _take_signals(self) -> None:
@@ -127,7 +128,7 @@ class CellRunner:
         try:
             try:
                 self.is_running = True
-                if self._is_interrupt_due:
+                if self._interrupted_at > self._expected_at:
                     raise KeyboardInterrupt
                 with contextlib.ExitStack() as entered:
                     for each in around:

@@ -29,8 +29,8 @@ class LocalModules:
             self._are_listings_old = False
             importlib.invalidate_caches()
 
-    def reload_edited(self) -> list[str]:
-        """Reload each module whose file changed, updating the objects that were made from it."""
+    def versions(self) -> dict[str, tuple[str, int]]:
+        """Each one's file, and the time of the version that is loaded."""
         # A module that is new since the last check may have been edited after its import.
         while self._imported_at:
             name, imported_at = self._imported_at.popitem()
@@ -38,9 +38,13 @@ class LocalModules:
             is_new = isinstance(file, str) and self._versions.get(name, ("",))[0] != file
             if file and is_new and file.endswith(".py") and is_users_file(file):
                 self._versions[name] = (file, min(_modified(file), imported_at))
+        return self._versions
+
+    def reload_edited(self) -> list[str]:
+        """Reload each module whose file changed, updating the objects that were made from it."""
         edited = [
             name
-            for name, (file, version) in self._versions.items()
+            for name, (file, version) in self.versions().items()
             if name in sys.modules and _modified(file) not in (version, 0)
         ]
         for name in edited:

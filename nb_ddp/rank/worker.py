@@ -9,6 +9,7 @@ import os
 import queue
 import signal
 import sys
+import time
 import traceback
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -254,8 +255,12 @@ class Worker:
             case protocol.Insist():
                 self._cells.insist()
                 self._steps.boundary.insist()
+            case protocol.Execute():
+                if order.preparation:  # here, so that it cannot undo a stop that follows
+                    self._expect_cell(order.sent_at)
+                self._is_cell_due = True
+                self._inbox.put(delivery)
             case _:
-                self._is_cell_due |= isinstance(order, protocol.Execute)
                 self._inbox.put(delivery)
 
     def _before_interrupt(self) -> None:
@@ -293,20 +298,27 @@ class Worker:
         importlib.invalidate_caches()
         self._reply(protocol.Found({n: sources.fingerprint(n) for n in request.modules}))
 
-    def _prepare(self, delivery: Delivery) -> None:
-        request: protocol.Prepare = delivery.message
-        self._cells.expect_cell()
+    def _expect_cell(self, since: float) -> None:
+        self._cells.expect_cell(since)
         self._steps.begin_cell()
         self._is_aborted = False
+
+    def _prepare(self, delivery: Delivery) -> None:
+        self._expect_cell(time.monotonic())
+        self._reply(self._catch_up(delivery.message, delivery.descriptors))
+
+    def _catch_up(self, request: protocol.Prepare, descriptors: Sequence[int]) -> protocol.Prepared:
         self._modules.expect_new_files()
         self._state.follow_settings(request.settings)
         reloaded = self._modules.reload_edited()
-        refusals = self._state.receive(request.delta, delivery.descriptors, request.is_second_try)
+        refusals = self._state.receive(request.delta, descriptors, request.is_second_try)
         self._assignments.repeat(reloaded)
-        self._reply(protocol.Prepared(refusals, reloaded))
+        return protocol.Prepared(refusals, reloaded)
 
     def _execute(self, delivery: Delivery) -> None:
         cell: protocol.Execute = delivery.message
+        if cell.preparation:
+            self._catch_up(cell.preparation, ())
         os.ftruncate(self._stacks, 0)
         self._tracker.begin_cell()
         self._replicas.begin_cell()
@@ -348,6 +360,7 @@ class Worker:
                 self._cells.imports.broken,
                 progress,
                 self._tracker.history,
+                bool(self._modules.versions()),
             )
         )
 

@@ -126,9 +126,9 @@ class Run:
             exchange = self._exchange = transfer.exchange
             recovery.settle_old_threads(exchange, pools.settings)
             transfer.require_modules(plan, cell.source)
-            with transfer.sent(plan):
+            with transfer.sent(plan, for_a_cell=True) as preparation:
                 self.record.notices += comparison.unseen_resets(pools, exchange, plan)
-                course = self.course = self._start_cell()
+                course = self.course = self._start_cell(preparation)
                 yield  # submit returns
 
                 # The cell runs, and the ranks recover from whatever ended it.
@@ -160,7 +160,7 @@ class Run:
         if layout.size > 1:
             self.record.warnings += self._pools.differences.warnings(plan, namespace)
 
-    def _start_cell(self) -> Course:
+    def _start_cell(self, preparation: protocol.Prepare | None) -> Course:
         cell, settings = self.cell, self._pools.settings
         device = self._pools.namespace.get("device")
         checks, record = settings.checks, self.record
@@ -185,6 +185,7 @@ class Run:
             is_rehearsal=self._pools.require().layout.is_rehearsal,
             is_auto=self._is_auto,
             is_profiled=self.options.profile,
+            preparation=preparation,
         )
         timeout = self.options.timeout or settings.timeout
         is_a_cell = cell.in_notebook and cell.filename != protocol.AFTERWARDS

@@ -88,8 +88,11 @@ class Transfer:
             raise KeyboardInterrupt
 
     @contextlib.contextmanager
-    def sent(self, plan: Outgoing) -> Iterator[None]:
-        """Brings the ranks up to date. From then on, an interrupt cannot leave half a change."""
+    def sent(self, plan: Outgoing, for_a_cell: bool = False) -> Iterator[protocol.Prepare | None]:
+        """Brings the ranks up to date. From then on, an interrupt cannot leave half a change.
+
+        If a cell needs no new value, it gives a request that must go with that cell.
+        """
         exchange, total = self.exchange, plan.size
 
         def show_progress(written: int) -> None:
@@ -100,8 +103,13 @@ class Transfer:
             delta = self._write(plan, out)
             with exchange.counting_interrupts():
                 try:
-                    self._deliver(plan, delta, out)
-                    yield
+                    request = protocol.Prepare(delta, self._state.settings.changes())
+                    if for_a_cell and self._cannot_fail(request):
+                        self._state.delivered(plan, Refusals())
+                        yield request
+                    else:
+                        self._deliver(plan, request, out)
+                        yield None
                 except (Exception, GeneratorExit) as error:
                     # The ranks may be in the middle of a cell, or have half of a change.
                     if not isinstance(error, DDPError):
@@ -141,12 +149,18 @@ class Transfer:
                     "Face data set on disk)."
                 )
 
-    def _deliver(self, plan: Outgoing, delta: Delta, out: BufferWriter) -> None:
-        exchange, changes = self.exchange, self._state.settings.changes()
-        ranks = exchange.pool.living
+    def _cannot_fail(self, request: protocol.Prepare) -> bool:
+        pool, delta = self.exchange.pool, request.delta
+        # Another host's clock cannot tell whether an interrupt came after the cell was sent.
+        is_quiet = pool.is_at_rest and not (pool.has_threads or pool.layout.hosts)
+        return is_quiet and not (request.settings or delta.records or delta.bindings)
+
+    def _deliver(self, plan: Outgoing, request: protocol.Prepare, out: BufferWriter) -> None:
+        exchange, changes = self.exchange, request.settings
+        ranks, exchange.pool.is_at_rest = exchange.pool.living, False
         if self._state.settings.has_imports(changes):
             self._record.activity = self._record.activity or "importing what the notebook imports"
-        exchange.request(ranks, protocol.Prepare(delta, changes), out.descriptors)
+        exchange.request(ranks, request, out.descriptors)
         out.close()
         self._record.progress = None
         replies = {rank: reply.message for rank, reply in exchange.replies(ranks).items()}

@@ -3,6 +3,7 @@ import ctypes
 import os
 import random
 import socket
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -25,6 +26,39 @@ def test_messages_and_descriptors_arrive_in_order():
             assert [os.pread(fd, 6, 0) for fd in delivery.descriptors] == [b"import"] * count
     sender.close()
     assert receiver.receive() is None
+    receiver.close()
+
+
+def test_small_messages_keep_their_place_when_the_socket_is_full():
+    sender, receiver = map(Channel, socket.socketpair())
+
+    def messages(seed):
+        rng = random.Random(seed)
+        sizes = rng.choices([5, 1900, 2100, 90_000], [60, 60, 2, 1], k=1500)
+        return [(seed, rng.randbytes(size)) for size in sizes]
+
+    for number in range(2000):  # nobody reads yet
+        sender.send(number)
+    assert [receiver.receive().message for _ in range(2000)] == list(range(2000))
+    with ThreadPoolExecutor(3) as threads:
+        for seed in range(3):
+            threads.submit(list, map(sender.send, messages(seed)))
+        arrived = [receiver.receive().message for _ in range(4500)]
+    assert all([it for it in arrived if it[0] == seed] == messages(seed) for seed in range(3))
+    sender.close()
+    receiver.close()
+
+
+@pytest.mark.filterwarnings("ignore:.*use of fork")
+def test_a_forked_child_cannot_speak_for_its_parent():
+    sender, receiver = map(Channel, socket.socketpair())
+    if not (child := os.fork()):
+        sender.send("child")
+        os._exit(0)
+    os.waitpid(child, 0)
+    sender.send("parent")
+    assert receiver.receive().message == "parent"
+    sender.close()
     receiver.close()
 
 
