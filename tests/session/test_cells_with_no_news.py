@@ -1,4 +1,4 @@
-"""A cell for which the ranks need nothing starts without a round trip, and is otherwise the same."""
+"""A cell that needs no new value starts without a round trip, and is otherwise the same."""
 
 import os
 import signal
