@@ -15,6 +15,7 @@ _WRITABLE = 0x200
 _MEMORY: memoryview = _view_of(1, sys.maxsize, _WRITABLE)
 """A slice of it takes a third of the time of a call through ctypes."""
 _WORD = ctypes.sizeof(ctypes.c_size_t)
+_WORDS = _MEMORY[_WORD - 1 :].cast("P")
 _ITEMS_AT = object.__basicsize__ + _WORD  # after its length
 
 
@@ -25,8 +26,7 @@ def bytes_at(address: int, size: int) -> memoryview:
 
 def _pointers(objects: list[Any]) -> memoryview:
     """A list has them side by side. No other thread may have that list."""
-    items = ctypes.c_size_t.from_address(id(objects) + _ITEMS_AT).value
-    return bytes_at(items, len(objects) * _WORD)
+    return bytes_at(_WORDS[(id(objects) + _ITEMS_AT) // _WORD - 1], len(objects) * _WORD)
 
 
 def identities(objects: list[Any]) -> bytes:

@@ -160,7 +160,10 @@ class Graph:
                 return
             if glance is not None and glance == old.glance and not (node.problem or arrived):
                 return
-            parts, stamp = known or kind.capture(node.obj)
+            if glance is None:
+                parts, stamp = known or kind.capture(node.obj)
+            else:
+                parts, stamp = kind.capture_after(node.obj, glance)
             same = old is not UNSEEN and not force and stamp == old.stamp
             if same and not kind.same_parts(old.parts, parts):
                 same = kind.copies_parts and (

@@ -17,10 +17,10 @@ class Placement:
     def note_new(self, storage: Any) -> None:
         self._new[id(storage)] = storage
 
-    def note_view(self, tensor: Any) -> None:
-        key = id(tensor.untyped_storage())
-        if key in self.moved:
-            _point_at(tensor, self.moved[key])
+    def note_view(self, tensor: Any, storage: Any) -> None:
+        if (key := id(storage)) in self.moved:
+            with sys.modules["torch"]._C.DisableTorchFunctionSubclass():
+                _point_at(tensor, self.moved[key])
         self._views.setdefault(key, []).append(tensor)
 
     def follow(self, tensor: Any, leader: Any) -> None:

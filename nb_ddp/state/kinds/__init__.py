@@ -20,7 +20,7 @@ import cloudpickle
 from nb_ddp.base import raw
 from nb_ddp.compat import adapters
 from nb_ddp.state.kinds import adapted, batches, classes, code, containers, reduced, sealed
-from nb_ddp.state.kinds.base import FEW, Bound, CannotTravel, Kind
+from nb_ddp.state.kinds.base import FEW, Bound, CannotTravel, Geometry, Kind
 
 VALUE = containers.Value()
 REDUCED = reduced.Reduced()
@@ -39,7 +39,7 @@ _EXACT: dict[type, Kind] = {
 _ATOMS = frozenset(
     {type(None), bool, int, float, complex, str, bytes, range, types.CodeType}
     | {types.EllipsisType, types.NotImplementedType, pathlib.PosixPath, decimal.Decimal}
-    | {datetime.date, datetime.datetime, datetime.timedelta}
+    | {datetime.date, datetime.datetime, datetime.timedelta, Geometry}
 )
 _BUILT_INS = frozenset(map(id, (dict, OrderedDict, defaultdict)))
 _TORCH_ATOMS = ("dtype", "device", "Size", "layout", "memory_format")

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Hashable
 from dataclasses import dataclass
 from operator import is_
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from nb_ddp.base.buffers import BufferWriter
 from nb_ddp.state.receiver import Receiver
@@ -26,6 +26,17 @@ class CannotTravel(Exception):
 
 class Bound(CannotTravel):
     """Nobody expects it to travel, so that it stayed on the ranks is no news."""
+
+
+class Geometry(NamedTuple):
+    """Where a tensor lies in its storage."""
+
+    dtype: Any
+    offset: int
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+    is_conjugated: bool
+    is_negated: bool
 
 
 @dataclass(slots=True)
@@ -66,6 +77,10 @@ class Kind:
     def glance(self, obj: Any) -> Any:
         """Cheaper than a capture. While the last one's parts live, it is equal only if that is."""
         return None
+
+    def capture_after(self, obj: Any, glance: Any) -> Capture:
+        """A capture that may use what the glance has just read."""
+        return self.capture(obj)
 
     def same_parts(self, old: Parts, new: Parts) -> bool:
         return len(old) == len(new) and all(map(is_, old, new))

@@ -16,7 +16,7 @@ from nb_ddp.base.buffers import BufferWriter
 from nb_ddp.compat import patches
 from nb_ddp.model.delta import Box
 from nb_ddp.state.kinds import tensors
-from nb_ddp.state.kinds.base import CannotTravel, Capture, Content
+from nb_ddp.state.kinds.base import CannotTravel, Capture, Content, Geometry
 from nb_ddp.state.receiver import Receiver
 
 NOT_WHOLE = "it is sharded, and one shard is not the whole"
@@ -153,7 +153,7 @@ class Sharded(tensors.Tensor):
             return super().capture(obj)
         cls = torch.nn.Parameter if isinstance(obj, torch.nn.Parameter) else torch.Tensor
         stride = torch.empty(obj.shape, device="meta").stride()
-        place = (obj.dtype, 0, tuple(obj.shape), stride, False, False)
+        place = Geometry(obj.dtype, 0, tuple(obj.shape), stride, False, False)
         return (cls, whole_of(obj), place, "requires_grad", obj.is_leaf and obj.requires_grad), None
 
     def update(self, obj: Any, content: Content, receiver: Receiver) -> Any:

@@ -3,7 +3,7 @@
 import sys
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterable, Iterator
-from functools import cache
+from functools import cache, lru_cache
 from itertools import filterfalse, islice
 from operator import not_
 from typing import Any
@@ -22,6 +22,7 @@ from nb_ddp.state.kinds.base import (
     CannotTravel,
     Capture,
     Content,
+    Geometry,
     Keyed,
     Kind,
     Parts,
@@ -32,8 +33,6 @@ from nb_ddp.state.receiver import Receiver
 
 _FIELDS = ("requires_grad", "grad", "_backward_hooks", "_post_accumulate_grad_hooks")
 _HASH_WORDS = 1 << 20
-_SMALL = 4096
-"""Hashing so few bytes twice costs less than the rest of a capture."""
 _CPU = torch.device("cpu")
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _TABLES = {
@@ -124,7 +123,7 @@ def _hash_weights(device: torch.device) -> torch.Tensor:
 
 
 def put_whole(storage: torch.UntypedStorage, out: BufferWriter, lasting: bool) -> Blob:
-    on_cpu = storage.device.type == "cpu"
+    on_cpu = storage.device == _CPU
     chunks = [bytes_at(storage.data_ptr(), storage.nbytes())] if on_cpu else _download(storage)
     return out.put(chunks, storage.nbytes(), lasting=lasting and on_cpu)
 
@@ -137,9 +136,7 @@ def _download(storage: torch.UntypedStorage) -> Iterator[memoryview]:
 
 class Storage(Memory):
     def capture(self, obj: Any) -> Capture:
-        if obj.device != _CPU:
-            return self.capture_all([obj])[0]
-        return (), (size := obj.nbytes(), hash_of(bytes_at(obj.data_ptr(), size)), "cpu")
+        return self.capture_all([obj])[0]
 
     def capture_all(self, objects: list[Any]) -> list[Capture]:
         pairs = zip(objects, digests(objects), strict=True)
@@ -148,17 +145,19 @@ class Storage(Memory):
     def glance(self, obj: Any) -> Any:
         if obj.device != _CPU:
             return ON_GPU
-        size = obj.nbytes()
-        return xxhash.xxh3_128_digest(bytes_at(obj.data_ptr(), size)) if size < _SMALL else None
+        return (size := obj.nbytes()), hash_of(bytes_at(obj.data_ptr(), size)), "cpu"
+
+    def capture_after(self, obj: Any, glance: Any) -> Capture:
+        return (), glance
 
     def address(self, obj: Any) -> int | None:
-        return int(obj.data_ptr()) if obj.device.type == "cpu" else None
+        return int(obj.data_ptr()) if obj.device == _CPU else None
 
     def is_borrowed(self, obj: Any) -> bool:
         return not obj.resizable()
 
     def payload(self, obj: Any, out: BufferWriter, is_new: bool) -> Any:
-        if (is_new and out.share) or obj.device.type != "cpu":
+        if (is_new and out.share) or obj.device != _CPU:
             return put_whole(obj, out, lasting=is_new)
         return out.put_striped(bytes_at(obj.data_ptr(), obj.nbytes()))
 
@@ -176,7 +175,7 @@ class Storage(Memory):
         if (memory := receiver.buffers.lasting(content.payload)) is not None:
             storage = torch.frombuffer(memory, dtype=torch.uint8).untyped_storage()
         else:
-            device = "cpu" if device_type == "cpu" else receiver.gpu or "cpu"
+            device = _CPU if device_type == "cpu" else receiver.gpu or _CPU
             storage = torch.UntypedStorage(size, device=device)
             self.update(storage, content, receiver)
         receiver.placement.note_new(storage)
@@ -188,11 +187,14 @@ class Storage(Memory):
             if not obj.resizable():
                 return self.create(content, receiver)
             obj.resize_(size)
+        if type(content.payload) is bytes and len(content.payload) == size and obj.device == _CPU:
+            bytes_at(obj.data_ptr(), size)[:] = content.payload
+            return obj
         pieces = receiver.buffers.pieces(content.payload)
         sizes = [len(piece) for piece in pieces]
         if sum(sizes) != size:
             raise CannotTravel(f"{sum(sizes)} of its {size} bytes arrived")
-        if obj.device.type == "cpu":
+        if obj.device == _CPU:
             copy_to(obj.data_ptr(), pieces)
         elif size:
             for target, piece in zip(as_bytes(obj).split(sizes), pieces, strict=True):
@@ -200,7 +202,7 @@ class Storage(Memory):
         return obj
 
     def known_capture(self, obj: Any, content: Content) -> Capture | None:
-        return ((), content.stamp) if obj.device.type == content.stamp[2] == "cpu" else None
+        return ((), content.stamp) if obj.device == _CPU and content.stamp[2] == "cpu" else None
 
 
 class Tensor(Keyed):
@@ -212,7 +214,7 @@ class Tensor(Keyed):
     def capture(self, obj: Any) -> Capture:
         _refuse_flattened(obj)
         with torch._C.DisableTorchFunctionSubclass():
-            head = type(obj), obj.untyped_storage(), _place(obj)
+            head = type(obj), obj.untyped_storage(), _geometry(obj)
             # The graph that made a tensor cannot travel, so such a tensor arrives detached.
             state = {name: getattr(obj, name) for name in _FIELDS} if obj.is_leaf else {}
         state |= {name: state[name] or None for name in _FIELDS[2:] if name in state}
@@ -224,8 +226,12 @@ class Tensor(Keyed):
             return None
         if obj._backward_hooks or obj._post_accumulate_grad_hooks:
             return None
-        held = identities([type(obj), obj.untyped_storage(), obj.grad, obj.requires_grad])
-        return held, obj._version, _place(obj)
+        held = id(obj.untyped_storage()), id(obj.grad)
+        return _geometry(obj), type(obj), obj.requires_grad, obj._version, *held
+
+    def capture_after(self, obj: Any, glance: Any) -> Capture:
+        head = glance[1], obj.untyped_storage(), glance[0]
+        return (*head, *_FIELDS, glance[2], obj.grad, None, None), None
 
     def same_parts(self, old: Parts, new: Parts) -> bool:
         return old[2] == new[2] and super().same_parts(old[:2] + old[3:], new[:2] + new[3:])
@@ -235,17 +241,16 @@ class Tensor(Keyed):
         tensor = view_of(storage, place)
         if cls is not torch.Tensor:
             tensor = torch.Tensor._make_subclass(cls, tensor)
-        with torch._C.DisableTorchFunctionSubclass():
-            receiver.placement.note_view(tensor)
+        receiver.placement.note_view(tensor, storage)
         return tensor
 
     def fill(self, obj: Any, content: Content, receiver: Receiver) -> None:
-        self._assign(obj, dict(zip(*self.split(tuple(content.parts)), strict=True)), receiver)
+        self._assign(obj, zip(*self.split(tuple(content.parts)), strict=True), receiver)
 
     def update(self, obj: Any, content: Content, receiver: Receiver) -> Any:
         parts = content.parts
         end = len(parts) - (content.removed or 0)
-        state = dict(zip(*self.split(tuple(parts[:end])), strict=True))
+        state = zip(*self.split(tuple(parts[:end])), strict=True)
         with torch._C.DisableTorchFunctionSubclass():
             if parts[0] is not None:
                 view = view_of(parts[1], parts[2])
@@ -259,19 +264,26 @@ class Tensor(Keyed):
         self._assign(obj, state, receiver)
         return obj
 
-    def _assign(self, tensor: Any, state: dict[str, Any], receiver: Receiver) -> None:
+    def _assign(self, tensor: Any, state: Iterable[tuple[str, Any]], receiver: Receiver) -> None:
         with torch._C.DisableTorchFunctionSubclass():
-            if state.get("grad") is not None:
-                receiver.placement.follow(state["grad"], tensor)
-            for key, value in state.items():
+            is_leaf = tensor.is_leaf
+            for key, value in state:
+                if key == "grad" and value is not None:
+                    receiver.placement.follow(value, tensor)
                 if key not in _FIELDS:
                     vars(tensor)[key] = value
-                elif tensor.is_leaf and getattr(tensor, key) is not value:
+                elif is_leaf and getattr(tensor, key) is not value:
                     setattr(tensor, key, value)
 
 
-def _place(it: Any) -> tuple[Any, ...]:
-    return it.dtype, it.storage_offset(), tuple(it.size()), it.stride(), it.is_conj(), it.is_neg()
+def _geometry(it: Any) -> Geometry:
+    return _shared(it.dtype, it.storage_offset(), it.size(), it.stride(), it.is_conj(), it.is_neg())
+
+
+@lru_cache(maxsize=1024)
+def _shared(dtype: Any, offset: int, shape: torch.Size, *rest: Any) -> Geometry:
+    """A model has few that differ, and each is then stored and pickled once."""
+    return Geometry(dtype, offset, tuple(shape), *rest)
 
 
 def view_of(storage: torch.UntypedStorage, place: tuple[Any, ...]) -> torch.Tensor:
