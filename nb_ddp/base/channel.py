@@ -19,6 +19,12 @@ _SMALL = 2048
 """A Unix socket takes so few bytes whole, or not at all."""
 
 
+def patient(connection: socket.socket) -> socket.socket:
+    """For every new socket: a notebook may have set a default timeout, as for its downloads."""
+    connection.setblocking(True)
+    return connection
+
+
 @dataclass
 class Delivery:
     message: Any

@@ -19,6 +19,7 @@ import cloudpickle
 import psutil
 
 from nb_ddp.base import system
+from nb_ddp.base.channel import patient
 
 _LOCK = type(threading.Lock())
 
@@ -79,7 +80,7 @@ def _adopt(kind: str, number: int, detail: Any = None) -> Any:
     if number < 0:
         with socket.socket(socket.AF_UNIX) if kind == "socket" else io.FileIO(os.devnull) as closed:
             return closed
-    return socket.socket(fileno=number) if kind == "socket" else io.FileIO(number, detail)
+    return patient(socket.socket(fileno=number)) if kind == "socket" else io.FileIO(number, detail)
 
 
 class Parcel:

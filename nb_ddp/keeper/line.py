@@ -13,7 +13,7 @@ from dataclasses import replace
 from typing import Any
 
 from nb_ddp.base import sources, system, workspace
-from nb_ddp.base.channel import Channel, Delivery
+from nb_ddp.base.channel import Channel, Delivery, patient
 from nb_ddp.base.parcel import Parcel
 from nb_ddp.base.threads import in_background
 from nb_ddp.diagnose.cause import Death
@@ -35,7 +35,7 @@ class Line:
     @classmethod
     def to(cls, folder: Folder) -> "Line | None":
         """None if that run has no keeper on this machine."""
-        about, connection = folder.about(), socket.socket(socket.AF_UNIX)
+        about, connection = folder.about(), patient(socket.socket(socket.AF_UNIX))
         with contextlib.suppress(OSError):
             if about.socket and os.stat(os.path.dirname(about.socket)).st_uid == os.getuid():
                 connection.connect(about.socket)
@@ -86,7 +86,7 @@ class Loan:
             for name in list(linecache.cache)
             if (lines := sources.cell_lines(name))
         }
-        own, other = socket.socketpair()
+        own, other = map(patient, socket.socketpair())
         self.line = Line(own)
         with contextlib.ExitStack() as opened:
             opened.enter_context(other)
@@ -94,7 +94,7 @@ class Loan:
             file = opened.enter_context(open(system.anonymous_file(), "wb"))
             passed, words, claim = [file.fileno()], [str(file.fileno())], None
             if folder:
-                listener = opened.enter_context(socket.socket(socket.AF_UNIX))
+                listener = opened.enter_context(patient(socket.socket(socket.AF_UNIX)))
                 path = workspace.socket_path(launch.private_folder())
                 listener.bind(str(path))
                 listener.listen()

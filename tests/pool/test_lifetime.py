@@ -222,3 +222,18 @@ def test_a_trial_all_reduce_with_a_wrong_sum_fails_the_start(new_notebook):
     nb = new_notebook(prelude=LOAD)
     before_rank_starts(nb, "import torch; torch.distributed.all_reduce = torch.Tensor.zero_")
     assert "gave 0, not 1" in nb.fails("%%ddp --cpus 1\npass", "PreflightError").traceback
+
+
+def test_what_a_notebook_sets_for_its_own_process_does_not_reach_ours(new_notebook):
+    nb = new_notebook()
+    nb.run("""
+        import signal, socket, tempfile
+        socket.setdefaulttimeout(0.05)
+        signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+        tempfile.tempdir = "."
+        count = 0
+    """)
+    nb.run("%%ddp --cpus 2 --detach\ntime.sleep(0.5); count += 1")
+    nb.run("%ddp wait")
+    assert "status 3" in nb.fails("%%ddp\ncount += 1; rank and os._exit(3)", "RankError").traceback
+    assert nb.value("count") == 2

@@ -25,6 +25,7 @@ class ForkServer:
         self._kernel_pid = kernel_pid
 
     def serve(self) -> None:
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # the notebook may ignore it
         # The kernel may die during the import, and a thread that watched could not be forked.
         signal.signal(signal.SIGALRM, self._end_with_kernel)
         signal.siginterrupt(signal.SIGALRM, False)
@@ -43,7 +44,6 @@ class ForkServer:
             self._end_with_kernel()
             if select.select([self._orders], [], [], _TICK)[0]:
                 if not is_new and preload.is_outdated:  # the order waits in the socket
-                    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
                     os.execve(sys.executable, sys.orig_argv, psutil.Process().environ())
                 self._obey(preload)
                 is_new = False

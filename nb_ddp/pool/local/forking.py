@@ -14,6 +14,7 @@ from pathlib import Path
 import psutil
 
 from nb_ddp.base import system, workspace
+from nb_ddp.base.channel import patient
 from nb_ddp.base.parcel import Stranger
 from nb_ddp.compat import environment
 from nb_ddp.pool.local.order import Files, Order
@@ -62,7 +63,7 @@ class _Server:
     def __init__(self, order: Order, log: int) -> None:
         self.owner, self.inheritance = os.getpid(), _inheritance(order)
         self.path = _path(order)
-        self.orders, theirs = socket.socketpair(type=socket.SOCK_DGRAM)
+        self.orders, theirs = map(patient, socket.socketpair(type=socket.SOCK_DGRAM))
         with theirs:
             self.process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "nb_ddp.pool.local.fork_server", str(self.owner)],
@@ -116,7 +117,7 @@ def _inheritance(order: Order) -> object:
 def start(order: Order, reports: int, log: int, store: int | None) -> ReaperProcess:
     global _server
     order.save()
-    lifeline, theirs = socket.socketpair()
+    lifeline, theirs = map(patient, socket.socketpair())
     with _lock, theirs:
         files = Files(theirs.fileno(), reports, log, store)
         if not (_server and _server.takes(order, files)):

@@ -42,8 +42,8 @@ class Job:
 
 def private_folder() -> Path:
     """Only this user can enter it, and so only this user can reach the socket."""
-    is_short = len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_TEMP
-    return Path(tempfile.mkdtemp(prefix="nb_ddp-", dir=None if is_short else "/tmp"))
+    is_short = len(os.fsencode(parent := os.path.abspath(tempfile.gettempdir()))) <= _LONGEST_TEMP
+    return Path(tempfile.mkdtemp(prefix="nb_ddp-", dir=parent if is_short else "/tmp"))
 
 
 def python_path() -> str:

@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Collection, Sequence
 
 from nb_ddp.base import system, workspace
-from nb_ddp.base.channel import Channel, Delivery
+from nb_ddp.base.channel import Channel, Delivery, patient
 from nb_ddp.base.readers import Readers
 from nb_ddp.base.threads import in_background, reporting
 from nb_ddp.compat.accelerators import vendor_of
@@ -133,8 +133,7 @@ class LocalLauncher:
             while waiting and not self._is_stopped:
                 with contextlib.suppress(TimeoutError):
                     connection, _ = self._listener.accept()
-                    connection.setblocking(True)
-                    self._follow(self._greet, Channel(connection))
+                    self._follow(self._greet, Channel(patient(connection)))
                     waiting -= 1
 
     def _greet(self, channel: Channel) -> None:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from nb_ddp.base import workspace
-from nb_ddp.base.channel import Channel, Delivery
+from nb_ddp.base.channel import Channel, Delivery, patient
 from nb_ddp.base.readers import Readers
 from nb_ddp.base.threads import reporting
 from nb_ddp.model.host import Host
@@ -37,7 +37,7 @@ class Connection:
         self._report = report
         self._replies: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._reason = "was lost when nb_ddp's bridge to it ended"
-        own, other = socket.socketpair()
+        own, other = map(patient, socket.socketpair())
         with other, open(self.log, "ab") as log:
             self._bridge = subprocess.Popen(
                 [sys.executable, "-Pm", "nb_ddp.pool.remote.bridge", self.log, str(os.getpid())],
