@@ -84,6 +84,8 @@ def test_warning_filters_and_the_default_device_follow(nb):
     assert "UserWarning: grave" in nb.fails("%%ddp\nwarnings.warn('grave')", "RankError").traceback
     nb.run("warnings.resetwarnings(); data = torch.ones(1); torch.set_default_device('meta')")
     assert nb.on_ranks("torch.ones(1).is_meta, data.item()") == [(True, 1)] * 2
+    nb.run("%%ddp\nddp = DDP(nn.Linear(1, 1, device='cpu'))")
+    assert "pool is ready" in nb.fails("%%ddp\n1 / rank; dist.barrier()", "RankError").traceback
     nb.run("torch.set_default_device(None)")
     assert (
         "grave" in nb.run("%%ddp\nassert torch.ones(1).is_cpu; warnings.warn('grave')").lines(0)[0]

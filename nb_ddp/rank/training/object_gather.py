@@ -20,7 +20,7 @@ class ObjectGather:
 
     def all_gather(self, value: Any) -> list[Any]:
         data, count = self._seal(value), dist.get_world_size()
-        size = torch.tensor([len(data)])
+        size = torch.tensor([len(data)], device="cpu")
         sizes = [torch.empty_like(size) for _ in range(count)]
         dist.all_gather(sizes, size)
         own = self._carrier(data, max(map(int, sizes)))
