@@ -99,7 +99,7 @@ def run_out_of_memory(full_ranks):
 
 
 def hoard_memory(blocks):
-    size = torch.cuda.mem_get_info()[0]
+    size = torch.cuda.mem_get_info()[1]  # what is free may all be in torch's cache
     while size >= 1 << 20:
         try:
             blocks.append(torch.empty(size, dtype=torch.uint8, device="cuda"))
