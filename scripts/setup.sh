@@ -10,9 +10,9 @@ python=${PYTHON:-python3}
 [ -x .venv/bin/pip ] || "$python" -m venv .venv
 if ! cmp -s pyproject.toml ".venv/installed-$extra"; then
   echo "Installing torch 2.13.0 and nb_ddp[$extra] into .venv"
-  .venv/bin/pip install --quiet --no-compile torch==2.13.0 uv
+  .venv/bin/pip install --quiet --no-compile torch==2.13.0 "uv>=0.11"
   # pip alone would take minutes longer, but only it reads the user's pip settings.
-  .venv/bin/uv pip install --quiet --native-tls --python .venv/bin/python torch==2.13.0 \
+  .venv/bin/uv pip install --quiet --system-certs --python .venv/bin/python torch==2.13.0 \
     --requirement pyproject.toml --extra "$extra" || echo "uv failed, so pip will install the rest."
   .venv/bin/pip install --quiet torch==2.13.0 --editable ".[$extra]"
   PYTHONDONTWRITEBYTECODE= .venv/bin/python -c 'import torch._dynamo, torch.distributed.run'

@@ -39,7 +39,7 @@ def environment(folder, pins=()):
     python, borrowed = folder / "env/bin/python", folder / "borrowed/site-packages"
     (site,) = folder.glob("env/lib/python*/site-packages")
     if pins:
-        call(sys.executable, "-m", "uv", "pip", "install", "--native-tls", "-p", python, *pins)
+        call(sys.executable, "-m", "uv", "pip", "install", "--system-certs", "-p", python, *pins)
     borrowed.mkdir(parents=True)
     for each in Path(sysconfig.get_path("purelib")).iterdir():
         if each.name.partition("-")[0] not in ("comm", "nb_ddp"):

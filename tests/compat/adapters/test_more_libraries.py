@@ -63,7 +63,7 @@ def test_fsdp_through_lightning(nb):
 def test_fastai(new_notebook, tmp_path):
     """Apart from the other libraries, since it brings torchvision. It calls `.cuda()` itself."""
     needs = "fastai fastcore fastdownload fastprogress fasttransform plum-dispatch beartype"
-    install = [sys.executable, "-m", "uv", "pip", "install", "--native-tls", "--target", tmp_path]
+    install = [sys.executable, "-m", "uv", "pip", "install", "--system-certs", "--target", tmp_path]
     subprocess.run([*install, "--no-deps", *needs.split()], check=True, timeout=300)
     subprocess.run([*install, "python-fasthtml"], check=True, timeout=300)
     nb = new_notebook(env={"PYTHONPATH": os.pathsep.join([*sys.path[1:], str(tmp_path)])})
