@@ -1,5 +1,6 @@
 """Plain data: which containers may become rows of a batch, and a hash that needs no graph."""
 
+import enum
 import marshal
 from collections.abc import Iterator, Sequence
 from itertools import compress, count, repeat
@@ -44,7 +45,7 @@ def fold(new: list[Any], classifier: kinds.Classifier, is_plain: bool) -> Iterat
 
 def plain_digest(obj: Any, classifier: kinds.Classifier) -> bytes | None:
     """Of a long list, tuple or dict that holds only plain data."""
-    if type(obj) not in BUILT_IN or len(obj) < MANY:
+    if type(obj) not in (list, tuple, dict) or len(obj) < MANY:
         return None
     if type(obj) is dict:  # their order is no difference
         keys = sorted(obj) if set(map(type, obj)) in ({str}, {int}) else list(obj)
@@ -54,6 +55,8 @@ def plain_digest(obj: Any, classifier: kinds.Classifier) -> bytes | None:
         for start in range(0, len(obj), ROWS):
             piece = list(obj[start : start + ROWS])
             for cls, sizes, parts, inner in _layers(BUILT_IN[list], list, [piece], classifier, 1):
+                if cls is set:  # its order is no difference
+                    return None
                 if inner:
                     ids = list(map(id, map(parts.__getitem__, inner)))
                     numbers = dict(zip(ids, count()))
@@ -81,20 +84,22 @@ def _kind_for(cls: type, rows: list[Any], classifier: kinds.Classifier) -> Batch
     if issubclass(cls, tuple):
         is_named = hasattr(cls, "_fields") and not cls.__dictoffset__
         return BUILT_IN[tuple] if is_named and kinds.pickles_as_usual(cls) else None
-    if cls.__module__ == "types":  # its `__dict__` cannot be replaced
-        return None
     asked = rows[:1] if cls.__module__ == "__main__" else rows  # a module may hold one of them
     try:
-        is_plain = all(classifier.kind_of(each) is kinds.INSTANCE for each in asked)
+        usual = kinds.REDUCED if kinds.has_plain_slots(cls) else kinds.INSTANCE
+        is_plain = all(classifier.kind_of(each) is usual for each in asked)
     except Exception:  # the scan will say why
         return None
-    return batches.INSTANCES if is_plain else None
+    return batches.kind_for(cls) if is_plain else None
 
 
 def _layers(
     kind: Batched, cls: type, rows: list[Any], classifier: kinds.Classifier, rows_at: int = 0
 ) -> Iterator[_Layer]:
-    """Deeper than `rows_at`, only built-in containers are plain. The caller may change a layer."""
+    """Deeper than `rows_at`, only built-in containers and enum members are plain.
+
+    The caller may change a layer.
+    """
     level = [(kind, cls, rows)]
     for depth in range(_DEEPEST):
         below: list[Any] = []
@@ -114,6 +119,9 @@ def _layers(
         for cls, rows in _by_class(
             list(dict(zip(map(id, below), below, strict=True)).values())
         ).items():
+            if issubclass(cls, enum.Enum):
+                yield cls, [], [member._name_ or member._value_ for member in rows], ()
+                continue
             found = _kind_for(cls, rows, classifier) if depth < rows_at else BUILT_IN.get(cls)
             if found is None:
                 raise _NotPlain

@@ -15,7 +15,7 @@ from nb_ddp.base import raw
 from nb_ddp.compat import wrappers
 from nb_ddp.state import folding, kinds
 from nb_ddp.state.kinds.base import ON_GPU, Capture, Content, Keyed, Kind, Parts
-from nb_ddp.state.kinds.batches import ROW, ROWS, Batch, Places
+from nb_ddp.state.kinds.batches import ROW, ROWS, Batch, Dicts, Lists, Places
 from nb_ddp.state.likeness import Likeness
 from nb_ddp.state.nodes import REWRITTEN, UNSEEN, Links, Node, Shape, walk
 from nb_ddp.state.rows import RowIndex
@@ -238,12 +238,12 @@ class Graph:
         node = self.find(obj)
         if node is None or (base := node.owner.base) is None or node.kind is None:
             return
-        if node.kind is ROW and type(obj) not in (dict, list):
+        if node.kind is ROW and not isinstance(node.owner.kind, Dicts | Lists):
             self.note_write(raw.attributes(obj), keys)
         elif node.kind is ROW:
             written, row = base.written or {}, node.seen.stamp
             earlier = written.get(row, ())
-            is_whole = keys is None or earlier is None or type(obj) is list
+            is_whole = keys is None or earlier is None or isinstance(node.owner.kind, Lists)
             both = None if is_whole else {*(earlier or ()), *(keys or ())}
             node.owner.base = replace(base, written=written | {row: both})
         elif keys is not None and isinstance(node.kind, Keyed):

@@ -1,7 +1,8 @@
 """Compares by content, where pickling methods make new containers for the same state."""
 
 from collections.abc import Callable
-from itertools import repeat
+from itertools import compress, count, repeat
+from operator import is_not
 from typing import Any, NamedTuple
 
 from nb_ddp.state import kinds
@@ -23,8 +24,9 @@ class Likeness(NamedTuple):
         if not len(old.parts) == len(parts) == len(echo):
             return False
         children = dict(old.links)
-        for index, (before, now, again) in enumerate(zip(old.parts, parts, echo, strict=True)):
-            if before is now or id(now) in trail:
+        for index in compress(count(), map(is_not, old.parts, parts)):
+            before, now, again = old.parts[index], parts[index], echo[index]
+            if id(now) in trail:
                 continue
             child = children.get(index)
             if self.is_row(before):

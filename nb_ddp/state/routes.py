@@ -14,7 +14,7 @@ from nb_ddp.model.delta import Delta, Edge
 from nb_ddp.state import kinds, packing
 from nb_ddp.state.graph import Graph
 from nb_ddp.state.kinds.base import BLANK, Keyed
-from nb_ddp.state.kinds.batches import BUILT_IN, INSTANCES, ROW, ROWS, Batch, Batched
+from nb_ddp.state.kinds.batches import ROW, ROWS, Batch, Batched, kind_for
 from nb_ddp.state.nodes import Node, walk
 
 _ITSELF = None
@@ -136,8 +136,7 @@ def _find_rows(edge: Edge, inside: dict[Any, Any], found: dict[int, Any]) -> boo
     for index, row in zip(edge.rows[1], map(inside.get, edge.slot), strict=True):
         if (cls := type(row)).__name__ == edge.type_name:
             if batch is None:
-                kind = BUILT_IN.get(tuple if issubclass(cls, tuple) else cls, INSTANCES)
-                batch = found[edge.child] = Batch(kind, cls, [None] * edge.rows[0])
+                batch = found[edge.child] = Batch(kind_for(cls), cls, [None] * edge.rows[0])
             if batch.rows[index] is None:
                 batch.rows[index], has_gained = row, True
     return has_gained

@@ -109,6 +109,7 @@ class _Builder:
         self._receiver = receiver
         self._failed = self.result.refusals.nodes
         self._started: set[int] = set()
+        self._short_of_rows: set[int] = set()
         self._waiting: dict[int, list[tuple[int, Iterator[int | None]]]] = defaultdict(list)
         self._stack: list[tuple[int, Iterator[int | None]]] = []
         self._replaced: list[tuple[Any, Any]] = []
@@ -152,13 +153,18 @@ class _Builder:
         parts = pickle.loads(record.parts[0]) if isinstance(kind, Batched) else record.parts
         content = Content(list(parts), record.stamp, record.payload, record.removed)
         is_new = uid not in objects
+        if isinstance(kind, Batched) and not (
+            is_new or kind.add_missing(objects[uid], record.removed)
+        ):
+            self._short_of_rows.add(uid)
         for index, child in record.links:
             if is_new and uid not in objects and index >= min(kind.head, kind.needed):
                 objects[uid] = self._create(uid, kind, content)
                 yield None
             if child not in self._started:
                 yield child
-            if child not in objects and child not in self._failed:
+            is_ready = child in objects and child not in self._short_of_rows
+            if not is_ready and child not in self._failed:
                 yield ~child
             if child in self._failed and child not in self._patches:
                 self._fail(uid, self._failed[child])
@@ -179,6 +185,7 @@ class _Builder:
             kind.fill(objects[uid], content, self._receiver)
         if isinstance(kind, Batched):  # its parts are not worth keeping twice
             content.parts = []
+            self._short_of_rows.discard(uid)
             objects[uid].flat = None if record.links or record.removed is not None else parts
         self.result.applied[uid] = (kind, content)
         if uid in self._waiting:

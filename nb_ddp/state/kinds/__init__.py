@@ -39,10 +39,16 @@ _EXACT: dict[type, Kind] = {
 _ATOMS = frozenset(
     {type(None), bool, int, float, complex, str, bytes, range, types.CodeType}
     | {types.EllipsisType, types.NotImplementedType, pathlib.PosixPath, decimal.Decimal}
-    | {datetime.date, datetime.datetime, datetime.timedelta, Geometry}
+    | {datetime.date, datetime.datetime, datetime.time, datetime.timedelta, Geometry}
 )
 _BUILT_INS = frozenset(map(id, (dict, OrderedDict, defaultdict)))
-_TORCH_ATOMS = ("dtype", "device", "Size", "layout", "memory_format")
+_ATOMS_IF_IMPORTED = {
+    "torch": ("dtype", "device", "Size", "layout", "memory_format"),
+    "fractions": ("Fraction",),
+    "uuid": ("UUID",),
+    "pandas": ("Timestamp", "Timedelta"),
+    "pandas.api.typing": ("NaTType", "NAType"),
+}
 _PICKLING = ("__reduce_ex__", "__reduce__", "__getstate__")
 _PICKLING_EXTRAS = ("__setstate__", "__getnewargs__", "__getnewargs_ex__")
 # Their singletons hold a process's own state, and their extension types hide nothing.
@@ -60,8 +66,9 @@ class Classifier:
         self._rules: dict[type, Rule] = {**_EXACT, batches.Batch: lambda batch: batch.kind}
         self._atoms = set(_ATOMS)
         self._globals: dict[str, dict[int, str]] = {}
-        if torch := sys.modules.get("torch"):
-            self._atoms.update(getattr(torch, name) for name in _TORCH_ATOMS)
+        for home, names in _ATOMS_IF_IMPORTED.items():
+            if module := sys.modules.get(home):
+                self._atoms.update(filter(None, map(vars(module).get, names)))
         if numpy := sys.modules.get("numpy"):
             self._atoms.update(set(numpy.sctypeDict.values()) - {numpy.void, numpy.object_})
 
@@ -188,6 +195,20 @@ def _is_plain(cls: type) -> bool:
         and not any(vars(base).get("__slots__") for base in cls.__mro__)
         and cls.__dictoffset__ != 0
         and cls.__name__ != "cached_property"
+        and reduced.plain_base(cls) is object
+    )
+
+
+def has_plain_slots(cls: type) -> bool:
+    """Whether its slots are its whole state. A frozen dataclass's own pickling only copies them."""
+    own = (
+        vars(base).get(name) for base in cls.__mro__[:-1] for name in _PICKLING + _PICKLING_EXTRAS
+    )
+    return (
+        "__slots__" in vars(cls)
+        and not cls.__dictoffset__
+        and all(getattr(it, "__module__", None) == "dataclasses" for it in own if it)
+        and cls not in cloudpickle.Pickler.dispatch_table
         and reduced.plain_base(cls) is object
     )
 

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from itertools import accumulate, chain, islice, pairwise, repeat
 from operator import is_
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from nb_ddp.base.raw import identities
@@ -68,7 +69,7 @@ def _split(parts: Sequence[Any]) -> list[Any]:
 class Batched(Kind):
     head = _HEAD
 
-    def flatten(self, rows: Sequence[Any], cls: type) -> tuple[Iterable[int], Iterable[Any]]:
+    def flatten(self, rows: list[Any], cls: type) -> tuple[Iterable[int], Iterable[Any]]:
         """How many parts each row has, and the parts."""
         return map(len, rows), chain.from_iterable(rows)
 
@@ -118,6 +119,16 @@ class Batched(Kind):
                 edits[index] = _UNCHANGED
         chosen = [rows[index] for index in edits]
         return as_parts(new[1], map(len, chosen), chain.from_iterable(chosen)), edits
+
+    def add_missing(self, obj: Batch, edits: dict[int, Edit]) -> bool:
+        """Blanks for the rows that a rank lacks, since what they hold may lead back to them.
+
+        Returns whether every row of the update now exists.
+        """
+        missing = [index for index in edits if obj.rows[index] is None]
+        for index, row in zip(missing, self.blank(obj.cls, len(missing)), strict=True):
+            obj.rows[index], edits[index] = row, None
+        return all(obj.rows[index] is not None for index in missing)
 
     def update(self, obj: Batch, content: Content, receiver: Receiver) -> Batch:
         edits: Any = content.removed
@@ -171,6 +182,23 @@ class Lists(Batched):
         row[:] = to.rewrapped(row, parts)
 
 
+class Sets(Lists):
+    def capture(self, obj: Batch) -> Capture:
+        # Not as they arrived: each process has an order of its own.
+        return as_parts(set, *self.flatten(obj.rows, set)), None
+
+    def blank(self, cls: type, count: int) -> list[Any]:
+        return [set() for _ in range(count)]
+
+    def load(self, rows: list[Any], cls: type, sizes: Iterable[int], flat: Iterator[Any]) -> None:
+        exhaust(map(set.update, rows, map(islice, repeat(flat), sizes)))
+
+    def rewrite(self, row: Any, cls: type, parts: list[Any], edit: Edit, to: Receiver) -> None:
+        parts = to.rewrapped(row, parts)
+        row.clear()
+        row.update(parts)
+
+
 def _joined(rows: Iterable[Iterable[Any]]) -> list[Any]:
     exhaust(map((joined := list[Any]()).extend, rows))
     return joined
@@ -196,13 +224,17 @@ _SEES_VALUES = _Probe in gc.get_referents(vars(_probe))
 class Dicts(Batched):
     """Each key is followed by its value."""
 
+    def tables(self, rows: list[Any], cls: type) -> list[dict[Any, Any]]:
+        return rows
+
     def glance(self, obj: Batch) -> bytes:
         # The collector knows the values faster than Python does, but leaves out keys of text.
-        rows, own = obj.rows, map(dict.values, obj.rows)
-        values = gc.get_referents(*rows) if _SEES_VALUES else _joined(own)
+        rows = self.tables(obj.rows, obj.cls)
+        values = gc.get_referents(*rows) if _SEES_VALUES else _joined(map(dict.values, rows))
         return identities([*chain.from_iterable(rows)]) + identities(values) + _lengths(rows)
 
-    def flatten(self, rows: Sequence[Any], cls: type) -> tuple[Iterable[int], Iterable[Any]]:
+    def flatten(self, rows: list[Any], cls: type) -> tuple[Iterable[int], Iterable[Any]]:
+        rows = self.tables(rows, cls)
         pairs = chain.from_iterable(map(dict.items, rows))
         return map((2).__mul__, map(len, rows)), chain.from_iterable(pairs)
 
@@ -239,6 +271,52 @@ class Dicts(Batched):
         return (row[offset - 1],) if offset % 2 and type(row[offset - 1]) in (str, int) else offset
 
 
+class Attributes(Dicts):
+    """A namespace's `__dict__` cannot be replaced, so it is no row of its own."""
+
+    def tables(self, rows: list[Any], cls: type) -> list[dict[Any, Any]]:
+        return list(map(vars, rows))
+
+    def blank(self, cls: type, count: int) -> list[Any]:
+        return [SimpleNamespace() for _ in range(count)]
+
+    def load(self, rows: list[Any], cls: type, sizes: Iterable[int], flat: Iterator[Any]) -> None:
+        super().load(self.tables(rows, cls), cls, sizes, flat)
+
+    def rewrite(self, row: Any, cls: type, parts: list[Any], edit: Edit, to: Receiver) -> None:
+        super().rewrite(vars(row), cls, parts, edit, to)
+
+    def label(self, obj: Any, parts: Parts, index: int) -> str:
+        return ".__dict__" + super().label(obj, parts, index)
+
+
+class Slots(Attributes):
+    """A row's table is a copy. It has `__class__` if that is no longer the batch's."""
+
+    def tables(self, rows: list[Any], cls: type) -> list[dict[Any, Any]]:
+        states: Iterable[Any] = map(object.__getstate__, rows)
+        tables = [state[1] if state else {} for state in states]
+        if set(map(type, rows)) != {cls}:
+            for table, own in zip(tables, map(type, rows), strict=True):
+                table.update({} if own is cls else {"__class__": own})
+        return tables
+
+    def blank(self, cls: type, count: int) -> list[Any]:
+        return INSTANCES.blank(cls, count)
+
+    def load(self, rows: list[Any], cls: type, sizes: Iterable[int], flat: Iterator[Any]) -> None:
+        owners = chain.from_iterable(map(repeat, rows, map((2).__rfloordiv__, sizes)))
+        exhaust(map(object.__setattr__, owners, flat, flat))
+
+    def rewrite(self, row: Any, cls: type, parts: list[Any], edit: Edit, to: Receiver) -> None:
+        had = set(table := self.tables([row], cls)[0])
+        BUILT_IN[dict].rewrite(table, cls, parts, edit, to)
+        table.setdefault("__class__", cls)
+        for name in had.difference(table):
+            object.__delattr__(row, name)
+        exhaust(map(object.__setattr__, repeat(row), table, table.values()))
+
+
 class Tuples(Batched):
     """Named ones too. A row can only be made from its parts, so until then it is None."""
 
@@ -260,7 +338,7 @@ class Instances(Batched):
     def glance(self, obj: Batch) -> bytes:
         return identities([*map(vars, obj.rows), *map(type, obj.rows)])
 
-    def flatten(self, rows: Sequence[Any], cls: type) -> tuple[Iterable[int], Iterable[Any]]:
+    def flatten(self, rows: list[Any], cls: type) -> tuple[Iterable[int], Iterable[Any]]:
         held = [(vars(it),) if type(it) is cls else (vars(it), type(it)) for it in rows]
         return super().flatten(held, cls)
 
@@ -303,6 +381,18 @@ def require_all(rows: list[Any]) -> list[Any]:
     return rows
 
 
-ROW, INSTANCES = Row(), Instances()
-BUILT_IN: dict[type | None, Batched] = {dict: Dicts(), list: Lists(), tuple: Tuples()}
+def kind_for(cls: type) -> Batched:
+    """Of a class whose objects are rows."""
+    own = INSTANCES if cls.__dictoffset__ else SLOTS
+    return BUILT_IN.get(tuple if issubclass(cls, tuple) else cls, own)
+
+
+ROW, INSTANCES, SLOTS = Row(), Instances(), Slots()
+BUILT_IN: dict[type | None, Batched] = {
+    dict: Dicts(),
+    list: Lists(),
+    set: Sets(),
+    tuple: Tuples(),
+    SimpleNamespace: Attributes(),
+}
 _CLASSES: dict[type, Any] = {type(kind): cls for cls, kind in BUILT_IN.items()}

@@ -96,7 +96,9 @@ class Mapping(Keyed):
     needed = 1  # a factory may be the dict's own method
 
     def glance(self, obj: Any) -> bytes | None:
-        return identities([*obj, *obj.values()]) if type(obj) is dict else None
+        if type(obj) is OrderedDict:
+            return None
+        return identities([getattr(obj, "default_factory", None), *obj, *obj.values()])
 
     def capture(self, obj: Any) -> Capture:
         cls = type(obj)
