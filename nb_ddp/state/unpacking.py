@@ -16,7 +16,7 @@ from nb_ddp.compat.accelerators import runtime
 from nb_ddp.compat.training import optimizer_state
 from nb_ddp.model.delta import Delta, Refusals
 from nb_ddp.state import graph, references
-from nb_ddp.state.kinds.base import Content, Kind
+from nb_ddp.state.kinds.base import EVERY_PART, Content, Kind
 from nb_ddp.state.kinds.batches import ROWS, Batched, require_all
 from nb_ddp.state.kinds.classes import Class
 from nb_ddp.state.kinds.code import Function
@@ -76,6 +76,7 @@ def unpack(
             is_wanted = binds and not (name in delta.defaults and name in namespace)
             if (
                 is_wanted
+                and uid in objects
                 and uid not in refusals.nodes
                 and not receiver.wraps(namespace.get(name), objects[uid])
             ):
@@ -157,8 +158,12 @@ class _Builder:
             is_new or kind.add_missing(objects[uid], record.removed)
         ):
             self._short_of_rows.add(uid)
-        for index, child in record.links:
-            if is_new and uid not in objects and index >= min(kind.head, kind.needed):
+        head, links = min(kind.head, kind.needed), record.links
+        rows_wait = record.rows and head != EVERY_PART
+        if rows_wait:  # they may lead back to the object
+            links = sorted(links, key=lambda link: not 0 <= link[0] < head)
+        for index, child in links:
+            if is_new and uid not in objects and (index >= head or (index < 0 and rows_wait)):
                 objects[uid] = self._create(uid, kind, content)
                 yield None
             if child not in self._started:

@@ -41,6 +41,9 @@ def edit(row, value):
 def inner(row):
     if isinstance(row, dict): return row.get("ids", row)
     return row[0] if isinstance(row, tuple) else getattr(row, "ids", row)
+def linked(rows):
+    for n in range(1, len(rows)): edit(rows[n], rows[n // 10])
+    return rows
 a = b = c = [{"ids": [n], "label": n} for n in range(1100)]
 row, kept = a[3], []
 """
@@ -58,6 +61,9 @@ VALUES = [
     "{{f'k{{n}}': {{'label': n}} for n in range({size})}}",
     "collections.deque({{'label': n}} for n in range({size}))",
     "collections.UserDict((n, [n]) for n in range({size})).data",
+    "linked([{{'ids': [n]}} for n in range({size})])",
+    "linked([([n], n) for n in range({size})])",
+    "linked([[] for n in range({size})])",
     *("rows_of({y})[::2]", "rows_of({y})[:9]", "tuple(rows_of({y}))", "{y}"),
     *("rows_of({x})[:700] + rows_of({y})[-700:]", "[inner(it) for it in rows_of({y})]"),
 ]
@@ -227,6 +233,24 @@ def test_rows_that_a_rank_has_lost_come_back_in_a_cycle(nb, record, holder):
     nb.run("%%ddp\npass")
     nb.run(f"data += lost; inner(data[-1])[0] = {holder}")
     assert nb.on_ranks("inner(data[-1])[0][-1] is data[-1], inner(data[-2])") == [(True, [198])] * 2
+
+
+@pytest.mark.parametrize(
+    "record", ["{'ids': [n]}", "[n]", "([n], n)", "Example([n], n)", "Slim([n])"]
+)
+@pytest.mark.parametrize("made", ["", "%%ddp\n", "%%ddp --no-out\n"])
+def test_records_that_hold_each_other(nb, record, made):
+    nb.run(START + PORTRAIT)
+    nb.run(f"{made}a = [{record} for n in range(1200)]")
+    nb.run(f"{made}row = linked(a)[0]")
+    nb.run("%%ddp --out a,row\nlen(a)")
+    assert nb.on_ranks("portrait()") == [nb.value("portrait()")] * 2
+
+
+def test_an_object_with_slots_changes_its_class(nb):
+    nb.run(START + "one = Slim([])")
+    nb.run("%%ddp\none.__class__ = Slimmer")
+    assert nb.value("type(one) is Slimmer")
 
 
 def test_ranks_with_lists_of_their_own_keep_them(nb):

@@ -154,10 +154,12 @@ class Reduced(Kind):
         return successor
 
     def _refill(self, obj: Any, content: Content, receiver: Receiver) -> Any:
-        make, _, state, items, pairs, _ = content.parts
+        make, arguments, state, items, pairs, _ = content.parts
         base = plain_base(type(obj))
         starts_blank = getattr(make, "__module__", "") == copyreg.__name__
         if base and starts_blank and make.__name__ in _BLANK_MAKERS:
+            if obj.__class__ is not arguments[0]:
+                object.__setattr__(obj, "__class__", arguments[0])
             _drop_attributes(obj, content.payload)
             for name in _slot_names(type(obj)):
                 if not hasattr(obj, "__setstate__") and hasattr(obj, name):
