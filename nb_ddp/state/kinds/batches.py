@@ -295,7 +295,7 @@ class Slots(Attributes):
 
     def tables(self, rows: list[Any], cls: type) -> list[dict[Any, Any]]:
         states: Iterable[Any] = map(object.__getstate__, rows)
-        tables = [state[1] if state else {} for state in states]
+        tables: list[dict[Any, Any]] = [state[1] if state else {} for state in states]
         if set(map(type, rows)) != {cls}:
             for table, own in zip(tables, map(type, rows), strict=True):
                 table.update({} if own is cls else {"__class__": own})
