@@ -5,8 +5,7 @@ import importlib
 import pickle
 import sys
 from array import array
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -20,7 +19,11 @@ from nb_ddp.state.kinds.base import EVERY_PART, Content, Kind
 from nb_ddp.state.kinds.batches import ROWS, Batched, require_all
 from nb_ddp.state.kinds.classes import Class
 from nb_ddp.state.kinds.code import Function
+from nb_ddp.state.kinds.containers import Collection, Frozen, Mapping
 from nb_ddp.state.receiver import Receiver
+from nb_ddp.state.schedule import LATER, Schedule, Steps
+
+_CONTAINERS = (Frozen, Collection, Mapping, Batched)
 
 
 def receiver_for(
@@ -95,7 +98,7 @@ def unpack(
 
 
 class _Builder:
-    """Finishes what an object holds before the object, as pickle does, without recursion."""
+    """Finishes what an object holds before the object."""
 
     def __init__(self, delta: Delta, objects: dict[int, Any], receiver: Receiver) -> None:
         self.result = Unpacked()
@@ -111,8 +114,7 @@ class _Builder:
         self._failed = self.result.refusals.nodes
         self._started: set[int] = set()
         self._short_of_rows: set[int] = set()
-        self._waiting: dict[int, list[tuple[int, Iterator[int | None]]]] = defaultdict(list)
-        self._stack: list[tuple[int, Iterator[int | None]]] = []
+        self._schedule = Schedule()
         self._replaced: list[tuple[Any, Any]] = []
 
     def is_simple(self, uid: int) -> bool:
@@ -121,23 +123,7 @@ class _Builder:
 
     def build(self, uid: int) -> None:
         self._start(uid)
-        stack = self._stack
-        while stack:
-            task = stack.pop()
-            try:
-                # A task yields a part to build first, or ~part to wait until that part exists.
-                wish = next(task[1], "done")
-            except Exception as error:
-                self._fail(task[0], text.error(error))
-                continue
-            if isinstance(wish, int) and wish < 0:
-                self._waiting[~wish].append(task)
-            elif wish is None:
-                stack.append(task)
-                stack += self._waiting.pop(task[0], ())
-            elif isinstance(wish, int):
-                stack.append(task)
-                self._start(wish)
+        self._schedule.run(self._start, lambda uid, error: self._fail(uid, text.error(error)))
 
     def _start(self, uid: int) -> None:
         if uid in self._started:
@@ -145,12 +131,12 @@ class _Builder:
         self._started.add(uid)
         if uid in self._patches or uid not in self._objects:
             if uid in self._records:
-                self._stack.append((uid, self._steps(uid, Record(*self._records[uid]))))
+                self._schedule.add(uid, self._steps(uid, Record(*self._records[uid])))
             else:
                 self._fail(uid, self._why_absent)
 
-    def _steps(self, uid: int, record: Record) -> Iterator[int | None]:
-        kind, objects = record.kind, self._objects
+    def _steps(self, uid: int, record: Record) -> Steps:
+        kind, objects, schedule = record.kind, self._objects, self._schedule
         parts = pickle.loads(record.parts[0]) if isinstance(kind, Batched) else record.parts
         content = Content(list(parts), record.stamp, record.payload, record.removed)
         is_new = uid not in objects
@@ -159,7 +145,7 @@ class _Builder:
         ):
             self._short_of_rows.add(uid)
         head, links = min(kind.head, kind.needed), record.links
-        rows_wait = record.rows and head != EVERY_PART
+        rows_wait = record.rows and record.rows[0][0] >= head
         if rows_wait:  # they may lead back to the object
             links = sorted(links, key=lambda link: not 0 <= link[0] < head)
         for index, child in links:
@@ -170,6 +156,9 @@ class _Builder:
                 yield child
             is_ready = child in objects and child not in self._short_of_rows
             if not is_ready and child not in self._failed:
+                if isinstance(kind, _CONTAINERS) and uid in objects and uid not in schedule.stalled:
+                    yield from (other for _, other in links if other not in self._started)
+                    schedule.stall(uid)
                 yield ~child
             if child in self._failed and child not in self._patches:
                 self._fail(uid, self._failed[child])
@@ -179,6 +168,17 @@ class _Builder:
             elif index == -1 and record.rows:
                 self._place_rows(content.parts, *record.rows)
                 content.folded = record.removed is None and (record.links, record.rows)
+        if schedule.unfinished and (kind.copies_parts or isinstance(kind, _CONTAINERS)):
+            late = [index for index, child in links if child in schedule.unfinished]
+            if late and head == EVERY_PART and not kind.copies_parts:
+                schedule.unfinished[uid] = None
+            elif late or uid in schedule.stalled:
+                if uid not in objects:
+                    objects[uid] = self._create(uid, kind, content)
+                    yield None
+                yield LATER
+                # Its constructor may have copied a container that was still empty.
+                is_new = is_new and not (kind.copies_parts and min(late) < head)
         if not is_new:
             old = objects[uid]
             objects[uid] = kind.update(old, content, self._receiver)
@@ -193,7 +193,7 @@ class _Builder:
             self._short_of_rows.discard(uid)
             objects[uid].flat = None if record.links or record.removed is not None else parts
         self.result.applied[uid] = (kind, content)
-        if uid in self._waiting:
+        if uid in schedule.waiting:
             yield None
 
     def _create(self, uid: int, kind: Kind, content: Content) -> Any:
@@ -216,10 +216,10 @@ class _Builder:
 
     def _fail(self, uid: int, reason: str) -> None:
         self._failed[uid] = reason
-        self._stack += self._waiting.pop(uid, ())
+        self._schedule.give_up(uid)
 
     def finish(self, known: Iterable[Any]) -> None:
-        for tasks in self._waiting.values():
+        for tasks in self._schedule.waiting.values():
             for uid, _ in tasks:
                 self._failed[uid] = "it holds itself in a way that cannot be rebuilt"
         self._refuse_holders()

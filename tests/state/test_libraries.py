@@ -95,6 +95,24 @@ def test_what_getstate_leaves_out_is_kept_unless_it_is_private_data(nb, leave_ou
     assert nb.value("it.double(), it.rows, it._lock.locked()") == (10, [1, 2], False)
 
 
+@pytest.mark.parametrize(
+    "state", ["{'version': 1, 'own': own}", "(1, own)", "{'own': list(own.items())}"]
+)
+def test_attributes_that_getstate_wraps_can_be_cleared_and_deleted(nb, state):
+    nb.run(f"""
+        import threading
+        class Holder:
+            def __getstate__(self):
+                own = {{name: it for name, it in vars(self).items() if name != "lock"}}
+                return {state}
+            def __setstate__(self, state):
+                vars(self).update(state["own" if isinstance(state, dict) else 1])
+        it = Holder(); it.best, it.stale, it.lock = [1], [2], threading.Lock()
+        """)
+    nb.run("%%ddp\nit.best = None; del it.stale")
+    assert nb.value("it.best, sorted(vars(it))") == (None, ["best", "lock"])
+
+
 @SIDES
 def test_an_objects_dict_stays_its_dict(nb, made_in):
     nb.run(f"""{made_in}import argparse

@@ -12,7 +12,7 @@ import sys
 import types
 import weakref
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 import cloudpickle
@@ -224,15 +224,28 @@ def _left_out(obj: Any, senders: Collection[str]) -> dict[str, Any]:
     state = None
     with contextlib.suppress(Exception):  # a GradScaler refuses in the middle of a step
         state = obj.__getstate__()
+    own = dict(vars(obj))
+    for name, value in _named_in(state, own.values()):
+        if own.get(name) is value is not None:
+            del own[name]
     state = state[0] if isinstance(state, tuple) and state else state
     if not isinstance(state, dict):
-        return {name: value for name, value in vars(obj).items() if name not in senders}
+        return {name: value for name, value in own.items() if name not in senders}
     kept = set(map(id, state.values()))
     return {
         name: value
-        for name, value in vars(obj).items()
+        for name, value in own.items()
         if state.get(name) is None and value is not None and id(value) not in kept
     }
+
+
+def _named_in(state: Any, own: Iterable[Any]) -> Iterator[tuple[str, Any]]:
+    """The values that have a name in a state, however it wraps them."""
+    for holder in _holders([state], list(own)).values():
+        pairs = holder.items() if type(holder) is dict else holder if type(holder) is list else ()
+        for pair in pairs:
+            if type(pair) is tuple and len(pair) == 2 and type(pair[0]) is str:
+                yield pair
 
 
 def shows_insides(obj: Any) -> bool:
