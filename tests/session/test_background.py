@@ -187,7 +187,7 @@ def test_a_prompt_from_before_a_slow_keeper_gets_its_answer(nb):
         from nb_ddp.views import prompts
         session, _pause, prompts._PAUSE = nb_ddp.jupyter.current.session(), prompts._PAUSE, 60
         def _leave_once_asked():
-            while not (session.running and any(it.prompt for it in _session.running.outputs)):
+            while not (session.running and any(it.prompt for it in session.running.outputs)):
                 time.sleep(0.01)
             session.send_to_background()
         threading.Thread(target=_leave_once_asked).start()
