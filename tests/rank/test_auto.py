@@ -169,6 +169,11 @@ REFUSED = {
         "a term of the weights alone",
     ),
     "statistics by hand": ("model(x - x.mean(0)).square().mean().backward()", "rest of its batch"),
+    "short batches are skipped": (
+        "if len(x) < 8: continue\n    model(x).square().mean().backward()",
+        "`drop_last=True`",
+    ),
+    "a fixed batch size": ("model(x.view(8, 6)).square().mean().backward()", "this batch of 8"),
 }
 
 
@@ -244,6 +249,21 @@ def test_what_is_no_mean_is_refused_before_it_harms(nb, ranks, case):
 def test_a_step_whose_batch_is_not_known_is_refused(nb, ranks, batches, words):
     cell = on(nb, ranks, f"import itertools\nfit(model.to(where), sgd(model), {batches}, epochs=1)")
     assert words in cell.traceback and "half a step" not in cell.text
+
+
+def test_a_backward_pass_that_only_a_part_takes_is_refused(nb, ranks):
+    skips = "if next(count) and len(x) == 8: continue"
+    step = "F.cross_entropy(model(x), y).backward(); opt.step()"
+    start = "opt, count = sgd(model.to(where)), iter(range(99))"
+    assert (
+        "half a batch but not" in on(nb, ranks, f"{start}\n{LOOP}    {skips}\n    {step}").traceback
+    )
+
+
+def test_gradients_that_are_set_by_hand_are_refused(nb, ranks):
+    step = "model[0].bias.grad, = torch.autograd.grad(model(x).mean(), model[0].bias); opt.step()"
+    cell = on(nb, ranks, f"opt = sgd(model.to(where))\n{LOOP}    {step}")
+    assert "`torch.autograd.grad`" in cell.traceback
 
 
 def test_a_break_on_the_training_loss_is_explained(nb, ranks):

@@ -31,6 +31,11 @@ _OWN_PART = (
     "Something goes by a number that is only one rank's part, such as the training loss. Go by a "
     "validation loss, which is the whole set's on every rank."
 )
+_PARTED = (
+    "The code takes a backward pass for {} but not for {}, so it goes by the batch's length or "
+    "its loss, which are each rank's own. To skip a short batch, use `drop_last=True`."
+)
+_SHAPE_ERRORS = (RuntimeError, ValueError, IndexError, AssertionError)
 
 
 class AutoCell:
@@ -55,7 +60,8 @@ class AutoCell:
         self._loose: list[weakref.ref[Any]] = []
         self._optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
         self._rates: list[Any] = []
-        self._is_in_backward = self._is_gradient_of_a_batch = False
+        self._is_in_backward = self._is_gradient_of_a_batch = self._has_gradients = False
+        self._skipped_by_rank_0: Batch | None = None
         self.report = Automatic()
 
     @contextlib.contextmanager
@@ -83,10 +89,23 @@ class AutoCell:
             handle: Any = hooks.enter_context(register_optimizer_step_pre_hook(self._before_step))
             handle.hooks_dict_ref().move_to_end(handle.id, last=False)  # before a step has begun
             hooks.callback(self._close)
-            yield
+            try:
+                yield
+            except Exception as error:
+                if type(error) in _SHAPE_ERRORS:
+                    self._note_part(error)
+                raise
             self._end_batch()
             if batches.split:
                 self._compare_weights()
+
+    def _note_part(self, error: Exception) -> None:
+        batch = self._batches.current
+        if batch and batch.kind != "whole" and batch.own < len(batch.indices):
+            error.add_note(
+                f"Under --auto, a rank has only part of this batch of {len(batch.indices)}. If the "
+                "code counts on that size, use `len(x)` there."
+            )
 
     def _compare_weights(self) -> None:
         """An old model may have been collected on some ranks."""
@@ -138,12 +157,16 @@ class AutoCell:
         elif batch.kind == "trial":
             if evidence := self._gather.all_gather(None)[0]:
                 self._watch = self._trial = Trial(evidence)
+            else:
+                self._skipped_by_rank_0 = batch
         elif torch.is_grad_enabled() and (batch.is_first or batch.kind == "whole"):
             self._watch = Watch()
 
     def _end_batch(self) -> None:
-        is_awaited = self._trial and self._rank == 0
+        is_awaited = self._trial is not None
         self._stop_watching()
+        if is_awaited and self._rank:
+            raise NotSplittable(_PARTED.format("a whole batch", "half of it"))
         if is_awaited:
             self._gather.all_gather(None)
 
@@ -159,6 +182,8 @@ class AutoCell:
             self._stand_down()
             backward(tensors, grad_tensors, *args, **kwargs)
             return
+        if batch and batch is self._skipped_by_rank_0:
+            raise NotSplittable(_PARTED.format("half a batch", "all of it"))
         models = list(watch.models) if watch else []
         if trial and batch:
             trial.close()
@@ -174,7 +199,7 @@ class AutoCell:
             batch.run.habit.needs_trial &= self._is_checked
         if watch or not batch:
             self._adopt(models, losses)
-        self._is_gradient_of_a_batch = batch is not None
+        self._is_gradient_of_a_batch, self._has_gradients = batch is not None, True
         if batch:
             batch.is_trained = True
             if batch.kind == "split" and batch.run.habit.is_summed:
@@ -265,6 +290,11 @@ class AutoCell:
         batch = self._batches.current
         if has_closure and isinstance(optimizer, torch.optim.LBFGS):
             raise NotSplittable("LBFGS goes by the loss's value, which is only one rank's part.")
+        if batch and not (self._has_gradients or has_closure):
+            raise NotSplittable(
+                "No `backward()` has come before this step. Gradients from `torch.autograd.grad` "
+                "cannot be averaged."
+            )
         if not (self._is_gradient_of_a_batch or (has_closure and batch)):
             raise NotSplittable(
                 "This step's batch did not come straight from a DataLoader, so it cannot be split. "
