@@ -1,6 +1,7 @@
 """`nb_ddp.collect`, and the note of each loader's latest pass that it goes by."""
 
 import contextlib
+import sys
 import weakref
 from array import array
 from collections.abc import Mapping, Sequence
@@ -85,10 +86,12 @@ def _joined(parts: list[Any], counts: list[int], order: list[int], name: str) ->
     if isinstance(first, tuple):
         rows = enumerate(zip(*parts, strict=True))
         joined = [_joined(list(it), counts, order, f"{name}[{place}]") for place, it in rows]
-        return type(first)(*joined) if hasattr(first, "_fields") else tuple(joined)
+        return _tuple_like(first, joined)
     lengths, pieces = list(map(_length, parts)), parts
     if lengths != counts and all(isinstance(each, list) for each in parts):  # a list of batches?
         pieces = [batch for part in parts for batch in part]
+        if pieces and [sum(map(_rows, part)) for part in parts] == counts:
+            return _joined([_columns(part, pieces[0]) for part in parts], counts, order, name)
         if [sum(map(_length, part)) for part in parts] == counts:
             lengths = counts
     if wrong := [rank for rank, count in enumerate(counts) if lengths[rank] != count]:
@@ -98,14 +101,36 @@ def _joined(parts: list[Any], counts: list[int], order: list[int], name: str) ->
         )
     if not (pieces := [each for each in pieces if len(each)]):
         return first
-    if isinstance(pieces[0], torch.Tensor):
+    if hasattr(pieces[0], "iloc"):
+        return sys.modules["pandas"].concat(pieces).iloc[order].reset_index(drop=True)
+    is_ragged = len({getattr(each, "shape", ())[1:] for each in pieces}) > 1
+    if isinstance(pieces[0], torch.Tensor) and not is_ragged:
         return torch.cat(pieces)[order]
-    if hasattr(pieces[0], "__array_function__"):
+    if hasattr(pieces[0], "__array_function__") and not is_ragged:
         import numpy  # it is optional
 
         return numpy.concatenate(pieces)[order]
     flat = [each for piece in pieces for each in piece]
     return [flat[place] for place in order]
+
+
+def _rows(batch: Any) -> int:
+    """The samples in a batch that is a dict or a tuple of columns, and otherwise -1."""
+    if not isinstance(batch, Mapping | tuple):
+        return -1
+    columns = batch.values() if isinstance(batch, Mapping) else batch
+    lengths = {_rows(it) if isinstance(it, Mapping) else _length(it) for it in columns}
+    return lengths.pop() if len(lengths) == 1 else -1
+
+
+def _columns(batches: list[Any], like: Any) -> Any:
+    if isinstance(like, Mapping):
+        return {key: [batch[key] for batch in batches] for key in like}
+    return _tuple_like(like, [[batch[place] for batch in batches] for place in range(len(like))])
+
+
+def _tuple_like(like: Any, members: list[Any]) -> Any:
+    return type(like)(*members) if hasattr(like, "_fields") else tuple(members)
 
 
 def _length(value: Any) -> int:

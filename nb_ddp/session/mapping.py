@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from nb_ddp.base import items, text
-from nb_ddp.errors import RankError, StateError
+from nb_ddp.errors import HangError, RankError, StateError
 from nb_ddp.output.dealer import Dealer
 from nb_ddp.output.record import RunRecord
 
@@ -78,6 +78,10 @@ class Map:
             first = reprlib.repr(items.unpack(self.items[hand[0]], self.shared))
             later = f", or one of the {len(hand) - 1} after it" * (len(hand) > 1)
             rows.append(f"That was in items[{hand[0]}]: {first}{later}")
+        if isinstance(error, HangError):
+            rows.append(
+                "In a map each rank works alone, so the function can use no collective or DDP."
+            )
         rows.append(
             f"{len(self.done):,} of {len(self.items):,} items are done, and this error's `results` "
             "has them by index. The same call with `resume=True` runs only the rest."

@@ -132,3 +132,31 @@ def test_collect_gives_each_sample_once_and_in_order(nb, ranks):
         in nb.fails(dropped + "nb_ddp.collect([*loader], loader)", "RankError").traceback
     )
     nb.fails("nb_ddp.collect([], None)", "PreflightError")
+
+
+@pytest.mark.any_pool
+def test_collect_takes_batches_as_a_loop_appends_them(nb):
+    nb.run(
+        """
+        %%ddp
+        import pandas as pd
+        data = list(range(8))
+        loader = DataLoader(data, 2, sampler=DistributedSampler(data))
+        batches = [x.to(device) for x in loader]
+        def collect(make): return nb_ddp.collect(list(map(make, batches)), loader)
+        same, double = collect(lambda x: (x, 2 * x))
+        assert same.tolist() == (double // 2).tolist() == data
+        got = collect(lambda x: {"n": x.tolist(), "more": {"t": x}})
+        assert got["n"] == got["more"]["t"].tolist() == data
+        assert collect(lambda x: tuple(map(str, x.tolist()))) == list("01234567")
+        padded = collect(lambda x: x[:, None].expand(-1, 1 + int(x[0])))
+        assert [int(row[0]) for row in padded] == data and len(set(map(len, padded))) > 1
+        frame = collect(lambda x: pd.DataFrame({"n": x.tolist()}))
+        assert frame.equals(pd.DataFrame({"n": data}))
+        """
+    )
+
+
+def test_a_collective_in_a_map_is_explained(nb):
+    cell = nb.fails("nb_ddp.map(lambda _: dist.barrier(), [0])", "HangError")
+    assert "each rank works alone" in cell.traceback
