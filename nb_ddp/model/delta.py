@@ -85,6 +85,8 @@ class Held:
     """Globals that the notebook code inside it reads."""
     stale: list[int] = field(default_factory=list)
     """The kernel's objects that lack its changes."""
+    is_rebound: bool = False
+    """On the ranks, the name no longer leads to the object that the kernel has."""
 
     @property
     def reason(self) -> str:

@@ -206,7 +206,12 @@ class KernelState(Side):
 
     def delta_for(self, missing: list[int], plan: Outgoing, out: BufferWriter) -> Delta:
         """For a rank that could not find these objects."""
-        return self._wrap(plan, routes.make_up_for(missing, plan.packing, self.bound), out, True)
+        whole = routes.make_up_for(missing, plan.packing, self._route_starts())
+        return self._wrap(plan, whole, out, True)
+
+    def _route_starts(self) -> dict[str, Node]:
+        rebound = {name for name, held in self.held.items() if held.is_rebound}
+        return {name: node for name, node in self.bound.items() if name not in rebound}
 
     def _wrap(self, plan: Outgoing, sent: Packing, out: BufferWriter, with_routes: bool) -> Delta:
         with self._naming_faults(sent.bindings | self.bound):
@@ -215,7 +220,7 @@ class KernelState(Side):
         delta.forgotten = self._to_forget + self.forgotten_without(plan.kept)
         if with_routes and delta.needs:
             needs = [self.graph.nodes[uid] for uid in delta.needs]
-            delta.edges = routes.edges_to(needs, self.graph, self.bound)
+            delta.edges = routes.edges_to(needs, self.graph, self._route_starts())
             delta.needed_rows, delta.blanks = sent.needed_rows(), routes.filled_blanks(sent)
         return delta
 

@@ -120,7 +120,8 @@ class FirstRank(Side):
                         f"; use it in a %%ddp cell, or get its model: `%ddp pull {name}.{part}`"
                     )
         for name in held.keys() & roots.keys():
-            held[name].is_partial = held[name].why == "stuck" and bound.get(name) is roots[name]
+            held[name].is_rebound = bound.get(name) is not roots[name]
+            held[name].is_partial = held[name].why == "stuck" and not held[name].is_rebound
             self._describe(held[name], roots[name], ahead)
 
         delta = sending.delta(out)

@@ -235,3 +235,11 @@ def test_a_lazy_layer_takes_its_shape_on_the_ranks(nb):
         "Linear",
         [2, 3],
     )
+
+
+@pytest.mark.parametrize("change", ["", "kept[0].append(2)"])
+def test_a_name_that_stayed_on_the_ranks_is_not_taken_for_its_old_value(nb, change):
+    nb.run("history = [1]; kept = [history]")
+    nb.run("%%ddp --no-out\nhistory = history + ['new']")
+    nb.run(change or "pass")
+    assert nb.on_ranks("kept, history") == [([[1, 2] if change else [1]], [1, "new"])] * 2
