@@ -6,11 +6,16 @@ from stopwatch import PATIENCE, in_turns, kernel, median, once, row
 
 READ = "%%ddp\nlen(state);"
 SETUP = """
-import dataclasses, pickle
+import dataclasses, enum, pickle
 @dataclasses.dataclass
 class Example:
     id: int
     text: str
+@dataclasses.dataclass(slots=True)
+class Slim:
+    id: int
+    text: str
+Split = enum.Enum("Split", "TRAIN TEST")
 def records(count): return [{'id': n, 'text': str(n)} for n in range(count)]
 def tokens(n): return list(range(n % 1000, n % 1000 + 128))
 """
@@ -39,6 +44,8 @@ KINDS = {
     "1,000,000 strings": "[f'line number {n}' for n in range(1_000_000)]",
     "50,000 tokenized texts": "[{'ids': tokens(n), 'mask': [1] * 128} for n in range(50_000)]",
     "200,000 dataclass records": "[Example(n, str(n)) for n in range(200_000)]",
+    "200,000 records with slots": "[Slim(n, str(n)) for n in range(200_000)]",
+    "100,000 dicts with an enum member": "[{'id': n, 'in': Split.TEST} for n in range(100_000)]",
     "A model of 10,000 tensors": "nn.ModuleList(nn.Linear(8, 8) for _ in range(5000))",
 }
 

@@ -103,7 +103,8 @@ class Graph:
             visited.add(node)
             met.append(node)
             for _, child in reversed(node.seen.links):
-                todo.append(child)
+                if child not in visited:
+                    todo.append(child)
             if pulse and not len(visited) % _PULSE_EVERY:
                 pulse(len(visited))
         if is_last:
