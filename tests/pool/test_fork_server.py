@@ -127,7 +127,8 @@ def test_forks_of_one_server_have_their_own_gpus(new_notebook):
 
 @pytest.mark.gpu_pool
 def test_an_import_that_asks_the_driver_is_not_forked(new_notebook):
-    nb = new_notebook(prelude=LOAD)
+    # Importing Lightning sets this for the tests' process, and torch then leaves the driver alone.
+    nb = new_notebook(prelude=LOAD, env={"PYTORCH_NVML_BASED_CUDA_CHECK": "0"})
     (nb.folder / "lib/backend-1.dist-info").mkdir(parents=True)
     (nb.folder / "lib/backend.py").write_text("import torch\nload = torch.cuda.is_available\n")
     entry = "[torch.backends]\nbackend = backend:load\n"
