@@ -163,12 +163,13 @@ class AutoCell:
             self._watch = Watch()
 
     def _end_batch(self) -> None:
-        is_awaited = self._trial is not None
+        has_skipped_trial = self._trial is not None
         self._stop_watching()
-        if is_awaited and self._rank:
+        if not has_skipped_trial:
+            return
+        if self._rank:  # it has a trial only after rank 0's backward pass
             raise NotSplittable(_PARTED.format("a whole batch", "half of it"))
-        if is_awaited:
-            self._gather.all_gather(None)
+        self._gather.all_gather(None)  # the others wait for its evidence
 
     def _backward(
         self, backward: Any, tensors: Any, grad_tensors: Any = None, *args: Any, **kwargs: Any
