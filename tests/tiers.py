@@ -176,11 +176,6 @@ test_whole_steps.py::TestOnCpus::test_sharded_training
 # They stand for a future torch. Old releases have their names, and nothing in their place.
 NOT_BEFORE_TORCH_2_8 = "test_private_names.py::test_without_"
 
-# It does not show whether DDP's all-reduce has started.
-NOT_ON_TORCH_2_15 = """
-test_stopping_on_gpus.py::test_an_all_reduce_over_a_stalled_link_is_not_waited_for[DDP
-"""
-
 # They test the stand-in for NCCL through what only torch's first NCCL backend does.
 BEFORE_TORCH_2_15 = """
 test_machine.py::test_a_network_error_is_reported_by_the_work
@@ -195,8 +190,7 @@ def is_slow(item, on_gpus):
 
 def is_for_other_releases(item):
     is_too_old = TORCH < (2, 8) and is_among(item, NOT_BEFORE_TORCH_2_8)
-    is_left_out = TORCH == (2, 15) and is_among(item, NOT_ON_TORCH_2_15)
-    return is_too_old or is_left_out or (TORCH >= (2, 15) and is_among(item, BEFORE_TORCH_2_15))
+    return is_too_old or (TORCH >= (2, 15) and is_among(item, BEFORE_TORCH_2_15))
 
 
 def is_among(item, listing):

@@ -52,6 +52,8 @@ class _Redirect(TorchFunctionMode):
             return args[0].to(target, None, *args[2:], **options)
         if func is _PIN and target is not None and target.type == "cpu":
             return args[0]
+        if func is torch.device and target is not None and target.type == "cpu" and args:
+            return target if _stand_in(args[0]) is target else func(*args, **kwargs)
         if func is _TO or func is _parse_move:
             args = [_stand_in(each) for each in args]
         return func(*args, **kwargs)

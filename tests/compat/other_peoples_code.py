@@ -342,9 +342,11 @@ def pretrained_encoder_with_a_new_head(gpu):
 @torch.no_grad()
 def pretrained_onto_a_device(gpu):
     name = "google-t5/t5-small"
-    place = gpu if torch.cuda.is_available() else "cpu"  # it asks CUDA how much memory is free
-    model = pretrained("AutoModelForSeq2SeqLM", name, gpu, device_map=place)
-    return model.generate(**tokens(name, gpu), max_new_tokens=3, num_beams=2)
+    places = [gpu] if gpu == "cpu" else [gpu, "cuda:0", {"": 0}]
+    models = (pretrained("AutoModelForSeq2SeqLM", name, gpu, device_map=it) for it in places)
+    texts = [it.generate(**tokens(name, gpu), max_new_tokens=3, num_beams=2) for it in models]
+    assert all(torch.equal(each, texts[0]) for each in texts)
+    return texts[0]
 
 
 @case

@@ -88,27 +88,29 @@ def test_a_slow_step_is_waited_for(pool, impatient, flag, capsys, first_slow, st
     assert assert_whole_and_trains_on(parts) >= 1 + step
 
 
-def train_until_the_link_stalls(parts, flag, is_in_ddp):
+def train_until_the_link_stalls(parts, flag, first):
     with contextlib.ExitStack() as mending:
 
         def stall():
             torch.cuda.synchronize()
             mending.callback(faults.stall_link())
             flag.touch()
-            if not is_in_ddp:
+            if first == "the user's":
                 dist.all_reduce(torch.ones(1, device="cuda"))
 
+        if first == "buffers":
+            parts[0].register_buffer("table", torch.ones(3))
         train(*parts, FOR_EVER, fault("forward", 3, [0, 1], stall))
 
 
 @pytest.mark.skipif(not faults.is_simulated(), reason="it needs a simulated fault")
-@pytest.mark.parametrize("is_in_ddp", [True, False], ids=["DDP's", "the user's"])
-def test_an_all_reduce_over_a_stalled_link_is_not_waited_for(pool, flag, monkeypatch, is_in_ddp):
+@pytest.mark.parametrize("first", ["gradients", "buffers", "the user's"])
+def test_a_collective_over_a_stalled_link_is_not_waited_for(pool, flag, monkeypatch, first):
     monkeypatch.setattr(current.session().settings, "kill_after", 6.0)  # a step would get 180 s
     parts = problem()
     nb_ddp.run(train, *parts, 1)
     with interrupted(flag, delay=0.5):
-        nb_ddp.run(train_until_the_link_stalls, parts, flag, is_in_ddp, plain=True)
+        nb_ddp.run(train_until_the_link_stalls, parts, flag, first, plain=True)
     assert pids(nb_ddp.run(identity)) == pids(pool)
     assert assert_whole_and_trains_on(parts) == 1 + 3
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import importlib
-import itertools
 import sys
 from collections.abc import Callable, Container, Iterator
 from typing import Any
@@ -15,7 +14,7 @@ from nb_ddp.compat.private import uses
 
 _DYNAMO = "torch._dynamo"
 _NO_NOISE_AUDIT = "Equal noise on all ranks goes unnoticed."
-_OWN_HOOKS = itertools.count(-1, -1)
+_next_own_hook = -(2**62)
 _UNTIMED = "The wait for gradients counts as computing."
 
 
@@ -56,11 +55,44 @@ def before_waiting_for_gradients(losses: Any, callback: Callable[[], None]) -> I
     if root is None or is_in_backward() or is_backward_compiled():
         yield False
         return
-    # With numbers of the usual count, the user's hooks would get other keys on each rank.
-    next_id, RemovableHandle.next_id = RemovableHandle.next_id, next(_OWN_HOOKS)
-    with root.register_prehook(lambda _: call_after_backward(callback)):
-        RemovableHandle.next_id = next_id
+    with _apart_from_the_users_hooks():
+        hook = root.register_prehook(lambda _: call_after_backward(callback))
+    with hook:
         yield True
+
+
+@contextlib.contextmanager
+def around_each_gradient(
+    loss: Any, before: Callable[[], None], after: Callable[[], None]
+) -> Iterator[None]:
+    """DDP's own hook on a parameter is older than ours, so it runs between these two."""
+    with contextlib.ExitStack() as hooks:
+        with _apart_from_the_users_hooks():
+            for leaf in leaves_of_graph(loss)[0]:
+                node = torch.autograd.graph.get_gradient_edge(leaf).node
+                hooks.enter_context(leaf.register_post_accumulate_grad_hook(lambda _: before()))
+                hooks.enter_context(node.register_hook(lambda *_: after()))
+        yield
+
+
+def before_each_gradient(model: Any, callback: Callable[[], None]) -> None:
+    """For a DDP wrapper. The hooks are on the nodes that it holds, and end with it."""
+    with _apart_from_the_users_hooks():
+        for each in model.parameters():
+            if each.requires_grad:
+                node = torch.autograd.graph.get_gradient_edge(each).node
+                node.register_prehook(lambda _: callback())
+
+
+@contextlib.contextmanager
+def _apart_from_the_users_hooks() -> Iterator[None]:
+    """With numbers of the usual count, the user's hooks would get other keys on each rank."""
+    global _next_own_hook
+    users, RemovableHandle.next_id = RemovableHandle.next_id, _next_own_hook
+    try:
+        yield
+    finally:
+        _next_own_hook, RemovableHandle.next_id = RemovableHandle.next_id, users
 
 
 def is_backward_compiled() -> bool:

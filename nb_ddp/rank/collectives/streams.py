@@ -94,6 +94,9 @@ class Streams:
         patches.EVENT_WAIT.wrap(self._wait_for_event)
         patches.WORK_FUTURE.wrap(self._hand_to_future)
         patches.BACKWARD.wrap(self._backward)
+        patches.DDP_FORWARD.wrap(self._prepare_forward)
+        if groups.waits_at_a_future():
+            patches.DDP_INIT.wrap(self._mark_gradients)
 
     def reset(self) -> None:
         self.is_aborted = False
@@ -103,6 +106,8 @@ class Streams:
         self.launches: collections.deque[Launch] = _log()
         self.replays: collections.deque[Replay] = _log()
         self._passes: collections.deque[tuple[range, Any]] = _log()
+        """For collectives that C++ has issued in that time: an event after all that they need."""
+        self._gradients: collections.deque[tuple[int, Any]] = _log()
         self.shifts: collections.deque[tuple[int, dict[str, int] | None]] = _log()
         self.shifts.append((self.formed_at, {}))
         self._clocks: dict[int | Communicator, Clock] = {}
@@ -218,10 +223,33 @@ class Streams:
         with autograd.before_waiting_for_gradients(losses, mark):
             return self._inside_nccl(run, losses, *args, **kwargs)
 
+    def _prepare_forward(self, call: Any, wrapper: Any, *args: Any, **kwargs: Any) -> Any:
+        """There DDP broadcasts the model's buffers."""
+        if not (self.needs_marks and autograd.may_use_tensors()):
+            return call(wrapper, *args, **kwargs)
+        began, event = time.time_ns(), runtime.mark(torch, self.driver.device)
+        try:
+            return call(wrapper, *args, **kwargs)
+        finally:
+            self._passes.append((range(began, time.time_ns()), event))
+
+    def _mark_gradients(self, init: Any, wrapper: Any, *args: Any, **kwargs: Any) -> None:
+        """Where the stream waits for each bucket, a pass's end comes after its all-reduces."""
+
+        def mark() -> None:
+            if self.needs_marks and autograd.may_use_tensors():
+                self._gradients.append((time.time_ns(), runtime.mark(torch, self.driver.device)))
+
+        init(wrapper, *args, **kwargs)
+        autograd.before_each_gradient(wrapper, mark)
+
     def is_ready(self, launch: Launch) -> bool:
         """Whether the GPU is known to have computed all that the launch waits for."""
-        passes = (event for span, event in self._passes.copy() if launch.issued_at in span)
-        event = launch.ready or next(passes, None)
+        event = launch.ready
+        for span, end in () if event else self._passes.copy():
+            if launch.issued_at in span:
+                marks = reversed(self._gradients.copy())
+                event = next((it for at, it in marks if span.start <= at <= launch.issued_at), end)
         return bool(event and event.query())
 
     def line_of_backward(self, time_ns: int) -> Frame | None:

@@ -11,7 +11,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch.utils.hooks import RemovableHandle
 
 from nb_ddp.base import system
 from nb_ddp.compat import patches
@@ -197,22 +196,13 @@ class Stopwatch:
         with contextlib.ExitStack() as hooks:
             is_seen = hooks.enter_context(autograd.before_waiting_for_gradients(losses, begin))
             if is_seen and self._waits_for_buckets:
-                next_id = RemovableHandle.next_id
-                for each in self._time_buckets(timed, losses[0]):
-                    hooks.enter_context(each)
-                RemovableHandle.next_id = next_id
+                end = functools.partial(self._end_wait, timed)
+                hooks.enter_context(autograd.around_each_gradient(losses[0], begin, end))
             try:
                 return run(losses, *args, **kwargs)
             finally:
                 if timed.depth:
                     self._end_wait(timed)
-
-    def _time_buckets(self, timed: _TimedStep, loss: torch.Tensor) -> Iterator[RemovableHandle]:
-        """DDP's own hook on a parameter is older than ours, so it runs between these two."""
-        for leaf in autograd.leaves_of_graph(loss)[0]:
-            yield leaf.register_post_accumulate_grad_hook(lambda _: self._begin_wait(timed, False))
-            node = torch.autograd.graph.get_gradient_edge(leaf).node
-            yield node.register_hook(lambda *_: self._end_wait(timed))
 
 
 def _has_passed(event: Any) -> bool:
