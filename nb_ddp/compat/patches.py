@@ -211,6 +211,8 @@ NUMPY_DRAWS = Patch(
     *_DRAWS,
 )
 SCIPY_DRAWS = Patch("scipy.stats", "rv_continuous.rvs rv_discrete.rvs", *_DRAWS)
+SCIPY_VECTORS = Patch("scipy.stats", "_multivariate.multi_rv_generic._get_random_state", *_DRAWS)
+STREAM_FETCH = Patch(LOADER_FETCH.module, "_IterableDatasetFetcher.fetch", *_DRAWS)
 _SEEDS = "A seed in a cell means what it does in a script.", "Such a seed may not fix every draw."
 PYTHON_STATE = Patch("random", "seed getstate setstate", *_SEEDS)
 NUMPY_STATE = Patch("numpy.random", "seed get_state set_state", *_SEEDS)
@@ -236,6 +238,12 @@ _WHOLE = "It must go by the whole batch.", _NO_AUTO
 AUTO_BATCH_NORM = Patch("torch.nn.functional", "batch_norm", *_WHOLE)
 AUTO_TARGET_MEANS = Patch("torch.nn.functional", "cross_entropy nll_loss", *_WHOLE)
 AUTO_PLATEAU = Patch("torch.optim.lr_scheduler", "ReduceLROnPlateau.step", *_WHOLE)
+AUTO_COMPILED = Patch(
+    "torch._dynamo",
+    "eval_frame.OptimizedModule.__call__",
+    "The layers that go by the whole batch fit in no whole graph.",
+    "Under `--auto`, compile a model inside the cell.",
+)
 AUTO_SAVE = Patch("torch", "save", "One rank writes.", "Under `--auto`, every rank saves.")
 
 # During a cell in a rehearsal, or with --auto on GPUs

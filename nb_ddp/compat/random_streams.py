@@ -1,14 +1,9 @@
 """The global random streams of Python, NumPy, torch and this process's GPU, as plain data."""
 
-import functools
-import pickle
 import random
 import sys
-from collections.abc import Callable, Collection, Iterable
-from dataclasses import dataclass
-from typing import Any, cast
-
-import xxhash
+from collections.abc import Callable, Collection
+from typing import Any
 
 from nb_ddp.base.raw import bytes_at
 from nb_ddp.compat.accelerators import runtime
@@ -82,62 +77,3 @@ def advance(names: Collection[str]) -> None:
 def is_numpys(generator: Any) -> bool:
     """Whether it is NumPy's global one."""
     return generator is sys.modules["numpy.random"].mtrand._rand
-
-
-def generators_among(objects: Iterable[Any]) -> list[Any]:
-    """Those that somebody has made, as with `default_rng(0)`. Each is there once."""
-    torch, numpy = sys.modules.get("torch"), sys.modules.get("numpy.random")
-    kinds: tuple[type, ...] = (random.Random, *([torch.Generator] if torch else ()))
-    kinds += (numpy.Generator, numpy.RandomState) if numpy else ()
-    found = {id(each): each for each in objects if issubclass(type(each), kinds)}
-    globals_ = [vars(random)["_inst"], torch and torch.default_generator]
-    for each in (*globals_, numpy and numpy.mtrand._rand):
-        found.pop(id(each), None)
-    return [each for each in found.values() if not isinstance(each, random.SystemRandom)]
-
-
-def draw_seed(generator: Any) -> int:
-    if hasattr(generator, "manual_seed"):
-        torch = sys.modules["torch"]
-        return int(torch.randint(1 << 31, (), generator=generator, device=generator.device))
-    return int(generator.random() * 2**31)
-
-
-def seed_generator(generator: Any, number: int) -> None:
-    if bits := getattr(generator, "bit_generator", None):
-        bits.state = type(bits)(number % 2**32).state
-    else:
-        (getattr(generator, "manual_seed", None) or generator.seed)(number % 2**32)
-
-
-def saved(generator: Any) -> Callable[[], object]:
-    """Call the result to put its state back."""
-    if bits := getattr(generator, "bit_generator", None):
-        return functools.partial(setattr, bits, "state", bits.state)
-    if isinstance(generator, random.Random):
-        return functools.partial(generator.setstate, generator.getstate())
-    return functools.partial(generator.set_state, generator.get_state())
-
-
-def fingerprint(generator: Any) -> int:
-    if hasattr(generator, "manual_seed"):
-        state = generator.get_state()
-        return xxhash.xxh3_64_intdigest(bytes_at(state.data_ptr(), len(state)))
-    return xxhash.xxh3_64_intdigest(pickle.dumps(cast(Any, saved(generator)).args[-1]))
-
-
-@dataclass
-class Sent:
-    """A generator that has come from the kernel."""
-
-    generator: Any
-    state: int
-    """Its fingerprint on arrival."""
-    batches: int = 0
-
-
-def sent_among(objects: dict[int, Any]) -> dict[int, Sent]:
-    """Without those of a GPU, which a loader's worker must not touch."""
-    found = generators_among(objects.values())
-    ids = {id(it) for it in found if str(getattr(it, "device", "cpu")) == "cpu"}
-    return {key: Sent(it, fingerprint(it)) for key, it in objects.items() if id(it) in ids}

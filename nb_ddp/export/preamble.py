@@ -49,8 +49,6 @@ def from_rank_0(value):
 
 
 # Every rank runs the ordinary cells, and must draw the same numbers there.
-# NOTE: Unlike in the notebook, dropout and noise are then the same on all ranks too. For a rank's
-# own, call `torch.manual_seed(SHARED_SEED + RANK)` once the model and the splits are made.
 SHARED_SEED = from_rank_0(random.getrandbits(32))
 random.seed(SHARED_SEED)
 numpy.random.seed(SHARED_SEED)
@@ -64,10 +62,12 @@ RANDOM_STREAMS = [
     *[(torch.cuda.get_rng_state, torch.cuda.set_rng_state)] * (DEVICE.type == "cuda"),
 ]
 SET_ASIDE = []
+NOISE = {"may_differ": False, "blocks": 0}
 
 
 def begin_ordinary_cells():
     """Draw from rank 0's random streams, as the kernel did."""
+    NOISE["may_differ"] = False
     torch.distributed.barrier()
     for read, write in RANDOM_STREAMS:
         own = read()
@@ -79,10 +79,44 @@ def end_ordinary_cells():
     """Give the rank back each stream that they did not draw from."""
     from pickle import dumps
 
+    NOISE["may_differ"] = WORLD_SIZE > 1
     while SET_ASIDE:
         read, write, own, shared = SET_ASIDE.pop()
         if read().equal(shared) if torch.is_tensor(own) else dumps(read()) == dumps(shared):
             write(own)
+'''
+_OWN_NOISE = '''\
+@contextlib.contextmanager
+def own_noise():
+    """In a %%ddp cell, the draws in here are this rank's own. All others are the same on all."""
+    if not NOISE["may_differ"] or torch.compiler.is_compiling():
+        yield
+        return
+    has_gpu = DEVICE.type == "cuda" and torch.cuda.is_initialized()  # a loader's worker has none
+    streams = RANDOM_STREAMS[: -1 if DEVICE.type == "cuda" and not has_gpu else None]
+    shared = [(write, read()) for read, write in streams]
+    NOISE.update(may_differ=False, blocks=NOISE["blocks"] + 1)
+    seed = hash((torch.initial_seed(), NOISE["blocks"], RANK)) % 2**32
+    for each in SEEDERS + [torch.cuda.manual_seed] * has_gpu:
+        each(seed := (seed + 1) % 2**32)
+    try:
+        yield
+    finally:
+        NOISE["may_differ"] = True
+        for write, state in shared:
+            write(state)
+
+
+SEEDERS = [
+    random.seed,
+    numpy.random.seed,
+    torch.default_generator.manual_seed,
+]
+# For dropout and augmentation in a library's own loop.
+FETCHER = torch.utils.data._utils.fetch._MapDatasetFetcher
+FETCHER.fetch = own_noise()(FETCHER.fetch)
+WRAPPER = torch.nn.parallel.DistributedDataParallel
+WRAPPER.forward = own_noise()(WRAPPER.forward)
 '''
 _KEEP_GROUP = """\
 # The group is up from the first cell to the last, whatever a cell asks for.
@@ -185,7 +219,8 @@ _PARTS = {
     "own_device": _OWN_DEVICE,
     "one_rank_at_a_time": _TURNS,
     "write_file": _WRITE_FILE,
-    "begin_ordinary_cells": _STREAMS,
+    "begin_ordinary_cells|end_ordinary_cells|RANDOM_STREAMS": _STREAMS,
+    "own_noise": _OWN_NOISE,
     "from_all_ranks": _ALL_RANKS,
 }
 ENDING = """\
@@ -195,15 +230,18 @@ torch.distributed.distributed_c10d.destroy_process_group()
 NAMES = set(
     """RANK LOCAL_RANK WORLD_SIZE DEVICE RANKS_PER_NODE NODES SHARED_SEED RANDOM_STREAMS SET_ASIDE
     from_rank_0 from_all_ranks begin_ordinary_cells end_ordinary_cells destroy_subgroup own_device
-    one_rank_at_a_time write_file shared_seeds event_loop""".split()  # noqa: SIM905
+    one_rank_at_a_time write_file shared_seeds event_loop own_noise NOISE SEEDERS FETCHER
+    WRAPPER""".split()  # noqa: SIM905
 )
 
 
-def write(body: str, request: Request, threads: int | None, for_slurm: bool) -> str:
+def write(
+    body: str, request: Request, threads: int | None, for_slurm: bool, has_own_noise: bool
+) -> str:
     """`body` has the cells, as the script runs them."""
     has_numpy = importlib.util.find_spec("numpy") is not None
     tree = ast.parse(body)
-    code = ast.unparse(tree)
+    code = ast.unparse(tree) + " own_noise" * has_own_noise
     parts = []
     if re.search(r"\bnb_ddp\b", code):
         used = [part for name, part in _FUNCTIONS.items() if re.search(rf"\.{name}\b", code)]

@@ -11,6 +11,7 @@ from nb_ddp.base import system
 from nb_ddp.compat import machine
 from nb_ddp.diagnose import preflight
 from nb_ddp.export import adapting, launch, own_names, preamble, reading, selection
+from nb_ddp.export.noise import Noise
 from nb_ddp.export.notebook import Entry
 from nb_ddp.export.reading import Cell
 from nb_ddp.export.source import comment, indent
@@ -97,8 +98,9 @@ def write(plan: Plan, origin: str, path: Path, folder: Path, for_slurm: bool) ->
     future = f"\nfrom __future__ import {', '.join(plan.features)}\n" if plan.features else ""
     try:
         with warnings.catch_warnings(action="ignore"):
-            body = _body(plan)
-            start = preamble.write(body, plan.asked, _threads(plan.request), for_slurm)
+            noise = Noise(plan.kept)
+            body, threads = _body(plan, noise), _threads(plan.request)
+            start = preamble.write(body, plan.asked, threads, for_slurm, noise.is_own)
             script = f"{docstring}{future}\n{start}\n\n{body}\n\n{preamble.ENDING}"
             compile(script, path.name, "exec", dont_inherit=True)
     except SyntaxError as error:
@@ -107,7 +109,7 @@ def write(plan: Plan, origin: str, path: Path, folder: Path, for_slurm: bool) ->
     return own_names.separated(script)
 
 
-def _body(plan: Plan) -> str:
+def _body(plan: Plan, noise: Noise) -> str:
     sections = []
     kept = plan.kept
     for cell in plan.cells:
@@ -118,14 +120,15 @@ def _body(plan: Plan) -> str:
             continue
         for line, note in sorted(cell.notes):
             cell.source.remark(line, f"NOTE ({label}, line {line}): {note}")
-        code = cell.source.render().strip("\n")
+        code = noise.separated(cell.source.render().strip("\n"))
         if cell.options and cell.options.ranks and ast.parse(code).body:
             code = f"if RANK in {list(cell.options.ranks)}:\n{indent(code)}"
         earlier = kept[: kept.index(cell)]
         if earlier and earlier[-1].options and not cell.options:
             code = f"begin_ordinary_cells()\n{code}"
-        elif cell.options and earlier and not earlier[-1].options:
-            code = "end_ordinary_cells()\n" * any(each.uses_ranks for each in earlier) + code
+        elif cell.options and not (earlier and earlier[-1].options):
+            is_due = noise.is_own or any(each.uses_ranks for each in earlier)
+            code = "end_ordinary_cells()\n" * is_due + code
         elif cell.options and earlier:
             code = f"torch.distributed.barrier()  # a cell starts when the last has ended\n{code}"
         sections.append(f"# ---- {label} ----\n{code}")

@@ -133,7 +133,7 @@ class Source:
         for (top, start), (bottom, end), text in sorted(self._edits, reverse=True):
             lines[top - 1] = lines[top - 1][:start] + text.encode() + lines[bottom - 1][end:]
             joined.update(range(top + 1, bottom + 1))
-        quoted = _inside_strings(self.tree)
+        quoted = inside_strings(self.tree)
         out = []
         for number, line in enumerate(lines, 1):
             out += self._above[number]
@@ -145,14 +145,14 @@ class Source:
 
 
 def indent(text: str) -> str:
-    quoted = _inside_strings(ast.parse(text))
+    quoted = inside_strings(ast.parse(text))
     return "\n".join(
         f"    {line}" if line and number not in quoted else line
         for number, line in enumerate(text.split("\n"), 1)
     )
 
 
-def _inside_strings(tree: ast.AST) -> set[int]:
+def inside_strings(tree: ast.AST) -> set[int]:
     return {
         number
         for node in ast.walk(tree)

@@ -129,7 +129,7 @@ class OrdinaryCells:
             if session.pool.layout.size > 1 and _MAY_WRITE.search(source):
                 with contextlib.suppress(SyntaxError, ValueError):
                     tree = ast.parse(self._shell.transform_cell(source))
-                    state.note_writes(writes.certain(tree))
+                    state.note_writes(tree)
                     found = writes.possible(tree, session.namespace)
                     session.pools.maybe_reset |= found & state.shared_names
         if not session.background:

@@ -23,8 +23,11 @@ class Edge(NamedTuple):
     is_origin: bool
     rows: tuple[int, list[int]] | None = None
     """If the child is a batch: its length, and which rows the slots lead to. `slot` is a tuple."""
-    mark: int | None = None
-    """In a list, a hash of the child's plain values. A rank may have its own in another order."""
+    marks: Sequence[int] = ()
+    """In a list, a hash of the child's plain values, or one for each row of a batch.
+
+    A rank may have made its own in another order.
+    """
 
 
 @dataclass

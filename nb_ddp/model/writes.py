@@ -95,12 +95,6 @@ def _path(node: ast.expr) -> tuple[str, tuple[Step, ...]] | None:
     return None
 
 
-def certain(tree: ast.Module) -> list[Write]:
-    """Those that a cell which ends well has made, and that set a value whatever it was."""
-    plain: list[ast.AST] = [it for it in tree.body if not isinstance(it, ast.AugAssign)]
-    return [it for it in writes(plain) if it.how in _SETTERS]
-
-
 def possible(tree: ast.Module, namespace: dict[str, Any]) -> set[str]:
     """The variables that the cell may have written: in a loop, or through notebook code."""
     found = {it.name for it in writes(statements(tree)) if it.how in _SETTERS}

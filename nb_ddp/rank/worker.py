@@ -98,9 +98,8 @@ class Worker:
         carrier = self._device if backend == "nccl" else torch.device("cpu")
         gather = ObjectGather(workspace.secret_file(folder).read_bytes())
         draws.seed_alike(os.environ["TORCHELASTIC_RUN_ID"])
-        self._draws = draws.Draws(rank, self._device, self._namespace) if size > 1 else None
-        if self._draws:
-            self._draws.follow_generators(self._state.generators)
+        sent = self._state.generators
+        self._draws = draws.Draws(rank, self._device, self._namespace, sent) if size > 1 else None
         self._replicas = Replicas(gather, carrier)
         self._automate = functools.partial(AutoCell, gather, self._replicas, carrier, self._tracker)
         Collector(gather)

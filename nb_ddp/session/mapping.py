@@ -12,7 +12,7 @@ from types import CodeType, FunctionType, MethodType
 from typing import Any, ClassVar
 
 from nb_ddp.base import items, text
-from nb_ddp.compat import random_streams
+from nb_ddp.compat import generators
 from nb_ddp.errors import HangError, RankError, StateError
 from nb_ddp.output.dealer import Dealer
 from nb_ddp.output.record import RunRecord
@@ -58,10 +58,10 @@ class Map:
         self.notices: list[str] = []
         self._resumed: Unfinished | None = None
         _, objects = reach((), namespace, also=[function, self.shared])
-        self.generators = random_streams.generators_among(objects.values())
+        self.generators = generators.among(objects.values())
         self.seeds = self._resume() if resume else [_seed()]
         """For the global streams, and then for each generator that the function shares."""
-        self.seeds += map(random_streams.draw_seed, self.generators[len(self.seeds) - 1 :])
+        self.seeds += map(generators.draw_seed, self.generators[len(self.seeds) - 1 :])
 
     def _digests(self, indices: Iterable[int]) -> dict[int, bytes]:
         unpacked = ((it, items.unpack(self.items[it], self.shared)) for it in indices)

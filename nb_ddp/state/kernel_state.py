@@ -1,5 +1,6 @@
 """The kernel's side: what a cell needs on the ranks, and taking the results in."""
 
+import ast
 import contextlib
 import re
 import sys
@@ -12,9 +13,9 @@ from typing import Any
 from nb_ddp.base import collector
 from nb_ddp.base.buffers import BufferWriter
 from nb_ddp.errors import StateError
+from nb_ddp.model import replay
 from nb_ddp.model.delta import Delta, Held, Pieces, Refusals, Results
 from nb_ddp.model.names import DYNAMIC_ACCESS, HELPER, HOUSEKEEPING, RANK_NAMES, VALUE, Usage, usage
-from nb_ddp.model.writes import Write
 from nb_ddp.state import packing, rescue, routes, unpacking
 from nb_ddp.state.kinds.code import reads_notebook
 from nb_ddp.state.nodes import REWRITTEN, Node, walk
@@ -90,11 +91,10 @@ class KernelState(Side):
             if node.base and not _is_portable(node):
                 node.base = replace(node.base, stamp=REWRITTEN)
 
-    def note_writes(self, writes: Iterable[Write]) -> None:
-        """The same for `stats["n"] = 0` and `seen.clear()`."""
-        for write in writes:
-            with contextlib.suppress(LookupError):
-                self.graph.note_write(write.holder(self.namespace), write.keys)
+    def note_writes(self, cell: ast.Module) -> None:
+        """The same for `stats["n"] = 0` and `seen.clear()`, in a cell that has ended well."""
+        for holder, keys in replay.certain_writes(cell, self.namespace):
+            self.graph.note_write(holder, keys)
 
     @collector.paused()
     def plan(

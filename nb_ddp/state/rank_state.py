@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from nb_ddp.base.buffers import BufferWriter
-from nb_ddp.compat import random_streams
+from nb_ddp.compat import generators
 from nb_ddp.model.delta import Delta, Refusals, Results, Standalone, Wanted
 from nb_ddp.model.names import PARTS, VALUE, may_travel
 from nb_ddp.state import digest, parts, routes, sharding, standalone, unpacking
@@ -27,7 +27,7 @@ class RankState:
         self._gpu = gpu
         self._first = FirstRank(namespace) if rank == 0 else None
         self._received = routes.Received()
-        self.generators: dict[int, random_streams.Sent] = {}
+        self.generators: dict[int, generators.Sent] = {}
         # No method, since in a cycle the user's files would be closed in any order at the end.
         self._note_generators = functools.partial(_note_generators, self.generators)
         if self._first:
@@ -118,5 +118,5 @@ class RankState:
         return digest.content_digests({name: known[name] for name in names if name in known})
 
 
-def _note_generators(known: dict[int, random_streams.Sent], arrived: dict[int, Any]) -> None:
-    known.update(random_streams.sent_among(arrived))
+def _note_generators(known: dict[int, generators.Sent], arrived: dict[int, Any]) -> None:
+    known.update(generators.sent_among(arrived))

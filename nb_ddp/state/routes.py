@@ -5,21 +5,18 @@ steps from variables to the objects that it patches or mentions, and each rank f
 An object that came from the kernel is known by its number, wherever the rank has moved it.
 """
 
-import contextlib
 from collections import defaultdict, deque
 from collections.abc import Collection, Hashable, Iterable
 from itertools import chain, repeat
 from operator import is_
 from typing import Any
 
-import xxhash
-
 from nb_ddp.base import raw
 from nb_ddp.compat import wrappers
 from nb_ddp.model.delta import Delta, Edge
-from nb_ddp.state import kinds, packing
-from nb_ddp.state.graph import Graph, Overwritten
-from nb_ddp.state.kinds.base import BLANK, Keyed, Parts
+from nb_ddp.state import kinds, marks, packing
+from nb_ddp.state.graph import Graph
+from nb_ddp.state.kinds.base import BLANK, Keyed
 from nb_ddp.state.kinds.batches import ROW, ROWS, Batch, Batched, kind_for
 from nb_ddp.state.nodes import Node, walk
 
@@ -61,31 +58,9 @@ def edges_to(targets: Iterable[Node], graph: Graph, bound: dict[str, Node]) -> l
             elif parent.kind:
                 slot = parent.kind.slot((parent.base or parent.seen).parts, index)
                 step = edge(parent.uid, slot, child, parent.uid)
-                if type(parent.obj) is list and child.base and isinstance(child.kind, Keyed):
-                    step = step._replace(mark=_mark(child.kind, child.base.parts))
-                edges.append(step)
+                is_in_list = type(parent.obj) is list
+                edges.append(step._replace(marks=marks.as_agreed(child) if is_in_list else ()))
     return edges + [it for pair in with_rows.items() for it in _edges_to_rows(*pair)]
-
-
-def _mark(kind: Keyed, parts: Parts) -> int:
-    keys, values = kind.split(parts)
-    earlier = [it.earlier if type(it) is Overwritten else it for it in values]
-    pairs = zip(keys, earlier, strict=True)
-    plain = [pair for pair in pairs if all(type(each) in (str, int, float) for each in pair)]
-    return xxhash.xxh3_64_intdigest(repr(plain).encode(errors="replace"))
-
-
-def _marked(edge: Edge, found: Any, inside: dict[Any, Any], classifier: kinds.Classifier) -> Any:
-    """The one item with that mark, or else what was `found` at the same place."""
-
-    def matches(obj: Any) -> bool:
-        with contextlib.suppress(Exception):
-            kind = classifier.kind_of(obj)
-            return isinstance(kind, Keyed) and _mark(kind, kind.capture(obj)[0]) == edge.mark
-        return False
-
-    others = [] if matches(found) else [*filter(matches, inside.values())]
-    return others[0] if len(others) == 1 else found
 
 
 def _edges_to_rows(holder: Node, batches: list[Node]) -> list[Edge]:
@@ -105,6 +80,7 @@ def _edges_to_rows(holder: Node, batches: list[Node]) -> list[Edge]:
             batch.obj.cls.__name__,
             batch.origin == holder.uid,
             (len(batch.obj.rows), [row for _, row in steps[batch.uid]]),
+            marks.as_agreed(batch) if type(holder.obj) is list else (),
         )
         for batch in batches
     ]
@@ -161,10 +137,11 @@ def follow(edges: list[Edge], namespace: dict[str, Any], received: Received) -> 
     later: deque[tuple[Edge, Any]] = deque()
 
     def offer(parent: int | None, inside: dict[Any, Any]) -> None:
+        by_content = marks.Finder(inside)
         for edge in onward[parent]:
             candidate = inside if edge.rows else inside.get(edge.slot)
-            if edge.mark is not None and edge.child not in received:
-                candidate = _marked(edge, candidate, inside, classifier)
+            if edge.marks and edge.child not in received:
+                candidate = by_content.find(edge)
             elif not edge.rows and (parent is not None or edge.slot in inside):
                 candidate = received.meant(received.get(edge.child), candidate, inside)
             if candidate is not None:

@@ -139,7 +139,7 @@ def test_the_quickstart_reaches_the_same_weights(nb, tmp_path):
     assert "cell 5 (model.eval()): it comes after" in said
     cells = json.loads(QUICKSTART.read_text())["cells"]
     cells = ["".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"]
-    assert cells[2] in script.read_text()
+    assert set(map(str.strip, cells[2].splitlines())) <= {*map(str.strip, script.open())}
     with script.open("a") as file:
         file.write("torch.save(model.state_dict(), f'{rank}.pt')\n")
     torchrun(script)
@@ -216,6 +216,57 @@ def test_an_unseeded_notebook_full_of_notebook_habits_runs(export, tmp_path):
     assert (work / "ran1").exists()
 
 
+NOISY = """
+import json, random, numpy as np, torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel as DDP
+from torch.utils.checkpoint import checkpoint
+from torch.utils.data import DataLoader
+torch.manual_seed(0)
+net, own, same = nn.Sequential(nn.Linear(2, 60), nn.Dropout()), {}, {}
+class Jittered:
+    def __len__(self): return 1
+    def __getitem__(self, _): return np.random.rand()
+def learn(x):
+\tout = checkpoint(net, x, use_reentrant=False)
+\tnet.zero_grad(); out.sum().backward()
+\tassert torch.equal(net[0].bias.grad != 0, out != 0)
+\treturn out.tolist()
+def fit():
+\tfor _ in range(2): found = learn(torch.ones(2))
+\treturn found
+@torch.no_grad()
+def sample(): return torch.randn(2).tolist()
+same["in the kernel"] = sample(), fit()
+"""
+NOISY_STEPS = """
+%%ddp --cpus 2
+for step in range(1 + rank):
+    own["batch"] = torch.randint(10**9, ()).item(); own["python"] = random.random()
+    if step == 0: same["order"] = torch.randperm(20).tolist()
+    own["dropout"] = learn(torch.ones(2))
+own.update(function=fit(), sample=sample(), wrapped=DDP(net)(torch.ones(2)).tolist())
+with torch.no_grad(): own["inference"] = torch.randn(2).tolist()
+for workers in 0, 1:
+    own[workers] = next(iter(DataLoader(Jittered(), num_workers=workers))).item()
+same.update(weights=nn.Linear(2, 2).weight.tolist(), split=np.random.permutation(20).tolist())
+json.dump([own, same], open(f"{rank}.json", "w"))
+"""
+
+
+def test_each_rank_of_a_script_has_its_own_noise_and_the_same_splits(export, tmp_path):
+    export(NOISY, NOISY_STEPS)
+    torchrun(tmp_path / "book.py")
+    (own, same), (other, alike) = (json.loads((tmp_path / f"{n}.json").read_text()) for n in (0, 1))
+    assert [key for key in own if own[key] == other[key]] == [] and len(own) == 9
+    assert same == alike and len(same) == 4
+
+
+@pytest.mark.parametrize("line", ["torch.manual_seed(rank)", "parallelize_module(net, 0, {})"])
+def test_a_cell_that_seeds_or_splits_a_model_draws_as_under_torchrun(export, line):
+    assert "own_noise" not in export(NOISY, NOISY_STEPS + line)[0]
+
+
 def test_the_magic_exports_what_the_kernel_ran(nb, tmp_path):
     nb.run("get_ipython()._nb_ddp_history.runs.clear()")  # other tests' cells
     assert "no working %%ddp cell" in nb.fails("%ddp export", "UsageError").text
@@ -232,7 +283,10 @@ def test_the_magic_exports_what_the_kernel_ran(nb, tmp_path):
     script = (tmp_path / "my job.py").read_text()
     assert "torchrun --nproc-per-node=2 '" in script
     code = ast.unparse(ast.parse(script))
-    assert "lr = 'second try'\nsize = len('ab')\nprint(lr, size)\ntorch.dist" in code
+    assert (
+        "lr = 'second try'\nsize = len('ab')\nend_ordinary_cells()\nprint(lr, size)\ntorch.dist"
+        in code
+    )
     assert "(lr = 'first try'): it was run again as In [" in said
     assert "], line 2: This ended with NameError" in said
     assert "(%%ddp): it ended with RankError" in said

@@ -373,3 +373,13 @@ def test_a_break_is_seen_at_once_though_the_stack_is_being_looked_at(nb, ranks):
                 opt.step()
     """
     expect_the_same(nb, ranks, source)
+
+
+def test_a_model_that_an_earlier_cell_compiled_as_a_whole_graph_trains(nb, ranks):
+    made = "model = make(nn.BatchNorm1d(5)); opt = sgd(model)"
+    training = "fit(compiled.to(where), opt, DataLoader(train, 10))"
+    nb.run(f"{BEFORE}\n{made}\nwhere, compiled = 'cpu', model\n{training}\n_expected = model")
+    nb.run(f"{BEFORE}\n{made}\ncompiled = torch.compile(model, backend='eager', fullgraph=True)")
+    cell = nb.run(f"%%ddp --auto\nwhere = {ranks.device_type!r}\n{training}")
+    assert "batches split among" in cell.text
+    nb.run("torch.testing.assert_close(model.state_dict(), _expected.state_dict())")

@@ -58,6 +58,7 @@ z = torch.randn(5, 4, device=device); got = G(z)
 got = [G(torch.randn(4, device=device)) for _ in range(2)]
 got = denoise(G)
 got = G(torch.tensor(stats.truncnorm.rvs(-2, 2, size=4), device=device).float())
+got = in_steps(lambda: stats.multivariate_normal([0, 0]).rvs().tolist())
 got = F.dropout(torch.ones(99, device=device))
 got = nn.Dropout2d()(torch.ones(1, 99, 1, 1, device=device)).flatten()
 got = torch.multinomial(torch.ones(999, device=device), 9)
@@ -79,6 +80,7 @@ got = [*DataLoader(Stream(0.5), num_workers=1)]
 SAME = """
 got = nn.Linear(3, 3, device=device).weight
 got = nn.Parameter(torch.tensor(stats.truncnorm(-2, 2).rvs(4)))
+got = nn.Parameter(torch.tensor(stats.ortho_group.rvs(3)))
 got = [(table := Table()).table, table.mask]
 got = nn.Parameter(torch.randn(3, device=device))
 got = nn.LazyLinear(2); got(torch.ones(3)); got = got.weight
@@ -233,17 +235,31 @@ class Augmented(Dataset):
 def epoch(data, **options):
     return [x for batch in DataLoader(data, collate_fn=list, **options) for x in batch[0]]
 data = Augmented(make(0))
+class Streamed(torch.utils.data.IterableDataset):
+    def __init__(self, source): self.source = source
+    def __iter__(self): return (self.source[index] for index in range(2))
+class Shuffled(torch.utils.data.IterableDataset):
+    def __init__(self): self.rng = np.random.default_rng(0)
+    def __iter__(self): yield self.rng.permutation(30).tolist()
+stream, shuffled = Streamed(data), Shuffled()
 """
 
 
 @pytest.mark.parametrize("workers", [0, 1])
-def test_a_data_sets_own_generators_augment_each_rank_differently(nb, ranks, workers):
+@pytest.mark.parametrize("name", ["data", "stream"])
+def test_a_data_sets_own_generators_augment_each_rank_differently(nb, ranks, workers, name):
     runs = []
     for _ in range(2):
         nb.run(HELD)
-        runs.append(nb.on_ranks(f"epoch(data, num_workers={workers})"))
+        nb.run("%%ddp\ndata[0]")  # a draw is no seed
+        runs.append(nb.on_ranks(f"data[0] and epoch({name}, num_workers={workers})"))
     assert runs[0] == runs[1] and len({x for each in runs[0] for x in each}) == 8 * ranks.count
     assert len(set(nb.on_ranks("data.generators[0].random()"))) == 1
+
+
+def test_a_stream_that_shuffles_has_one_order_on_all_ranks(nb, ranks):
+    nb.run(HELD)
+    assert nb.on_ranks("epoch(shuffled)") == [nb.value("epoch(Shuffled())")] * ranks.count
 
 
 def test_a_data_sets_generators_that_a_cell_seeds_are_as_in_a_script(nb, ranks):

@@ -125,14 +125,54 @@ def test_everywhere_runs_here_there_and_in_later_pools(nb):
     assert "cannot go with" in nb.fails("%%ddp --everywhere --ranks 0\npass", "UsageError").text
 
 
-def test_a_reset_is_sent_if_it_can_be_seen_and_named_if_not(nb):
-    nb.run("stats = {'n': 0}\ndef reset(): stats['n'] = 0\ndef show(): print(stats)")
-    for how in ("reset()", "for key in stats: stats[key] = 0", "show()", "stats['n'] = 0"):
-        nb.run("%%ddp\nstats['n'] += rank")
-        nb.run(how)
-        cell = nb.run("%%ddp\nprint(stats['n'])")
-        assert ("`stats` on rank 1 differs" in cell.text) == how.startswith(("reset", "for"))
-    assert cell.lines(1) == ["0"]
+RESETS = """
+class Meter:
+    def __init__(self): self.reset()
+    def reset(self, hard=True):
+        if hard: self.counts = self.zero(getattr(self, "counts", {"n": 0}))
+    def zero(self, counts):
+        for key in counts: counts[key] = 0
+        return counts
+    def wipe(self, hard=True):
+        if not hard: return
+        self.zero(self.counts)
+meters = {"loss": Meter()}
+stats, unknown = meters["loss"].counts, [False]
+def reset(): stats["n"] = 0
+def show(): print(stats)
+"""
+
+
+def after_a_ranks_own_count(nb, source):
+    nb.run("%%ddp\nstats['n'] = rank")
+    nb.run(source)
+    return nb.run("%%ddp\nprint(stats['n'])")
+
+
+def test_a_reset_to_the_kernels_own_value_reaches_every_rank(nb):
+    nb.run(RESETS)
+    for how in (
+        "stats['n'] = 0",
+        "reset()",
+        "for key in stats: stats[key] = 0",
+        "for name, meter in meters.items():\n    if isinstance(meter, Meter): meter.wipe()",
+        "for each in [stats]: each.update(n=0)",
+    ):
+        cell = after_a_ranks_own_count(nb, how)
+        assert cell.lines(1) == ["0"] and "differs from" not in cell.text, how
+
+
+def test_a_reset_that_has_not_run_leaves_each_ranks_own_value(nb):
+    nb.run(RESETS)
+    for how in (
+        "show()",
+        "meters['loss'].wipe(hard=False)",
+        "for key in []: stats[key] = 0",
+        "for key in stats:\n    if key == 'n': continue\n    stats[key] = 0",
+        "flag = False\nif flag: reset()\nflag = True",
+    ):
+        assert after_a_ranks_own_count(nb, how).lines(1) == ["1"], how
+    assert "`stats` on rank 1 differs" in after_a_ranks_own_count(nb, "if unknown[0]: reset()").text
 
 
 def test_a_reset_takes_the_ranks_own_names(nb):

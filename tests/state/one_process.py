@@ -18,7 +18,7 @@ from notebook_driver import PRELUDE, Cell
 
 from nb_ddp.base.buffers import BufferWriter
 from nb_ddp.diagnose import footer
-from nb_ddp.model import cells, names, options, writes
+from nb_ddp.model import cells, names, options
 from nb_ddp.model.delta import Refusals, Wanted
 from nb_ddp.state import KernelState, RankState
 
@@ -93,7 +93,7 @@ class OneProcess:
         self._kernel.execute(code, cell)
         if cell.error is None:
             self._state.note_assignments(names.usage(code).certain)
-            self._state.note_writes(writes.certain(ast.parse(source)))
+            self._state.note_writes(ast.parse(source))
         self._state.release_deleted()
         return cell
 

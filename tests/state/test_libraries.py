@@ -80,7 +80,7 @@ class Text:
     ],
     ids=["missing", "blank"],
 )
-def test_what_getstate_leaves_out_is_kept_unless_it_is_private_data(nb, leave_out, restore):
+def test_what_getstate_leaves_out_is_kept_unless_it_is_a_cache(nb, leave_out, restore):
     nb.run(f"""
         import threading
         class Holder:

@@ -293,10 +293,53 @@ def test_a_view_of_a_dict_stays_live(nb):
     assert nb.on_ranks("len(own), len(views[0])") == [(3, 3)] * 2
 
 
-def test_an_edit_finds_a_record_that_each_rank_has_made_by_its_content(nb):
-    nb.run("%%ddp\nrecs = [{'name': n} for n in 'abc']\nif rank == 1: recs.reverse()")
-    nb.run("recs[0]['name'] = 'c'; recs[0]['lr'] = 99")
-    assert nb.on_ranks("['lr' in it for it in recs]") == [
-        [True, False, False],
-        [False, False, True],
-    ]
+RECORDS = """
+import dataclasses, types
+@dataclasses.dataclass
+class Plain:
+    name: int
+    tags: list
+@dataclasses.dataclass(slots=True)
+class Slim:
+    name: int
+    tags: list
+"""
+
+
+@pytest.mark.parametrize("count", [3, 130, 1100])
+@pytest.mark.parametrize(
+    ("record", "name", "tags"),
+    [
+        ("{'name': n, 'tags': []}", "['name']", "['tags']"),
+        ("[n, []]", "[0]", "[1]"),
+        ("Plain(n, [])", ".name", ".tags"),
+        ("Slim(n, [])", ".name", ".tags"),
+        ("types.SimpleNamespace(name=n, tags=[])", ".name", ".tags"),
+    ],
+)
+def test_an_edit_finds_a_record_that_each_rank_has_made_by_its_content(
+    nb, count, record, name, tags
+):
+    nb.run(RECORDS)
+    nb.run(f"%%ddp\nrecs = [{record} for n in range({count})]\nif rank == 1: recs.reverse()")
+    nb.run(f"recs[0]{name} = 2; recs[{count - 1}]{tags}.append('last')")
+    unedited = list(range(1, count))
+    assert nb.on_ranks(f"[it{name} for it in recs]") == [[2, *unedited], [*unedited[::-1], 2]]
+    assert nb.on_ranks(f"[n for n, it in enumerate(recs) if it{tags}]") == [[count - 1], [0]]
+
+
+def test_private_data_and_settings_that_pickling_leaves_out_stay(nb):
+    nb.run("""
+        class T:
+            def __init__(s, verbose=1):
+                s.n, s._log, s._calls, s._memo = 0, [], 0, {}
+                s.verbose = verbose
+            def note(s, text): s._log.append(text); s._calls += 1
+            def double(s): return s._memo.setdefault("double", 2 * s.n)
+            def grow(s): s.n += 1; s._memo.clear()
+            def __getstate__(s): return {"n": s.n}
+            def __setstate__(s, d): s.__init__(); s.n = d["n"]
+        t = T(verbose=3); t.note("made"); t.double()
+    """)
+    nb.run("%%ddp\nt.grow()")
+    assert nb.value("t.double(), t._log, t._calls, t.verbose") == (2, ["made"], 1, 3)

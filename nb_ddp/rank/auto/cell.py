@@ -62,6 +62,7 @@ class AutoCell:
         self._loose: list[weakref.ref[Any]] = []
         self._optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
         self._rates: list[Any] = []
+        self._uncompiled: weakref.WeakSet[Any] = weakref.WeakSet()
         self._is_in_backward = self._is_gradient_of_a_batch = self._has_gradients = False
         self._skipped_by_rank_0: Batch | None = None
         self._layer_patches: contextlib.ExitStack | None = None
@@ -144,9 +145,24 @@ class AutoCell:
             self._layer_patches = stack = contextlib.ExitStack()
             stack.enter_context(patches.AUTO_BATCH_NORM.wrapped(self._in_layers[0]))
             stack.enter_context(patches.AUTO_TARGET_MEANS.wrapped(self._in_layers[1]))
+            stack.enter_context(patches.AUTO_COMPILED.wrapped(self._call_compiled))
         elif not is_due and self._layer_patches:
             stack, self._layer_patches = self._layer_patches, None
             stack.close()
+
+    def _call_compiled(self, call: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+        """An earlier cell may have asked for a whole graph. That fails before anything has run."""
+        if torch.compiler.is_compiling():
+            return call(model, *args, **kwargs)
+        if model not in self._uncompiled:
+            try:
+                return call(model, *args, **kwargs)
+            except Exception as error:
+                if type(error).__name__ != "Unsupported":
+                    raise
+                self._uncompiled.add(model)
+        with torch.compiler.set_stance("force_eager"):
+            return call(model, *args, **kwargs)
 
     def _close(self) -> None:
         batches, report = self._batches, self.report

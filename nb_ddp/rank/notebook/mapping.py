@@ -8,7 +8,7 @@ from typing import Any
 
 from nb_ddp.base import items
 from nb_ddp.base.sources import is_users_file
-from nb_ddp.compat import random_streams
+from nb_ddp.compat import generators, random_streams
 from nb_ddp.rank.notebook import link
 
 # Quick items come several at a time. What is not done by then goes back, for a free rank.
@@ -17,13 +17,13 @@ _MOST_IN_A_HAND = 4096
 
 
 def work(
-    function: Callable[[Any], Any], shared: list[Any], generators: list[Any], seeds: list[int]
+    function: Callable[[Any], Any], shared: list[Any], given: list[Any], seeds: list[int]
 ) -> None:
     kernel, streams = link.current(), random_streams.read()
     assert kernel
-    seeded = list(zip(generators, seeds[1:], strict=False))
+    seeded = list(zip(given, seeds[1:], strict=False))
     seeded += [(each, hash((seeds[0], n))) for n, each in enumerate(_in_own_modules(seeded))]
-    put_back = [random_streams.saved(each) for each, _ in seeded]
+    put_back = [generators.saved(each) for each, _ in seeded]
     packer = items.Packer(shared, may_share_more=False)
     done: dict[int, bytes] = {}
     count = 1
@@ -34,7 +34,7 @@ def work(
                 kernel.turn_to(index)
                 random_streams.seed(seeds[0] + index)  # whichever rank gets it
                 for generator, seed in seeded:
-                    random_streams.seed_generator(generator, seed + index)
+                    generators.seed(generator, seed + index)
                 done[index] = _call(function, index, items.unpack(data, shared), packer)
                 if time.monotonic() > due:
                     count = max(1, len(done) // 2)
@@ -55,7 +55,7 @@ def _in_own_modules(known: list[tuple[Any, int]]) -> list[Any]:
     """The generators of the user's files, which do not travel."""
     scopes = (getattr(module, "__dict__", {}) for _, module in sorted(sys.modules.copy().items()))
     own = (it for it in scopes if it.get("__file__") and is_users_file(it["__file__"]))
-    found = random_streams.generators_among(it for scope in own for it in scope.values())
+    found = generators.among(it for scope in own for it in scope.values())
     return [each for each in found if not any(each is it for it, _ in known)]
 
 

@@ -14,10 +14,11 @@ import xxhash
 from torch.utils.data import IterableDataset
 
 from nb_ddp.base.sources import OWN_FOLDER
-from nb_ddp.compat import patches, random_streams
+from nb_ddp.compat import generators, patches, random_streams
 from nb_ddp.compat.accelerators import runtime
 from nb_ddp.compat.internals import autograd
-from nb_ddp.rank.randomness.held import fetch_with_own_draws
+from nb_ddp.model.randomness import SHUFFLES
+from nb_ddp.rank.randomness.held import HeldGenerators
 from nb_ddp.rank.randomness.peers import Peers
 from nb_ddp.rank.randomness.purposes import Kind, Purpose, Purposes
 from nb_ddp.rank.randomness.streams import NumpyStream, PythonStream, Stream, TorchStream
@@ -30,7 +31,7 @@ _OPERATORS = """normal_ uniform_ random_ random_.from random_.to randperm.genera
     bernoulli_.Tensor bernoulli_.float exponential_ cauchy_ log_normal_ geometric_ poisson
     normal.Tensor_float normal.float_Tensor normal.Tensor_Tensor"""
 _KINDS: dict[str, Kind] = {"multinomial": "sample"}
-_KINDS |= dict.fromkeys(("randperm", "shuffle", "permutation"), "order")
+_KINDS |= dict.fromkeys(SHUFFLES, "order")
 _ARGUMENTS_FOR_ONE = {
     "random": 0,
     "rand": 0,
@@ -69,7 +70,13 @@ class _Function:
 
 
 class Draws:
-    def __init__(self, rank: int, device: torch.device, namespace: dict[str, Any]) -> None:
+    def __init__(
+        self,
+        rank: int,
+        device: torch.device,
+        namespace: dict[str, Any],
+        sent: dict[int, generators.Sent],
+    ) -> None:
         self._streams: dict[str, Stream] = {"random": PythonStream()}
         self._tensors = {"cpu": TorchStream(torch.default_generator)}
         if device.type != "cpu":
@@ -78,6 +85,7 @@ class Draws:
         self._streams["torch random"] = self._tensors["cpu"]
         self._device = device
         self._peers = Peers(rank, namespace, self._join_peers)
+        self._held = HeldGenerators(sent, self._peers, lambda: self._tensors["cpu"].is_split)
         self._purposes = Purposes()
         self._shared_at: dict[tuple[int, ...], int] = {}
         self._set_compiler: Any = None
@@ -87,20 +95,8 @@ class Draws:
             stream = self._streams["numpy random"] = NumpyStream(module)
             patches.NUMPY_DRAWS.replace(functools.partial(self._follow, stream))
             patches.NUMPY_STATE.wrap(functools.partial(self._use_state, stream))
-            wrapt.register_post_import_hook(
-                lambda _: patches.SCIPY_DRAWS.wrap(self._draw_for_scipy), patches.SCIPY_DRAWS.module
-            )
+            wrapt.register_post_import_hook(self._follow_scipy, patches.SCIPY_DRAWS.module)
         self._follow_operators()
-
-    def follow_generators(self, sent: dict[int, random_streams.Sent]) -> None:
-        """`sent` stays the caller's, who keeps it up to date."""
-
-        @patches.LOADER_FETCH.wrap
-        def fetch(call: Any, fetcher: Any, index: Any) -> Any:
-            if not (sent and self._tensors["cpu"].is_split):
-                return call(fetcher, index)
-            own = functools.partial(call, fetcher, index)
-            return fetch_with_own_draws([*sent.values()], self._peers.number, own)
 
     def note_settings(self, written: Collection[str]) -> None:
         for name in self._streams.keys() & written:
@@ -117,6 +113,7 @@ class Draws:
     def end_cell(self) -> list[str]:
         """The streams that the kernel must move on, so that the next cell gets other noise."""
         self._shared_at.clear()
+        self._held.catch_up()
         self._peers.end_cell()
         drawn = []
         for name, stream in self._streams.items():
@@ -133,17 +130,26 @@ class Draws:
     def _follow(self, stream: Stream, original: Any) -> "_Function":
         return _Function(original, stream, self._purpose_in_a_hot_loop)
 
-    def _draw_for_scipy(self, rvs: Any, distribution: Any, *args: Any, **options: Any) -> Any:
+    def _follow_scipy(self, _: Any) -> None:
         """It takes NumPy's global generator itself, past the functions that we follow."""
-        stream, given = self._streams["numpy random"], options.get("random_state")
-        if (
-            stream.is_split
-            and given is None
-            and random_streams.is_numpys(distribution.random_state)
-        ):
-            purpose = self._purposes.of(sys._getframe(1), "many")
-            options["random_state"] = None if purpose == "shared" else stream.generator(purpose)
-        return rvs(distribution, *args, **options)
+
+        @patches.SCIPY_DRAWS.wrap
+        def draw(rvs: Any, distribution: Any, *args: Any, **options: Any) -> Any:
+            if options.get("random_state") is None and (own := self._in_place_of(distribution)):
+                options["random_state"] = own
+            return rvs(distribution, *args, **options)
+
+        @patches.SCIPY_VECTORS.wrap
+        def choose(call: Any, distribution: Any, given: Any) -> Any:
+            return call(distribution, self._in_place_of(distribution) if given is None else given)
+
+    def _in_place_of(self, distribution: Any) -> Any:
+        """The generator for a draw from it. None for its own."""
+        stream = self._streams["numpy random"]
+        if not (stream.is_split and random_streams.is_numpys(distribution.random_state)):
+            return None
+        purpose = self._purposes.of(sys._getframe(1), "many")
+        return None if purpose == "shared" else stream.generator(purpose)
 
     def _purpose_in_a_hot_loop(self, frame: FrameType, kind: Kind) -> Purpose:
         """Making a data set can take millions of draws, each quicker than a look at the stack."""

@@ -4,23 +4,85 @@ The generator is seeded for each batch and then put back, so the ranks still agr
 """
 
 import contextlib
+import os
 from collections.abc import Callable, Iterable
+from types import FunctionType
 from typing import Any
 
-from torch.utils.data import get_worker_info
+from torch.utils.data import IterableDataset, get_worker_info
 
-from nb_ddp.compat import random_streams
+from nb_ddp.base.sources import is_users_file
+from nb_ddp.compat import generators, patches
+from nb_ddp.model import names, randomness
+from nb_ddp.rank.randomness.peers import Peers
+
+_LONGEST_PIPELINE = 64
 
 
-def fetch_with_own_draws(
-    generators: Iterable[random_streams.Sent], peer: int, fetch: Callable[[], Any]
-) -> Any:
-    worker = get_worker_info()
-    with contextlib.ExitStack() as states:
-        for each in generators:
-            if random_streams.fingerprint(each.generator) == each.state:  # no cell has seeded it
-                each.batches += 1
-                states.callback(random_streams.saved(each.generator))
-                seed = hash((each.state, peer, each.batches, worker.id if worker else 0))
-                random_streams.seed_generator(each.generator, seed)
-        return fetch()
+class HeldGenerators:
+    def __init__(
+        self, sent: dict[int, generators.Sent], peers: Peers, is_split: Callable[[], bool]
+    ) -> None:
+        """`sent` stays the caller's, who keeps it up to date."""
+        self._sent, self._peers, self._is_split = sent, peers, is_split
+        patches.LOADER_FETCH.wrap(self._fetch)
+        patches.STREAM_FETCH.wrap(self._fetch)
+        os.register_at_fork(before=self.catch_up)
+
+    def catch_up(self) -> None:
+        """A seed and a draw both change a generator. The cell's code tells which it was."""
+        for each in self._sent.copy().values():
+            if (state := generators.fingerprint(each.generator)) != each.state:
+                each.state = state
+                each.is_seeded |= any(map(randomness.seeds_a_generator, self._peers.code))
+
+    def _fetch(self, call: Any, fetcher: Any, index: Any) -> Any:
+        if not (self._sent and self._is_split()):
+            return call(fetcher, index)
+        if (worker := get_worker_info()) is None:
+            self.catch_up()
+        with contextlib.ExitStack() as states:
+            for each in self._for_noise(fetcher):
+                # In a worker, only `worker_init_fn` can have changed it.
+                if not worker or generators.fingerprint(each.generator) == each.state:
+                    each.batches += 1
+                    states.callback(generators.saved(each.generator))
+                    place = self._peers.number, each.batches, worker.id if worker else 0
+                    generators.seed(each.generator, hash((each.state, *place)))
+            return call(fetcher, index)
+
+    def _for_noise(self, fetcher: Any) -> Iterable[generators.Sent]:
+        unseeded = [each for each in self._sent.values() if not each.is_seeded]
+        if not isinstance(fetcher.dataset, IterableDataset):
+            return unseeded
+        if not hasattr(fetcher, "nb_ddp_uses"):
+            fetcher.nb_ddp_uses = _used_without_shuffling(fetcher.dataset)
+        return [each for each in unseeded if id(each.generator) in fetcher.nb_ddp_uses]
+
+
+def _used_without_shuffling(stream: Any) -> set[int]:
+    """The ids of what the user's code in it can reach.
+
+    There are none if that code shuffles: each rank may then take its part of one order.
+    """
+    seen, todo = set(), [stream]
+    while todo:
+        if id(item := todo.pop()) in seen:
+            continue
+        seen.add(id(item))
+        if type(item) in (list, tuple) and len(item) <= _LONGEST_PIPELINE:
+            todo += item
+        elif _is_users_function(item):
+            used = names.usage(item.__code__)
+            if not used.words.isdisjoint(randomness.SHUFFLES):
+                return set()
+            todo += map(item.__globals__.get, used.reads)
+        else:
+            held = (it for cls in type(item).__mro__ for it in vars(cls).values())
+            if methods := list(filter(_is_users_function, held)):
+                todo += [*methods, *getattr(item, "__dict__", {}).values()]
+    return seen
+
+
+def _is_users_function(value: Any) -> bool:
+    return type(value) is FunctionType and is_users_file(value.__code__.co_filename)

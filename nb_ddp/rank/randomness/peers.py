@@ -11,12 +11,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from nb_ddp.compat import patches, training
 from nb_ddp.compat.internals import groups
-from nb_ddp.model import names
-
-_SPLITS_A_MODEL = {"parallelize_module", "distribute_module", "tp_plan", "context_parallel"}
-_SPLITS_A_MODEL |= {"distribute_tensor", "PipelineStage", "build_stage", "tensor_model_parallel"}
-_EXCHANGES = {"all_reduce", "all_gather", "all_gather_into_tensor", "reduce_scatter_tensor"}
-_EXCHANGES |= {"send", "recv", "isend", "irecv"}
+from nb_ddp.model import names, randomness
 
 
 class Peers:
@@ -27,7 +22,8 @@ class Peers:
         self._is_split = False
         self._replica = 0
         """This rank's place among those that DDP or FSDP gives different data."""
-        self._reads: set[str] = set()
+        self.code: list[CodeType] = []
+        """The cell's, and that of the notebook's functions which it leads to."""
         self._made: frozenset[str] = frozenset()
         register_module_parameter_registration_hook(self._note_parameter)
         patches.DDP_INIT.wrap(self._wrap)
@@ -41,11 +37,11 @@ class Peers:
         return self._replica if self._is_split else self._rank
 
     def begin_cell(self, code: CodeType) -> None:
-        self._reads = set()
-        self._is_split = self._splits_a_model(code)
+        self.code, reads = self._follow(code)
+        self._is_split = any(map(randomness.splits_a_model, self.code))
         self._made = names.usage(code).writes if self._is_split else frozenset()
         self._replica = 0
-        read = self._models(self._reads) if self._split_models else []
+        read = self._models(reads) if self._split_models else []
         for layer in (it for each in read for it in each.modules() if it in self._split_models):
             self._is_split, self._replica = True, self._split_models[layer] or self._replica
             self._split_models[layer] = None
@@ -59,21 +55,17 @@ class Peers:
         parts = training.parts_of({name: known[name] for name in variables & known.keys()})
         return [each for each in parts.values() if isinstance(each, torch.nn.Module)]
 
-    def _splits_a_model(self, cell: CodeType) -> bool:
-        """By the names in the cell, and in the notebook's code that it leads to."""
-        todo, is_split = [cell], False
-        while todo:
-            used = names.usage(code := todo.pop())
-            is_split |= not _SPLITS_A_MODEL.isdisjoint(used.words | used.strings)
-            is_split |= code.co_name == "forward" and not _EXCHANGES.isdisjoint(used.words)
-            todo += (each for each in code.co_consts if type(each) is CodeType)
-            new, self._reads = used.reads - self._reads, self._reads | used.reads
+    def _follow(self, cell: CodeType) -> tuple[list[CodeType], set[str]]:
+        """With the globals that all of it reads."""
+        found, reads = [cell], set[str]()
+        for code in found:
+            reads |= (new := names.usage(code).reads - reads)
             for value in map(self._namespace.get, new):
                 owner = value if isinstance(value, type) else type(value)
                 held = vars(owner).values() if owner.__module__ == "__main__" else [value]
                 functions = (it for it in held if type(it) is FunctionType)
-                todo += (it.__code__ for it in functions if it.__globals__ is self._namespace)
-        return is_split
+                found += (it.__code__ for it in functions if it.__globals__ is self._namespace)
+        return found, reads
 
     def _note_parameter(self, module: Any, _name: str, parameter: Any) -> None:
         if type(parameter).__name__ == "DTensor":

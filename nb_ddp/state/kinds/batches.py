@@ -62,7 +62,7 @@ def _starts(sizes: bytes) -> list[int]:
     return list(accumulate(_sizes([sizes]), initial=_HEAD))
 
 
-def _split(parts: Sequence[Any]) -> list[Any]:
+def split_rows(parts: Sequence[Any]) -> list[Any]:
     return [parts[start:end] for start, end in pairwise(_starts(parts[0]))]
 
 
@@ -109,8 +109,8 @@ class Batched(Kind):
 
         `in_full` has the other rows too, for a rank that lacks some.
         """
-        rows, edits = _split(new), dict[int, Edit]()
-        for index, (before, now) in enumerate(zip(_split(old or new), rows, strict=True)):
+        rows, edits = split_rows(new), dict[int, Edit]()
+        for index, (before, now) in enumerate(zip(split_rows(old or new), rows, strict=True)):
             if old is None or (keys := written.get(index, ())) is None:
                 edits[index] = None
             elif keys or len(before) != len(now) or not all(map(is_, before, now)):
@@ -133,7 +133,7 @@ class Batched(Kind):
     def update(self, obj: Batch, content: Content, receiver: Receiver) -> Batch:
         edits: Any = content.removed
         obj.cls = content.parts[1] or _CLASSES[type(self)]
-        for (index, edit), parts in zip(edits.items(), _split(content.parts), strict=True):
+        for (index, edit), parts in zip(edits.items(), split_rows(content.parts), strict=True):
             if obj.rows[index] is None:
                 self.load(new := self.blank(obj.cls, 1), obj.cls, [len(parts)], iter(parts))
                 obj.rows[index] = new[0]

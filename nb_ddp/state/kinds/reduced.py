@@ -3,7 +3,6 @@
 import array
 import contextlib
 import copyreg
-import dis
 import enum
 import functools
 import gc
@@ -14,11 +13,11 @@ import sys
 import types
 import weakref
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 import cloudpickle
 
+from nb_ddp.state.kinds import left_out
 from nb_ddp.state.kinds.base import CannotTravel, Capture, Content, Kind
 from nb_ddp.state.kinds.code import find
 from nb_ddp.state.receiver import Receiver
@@ -32,7 +31,6 @@ _VIEWS = {
     for kind in ("keys", "values", "items")
 }
 CACHED = type(functools.cache(len))
-_DATA = (int, float, str, bytes, tuple, list, dict, set, frozenset)
 
 
 def plain_base(cls: type) -> type | None:
@@ -155,16 +153,9 @@ class Reduced(Kind):
             _set_state(obj, state)
 
     def update(self, obj: Any, content: Content, receiver: Receiver) -> Any:
-        """What the class's pickling leaves out never arrives, and must not be lost for that."""
-        left_out = _left_out(obj, content.payload or ())
-        # The class works without them. Private data among them was derived from the old state.
-        for name, value in list(left_out.items()):
-            if name.startswith("_") and (isinstance(value, _DATA) or hasattr(value, "__array__")):
-                del left_out[name], vars(obj)[name]
+        own = left_out.set_aside(obj, content.payload or ())
         successor = self._refill(obj, content, receiver)
-        for name, value in left_out.items():
-            if _is_blank(successor, name, content.parts[2]):
-                vars(successor)[name] = value
+        left_out.put_back(successor, own, content.parts[2])
         return successor
 
     def _refill(self, obj: Any, content: Content, receiver: Receiver) -> Any:
@@ -230,76 +221,14 @@ class _CountedClear:
         self.count += 1
 
 
-def _left_out(obj: Any, senders: Collection[str]) -> dict[str, Any]:
-    """The attributes that `__getstate__` drops, or sets to None."""
-    has_own = any("__getstate__" in vars(base) for base in type(obj).__mro__[:-1])
-    if not (has_own and hasattr(obj, "__dict__")):
-        return {}
-    state = None
-    with contextlib.suppress(Exception):  # a GradScaler refuses in the middle of a step
-        state = obj.__getstate__()
-    own = dict(vars(obj))
-    for name, value in _named_in(state, own.values()):
-        if own.get(name) is value is not None:
-            del own[name]
-    state = state[0] if isinstance(state, tuple) and state else state
-    if not isinstance(state, dict):
-        return {name: value for name, value in own.items() if name not in senders}
-    kept = set(map(id, state.values()))
-    return {
-        name: value
-        for name, value in own.items()
-        if state.get(name) is None and value is not None and id(value) not in kept
-    }
-
-
-def _is_blank(obj: Any, name: str, state: Any) -> bool:
-    """Whether `__setstate__` has only reset the attribute, and not derived it from the state."""
-    value = vars(obj).get(name)
-    if value is None or not isinstance(value, _DATA) or value:
-        return value is None
-    parts = state.values() if isinstance(state, dict) else [state]
-    code = getattr(getattr(type(obj), "__setstate__", None), "__code__", None)
-    has_empty_source = any(isinstance(each, _DATA) and not each for each in parts)
-    return not (has_empty_source and code and _is_computed(code, name))
-
-
-def _is_computed(code: types.CodeType, name: str) -> bool:
-    steps = list(dis.get_instructions(code))
-    stores = (n for n, it in enumerate(steps) if (it.opname, it.argval) == ("STORE_ATTR", name))
-    return any(not steps[n - 2].opname.startswith(("BUILD_", "LOAD_CONST")) for n in stores)
-
-
-def _named_in(state: Any, own: Iterable[Any]) -> Iterator[tuple[str, Any]]:
-    """The values that have a name in a state, however it wraps them."""
-    for holder in _holders([state], list(own)).values():
-        pairs = holder.items() if type(holder) is dict else holder if type(holder) is list else ()
-        for pair in pairs:
-            if type(pair) is tuple and len(pair) == 2 and type(pair[0]) is str:
-                yield pair
-
-
 def shows_insides(obj: Any) -> bool:
     """Whether its pickling hands out a lasting buffer or container that is no attribute of it."""
     with contextlib.suppress(Exception):
         own = [*getattr(obj, "__dict__", {}).values()]
         own += [getattr(obj, name, None) for name in ("__dict__", *_slot_names(type(obj)))]
-        first, second = (_holders(reduce(obj)[1:3], own) for _ in range(2))
+        first, second = (left_out.holders(reduce(obj)[1:3], own) for _ in range(2))
         return not first.keys().isdisjoint(second)
     return False
-
-
-def _holders(parts: Any, own: list[Any]) -> dict[int, Any]:
-    found: dict[int, Any] = {}
-    known, todo = set(map(id, own)), list(parts)
-    while todo:
-        part = todo.pop()
-        is_container = type(part) in (list, dict, set, tuple)
-        if id(part) not in known and (is_container or hasattr(type(part), "__array__")):
-            known.add(id(part))
-            found |= {} if type(part) is tuple else {id(part): part}
-            todo += (part.values() if type(part) is dict else part) if is_container else ()
-    return found
 
 
 def _set_state(obj: Any, state: Any) -> None:

@@ -107,3 +107,21 @@ def test_a_run_goes_to_the_background_and_a_detached_one_outlasts_a_restart(open
     page.wait(5)
     expect(page.run(3)).to_contain_text("42")
     page.look("collected")
+
+
+def test_a_run_belongs_to_its_notebook_though_that_was_renamed_after_it_started(open_page, server):
+    page = open_page("Untitled.ipynb", SETUP, "%%ddp --detach\nanswer = 42", "%ddp wait")
+    page.run(0)
+    page.page.evaluate("jupyterapp.shell.currentWidget.context.rename('named.ipynb')")
+    page.run(1)
+    page.run(2)
+    page.restart_kernel()
+    page.type(1, "%ddp attach")
+    page.type(2, "answer + 1")
+    page.type(0, "%load_ext nb_ddp")
+    other = open_page("Untitled.ipynb", "%load_ext nb_ddp", "%ddp attach")
+    other.run(0)
+    expect(other.run(1)).to_contain_text("no run is from")
+    page.start(0)
+    page.start(1)
+    expect(page.start(2)).to_contain_text("43")
