@@ -4,20 +4,21 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from nb_ddp.errors import DDPError, HangError, PreflightError, RankError, StateError
+from nb_ddp.model import features as _features
 
 if TYPE_CHECKING:
     from nb_ddp.api import (
-        collect,
         gather,
         history,
         load_ipython_extension,
         log,
-        map,
         merge,
         peek,
         run,
         unload_ipython_extension,
     )
+    from nb_ddp.features.collect.api import collect as collect
+    from nb_ddp.features.map.api import map as map
     from nb_ddp.launcher import notebook_launcher
 
 __all__ = [
@@ -26,18 +27,23 @@ __all__ = [
     "PreflightError",
     "RankError",
     "StateError",
-    "collect",
     "gather",
     "history",
     "load_ipython_extension",
     "log",
-    "map",
     "merge",
     "notebook_launcher",
     "peek",
     "run",
     "unload_ipython_extension",
 ]
+_HOMES = {
+    function: f"features.{name}.api"
+    for name, feature in _features.declared().items()
+    for function in feature.functions
+}
+__all__ += _HOMES
+_HOMES["notebook_launcher"] = "launcher"
 
 
 def __getattr__(name: str) -> Any:
@@ -46,7 +52,7 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module(f"nb_ddp.{name}")
     if name not in __all__:
         raise AttributeError(f"module 'nb_ddp' has no attribute {name!r}")
-    globals()[name] = getattr(__getattr__("launcher" if "launcher" in name else "api"), name)
+    globals()[name] = getattr(importlib.import_module(f"nb_ddp.{_HOMES.get(name, 'api')}"), name)
     return globals()[name]
 
 

@@ -1,15 +1,15 @@
 """The functions of the package."""
 
+import inspect
 import sys
-from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any, Literal, SupportsFloat, TypedDict, TypeVar, Unpack, overload
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Literal, SupportsFloat, TypeVar, overload
 
 from nb_ddp.base import interrupts
 from nb_ddp.errors import PreflightError
 from nb_ddp.jupyter import current
-from nb_ddp.model import cells
+from nb_ddp.model import cells, options
 from nb_ddp.model.names import CALL
-from nb_ddp.model.options import Options, Request
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
@@ -33,59 +33,30 @@ def _require_kernel() -> None:
         raise PreflightError("this is already a rank. Call it from an ordinary cell.")
 
 
-def _session() -> "Session":
+def session() -> "Session":
     _require_kernel()
     return current.session()
 
 
-class _Flags(TypedDict, total=False):
-    gpus: int | Literal["all"] | None
-    devices: Sequence[int] | None
-    cpus: int | None
-    share_gpu: bool
-    hosts: Sequence[str] | None
-    nodes: int | None
-    ranks: Sequence[int] | None
-    timeout: float | None
-    fresh: bool
-    plain: bool
-    profile: bool
-    discard: bool
+def show_keywords(function: Callable[..., Any]) -> None:
+    """Puts the flags in place of its `**flags`, for help and completion."""
+    signature, parameter = inspect.signature(function), inspect.Parameter
+    *own, _ = signature.parameters.values()
+    flags = [
+        parameter(key, parameter.KEYWORD_ONLY, default=None if flag.example else False)
+        for key, flag in options.KEYWORDS.items()
+    ]
+    vars(function)["__signature__"] = signature.replace(parameters=[*own, *flags])
 
 
 @overload
 def run(
-    function: Callable[..., _Result],
-    /,
-    *args: Any,
-    background: Literal[False] = False,
-    **flags: Unpack[_Flags],
-) -> list[_Result]: ...
-@overload
-def run(
-    function: Callable[..., _Result],
-    /,
-    *args: Any,
-    background: Literal[True],
-    **flags: Unpack[_Flags],
+    function: Callable[..., _Result], /, *args: Any, background: Literal[True], **flags: Any
 ) -> "Future[list[_Result]]": ...
+@overload
+def run(function: Callable[..., _Result], /, *args: Any, **flags: Any) -> list[_Result]: ...
 def run(
-    function: Callable[..., _Result],
-    /,
-    *args: Any,
-    gpus: int | Literal["all"] | None = None,
-    devices: Sequence[int] | None = None,
-    cpus: int | None = None,
-    share_gpu: bool = False,
-    hosts: Sequence[str] | None = None,
-    nodes: int | None = None,
-    ranks: Sequence[int] | None = None,
-    timeout: float | None = None,
-    fresh: bool = False,
-    plain: bool = False,
-    background: bool = False,
-    profile: bool = False,
-    discard: bool = False,
+    function: Callable[..., _Result], /, *args: Any, **flags: Any
 ) -> "list[_Result] | Future[list[_Result]]":
     """Call `function(*args)` on every rank, and return each rank's result.
 
@@ -94,115 +65,29 @@ def run(
 
     With `background`, it returns a `concurrent.futures.Future` of that list at once.
     """
-    session = _session()
+    _require_kernel()
     if not callable(function):
         raise TypeError(f"nb_ddp.run needs a function, not {type(function).__name__}")
-    options = _options(
-        gpus, devices, cpus, share_gpu, hosts, nodes, ranks, timeout, fresh, plain, profile, discard
-    )
-    return _call(session, cells.call_cell(), (function, args), options, background)
+    return call(cells.call_cell(), (function, args), options.from_keywords("run", flags))
 
 
-def _options(
-    gpus: int | Literal["all"] | None = None,
-    devices: Sequence[int] | None = None,
-    cpus: int | None = None,
-    share_gpu: bool = False,
-    hosts: Sequence[str] | None = None,
-    nodes: int | None = None,
-    ranks: Sequence[int] | None = None,
-    timeout: float | None = None,
-    fresh: bool = False,
-    plain: bool = False,
-    profile: bool = False,
-    discard: bool = False,
-) -> Options:
-    numbers = None if devices is None else tuple(devices)
-    names = None if hosts is None else tuple(hosts.split(",") if isinstance(hosts, str) else hosts)
-    request = Request(gpus, numbers, cpus, share_gpu, names, nodes)
-    selected = None if ranks is None else tuple(ranks)
-    return Options(
-        request,
-        selected,
-        timeout=timeout,
-        fresh=fresh,
-        plain=plain,
-        profile=profile,
-        discard=discard,
-    )
+show_keywords(run)
 
 
-def _call(
-    session: "Session", cell: cells.Cell, call: object, options: Options, background: bool
+def call(
+    cell: cells.Cell, arguments: object, asked: options.Options
 ) -> "list[Any] | Future[list[Any]]":
-    with interrupts.guarded(), session.turn():
-        session.namespace[CALL] = call
+    """Runs a cell of ours that reads `arguments`, and returns its values."""
+    opened = session()
+    with interrupts.guarded(), opened.turn():
+        opened.namespace[CALL] = arguments
         try:
-            if background:
-                return session.execute_in_background(cell, options)
-            return session.execute(cell, options).values
+            if asked.background:
+                return opened.execute_in_background(cell, asked)
+            return opened.execute(cell, asked).values
         finally:
-            if not session.background:
-                session.namespace.pop(CALL, None)
-
-
-@overload
-def map(
-    function: Callable[[Any], _Result],
-    items: Iterable[Any],
-    /,
-    *,
-    resume: bool = False,
-    background: Literal[False] = False,
-    **flags: Unpack[_Flags],
-) -> list[_Result]: ...
-@overload
-def map(
-    function: Callable[[Any], _Result],
-    items: Iterable[Any],
-    /,
-    *,
-    resume: bool = False,
-    background: Literal[True],
-    **flags: Unpack[_Flags],
-) -> "Future[list[_Result]]": ...
-def map(
-    function: Callable[[Any], _Result],
-    items: Iterable[Any],
-    /,
-    *,
-    resume: bool = False,
-    background: bool = False,
-    **flags: Unpack[_Flags],
-) -> "list[_Result] | Future[list[_Result]]":
-    """`[function(x) for x in items]`, where a free rank takes the next item.
-
-    It takes the options of `run`. If it ends early, the error's `results` has what is done, and
-    the same call with `resume=True` runs only the rest.
-    """
-    session = _session()
-    from nb_ddp.session.mapping import Map  # it came with the session
-
-    if not callable(function):
-        raise TypeError(f"nb_ddp.map needs a function, not {type(function).__name__}")
-    if unknown := flags.keys() - _Flags.__optional_keys__:
-        raise TypeError(f"nb_ddp.map has no option `{min(unknown)}`")
-    options, work = _options(**flags), Map(function, items, resume, session.namespace)
-    if not (work.items or background):
-        return []
-    call = function, work.shared, work.generators, work.seeds
-    return _call(session, cells.map_cell(work), call, options, background)
-
-
-def collect(values: Any, loader: Any) -> Any:
-    """On every rank: all ranks' values in the data set's order, without the sampler's padding.
-
-    `values` has an entry for each sample of this rank's latest pass over `loader`. It is a tensor,
-    an array or a list, a list of batches of those, or a dict or a tuple of such columns.
-    """
-    if (module := sys.modules.get("nb_ddp.rank.collecting")) is None:
-        raise PreflightError("nb_ddp.collect is for the ranks. Call it in a %%ddp cell.")
-    return module.Collector.current.collect(values, loader)
+            if not opened.background:
+                opened.namespace.pop(CALL, None)
 
 
 def peek(name: str) -> Any:
@@ -211,14 +96,14 @@ def peek(name: str) -> Any:
     It is taken between two optimizer steps, and changes nothing in the run. `name` may go on with
     attributes and items, as in `peek("trainer.model")`.
     """
-    return _session().peek(name)
+    return session().peek(name)
 
 
 def gather(name: str) -> list[Any]:
     """A copy of every rank's variable `name`, in the order of the ranks."""
     if not (isinstance(name, str) and name.isidentifier()):
         raise TypeError('nb_ddp.gather takes a variable\'s name, as in gather("loss")')
-    return _session().gather(name)
+    return session().gather(name)
 
 
 def merge(name: str) -> Any:
@@ -228,7 +113,7 @@ def merge(name: str) -> Any:
     """
     if not (isinstance(name, str) and name.isidentifier()):
         raise TypeError('nb_ddp.merge takes a variable\'s name, as in merge("predictions")')
-    return _session().merge(name)
+    return session().merge(name)
 
 
 def log(step: int | None = None, **values: SupportsFloat) -> None:
@@ -245,7 +130,7 @@ def history() -> list[dict[str, float]]:
 
     A row is like `{"step": 0, "rank": 1, "loss": 2.3}`, so `pandas.DataFrame` takes the list.
     """
-    return _session().metrics.rows()
+    return session().metrics.rows()
 
 
 def load_ipython_extension(shell: Any) -> None:

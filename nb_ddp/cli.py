@@ -81,8 +81,8 @@ def _manage(arguments: argparse.Namespace) -> int:
         for entry in [*map(listing.find, arguments.id)]:
             print(listing.delete(entry))
     elif found := tools.written_logs(entry := listing.find(arguments.id)):
-        error = entry.run.outcome().error if entry.run and entry.run.has_ended else None
-        words = f"{error['type']}: {error['text']}" if error else ""
+        failure = entry.run.report().failure if entry.run and entry.run.has_ended else None
+        words = str(failure or "")
         tools.show_logs(found, [arguments.rank] * bool(arguments.rank), arguments.save, words)
     else:
         print("Its ranks have printed nothing.")

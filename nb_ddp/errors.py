@@ -46,6 +46,9 @@ class HangError(DDPError):
 class StateError(DDPError):
     """A variable cannot travel between the kernel and the ranks."""
 
+    path = ""
+    """From a variable that a cell reads to the thing in it that cannot go, with the reason."""
+
 
 class PreflightError(DDPError):
     """The pool that was asked for cannot run here."""

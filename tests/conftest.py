@@ -8,7 +8,7 @@ import tempfile
 from typing import NamedTuple
 
 import pytest
-import tiers
+import selection
 from simulator import faults
 
 pytest.register_assert_rewrite("whole_steps")
@@ -135,22 +135,13 @@ def desk_notebook(cluster):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    if config.getoption("gpus"):
-        left_out = [item for item in items if not _is_for_gpus(item)]
-    else:
-        left_out = [item for item in items if item.get_closest_marker("gpu_pool")]
-    if config.getoption("quick"):
-        on_gpus = bool(config.getoption("gpus"))
-        left_out += [
-            item for item in items if tiers.is_slow(item, on_gpus) and item not in left_out
-        ]
-    left_out += [it for it in items if tiers.is_for_other_releases(it) and it not in left_out]
-    if tiers.TORCH < (2, 8) and not config.getoption("gpus"):
-        for item in items:
-            if tiers.is_among(item, tiers.FROM_TORCH_2_8):
-                item.add_marker(pytest.mark.skip("they need torch 2.8"))
-    config.hook.pytest_deselected(items=left_out)
-    items[:] = [item for item in items if item not in left_out]
+    on_gpus, is_quick = bool(config.getoption("gpus")), config.getoption("quick")
+    taken = {item for item in items if selection.is_taken(item, on_gpus, is_quick)}
+    config.hook.pytest_deselected(items=[item for item in items if item not in taken])
+    items[:] = [item for item in items if item in taken]
+    for item in items if selection.TORCH < (2, 8) and not on_gpus else ():
+        if selection.is_marked(item, "needs_gloo_of_torch_2_8"):
+            item.add_marker(pytest.mark.skip("they need torch 2.8"))
     if config.pluginmanager.hasplugin("xdist"):
         # A worker takes all tests that share a kernel, and the slowest groups start first.
         items.sort(key=lambda item: [*SLOWEST, _group(item)].index(_group(item)))
@@ -167,11 +158,6 @@ def pytest_terminal_summary(terminalreporter, config):
         with open(config.getoption("skips"), "a") as file:
             for (folder, reason), count in sorted(groups.items()):
                 print(f"{count} in {folder}: {reason.removeprefix('Skipped: ')}", file=file)
-
-
-def _is_for_gpus(item):
-    is_marked = item.get_closest_marker("any_pool") or item.get_closest_marker("gpu_pool")
-    return is_marked or item.path.parent.name in ("gpu", "simulator")
 
 
 def _group(item):

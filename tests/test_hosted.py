@@ -26,6 +26,7 @@ DISPLAYS = """
 
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize("name", ["colab", "kaggle", "lowest"])
+@pytest.mark.slow("kaggle", "lowest")
 def test_training_errors_interrupts_and_output(name, hosted_python, new_notebook):
     nb = new_notebook(python=hosted_python(name), front_end=True, env={"CUDA_VISIBLE_DEVICES": ""})
     nb.run("import IPython, importlib.util")

@@ -10,6 +10,8 @@ import hosted
 import pytest
 from hosted import CHECKOUT, call
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize("source", ["wheel", "git"])

@@ -118,6 +118,7 @@ def figures(text):
 @pytest.mark.parametrize(
     "cells", [readme(), quickstart(), [LORA]], ids=["readme", "quickstart", "lora"]
 )
+@pytest.mark.slow_on_gpus("lora", "quickstart")
 def test_it_equals_its_oracle_and_survives_faults(hosted_python, new_notebook, tmp_path, cells):
     printed, path = oracle(tmp_path, cells)
     prelude = f"%load_ext nb_ddp\nimport IPython, ipywidgets, nb_ddp, torch{WEIGHTS}"

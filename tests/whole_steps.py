@@ -272,6 +272,7 @@ class WholeSteps:
         assert assert_whole_and_trains_on(parts) == 4
 
     @pytest.mark.parametrize("ending", ["interrupt", "error"])
+    @pytest.mark.needs_gloo_of_torch_2_8
     def test_sharded_training(self, flag, ending):
         model = problem()[0]
         stop = interrupted(flag) if ending == "interrupt" else pytest.raises(nb_ddp.RankError)
@@ -282,6 +283,7 @@ class WholeSteps:
         assert assert_whole(*states) >= 3
         torch.testing.assert_close(list(model.parameters()), states[0]["weights"])
 
+    @pytest.mark.slow_on_gpus
     def test_with_no_clean_replica_the_kernel_keeps_its_own(self, flag):
         parts = tearing([0, 1], flag)
         nb_ddp.run(train, *parts, 2)
@@ -294,6 +296,7 @@ class WholeSteps:
         assert assert_whole(state_of(*parts)) == 5
 
     @pytest.mark.parametrize("rank", [0, 1])
+    @pytest.mark.slow("1")
     def test_a_death(self, rank):
         parts = problem()
         with pytest.raises(nb_ddp.RankError, match=f"rank {rank} was killed") as caught:

@@ -41,9 +41,13 @@ def count(number: int, noun: str, plural: str = "") -> str:
     return f"{number} {noun if number == 1 else plural or noun + 's'}"
 
 
-def error(exception: BaseException) -> str:
+def message(exception: BaseException) -> str:
     try:
-        message = str(exception)
+        return str(exception)
     except Exception:
-        message = "<its message cannot be printed>"
-    return f"{type(exception).__name__}: {message}" if message else type(exception).__name__
+        return "<its message cannot be printed>"
+
+
+def error(exception: BaseException) -> str:
+    said = message(exception)
+    return f"{type(exception).__name__}: {said}" if said else type(exception).__name__

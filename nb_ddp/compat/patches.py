@@ -233,7 +233,7 @@ OTHER_PROFILER = Patch(
 
 # During a cell with --auto
 _NO_AUTO = "Do not use `--auto`."
-AUTO_BACKWARD = Patch("torch", "autograd.backward", "Averages the gradients.", _NO_AUTO)
+USERS_BACKWARD = Patch("torch", "autograd.backward", "Averages the gradients.", _NO_AUTO)
 _WHOLE = "It must go by the whole batch.", _NO_AUTO
 AUTO_BATCH_NORM = Patch("torch.nn.functional", "batch_norm", *_WHOLE)
 AUTO_TARGET_MEANS = Patch("torch.nn.functional", "cross_entropy nll_loss", *_WHOLE)

@@ -73,16 +73,7 @@ class Patch:
 
     def wrap(self, wrapper: _Wrapper) -> _Wrapper:
         """`wrapper` gets the original first. This is a decorator too."""
-
-        def around(original: Any) -> Any:
-            # A plain function, which pickle and torch.compile treat as they do the original.
-            @functools.wraps(original)
-            def patched(*args: Any, **kwargs: Any) -> Any:
-                return wrapper(original, *args, **kwargs)
-
-            return patched
-
-        self.replace(around)
+        self.replace(functools.partial(_around, wrapper))
         return wrapper
 
     @contextlib.contextmanager
@@ -93,13 +84,21 @@ class Patch:
         def while_on(original: Any, *args: Any, **kwargs: Any) -> Any:
             return wrapper(original, *args, **kwargs) if is_on else original(*args, **kwargs)
 
+        with self.replaced(functools.partial(_around, while_on)):
+            try:
+                yield
+            finally:
+                is_on = False
+
+    @contextlib.contextmanager
+    def replaced(self, make: Callable[[Any], Any]) -> Iterator[None]:
+        """`replace`, for a while."""
         before = [(holder, name, vars(holder).get(name)) for holder, name in self.targets()]
-        self.wrap(while_on)
+        self.replace(make)
         ours = [vars(holder)[name] for holder, name, _ in before]
         try:
             yield
         finally:
-            is_on = False
             for (holder, name, original), patched in zip(before, ours, strict=True):
                 if vars(holder).get(name) is not patched:
                     continue  # somebody has put a patch of their own on top
@@ -107,6 +106,15 @@ class Patch:
                     delattr(holder, name)
                 else:
                     setattr(holder, name, original)
+
+
+def _around(wrapper: Callable[..., Any], original: Any) -> Any:
+    # A plain function, which pickle and torch.compile treat as they do the original.
+    @functools.wraps(original)
+    def patched(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(original, *args, **kwargs)
+
+    return patched
 
 
 def _make_findable(holder: Any, name: str) -> None:

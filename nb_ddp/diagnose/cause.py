@@ -12,12 +12,12 @@ from nb_ddp.diagnose.costs import memory
 from nb_ddp.diagnose.hints import Evidence, hint_for
 from nb_ddp.errors import HangError, RankError
 from nb_ddp.model.lines import Lines, user_frame
-from nb_ddp.model.protocol import DISAGREEMENT, Failed, Finished, Operation, Snapshot, Stack
+from nb_ddp.model.protocol import CollectiveMismatch, Failed, Finished, Operation, Snapshot, Stack
 
 _KNOCK_ON = re.compile(
     r"Connection (closed|reset) by|Broken pipe|Socket (unexpectedly )?closed|Read error \["
     r"|communicator was aborted|ncclRemoteError|Failed to recv, got 0 bytes|gloo/transport"
-    f"|there was a network error|{DISAGREEMENT}"
+    r"|there was a network error"
 )
 
 
@@ -82,7 +82,8 @@ class Outcome:
 def is_knock_on(failure: Failed) -> bool:
     """Whether the error only says that a connection to another rank broke."""
     is_backends = failure.type_name == "RuntimeError" or failure.type_name.startswith("Dist")
-    return is_backends and bool(_KNOCK_ON.search(failure.message))
+    is_mismatch = failure.type_name == CollectiveMismatch.__name__
+    return is_mismatch or (is_backends and bool(_KNOCK_ON.search(failure.message)))
 
 
 def error_of(

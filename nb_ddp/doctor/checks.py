@@ -163,7 +163,7 @@ class Checks:
         self, cell: cells.Cell, timeout: float = _CELL_MAY_TAKE, auto: bool = False
     ) -> list[Any]:
         try:
-            options = Options(timeout=timeout, plain=True, auto=auto)
+            options = Options(timeout=timeout, plain=True, features=("auto",) * auto)
             return self._session.execute(cell, options).values
         finally:
             if record := self._session.last_run:

@@ -37,6 +37,8 @@ class Cell:
     launches: bool = False
     """It calls `nb_ddp.run` or `notebook_launcher`."""
     file_writers: list[ast.stmt] = field(default_factory=list)
+    was_run_again: bool = False
+    """A later run of the same cell takes its place."""
     failure: str | None = None
     """Why none of it can be exported."""
 

@@ -15,7 +15,7 @@ from nb_ddp.export.noise import Noise
 from nb_ddp.export.notebook import Entry
 from nb_ddp.export.reading import Cell
 from nb_ddp.export.source import comment, indent
-from nb_ddp.model.options import BadOption, Request
+from nb_ddp.model.options import FEATURE_FLAGS, BadOption, Request
 from nb_ddp.settings import DDP
 
 
@@ -47,11 +47,9 @@ def plan(entries: list[Entry], flags: Request) -> Plan:
         failures = [f"\n  {c.entry.label}: {c.failure}." for c in cells if c.failure]
         raise BadOption("there is no working %%ddp cell to export." + "".join(failures[-5:]))
     for cell in kept:
-        if cell.options and cell.options.auto:
-            raise BadOption(
-                f"{cell.entry.label} uses --auto, which a script for plain torchrun does not have: "
-                "each rank would train alone. Write that cell with DDP and a DistributedSampler."
-            )
+        for flag in map(FEATURE_FLAGS.__getitem__, cell.options.features if cell.options else ()):
+            if flag.not_in_scripts:
+                raise BadOption(f"{cell.entry.label} uses {flag.name}, {flag.not_in_scripts}")
     asked = kept[-1].request
     own = _sized(asked)
     if flags.for_one_host() != Request():
@@ -141,7 +139,7 @@ def report(plan: Plan) -> list[str]:
     if plan.left_out:
         lines.append("Left out:")
     listed = dict(plan.left_out)
-    again = [cell for cell, reason in listed.items() if reason.startswith("it was run again")]
+    again = [cell for cell in listed if cell.was_run_again]
     if len(again) > 10:
         lines.append(f"  {', '.join(cell.entry.label for cell in again)}: they were run again.")
         listed = {cell: listed[cell] for cell in listed if cell not in again}

@@ -46,7 +46,9 @@ def _sweep(
             reason = "nothing depends on it"
         elif cell in outdated and not is_read:
             reason = "it worked on a training that was then started over"
-        if cell in again and (cell.failure or again[cell].replaces(after, wanted)):
+        rerun = again.get(cell)
+        cell.was_run_again = bool(rerun and (cell.failure or rerun.replaces(after, wanted)))
+        if cell.was_run_again:
             reason = f"it was run again as {again[cell].second.entry.label}"
         if reason and cell not in kept:
             reasons[cell] = reason

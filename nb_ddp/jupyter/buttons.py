@@ -114,7 +114,7 @@ class Buttons:
 
     def _perform(self, press: Press) -> str:
         from nb_ddp.jupyter import commands  # it loads the session
-        from nb_ddp.session.leaving import WouldLose
+        from nb_ddp.session.pool_backup import WouldLose
 
         session, mishaps = self._session(), [""]
         with reporting(press.request, mishaps.append):

@@ -1,6 +1,8 @@
 """`%%ddp` and `%ddp`."""
 
-from typing import Any
+import inspect
+import sys
+from typing import Any, cast
 
 from IPython.core.error import UsageError
 from IPython.core.magic import Magics, cell_magic, line_magic, magics_class
@@ -59,28 +61,10 @@ class DDPMagics(Magics):
         again to kill the ranks.
 
         The pool. With no flag: the running one, else all GPUs, else 2 CPU ranks.
-          --gpus N|all   N ranks with one GPU each (NCCL or RCCL), idle GPUs first. On a
-                         machine with no GPU, a rehearsal on N CPU ranks.
-          --devices 1,3  these GPUs, numbered as the kernel sees them
-          --cpus N       N CPU ranks (gloo)
-          --share-gpu    let ranks share GPUs (gloo on GPU tensors)
-          --hosts a,b    on these machines, through ssh. The flags above are for each of them.
-          --nodes N      the same on N nodes of this Slurm allocation, through srun
-          --fresh        start a new pool first
-          --discard      if the pool is replaced, give up what cannot come into the kernel
+        POOL_FLAGS
 
         The cell.
-          --auto         the cell is written for one device: split its training batches
-          --profile      record a few steps on every rank: a table, a picture and a trace file
-          --ranks 0,2    run on these ranks only
-          --in a,b       send these too, as for `eval` or `globals()`
-          --out a,b      bring back only these
-          --no-out       bring back nothing
-          --everywhere   a set-up cell: run it in the kernel too, and again in every later pool
-          --background   return at once. The results come in between two later cells.
-          --detach       the same, and go on if the kernel dies: `%ddp attach` takes it up again
-          --timeout S    stop after S seconds
-          --plain        `[rank N]` text lines in place of widgets
+        CELL_FLAGS
 
         `# nb_ddp: --gpus 4` as the first line does the same, in a cell that linters can read.
 
@@ -103,6 +87,12 @@ class DDPMagics(Magics):
         if value is not _ABSENT and self._looks_like(value, result.shown[0]):
             return value
         return Shown(*result.shown)
+
+    cast(Any, run_cell).__doc__ = (
+        inspect.cleandoc(run_cell.__doc__ or "")
+        .replace("POOL_FLAGS", options.help_page(options.POOL_FLAGS))
+        .replace("CELL_FLAGS", options.help_page(options.CELL_FLAGS))
+    )
 
     def _everywhere(self, cell: cells.Cell, asked: options.Options) -> None:
         shell, origin = self._shell, self.history.origin(cell.filename)
@@ -174,6 +164,7 @@ def install(shell: Any) -> None:
     shell.ast_transformers += [magics.switch, magics.ordinary]
     for event in magics.events:
         shell.events.register(*event)
+    shell.user_ns.setdefault("nb_ddp", sys.modules["nb_ddp"])  # our messages advise calls of it
     waiting.mention()
 
 

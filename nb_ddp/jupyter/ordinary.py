@@ -72,7 +72,7 @@ class OrdinaryCells:
         try:
             reads = {*self._reads(source), *re.findall(r"\w+", " ".join(_BY_NAME.findall(source)))}
             tree = sources.parse(source)
-            if run and (stale := run.changes.read_by(reads, tree, run.meantime.assigned)):
+            if run and (stale := run.changes.read_by(reads, tree, run.kernel_edits.assigned)):
                 way = f'`nb_ddp.peek("{stale[0]}")`' if stale[0].isidentifier() else "`nb_ddp.peek`"
                 shown = text.listing((f"`{name}`" for name in stale), 4)
                 session.wait(True, f"It is changing {shown}. {way} gives a copy with no wait. ")
@@ -115,7 +115,7 @@ class OrdinaryCells:
             return
         source = result.info.raw_cell or ""
         if session.background and result.success and not self._is_ours(source):
-            session.background.meantime.assigned |= self._usage(source).certain
+            session.background.kernel_edits.assigned |= self._usage(source).certain
         if session.pools.kept:
             is_certain = result.success and not self._is_ours(source)
             session.pools.kept.drop(self._usage(source).certain if is_certain else ())

@@ -10,7 +10,7 @@ from typing import Any
 
 from nb_ddp.base import sources
 from nb_ddp.model import writes
-from nb_ddp.model.set_up import Place, SetUp
+from nb_ddp.model.set_up import ModuleAttribute, SetUp
 
 _CHANGES = frozenset({".", "[]", "append", "extend", "add", "update", "insert", "clear"})
 _CELL_MAGIC = "get_ipython().run_cell_magic('ddp'"
@@ -23,7 +23,7 @@ class SetUpReader:
         self._shell = shell
         self._read = 0
         self._found = SetUp()
-        self._imported: dict[str, Place] = {}
+        self._imported: dict[str, ModuleAttribute] = {}
 
     def __call__(self) -> SetUp:
         cells = self._shell.history_manager.input_hist_parsed
@@ -43,7 +43,7 @@ class SetUpReader:
                 case ast.ImportFrom(str(module), aliases, 0):
                     self._note_imports([module, *(f"{module}.{it.name}" for it in aliases)])
                     self._imported |= {
-                        it.asname or it.name: Place(module, (it.name,)) for it in aliases
+                        it.asname or it.name: ModuleAttribute(module, (it.name,)) for it in aliases
                     }
         # Those in functions too: if one has not run, the ranks get the value that they have.
         for write in writes.writes(ast.walk(cell)):
@@ -54,12 +54,12 @@ class SetUpReader:
     def _note_imports(self, names: list[str]) -> None:
         self._found.imports |= {n: None for n in names if n in sys.modules and _is_for_ranks(n)}
 
-    def _place(self, write: writes.Write) -> Place | None:
+    def _place(self, write: writes.Write) -> ModuleAttribute | None:
         """If the write is to something that belongs to a module."""
         if (root := self._home(write.name)) is None:
             return None
         path = tuple(key for _, key in takewhile(lambda step: step[0] == ".", write.steps))
-        place, rest = Place(root.module, root.path + path), write.steps[len(path) :]
+        place, rest = ModuleAttribute(root.module, root.path + path), write.steps[len(path) :]
         if rest:
             place = place._replace(key=(rest[0][1],))
         elif write.how == "." and write.keys:
@@ -71,17 +71,17 @@ class SetUpReader:
         is_followed = str(place) == "sys.argv" or not str(place).startswith(_NOT_FOLLOWED)
         return place if is_followed and _is_for_ranks(place.module) else None
 
-    def _home(self, name: str) -> Place | None:
+    def _home(self, name: str) -> ModuleAttribute | None:
         value = self._shell.user_global_ns.get(name)
         if isinstance(value, types.ModuleType):
-            return Place(value.__name__, ())
+            return ModuleAttribute(value.__name__, ())
         if isinstance(value, type):
-            return Place(value.__module__, tuple(value.__qualname__.split(".")))
+            return ModuleAttribute(value.__module__, tuple(value.__qualname__.split(".")))
         place = self._imported.get(name)
         return place if place and value is not None and _value(place) is value else None
 
 
-def _value(place: Place) -> Any:
+def _value(place: ModuleAttribute) -> Any:
     try:
         return place.read() if place.module in sys.modules else None
     except Exception:

@@ -32,7 +32,7 @@ def logs(session: Session, words: list[str]) -> None:
     found = {each.rank: each.log for each in last.outputs if each.log} if last else {}
     if last and last.detached_as and not found:
         found = written_logs(listing.find(last.detached_as))
-    show_logs(found, words, target, last.error if last else "")
+    show_logs(found, words, target, str(last.failure or "") if last else "")
 
 
 def written_logs(entry: listing.Entry) -> dict[int, Log]:
@@ -88,7 +88,7 @@ def _save(found: dict[int, Log], path: str) -> None:
 
 def debug(session: Session, words: list[str]) -> None:
     failed = session.last_run
-    if failed is None or not failed.has_failed or not failed.outputs:
+    if failed is None or not failed.failure or not failed.outputs:
         raise BadOption("the last %%ddp cell did not fail, so there is nothing to debug.")
     rank = _rank(words, len(failed.ranks))
     if rank is None:

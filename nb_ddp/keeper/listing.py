@@ -9,6 +9,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -16,8 +17,8 @@ from nb_ddp.base import text, workspace
 from nb_ddp.compat import notebooks
 from nb_ddp.errors import StateError
 from nb_ddp.keeper import messages
-from nb_ddp.keeper.line import Gone, Line
-from nb_ddp.keeper.store import Folder
+from nb_ddp.keeper.connection import Connection, Gone
+from nb_ddp.keeper.store import FORMAT, Folder
 from nb_ddp.model.options import BadOption
 
 _ANSWER_MAY_TAKE = 5.0
@@ -36,12 +37,9 @@ class Entry:
     folder: Path | None = None
     """A pool's."""
     is_live: bool = False
+    """It has a process. A keeper also lives on for results that are only in memory."""
+    is_running: bool = False
     awaits_kernel: bool = False
-
-    @property
-    def is_running(self) -> bool:
-        """A keeper also lives on for results that are only in memory."""
-        return self.is_live and not self.state.startswith("ended")
 
     def logs(self) -> dict[int, Path]:
         return (self.run or Folder(self.folder or Path())).logs()
@@ -54,17 +52,25 @@ def _when(moment: float) -> str:
     return time.strftime("%Y-%m-%d %H:%M", time.localtime(moment)) if moment else ""
 
 
-def _ask(folder: Folder, request: object) -> str | None:
-    """None if the run has no keeper here."""
-    if (line := Line.to(folder)) is None:
+def _ask(folder: Folder, request: object) -> Any:
+    """It raises `Gone` if the run has no keeper here."""
+    if (connection := Connection.to(folder)) is None:
+        raise Gone
+    with contextlib.closing(connection):
+        return connection.ask(request, _ANSWER_MAY_TAKE)
+
+
+def _status(folder: Folder) -> messages.Status | None:
+    if folder.about().format < FORMAT:  # its keeper has other messages
+        is_running = folder.has_keeper and not folder.has_ended
+        return messages.Status("running, under an earlier nb_ddp") if is_running else None
+    try:
+        status: messages.Status | None = _ask(folder, messages.Describe())
+    except Gone:
         return None
-    with contextlib.closing(line):
-        try:
-            return str(line.ask(request, _ANSWER_MAY_TAKE) or "")
-        except Gone:
-            return None
-        except TimeoutError:
-            return "does not answer"
+    except TimeoutError:
+        return messages.Status("does not answer")
+    return status
 
 
 def of_run(folder: Folder) -> Entry:
@@ -72,15 +78,16 @@ def of_run(folder: Folder) -> Entry:
         about = folder.about()
         notebook = notebooks.renamed(about.notebook, about.source)
         entry = Entry(folder.id, "", about.pool, notebook, about.started, folder)
-        if said := _ask(folder, messages.Describe()):
-            entry.state, entry.is_live, entry.awaits_kernel = said, True, "in kernel" not in said
+        if status := _status(folder):
+            entry.state, entry.awaits_kernel = status.words, not status.has_kernel
+            entry.is_live, entry.is_running = True, not status.has_ended
         elif folder.has_ended:
-            error = folder.outcome().error
-            entry.state = _ENDINGS.get(error["type"], "failed") if error else "finished"
+            failure = folder.report().failure
+            entry.state = _ENDINGS.get(failure.type, "failed") if failure else "finished"
             entry.state += ", collected" if folder.is_collected else ", not collected"
             entry.awaits_kernel = not folder.is_collected
         elif folder.has_keeper:
-            entry.state, entry.is_live = "does not answer", True
+            entry.state, entry.is_live, entry.is_running = "does not answer", True, True
         elif about.host != platform.node():
             entry.state = f"has not ended, as far as is known here: it started on {about.host}"
         elif not about.socket:
@@ -125,7 +132,9 @@ def pools() -> Iterator[Entry]:
                 if is_alive and is_own and not workspace.is_claimed(folder):
                     state, name = f"a pool of kernel {about['kernel']}", folder.name[7:]
                     facts = about["pool"], about["notebook"], about["started"]
-                    yield Entry(f"p{name}", state, *facts, folder=folder, is_live=True)
+                    yield Entry(
+                        f"p{name}", state, *facts, folder=folder, is_live=True, is_running=True
+                    )
 
 
 def table(entries: list[Entry]) -> str:
@@ -168,8 +177,13 @@ def stop(entry: Entry) -> str:
         return f"Pool {entry.id} is stopped."
     assert entry.run
     while entry.is_running:
-        if _ask(entry.run, messages.Interrupt()) is None and entry.run.has_keeper:
-            raise StateError(f"run {entry.id} does not answer, and has not been stopped.")
+        try:
+            with contextlib.suppress(TimeoutError):  # it will read the request when it can
+                _ask(entry.run, messages.Interrupt())
+        except Gone:
+            if entry.run.has_keeper:
+                words = f"run {entry.id} does not answer, and has not been stopped."
+                raise StateError(words) from None
         with contextlib.suppress(KeyboardInterrupt):
             while (entry := of_run(entry.run)).is_running:
                 assert entry.run
@@ -183,7 +197,8 @@ def delete(entry: Entry) -> str:
         raise BadOption(f"{entry.id} is still running. `nb-ddp stop {entry.id}` ends it.")
     size = text.size(entry.run.size())
     if entry.is_live:
-        _ask(entry.run, messages.Release())
+        with contextlib.suppress(Gone, TimeoutError):
+            _ask(entry.run, messages.Release())
     entry.run.delete()
     return f"Deleted run {entry.id} ({size})."
 

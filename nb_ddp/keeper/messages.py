@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from nb_ddp.model.layout import Layout
 from nb_ddp.model.lines import Origin
+from nb_ddp.model.report import RunReport
 from nb_ddp.output.metrics import Series
 from nb_ddp.output.record import RankStatus
 
@@ -13,7 +14,7 @@ from nb_ddp.output.record import RankStatus
 class Order(NamedTuple):
     """The first message, from the kernel that starts the keeper."""
 
-    parcel: bytes
+    handover: bytes
     kernel_pid: int
     cells: dict[str, tuple[list[str], Origin | None]]
     folder: Path | None
@@ -24,17 +25,16 @@ class Order(NamedTuple):
 
 
 class Own(NamedTuple):
-    """The reply is a `Scene`, or the pid of the kernel that owns the run."""
+    """The reply is a `RunInfo`, or the pid of the kernel that owns the run."""
 
     pid: int
 
 
-class Scene(NamedTuple):
+class RunInfo(NamedTuple):
     layout: Layout
     pool_started: float
     started: float
     filename: str
-    selected: tuple[int, ...]
     cells: dict[str, tuple[list[str], Origin | None]]
 
 
@@ -47,11 +47,9 @@ class Look(NamedTuple):
 
 @dataclass
 class Update:
+    report: RunReport
     ranks: list[RankStatus]
-    notices: list[str]
-    warnings: list[str]
     activity: str
-    culprit: int | None
     is_over: bool
     progress: float | None = None
     outputs: dict[int, bytes] = field(default_factory=dict)
@@ -61,7 +59,14 @@ class Update:
 
 
 class Describe(NamedTuple):
-    """The reply is a few words for `nb-ddp ls`."""
+    """The reply is a `Status`, or None once the results are on disk."""
+
+
+class Status(NamedTuple):
+    words: str
+    """For `nb-ddp ls`."""
+    has_ended: bool = False
+    has_kernel: bool = False
 
 
 class Interrupt(NamedTuple):
@@ -86,7 +91,7 @@ class Peeked(NamedTuple):
 
 
 class HandBack(NamedTuple):
-    """Once it is over, from the kernel that started it. The reply is the parcel."""
+    """Once it is over, from the kernel that started it. The reply is the handover."""
 
 
 class Take(NamedTuple):

@@ -4,7 +4,7 @@ import functools
 import time
 
 from nb_ddp.keeper import messages
-from nb_ddp.keeper.line import Line
+from nb_ddp.keeper.connection import Connection
 from nb_ddp.output.record import Output, Prompt, RunRecord
 
 _LOOK_EVERY = 0.15
@@ -12,8 +12,8 @@ _MOST_BYTES_PER_SECOND = 4 << 20
 
 
 class Mirror:
-    def __init__(self, line: Line, record: RunRecord) -> None:
-        self._line, self._record = line, record
+    def __init__(self, connection: Connection, record: RunRecord) -> None:
+        self._connection, self._record = connection, record
         self._due = 0.0
         self._asked: dict[int, float] = {}
         for output in record.outputs:
@@ -24,15 +24,14 @@ class Mirror:
         time.sleep(max(0, self._due - time.monotonic()))
         record = self._record
         versions = {each.rank: each.version for each in record.outputs}
-        update = self._line.ask(messages.Look(versions, record.metrics.counts()))
+        update = self._connection.ask(messages.Look(versions, record.metrics.counts()))
         if not record.ranks:
             record.ranks = update.ranks
             record.outputs = [Output(each.rank, record.metrics) for each in update.ranks]
         for own, status in zip(record.ranks, update.ranks, strict=True):
             vars(own).update(vars(status))
-        record.notices[:], record.warnings[:] = update.notices, update.warnings
-        record.activity, record.culprit = update.activity, update.culprit
-        record.progress = update.progress
+        record.update(update.report)
+        record.activity, record.progress = update.activity, update.progress
         record.metrics.extend(update.points)
         for output in record.outputs:
             if output.rank in update.outputs:
@@ -53,4 +52,4 @@ class Mirror:
             output.prompt = Prompt(prompt[0], prompt[1], answer, asked_at)
 
     def _answer(self, rank: int, asked_at: float, text: str | None) -> None:
-        self._line.send(messages.Answer(rank, asked_at, text))
+        self._connection.send(messages.Answer(rank, asked_at, text))

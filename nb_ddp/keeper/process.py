@@ -20,16 +20,16 @@ from typing import Any
 
 from nb_ddp.base import sources, system, text
 from nb_ddp.base.channel import Channel, Delivery
-from nb_ddp.base.parcel import Parcel
+from nb_ddp.base.handover import HandOver
 from nb_ddp.base.threads import in_background, reporting
 from nb_ddp.errors import StateError
 from nb_ddp.keeper import messages, results
-from nb_ddp.keeper.line import listen
+from nb_ddp.keeper.connection import listen
 from nb_ddp.keeper.store import About, Ending, Folder
 from nb_ddp.model.lines import Origin
 from nb_ddp.model.protocol import Display, Repeat
 from nb_ddp.pool import copying
-from nb_ddp.pool.course import Course
+from nb_ddp.pool.execution import Execution
 
 _TICK = 0.1
 _CHORES_EVERY = 1.0
@@ -57,9 +57,9 @@ class Keeper:
         self._order = order
         for filename, (lines, _) in order.cells.items():
             sources.remember_cell(filename, lines)
-        self._parcel = Parcel.borrow(order.parcel, [self._do_chores, self._origin])
-        self._course: Course = self._parcel.roots[0]
-        self._pool, self._record = self._course.exchange.pool, self._course.exchange.record
+        self._handover = HandOver.from_parent(order.handover, [self._do_chores, self._origin])
+        self._execution: Execution = self._handover.roots[0]
+        self._pool, self._record = self._execution.exchange.pool, self._execution.exchange.record
         self._folder = order.folder and Folder(order.folder)
         self._about = self._folder and self._folder.about()
         self._mending = threading.Lock()
@@ -85,20 +85,20 @@ class Keeper:
     def serve(self) -> None:
         record = self._record
         record.is_leaving = False
-        signal.signal(signal.SIGTERM, lambda *_: self._course.exchange.interrupt())
+        signal.signal(signal.SIGTERM, lambda *_: self._execution.exchange.interrupt())
         self._pool.resume()
         if self._order.is_repeat:
-            self._course.exchange.order(self._pool.living, Repeat())
+            self._execution.exchange.order(self._pool.living, Repeat())
         in_background(self._converse, self._first.channel)
         in_background(self._watch_kernel)
         in_background(self._stay_findable)
-        self._course.follow()
-        first = self._course.outcome.finished.get(record.selected[0])
+        self._execution.follow()
+        first = self._execution.outcome.finished.get(record.selected[0])
         if first and first.shown:
             record.outputs[record.selected[0]].show(Display(*first.shown))
         if self._folder:
             with self._using_ranks, record.doing("storing the results"):
-                self._ending = results.gather(self._course, self._order.wanted)
+                self._ending = results.gather(self._execution, self._order.wanted)
                 self._store()
         self._is_over = True
         while self._has_pool and self._first.is_there:
@@ -210,15 +210,13 @@ class Keeper:
                         return self._owner.pid
                     self._owner = Owner(pid, channel)
                 pool, file, cells = self._pool, record.lines.cell_file, self._order.cells
-                return messages.Scene(
-                    pool.layout, pool.started, record.started, file, record.selected, cells
-                )
+                return messages.RunInfo(pool.layout, pool.started, record.started, file, cells)
             case messages.Look():
                 return self._update(request)
             case messages.Describe():
                 return self._describe()
             case messages.Interrupt():
-                self._course.exchange.interrupt()
+                self._execution.exchange.interrupt()
             case messages.Answer(rank, asked_at, answer):
                 if (prompt := record.outputs[rank].prompt) and prompt.time == asked_at:
                     record.outputs[rank].prompt = None
@@ -241,9 +239,8 @@ class Keeper:
     def _update(self, known: messages.Look) -> messages.Update:
         record, is_over = self._record, self._is_over  # first, so that the last update is whole
         ranks = [replace(each, usage=each.usage.copy()) for each in record.ranks]
-        lists = list(record.notices), list(record.warnings)
-        update = messages.Update(ranks, *lists, record.activity, record.culprit, is_over)
-        update.warnings += self._unstored()
+        update = messages.Update(record.copy(), ranks, record.activity, is_over)
+        update.report.warnings += self._unstored()
         update.progress = record.progress
         update.points = record.metrics.since(known.points)
         for output in record.outputs:
@@ -258,17 +255,20 @@ class Keeper:
         words = f"The results could not be stored, and will not outlive a kernel: {self._obstacle}."
         return [words] if self._obstacle else []
 
-    def _describe(self) -> str:
+    def _describe(self) -> messages.Status | None:
         if self._obstacle:
             size = text.size(sum(os.fstat(each).st_size for each in (self._ending or ((), ()))[1]))
-            return (
+            return messages.Status(
                 f"ended, and its results ({size}) are only in memory: {self._obstacle}. "
-                "Free some space, or attach to it"
+                "Free some space, or attach to it",
+                has_ended=True,
             )
         if self._is_over:
-            return ""
+            return None
         words = "waits for input" if any(it.prompt for it in self._record.outputs) else "running"
-        return words + (f", in kernel {self._owner.pid}" if self._owner.is_there else "")
+        if self._owner.is_there:
+            return messages.Status(f"{words}, in kernel {self._owner.pid}", has_kernel=True)
+        return messages.Status(words)
 
     def _take_peek(self, asked: messages.Peek) -> None:
         assert asked.expression
@@ -284,7 +284,7 @@ class Keeper:
             try:
                 if not self._has_pool:
                     raise StateError("the run has just ended. `%ddp wait` brings its variables.")
-                is_over = lambda: self._course.is_over  # noqa: E731
+                is_over = lambda: self._execution.is_over  # noqa: E731
                 found = copying.peek(self._pool, asked.expression, asked.known, is_over, is_wanted)
             except StateError as error:
                 refuse(error)
@@ -298,11 +298,11 @@ class Keeper:
         with self._using_ranks:
             self._pool.launcher.suspend()
             self._record.warnings += self._unstored()
-            parcel = self._parcel.pack()
+            handover = self._handover.pack()
             self._has_pool = False
             if self._order.claim is not None:
                 os.close(self._order.claim)
-        return parcel
+        return handover
 
 
 def main() -> None:

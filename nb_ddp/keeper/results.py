@@ -2,21 +2,20 @@
 
 import marshal
 
-from nb_ddp.base import text
 from nb_ddp.errors import StateError
 from nb_ddp.keeper.store import Ending, Parts
 from nb_ddp.model import names, protocol
 from nb_ddp.model.delta import Standalone
 from nb_ddp.pool import copying
-from nb_ddp.pool.course import Course
 from nb_ddp.pool.exchange import Exchange
+from nb_ddp.pool.execution import Execution
 
 
-def gather(course: Course, wanted: tuple[str, ...] | None) -> tuple[Ending, list[int]]:
+def gather(execution: Execution, wanted: tuple[str, ...] | None) -> tuple[Ending, list[int]]:
     """With the descriptors that hold the variables' bytes."""
-    exchange, recovered = copying.aside(course.exchange.pool), course.recovery
-    ending = Ending.of(course.exchange.record, course.error)
-    remarks, descriptors = list(recovered.remarks), []
+    exchange, recovered = copying.aside(execution.exchange.pool), execution.recovery
+    ending = Ending(execution.exchange.record.report())
+    remarks, descriptors = list[str](), list[int]()
     is_sound = 0 in exchange.pool.living and 0 not in recovered.broken | recovered.damaged
     if not is_sound and (donor := recovered.donor):
         exchange.request([donor], protocol.Rescue(frozenset()))
@@ -31,7 +30,7 @@ def gather(course: Course, wanted: tuple[str, ...] | None) -> tuple[Ending, list
                 raise StateError(f"rank 0 {exchange.pool.deaths.get(0)}.")
             digests = copying.digests(exchange)
             same, differing = copying.sort_out({0: {}} | digests, {names.VALUE, names.CALL})
-            assigned = names.usage(marshal.loads(course.code)).writes.union(*differing.values())
+            assigned = names.usage(marshal.loads(execution.code)).writes.union(*differing.values())
             request = protocol.Copy(None, assigned=assigned, with_trained=True)
             reply = copying.copy_from_rank_0(exchange, request)
             ending.variables, descriptors = reply.message, reply.descriptors
@@ -44,12 +43,7 @@ def gather(course: Course, wanted: tuple[str, ...] | None) -> tuple[Ending, list
             remarks += ["The weights may hold half a step."] * (0 in recovered.damaged)
         except StateError as error:
             remarks.append(f"The results are lost: {error}")
-    if killed := [rank for rank, death in exchange.pool.deaths.items() if death.by_us]:
-        remarks.append(f"{text.ranks(killed).capitalize()} did not stop, and had to be killed.")
-    if ending.error and remarks:
-        ending.error["text"] += "\n" + " ".join(remarks)
-    elif remarks:
-        ending.warnings.append(" ".join(remarks))
+    execution.finish(ending.report, lambda _: remarks)
     return ending, descriptors
 
 

@@ -17,18 +17,14 @@ from typing import Any
 import psutil
 import xxhash
 
-from nb_ddp import errors
 from nb_ddp.base import system
 from nb_ddp.base.workspace import runs_folder
 from nb_ddp.compat import notebooks
 from nb_ddp.errors import PreflightError, StateError
 from nb_ddp.model.delta import Delta, Standalone
-from nb_ddp.model.protocol import Display
-from nb_ddp.output.metrics import Series
-from nb_ddp.output.record import Output, RichOutput, RunRecord
-from nb_ddp.output.terminal import Line
+from nb_ddp.model.report import Failure, RunReport
 
-FORMAT = 1
+FORMAT = 2
 _CHECKSUMS = "checksums.json"
 _PYTHON = "{}.{}".format(*sys.version_info)
 
@@ -65,80 +61,26 @@ class Parts:
 class Ending:
     """`ended/outcome.json`, and the variables beside it."""
 
-    seconds: float
-    notices: list[str]
-    warnings: list[str]
-    outputs: list[list[str | dict[str, Any]]]
-    """Each rank's lines and displays."""
-    points: Series
-    selected: list[int]
-    error: dict[str, Any] | None
+    report: RunReport
     variables: Standalone | None = None
     is_rescue: bool = False
     """Then the variables are another rank's replicas."""
     parts: Parts | None = None
 
-    @classmethod
-    def of(cls, record: RunRecord, error: BaseException | None) -> "Ending":
-        described = error and {
-            "type": type(error).__name__,
-            "text": str(error),
-            "rank": getattr(error, "rank", None),
-            "ranks": getattr(error, "ranks", ()),
-        }
-        profile = record.profile
-        return cls(
-            time.monotonic() - record.started,
-            [
-                *record.notices,
-                *record.timing,
-                *([f"The profile is in {profile.file}."] if profile else []),
-            ],
-            list(record.warnings),
-            [_items(each) for each in record.outputs],
-            record.metrics.since({}),
-            list(record.selected),
-            described or None,
-        )
 
-    def exception(self) -> BaseException | None:
-        if (error := self.error) is None:
-            return None
-        if error["type"] == "RankError":
-            return errors.RankError(error["text"], error["rank"], ranks=tuple(error["ranks"]))
-        if error["type"] == "KeyboardInterrupt":
-            return errors.without_frames(KeyboardInterrupt(error["text"]))
-        kind: type[Exception] = getattr(errors, error["type"], errors.DDPError)
-        return kind(error["text"])
-
-    def show_in(self, record: RunRecord) -> None:
-        record.started = time.monotonic() - self.seconds
-        record.selected, record.notices = tuple(self.selected), [*self.notices, *record.notices]
-        record.warnings += self.warnings
-        record.metrics.extend(self.points)
-        record.outputs = [Output(rank, record.metrics) for rank in range(len(self.outputs))]
-        for output, items in zip(record.outputs, self.outputs, strict=True):
-            for item in items:
-                if isinstance(item, str):
-                    output.write(f"{item}\n".encode(errors="replace"))
-                else:
-                    output.show(Display(item["data"], item["metadata"]))
-
-
-def _items(output: Output) -> list[str | dict[str, Any]]:
-    screen, items = output.read(), list[str | dict[str, Any]]()
-    shown: list[Line | RichOutput] = [*screen.rich_outputs, *screen.lines]
-    expected = screen.top
-    for each in sorted(shown, key=lambda each: each.number):
-        if each.number > expected:
-            items.append(f"... {each.number - expected:,} lines not shown: see `%ddp logs`")
-        expected = each.number + isinstance(each, Line)
-        items.append(each.text if isinstance(each, Line) else _bundle(each.display))
-    return items
-
-
-def _bundle(display: Display) -> dict[str, Any]:
-    return {"data": display.data, "metadata": display.metadata}
+def _report_of_format_1(fields: dict[str, Any], pool: str) -> RunReport:
+    failure = fields["error"] and Failure(**fields["error"])
+    return RunReport(
+        pool,
+        selected=tuple(fields["selected"]),
+        seconds=fields["seconds"],
+        notices=fields["notices"],
+        warnings=fields["warnings"],
+        culprit=failure.rank if failure else None,
+        failure=failure,
+        printed=fields["outputs"],
+        points=fields["points"],
+    )
 
 
 class Folder:
@@ -241,8 +183,11 @@ class Folder:
         try:
             shutil.rmtree(draft, ignore_errors=True)
             draft.mkdir(mode=0o700)
-            outcome = vars(ending) | {"variables": None}
-            if parts := outcome.pop("parts"):
+            outcome: dict[str, Any] = {
+                "report": ending.report.as_json(),
+                "is_rescue": ending.is_rescue,
+            }
+            if parts := ending.parts:
                 own = {rank: _fields(each) for rank, each in parts.own.items()}
                 _write(draft / "parts.pickle", pickle.dumps(vars(parts) | {"own": own}, protocol=5))
             if variables := ending.variables:
@@ -260,15 +205,17 @@ class Folder:
         os.fsync(directory := os.open(self.path, os.O_RDONLY))
         os.close(directory)
 
-    def outcome(self) -> Ending:
-        """Without the variables."""
+    def report(self) -> RunReport:
         with self._reading():
-            return self._outcome()[0]
+            return self._outcome()[0].report
 
     def _outcome(self) -> tuple[Ending, dict[str, Any] | None]:
-        fields = json.loads((self.path / "ended" / "outcome.json").read_bytes())
-        variables = fields.pop("variables")
-        return Ending(**fields), variables
+        fields, about = json.loads((self.path / "ended/outcome.json").read_bytes()), self.about()
+        if about.format == 1:
+            report = _report_of_format_1(fields, about.pool)
+        else:
+            report = RunReport.from_json(fields["report"])
+        return Ending(report, is_rescue=fields["is_rescue"]), fields.get("variables")
 
     def require_python(self) -> None:
         if (python := self.about().python) != _PYTHON:

@@ -5,14 +5,14 @@ import contextlib
 import importlib.util
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from types import CodeType
-from typing import Any
 
 from nb_ddp.base import sources
 from nb_ddp.model import names, scratch
 from nb_ddp.model.options import BadOption
+from nb_ddp.model.parts import Results, RunPart
 
 Transform = Callable[[str], str]
 _SHELL_FIELDS = re.compile(r"\{([^{}]*)\}|\$(\w+)")
@@ -29,8 +29,9 @@ class Cell:
     """Variables that are no result, such as those of its loops."""
     script: str = ""
     """The text of the script that it runs."""
-    map: Any = None
-    """The session's side of a call of `nb_ddp.map`."""
+    parts: dict[str, RunPart] = field(default_factory=dict)
+    """Those of features that have no flag."""
+    results: Results | None = None
 
 
 def compile_cell(source: str, filename: str, transform: Transform, flags: int = 0) -> Cell:
@@ -61,11 +62,6 @@ def script_cell(words: list[str]) -> Cell:
 def call_cell() -> Cell:
     source = f"{names.VALUE} = {names.CALL}[0](*{names.CALL}[1])"
     return Cell(compile(source, "<nb_ddp.run>", "exec"), source, "<nb_ddp.run>", in_notebook=False)
-
-
-def map_cell(work: Any) -> Cell:
-    source = f"{names.VALUE} = {names.HELPER}.map_items(*{names.CALL})"
-    return replace(own_cell(source, "<nb_ddp.map>"), in_notebook=False, map=work)
 
 
 def _ends_with_semicolon(source: str) -> bool:

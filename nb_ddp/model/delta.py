@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from nb_ddp.base.buffers import Blob
+from nb_ddp.model import stored_names as stored_names  # every process must know its numbers
 
 Box = tuple[tuple[int, int], ...]
 """A shard's start and size along each dimension."""
@@ -22,9 +23,9 @@ class Edge(NamedTuple):
     type_name: str
     is_origin: bool
     rows: tuple[int, list[int]] | None = None
-    """If the child is a batch: its length, and which rows the slots lead to. `slot` is a tuple."""
+    """If the child is a chunk: its length, and which rows the slots lead to. `slot` is a tuple."""
     marks: Sequence[int] = ()
-    """In a list, a hash of the child's plain values, or one for each row of a batch.
+    """In a list, a hash of the child's plain values, or one for each row of a chunk.
 
     A rank may have made its own in another order.
     """

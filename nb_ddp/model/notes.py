@@ -67,7 +67,7 @@ class Step(NamedTuple):
     """How activations have gone between ranks: `routed`, `gathered`."""
 
 
-class Batch(NamedTuple):
+class ForwardInputs(NamedTuple):
     """What a DDP wrapper was given in one training pass."""
 
     wrapper: int

@@ -5,10 +5,13 @@ import difflib
 import math
 import re
 import shlex
-from collections.abc import Callable
+import textwrap
 from dataclasses import dataclass, field, fields, replace
 from functools import lru_cache
 from typing import Any, Literal, NoReturn
+
+from nb_ddp.model import features
+from nb_ddp.model.features import Flag
 
 # ssh may put a host's name into a shell command, such as the user's ProxyCommand.
 _HOST = re.compile(r"(\w[\w.-]*@)*[\w:][\w.:-]*", re.ASCII)
@@ -18,17 +21,42 @@ class BadOption(ValueError):
     pass
 
 
+def _flag(default: Any, *declaration: Any, **details: Any) -> Any:
+    return field(default=default, metadata={"flag": Flag(*declaration, **details)})
+
+
+def _keyword(default: Any, *declaration: Any, **details: Any) -> Any:
+    """A flag that the functions take too."""
+    return _flag(default, *declaration, is_keyword=True, **details)
+
+
 @dataclass(frozen=True)
 class Request:
     """The pool to run on. With nothing set, any running pool will do."""
 
-    gpus: int | Literal["all"] | None = None
-    devices: tuple[int, ...] | None = None
-    cpus: int | None = None
-    share_gpu: bool = False
-    hosts: tuple[str, ...] | None = None
-    nodes: int | None = None
-    """With `hosts` or `nodes`, the fields above them are for each host."""
+    gpus: int | Literal["all"] | None = _keyword(
+        None,
+        "--gpus",
+        "N ranks with one GPU each (NCCL or RCCL), idle GPUs first. On a machine with no GPU, "
+        "a rehearsal on N CPU ranks.",
+        "N|all",
+        int,
+    )
+    devices: tuple[int, ...] | None = _keyword(
+        None, "--devices", "these GPUs, numbered as the kernel sees them", "1,3", int, is_list=True
+    )
+    cpus: int | None = _keyword(None, "--cpus", "N CPU ranks (gloo)", "N", int)
+    share_gpu: bool = _keyword(False, "--share-gpu", "let ranks share GPUs (gloo on GPU tensors)")
+    hosts: tuple[str, ...] | None = _keyword(
+        None,
+        "--hosts",
+        "on these machines, through ssh. The flags above are for each of them.",
+        "a,b",
+        is_list=True,
+    )
+    nodes: int | None = _keyword(
+        None, "--nodes", "the same on N nodes of this Slurm allocation, through srun", "N", int
+    )
 
     def __post_init__(self) -> None:
         if self.hosts is not None:
@@ -65,29 +93,40 @@ class Request:
 @dataclass(frozen=True)
 class Options:
     request: Request = field(default_factory=Request)
-    ranks: tuple[int, ...] | None = None
-    send: tuple[str, ...] = ()
-    bring: tuple[str, ...] | None = None
+    ranks: tuple[int, ...] | None = _keyword(
+        None, "--ranks", "run on these ranks only", "0,2", int, is_list=True
+    )
+    send: tuple[str, ...] = _flag(
+        (), "--in", "send these too, as for `eval` or `globals()`", "a,b", is_list=True
+    )
+    bring: tuple[str, ...] | None = _flag(
+        None, "--out", "bring back only these", "a,b", is_list=True
+    )
     """None: all that changed."""
-    timeout: float | None = None
-    fresh: bool = False
-    plain: bool = False
-    everywhere: bool = False
-    background: bool = False
-    detach: bool = False
-    auto: bool = False
-    profile: bool = False
-    discard: bool = False
+    timeout: float | None = _keyword(None, "--timeout", "stop after S seconds", "S", float)
+    fresh: bool = _keyword(False, "--fresh", "start a new pool first")
+    discard: bool = _keyword(
+        False, "--discard", "if the pool is replaced, give up what cannot come into the kernel"
+    )
+    plain: bool = _keyword(False, "--plain", "`[rank N]` text lines in place of widgets")
+    everywhere: bool = _flag(
+        False,
+        "--everywhere",
+        "a set-up cell: run it in the kernel too, and again in every later pool",
+        excludes=("--ranks", "--out", "--no-out", "--background", "--detach"),
+    )
+    background: bool = _keyword(
+        False, "--background", "return at once. The results come in between two later cells."
+    )
+    detach: bool = _flag(
+        False, "--detach", "the same, and go on if the kernel dies: `%ddp attach` takes it up again"
+    )
+    features: tuple[str, ...] = ()
+    """Those whose flags were given."""
 
     def __post_init__(self) -> None:
         if self.ranks is not None:
             _require_distinct("--ranks", self.ranks)
-        if self.everywhere and (self.ranks or self.bring is not None):
-            raise BadOption("--everywhere cannot go with --ranks, --out or --no-out.")
-        if self.everywhere and (self.background or self.detach):
-            raise BadOption("--everywhere cannot go with --background or --detach.")
-        if self.auto and (self.everywhere or self.ranks):
-            raise BadOption("--auto cannot go with --everywhere or --ranks.")
         is_number = isinstance(self.timeout, int | float) and math.isfinite(self.timeout)
         if self.timeout is not None and not (is_number and self.timeout > 0):
             raise BadOption(f"--timeout takes a number of seconds above 0, not {self.timeout!r}.")
@@ -127,16 +166,12 @@ def _require_hosts(hosts: tuple[Any, ...]) -> None:
             raise BadOption(f"--hosts names {host} twice.")
 
 
-def _lenient(convert: Callable[[str], Any]) -> Callable[[str], Any]:
+def _converted(flag: Flag, text: str) -> Any:
     """What does not convert stays text, for the checks above to name."""
-
-    def attempt(text: str) -> Any:
-        try:
-            return convert(text)
-        except ValueError:
-            return text
-
-    return attempt
+    try:
+        return flag.convert(text)
+    except ValueError:
+        return text
 
 
 def _items(words: list[str] | None) -> list[str]:
@@ -150,29 +185,15 @@ class _Parser(argparse.ArgumentParser):
         raise BadOption(f"{message.removeprefix('argument ')}.")
 
 
-_POOL_FLAGS: dict[str, dict[str, Any]] = {
-    "--gpus": {"type": _lenient(int)},
-    "--cpus": {"type": _lenient(int)},
-    "--devices": {"nargs": "+", "action": "extend"},
-    "--share-gpu": {"action": "store_true"},
-    "--hosts": {"nargs": "+", "action": "extend"},
-    "--nodes": {"type": _lenient(int)},
-}
-_CELL_FLAGS: dict[str, dict[str, Any]] = {
-    "--ranks": {"nargs": "+", "action": "extend"},
-    "--in": {"nargs": "+", "action": "extend", "dest": "send"},
-    "--out": {"nargs": "+", "action": "extend", "dest": "bring"},
-    "--no-out": {"action": "store_true"},
-    "--timeout": {"type": _lenient(float)},
-    "--fresh": {"action": "store_true"},
-    "--plain": {"action": "store_true"},
-    "--everywhere": {"action": "store_true"},
-    "--background": {"action": "store_true"},
-    "--detach": {"action": "store_true"},
-    "--auto": {"action": "store_true"},
-    "--profile": {"action": "store_true"},
-    "--discard": {"action": "store_true"},
-}
+def _declared(cls: Any) -> dict[str, Flag]:
+    return {each.name: each.metadata["flag"] for each in fields(cls) if each.metadata}
+
+
+POOL_FLAGS = _declared(Request)
+FEATURE_FLAGS = {name: it.flag for name, it in features.declared().items() if it.flag}
+CELL_FLAGS = FEATURE_FLAGS | _declared(Options) | {"no_out": Flag("--no-out", "bring back nothing")}
+KEYWORDS = {key: flag for key, flag in (POOL_FLAGS | CELL_FLAGS).items() if flag.is_keyword}
+_POOL_FLAGS, _CELL_FLAGS = ([it.name for it in each.values()] for each in (POOL_FLAGS, CELL_FLAGS))
 COMMANDS: dict[str, tuple[str, ...]] = {
     "start": (*_POOL_FLAGS, "--discard"),
     "stop": ("--discard",),
@@ -202,35 +223,66 @@ def split(line: str) -> list[str]:
         raise BadOption(f"{error} in the flags.") from None
 
 
-def _parse(words: list[str], flags: dict[str, dict[str, Any]]) -> dict[str, Any]:
-    parser = _Parser(add_help=False, allow_abbrev=False)
-    for flag, spec in flags.items():
-        parser.add_argument(flag, **spec)
+def _parse(words: list[str], flags: dict[str, Flag]) -> dict[str, Any]:
+    """The values of those that were given."""
+    parser = _Parser(add_help=False, allow_abbrev=False, argument_default=argparse.SUPPRESS)
+    for key, flag in flags.items():
+        action = "extend" if flag.is_list else "store" if flag.example else "store_true"
+        count: dict[str, Any] = {"nargs": "+"} if flag.is_list else {}
+        parser.add_argument(flag.name, dest=key, action=action, **count)
     found, unknown = parser.parse_known_args(words)
     if unknown:
-        close = difflib.get_close_matches(unknown[0].partition("=")[0], flags, n=1)
-        usual = " ".join(flag for flag in flags if flag != "--discard")
+        known = [flag.name for flag in flags.values()]
+        close = difflib.get_close_matches(unknown[0].partition("=")[0], known, n=1)
+        usual = " ".join(name for name in known if name != "--discard")
         advice = f"Did you mean {close[0]}?" if close else f"Flags: {usual}"
         raise BadOption(f"{unknown[0]!r} is not a flag here. {advice}")
     values = vars(found)
-    for key in ("devices", "ranks"):
-        if values.get(key) is not None:
-            values[key] = tuple(map(_lenient(int), _items(values[key])))
-    if values["hosts"] is not None:
-        values["hosts"] = tuple(_items(values["hosts"]))
+    for key, value in values.items():
+        if flags[key].is_list:
+            values[key] = tuple(_converted(flags[key], each) for each in _items(value))
+        elif flags[key].example:
+            values[key] = _converted(flags[key], value)
     return values
 
 
+def _options(given: dict[str, Any]) -> Options:
+    flags = POOL_FLAGS | CELL_FLAGS
+    present = {flags[key].name for key in given}
+    for flag in map(flags.__getitem__, given):
+        if clash := next((name for name in flag.excludes if name in present), None):
+            raise BadOption(f"{flag.name} cannot go with {clash}.")
+    if given.pop("no_out", False):
+        if "bring" in given:
+            raise BadOption("--out cannot go with --no-out.")
+        given["bring"] = ()
+    request = Request(**{key: given.pop(key) for key in POOL_FLAGS if key in given})
+    chosen = tuple(key for key in FEATURE_FLAGS if given.pop(key, False))
+    return Options(request, features=chosen, **given)
+
+
 def parse_request(words: list[str]) -> Request:
-    return Request(**_parse(words, _POOL_FLAGS))
+    return Request(**_parse(words, POOL_FLAGS))
 
 
 @lru_cache(maxsize=64)
 def parse_options(line: str) -> Options:
-    values = _parse(split(line), _POOL_FLAGS | _CELL_FLAGS)
-    request = Request(**{each.name: values.pop(each.name) for each in fields(Request)})
-    no_out, bring = values.pop("no_out"), values.pop("bring")
-    if no_out and bring:
-        raise BadOption("--out cannot go with --no-out.")
-    names = tuple(_items(bring)) if no_out or bring else None
-    return Options(request, send=tuple(_items(values.pop("send"))), bring=names, **values)
+    return _options(_parse(split(line), POOL_FLAGS | CELL_FLAGS))
+
+
+def from_keywords(function: str, given: dict[str, Any]) -> Options:
+    if unknown := given.keys() - KEYWORDS.keys():
+        raise TypeError(f"nb_ddp.{function} has no option `{min(unknown)}`")
+    values = {key: value for key, value in given.items() if value is not None}
+    for key, value in values.items():
+        if KEYWORDS[key].is_list:
+            values[key] = tuple(value.split(",") if isinstance(value, str) else value)
+    return _options(values)
+
+
+def help_page(flags: dict[str, Flag]) -> str:
+    rows = []
+    for flag in flags.values():
+        start = f"  {flag.name} {flag.example}".ljust(17)
+        rows += textwrap.wrap(flag.help, 92, initial_indent=start, subsequent_indent=" " * 17)
+    return "\n".join(rows)

@@ -23,7 +23,8 @@ gives it to a later pool's.
 
 Between runs, an editor's Describe gets Described.
 
-At any time, a rank may send Logged, a Notice, or a Question or Wants, for whose Answer it waits.
+At any time, a rank may send Logged, a Notice, or a Question or a FeatureRequest, which gets an
+Answer.
 
 No message holds a user's object as such, so reading one never runs the user's code.
 """
@@ -34,7 +35,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from nb_ddp.base.buffers import Blob
-from nb_ddp.model.costs import GpuMemory, Timings, Trace
+from nb_ddp.model.costs import GpuMemory, Timings
 from nb_ddp.model.delta import Delta, Findings, Path, Refusals, Results, Standalone, Wanted
 
 AFTERWARDS = "<nb_ddp.afterwards>"
@@ -56,8 +57,9 @@ Counter = tuple[Any, ...]
 """Names one stream of operations, such as a group's collectives or one rank's sends to another."""
 
 
-DISAGREEMENT = "The ranks disagree on a collective"
-"""The beginning of the error of a rank that has seen so before it made the call."""
+class CollectiveMismatch(RuntimeError):
+    """A rank has seen, before it made a call, that a peer's call is another."""
+
 
 ON_CPU = ":cpu"
 """After a group's name, for the gloo half of a group that has NCCL too. It counts by itself."""
@@ -172,9 +174,12 @@ class Execute(Message):
     """False for `nb_ddp.run`, whose value is fetched and not displayed."""
     selected: tuple[int, ...]
     is_rehearsal: bool = False
-    is_auto: bool = False
-    is_profiled: bool = False
-    is_map: bool = False
+    has_one_device: bool = False
+    """Every GPU that the code names then means the rank's own device."""
+    has_own_noise: bool = True
+    """False if a feature sees to the random numbers."""
+    features: list[str] = field(default_factory=list)
+    """Those that have a part in each rank."""
     preparation: Prepare | None = None
     """One that no rank can refuse saves its round trip by coming with the cell."""
     sent_at: float = field(default_factory=time.monotonic)
@@ -343,8 +348,8 @@ class Describe(Message):
 class Answer(Message):
     ticket: int
     text: str | None
-    items: dict[int, bytes] = field(default_factory=dict)
-    """For `Wants`."""
+    content: Any = None
+    """For a `FeatureRequest`."""
 
 
 # From a rank
@@ -378,16 +383,17 @@ class Logged(Message):
     points: list[tuple[str, int, float]]
     """Names, steps and values."""
     item: int | None = None
-    """Of a map."""
+    """The piece of work that they belong to, if the rank has several."""
 
 
 @dataclass
-class Wants(Message):
-    """In a map: the results of its last items, and how many it can take. For 0 it does not wait."""
+class FeatureRequest(Message):
+    """From a feature's part in a rank to its part in the kernel."""
 
-    ticket: int
-    results: dict[int, bytes]
-    count: int
+    ticket: int | None
+    """None if the rank does not wait for the answer."""
+    feature: str
+    content: Any
 
 
 @dataclass
@@ -461,18 +467,8 @@ class Failed(Message):
     facts: dict[str, Any]
     """What the rank can add for a hint."""
     memory: GpuMemory | None = None
-
-
-@dataclass
-class Automatic:
-    """What `--auto` has done."""
-
-    is_left_alone: bool = False
-    split: int = 0
-    untrained: int = 0
-    losses: set[str] = field(default_factory=set)
-    """What the trials have found them to be."""
-    unchecked: str = ""
+    text: str = ""
+    """The exception's own, without its type."""
 
 
 FileIdentity = tuple[int, str | None]
@@ -489,9 +485,9 @@ class Observations:
     written: dict[str, FileIdentity] = field(default_factory=dict)
     foreign_gpus: dict[int, int] = field(default_factory=dict)
     data_parallel: bool = False
-    automatic: Automatic | None = None
     timings: Timings | None = None
-    trace: Trace | None = None
+    features: dict[str, Any] = field(default_factory=dict)
+    """What each one's part has to tell."""
 
 
 @dataclass
@@ -502,8 +498,8 @@ class Finished(Message):
     shown: tuple[dict[str, Any], dict[str, Any]] | None
     """The last expression's display data and metadata."""
     observations: Observations
-    gpu_error: str | None
-    """The GPU cannot be used again by this process."""
+    gpu_error: tuple[str, str] | None
+    """Its type, and its message. The GPU cannot be used again by this process."""
     broken_import: str | None
     progress: Progress
     history: list[Operation] = field(default_factory=list)

@@ -12,7 +12,7 @@ ASSIGNED = "_nb_ddp assigned "
 """A place's value travels as a variable whose name is this, and the place."""
 
 
-class Place(NamedTuple):
+class ModuleAttribute(NamedTuple):
     """An attribute in a module, or an item of one."""
 
     module: str
@@ -24,7 +24,7 @@ class Place(NamedTuple):
         return f"{ASSIGNED}{tuple(self)!r}"
 
     @classmethod
-    def of(cls, variable: str) -> "Place":
+    def of(cls, variable: str) -> "ModuleAttribute":
         return cls(*ast.literal_eval(variable.removeprefix(ASSIGNED)))
 
     def __str__(self) -> str:
@@ -52,7 +52,7 @@ class Place(NamedTuple):
 @dataclass
 class SetUp:
     imports: dict[str, None] = field(default_factory=dict)
-    assigned: dict[Place, None] = field(default_factory=dict)
+    assigned: dict[ModuleAttribute, None] = field(default_factory=dict)
     words: set[str] = field(default_factory=set)
     """All that its cells have."""
 

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Iterator
 from pathlib import Path
 
-from nb_ddp.base.parcel import HeldFile
+from nb_ddp.base.handover import HeldFile
 
 CAP = 256 << 20
 

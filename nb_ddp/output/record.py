@@ -13,12 +13,13 @@ from typing import Literal, NamedTuple, Protocol
 import xxhash
 
 from nb_ddp.base import text
-from nb_ddp.model.costs import Pace, Profile
+from nb_ddp.model.costs import Pace
 from nb_ddp.model.delta import Held
 from nb_ddp.model.layout import Layout
 from nb_ddp.model.lines import Lines
+from nb_ddp.model.parts import RunPart
 from nb_ddp.model.protocol import Display, Stack
-from nb_ddp.output.dealer import Dealer
+from nb_ddp.model.report import Bundle, RunReport
 from nb_ddp.output.logs import Log
 from nb_ddp.output.metrics import Metrics, source_of
 from nb_ddp.output.terminal import Line, Terminal
@@ -83,7 +84,7 @@ class Output:
         self.dropped_rich_outputs = 0
         self.prompt: Prompt | None = None
         self.log: Log | None = None
-        self.dealer: Dealer | None = None
+        self.parts: dict[str, RunPart] = {}
         self._metrics = metrics
         self._lock = threading.Lock()
         self._terminal = Terminal()
@@ -145,6 +146,28 @@ class Output:
         with self._lock:
             vars(self).update(pickle.loads(data))
 
+    def as_items(self) -> list[str | Bundle]:
+        """Its lines and displays, for a report."""
+        screen, items = self.read(), list[str | Bundle]()
+        shown: list[Line | RichOutput] = [*screen.rich_outputs, *screen.lines]
+        expected = screen.top
+        for each in sorted(shown, key=lambda each: each.number):
+            if each.number > expected:
+                items.append(f"... {each.number - expected:,} lines not shown: see `%ddp logs`")
+            expected = each.number + isinstance(each, Line)
+            if isinstance(each, Line):
+                items.append(each.text)
+            else:
+                items.append({"data": each.display.data, "metadata": each.display.metadata})
+        return items
+
+    def add_items(self, items: list[str | Bundle]) -> None:
+        for item in items:
+            if isinstance(item, str):
+                self.write(f"{item}\n".encode(errors="replace"))
+            else:
+                self.show(Display(item["data"], item["metadata"]))
+
     def add_points(self, points: list[tuple[str, int, float]], item: int | None) -> None:
         self._metrics.add(source_of(self.rank, item), points)
 
@@ -170,37 +193,23 @@ class Screen(NamedTuple):
     has_moved_up: bool
 
 
-@dataclass
-class RunRecord:
+@dataclass(kw_only=True)
+class RunRecord(RunReport):
+    """A report in the making, with the live parts that a view needs while the run lasts."""
+
     lines: Lines
     """Spells the frames of this run's stacks."""
-    pool: str = ""
-    """Such as `2 CPU ranks (gloo)`."""
     ranks: list[RankStatus] = field(default_factory=list)
     outputs: list[Output] = field(default_factory=list)
     metrics: Metrics = field(default_factory=Metrics)
-    selected: tuple[int, ...] = ()
     started: float = field(default_factory=time.monotonic)
     activity: str = ""
     """What takes the time when it is not the cell: starting, sending, returning, recovering."""
     progress: float | None = None
-    notices: list[str] = field(default_factory=list)
-    """To be seen before the output."""
-    warnings: list[str] = field(default_factory=list)
-    footer: list[str] = field(default_factory=list)
-    timing: list[str] = field(default_factory=list)
-    """Below the footer: the pace of a training, and what held it up."""
-    profile: Profile | None = None
-    culprit: int | None = None
-    """The first rank to fail."""
-    has_failed: bool = False
-    """It ended with an error or an interrupt."""
     unclaimed: list[int] = field(default_factory=list)
     """The places in rank 0's list of the trained models that only `%ddp pull` can get."""
     stopped_for: str = ""
     """`stop` or `restart`, if that button of the sidebar has interrupted it."""
-    error: str = ""
-    """Its type and its text."""
     can_leave: bool = False
     """It may be sent to the background now."""
     is_leaving: bool = False
@@ -208,7 +217,29 @@ class RunRecord:
     is_background: bool = False
     detached_as: str = ""
     """Its ID."""
-    dealer: Dealer | None = None
+    parts: dict[str, RunPart] = field(default_factory=dict)
+    """The features', by name."""
+
+    def report(self) -> RunReport:
+        """A copy that stands by itself."""
+        report = self.copy()
+        report.seconds = self.seconds or time.monotonic() - self.started
+        report.paces = [each.pace for each in self.ranks]
+        report.printed = [each.as_items() for each in self.outputs]
+        report.points = self.metrics.since({})
+        return report
+
+    def restore(self, report: RunReport) -> None:
+        """Becomes the record of a run that has ended elsewhere."""
+        self.update(replace(report, printed=[], points=[]))
+        self.started, self.metrics = time.monotonic() - report.seconds, Metrics()
+        self.metrics.extend(report.points)
+        self.ranks = [RankStatus(rank, "", "idle") for rank in range(len(report.printed))]
+        self.outputs = [Output(each.rank, self.metrics) for each in self.ranks]
+        for output, items in zip(self.outputs, report.printed, strict=True):
+            output.add_items(items)
+        for status, pace in zip(self.ranks, report.paces, strict=False):
+            status.pace = pace and Pace(*pace)
 
     @property
     def offers_to_leave(self) -> bool:

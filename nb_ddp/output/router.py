@@ -45,9 +45,11 @@ class OutputRouter:
         if isinstance(message, protocol.Logged):
             if sink:
                 sink.add_points(message.points, message.item)
-        elif isinstance(message, protocol.Wants):
-            if sink and sink.dealer:
-                sink.dealer.take(sink.rank, message, reply)
+        elif isinstance(message, protocol.FeatureRequest):
+            if sink and (part := sink.parts.get(message.feature)):
+                result = part.answer(sink.rank, message.content)
+                if message.ticket is not None:
+                    reply(protocol.Answer(message.ticket, None, result))
         elif isinstance(message, protocol.Question):
             ticket, content = message.ticket, message.content
 

@@ -19,7 +19,7 @@ _UNHURRIED = 3600.0
 
 
 def aside(pool: Pool) -> Exchange:
-    return Exchange(pool, RunRecord(Lines("")), lambda: None, _UNHURRIED, is_aside=True)
+    return Exchange(pool, RunRecord(lines=Lines("")), lambda: None, _UNHURRIED, is_aside=True)
 
 
 def copy_from_rank_0(exchange: Exchange, request: protocol.Copy) -> Delivery:

@@ -74,7 +74,7 @@ class Launcher(Protocol):
         """What was printed by the processes that start the ranks."""
 
     def suspend(self) -> None:
-        """Ends its threads between two reports, so that it can go into a parcel."""
+        """Ends its threads between two reports, so that it can go into a handover."""
 
     def resume(self) -> None:
         """Once it has come out of one."""

@@ -12,7 +12,7 @@ import psutil
 
 from nb_ddp.base import workspace
 from nb_ddp.base.channel import Delivery
-from nb_ddp.base.parcel import HeldFile
+from nb_ddp.base.handover import HeldFile
 from nb_ddp.base.threads import in_background, reporting
 from nb_ddp.compat import notebooks, private
 from nb_ddp.compat.accelerators import vendor_of
@@ -84,7 +84,7 @@ class Pool:
             workspace.about_file(self.folder).write_text(json.dumps(about))
 
     def resume(self) -> None:
-        """In the process that has just got it in a parcel."""
+        """In the process that has just got it in a handover."""
         self.owner = os.getpid()
         self.launcher.resume()
 

@@ -70,8 +70,9 @@ class Supervisor:
                 self._take(event[0], event[1].message)
                 event[1].close()
             self._notice_deaths()
-            if dealer := self._record.dealer:
-                self._record.activity, self._record.progress = str(dealer), dealer.progress
+            for part in self._record.parts.values():
+                if shown := part.progress():
+                    self._record.activity, self._record.progress = shown
             now = time.monotonic()
             self._decide_to_stop(now)
             if now >= self._stop_due and self._running:
@@ -124,10 +125,7 @@ class Supervisor:
             if status.state not in ("failed", "dead"):
                 status.state, status.detail = "idle", ""
             if message.gpu_error and rank not in outcome.failures and outcome.stopped_at is None:
-                name = message.gpu_error.partition(":")[0]
-                self._take(
-                    rank, protocol.Failed(time.time(), name, message.gpu_error, [], [], None, {})
-                )
+                self._take(rank, protocol.Failed(time.time(), *message.gpu_error, [], [], None, {}))
         elif isinstance(message, protocol.Trouble):
             self._take(
                 rank,

@@ -4,7 +4,7 @@ import sys
 from typing import Any
 
 from nb_ddp.base import text
-from nb_ddp.model.set_up import ASSIGNED, Place
+from nb_ddp.model.set_up import ASSIGNED, ModuleAttribute
 
 
 class Assignments:
@@ -18,7 +18,7 @@ class Assignments:
     def repeat(self, reloaded: list[str]) -> None:
         """Only new ones, so that a rank's own later assignment holds. A reload undoes them."""
         for name in [name for name in self._namespace if name.startswith(ASSIGNED)]:
-            value, place = self._namespace[name], Place.of(name)
+            value, place = self._namespace[name], ModuleAttribute.of(name)
             if self._made.get(name, self) is not value or place.module in reloaded:
                 self._made[name] = value
                 try:

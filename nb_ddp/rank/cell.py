@@ -124,7 +124,9 @@ class CellRunner:
         return [name for name, value in list(namespace.items()) if before.get(name) != id(value)]
 
     def _naming_gpus(self, cell: Execute) -> AbstractContextManager[None]:
-        is_for_one_device = cell.is_rehearsal or (cell.is_auto and self._device.type != "cpu")
+        is_for_one_device = cell.is_rehearsal or (
+            cell.has_one_device and self._device.type != "cpu"
+        )
         return gpu_names.redirected_to(self._device) if is_for_one_device else nullcontext()
 
     def _interruptibly(

@@ -29,6 +29,7 @@ _HAS_FORWARD_SYNC = "forward_sync_buffers" in inspect.signature(DistributedDataP
 def describe(error: BaseException) -> Failed:
     """Any part may run the user's code and fail, which must cost only that part."""
     failed = Failed(time.time(), type(error).__name__, text.error(error), [], [], None, {})
+    failed.text = text.message(error)[:_LONGEST_MESSAGE]
     mishaps: list[str] = []
     for add in (_add_text, _add_causes, _add_facts, _add_memory):
         with reporting("description of this error", mishaps.append):

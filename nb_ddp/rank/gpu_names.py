@@ -15,17 +15,14 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch.optim.optimizer import (
-    register_optimizer_step_post_hook,
-    register_optimizer_step_pre_hook,
-)
 from torch.overrides import TorchFunctionMode, handle_torch_function, has_torch_function
 
 from nb_ddp.base import threads
 from nb_ddp.compat import patches
 from nb_ddp.compat.accelerators.runtime import DEVICE_TYPE
 from nb_ddp.compat.internals import autograd
-from nb_ddp.rank import stacks
+from nb_ddp.rank import events, stacks
+from nb_ddp.rank.events import Order
 
 _OF_DDP = ("device_ids", "output_device")
 _TO, _TO_GPU, _PIN = torch.Tensor.to, getattr(torch.Tensor, DEVICE_TYPE), torch.Tensor.pin_memory
@@ -82,9 +79,9 @@ def redirected_to(target: torch.device) -> Iterator[None]:
             patches.DEFAULT_DEVICE.wrapped(_with_stand_ins),
             patches.GPU_CONTROLS.wrapped(_ignore if target.type == "cpu" else _with_stand_ins),
             patches.FAST_PATHS.wrapped(_keep_fast_path),
-            patches.BACKWARD.wrapped(_with_mode),
-            register_optimizer_step_pre_hook(_before_update),
-            register_optimizer_step_post_hook(lambda *_: _resume()),
+            events.BACKWARD.subscribed(Order.DEVICES, _with_mode),
+            events.BEFORE_STEP.subscribed(Order.DEVICES, _before_update),
+            events.AFTER_STEP.subscribed(Order.DEVICES, lambda *_: _resume()),
             _in_new_threads(),
             _warnings_at_their_lines(),
         ):
@@ -93,7 +90,7 @@ def redirected_to(target: torch.device) -> Iterator[None]:
             stack.enter_context(
                 patches.CURRENT_GPU.wrapped(lambda _: int(os.environ["LOCAL_RANK"]))
             )
-            stack.enter_context(patches.DDP_INIT.wrapped(_without_devices))
+            stack.enter_context(events.DDP_INIT.subscribed(Order.DEVICES, _without_devices))
         else:  # it would make a context on the card that it names
             stack.enter_context(patches.FREE_MEMORY.wrapped(_with_stand_ins))
         try:

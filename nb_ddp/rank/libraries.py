@@ -10,18 +10,18 @@ from typing import Any
 import wrapt
 
 from nb_ddp.compat import adapters
-from nb_ddp.compat.adapters.base import Hooks, Place
+from nb_ddp.compat.adapters.base import Hooks, RankInfo
 
 
 class Libraries(Hooks):
-    def __init__(self, place: Place) -> None:
+    def __init__(self, place: RankInfo) -> None:
         self._place = place
         self._active: list[Hooks] = []
         for adapter in adapters.ADAPTERS:
             for name, start in adapter.hooks.items():
                 wrapt.register_post_import_hook(functools.partial(self._start, start), name)
 
-    def _start(self, start: Callable[[Any, Place], Hooks | None], module: ModuleType) -> None:
+    def _start(self, start: Callable[[Any, RankInfo], Hooks | None], module: ModuleType) -> None:
         try:
             if hooks := start(module, self._place):
                 self._active.append(hooks)

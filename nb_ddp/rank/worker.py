@@ -2,7 +2,6 @@
 
 import atexit
 import contextlib
-import functools
 import gc
 import importlib
 import io
@@ -24,29 +23,27 @@ from nb_ddp.base.channel import Channel, Delivery
 from nb_ddp.base.threads import in_background, reporting
 from nb_ddp.compat import patches, private, training
 from nb_ddp.compat.accelerators import runtime
-from nb_ddp.compat.adapters.base import Place
+from nb_ddp.compat.adapters.base import RankInfo
 from nb_ddp.compat.internals import recorder
 from nb_ddp.compat.releases import Releases
-from nb_ddp.model import protocol
+from nb_ddp.model import features, protocol
 from nb_ddp.model.delta import Findings
 from nb_ddp.model.delta import Path as Route
-from nb_ddp.rank import failure, last_words, spawning, stacks
+from nb_ddp.rank import crash_stack, failure, spawning, stacks
 from nb_ddp.rank.assignments import Assignments
 from nb_ddp.rank.audit.auditor import Auditor
-from nb_ddp.rank.auto.cell import AutoCell
 from nb_ddp.rank.cell import CellRunner
-from nb_ddp.rank.collecting import Collector
 from nb_ddp.rank.collectives.board import Board
 from nb_ddp.rank.collectives.driver import Driver
 from nb_ddp.rank.collectives.groups import Groups
 from nb_ddp.rank.collectives.probe import Prober, is_in_torch
 from nb_ddp.rank.collectives.streams import Streams
 from nb_ddp.rank.collectives.tracker import Tracker
-from nb_ddp.rank.costs.profiling import Profiling
 from nb_ddp.rank.costs.stopwatch import Stopwatch
 from nb_ddp.rank.libraries import Libraries
 from nb_ddp.rank.local_modules import LocalModules
 from nb_ddp.rank.notebook import frontend, helper, inspection, muting
+from nb_ddp.rank.parts import RankPart, Tools
 from nb_ddp.rank.randomness import draws
 from nb_ddp.rank.training import weights
 from nb_ddp.rank.training.object_gather import ObjectGather
@@ -86,7 +83,6 @@ class Worker:
         self._driver = Driver(self._device) if backend == "nccl" else None
         streams = Streams(self._driver) if self._driver else None
         self._tracker = Tracker(rank, streams, Board(folder, rank), self._stopwatch)
-        self._profile = functools.partial(Profiling, self._device, folder, self._give_notice)
         self._groups = Groups(backend, self._tracker)
         channel.send(protocol.Joined())
         self._groups.prove(self._device)
@@ -101,22 +97,25 @@ class Worker:
         sent = self._state.generators
         self._draws = draws.Draws(rank, self._device, self._namespace, sent) if size > 1 else None
         self._replicas = Replicas(gather, carrier)
-        self._automate = functools.partial(AutoCell, gather, self._replicas, carrier, self._tracker)
-        Collector(gather)
+        services = gather, self._replicas, self._tracker, self._give_notice, self._split_streams
+        self._tools = Tools(self._device, carrier, folder, *services)
+        for name, feature in features.declared().items():
+            if feature.is_always_on:
+                features.module(name, "rank").install(self._tools)
         ranks_here = len(devices.split(","))
         self._auditor = Auditor(self._device, self._replicas, self._tracker, self._give_notice)
         risks = ranks_here, self._replicas.is_replicated, self._tracker.counts
         rollback = Rollback(streams.driver, *risks) if streams else None
         self._pause = Pause(self._namespace, self._serve_briefly, self._answer)
-        self._steps = Steps(rollback, self._auditor, self._pause, self._stopwatch)
+        self._steps = Steps(rollback, self._pause)
         self._is_aborted = False
-        last_words.install(stack_file)
+        crash_stack.install(stack_file)
         self._prober = Prober(self._tracker)
         self._cells = CellRunner(self._namespace, self._device, self._before_interrupt)
         self._inbox: queue.SimpleQueue[Delivery | None] = queue.SimpleQueue()
         self._is_idle = True
         self._is_cell_due = False
-        self._libraries = Libraries(Place(rank, size, tuple(devices.split(","))))
+        self._libraries = Libraries(RankInfo(rank, size, tuple(devices.split(","))))
         self._request_id = 0
         self._endings: list[protocol.Message] = []
         self._reported: set[str] = set()
@@ -283,7 +282,7 @@ class Worker:
                 trained = self._replicas.trained
                 self._steps.begin_saving(trained, lambda: self._answer(order, protocol.Saved()))
             case protocol.Abort():
-                self._is_aborted = self._auditor.scene.is_aborted = True
+                self._is_aborted = self._auditor.context.is_aborted = True
                 self._steps.boundary.insist()
                 self._groups.begin_abort()
             case protocol.Insist():
@@ -305,20 +304,20 @@ class Worker:
             self._steps.undo_aborted_steps()
 
     def _answer_probe(self, probe: protocol.Probe) -> None:
-        scene = self._auditor.scene
+        context = self._auditor.context
         # The main thread may be changing what is read here. The next probe tries again.
         with contextlib.suppress(RuntimeError, KeyError):
             is_done = not self._is_cell_due
             handler = self._cells.on_interrupt
-            snapshot = self._prober.snapshot(probe, is_done, handler, scene.passes)
-            snapshot.has_trained = self._steps.has_trained or scene.passes > 0
+            snapshot = self._prober.snapshot(probe, is_done, handler, context.passes)
+            snapshot.has_trained = self._steps.has_trained or context.passes > 0
             if probe.is_stopping and self._steps.is_updating():
                 snapshot.is_working |= not snapshot.waits and is_in_torch(stacks.of_main_thread())
             snapshot.awaited_import = self._cells.imports.awaited
             snapshot.epoch_length = self._auditor.data.epoch_length
             snapshot.awaited_worker = self._auditor.data.awaited_worker()
             snapshot.timings = None if is_done else self._stopwatch.timings()
-            snapshot.notes = [] if is_done else scene.drain()
+            snapshot.notes = [] if is_done else context.drain()
             self._answer(probe, snapshot)
 
     def _exit(self) -> None:
@@ -370,14 +369,12 @@ class Worker:
         self._replicas.begin_cell()
         self._libraries.begin_cell()
         self._auditor.begin_cell(cell.checks)
-        is_auto = cell.is_auto and len(cell.selected) > 1 and AutoCell.is_possible()
-        auto = self._automate(cell.request_id, "auto" in cell.checks) if is_auto else None
-        profiling = self._profile() if cell.is_profiled else None
-        self._stopwatch.begin_cell(profiling.turn if profiling else None)
-        around = [*self._auditor.patches(), *(it.running() for it in (auto, profiling) if it)]
-        if auto:
-            auto.on_leaving_alone = lambda: self._split_streams(cell)
-        elif not cell.is_map:
+        parts: dict[str, RankPart] = {
+            name: features.module(name, "rank").Part(self._tools, cell) for name in cell.features
+        }
+        self._stopwatch.begin_cell()
+        around = [*self._auditor.patches(), *(part.running() for part in parts.values())]
+        if cell.has_own_noise:
             self._split_streams(cell)
         assigned = self._cells.run(cell, lambda error: self._reply(failure.describe(error)), around)
         own_noise = self._draws.end_cell() if self._draws else []
@@ -392,13 +389,12 @@ class Worker:
             try:
                 runtime.synchronize(torch, self._device)  # NCCL calls return before they are done
             except RuntimeError as error:
-                gpu_error = text.error(error)
+                gpu_error = type(error).__name__, text.error(error)
         progress = self._steps.end_cell(sys.last_value)
         observations = self._auditor.end_cell()
-        observations.automatic = auto.report if auto else None
         self._stopwatch.end_cell(is_sound=not (gpu_error or self._is_aborted))
         observations.timings = self._stopwatch.timings()
-        observations.trace = profiling.trace if profiling else None
+        observations.features = {name: part.result() for name, part in parts.items()}
         self._reply(
             protocol.Finished(
                 self._prober.traffic(),

@@ -4,6 +4,7 @@ import contextlib
 import os
 from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from nb_ddp.base import interrupts, sources, text
@@ -12,17 +13,18 @@ from nb_ddp.compat import notebooks
 from nb_ddp.diagnose import footer
 from nb_ddp.errors import PreflightError, StateError
 from nb_ddp.keeper import listing, messages
-from nb_ddp.keeper.line import Gone, Line
-from nb_ddp.keeper.store import Ending, Folder, Parts
+from nb_ddp.keeper.connection import Connection, Gone
+from nb_ddp.keeper.store import FORMAT, Ending, Folder, Parts
 from nb_ddp.model import names
 from nb_ddp.model.lines import Lines
 from nb_ddp.model.options import BadOption
-from nb_ddp.output.metrics import Metrics
-from nb_ddp.output.record import PoolRecord, RankStatus, RunRecord, View
+from nb_ddp.model.report import Failure
+from nb_ddp.output.record import PoolRecord, RunRecord, View
+from nb_ddp.session import shares
 from nb_ddp.session.background import Background
 from nb_ddp.session.changes import Changes
 from nb_ddp.session.kept import Versions
-from nb_ddp.session.meantime import Meantime
+from nb_ddp.session.kernel_edits import KernelEdits
 from nb_ddp.session.pools import Pools
 from nb_ddp.state import CannotTravel, unpack_part, unpack_standalone
 
@@ -47,22 +49,22 @@ def choose(name: str | None) -> Folder:
     )
 
 
-def _take_over(folder: Folder) -> tuple[Line | None, messages.Scene | None]:
-    if line := Line.to(folder):
+def _take_over(folder: Folder) -> tuple[Connection | None, messages.RunInfo | None]:
+    if folder.about().format == FORMAT and (connection := Connection.to(folder)):
         with contextlib.ExitStack() as failing, contextlib.suppress(Gone):
-            failing.callback(line.close)
+            failing.callback(connection.close)
             try:
                 with interrupts.abortable():
-                    scene = line.ask(messages.Own(os.getpid()), _ANSWER_MAY_TAKE)
+                    info = connection.ask(messages.Own(os.getpid()), _ANSWER_MAY_TAKE)
             except TimeoutError:
                 raise StateError(f"run {folder.id} does not answer.") from None
-            if isinstance(scene, int):
+            if isinstance(info, int):
                 raise PreflightError(
-                    f"run {folder.id} belongs to the kernel with pid {scene}, which still lives. "
+                    f"run {folder.id} belongs to the kernel with pid {info}, which still lives. "
                     "Its results go there. To take it over, shut that kernel down first."
                 )
             failing.pop_all()
-            return line, scene
+            return connection, info
     if not folder.has_ended:
         entry = listing.of_run(folder)
         if entry.awaits_kernel and not entry.is_live:
@@ -77,32 +79,35 @@ class AttachedRun(Background):
     ) -> None:
         about, namespace, self._kept = folder.about(), pools.namespace, pools.kept
         folder.require_python()
-        line, self._scene = _take_over(folder)
-        record = RunRecord(Lines(""), about.pool, detached_as=folder.id, is_background=True)
-        if scene := self._scene:
-            for filename, (lines, _) in scene.cells.items():
+        connection, self._info = _take_over(folder)
+        record = RunRecord(
+            lines=Lines(""), pool=about.pool, detached_as=folder.id, is_background=True
+        )
+        if info := self._info:
+            for filename, (lines, _) in info.cells.items():
                 sources.remember_cell(filename, lines)
-            record.lines = Lines(scene.filename, lambda it: scene.cells.get(it, ([], None))[1])
-            record.started, record.selected = scene.started, scene.selected
+            record.lines = Lines(info.filename, lambda it: info.cells.get(it, ([], None))[1])
+            record.started = info.started
         changes = Changes(about.source, namespace)
-        super().__init__(record, open_view(record), line, folder, Meantime(namespace), changes)
+        super().__init__(
+            record, open_view(record), connection, folder, KernelEdits(namespace), changes
+        )
         self._namespace = namespace
         self._ending: Delivery | None = None
         self._is_whole = True
         self._failure: BaseException = StateError(f"run {folder.id} cannot be read.")
 
     def pool(self, own: PoolRecord | None) -> PoolRecord | None:
-        if (scene := self._scene) is None:
+        if (info := self._info) is None:
             return own
-        return PoolRecord(scene.layout, scene.pool_started, self.record.ranks, True, None, {}, dict)
+        return PoolRecord(info.layout, info.pool_started, self.record.ranks, True, None, {}, dict)
 
     def _conclude(self) -> None:
         assert self._folder
-        record = self.record
         with contextlib.suppress(Gone):
-            if self._line and self._is_mirrored:
-                self._ending = self._line.exchange(messages.Take())
-                record.warnings = self._ending.message.warnings
+            if self._connection and self._is_mirrored:
+                self._ending = self._connection.exchange(messages.Take())
+                self.record.update(replace(self._ending.message.report, printed=[], points=[]))
                 return
         try:
             if not self._folder.has_ended:
@@ -111,11 +116,7 @@ class AttachedRun(Background):
         except StateError as error:
             self._failure = error
             return
-        ending: Ending = self._ending.message
-        record.metrics, record.notices, record.warnings = Metrics(), [], []
-        record.ranks = [RankStatus(rank, "", "idle") for rank in range(len(ending.outputs))]
-        record.culprit = ending.error["rank"] if ending.error else None
-        ending.show_in(record)
+        self.record.restore(self._ending.message.report)
 
     def stored(self, namespace: dict[str, Any]) -> dict[str, Any]:
         if self._ending is None:
@@ -143,14 +144,14 @@ class AttachedRun(Background):
                 if not self._is_whole:
                     raise self._failure
                 self._release(kept_runs)
-            if error := self._ending.message.exception():
-                raise error
+            if record.failure:
+                raise record.failure.exception()
         except BaseException as error:
-            record.has_failed, record.error = True, text.error(error)
+            record.failure = Failure.of(error)
             raise
         finally:
-            if self._line:
-                self._line.close()
+            if self._connection:
+                self._connection.close()
             if self._ending:
                 self._ending.close()
             self.view.close()
@@ -158,18 +159,26 @@ class AttachedRun(Background):
     def _bind(self) -> None:
         namespace, before = self._namespace, set(self._namespace)
         values = self.stored(namespace)
-        self.meantime.accept(namespace.keys() - before)
+        self.kernel_edits.accept(namespace.keys() - before)
         assert self._ending
         copy, parts = self._ending.message.variables, self._ending.message.parts
         wanted = {n: it for n, it in values.items() if not parts or _is_wanted(n, parts)}
-        older = self.meantime.bind(wanted)
-        self.record.footer = footer.of_stored(wanted, copy.left if copy else {}, namespace)
+        older = self.kernel_edits.bind(wanted)
+        self.record.transfer = footer.of_stored(wanted, copy.left if copy else {}, namespace)
         if parts:
             self._keep(parts, values)
+            differing = {name for each in parts.own.values() for name in each.delta.bindings}
+            self.record.differences = shares.describe(
+                self.record.difference_rules,
+                {name: wanted[name] for name in differing & wanted.keys()},
+                parts.size,
+                copy.delta.size,
+                lambda name: self._kept.gather(name, has_pool=False) or [],
+            )
         if shown := footer.worth_naming(older, namespace):
             namespace[_REPLACED] = {name: older[name] for name in shown}
-            self.record.footer.append(f"what it replaced is in the dict `{_REPLACED}`")
-        self.record.warnings += self.meantime.remarks
+            self.record.transfer.append(f"what it replaced is in the dict `{_REPLACED}`")
+        self.record.warnings += self.kernel_edits.remarks
 
     def _keep(self, parts: Parts, first: dict[str, Any]) -> None:
         """For `gather`, `merge` and `pull`. `first` are rank 0's values."""
@@ -190,7 +199,7 @@ class AttachedRun(Background):
             for name in refused:
                 versions[name].lost.add(rank)
             if refused:
-                self.record.footer.append(
+                self.record.transfer.append(
                     f"rank {rank}'s {text.listing(refused)} could not be kept"
                 )
         for name in (
@@ -200,7 +209,7 @@ class AttachedRun(Background):
         self._kept.size = parts.size
         self._kept.add(versions)
         if shown := footer.worth_naming(self._kept.pullable, first):
-            self.record.footer.append(f"`%ddp pull` gives {text.listing(shown)}")
+            self.record.transfer.append(f"`%ddp pull` gives {text.listing(shown)}")
 
 
 def _is_wanted(name: str, parts: Parts) -> bool:

@@ -13,12 +13,12 @@ from nb_ddp.base.channel import Delivery
 from nb_ddp.base.threads import in_background, reporting
 from nb_ddp.errors import StateError
 from nb_ddp.keeper import listing, messages
-from nb_ddp.keeper.line import Gone, Line
+from nb_ddp.keeper.connection import Connection, Gone
 from nb_ddp.keeper.mirror import Mirror
 from nb_ddp.keeper.store import Folder
 from nb_ddp.output.record import PoolRecord, RunRecord, View
 from nb_ddp.session.changes import Changes
-from nb_ddp.session.meantime import Meantime
+from nb_ddp.session.kernel_edits import KernelEdits
 
 _ASK_EVERY = 0.03
 _SAY_AFTER = 2.0
@@ -30,13 +30,13 @@ class Background(ABC):
         self,
         record: RunRecord,
         view: View,
-        line: Line | None,
+        connection: Connection | None,
         folder: Folder | None,
-        meantime: Meantime,
+        kernel_edits: KernelEdits,
         changes: Changes,
     ) -> None:
-        self.record, self.view, self.meantime = record, view, meantime
-        self._line, self._folder = line, folder
+        self.record, self.view, self.kernel_edits = record, view, kernel_edits
+        self._connection, self._folder = connection, folder
         self.has_ended = threading.Event()
         self.thread = threading.current_thread()
         self.label = f"run {record.detached_as}" if folder else "the run"
@@ -48,7 +48,7 @@ class Background(ABC):
         self._peeking = threading.Lock()
 
     def start(self, on_end: Callable[[], None]) -> None:
-        mirror = self._line and Mirror(self._line, self.record)
+        mirror = self._connection and Mirror(self._connection, self.record)
         with contextlib.suppress(Gone):
             if mirror and not self.record.ranks:
                 mirror.refresh()
@@ -63,8 +63,8 @@ class Background(ABC):
                     self._is_mirrored = mirror.refresh()
                     self._draw()
                 except Gone:
-                    self._line = self._replace_keeper()
-                    mirror = Mirror(self._line, self.record) if self._line else None
+                    self._connection = self._replace_keeper()
+                    mirror = Mirror(self._connection, self.record) if self._connection else None
         with self._peeking, reporting("follower", mishaps.append):
             self._conclude()
         self.record.warnings += mishaps
@@ -73,7 +73,7 @@ class Background(ABC):
         self.has_ended.set()
         on_end()
 
-    def _replace_keeper(self) -> Line | None:
+    def _replace_keeper(self) -> Connection | None:
         return None
 
     def _draw(self) -> None:
@@ -83,24 +83,26 @@ class Background(ABC):
     def cancel(self) -> None:
         """As an interrupt. From any thread."""
         self.is_cancelled = True
-        if self._line:
-            self._line.send(messages.Interrupt())
+        if self._connection:
+            self._connection.send(messages.Interrupt())
 
     def peek(self, expression: str, known: frozenset[str], say: Callable[[str], None]) -> Delivery:
         """Its message is a `Standalone`. It raises `Gone` if the run has ended."""
-        if self._line is None or self._is_mirrored:
+        if self._connection is None or self._is_mirrored:
             raise Gone
-        line, said, due = self._line, "", time.monotonic() + _SAY_AFTER
+        connection, said, due = self._connection, "", time.monotonic() + _SAY_AFTER
         with self._peeking:
             try:
-                line.ask(messages.Peek(expression, known))
-                while isinstance(words := (reply := line.exchange(messages.Peeked())).message, str):
+                connection.ask(messages.Peek(expression, known))
+                while isinstance(
+                    words := (reply := connection.exchange(messages.Peeked())).message, str
+                ):
                     if not said and time.monotonic() > due:
                         say(said := f"peek waits for {words}. An interrupt leaves the run alone.")
                     time.sleep(_ASK_EVERY)
                     interrupts.check()
             except KeyboardInterrupt:
-                line.send(messages.Peek(None))
+                connection.send(messages.Peek(None))
                 raise
         if isinstance(words, StateError):
             raise words
@@ -108,10 +110,10 @@ class Background(ABC):
 
     def _release(self, kept_runs: int | None) -> None:
         """The results are in."""
-        if self._line:
+        if self._connection:
             with contextlib.suppress(Gone, TimeoutError):
-                self._line.ask(messages.Release(), _RELEASE_MAY_TAKE)
-            self._line.close()
+                self._connection.ask(messages.Release(), _RELEASE_MAY_TAKE)
+            self._connection.close()
         if folder := self._folder:
             folder.mark_collected() if folder.has_ended else folder.delete()
             if kept_runs is not None:

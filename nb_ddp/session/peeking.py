@@ -7,7 +7,7 @@ from typing import Any
 
 from nb_ddp.base.channel import Delivery
 from nb_ddp.errors import StateError, without_frames
-from nb_ddp.keeper.line import Gone
+from nb_ddp.keeper.connection import Gone
 from nb_ddp.model import names
 from nb_ddp.pool import copying
 from nb_ddp.session.background import Background
@@ -57,7 +57,7 @@ def _rebuild(reply: Delivery, namespace: dict[str, Any], run: Background | None)
     with contextlib.closing(reply):
         values, refused = unpack_standalone(reply.message, namespace, reply.descriptors, outdated)
     if run:
-        run.meantime.accept(namespace.keys() - before)
+        run.kernel_edits.accept(namespace.keys() - before)
     if names.PEEKED not in values:
         raise StateError(f"{(reply.message.left | refused)[names.PEEKED]}.")
     return values[names.PEEKED]

@@ -9,21 +9,23 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from nb_ddp.base import interrupts, text
-from nb_ddp.compat import random_streams, training
+from nb_ddp.compat import random_streams
 from nb_ddp.compat.accelerators.runtime import names_a_gpu
-from nb_ddp.diagnose import automatic, cause, footer, rank_names
-from nb_ddp.errors import DDPError, HangError, releasing_frames, without_frames
-from nb_ddp.model import names, protocol
+from nb_ddp.diagnose import cause, footer, rank_names
+from nb_ddp.errors import DDPError, releasing_frames, without_frames
+from nb_ddp.model import features, names, protocol
 from nb_ddp.model.cells import Cell
 from nb_ddp.model.delta import Results, Wanted
 from nb_ddp.model.options import Options
+from nb_ddp.model.report import DifferenceRules
 from nb_ddp.output.record import RunRecord, View
 from nb_ddp.pool import recovery
-from nb_ddp.pool.course import Course
 from nb_ddp.pool.exchange import Exchange
+from nb_ddp.pool.execution import Execution
+from nb_ddp.pool.final_checks import FinalChecks
 from nb_ddp.session import comparison, shares
 from nb_ddp.session.conclusion import Conclusion
-from nb_ddp.session.meantime import Meantime
+from nb_ddp.session.kernel_edits import KernelEdits
 from nb_ddp.session.pools import Pools
 from nb_ddp.session.transfer import Transfer
 from nb_ddp.state import Outgoing
@@ -41,12 +43,12 @@ class Run:
     """`wait` and `apply` are for the thread that submitted it. `cancel` is for any.
 
     From submit to apply, an interrupt of the kernel means `cancel`, unless the run has left for
-    the background. There a keeper follows its course: see lent.py.
+    the background. There a keeper follows its execution: see lent.py.
     """
 
     record: RunRecord
     view: View
-    course: Course
+    execution: Execution
     read: set[str]
     _transfer: Transfer
     _exchange: Exchange
@@ -61,7 +63,7 @@ class Run:
         self.cell, self.options, self._pools = cell, options, pools
         self._result = RunResult()
         self._handler = signal.getsignal(signal.SIGINT)
-        self._meantime: Meantime | None = None
+        self._kernel_edits: KernelEdits | None = None
         self._error: BaseException | None = None
         self._has_waited = False
         self._steps = self._phases(opening)
@@ -83,32 +85,28 @@ class Run:
 
     def values(self) -> list[Any]:
         """Of a call that is over: what each rank returned, or its error."""
-        if self.course.error:
-            raise self._explained(self.course.error)
-        if work := self.cell.map:
-            self._result.values = work.results(self.record)
+        if self.execution.error:
+            raise self._explained(self.execution.error)
+        if self.cell.results:
+            self._result.values = self.cell.results.values(self.record.parts)
         elif not self._result.values:
             self._result.values = self._transfer.fetch(names.VALUE, self.record.selected)
         return self._result.values
 
     def _explained(self, error: BaseException) -> BaseException:
-        remark = automatic.FORKED if isinstance(error, HangError) else ""
-        remark = automatic.WHOLE if "raised OutOfMemoryError" in str(error) else remark
-        if self._is_auto and remark not in str(error):
-            error.args = (f"{error}\n{remark}",)
-        return self.cell.map.explain(error, self.record) if self.cell.map else error
+        return self.cell.results.explain(error, self.record.parts) if self.cell.results else error
 
     def cancel(self) -> None:
         """As an interrupt: `wait` stops the ranks, and kills them at a second one."""
         self._exchange.interrupt()
 
-    def apply(self, meantime: Meantime | None = None) -> RunResult:
+    def apply(self, kernel_edits: KernelEdits | None = None) -> RunResult:
         """Brings rank 0's changes into the namespace, and then raises the cell's error if any."""
         self.wait()
-        self._meantime = meantime
-        if meantime and self.course.error:  # an interrupt from now on is no second one
+        self._kernel_edits = kernel_edits
+        if kernel_edits and self.execution.error:  # an interrupt from now on is no second one
             self._exchange.interrupts = 0
-        with interrupts.diverted(self.cancel) if meantime else nullcontext():
+        with interrupts.diverted(self.cancel) if kernel_edits else nullcontext():
             self._advance()
         if self._error is not None:
             raise self._error if isinstance(self._error, DDPError) else without_frames(self._error)
@@ -130,25 +128,24 @@ class Run:
             transfer.require_modules(plan, cell.source)
             with transfer.sent(plan, for_a_cell=True) as preparation:
                 self.record.notices += comparison.unseen_resets(pools, exchange, plan)
-                course = self.course = self._start_cell(preparation)
+                execution = self.execution = self._start_cell(preparation, plan)
                 pools.has_variables = True
                 yield  # submit returns
 
                 # The cell runs, and the ranks recover from whatever ended it.
-                course.follow()
+                execution.follow()
                 self.record.can_leave = False
                 yield  # wait returns
 
                 # State comes back, and the ranks are compared.
-                supervisor, outcome, recovered = course.supervisor, course.outcome, course.recovery
-                end = Conclusion(pools, course)
-                results = self._collect(transfer, outcome, recovered, end, used.words)
+                outcome, end = execution.outcome, Conclusion(pools, execution)
+                pools.warned |= execution.final_checks.warned
+                results = self._collect(transfer, outcome, execution.recovery, end, used.words)
                 label = str(self.record.lines.origin(cell.filename) or "the code that made it")
-                agreement = comparison.compare(pools, exchange, supervisor, end, plan, used, label)
+                agreement = comparison.compare(pools, exchange, outcome, end.returned, label)
                 self._keep_value(outcome, end, plan, results)
-                self._tell_of_auto(outcome, end)
-                if results and self.record.footer and "differs" in pools.settings.checks:
-                    self._name_shares(transfer, agreement, results, supervisor.verdicts.spoken)
+                if results:
+                    self._name_differences(transfer, agreement, end.returned, results.delta.size)
             with interrupts.diverted(lambda: None):  # the cell is over already
                 pools.differences.note(agreement, used.writes, label, pools.namespace)
                 pools.differences.note_arrivals(end.returned, pools.namespace)
@@ -163,48 +160,41 @@ class Run:
         if layout.size > 1:
             self.record.warnings += self._pools.differences.warnings(plan, namespace)
 
-    def _start_cell(self, preparation: protocol.Prepare | None) -> Course:
-        cell, settings = self.cell, self._pools.settings
-        device = self._pools.namespace.get("device")
-        checks, record = settings.checks, self.record
-        self._is_auto = self.options.auto and not automatic.is_distributed(
-            names.usage(cell.code).words
-        )
-        if self._is_auto:
-            checks -= automatic.UNAUDITED
-        if cell.map:
-            checks &= {"devices", "shared_file"}  # the ranks are meant to differ
-            record.notices += cell.map.notices
-            record.dealer = cell.map.dealer(len(record.selected))
-            for output in record.outputs:
-                output.dealer = record.dealer
+    def _start_cell(self, preparation: protocol.Prepare | None, plan: Outgoing) -> Execution:
+        cell, pools, record = self.cell, self._pools, self.record
+        settings, used = pools.settings, names.usage(cell.code)
+        device, is_rehearsal = pools.namespace.get("device"), pools.require().layout.is_rehearsal
         request = protocol.Execute(
             marshal.dumps(cell.code),
             cell.filename,
             cell.source,
-            checks,
+            settings.checks,
             device_as_text=isinstance(device, str) and names_a_gpu(device),
             in_cell=cell.in_notebook,
-            selected=self.record.selected,
-            is_rehearsal=self._pools.require().layout.is_rehearsal,
-            is_auto=self._is_auto,
-            is_profiled=self.options.profile,
-            is_map=cell.map is not None,
+            selected=record.selected,
+            is_rehearsal=is_rehearsal,
             preparation=preparation,
         )
-        timeout = self.options.timeout or settings.timeout
         is_a_cell = cell.in_notebook and cell.filename != protocol.AFTERWARDS
+        is_wanted = is_a_cell and "differs" in settings.checks
+        record.difference_rules = DifferenceRules(is_wanted, sorted(cell.scratch))
         record.can_leave = is_a_cell and not self.options.everywhere
-        return Course(self._exchange, request, timeout, settings, set(self._pools.namespace))
-
-    def _tell_of_auto(self, outcome: cause.Outcome, end: Conclusion) -> None:
-        record, first = self.record, outcome.finished.get(0)
-        if report := first and first.observations.automatic:
-            record.warnings += automatic.warnings(report)
-            if report.split or not end.has_failed:
-                record.footer.append(automatic.summary(report, len(record.selected)))
-        elif self.options.auto and not self._is_auto:
-            record.footer.append(automatic.LEFT_ALONE)
+        record.parts = {it: features.module(it, "kernel").Part() for it in self.options.features}
+        record.parts |= cell.parts
+        for part in record.parts.values():
+            part.prepare(request, record)
+        for output in record.outputs:
+            output.parts = record.parts
+        checks = FinalChecks(
+            request.checks,
+            plan.read,
+            {name for name in plan.read if name not in pools.differences},
+            used.certain,
+            frozenset() if request.has_one_device else used.strings | plan.constants,
+            pools.warned,
+        )
+        timeout = self.options.timeout or settings.timeout
+        return Execution(self._exchange, request, timeout, settings, set(pools.namespace), checks)
 
     def _wanted(self, words: frozenset[str]) -> Wanted:
         if not self.cell.in_notebook:
@@ -231,15 +221,14 @@ class Run:
         )
         if self.options.everywhere and not end.has_failed:
             return None  # the kernel makes the same changes itself
-        results = transfer.request_results(wanted, 0 in damaged, self._meantime)
-        self.record.warnings += self._meantime.remarks if self._meantime else []
+        results = transfer.request_results(wanted, 0 in damaged, self._kernel_edits)
+        self.record.warnings += self._kernel_edits.remarks if self._kernel_edits else []
         if results and wanted.only != frozenset():
             random_streams.advance(
                 {it for each in outcome.finished.values() for it in each.own_noise}
             )
         if first := outcome.finished.get(0):
             self.record.warnings += self._pools.releases.compare(first.versions)
-        end.remarks += recovered.remarks
         lacks_replicas = results is None or 0 in damaged | recovered.broken
         is_rescuable = pool.damage and lacks_replicas and wanted.only != frozenset()
         if is_rescuable and recovered.donor and (paths := transfer.rescue(recovered.donor)):
@@ -257,31 +246,17 @@ class Run:
         end.returned = [name for name in results.returned if name not in held] if results else []
         return results
 
-    def _name_shares(
-        self,
-        transfer: Transfer,
-        agreement: dict[str, bool | None],
-        results: Results,
-        said: set[str],
+    def _name_differences(
+        self, transfer: Transfer, agreement: dict[str, bool | None], returned: list[str], size: int
     ) -> None:
-        pool, namespace, held = self._exchange.pool, self._pools.namespace, self._pools.state.held
-        differing = {
-            name: namespace[name]
-            for name in results.returned
-            if agreement.get(name) is False and name in namespace
-            if not (name.startswith("_") or name in self.cell.scratch or name in held)
-            if not ("drift" in said and training.holds_weights(namespace[name]))
-        }
-        if self._is_auto and automatic.LEFT_ALONE not in self.record.footer:
-            parts = {n: it for n, it in differing.items() if not training.holds_weights(it)}
-            numbers = [name for name, it in parts.items() if not shares.is_machinery(it)]
-            self.record.footer += automatic.parts(numbers)
-            return
-        self.record.footer[1:1] = shares.describe(
-            differing,
+        pool, namespace = self._exchange.pool, self._pools.namespace
+        differing = [name for name in returned if agreement.get(name) is False]
+        self.record.differences = shares.describe(
+            self.record.difference_rules,
+            {name: namespace[name] for name in differing if name in namespace},
             pool.layout.size,
-            results.delta.size,
-            lambda n: transfer.fetch(n, pool.living),
+            size,
+            lambda name: transfer.fetch(name, pool.living),
         )
 
     def _keep_value(
@@ -294,20 +269,19 @@ class Run:
         """A call has values. A cell has a last expression, and a footer."""
         record, namespace = self.record, self._pools.namespace
         if not self.cell.in_notebook:
-            record.footer += [str(record.dealer)] * bool(record.dealer)
             if not end.has_failed:
                 self.values()
             return
         if first := outcome.finished.get(record.selected[0]):
             self._result.shown = first.shown
         own = sorted(outcome.assigned & names.RANK_NAMES & namespace.keys())
-        record.footer = footer.describe(plan, results, self._pools.state.held, namespace, own)
+        record.transfer = footer.describe(plan, results, self._pools.state.held, namespace, own)
         record.notices += self._pools.late_variables()
         if self.cell.filename == protocol.AFTERWARDS:
-            record.footer = []
+            record.transfer = []
         elif results and results.unclaimed:
             record.unclaimed = list(results.unclaimed)
-            record.footer.append(
+            record.transfer.append(
                 f"the trained {text.listing(results.unclaimed.values())} is in no variable that "
                 "came back: `%ddp pull` fetches it, until the next %%ddp cell"
             )

@@ -18,6 +18,7 @@ from nb_ddp.model.cells import Cell
 from nb_ddp.model.delta import Held
 from nb_ddp.model.lines import Lines, Origin
 from nb_ddp.model.options import BadOption, Options, Request
+from nb_ddp.model.report import Failure
 from nb_ddp.output.metrics import Metrics
 from nb_ddp.output.record import RunRecord, SessionRecord, View
 from nb_ddp.pool.exchange import ask_in_passing
@@ -25,8 +26,8 @@ from nb_ddp.pool.pool import Pool
 from nb_ddp.session import attached, peeking, shares
 from nb_ddp.session.background import Background
 from nb_ddp.session.everywhere import SetUpCells
-from nb_ddp.session.leaving import Leaving, WouldLose
-from nb_ddp.session.lent import LentRun, RunFuture
+from nb_ddp.session.local_background import LocalBackgroundRun, RunFuture
+from nb_ddp.session.pool_backup import PoolBackup, WouldLose
 from nb_ddp.session.pools import Pools
 from nb_ddp.session.run import Run, RunResult
 from nb_ddp.session.transfer import Transfer
@@ -144,7 +145,7 @@ class Session:
         self._follow(run)
         return RunResult()
 
-    def _follow(self, run: LentRun) -> None:
+    def _follow(self, run: LocalBackgroundRun) -> None:
         run.start(self.on_background_end)
         if interrupts.take() or run.is_cancelled:  # it came as the run was leaving
             ending = self.cancel()
@@ -154,7 +155,7 @@ class Session:
     @interrupts.guarded()
     def execute_in_background(self, cell: Cell, options: Options) -> "Future[list[Any]]":
         run = self._execute(cell, replace(options, background=True))
-        assert isinstance(run, LentRun), "a cell that never began has raised its error"
+        assert isinstance(run, LocalBackgroundRun), "a cell that never began has raised its error"
         future = run.future = RunFuture(run, self._settle_if_allowed)
         self._follow(run)
         return future
@@ -164,26 +165,26 @@ class Session:
         if (record := self.running) and record.can_leave and not self.background:
             record.is_leaving = True
 
-    def _execute(self, cell: Cell, options: Options) -> RunResult | LentRun:
+    def _execute(self, cell: Cell, options: Options) -> RunResult | LocalBackgroundRun:
         folder = Folder.create(cell.source) if options.detach else None
         try:
             run = self.submit(cell, options)
             run.wait()
-            if not run.course.is_over and (lent := self._lend(run, folder)):
-                return lent
+            if not run.execution.is_over and (background := self._start_keeper(run, folder)):
+                return background
             return run.apply()
         finally:
             if folder and not self.background:
                 folder.delete()
 
-    def _lend(self, run: Run, folder: Folder | None) -> LentRun | None:
+    def _start_keeper(self, run: Run, folder: Folder | None) -> LocalBackgroundRun | None:
         run.leave()
         try:
-            lent = self.background = LentRun(run, self.pools, folder)
+            background = self.background = LocalBackgroundRun(run, self.pools, folder)
         except Exception as error:
-            run.course.abandon(f"the cell could not go to the background ({text.error(error)})")
+            run.execution.abandon(f"the cell could not go to the background ({text.error(error)})")
             return None
-        return lent
+        return background
 
     @interrupts.guarded()
     def attach(self, name: str | None) -> None:
@@ -249,13 +250,13 @@ class Session:
             finally:
                 self.background = self.running = None
             self._metrics = run.record.metrics or self._metrics
-            self._news += [run.summary(self._unraised), *run.meantime.remarks]
+            self._news += [run.summary(self._unraised), *run.kernel_edits.remarks]
 
     def _settle_if_allowed(self, run: Background) -> None:
         if run is self.background and _may_settle(run):
             run.has_ended.wait()
             self.settle()
-            self._news[:], self._unraised = run.meantime.remarks, None
+            self._news[:], self._unraised = run.kernel_edits.remarks, None
             self.tell_news()
 
     @property
@@ -292,14 +293,14 @@ class Session:
                 is_usable = not pool.damage
                 with self._showing("", plain=True) as (record, view):
                     transfer = Transfer(self.pools, record, view.draw)
-                    (leaving := Leaving(self.pools, transfer)).save()
+                    (backup := PoolBackup(self.pools, transfer)).save()
                     transfer.raise_interrupt()
                 is_given_up = discard is True or all(
-                    it in (discard or ()) for it in leaving.obstacles
+                    it in (discard or ()) for it in backup.obstacles
                 )
                 if is_usable and not is_given_up:
-                    raise WouldLose(leaving.obstacles)
-                notices = leaving.conclude() + self.pools.losses()
+                    raise WouldLose(backup.obstacles)
+                notices = backup.conclude() + self.pools.losses()
             self.pools.close(keeps_server)
         return notices
 
@@ -369,17 +370,17 @@ class Session:
         pool = self.pools.require()
         layout = pool.layout
         _check_ranks(options, layout.size)
-        if layout.is_rehearsal and _REHEARSAL not in self.pools.warned:
-            self.pools.warned.add(_REHEARSAL)
-            notices.append(f"REHEARSAL: {layout.lack_of_gpus}, so the cell runs on {layout}.")
         with self._showing(cell.filename, options.plain, is_leaving) as (record, view):
             if self.last_run and self.last_run.ranks is not pool.statuses:
                 self.last_run.close_logs()
             self.last_run = record
             record.notices += notices
+            record.is_rehearsal = layout.is_rehearsal
+            if layout.is_rehearsal and _REHEARSAL not in self.pools.warned:
+                self.pools.warned.add(_REHEARSAL)
+                record.alert = f"REHEARSAL: {layout.lack_of_gpus}, so the cell runs on {layout}."
             record.selected = tuple(sorted(options.ranks or range(layout.size)))
             yield record, view
-            record.footer += [_REHEARSAL] * layout.is_rehearsal
             self._metrics = record.metrics or self._metrics
 
     def _view_of(self, record: RunRecord, plain: bool = False) -> View:
@@ -391,12 +392,14 @@ class Session:
     ) -> Iterator[tuple[RunRecord, View]]:
         self.pools.require()
         try:
-            record = self.running = RunRecord(Lines(filename, self.origin), is_leaving=is_leaving)
+            record = self.running = RunRecord(
+                lines=Lines(filename, self.origin), is_leaving=is_leaving
+            )
             view = self._view_of(record, plain)
             try:
                 yield record, view
             except (DDPError, KeyboardInterrupt) as error:
-                record.has_failed, record.error = True, text.error(error)
+                record.failure = Failure.of(error)
                 with interrupts.diverted(lambda: None):
                     self.pools.state.drop_unsent()
                 if isinstance(error, DDPError):

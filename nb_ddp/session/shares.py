@@ -9,7 +9,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from nb_ddp.base import text
+from nb_ddp.compat import training
 from nb_ddp.errors import StateError
+from nb_ddp.model.report import DifferenceRules
 from nb_ddp.session.merging import Conflict, Merger
 
 _MOST_FETCHED = 256 << 20
@@ -29,10 +31,21 @@ def merge(name: str, versions: list[Any]) -> Any:
 
 
 def describe(
-    differing: dict[str, Any], ranks: int, size: int, fetch: Callable[[str], list[Any]]
+    rules: DifferenceRules,
+    differing: dict[str, Any],
+    ranks: int,
+    size: int,
+    fetch: Callable[[str], list[Any]],
 ) -> list[str]:
-    """Lines for the footer. `size` is that of all that came back."""
-    results = {name: value for name, value in differing.items() if not is_machinery(value)}
+    """Lines for the footer. `differing` has rank 0's values, and `size` is that of all of its."""
+    results = {
+        name: value
+        for name, value in sorted(differing.items())
+        if rules.is_wanted and not (name.startswith("_") or name in rules.scratch)
+        if not (is_machinery(value) or (rules.skips_weights and training.holds_weights(value)))
+    }
+    if rules.label:
+        return [f"{rules.label}: {text.listing(results, 8)}"] if results else []
     small = [n for n, it in results.items() if _size(it, size) * ranks <= _MOST_FETCHED]
     parted = [name for name in small[:_MOST_TRIED] if _is_in_parts(name, fetch)]
     lines = []
@@ -43,7 +56,8 @@ def describe(
         )
     if rest := [name for name in results if name not in parted]:
         lines.append(
-            f"the ranks differ in {text.listing(rest, 5)}, and the kernel has rank 0's: "
+            f"{text.listing((f'`{name}`' for name in rest), 5)} differ{'s' * (len(rest) == 1)} "
+            "between ranks, and the kernel has rank 0's: "
             f'`nb_ddp.gather("{rest[0]}")` gives all'
         )
     return lines

@@ -17,12 +17,12 @@ from nb_ddp.diagnose.differences import agrees
 from nb_ddp.errors import DDPError, StateError
 from nb_ddp.model import names, protocol
 from nb_ddp.model.delta import Delta, Refusals, Results, Wanted
-from nb_ddp.model.set_up import ASSIGNED, Place
+from nb_ddp.model.set_up import ASSIGNED, ModuleAttribute
 from nb_ddp.output.record import RunRecord
 from nb_ddp.pool.exchange import REDRAW_EVERY, Exchange
 from nb_ddp.pool.shards import ShardRelay
 from nb_ddp.session.kept import Versions
-from nb_ddp.session.meantime import Meantime
+from nb_ddp.session.kernel_edits import KernelEdits
 from nb_ddp.session.pools import Pools
 from nb_ddp.state import CannotTravel, Outgoing, unpack_copy
 
@@ -77,7 +77,7 @@ class Transfer:
                     return self._state.plan(used, [*also, *assigned], withheld, self._show_search)
             except StateError as error:
                 # The cell may not need it, so it does not stop the cell.
-                path = str(error).splitlines()[1].strip()
+                path = error.path
                 name = max(filter(path.startswith, assigned), key=len, default=None)
                 if name is None:
                     raise
@@ -85,7 +85,7 @@ class Transfer:
                 self._give_up(name, path[len(name) :])
 
     def _give_up(self, variable: str, why: str) -> None:
-        place = Place.of(variable)
+        place = ModuleAttribute.of(variable)
         self._state.namespace.pop(variable, None)
         if self._pools.read_set_up().assigned.pop(place, "gone") is None:
             self._record.notices.append(
@@ -239,7 +239,7 @@ class Transfer:
             self._record.notices.append(f"The ranks reloaded {text.listing(sorted(reloaded))}.")
 
     def request_results(
-        self, wanted: Wanted, keeps_trained: bool = False, meantime: Meantime | None = None
+        self, wanted: Wanted, keeps_trained: bool = False, kernel_edits: KernelEdits | None = None
     ) -> Results | None:
         """Rank 0's changes, applied. None if rank 0 could not send them."""
         exchange = self.exchange
@@ -259,7 +259,11 @@ class Transfer:
                 return None
             results: Results = reply.message.results
             pieces, as_they_are = relay.pieces(results.sharded), contextlib.nullcontext(results)
-            with meantime.around(self._state, results) if meantime else as_they_are as results:
+            with (
+                kernel_edits.around(self._state, results)
+                if kernel_edits
+                else as_they_are as results
+            ):
                 refusals = self._state.take(results, reply.descriptors, pieces)
             exchange.request([0], protocol.Receipt(refusals))
             if forgotten := results.delta.forgotten:

@@ -13,7 +13,7 @@ from nb_ddp.compat.internals.tensors import BUFFER_TABLE
 from nb_ddp.state import folding, kinds
 from nb_ddp.state.graph import Graph
 from nb_ddp.state.kinds.base import BLANK, Keyed
-from nb_ddp.state.kinds.batches import Batch
+from nb_ddp.state.kinds.chunks import Chunk
 from nb_ddp.state.nodes import Node, Shape
 
 # Correct code leaves these different from rank to rank.
@@ -23,7 +23,7 @@ _TABLES = (dict, OrderedDict, set)
 
 
 class _Summaries(Graph):
-    """It has no batches, since what else is in one may differ between the ranks."""
+    """It has no chunks, since what else is in one may differ between the ranks."""
 
     opaque: Container[int] = ()
 
@@ -35,7 +35,7 @@ class _Summaries(Graph):
         else:
             super().refresh(node, *how, **more)
 
-    def _fold(self, new: list[Any], is_plain: bool) -> Iterable[Batch]:
+    def _fold(self, new: list[Any], is_plain: bool) -> Iterable[Chunk]:
         return ()
 
 

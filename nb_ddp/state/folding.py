@@ -1,4 +1,4 @@
-"""Plain data: which containers may become rows of a batch, and a hash that needs no graph."""
+"""Plain data: which containers may become rows of a chunk, and a hash that needs no graph."""
 
 import enum
 import marshal
@@ -10,8 +10,8 @@ from typing import Any
 import xxhash
 
 from nb_ddp.state import kinds
-from nb_ddp.state.kinds import batches
-from nb_ddp.state.kinds.batches import BUILT_IN, ROWS, Batch, Batched
+from nb_ddp.state.kinds import chunks
+from nb_ddp.state.kinds.chunks import BUILT_IN, ROWS, Chunk, Chunked
 
 MANY = 128
 """With fewer containers than this, a holder's each get a node."""
@@ -25,22 +25,22 @@ class _NotPlain(Exception):
     pass
 
 
-def fold(new: list[Any], classifier: kinds.Classifier, is_plain: bool) -> Iterator[Batch]:
+def fold(new: list[Any], classifier: kinds.Classifier, is_plain: bool) -> Iterator[Chunk]:
     """Rows share their fate, so none may lead to something big, or to what cannot travel.
 
     `is_plain`: that is known already.
     """
     for cls, rows in _by_class(new).items():
         if len(rows) >= MANY // 8 and (kind := _kind_for(cls, rows, classifier)):
-            batch = Batch(kind, cls, rows)
+            chunk = Chunk(kind, cls, rows)
             try:
-                if not is_plain or isinstance(kind, batches.Tuples):
+                if not is_plain or isinstance(kind, chunks.Tuples):
                     (_, sizes, parts, inner), *_ = _layers(kind, cls, rows, classifier)
                     if not inner and cls in BUILT_IN:
-                        batch.flat = batches.as_parts(cls, sizes, parts)
+                        chunk.flat = chunks.as_parts(cls, sizes, parts)
             except _NotPlain:
                 continue
-            yield batch
+            yield chunk
 
 
 def plain_digest(obj: Any, classifier: kinds.Classifier) -> bytes | None:
@@ -78,7 +78,7 @@ def _by_class(objects: list[Any]) -> dict[type, list[Any]]:
     return {cls: list(compress(objects, map(is_, types, repeat(cls)))) for cls in classes}
 
 
-def _kind_for(cls: type, rows: list[Any], classifier: kinds.Classifier) -> Batched | None:
+def _kind_for(cls: type, rows: list[Any], classifier: kinds.Classifier) -> Chunked | None:
     if cls in BUILT_IN:
         return BUILT_IN[cls]
     if issubclass(cls, tuple):
@@ -90,11 +90,11 @@ def _kind_for(cls: type, rows: list[Any], classifier: kinds.Classifier) -> Batch
         is_plain = all(classifier.kind_of(each) is usual for each in asked)
     except Exception:  # the scan will say why
         return None
-    return batches.kind_for(cls) if is_plain else None
+    return chunks.kind_for(cls) if is_plain else None
 
 
 def _layers(
-    kind: Batched, cls: type, rows: list[Any], classifier: kinds.Classifier, rows_at: int = 0
+    kind: Chunked, cls: type, rows: list[Any], classifier: kinds.Classifier, rows_at: int = 0
 ) -> Iterator[_Layer]:
     """Deeper than `rows_at`, only built-in containers and enum members are plain.
 
@@ -108,7 +108,7 @@ def _layers(
             parts = list(flat)
             inner = classifier.mutable_indices(parts)
             held = list(map(parts.__getitem__, inner))
-            # No row of a batch of tuples exists before the others, so none may hold another.
+            # No row of a chunk of tuples exists before the others, so none may hold another.
             if depth == rows_at and issubclass(cls, tuple) and tuple in set(map(type, held)):
                 raise _NotPlain
             below += held

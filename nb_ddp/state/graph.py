@@ -17,7 +17,7 @@ from nb_ddp.compat.internals.tensors import as_plain_tensors
 from nb_ddp.compat.internals.tensors import writes as writes_of
 from nb_ddp.state import folding, kinds
 from nb_ddp.state.kinds.base import ON_GPU, Capture, Content, Keyed, Kind, Parts
-from nb_ddp.state.kinds.batches import ROW, ROWS, Batch, Dicts, Lists, Places
+from nb_ddp.state.kinds.chunks import ROW, ROWS, Chunk, Dicts, Lists, RowPositions
 from nb_ddp.state.likeness import Likeness
 from nb_ddp.state.nodes import REWRITTEN, UNSEEN, Links, Node, Shape, walk
 from nb_ddp.state.rows import RowIndex
@@ -58,9 +58,9 @@ class Graph:
     def find(self, obj: Any) -> Node | None:
         node = self._by_id.get(id(obj))
         if node is None and (code := self._rows.code(obj)):
-            node, batch = self._add(obj), self.nodes[code // ROWS]
+            node, chunk = self._add(obj), self.nodes[code // ROWS]
             node.kind, self._parents = ROW, None
-            node.seen = Shape((batch.obj,), code % ROWS, ((0, batch),), glance=ROW.glance(obj))
+            node.seen = Shape((chunk.obj,), code % ROWS, ((0, chunk),), glance=ROW.glance(obj))
         return node
 
     def node_for(self, obj: Any) -> Node:
@@ -81,7 +81,7 @@ class Graph:
             node.obj = obj
         if node is None:
             node = self.nodes[uid] = Node(uid, obj)
-            if type(obj) is Batch:
+            if type(obj) is Chunk:
                 self._rows.add(uid, obj.rows)
         self._by_id[id(obj)] = node
         return node
@@ -89,7 +89,7 @@ class Graph:
     def _unindex(self, node: Node) -> None:
         if self._by_id.get(id(node.obj)) is node:
             del self._by_id[id(node.obj)]
-        if type(node.obj) is Batch:
+        if type(node.obj) is Chunk:
             self._rows.remove(node.uid, node.obj.rows)
 
     def scan(
@@ -182,12 +182,12 @@ class Graph:
                 )
             if same:
                 links, rows = old.links, old.rows
-            elif type(node.obj) is Batch and node.obj.flat:
+            elif type(node.obj) is Chunk and node.obj.flat:
                 links, rows, node.obj.flat = (), None, None
             elif arrived and arrived.folded and Kind.same_parts(kind, (*arrived.parts,), parts):
                 links, rows = self._link_as_sent(parts, *arrived.folded)
             else:
-                links, rows = self.link(parts, old is UNSEEN and type(node.obj) is Batch)
+                links, rows = self.link(parts, old is UNSEEN and type(node.obj) is Chunk)
         except Exception as problem:
             self._note_problem(node, problem)
             return
@@ -202,7 +202,7 @@ class Graph:
         if self._is_kernel and kind.counts_writes:
             self._notice_rewrite(node)
 
-    def link(self, parts: Parts, is_plain: bool = False) -> tuple[Links, Places | None]:
+    def link(self, parts: Parts, is_plain: bool = False) -> tuple[Links, RowPositions | None]:
         indices = self.classifier.mutable_indices(parts)
         if len(indices) < folding.MANY:
             return tuple([(index, self.node_for(parts[index])) for index in indices]), None
@@ -215,17 +215,19 @@ class Graph:
         if 0 in uids:
             others = [(it, self.node_for(parts[it])) for it in compress(indices, map(not_, codes))]
             indices, codes = array("q", compress(indices, codes)), array("q", filter(None, codes))
-        batches = [self.nodes[uid] for uid in sorted(uids - {0})]
-        links = (*enumerate(batches, -len(batches)), *others)
-        return links, Places(indices, codes) if batches else None
+        chunks = [self.nodes[uid] for uid in sorted(uids - {0})]
+        links = (*enumerate(chunks, -len(chunks)), *others)
+        return links, RowPositions(indices, codes) if chunks else None
 
-    def _link_as_sent(self, parts: Parts, sent: Any, rows: Any) -> tuple[Links, Places | None]:
+    def _link_as_sent(
+        self, parts: Parts, sent: Any, rows: Any
+    ) -> tuple[Links, RowPositions | None]:
         """It saves looking every row up."""
         links = [(i, self.nodes[uid] if i < 0 else self.node_for(parts[i])) for i, uid in sent]
-        return tuple(links), Places(*rows)
+        return tuple(links), RowPositions(*rows)
 
     def _codes_for(self, objects: Parts, is_plain: bool) -> Sequence[int]:
-        """It makes batches of those that are new. An object that is no row has 0."""
+        """It makes chunks of those that are new. An object that is no row has 0."""
         new, places = list(objects), raw.addresses(objects)
         distinct = set(places)
         has_nodes = not self._by_id.keys().isdisjoint(distinct)
@@ -234,13 +236,13 @@ class Graph:
                 return codes
             others = dict(compress(zip(places, objects, strict=True), map(not_, codes)))
             new = [it for place, it in others.items() if place not in self._by_id]
-        for batch in self._fold(new, is_plain):
-            first = self._add(batch).uid * ROWS
-            if len(batch.rows) == len(objects):
+        for chunk in self._fold(new, is_plain):
+            first = self._add(chunk).uid * ROWS
+            if len(chunk.rows) == len(objects):
                 return range(first, first + len(objects))
         return self._rows.codes(objects)
 
-    def _fold(self, new: list[Any], is_plain: bool) -> Iterable[Batch]:
+    def _fold(self, new: list[Any], is_plain: bool) -> Iterable[Chunk]:
         return folding.fold(new, self.classifier, is_plain)
 
     def note_write(self, obj: Any, keys: Collection[Any] | None) -> None:

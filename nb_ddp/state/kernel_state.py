@@ -363,7 +363,10 @@ def _cannot_go(
     chain = [packing.explain(name, node) or name]
     while (caller := callers[name]) is not None:
         chain.insert(0, name := caller)
-    return StateError(
-        f"the cell reads something that cannot go to the ranks.\n  {' -> '.join(chain)}\n"
+    path = " -> ".join(chain)
+    error = StateError(
+        f"the cell reads something that cannot go to the ranks.\n  {path}\n"
         f"{advice}\nThe cell has not run."
     )
+    error.path = path
+    return error

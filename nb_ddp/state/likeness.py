@@ -49,7 +49,7 @@ class Likeness(NamedTuple):
         return True
 
     def _is_new_and_equal(self, row: Any, now: Any, depth: int = 0) -> bool:
-        """A row has no snapshot of its own. If it has changed itself, its batch shows that."""
+        """A row has no snapshot of its own. If it has changed itself, its chunk shows that."""
         if row is now or self.classifier.is_atom(now):
             return row is now or _equal_atoms(row, now)
         if type(row) is not type(now) or self.knows(now) or depth > 100:

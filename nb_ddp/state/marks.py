@@ -11,7 +11,7 @@ from nb_ddp.base import raw
 from nb_ddp.model.delta import Edge
 from nb_ddp.state.graph import Overwritten
 from nb_ddp.state.kinds.base import Keyed
-from nb_ddp.state.kinds.batches import ROWS, Batched, Dicts, Instances, split_rows
+from nb_ddp.state.kinds.chunks import ROWS, Chunked, Dicts, Instances, split_rows
 from nb_ddp.state.kinds.reduced import Reduced
 from nb_ddp.state.nodes import Node
 
@@ -25,7 +25,7 @@ def _mark(pairs: Pairs) -> int:
 
 
 def as_agreed(node: Node) -> Sequence[int]:
-    """In the kernel, before its edits. There is one for each row of a batch."""
+    """In the kernel, before its edits. There is one for each row of a chunk."""
     is_made_on_a_rank = node.uid % 2
     return [*map(_mark, _records(node))] if is_made_on_a_rank else ()
 
@@ -34,7 +34,7 @@ def _records(node: Node) -> Iterator[Pairs]:
     kind, base = node.kind, node.base
     if base is None:
         return
-    if isinstance(kind, Instances):  # their attributes are rows of other batches, or nodes
+    if isinstance(kind, Instances):  # their attributes are rows of other chunks, or nodes
         links = dict(base.links)
         tables = {it.uid: [*_records(it)] for it in links.values()}
         codes = dict(zip(*base.rows, strict=True)) if base.rows else {}
@@ -43,7 +43,7 @@ def _records(node: Node) -> Iterator[Pairs]:
             uid, place = divmod(codes[index], ROWS) if index in codes else (links[index].uid, 0)
             yield tables[uid][place] if tables[uid] else ()
             index += len(row)
-    elif isinstance(kind, Batched):
+    elif isinstance(kind, Chunked):
         for row in split_rows(base.parts):
             is_keyed = isinstance(kind, Dicts)
             yield [*zip(row[::2], row[1::2], strict=True)] if is_keyed else [*enumerate(row)]
@@ -83,7 +83,7 @@ class Finder:
         return found
 
     def find(self, edge: Edge) -> Any:
-        """The edge's child, or for a batch, its rows by their slots."""
+        """The edge's child, or for a chunk, its rows by their slots."""
         if not edge.rows:
             return self._item(edge.slot, edge.marks[0])
         assert isinstance(edge.slot, tuple)

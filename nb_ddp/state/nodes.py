@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from nb_ddp.state.kinds.base import Kind, Parts
-from nb_ddp.state.kinds.batches import ROW, Batch, Places, Written
+from nb_ddp.state.kinds.chunks import ROW, Chunk, RowPositions, Written
 
 Links = tuple[tuple[int, "Node"], ...]
 
@@ -17,8 +17,8 @@ class Shape:
     parts: Parts
     stamp: Any
     links: Links
-    """The parts that are nodes, by index. The batches of its `rows` come first, and count to -1."""
-    rows: Places | None = None
+    """The parts that are nodes, by index. The chunks of its `rows` come first, and count to -1."""
+    rows: RowPositions | None = None
     glance: Any = None
     written: Written | None = None
 
@@ -50,7 +50,7 @@ class Node:
 
     @property
     def objects(self) -> Sequence[Any]:
-        return self.obj.rows if type(self.obj) is Batch else (self.obj,)
+        return self.obj.rows if type(self.obj) is Chunk else (self.obj,)
 
     @property
     def children(self) -> list[Node]:

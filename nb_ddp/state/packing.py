@@ -18,7 +18,7 @@ from nb_ddp.model.delta import Delta
 from nb_ddp.state import folding
 from nb_ddp.state.graph import Graph
 from nb_ddp.state.kinds.base import CannotTravel, Keyed, Parts
-from nb_ddp.state.kinds.batches import ROW, ROWS, Batched, Places
+from nb_ddp.state.kinds.chunks import ROW, ROWS, Chunked, RowPositions
 from nb_ddp.state.kinds.code import Module
 from nb_ddp.state.kinds.containers import text_size
 from nb_ddp.state.kinds.memory import Memory
@@ -96,7 +96,7 @@ def _path_to(node: Node, holders: dict[Node, tuple[Node, int] | None]) -> str:
             index = rows.indices[rows.codes.index(code)]
         is_beside = index < 0 or (node.kind is ROW and node.seen.stamp != code % ROWS)
         path = (_BESIDE if is_beside else node.kind.label(node.obj, node.seen.parts, index)) + path
-        if isinstance(node.kind, Batched):
+        if isinstance(node.kind, Chunked):
             code = node.uid * ROWS + node.kind.row_at(node.seen.parts, max(0, index))
     return path
 
@@ -127,14 +127,14 @@ def submodules(nodes: Iterable[Node], words: Collection[str]) -> list[str]:
 class _Plan(NamedTuple):
     parts: Parts
     links: Links
-    rows: Places | None
+    rows: RowPositions | None
     removed: Any = None
 
     @property
     def text_size(self) -> int:
         if self.rows and len(self.rows.indices) == len(self.parts):
             return 0
-        if len(self.parts) > folding.MANY:  # a batch's own bytes would cost a pass over the rest
+        if len(self.parts) > folding.MANY:  # a chunk's own bytes would cost a pass over the rest
             return text_size(self.parts[:1]) + text_size(self.parts[1:])
         return text_size(self.parts)
 
@@ -184,7 +184,7 @@ class Packing:
         kind, base, seen = node.kind, node.base, node.seen
         change: Any = None
         old = base.parts if base and base.stamp is not REWRITTEN else None
-        if base and isinstance(kind, Batched):
+        if base and isinstance(kind, Chunked):
             change = kind.changes(old, seen.parts, base.written or {}, in_full)
         elif old and isinstance(kind, Keyed) and not in_full:
             change = kind.changes(old, seen.parts)
@@ -194,12 +194,12 @@ class Packing:
 
     def needed_rows(self) -> Sequence[int]:
         codes = array("q")
-        if any(isinstance(node.kind, Batched) for node in self.needs):
+        if any(isinstance(node.kind, Chunked) for node in self.needs):
             for node, plan in self._plans.items():
                 codes.extend(plan.rows.codes if plan.rows else ())
                 if node.kind is ROW:
                     codes.append(node.owner.uid * ROWS + node.seen.stamp)
-                elif isinstance(node.kind, Batched):
+                elif isinstance(node.kind, Chunked):
                     codes.extend(node.uid * ROWS + index for index in plan.removed or ())
         return codes
 
@@ -236,7 +236,7 @@ class Packing:
                         plain[index] = None
                 parts = tuple(plain)
             numbers = [(index, child.uid) for index, child in links]
-            if isinstance(node.kind, Batched):  # pickle slows down as its memo grows
+            if isinstance(node.kind, Chunked):  # pickle slows down as its memo grows
                 parts = (_dumps(parts),)
             stamp, places = node.seen.stamp, rows and tuple(rows)
             records[node.uid] = (node.kind, parts, numbers, stamp, payload, removed, places)

@@ -17,7 +17,7 @@ from nb_ddp.model.delta import Delta, Edge
 from nb_ddp.state import kinds, marks, packing
 from nb_ddp.state.graph import Graph
 from nb_ddp.state.kinds.base import BLANK, Keyed
-from nb_ddp.state.kinds.batches import ROW, ROWS, Batch, Batched, kind_for
+from nb_ddp.state.kinds.chunks import ROW, ROWS, Chunk, Chunked, kind_for
 from nb_ddp.state.nodes import Node, walk
 
 _ITSELF = None
@@ -53,7 +53,7 @@ def edges_to(targets: Iterable[Node], graph: Graph, bound: dict[str, Node]) -> l
     with_rows: dict[Node, list[Node]] = defaultdict(list)
     for child in on_the_way:
         for parent, index in parents.get(child, ()):
-            if type(child.obj) is Batch:
+            if type(child.obj) is Chunk:
                 with_rows[parent].append(child)
             elif parent.kind:
                 slot = parent.kind.slot((parent.base or parent.seen).parts, index)
@@ -63,11 +63,11 @@ def edges_to(targets: Iterable[Node], graph: Graph, bound: dict[str, Node]) -> l
     return edges + [it for pair in with_rows.items() for it in _edges_to_rows(*pair)]
 
 
-def _edges_to_rows(holder: Node, batches: list[Node]) -> list[Edge]:
+def _edges_to_rows(holder: Node, chunks: list[Node]) -> list[Edge]:
     shape = holder.base or holder.seen
-    steps: dict[int, list[tuple[Hashable, int]]] = {batch.uid: [] for batch in batches}
+    steps: dict[int, list[tuple[Hashable, int]]] = {chunk.uid: [] for chunk in chunks}
     if holder.kind is ROW:
-        steps[batches[0].uid].append((_ITSELF, shape.stamp))
+        steps[chunks[0].uid].append((_ITSELF, shape.stamp))
     elif holder.kind and shape.rows:
         for index, code in zip(*shape.rows, strict=True):
             if code // ROWS in steps:
@@ -75,14 +75,14 @@ def _edges_to_rows(holder: Node, batches: list[Node]) -> list[Edge]:
     return [
         Edge(
             holder.uid,
-            tuple(slot for slot, _ in steps[batch.uid]),
-            batch.uid,
-            batch.obj.cls.__name__,
-            batch.origin == holder.uid,
-            (len(batch.obj.rows), [row for _, row in steps[batch.uid]]),
-            marks.as_agreed(batch) if type(holder.obj) is list else (),
+            tuple(slot for slot, _ in steps[chunk.uid]),
+            chunk.uid,
+            chunk.obj.cls.__name__,
+            chunk.origin == holder.uid,
+            (len(chunk.obj.rows), [row for _, row in steps[chunk.uid]]),
+            marks.as_agreed(chunk) if type(holder.obj) is list else (),
         )
-        for batch in batches
+        for chunk in chunks
     ]
 
 
@@ -120,8 +120,8 @@ class Received(dict[int, Any]):
         if own is None or any(layer is own for layer in wrappers.layers(found)):
             return found
         if self._ids is None:
-            batches = (it.rows for it in self.values() if type(it) is Batch)
-            self._ids = {*map(id, chain(self.values(), *batches))}
+            chunks = (it.rows for it in self.values() if type(it) is Chunk)
+            self._ids = {*map(id, chain(self.values(), *chunks))}
         has_moved = found is None or id(wrappers.layers(found)[-1]) in self._ids
         return own if has_moved or any(map(is_, inside.values(), repeat(own))) else found
 
@@ -165,23 +165,23 @@ def follow(edges: list[Edge], namespace: dict[str, Any], received: Received) -> 
 def _find_rows(
     edge: Edge, inside: dict[Any, Any], found: dict[int, Any], received: Received
 ) -> bool:
-    """Whether the rank's version of that batch has gained any."""
+    """Whether the rank's version of that chunk has gained any."""
     assert edge.rows and isinstance(edge.slot, tuple)
-    has_gained, batch, own = False, found.get(edge.child), received.get(edge.child)
+    has_gained, chunk, own = False, found.get(edge.child), received.get(edge.child)
     for index, row in zip(edge.rows[1], map(inside.get, edge.slot), strict=True):
         if own and own.rows[index] is not row:
             row = received.meant(own.rows[index], row, inside)
         if (cls := type(row)).__name__ == edge.type_name:
-            if batch is None:
-                batch = found[edge.child] = Batch(kind_for(cls), cls, [None] * edge.rows[0])
-            if batch.rows[index] is None:
-                batch.rows[index], has_gained = row, True
+            if chunk is None:
+                chunk = found[edge.child] = Chunk(kind_for(cls), cls, [None] * edge.rows[0])
+            if chunk.rows[index] is None:
+                chunk.rows[index], has_gained = row, True
     return has_gained
 
 
 def lacking(delta: Delta, found: dict[int, Any]) -> list[int]:
     """If it lacks anything that the delta needs: that, and what it lacks on the way."""
-    partial = {uid for uid, it in found.items() if type(it) is Batch}
+    partial = {uid for uid, it in found.items() if type(it) is Chunk}
     partial = {uid for uid in partial if any(row is None for row in found[uid].rows)}
     short = {
         code // ROWS
@@ -227,6 +227,6 @@ def make_up_for(
     bindings = {name: node for name, node in bound.items() if node in above and node in lacking}
     patched = set(first.patches) - lacking
     whole = (set(walk([*lacking & (first.needs | above), *holders])) - patched) | holders
-    # The rank may have some of a batch's rows, so its record is one that it must apply.
-    holders |= {node for node in whole if node.base and isinstance(node.kind, Batched)}
+    # The rank may have some of a chunk's rows, so its record is one that it must apply.
+    holders |= {node for node in whole if node.base and isinstance(node.kind, Chunked)}
     return packing.Packing(graph, patched | holders, bindings | first.bindings, whole)

@@ -1,7 +1,7 @@
 """Finds a row's code by its address.
 
 A table of a million addresses takes longer to make than the rows did. But records that were made
-together lie together, so a batch is listed only once somebody asks about its region of memory.
+together lie together, so a chunk is listed only once somebody asks about its region of memory.
 """
 
 from array import array
@@ -12,10 +12,10 @@ from typing import Any
 
 from nb_ddp.base import interrupts
 from nb_ddp.base.raw import addresses
-from nb_ddp.state.kinds.batches import ROWS, exhaust
+from nb_ddp.state.kinds.chunks import ROWS, exhaust
 
 _MOST_REGIONS = ROWS // 4
-"""A batch that is strewn wider, as after a shuffle, is listed at once."""
+"""A chunk that is strewn wider, as after a shuffle, is listed at once."""
 _MOST_NEIGHBOURS = 3
 
 
@@ -34,7 +34,7 @@ class RowIndex:
     def __init__(self) -> None:
         self._codes: dict[int, int] = {}
         self._unlisted: dict[int, tuple[list[Any], set[int]]] = {}
-        """Each such batch's rows and regions, by its number."""
+        """Each such chunk's rows and regions, by its number."""
         self._by_region: defaultdict[int, set[int]] = defaultdict(set)
 
     def add(self, uid: int, rows: list[Any]) -> None:
@@ -62,7 +62,7 @@ class RowIndex:
         return list(map(self._codes.get, places, repeat(0)))
 
     def has_any(self, places: "array[int]", distinct: set[int]) -> bool:
-        """Looking through the last batch or two is faster than listing them."""
+        """Looking through the last chunk or two is faster than listing them."""
         if len(near := self._near(places)) > _MOST_NEIGHBOURS:
             self._list(near)
         elif not all(distinct.isdisjoint(addresses(self._unlisted[uid][0])) for uid in near):

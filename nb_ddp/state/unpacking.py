@@ -13,17 +13,18 @@ from nb_ddp.base import collector, text
 from nb_ddp.base.buffers import BufferReader
 from nb_ddp.compat.accelerators import runtime
 from nb_ddp.compat.training import optimizer_state
+from nb_ddp.model import stored_names
 from nb_ddp.model.delta import Delta, Refusals
 from nb_ddp.state import graph, references
 from nb_ddp.state.kinds.base import EVERY_PART, Content, Kind
-from nb_ddp.state.kinds.batches import ROWS, Batched, require_all
+from nb_ddp.state.kinds.chunks import ROWS, Chunked, require_all
 from nb_ddp.state.kinds.classes import Class
 from nb_ddp.state.kinds.code import Function
 from nb_ddp.state.kinds.containers import Collection, Frozen, Mapping
 from nb_ddp.state.receiver import Receiver
 from nb_ddp.state.schedule import LATER, Schedule, Steps
 
-_CONTAINERS = (Frozen, Collection, Mapping, Batched)
+_CONTAINERS = (Frozen, Collection, Mapping, Chunked)
 
 
 def receiver_for(
@@ -105,7 +106,7 @@ class _Builder:
         self._records: dict[int, Any] = {}
         self._why_absent = "the receiver no longer has an object that it holds"
         try:
-            self._records = pickle.loads(delta.records) if delta.records else {}
+            self._records = stored_names.loads(delta.records) if delta.records else {}
         except Exception as error:
             self._why_absent = text.error(error)
         self._patches = set(delta.patches)
@@ -137,10 +138,10 @@ class _Builder:
 
     def _steps(self, uid: int, record: Record) -> Steps:
         kind, objects, schedule = record.kind, self._objects, self._schedule
-        parts = pickle.loads(record.parts[0]) if isinstance(kind, Batched) else record.parts
+        parts = pickle.loads(record.parts[0]) if isinstance(kind, Chunked) else record.parts
         content = Content(list(parts), record.stamp, record.payload, record.removed)
         is_new = uid not in objects
-        if isinstance(kind, Batched) and not (
+        if isinstance(kind, Chunked) and not (
             is_new or kind.add_missing(objects[uid], record.removed)
         ):
             self._short_of_rows.add(uid)
@@ -188,7 +189,7 @@ class _Builder:
             if uid not in objects:
                 objects[uid] = self._create(uid, kind, content)
             kind.fill(objects[uid], content, self._receiver)
-        if isinstance(kind, Batched):  # its parts are not worth keeping twice
+        if isinstance(kind, Chunked):  # its parts are not worth keeping twice
             content.parts = []
             self._short_of_rows.discard(uid)
             objects[uid].flat = None if record.links or record.removed is not None else parts

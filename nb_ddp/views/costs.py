@@ -1,25 +1,11 @@
-"""Where the time goes: each rank's shares, and a profile's table and picture."""
+"""Where the time goes: each rank's share of data, computing and waiting."""
 
-import base64
-from html import escape
-
-from nb_ddp.base import text
-from nb_ddp.model.costs import Pace, Profile
+from nb_ddp.model.costs import Pace
 from nb_ddp.output.record import RankStatus
 from nb_ddp.views import markup
 
-_BLUE, _ORANGE, _GREEN, _PURPLE, _TEAL, _PINK = markup.RANK_COLOURS[:6]
+_ORANGE, _GREEN, _PURPLE = markup.RANK_COLOURS[1:4]
 _SHARES = {"data": _ORANGE, "computing": _GREEN, "other ranks": _PURPLE}
-_KINDS = {
-    "data": _ORANGE,
-    "forward and other": _GREEN,
-    "backward": _BLUE,
-    "optimizer": _PINK,
-    "GPU kernels": _TEAL,
-    "communication": _PURPLE,
-}
-_WIDTH, _LEFT, _LANE = 760, 110, 15
-_MOST_COLUMNS, _LONGEST_NAME = 8, 48
 
 
 def shares(ranks: list[RankStatus]) -> str:
@@ -46,72 +32,3 @@ def _bar(pace: Pace) -> str:
     )
     numbers = " / ".join(f"{100 * share:.0f}" for share in pace[1:])
     return f"{pieces} {numbers}%"
-
-
-def table(profile: Profile) -> list[list[str]]:
-    """With many ranks, the least and the most of any."""
-    ranks = sorted({rank for rank, _ in profile.lanes})
-    is_wide = len(ranks) > _MOST_COLUMNS
-    unit = f"ms a step, over {profile.steps}" if profile.steps else "ms, from the cell's beginning"
-    rows = [[unit, *(["least", "most"] if is_wide else [f"rank {each}" for each in ranks])]]
-    for indent, costs in (("", profile.phases), ("  ", profile.operators)):
-        if indent and costs:
-            rows.append(["most costly operators", *[""] * (len(rows[0]) - 1)])
-        for name, by_rank in costs.items():
-            values = [by_rank.get(rank, 0) for rank in ranks]
-            values = [min(values), max(values)] if is_wide else values
-            rows.append([indent + name[:_LONGEST_NAME], *(f"{each:.2f}" for each in values)])
-    return rows
-
-
-def as_text(profile: Profile) -> str:
-    rows = table(profile)
-    first = max(len(row[0]) for row in rows)
-    lines = [row[0].ljust(first) + "".join(it.rjust(10) for it in row[1:]) for row in rows]
-    return "\n".join([*map(str.rstrip, lines), _whereabouts(profile)])
-
-
-def _whereabouts(profile: Profile) -> str:
-    return f"All ranks are in `{profile.file}`, which ui.perfetto.dev opens."
-
-
-def picture(profile: Profile) -> str:
-    if not profile.lanes:
-        return ""
-    svg = base64.b64encode(_svg(profile).encode()).decode()
-    steps = text.count(profile.steps, "step") if profile.steps else "the cell's beginning"
-    image = markup.image("image/svg+xml", svg, f"The ranks on one clock, over {steps}", _WIDTH)
-    keys = (f'<span style="color:{_KINDS[name]}">■ {name}</span>' for name in profile.phases)
-    legend = " &nbsp; ".join([*keys, "blank: waiting, or in Python"])
-    return f'<div>{image}</div><div style="font-size:0.85em;margin-bottom:6px">{legend}</div>'
-
-
-def as_html(profile: Profile) -> str:
-    *rows, _ = as_text(profile).splitlines()
-    numbers = markup.pre(escape("\n".join(rows)))
-    return f"{picture(profile)}{numbers}<div>{markup.sentence(_whereabouts(profile))}</div>"
-
-
-def _svg(profile: Profile) -> str:
-    length = max(each.end for lane in profile.lanes.values() for each in lane)
-    scale, parts, y = (_WIDTH - _LEFT - 8) / length, [], 0
-    for (rank, name), lane in profile.lanes.items():
-        is_first = next(it for r, it in profile.lanes if r == rank) == name
-        y += 5 * is_first
-        label = f"rank {rank} {name}" if is_first else name
-        parts.append(f'<text x="{_LEFT - 6}" y="{y + 10}" text-anchor="end">{label}</text>')
-        for kind, colour in _KINDS.items():
-            steps = (
-                f"M{_LEFT + start * scale:.1f} {y + 6}h{max(0.3, (end - start) * scale):.1f}"
-                for start, end, own in lane
-                if own == kind
-            )
-            parts.append(f'<path d="{"".join(steps)}" stroke="{colour}" stroke-width="12"/>')
-        y += _LANE
-    for tick, anchor in enumerate(("start", "middle", "middle", "middle", "end")):
-        x, words = _LEFT + tick * length * scale / 4, f"{tick * length / 4:.4g} ms"
-        parts.append(f'<text x="{x:.0f}" y="{y + 13}" text-anchor="{anchor}">{words}</text>')
-    return (
-        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {_WIDTH} {y + 18}" '
-        f'font-family="sans-serif" font-size="11" fill="{markup.GREY}">{"".join(parts)}</svg>'
-    )

@@ -178,17 +178,18 @@ def sentence(words: str) -> str:
     return re.sub(r"`([^`]+)`", r"<code>\1</code>", escape(words))
 
 
-def banner(words: str, is_loud: bool) -> str:
+def banner(words: str, is_loud: bool, is_bold: bool = False) -> str:
     edge, wash = ("#e8890c", "rgba(232,137,12,0.2)") if is_loud else (GREY, "rgba(128,128,128,0.1)")
-    weight = "bold" if words.startswith("REHEARSAL") else "normal"
+    weight = "bold" if is_bold else "normal"
     return (
         f'<div style="margin:0 0 4px;padding:3px 8px;border-left:4px solid {edge};white-space:'
         f'pre-wrap;background-color:{wash};font-weight:{weight}">{sentence(words)}</div>'
     )
 
 
-def notices(all_words: Iterable[str]) -> str:
-    return "".join(banner(words, words.startswith("REHEARSAL")) for words in all_words)
+def notices(all_words: Iterable[str], alert: str = "") -> str:
+    first = banner(alert, is_loud=True, is_bold=True) if alert else ""
+    return first + "".join(banner(words, is_loud=False) for words in all_words)
 
 
 def warnings(all_words: Iterable[str]) -> str:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from nb_ddp.output.record import Output, RichOutput, RunRecord
 from nb_ddp.output.terminal import Line, unstyled
-from nb_ddp.views import chart, costs, jupyter, markup, rows, status
+from nb_ddp.views import chart, jupyter, markup, rows, status
 from nb_ddp.views.prompts import Prompter
 from nb_ddp.views.rich import RichView
 
@@ -21,7 +21,7 @@ _BUDGET, _RESERVE, _LINE_OVERHEAD = 450_000, 100_000, 20
 
 
 @dataclass
-class _Place:
+class _Cursor:
     """How far one rank's output has been printed."""
 
     printed_at: float
@@ -40,7 +40,7 @@ class PlainView:
         self._id = uuid.uuid4().hex
         self._prompter = Prompter(record)
         self._is_notebook = jupyter.kernel() is not None
-        self._places: dict[int, _Place] = {}
+        self._places: dict[int, _Cursor] = {}
         self._spent = 0
         self._signs = 0
         self._notices = self._warnings = 0
@@ -84,10 +84,9 @@ class PlainView:
                 jupyter.publish(data | {"text/html": chart.charts(record.metrics)}, self._id)
             else:
                 print(data["text/plain"])
-        if profile := record.profile:
-            data = {"text/plain": costs.as_text(profile)}
+        for number, data in enumerate(record.displays):
             if self._is_notebook:
-                jupyter.publish(data | {"text/html": costs.as_html(profile)}, f"{self._id}-profile")
+                jupyter.publish(data, f"{self._id}-{number}")
             else:
                 print(data["text/plain"])
         self._draw_warnings()
@@ -101,17 +100,17 @@ class PlainView:
 
     def _draw_output(self, is_last: bool) -> None:
         record = self._record
-        for notice in record.notices[self._notices :]:
+        for notice in record.all_notices[self._notices :]:
             print(f"[ddp] {notice}", file=sys.stderr, flush=True)
-        self._notices = len(record.notices)
+        self._notices = len(record.all_notices)
         # One write for all ranks: in a kernel, each flush is a message.
         pending: list[str] = []
         for output in record.outputs:
-            place = self._places.setdefault(output.rank, _Place(time.monotonic()))
+            place = self._places.setdefault(output.rank, _Cursor(time.monotonic()))
             self._draw_rank(output, place, pending, is_last)
         _flush(pending)
 
-    def _draw_rank(self, output: Output, place: _Place, pending: list[str], is_last: bool) -> None:
+    def _draw_rank(self, output: Output, place: _Cursor, pending: list[str], is_last: bool) -> None:
         screen = output.read(place.next)
         place.next = max(place.next, screen.top)
         # A nested bar goes down a line and up again. A line is final if the cursor stays away.
@@ -145,7 +144,7 @@ class PlainView:
                 pending.append(f"{label} {unstyled(newest.text)[:200]}\n")
             place.sign, place.printed_at = newest.text, time.monotonic()
 
-    def _affordable(self, place: _Place, lines: list[Line], is_last: bool) -> list[Line]:
+    def _affordable(self, place: _Cursor, lines: list[Line], is_last: bool) -> list[Line]:
         """A notebook gets lines until the budget is spent, and the last ones at the end."""
         if not self._is_notebook:
             return lines
@@ -161,7 +160,7 @@ class PlainView:
         return lines[:count] + [e._replace(text=markup.shortened(e.text)) for e in ending[::-1]]
 
     def _rich_output(
-        self, rank: int, place: _Place, rich_output: RichOutput, pending: list[str]
+        self, rank: int, place: _Cursor, rich_output: RichOutput, pending: list[str]
     ) -> None:
         display, is_update = rich_output.display, rich_output.key in place.rich_outputs
         place.rich_outputs[rich_output.key] = rich_output.digest
@@ -173,7 +172,7 @@ class PlainView:
             words = str(display.data.get("text/plain", ""))
             pending += [f"[rank {rank}] {line}\n" for line in words.splitlines()]
 
-    def _withdraw(self, rank: int, place: _Place, kept: list[RichOutput]) -> None:
+    def _withdraw(self, rank: int, place: _Cursor, kept: list[RichOutput]) -> None:
         """Printed lines cannot be taken back, but displays can."""
         for key in place.rich_outputs.keys() - {each.key for each in kept}:
             del place.rich_outputs[key]

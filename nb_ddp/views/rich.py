@@ -122,7 +122,8 @@ class RichView:
         is_lasting = is_pausing or now - self._holdups[1] > _HOLDUP_AFTER
         asking = {each.rank for each in record.outputs if each.prompt}
         return {
-            "notices": markup.notices(record.notices) + markup.warnings(record.warnings),
+            "notices": markup.notices(record.notices, record.alert)
+            + markup.warnings(record.warnings),
             "summary": " · ".join(
                 [
                     record.activity or record.pool,

@@ -30,11 +30,11 @@ def bundle(record: RunRecord) -> dict[str, str]:
     facts = [record.pool, status.duration(time.monotonic() - record.started)]
     if len(record.selected) < len(record.ranks):
         facts.insert(1, f"on {text.ranks(record.selected)}")
-    if record.has_failed:
+    if record.failure:
         facts.insert(0, "stopped" if record.culprit is None else f"rank {record.culprit} failed")
     facts += [f"detached as {record.detached_as}"] * bool(record.detached_as)
     summary = " · ".join(filter(None, [*facts, *record.timing[:1], *record.footer]))
-    mark, colour = ("✕", markup.RED) if record.has_failed else ("✓", markup.GREEN)
+    mark, colour = ("✕", markup.RED) if record.failure else ("✓", markup.GREEN)
     last_line = f'<span style="color:{colour}">{mark}</span> {markup.sentence(summary)}'
     return _assembled(record, merged, _output(record, by_rank, merged), last_line, summary)
 
@@ -84,12 +84,12 @@ def _assembled(
     name: str = "",
 ) -> dict[str, str]:
     # With no cell to raise it in, an error is part of the view.
-    error = record.error if record.is_background else ""
+    error = str(record.failure or "") if record.is_background else ""
     parts = [
-        markup.notices(record.notices),
+        markup.notices(record.notices, record.alert),
         output,
         chart.charts(record.metrics),
-        costs.as_html(record.profile) if record.profile else "",
+        *(each["text/html"] for each in record.displays),
         markup.warnings(record.warnings),
         markup.pre(escape(unstyled(error)), f"color:{markup.RED}") if error else "",
         f'<div style="color:{markup.GREY};font-size:0.9em">{last_line}</div>',
@@ -97,12 +97,12 @@ def _assembled(
         markup.notices(record.timing[1:]),
     ]
     plain = [
-        *(f"[ddp] {each}" for each in record.notices),
+        *(f"[ddp] {each}" for each in record.all_notices),
         *(f"[{text.ranks(ranks)}] {_as_text(row)}" for ranks, row in merged),
         *(f"[ddp] {chart.describe(each)}" for each in record.metrics.summaries(chart.MOST_CHARTS)),
         *(f"[ddp] Warning: {each}" for each in record.warnings),
         *filter(None, [error]),
-        *([costs.as_text(record.profile)] if record.profile else []),
+        *(each["text/plain"] for each in record.displays),
         f"[ddp] {summary}",
         *(f"[ddp] {each}" for each in record.timing[1:]),
     ]

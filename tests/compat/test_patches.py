@@ -28,6 +28,7 @@ def test_every_entry_is_used_and_has_a_reason_and_a_loss():
     assert all(each.reason.endswith(".") and each.loss.endswith(".") for each in patches.ALL)
 
 
+@pytest.mark.slow
 def test_every_target_exists_in_the_installed_libraries():
     for name in "accelerate", "lightning", "pytorch_lightning", "tensorboard":
         if not find_spec(name):

@@ -12,6 +12,7 @@ from notebook_driver import PRELUDE, Notebook
 
 import nb_ddp
 from nb_ddp.compat import patches, private
+from nb_ddp.model import features
 
 PACKAGE = Path(nb_ddp.__file__).parent
 NOTICE = re.compile(r"nb_ddp uses (\S+), which this release does not have\. \S")
@@ -34,6 +35,7 @@ elif "fork_server" in open("/proc/self/cmdline").read():
 HELPERS = """
 import hiding, whole_steps as steps, torch.nn.functional as F
 from nb_ddp.compat import private
+from nb_ddp.model import features
 from nb_ddp.compat.accelerators import runtime
 from torch.utils.data import TensorDataset
 
@@ -63,8 +65,9 @@ SUNDRIES = """
     torch.save(1, f"{rank}.pt")
     runtime.keep_busy(torch, device); assert not runtime.is_spoiled_by_fork(torch)
     """
-IN_AN_OPTIMIZERS_HOOK = """
-    %%ddp --profile
+HAS_PROFILE = "profile" in features.REGISTERED
+IN_AN_OPTIMIZERS_HOOK = f"""
+    %%ddp {"--profile" * HAS_PROFILE}
     spare = steps.problem()
     spare[1].register_step_pre_hook(lambda *_: None if spare[2].last_epoch < 8 else 1 / 0)
     steps.train(*spare, 9)
@@ -79,7 +82,7 @@ OUT_OF_MEMORY = """
 
 def private_patch_targets():
     """Those that have no other spelling in this torch."""
-    for patch in patches.ALL:
+    for patch in {*patches.ALL} - {None if HAS_PROFILE else patches.OTHER_PROFILER}:
         for choices in patch.paths.split() if patch.module.startswith("torch") else ():
             found = [path for path in choices.split("|") if patch._find(path)]
             parts = found[0].split(".") if len(found) == 1 else []
@@ -178,6 +181,8 @@ def can_be_hidden(path):
 
 @pytest.mark.any_pool
 @pytest.mark.parametrize("path", NAMES, ids=lambda path: ".".join(path.split(".")[-2:]))
+@pytest.mark.from_torch_2_8
+@pytest.mark.slow
 def test_without_one(notebook, ranks, path):
     paths = [path] * can_be_hidden(path)
     said, asked = without(notebook, paths, f"--{ranks.kind}s 2")
@@ -186,6 +191,7 @@ def test_without_one(notebook, ranks, path):
 
 
 @pytest.mark.any_pool
+@pytest.mark.from_torch_2_8
 def test_without_any(notebook, ranks):
     said, asked = without(notebook, [*filter(can_be_hidden, NAMES)], f"--{ranks.kind}s 2")
     assert len(said) == len(set(said)) > 15 and set(said) <= asked

@@ -7,7 +7,7 @@ import pytest
 from notebook_driver import Notebook
 
 from nb_ddp.compat import machine
-from nb_ddp.diagnose.automatic import LEFT_ALONE
+from nb_ddp.features.auto.kernel import LEFT_ALONE
 
 pytestmark = pytest.mark.any_pool
 # The plain cell is last, since it must find nothing left of the others.
@@ -29,6 +29,9 @@ def notebook(tmp_path_factory, ranks):
 
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize("name", other_peoples_code.CASES)
+@pytest.mark.slow(
+    "compiled_by", "pretrained_chat", "pretrained_onto", "pretrained_speech", "pretrained_vision"
+)
 def test_one_rank_gives_the_same(notebook, ranks, name):
     notebook.run(f"expected = outcome({name}, {ranks.device_type!r})", deadline=400)
     expected = notebook.value("expected")

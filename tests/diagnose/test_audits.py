@@ -347,6 +347,7 @@ def test_a_mistake_is_named_though_nothing_is_in_a_variable(nb, name):
 
 
 @pytest.mark.parametrize("name", {check: name for name, (_, check, _) in MISTAKES.items()}.values())
+@pytest.mark.slow_on_gpus
 def test_a_check_speaks_once_about_variables_and_can_be_turned_off(nb, name):
     source, check, _ = MISTAKES[name]
     cell = f"%%ddp\n!rm -f words.txt\ndist.barrier()\n{textwrap.dedent(source)}"
@@ -365,7 +366,10 @@ def test_a_result_of_a_function_that_forgot_ddp_has_drifted(nb):
         model = fit()
         """
     cell = nb.run(source)
-    assert "`model` has drifted apart" in cell.warnings[0] and "the ranks differ" not in cell.text
+    assert (
+        "`model` has drifted apart" in cell.warnings[0]
+        and "between ranks, and the kernel" not in cell.text
+    )
 
 
 def test_a_certain_warning_does_not_wait_for_the_end(nb):

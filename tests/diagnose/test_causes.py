@@ -75,6 +75,8 @@ def test_endless_recursion_is_short(nb):
         ("os._exit(3)", "rank 1 exited with status 3"),
     ],
 )
+@pytest.mark.slow_on_gpus
+@pytest.mark.slow("__import__", "os._exit")
 def test_a_dead_rank_is_blamed_and_rank_0_is_rescued(nb, ranks, death, words):
     nb.run("%config DDP.return_limit = 10_000")
     source = f"""
@@ -131,6 +133,7 @@ def small_cgroup():
     group.rmdir()
 
 
+@pytest.mark.slow
 def test_the_oom_killer_is_told_from_other_kills(small_cgroup, new_notebook):
     nb = new_notebook(prelude="%load_ext nb_ddp")
     (small_cgroup / "cgroup.procs").write_text(str(nb.process.pid))

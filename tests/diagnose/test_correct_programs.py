@@ -5,6 +5,8 @@ import textwrap
 import pytest
 from audited import SET_UP
 
+pytestmark = pytest.mark.slow_on_gpus
+
 PROGRAMS = {
     "plain, with validation": """
         part, rest = random_split(data, [48, 16]); m = DDP(mlp().to(device)); opt = sgd(m)

@@ -96,6 +96,10 @@ HANGS = {
 
 
 @pytest.mark.parametrize("name", HANGS)
+@pytest.mark.needs_gloo_of_torch_2_8(
+    "uneven batches, then a barrier", "in DDP's constructor", "in a buffer broadcast"
+)
+@pytest.mark.slow("uneven batches, then a barrier")
 def test_a_hang_is_named(nb, name):
     source, *phrases = HANGS[name]
     assert_hang(nb, f"%%ddp --cpus 2\n{source}", *phrases)
@@ -126,6 +130,8 @@ def test_sizes_that_make_gloo_abort_are_named(nb):
     nb.run("%%ddp\ndist.barrier()")
 
 
+@pytest.mark.needs_gloo_of_torch_2_8
+@pytest.mark.slow
 def test_a_data_set_that_does_not_split_over_three(three_ranks):
     source = """
         %%ddp
@@ -135,6 +141,7 @@ def test_a_data_set_that_does_not_split_over_three(three_ranks):
     assert_hang(three_ranks, source, "ranks 0-1 wait in all_reduce", "ranks 0-1: 3; rank 2: 2")
 
 
+@pytest.mark.slow
 def test_a_rank_that_joins_the_deadlock_late_is_in_the_report(three_ranks):
     nb, patience = three_ranks, "nb_ddp.pool.supervisor._LATECOMERS_MAY_TAKE"
     nb.run("import nb_ddp.pool.supervisor")
@@ -146,6 +153,7 @@ def test_a_rank_that_joins_the_deadlock_late_is_in_the_report(three_ranks):
         nb.run(f"{patience} = _usual")
 
 
+@pytest.mark.slow
 def test_subgroups_hang_and_work_again(three_ranks):
     nb = three_ranks
     nb.run(
@@ -179,6 +187,7 @@ def test_subgroups_hang_and_work_again(three_ranks):
 
 
 @pytest.mark.any_pool
+@pytest.mark.slow_on_gpus
 def test_slow_work_is_left_alone_and_the_view_says_who_waits(nb):
     cell = nb.run("%%ddp\nif rank == 0: time.sleep(20)\ndist.barrier()")
     assert "waits for rank 0 in barrier" in cell.text and "line 3: dist.barrier()" in cell.text
@@ -243,6 +252,7 @@ def test_a_leftover_never_pairs_with_the_next_cell(nb, call):
     assert nb.on_ranks("y.item(), z.item()") == [(2, 5), (2, 5)]
 
 
+@pytest.mark.slow
 def test_an_old_torch_says_once_which_proofs_it_lacks(new_notebook):
     nb = new_notebook(prelude="%load_ext nb_ddp")
     said = "".join(nb.run("%%ddp --cpus 1 --fresh\npass").text for _ in range(2))

@@ -28,7 +28,7 @@ def test_the_footer_names_results_and_no_loop_variable(nb):
         count = len(seen)
         """
     assert (
-        "[ddp] the ranks differ in total, seen, and the kernel has rank 0's: "
+        "[ddp] `seen`, `total` differ between ranks, and the kernel has rank 0's: "
         '`nb_ddp.gather("total")` gives all\n'
     ) in nb.run(source).text
     nb.run("%config DDP.skip_checks = ['differs']")
@@ -54,7 +54,7 @@ def test_a_metric_and_a_model_of_each_rank(nb):
         torch.manual_seed(rank); own = nn.Linear(1, 1)
         """
     )
-    assert "the ranks differ in metric, own, and the kernel has rank 0's" in cell.text
+    assert "`metric`, `own` differ between ranks, and the kernel has rank 0's" in cell.text
     assert cell.warnings == []
     assert "different values" in nb.fails("nb_ddp.merge('own')", "StateError").traceback
 
@@ -74,6 +74,7 @@ def test_all_ranks_have_one_hash_seed(nb):
     assert first == second
 
 
+@pytest.mark.slow
 def test_the_hash_seed_is_the_kernels_where_that_has_one(new_notebook):
     nb = new_notebook(env={"PYTHONHASHSEED": "7"})
     assert nb.on_ranks("hash('cat')") == [nb.value("hash('cat')")] * 2
@@ -132,7 +133,7 @@ def test_containers_are_merged(versions, whole):
 )
 def test_each_ranks_own_values_are_no_parts(versions):
     (line,) = shares.describe({"x": versions[0]}, 2, 1, lambda _: versions)
-    assert line.startswith("the ranks differ in x")
+    assert line.startswith("`x` differs between ranks")
 
 
 def test_what_is_scratch():

@@ -2,6 +2,8 @@
 
 import pytest
 
+pytestmark = pytest.mark.slow_on_gpus
+
 WRAP = "%%ddp\nm = DDP(nn.Linear(1, 1).to(device)); x = torch.ones(1, 1, device=device)\n"
 
 

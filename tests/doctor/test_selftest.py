@@ -15,6 +15,8 @@ from notebook_driver import DEADLINE, survivors
 
 from nb_ddp.doctor import checks, training
 
+pytestmark = pytest.mark.slow_on_gpus
+
 CHECKS = [
     "pool",
     "bandwidth",
@@ -81,6 +83,7 @@ def test_it_passes_and_leaves_the_notebook_alone(nb):
     assert after == before
 
 
+@pytest.mark.slow
 def test_a_wrong_sum_and_a_wrong_recovery_fail_their_rows(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(textwrap.dedent(SABOTAGE))
     path = os.pathsep.join([str(tmp_path), *sys.path])
@@ -105,6 +108,7 @@ def test_each_part_of_the_state_is_compared(part):
             checks.compare("rank 1", twin | {part: wrong}, twin)
 
 
+@pytest.mark.slow
 def test_an_interrupt_leaves_no_process(nb):
     nb.run("%%ddp\npass")
     before = {*nb.descendants()}
@@ -117,6 +121,7 @@ def test_an_interrupt_leaves_no_process(nb):
     assert survivors(started, within=0) == [] and {*nb.descendants()} == before
 
 
+@pytest.mark.slow
 def test_a_pool_that_is_refused_and_flags_that_are_wrong():
     done = doctor("--selftest", "--cpus", "5000")
     assert re.search(

@@ -110,6 +110,7 @@ def test_a_cell_is_read_as_ipython_reads_it(export):
     assert "os.chdir('data')" in script and "\nx = ls\nprint(x)" in script
 
 
+@pytest.mark.slow
 def test_the_scripts_own_names_give_way_to_the_notebooks(export, tmp_path):
     cells = [
         "RANK = RANK_ = 8\nWORLD_SIZE = 5\ndef write_file(): return 'mine'",
@@ -150,6 +151,7 @@ def test_the_quickstart_reaches_the_same_weights(nb, tmp_path):
         assert nb.value("[v.equal(theirs[k]) for k, v in model.state_dict().items()]") == [True] * 6
 
 
+@pytest.mark.slow
 def test_an_unseeded_notebook_full_of_notebook_habits_runs(export, tmp_path):
     (tmp_path / "work").mkdir()
     _, said = export(

@@ -34,6 +34,7 @@ def suite(*arguments, **options):
     return python("-m", "pytest", "-qp", "pytest_timeout", "tests/gpu", *arguments, **options)
 
 
+@pytest.mark.slow_on_gpus
 def test_the_suite_runs_without_ipython(tmp_path):
     done = suite("-k", "cuda_never_starts_here", hidden=JUPYTER, folder=tmp_path)
     assert done.returncode == 0 and "1 passed" in done.stdout, done.stdout
@@ -54,6 +55,7 @@ subprocess.run([sys.executable, "-c", "from nb_ddp.cli import main; main()", "do
 
 
 @pytest.mark.skipif(not faults.is_simulated(), reason="it needs to know how the cards are numbered")
+@pytest.mark.slow_on_gpus
 def test_the_doctor_pairs_cudas_gpus_with_nvmls_by_uuid():
     report = python("-c", DOCTOR_BESIDE_A_TENANT, **faults.new_machine(), SIMULATED_GPUS="2").stdout
     (pid,) = re.findall(r"tenant (\d+)", report)

@@ -8,6 +8,8 @@ import pytest
 
 from nb_ddp.compat import machine
 
+pytestmark = pytest.mark.slow_on_gpus
+
 # The caller must need no torch, so that a kernel's CUDA cannot start.
 MAIN = "import sys, nb_ddp.cli as c; status = c.main(); sys.exit(status + ('torch' in sys.modules))"
 

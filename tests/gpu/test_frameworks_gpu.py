@@ -12,6 +12,8 @@ from torch.utils.data import DataLoader
 import nb_ddp
 from nb_ddp.compat import machine
 
+pytestmark = pytest.mark.slow_on_gpus
+
 
 @pytest.fixture(scope="module", params=["shared", "nccl"])
 def layout(request):

@@ -75,6 +75,7 @@ def test_the_snapshot_agrees_with_torch():
     assert [each for each in report.examine(found) if each.level == "problem"] == []
 
 
+@pytest.mark.slow_on_gpus
 def test_each_rank_is_on_its_own_gpu():
     seen = nb_ddp.run(describe, gpus="all")
     assert [each[:2] for each in seen] == [("nccl", gpu.uuid) for gpu in machine.snapshot().gpus]
@@ -88,6 +89,7 @@ def test_a_cpu_model_is_trained_and_cuda_never_starts_here():
     assert {p.grad.device.type for p in model.parameters()} == {"cpu"}
 
 
+@pytest.mark.slow_on_gpus
 def test_optimizer_state_follows_the_model_into_a_new_pool():
     model, optimizer, batches = problem()
     steps(model, optimizer, batches)
@@ -123,6 +125,7 @@ def test_out_of_memory_has_a_hint_and_keeps_the_pool():
     assert nb_ddp.run(describe, gpus=1) == before
 
 
+@pytest.mark.slow_on_gpus
 def test_a_device_side_assert_has_a_hint_and_replaces_the_pool():
     def bad_index():
         nn.Embedding(2, 2).cuda()(torch.tensor([5]).cuda())
@@ -137,6 +140,7 @@ def test_too_many_gpus_are_refused():
         nb_ddp.run(total, gpus=len(machine.snapshot().gpus) + 1)
 
 
+@pytest.mark.slow_on_gpus
 def test_shared_gpu_trains_over_gloo():
     assert_trains_like_one_process(*problem(), gpus=2, share_gpu=True)
     assert {each[0] for each in nb_ddp.run(describe)} == {"gloo"}
@@ -154,6 +158,7 @@ def test_a_cuda_model_stays_on_cuda_and_views_stay_views():
         assert torch.equal(base, expected)
 
 
+@pytest.mark.slow_on_gpus
 def test_cuda_tensors_visit_cpu_ranks():
     values = torch.zeros(4, device="cuda")
     assert nb_ddp.run(lambda v: v.add_(2).device.type, values, cpus=1) == ["cpu"]
@@ -190,6 +195,7 @@ def kinds_differ():
 
 
 @pytest.mark.usefixtures("two_gpus")
+@pytest.mark.slow_on_gpus
 class TestTwoNcclRanks:
     def test_training_equals_one_process(self):
         assert_trains_like_one_process(*problem(), gpus=2)

@@ -51,6 +51,7 @@ def describe_launch():
 
 
 @own_cards
+@pytest.mark.slow_on_gpus
 def test_libraries_can_read_the_ranks_gpus_as_integers(own_pool):
     chosen = [GPUS[1], GPUS[0]]
     physical = [gpu.card.index for gpu in chosen]
@@ -86,6 +87,7 @@ HOSTILE = {
 
 
 @pytest.mark.parametrize("is_set_later", [False, True], ids=["inherited", "set-later"])
+@pytest.mark.slow_on_gpus
 def test_the_kernels_variables_cannot_undo_ours(own_pool, monkeypatch, capsys, is_set_later):
     before = nb_ddp.run(os.getpid, gpus=2) if is_set_later else None
     for name, value in HOSTILE.items():
@@ -141,6 +143,7 @@ def test_the_ranks_recover_from_an_asynchronous_error_before_torch_would_wake(mo
 
 
 @own_cards
+@pytest.mark.slow_on_gpus
 def test_starting_cuda_in_the_kernel_leaves_the_ranks_seeds_alone():
     script = """
         import torch, nb_ddp
@@ -183,13 +186,18 @@ def slow_driver(own_pool, monkeypatch):
 
 
 @own_cards
+@pytest.mark.slow_on_gpus
 def test_a_pool_of_another_size_does_not_take_the_old_one_for_a_stranger(slow_driver, capsys):
     held = nb_ddp.run(fill_the_card, gpus=2)
     cards = [gpu.card for gpu in machine.snapshot().gpus if gpu.uuid in held]
     holders = [{*card.holders} - {os.getpid()} for card in cards]  # CUDA may have started here
-    assert holders == [{pid} for pid in nb_ddp.run(os.getpid)] or not faults.is_simulated()
+    assert list(map(len, holders)) == [1, 1]
+    old = nb_ddp.run(os.getpid)
+    if faults.is_simulated():  # a container's process ids are not a real driver's
+        assert holders == [{pid} for pid in old]
     assert nb_ddp.run(uuid, gpus=1) == held[:1]
-    assert "in use" not in capsys.readouterr().err
+    assert nb_ddp.run(os.getpid)[0] not in old
+    assert "in use" not in "".join(capsys.readouterr())
 
 
 def share_of_free_memory():
@@ -198,6 +206,7 @@ def share_of_free_memory():
 
 
 @own_cards
+@pytest.mark.slow_on_gpus
 def test_a_replacement_pool_starts_on_memory_that_is_free(slow_driver):
     before = nb_ddp.run(share_of_free_memory, gpus=2)
     nb_ddp.run(fill_the_card)
@@ -226,6 +235,7 @@ def keep_reducing():
 
 @simulated
 @pytest.mark.parametrize("then", [keep_reducing, lambda: time.sleep(600)], ids=["raises", "silent"])
+@pytest.mark.slow_on_gpus("raises")
 def test_a_card_that_is_lost_during_a_cell_is_the_cause(mended, capsys, then):
     physical = GPUS[1].card.index
     with pytest.raises(nb_ddp.RankError) as caught:
@@ -239,6 +249,7 @@ def test_a_card_that_is_lost_during_a_cell_is_the_cause(mended, capsys, then):
 
 
 @simulated
+@pytest.mark.slow_on_gpus
 def test_a_card_that_is_lost_before_the_start_hides_no_other(mended, capsys):
     words = f"Physical GPU {GPUS[0].card.index} has fallen off the bus"
     faults.fall_off_the_bus(GPUS[0].card.index)
@@ -252,6 +263,7 @@ def test_a_card_that_is_lost_before_the_start_hides_no_other(mended, capsys):
 
 
 @simulated
+@pytest.mark.slow_on_gpus
 def test_a_first_all_reduce_that_stalls_is_retried_without_p2p(own_pool, monkeypatch, capsys):
     for name, value in faults.BROKEN_P2P.items():
         monkeypatch.setenv(name, value)

@@ -66,6 +66,7 @@ def test_activations():
         nb_ddp.run(train, 16, batch, 240, remedy)
 
 
+@pytest.mark.slow_on_gpus
 def test_weights_and_optimizer_state():
     if torch.cuda.device_count() < 4:
         pytest.skip("it needs 4 GPUs")

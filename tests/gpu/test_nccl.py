@@ -552,6 +552,7 @@ def go_round_the_mesh():
         dist.all_reduce(ones(), group=group)
 
 
+@pytest.mark.slow_on_gpus
 def test_split_groups_hang_and_work_again():
     on(4, make_subgroups)
     expected = [[2, 1, 3], [4, 1, 6], [2, 5, 6], [4, 5, 6, 3]]
@@ -571,6 +572,7 @@ def three_wait_for_the_fourth():
     return total.item()
 
 
+@pytest.mark.slow_on_gpus
 def test_a_call_from_before_a_recovery_is_not_taken_for_one_after_it():
     """The numbers start again, so the last two calls have the same."""
     for _ in range(2):

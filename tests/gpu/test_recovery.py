@@ -160,6 +160,7 @@ class TestOnNccl(WholeSteps):
     @pytest.mark.parametrize(
         ("ending", "cycles"), [("interrupt", 0), ("interrupt", SLOW // 300), ("hang", 0)]
     )
+    @pytest.mark.slow_on_gpus("interrupt-1000000")
     def test_steps_in_a_cuda_graph(self, flag, ending, cycles):
         """No hook sees them, so the optimizer's own count says how many there were.
 

@@ -113,7 +113,16 @@ def test_the_help_page_has_every_flag(nb):
     from nb_ddp.model import options
 
     page = nb.value("get_ipython().find_cell_magic('ddp').__doc__")
-    assert [flag for flag in options._POOL_FLAGS | options._CELL_FLAGS if flag not in page] == []
+    assert [flag for flag in options.COMMANDS["on"] if f"  {flag} " not in page] == []
+    keywords = nb.value("list(__import__('inspect').signature(nb_ddp.run).parameters)")
+    assert {"function", "gpus", "share_gpu", "timeout", "background"} < set(keywords)
+
+
+def test_loading_the_extension_binds_its_name_unless_that_is_taken(new_notebook):
+    nb = new_notebook(prelude="%load_ext nb_ddp")
+    assert nb.value("nb_ddp.gather.__name__") == "gather"
+    nb.run("nb_ddp = 'mine'\n%reload_ext nb_ddp")
+    assert nb.value("nb_ddp") == "mine"
 
 
 def test_gpus_without_any_is_a_loud_rehearsal(nb):

@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import nbformat
+import pytest
 from nbformat.v4 import new_code_cell, new_notebook
 
 CELL = "%%ddp --cpus 1\nprint('hello', word)\nanswer = 42"
@@ -28,6 +29,7 @@ def test_papermill(tmp_path):
     assert "[rank 0] hello there" in texts[1] and texts[2] == "42\n"
 
 
+@pytest.mark.slow
 def test_terminal_ipython(tmp_path):
     typed = f"%load_ext nb_ddp\nword = 'there'\n{CELL}\n\n\nprint(answer + 1)\n"
     flags = ["--simple-prompt", "--no-banner", f"--ipython-dir={tmp_path}"]

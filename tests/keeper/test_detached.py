@@ -14,6 +14,8 @@ import pytest
 from long_runs import NET, UNTIL_GO, eventually, run_id, shown, terminal, training, weights
 from notebook_driver import survivors
 
+pytestmark = pytest.mark.slow_on_gpus
+
 SAMPLES = Path(__file__).with_name("stored")
 
 
@@ -99,6 +101,7 @@ def test_a_run_that_ends_alone_is_stored_and_frees_its_ranks(new_notebook, ranks
     ("fault", "error", "words"),
     [("rank or dist.barrier()", "HangError", "barrier"), ("1 / (1 - rank)", "RankError", "1 / (1")],
 )
+@pytest.mark.slow
 def test_a_fault_with_nobody_attached_is_stored(new_notebook, fault, error, words):
     first = new_notebook(prelude="%load_ext nb_ddp\nimport os, time, torch.distributed as dist")
     name = run_id(first.run(f"%%ddp --detach --cpus 2\nsoon = 7\n{UNTIL_GO}\n{fault}"))
@@ -119,6 +122,7 @@ def test_without_detach_nothing_outlives_the_kernel(new_notebook, runs):
     assert not survivors(kill(nb), within=10)
 
 
+@pytest.mark.slow
 def test_stop_ends_a_run_and_keeps_its_results(new_notebook):
     nb = new_notebook(prelude="%load_ext nb_ddp\nimport time")
     nb.run("%%ddp --detach --cpus 2\nsoon = 1; open('go', 'w').close(); time.sleep(600)")
@@ -175,7 +179,7 @@ def test_the_kept_sample_of_format_1_opens(new_notebook, runs):
     assert all(it in nb.fails("%ddp attach", "UsageError").text for it in ("Name one", "sample"))
 
     about = json.loads((folder / "run.json").read_text())
-    for change, words in [({"format": 2}, "Upgrade nb_ddp"), ({"python": "3.4"}, "Python 3.4")]:
+    for change, words in [({"format": 3}, "Upgrade nb_ddp"), ({"python": "3.4"}, "Python 3.4")]:
         (folder / "run.json").write_text(json.dumps(about | change))
         assert words in nb.fails("%ddp attach sample", "StateError").traceback
     (folder / "run.json").write_text(json.dumps(about))

@@ -74,6 +74,7 @@ def test_a_new_pool_has_what_the_kernel_has_changed(new_notebook):
     assert nb.on_ranks(capability) == [("DEFAULT", 0o27)]
 
 
+@pytest.mark.slow
 def test_an_import_that_starts_a_thread_is_not_forked(new_notebook):
     nb = new_notebook(prelude=LOAD)
     import typing_extensions as installed
@@ -87,6 +88,7 @@ def test_an_import_that_starts_a_thread_is_not_forked(new_notebook):
     assert not is_forked(nb)
 
 
+@pytest.mark.slow
 def test_a_killed_server_costs_no_pool(new_notebook):
     nb = new_notebook(prelude=LOAD)
     nb.run("%%ddp --cpus 1 --no-out\nown = 3")
@@ -126,6 +128,7 @@ def test_forks_of_one_server_have_their_own_gpus(new_notebook):
 
 
 @pytest.mark.gpu_pool
+@pytest.mark.slow_on_gpus
 def test_an_import_that_asks_the_driver_is_not_forked(new_notebook):
     # Importing Lightning sets this for the tests' process, and torch then leaves the driver alone.
     nb = new_notebook(prelude=LOAD, env={"PYTORCH_NVML_BASED_CUDA_CHECK": "0"})

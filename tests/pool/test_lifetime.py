@@ -68,6 +68,7 @@ def test_only_this_user_and_only_loopback(nb):
 
 
 @pytest.mark.skipif(version("torch").startswith("2.8."), reason="its gloo names no threads")
+@pytest.mark.needs_gloo_of_torch_2_8
 def test_gloos_loop_has_late_timers_and_the_cells_threads_do_not(nb):
     def slack(thread):
         return int(Path(f"/proc/{thread}/timerslack_ns").read_text())
@@ -85,6 +86,7 @@ def test_gloos_loop_has_late_timers_and_the_cells_threads_do_not(nb):
     nb.run("%%ddp\n_idle.cancel()")
 
 
+@pytest.mark.slow
 def test_a_second_notebook_with_stale_launch_variables(nb, new_notebook):
     (port, _) = nb.on_ranks("os.environ['MASTER_PORT']")
     stale = {"MASTER_PORT": port, "MASTER_ADDR": "127.0.0.9", "RANK": "7", "WORLD_SIZE": "9"}
@@ -103,6 +105,7 @@ def test_a_second_notebook_with_stale_launch_variables(nb, new_notebook):
 
 
 @pytest.mark.parametrize("ending", ["shutdown", "restart", "sigkill", "sigkill portably"])
+@pytest.mark.slow("restart", "shutdown", "sigkill portably")
 def test_nothing_outlives_the_kernel(new_notebook, tmp_path_factory, ending):
     temp = tmp_path_factory.mktemp("t")
     env = {"TMPDIR": str(temp)} | ({"NB_DDP_PORTABLE": "1"} if "portably" in ending else {})
@@ -135,6 +138,7 @@ def test_a_kernel_killed_during_start_up_leaves_nothing(new_notebook, started):
     assert survivors(processes, within=3) == [] and not folder.exists()
 
 
+@pytest.mark.slow
 def test_the_portable_paths_carry_data_and_prove_hangs(new_notebook):
     nb = new_notebook(env={"NB_DDP_PORTABLE": "1"})
     nb.run("big = torch.ones(3_000_000)")
@@ -172,6 +176,7 @@ def test_a_start_that_fails_stalls_or_is_interrupted(new_notebook):
 
 
 @pytest.mark.parametrize("victim", ["agent", "reaper"])
+@pytest.mark.slow("reaper")
 def test_losing_the_agent_or_the_reaper(nb, victim):
     nb.run("%%ddp\npass")
     processes = nb.pool_processes()
@@ -207,6 +212,7 @@ if "RANK" in os.environ:
 """
 
 
+@pytest.mark.slow
 def test_a_stalled_trial_all_reduce_is_retried_without_p2p(new_notebook):
     nb = new_notebook(prelude=LOAD)
     before_rank_starts(nb, f"exec({BROKEN_LINKS!r})")
@@ -221,6 +227,7 @@ def test_a_stalled_trial_all_reduce_is_retried_without_p2p(new_notebook):
     assert cell.lines(0) == ["1"] and "started again without peer-to-peer" in cell.text
 
 
+@pytest.mark.slow
 def test_a_trial_all_reduce_with_a_wrong_sum_fails_the_start(new_notebook):
     nb = new_notebook(prelude=LOAD)
     before_rank_starts(nb, "import torch; torch.distributed.all_reduce = torch.Tensor.zero_")

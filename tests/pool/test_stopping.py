@@ -73,6 +73,7 @@ def test_an_interrupt_stops_python_and_collectives(nb):
     ],
     ids=["anywhere", "mid-backward", "one step apart"],
 )
+@pytest.mark.slow("anywhere")
 def test_training_goes_on_after_an_interrupt(nb, stall):
     pids = nb.on_ranks("os.getpid()")
     nb.run(TRAINING)
@@ -186,6 +187,7 @@ def test_a_second_interrupt_kills_at_once(nb):
     ],
     ids=["deaf, with loader workers", "holds the GIL", "SIGSTOP"],
 )
+@pytest.mark.slow("SIGSTOP")
 def test_a_rank_that_does_not_react_is_killed(nb, body):
     nb.run("%config DDP.kill_after = 1")
     cell = started(nb, f"%%ddp\nimport signal\n{body}")
@@ -214,6 +216,7 @@ def test_a_rank_that_is_slow_to_write_its_stack_is_waited_for(tmp_path, monkeypa
     assert [frame.line for frame in rank.examine_death(0, False).stack] == [7]
 
 
+@pytest.mark.slow
 def test_a_rank_stopped_while_idle_does_not_hang_the_kernel(nb):
     nb.run("%config DDP.kill_after = 0.5\nlarge = list(range(500_000))")
     os.kill(nb.on_ranks("os.getpid()")[1], signal.SIGSTOP)
@@ -269,6 +272,7 @@ def test_a_peers_error_waits_for_an_import_and_the_view_says_so(nb):
     assert nb.on_ranks("os.getpid(), __import__('lengthy').answer") == [(pid, 42) for pid in pids]
 
 
+@pytest.mark.slow
 def test_an_import_that_has_to_be_broken_off_costs_the_pool_and_no_result(nb):
     package = slow_library(nb, "endless")
     cell = stopped(nb, started(nb, "%%ddp\nkept = 7\n__import__('endless')"))

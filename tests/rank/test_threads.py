@@ -32,6 +32,7 @@ UNRELATED = {
 
 
 @pytest.mark.parametrize("name", UNRELATED)
+@pytest.mark.slow_on_gpus
 def test_an_unrelated_thread_does_not_hide_a_hang(nb, name):
     hang = "if rank == 0: dist.barrier()"
     source = f"%%ddp --timeout 30\ndef work():\n    {UNRELATED[name]}\nstart(work)\n{hang}"
@@ -60,11 +61,13 @@ LATER = {
 
 
 @pytest.mark.parametrize("name", LATER)
+@pytest.mark.slow_on_gpus
 def test_a_thread_that_will_join_is_waited_for(nb, ranks, name):
     cell = nb.run(f"%%ddp\nif rank == 1:\n    {LATER[name]}\nelse: print(total(1))")
     assert cell.lines(0) == [f"{ranks.count}.0"] and cell.warnings == []
 
 
+@pytest.mark.slow_on_gpus
 def test_a_thread_that_has_called_before_is_waited_for(nb):
     """Nothing in its code leads to torch."""
     source = """
@@ -115,6 +118,7 @@ EXPIRING = {
 
 
 @pytest.mark.parametrize("name", EXPIRING)
+@pytest.mark.slow_on_gpus
 def test_a_timeout_of_the_users_own_reaches_the_users_except(nb, name):
     cell = nb.run(f"""
         %%ddp

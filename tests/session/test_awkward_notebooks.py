@@ -5,6 +5,8 @@ from pathlib import Path
 import pytest
 from notebook_driver import Notebook
 
+pytestmark = pytest.mark.slow
+
 TEXT = Path(__file__).with_name("awkward_notebooks.txt").read_text()
 NOTEBOOKS = dict(each.split("\n", 1) for each in TEXT.split("=== ")[1:])
 

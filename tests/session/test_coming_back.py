@@ -118,6 +118,7 @@ def test_a_big_result_is_fetched_when_first_read(too_big, reading):
     assert too_big.value("seen") == 2
 
 
+@pytest.mark.slow
 def test_a_big_result_is_fetched_before_a_resize_and_uneven_values_warn(too_big):
     nb = too_big
     nb.run("%%ddp\nsampler = DistributedSampler(range(8)); same = [1]; norm = nn.BatchNorm1d(1)")

@@ -3,8 +3,10 @@
 import re
 
 import psutil
+import pytest
 
 
+@pytest.mark.slow
 def test_hugging_face_data_sets(new_notebook):
     nb = new_notebook(env={"HF_DATASETS_DISABLE_PROGRESS_BARS": "1"})
     nb.run(

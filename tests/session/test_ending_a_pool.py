@@ -14,6 +14,7 @@ main()
 
 
 @pytest.mark.parametrize("ending", ["%ddp stop", "%ddp restart", "%ddp start --cpus 1"])
+@pytest.mark.slow_on_gpus("%ddp st")
 def test_every_part_is_kept_and_goes_back_to_its_rank(nb, ranks, ending):
     nb.run("data = torch.arange(8); model = nn.Linear(1, 1)")
     nb.run("""

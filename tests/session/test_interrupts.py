@@ -6,6 +6,11 @@ import random
 import pytest
 from long_runs import eventually, run_id
 
+import nb_ddp
+from nb_ddp.model.options import FEATURE_FLAGS
+
+pytestmark = pytest.mark.slow_on_gpus
+
 # The hooks around a cell count too. A line is counted only in the kernel's main thread.
 TRIPWIRE = """
 import signal, sys
@@ -34,10 +39,9 @@ COMMANDS = {
     "background": ("", f"%%ddp --background\n{WORK}", ANY),
     "detach": ("", f"%%ddp --detach\n{WORK}", ANY),
     "fresh": ("", f"%%ddp --fresh\n{WORK}", ANY),
-    "auto": ("", f"%%ddp --auto --profile\n{WORK}", ANY),
+    "features": ("", f"%%ddp {' '.join(it.name for it in FEATURE_FLAGS.values())}\n{WORK}", ANY),
     "everywhere": ("", "%%ddp --everywhere\nimport json", [[]]),
     "run": ("", "nb_ddp.run(lambda: done.append(1), background=True).result()", ANY),
-    "map": ("", "nb_ddp.map(abs, range(9))", [[]]),
     "wait": (f"%%ddp --background\n{WORK}", "%ddp wait", [[1, 2]]),
     "reading": (f"%%ddp --background\n{WORK}", "done", [[1, 2]]),
     "cancel": (ENDLESS, "%ddp cancel", [[1]]),
@@ -48,6 +52,8 @@ COMMANDS = {
     "restart": (ENDLESS, "%ddp restart", [[1]]),
     "status": ("", "%ddp status", [[]]),
 }
+if hasattr(nb_ddp, "map"):
+    COMMANDS["map"] = "", "nb_ddp.map(abs, range(9))", [[]]
 POINTS = int(os.environ.get("INTERRUPT_POINTS", "3"))
 
 
@@ -79,6 +85,7 @@ def points(name, lines):
 
 @pytest.mark.any_pool
 @pytest.mark.parametrize("name", COMMANDS)
+@pytest.mark.slow("features", "everywhere", "fresh", "gather", "peek", "restart", "run", "status")
 def test_an_interrupt_at_any_line(nb, ranks, name):
     before, command, outcomes = COMMANDS[name]
 

@@ -56,6 +56,7 @@ def test_a_model_without_ddp_drifts(nb):
     assert warning.startswith("`net` has drifted apart")
 
 
+@pytest.mark.slow_on_gpus
 def test_ranks_deaf_to_an_interrupt_are_killed(nb, ranks):
     nb.run("%config DDP.kill_after = 1")
     cell = nb.wait(nb.start(DEAF), until="deaf")
@@ -66,6 +67,7 @@ def test_ranks_deaf_to_an_interrupt_are_killed(nb, ranks):
     assert nb.on_ranks("rank") == list(range(ranks.count))
 
 
+@pytest.mark.slow_on_gpus
 def test_masked_gpus_and_a_restart_of_the_kernel(new_notebook):
     nb = new_notebook(env={"CUDA_VISIBLE_DEVICES": "1,2"})
     cell = nb.run("%%ddp --gpus 2\nstray = torch.ones(1 << 20, device='cuda:0')")

@@ -27,6 +27,7 @@ def mixed(request, tmp_path_factory):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.slow("(1,")
 def test_a_random_notebook(plain, mixed, seed):
     notebook, ranks = mixed
     assert_same_as_plain(plain, notebook, f"--cpus {ranks}", ranks, seed)

@@ -441,6 +441,7 @@ def test_an_abort_lets_later_kernels_run_on_unreduced_data(rank):
 
 
 @in_processes(2, **LOADED)
+@pytest.mark.before_torch_2_15
 def test_an_abort_waits_for_other_groups_kernels(rank):
     join_nccl()
     groups = [dist.new_group(), dist.new_group()]
@@ -472,6 +473,7 @@ def test_a_graph_replays_collectives_and_holds_up_an_abort(rank):
 
 
 @in_processes(2)
+@pytest.mark.before_torch_2_15
 def test_two_ranks_on_one_card_are_refused(rank):
     join_nccl(device=0)
     with pytest.raises(dist.DistBackendError, match="Duplicate GPU detected"):
@@ -479,6 +481,7 @@ def test_two_ranks_on_one_card_are_refused(rank):
 
 
 @in_processes(2, **LOADED)
+@pytest.mark.before_torch_2_15
 def test_a_network_error_is_reported_by_the_work(rank):
     join_nccl()
     dist.barrier()

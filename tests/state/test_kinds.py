@@ -107,6 +107,7 @@ def advance():
 """
 
 
+@pytest.mark.slow
 def test_library_objects_keep_their_state_and_rest_when_unchanged(nb):
     nb.run(ODDMENTS)
     expected = [nb.value("advance()") for _ in range(3)]

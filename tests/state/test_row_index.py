@@ -5,7 +5,7 @@ import random
 import pytest
 
 from nb_ddp.base.raw import addresses
-from nb_ddp.state.kinds.batches import ROWS
+from nb_ddp.state.kinds.chunks import ROWS
 from nb_ddp.state.rows import RowIndex
 
 

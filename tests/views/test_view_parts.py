@@ -33,7 +33,7 @@ print(nb_ddp.run(work, cpus=1), nb_ddp.history())
 
 
 def record_of(size):
-    record = RunRecord(Lines(""), selected=tuple(range(size)))
+    record = RunRecord(lines=Lines(""), selected=tuple(range(size)))
     record.ranks = [RankStatus(rank, "cpu") for rank in range(size)]
     record.outputs = [Output(rank, record.metrics) for rank in range(size)]
     return record
@@ -85,6 +85,7 @@ def test_a_card_without_utilisation_still_shows_its_memory(monkeypatch):
     assert sample.keys() == {"cpu", "ram", "gpuUsed", "gpuTotal"} and sample["gpuTotal"] == 4
 
 
+@pytest.mark.slow
 def test_a_script_needs_none_of_jupyter(tmp_path):
     command = [sys.executable, "-c", BARE, tmp_path]
     done = subprocess.run(command, input="Ada\n", capture_output=True, text=True, timeout=120)

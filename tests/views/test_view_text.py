@@ -29,6 +29,7 @@ def test_tqdm_gives_one_bar_per_loop(nb, module, where):
 
 
 @pytest.mark.parametrize("flag", ["", "--plain"])
+@pytest.mark.slow("--plain")
 def test_a_million_lines_leave_a_small_notebook(nb, flag):
     source = "for n in range(1_000_000): sys.stdout.write(f'{rank} <{n}>\\n')"
     cell = nb.run(f"%%ddp {flag}\nimport sys\n{source}")

@@ -179,6 +179,7 @@ def test_an_interrupt_ends_a_prompt(nb, call):
     assert nb.on_ranks("os.getpid()") == pids
 
 
+@pytest.mark.slow("colab")
 def test_debug_opens_the_failed_ranks_frames(nb):
     nb.fails("%%ddp\ndef divide(by): return 1 / by\ndivide(1 - rank)", "RankError")
     for command in ("%ddp debug", "%ddp debug 1"):
@@ -209,6 +210,7 @@ def inspect(nb, code, cursor=None, detail=0):
     return re.sub(r"\x1b\[[\d;]*m", "", reply["data"].get("text/plain", ""))
 
 
+@pytest.mark.slow("colab")
 def test_flags_and_commands_complete(nb):
     for code, wanted in {
         "%%ddp --g": "%%ddp --gpus",
@@ -300,6 +302,7 @@ def test_the_sidebar_is_fed_while_the_kernel_is_busy_and_can_stop_the_pool(nb):
     assert state["pool"] is None and nb.value("len(In)") == count + 1
 
 
+@pytest.mark.slow("colab")
 def test_logs_outlive_a_crash_and_a_rehearsal_is_announced(nb):
     cell = nb.fails("%%ddp --gpus 2\nif rank: print('last words'); os._exit(3)", "RankError")
     if not nb.value("torch.cuda.is_available()"):

@@ -12,7 +12,7 @@ from nb_ddp.compat.adapters.base import (
     SOURCE,
     Adapter,
     Hooks,
-    Place,
+    RankInfo,
     State,
     source_of,
     without,
@@ -31,7 +31,7 @@ def _unprepared(state: State) -> State:
 
 
 class _Hooks(Hooks):
-    def __init__(self, accelerate: Any, place: Place) -> None:
+    def __init__(self, accelerate: Any, place: RankInfo) -> None:
         self._singletons = accelerate.state
         self._patch_environment = accelerate.utils.patch_environment
         self._is_first_of_cell = True

@@ -15,7 +15,7 @@ ONE_PROCESS = "it is set up for the process that made it"
 
 
 @dataclass(frozen=True)
-class Place:
+class RankInfo:
     """A rank, and the pool around it."""
 
     rank: int
@@ -55,7 +55,7 @@ class Hooks:
 
 @dataclass(frozen=True)
 class Adapter:
-    hooks: Mapping[str, Callable[[Any, Place], Hooks | None]] = field(default_factory=dict)
+    hooks: Mapping[str, Callable[[Any, RankInfo], Hooks | None]] = field(default_factory=dict)
     """By module: what to call in a rank as soon as that module has been imported."""
     wrappers: Sequence[tuple[str, str, str]] = ()
     """(module, class, attribute): the kernel gets the attribute in place of the wrapper."""

@@ -14,7 +14,7 @@ from nb_ddp.compat.adapters.base import (
     ONE_PROCESS,
     SOURCE,
     Adapter,
-    Place,
+    RankInfo,
     State,
     blanking,
     source_of,
@@ -26,7 +26,7 @@ _PACKAGES = ("lightning", "pytorch_lightning", "lightning_fabric")
 _OWN_PROCESSES = re.compile(r"^ddp_(notebook|fork|spawn)")
 
 
-def _fit_to_pool(package: Any, place: Place) -> None:
+def _fit_to_pool(package: Any, place: RankInfo) -> None:
     pool = f"{place.size} {'CPU ' if place.is_cpu else ''}rank{'s' * (place.size > 1)}"
 
     made_here: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -90,7 +90,7 @@ def _count(devices: Any) -> int | None:
     return devices if isinstance(devices, int) else len(devices)
 
 
-def _patch_trainer(package: Any, place: Place) -> None:
+def _patch_trainer(package: Any, place: RankInfo) -> None:
     _fit_to_pool(package, place)
     patches.RICH_BARS.within(package).replace(lambda _: False)
 
@@ -108,7 +108,7 @@ def _patch_trainer(package: Any, place: Place) -> None:
                 module.forward = own
 
 
-def _patch_fabric(package: Any, place: Place) -> None:
+def _patch_fabric(package: Any, place: RankInfo) -> None:
     _fit_to_pool(package, place)
 
     @patches.FABRIC_SETUP.within(package).wrap

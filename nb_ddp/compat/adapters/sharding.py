@@ -6,7 +6,7 @@ import weakref
 from typing import Any
 
 from nb_ddp.compat import patches
-from nb_ddp.compat.adapters.base import Adapter, Hooks, Place, State
+from nb_ddp.compat.adapters.base import Adapter, Hooks, RankInfo, State
 from nb_ddp.compat.private import has_torch, uses
 
 _MARKS = ("_is_fsdp_managed_module", "_distribute_module_applied")
@@ -38,7 +38,7 @@ def _describe(arguments: Any) -> str:
 
 
 class _FullyShard(Hooks):
-    def __init__(self, fsdp: Any, place: Place) -> None:
+    def __init__(self, fsdp: Any, place: RankInfo) -> None:
         self._place = place
         self._options: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
         patches.FULLY_SHARD.wrap(self._shard_once)
@@ -126,7 +126,7 @@ def _abandon_step(module: Any) -> None:
                 parameter._unsharded_param.grad = None
 
 
-def _patch_tensor_parallel(parallel: Any, place: Place) -> None:
+def _patch_tensor_parallel(parallel: Any, place: RankInfo) -> None:
     applied: weakref.WeakKeyDictionary[Any, set[str]] = weakref.WeakKeyDictionary()
 
     @patches.PARALLELIZE.wrap

@@ -4,7 +4,7 @@ import weakref
 from typing import Any
 
 from nb_ddp.compat import patches
-from nb_ddp.compat.adapters.base import Adapter, Hooks, Place
+from nb_ddp.compat.adapters.base import Adapter, Hooks, RankInfo
 
 _WRITERS = [("torch", "SummaryWriter"), ("wandb", "Run"), ("tqdm", "tqdm")]
 
@@ -12,7 +12,7 @@ _WRITERS = [("torch", "SummaryWriter"), ("wandb", "Run"), ("tqdm", "tqdm")]
 class _TensorBoard(Hooks):
     """A script's end flushes its events. So does a cell's."""
 
-    def __init__(self, tensorboard: Any, place: Place) -> None:
+    def __init__(self, tensorboard: Any, place: RankInfo) -> None:
         self._writers: weakref.WeakSet[Any] = weakref.WeakSet()
         patches.TENSORBOARD.wrap(self._note)
 

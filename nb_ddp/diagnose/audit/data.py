@@ -6,7 +6,7 @@ from typing import Any
 
 from nb_ddp.base import text
 from nb_ddp.diagnose.audit.ledger import Ledger, among_peers
-from nb_ddp.model.notes import Batch, Draw, Epoch, SameOrder
+from nb_ddp.model.notes import Draw, Epoch, ForwardInputs, SameOrder
 
 _ENOUGH_BATCHES = 5
 _NEARLY_ALL, _SOME = 0.9, 0.05
@@ -30,7 +30,7 @@ Group = dict[int, Epoch]
 
 def count_same_batches(ledger: Ledger) -> int:
     """The batches that were compared, if each was the same on all ranks. Otherwise 0."""
-    matched = ledger.matched(Batch, lambda it: (it.wrapper, it.number)).values()
+    matched = ledger.matched(ForwardInputs, lambda it: (it.wrapper, it.number)).values()
     whole = [list(each.values()) for each in matched if len(each) == len(ledger.ranks) > 1]
     return len(whole) * all(batch == each[0] for each in whole for batch in each)
 
@@ -55,7 +55,7 @@ def same_batches(ledger: Ledger) -> str | None:
 def _some_same_batches(ledger: Ledger) -> str | None:
     """On some of the ranks, or in some of the steps. One made-up batch for a trial is no fault."""
     equal: dict[tuple[int, ...], set[str]] = defaultdict(set)
-    matched = ledger.matched(Batch, lambda it: (it.wrapper, it.number)).values()
+    matched = ledger.matched(ForwardInputs, lambda it: (it.wrapper, it.number)).values()
     groups = [group for notes in matched for group in among_peers(notes)]
     for group in groups if ledger.is_over else ():
         varied = {r: repr(it.checksums) for r, it in group.items() if it.size >= _NO_CHANCE_FROM}

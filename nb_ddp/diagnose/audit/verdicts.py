@@ -25,10 +25,10 @@ _CHECKS = (
     _Check("graph", (notes.Cut,), steps.cut_graph),
     _Check("schedule", (notes.Schedule,), steps.short_schedule),
     _Check("no_sync", (notes.LateNoSync,), steps.late_no_sync),
-    _Check("same_batches", (notes.Batch,), data.same_batches),
+    _Check("same_batches", (notes.ForwardInputs,), data.same_batches),
     _Check("sampler_epoch", (notes.SameOrder,), data.same_order),
-    _Check("data", (notes.Epoch, notes.Batch), data.coverage, True),
-    _Check("noise", (notes.Draw, notes.Epoch, notes.Batch), data.same_noise, True),
+    _Check("data", (notes.Epoch, notes.ForwardInputs), data.coverage, True),
+    _Check("noise", (notes.Draw, notes.Epoch, notes.ForwardInputs), data.same_noise, True),
     _Check("file_race", (notes.Access, notes.Written), files.race),
 )
 

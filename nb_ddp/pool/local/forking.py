@@ -15,7 +15,7 @@ import psutil
 
 from nb_ddp.base import system, workspace
 from nb_ddp.base.channel import patient
-from nb_ddp.base.parcel import Stranger
+from nb_ddp.base.handover import ForeignProcess
 from nb_ddp.compat import environment
 from nb_ddp.pool.local.order import Files, Order
 
@@ -26,7 +26,7 @@ class ReaperProcess:
     def __init__(self, folder: Path, lifeline: socket.socket, server: int) -> None:
         self.lifeline = lifeline
         self._folder = folder
-        self._server = Stranger(server, None)
+        self._server = ForeignProcess(server, None)
         self._pid: int | None = None
 
     @property
@@ -45,7 +45,7 @@ class ReaperProcess:
         """If it ends as it should, it removes the pool's folder."""
         if not (pid := self.pid) and not self.has_ended():
             self._server.kill()
-        process = pid and Stranger(pid, None)
+        process = pid and ForeignProcess(pid, None)
         with contextlib.suppress(OSError):
             self.lifeline.send(b"stop")
         if self.has_ended(_END_MAY_TAKE) and process:

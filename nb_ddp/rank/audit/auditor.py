@@ -13,19 +13,20 @@ from torch.nn.modules.module import register_module_module_registration_hook
 
 from nb_ddp.compat import patches
 from nb_ddp.compat.accelerators import runtime
-from nb_ddp.compat.internals import autograd, groups, modules, tensors
+from nb_ddp.compat.internals import groups, modules, tensors
 from nb_ddp.compat.internals.autograd import may_use_tensors
-from nb_ddp.model.notes import Batch, LateNoSync
+from nb_ddp.model.notes import ForwardInputs, LateNoSync
 from nb_ddp.model.protocol import Observations
-from nb_ddp.rank import python_events, stacks
+from nb_ddp.rank import events, python_events, stacks
 from nb_ddp.rank.audit import checksums
+from nb_ddp.rank.audit.context import AuditContext, is_sampled
 from nb_ddp.rank.audit.data import DataAudit
 from nb_ddp.rank.audit.exchanges import ExchangeAudit
 from nb_ddp.rank.audit.files import FileAudit
 from nb_ddp.rank.audit.noise import NoiseAudit
-from nb_ddp.rank.audit.scene import Scene, is_sampled
 from nb_ddp.rank.audit.steps import StepAudit
 from nb_ddp.rank.collectives.tracker import Tracker
+from nb_ddp.rank.events import Order
 from nb_ddp.rank.training.replicas import Replicas
 from nb_ddp.state import tensor_digest
 
@@ -47,21 +48,22 @@ class Auditor:
         self.data = DataAudit(self._noise)
         self._foreign_before: dict[int, int] = {}
         self.begin_cell(frozenset())
-        patches.DDP_FORWARD.wrap(self._before_forward)
-        # Compiled code must call the wrapper as it is, and not trace it.
-        patches.DDP_FORWARD.replace(autograd.uncompiled)
-        patches.BACKWARD.wrap(self._before_backward)
+        events.DDP_FORWARD.subscribe(Order.AUDIT, self._before_forward)
+        events.UPDATE_BEGINS.subscribe(Order.AUDIT, self._before_update)
+        events.UPDATE_ENDS.subscribe(Order.AUDIT, self._after_update)
+        events.SCHEDULING.subscribe(Order.AUDIT, self._before_scheduling)
+        events.BACKWARD.subscribe(Order.AUDIT, self._before_backward)
         register_module_module_registration_hook(self._note_data_parallel)
         wrapt.register_post_import_hook(self._hear_safetensors, patches.TENSORS_READ.module)
         os.register_at_fork(after_in_child=self._stand_down)
         python_events.listen(_FILE_EVENTS, self._hear)
 
     def begin_cell(self, checks: frozenset[str]) -> None:
-        self.scene = scene = Scene(checks, self._report)
-        self._steps = StepAudit(scene, self._replicas)
-        self._files = FileAudit(scene, self._tracker.traffic)
-        self._tracker.on_call = ExchangeAudit(scene).see
-        self.data.begin_cell(scene)
+        self.context = context = AuditContext(checks, self._report)
+        self._steps = StepAudit(context, self._replicas)
+        self._files = FileAudit(context, self._tracker.traffic)
+        self._tracker.on_call = ExchangeAudit(context).see
+        self.data.begin_cell(context)
         self._wrappers: weakref.WeakKeyDictionary[Any, list[int]] = weakref.WeakKeyDictionary()
         self._wrappers_seen = 0
         self._syncing: weakref.ref[Any] | None = None
@@ -71,92 +73,87 @@ class Auditor:
 
     def patches(self) -> Iterator[AbstractContextManager[None]]:
         """Those that only this cell's checks need."""
-        yield from self.data.patches_for(self.scene.checks)
-        if self.scene.checks & _FILE_CHECKS:
+        yield from self.data.patches_for(self.context.checks)
+        if self.context.checks & _FILE_CHECKS:
             yield patches.SAVE.wrapped(self._opener(0, "w"))
 
     def end_training(self, is_sound: bool) -> None:
         """While the cell's models still exist, and before its GPU is waited for."""
         self._noise.end()
-        with self.scene.guard():
+        with self.context.guard():
             self.data.end_cell()
             self._steps.note_schedules()
-            if is_sound and self.scene.checks & {"drift", "nan", "optimizer"}:
+            if is_sound and self.context.checks & {"drift", "nan", "optimizer"}:
                 self._steps.end_cell()
 
     def end_cell(self) -> Observations:
-        scene, seen = self.scene, Observations(data_parallel=self._has_data_parallel)
+        context, seen = self.context, Observations(data_parallel=self._has_data_parallel)
         with contextlib.suppress(RuntimeError):  # the GPU has failed
-            scene.settle()
-        seen.written, seen.steps, seen.notes = self._files.end_cell(), scene.steps, scene.drain()
-        scene.checks = frozenset()
+            context.settle()
+        seen.written, seen.steps, seen.notes = (
+            self._files.end_cell(),
+            context.steps,
+            context.drain(),
+        )
+        context.checks = frozenset()
         if self._device.type != "cpu":
             held = runtime.memory_on_others(torch, self._device)
             grown = {i: size for i, size in held.items() if size > self._foreign_before.get(i, 0)}
             seen.foreign_gpus, self._foreign_before = grown, held
         return seen
 
-    def before_update(self, optimizer: Any) -> None:
-        scene = self.scene
-        scene.steps += 1
-        if scene.checks:
+    def _before_update(self, optimizer: Any) -> None:
+        context = self.context
+        context.steps += 1
+        if context.checks:
             self.data.before_update()
             self._steps.before_update(optimizer)
 
-    def after_update(self, optimizer: Any) -> None:
-        scene = self.scene
+    def _after_update(self, optimizer: Any) -> None:
+        context = self.context
         steps = self._steps.after_update(optimizer)
         if steps == 1 and not self._is_watching_noise:
             self._is_watching_noise = True
-            self._noise.begin(scene)
+            self._noise.begin(context)
         elif steps == 2:
             self._noise.end()
-        if scene.waiting:
-            with scene.guard():
-                scene.settle()
+        if context.waiting:
+            with context.guard():
+                context.settle()
 
-    def before_scheduling(self, scheduler: Any, optimizer: Any) -> None:
+    def _before_scheduling(self, scheduler: Any, optimizer: Any) -> None:
         self._steps.before_scheduling(scheduler, optimizer)
 
     def _stand_down(self) -> None:
-        self.scene.checks = frozenset()
+        self.context.checks = frozenset()
         self._noise.end()
 
     def _before_forward(self, call: Any, wrapper: Any, *inputs: Any, **kwargs: Any) -> Any:
-        scene = self.scene
+        context = self.context
         if not torch.is_grad_enabled():
-            scene.has_evaluated = True
+            context.has_evaluated = True
             return call(wrapper, *inputs, **kwargs)
-        self._replicas.note_training(wrapper)
-        scene.passes += 1
-        scene.is_unsynced = not wrapper.require_backward_grad_sync
-        self._syncing = None if scene.is_unsynced else weakref.ref(wrapper)
-        scene.is_joining |= modules.is_joining(wrapper)
+        context.passes += 1
+        context.is_unsynced = not wrapper.require_backward_grad_sync
+        self._syncing = None if context.is_unsynced else weakref.ref(wrapper)
+        context.is_joining |= modules.is_joining(wrapper)
         if (counts := self._wrappers.get(wrapper)) is None:
             self._wrappers_seen += 1
             counts = self._wrappers[wrapper] = [self._wrappers_seen, 0]
-            scene.peers = groups.members(wrapper.process_group)
+            context.peers = groups.members(wrapper.process_group)
         counts[1] += 1
-        if is_sampled(counts[1]) and "same_batches" in scene.checks and may_use_tensors():
-            with scene.guard():
+        if is_sampled(counts[1]) and "same_batches" in context.checks and may_use_tensors():
+            with context.guard():
                 self._note_batch(counts[0], counts[1], tensors.leaves((inputs, kwargs)))
-        if not (stopwatch := self._tracker.stopwatch).timed:
-            return call(wrapper, *inputs, **kwargs)
-        if len(counts) == 2:
-            counts.append(sum(it.nbytes for it in wrapper.parameters() if it.requires_grad))
-        stopwatch.count(0 if scene.is_unsynced else counts[2])
-        with (
-            stopwatch.waiting() if wrapper.will_sync_module_buffers() else contextlib.nullcontext()
-        ):
-            return call(wrapper, *inputs, **kwargs)
+        return call(wrapper, *inputs, **kwargs)
 
     def _before_backward(self, run: Any, *args: Any, **kwargs: Any) -> Any:
         if (syncing := self._syncing) and not torch.compiler.is_compiling():
             wrapper, self._syncing = syncing(), None
             is_late = wrapper is not None and not wrapper.require_backward_grad_sync
-            if is_late and kwargs.get("accumulate_grad") and not self.scene.has_late_no_sync:
-                self.scene.has_late_no_sync = True
-                self.scene.note(LateNoSync(stacks.calling_line()))
+            if is_late and kwargs.get("accumulate_grad") and not self.context.has_late_no_sync:
+                self.context.has_late_no_sync = True
+                self.context.note(LateNoSync(stacks.calling_line()))
         return run(*args, **kwargs)
 
     def _note_batch(self, wrapper: int, number: int, leaves: list[Any]) -> None:
@@ -168,9 +165,11 @@ class Auditor:
         if values:
             size, peers = (
                 sum(it.numel() for it in leaves if checksums.is_dense(it)),
-                self.scene.peers,
+                self.context.peers,
             )
-            self.scene.note_later(values, lambda found: Batch(wrapper, number, found, size, peers))
+            self.context.note_later(
+                values, lambda found: ForwardInputs(wrapper, number, found, size, peers)
+            )
 
     def _note_data_parallel(self, holder: Any, *_: object) -> None:
         self._has_data_parallel |= isinstance(holder, torch.nn.DataParallel)
@@ -190,7 +189,7 @@ class Auditor:
         patches.TENSORS_WRITE.wrap(self._opener(1, "w"))
 
     def _hear(self, event: str, arguments: tuple[Any, ...]) -> None:
-        if not self.scene.checks & _FILE_CHECKS:
+        if not self.context.checks & _FILE_CHECKS:
             return
         # The call itself reports a bad argument, and another thread may be changing the counters.
         with contextlib.suppress(OSError, ValueError, RuntimeError):

@@ -14,13 +14,14 @@ from typing import Any
 import torch
 from torch.utils import data
 
-from nb_ddp.compat import patches, training
+from nb_ddp.compat import training
 from nb_ddp.compat.internals import loaders
 from nb_ddp.model.notes import Epoch, SameOrder
-from nb_ddp.rank import stacks
+from nb_ddp.rank import events, stacks
 from nb_ddp.rank.audit import datasets
+from nb_ddp.rank.audit.context import AuditContext
 from nb_ddp.rank.audit.noise import NoiseAudit, augmentation_digest
-from nb_ddp.rank.audit.scene import Scene
+from nb_ddp.rank.events import Order
 
 _EARLY_NOTE_AT = 32
 _MOST_INDICES = 1 << 16
@@ -59,19 +60,19 @@ class DataAudit:
         self._passes = weakref.WeakKeyDictionary()
         self._training_samplers: weakref.WeakSet[Any] = weakref.WeakSet()
         self._first_fetches: dict[int, mmap.mmap] = {}
-        patches.LOADER_START.wrap(self._start)
-        patches.LOADER_INDEX.wrap(self._next_index)
-        patches.LOADER_NEXT.wrap(self._next)
-        self._sees_indices = patches.LOADER_INDEX.is_whole()
+        events.PASS_START.subscribe(Order.AUDIT, self._start)
+        events.NEXT_INDICES.subscribe(Order.AUDIT, self._next_index)
+        events.NEXT_BATCH.subscribe(Order.AUDIT, self._next)
+        self._sees_indices = events.NEXT_INDICES.is_available()
 
     def patches_for(self, checks: frozenset[str]) -> Iterator[AbstractContextManager[None]]:
         if "sampler_epoch" in checks:
-            yield patches.SAMPLER.wrapped(self._sample)
+            yield events.SAMPLER_START.subscribed(Order.AUDIT, self._sample)
         if checks & {"data", "noise"}:
-            yield patches.LOADER_FETCH.wrapped(self._fetch)
+            yield events.FETCH.subscribed(Order.AUDIT, self._fetch)
 
-    def begin_cell(self, scene: Scene) -> None:
-        self._scene = scene
+    def begin_cell(self, context: AuditContext) -> None:
+        self._context = context
         self._open: weakref.WeakKeyDictionary[Any, _Pass] = weakref.WeakKeyDictionary()
         self._done: weakref.WeakSet[Any] = weakref.WeakSet()
         self._unnoted: list[_Pass] = []
@@ -113,24 +114,24 @@ class DataAudit:
             if isinstance(sampler, data.DistributedSampler):
                 self._training_samplers.add(sampler)
         if latest.is_audited and latest.batches >= _EARLY_NOTE_AT and not latest.is_noted_early:
-            with self._scene.guard():
+            with self._context.guard():
                 latest.is_noted_early = self._note(latest, is_whole=False)
 
     def _start(self, start: Any, iterator: Any, loader: Any, *is_first: bool, **named: bool) -> Any:
         """A persistent iterator is reset for each pass. Its first reset follows its making."""
         result = start(iterator, loader, *is_first, **named)
-        if self._scene.checks and not any([*is_first, *named.values()]):
-            with self._scene.guard():
+        if self._context.checks and not any([*is_first, *named.values()]):
+            with self._context.guard():
                 self._note_passes(is_last=False)
                 self._open[iterator] = self._begin(loader)
         return result
 
     def _begin(self, loader: Any) -> _Pass:
-        scene, dataset = self._scene, loader.dataset
+        context, dataset = self._context, loader.dataset
         sampler = training.innermost_sampler(loader)
         is_sharded = isinstance(sampler, data.DistributedSampler) and sampler.num_replicas > 1
-        scene.has_loader = True
-        scene.has_sharded_loader |= training.shards_of(loader) > 1
+        context.has_loader = True
+        context.has_sharded_loader |= training.shards_of(loader) > 1
         batches = getattr(loader, "batch_sampler", None)  # fastai's only looks like a DataLoader
         begun = _Pass(weakref.ref(loader), batches is not None)
         is_indexed = not isinstance(dataset, data.IterableDataset)
@@ -140,7 +141,7 @@ class DataAudit:
             begun.length = len(indices)
         kind = type(dataset).__name__
         is_new = loader not in self._done and self._kinds[kind] < _MOST_PASSES
-        if not (scene.checks & {"data", "noise"} and is_new and torch.is_grad_enabled()):
+        if not (context.checks & {"data", "noise"} and is_new and torch.is_grad_enabled()):
             return begun
         if is_indexed and (begun.length is None or not self._sees_indices):
             return begun
@@ -185,7 +186,7 @@ class DataAudit:
         try:
             self._loading = iterator
             noise = self._noise
-            batch = noise.without_watching(call, iterator) if noise.scene else call(iterator)
+            batch = noise.without_watching(call, iterator) if noise.context else call(iterator)
         except StopIteration:
             current.has_ended = True
             # A framework that reads ahead has yet to step on the last batch.
@@ -197,7 +198,7 @@ class DataAudit:
         self._yielded = current
         self._latest = current if torch.is_grad_enabled() else None
         if current.wants_rows:
-            with self._scene.guard():
+            with self._context.guard():
                 current.wants_rows = False
                 rows, size = datasets.rows(batch, current.is_batched)
                 current.rows += rows
@@ -234,45 +235,45 @@ class DataAudit:
 
     def _note(self, current: _Pass, is_whole: bool) -> bool:
         """Only a pass that trains is noted."""
-        scene, facts = self._scene, current.facts
+        context, facts = self._context, current.facts
         if facts is None or current.steps < (1 if is_whole and current.batches == 1 else 2):
             return False
         digest = current.augmentation[:] if current.augmentation else b""
         facts = facts._replace(
             key=(facts.key[0], self._kinds[facts.key[0]]),
-            peers=scene.peers or facts.peers,
+            peers=context.peers or facts.peers,
             is_whole=is_whole,
             rows=list(current.rows),
             augmentation=digest if any(digest) else None,
-            is_routed="routed" in scene.exchanges,
+            is_routed="routed" in context.exchanges,
         )
-        scene.note(_with_indices(facts, current) if current.length else facts)
+        context.note(_with_indices(facts, current) if current.length else facts)
         return True
 
     def _sample(self, call: Any, sampler: Any) -> Iterator[int]:
-        scene, steps = self._scene, self._scene.steps
+        context, steps = self._context, self._context.steps
 
         def count_full_pass(epoch: int) -> Iterator[int]:
             last_epoch, passes, trained_at = self._passes.get(sampler, (epoch, 0, None))
-            has_trained = scene.steps > steps
+            has_trained = context.steps > steps
             # Once the epoch has changed, a pass that does not train, or a new cell's, is no repeat.
             if trained_at is None:
                 passes = passes + 1 if last_epoch == epoch else 1
             elif has_trained:
-                passes = passes + 1 if (last_epoch, trained_at()) == (epoch, scene) else 1
+                passes = passes + 1 if (last_epoch, trained_at()) == (epoch, context) else 1
             else:
                 return
             is_set = has_trained and (trained_at or last_epoch != epoch)
-            self._passes[sampler] = epoch, passes, weakref.ref(scene) if is_set else None
+            self._passes[sampler] = epoch, passes, weakref.ref(context) if is_set else None
             if passes == 2 or (2 < passes < 1000 and self._has_warned):
                 self._has_warned = True
-                is_training = sampler in self._training_samplers or scene.steps > steps + 1
-                if is_training or not (scene.steps or scene.has_evaluated):
-                    scene.note(SameOrder(passes, is_training))
+                is_training = sampler in self._training_samplers or context.steps > steps + 1
+                if is_training or not (context.steps or context.has_evaluated):
+                    context.note(SameOrder(passes, is_training))
             yield from ()
 
         indices: Iterator[int] = call(sampler)
-        if not (sampler.shuffle and "sampler_epoch" in scene.checks and torch.is_grad_enabled()):
+        if not (sampler.shuffle and "sampler_epoch" in context.checks and torch.is_grad_enabled()):
             return indices
         return itertools.chain(indices, count_full_pass(sampler.epoch))
 

@@ -9,7 +9,7 @@ from nb_ddp.compat.internals.autograd import is_in_backward, may_use_tensors
 from nb_ddp.model.notes import Cut
 from nb_ddp.model.protocol import Frame
 from nb_ddp.rank.audit import checksums
-from nb_ddp.rank.audit.scene import Scene, is_sampled
+from nb_ddp.rank.audit.context import AuditContext, is_sampled
 
 _ROUTES = {"all_to_all", "send", "recv"}
 _GATHERS = {"all_gather", "all_gather_into_tensor", "gather"}
@@ -19,40 +19,40 @@ _MOST_SIZES = 4096
 class ExchangeAudit:
     """For one cell."""
 
-    def __init__(self, scene: Scene) -> None:
-        self._scene = scene
+    def __init__(self, context: AuditContext) -> None:
+        self._context = context
         self._counts: Counter[Frame] = Counter()
 
     def see(self, kind: str, args: tuple[Any, ...], frame: Frame | None) -> None:
-        scene = self._scene
+        context = self._context
         # Within a backward pass, these are the business of DDP's hooks and of FSDP.
-        if not (scene.checks and args) or is_in_backward():
+        if not (context.checks and args) or is_in_backward():
             return
         given = args[1] if kind in _GATHERS and len(args) > 1 else args[0]
         tensors = given if isinstance(given, list) else [given]
         if not (tensors and checksums.is_dense(first := tensors[0]) and first.is_floating_point()):
             return
-        if kind.startswith("all_reduce") and len(scene.averaged) < _MOST_SIZES:
-            scene.averaged |= {each.numel() for each in tensors} - {1}
+        if kind.startswith("all_reduce") and len(context.averaged) < _MOST_SIZES:
+            context.averaged |= {each.numel() for each in tensors} - {1}
         elif kind in _ROUTES and first.numel() > 1:
-            scene.exchanges.add("routed")
+            context.exchanges.add("routed")
         elif kind in _GATHERS and first.dim() > 1:
-            scene.exchanges.add("gathered")
+            context.exchanges.add("gathered")
         has_graph = first.grad_fn is not None and torch.is_grad_enabled()
-        if kind in _GATHERS and has_graph and frame and "graph" in scene.checks:
+        if kind in _GATHERS and has_graph and frame and "graph" in context.checks:
             self._counts[frame] += 1
             if is_sampled(self._counts[frame]) and may_use_tensors():
                 self._follow(first, Cut(kind, frame, None))
 
     def _follow(self, tensor: torch.Tensor, cut: Cut) -> None:
         """A gradient reaches it only if the loss uses the tensor itself, beside the copies."""
-        scene = self._scene
+        context = self._context
 
         def note(gradient: torch.Tensor) -> None:
             if checksums.is_dense(gradient) and may_use_tensors():
-                with scene.guard():
+                with context.guard():
                     count = [gradient.count_nonzero()]
-                    scene.note_later(count, lambda found: cut._replace(gradient=found[0]))
+                    context.note_later(count, lambda found: cut._replace(gradient=found[0]))
 
-        scene.note(cut)
+        context.note(cut)
         tensor.register_hook(torch.utils.hooks.unserializable_hook(note))

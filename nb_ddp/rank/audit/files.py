@@ -13,7 +13,7 @@ from nb_ddp.base.sources import OWN_FOLDER, is_users_file
 from nb_ddp.model.notes import Access, Version, Written
 from nb_ddp.model.protocol import FileIdentity, Traffic
 from nb_ddp.rank import stacks
-from nb_ddp.rank.audit.scene import Scene, is_sampled
+from nb_ddp.rank.audit.context import AuditContext, is_sampled
 
 _MOST_FILES = 1000
 _IN_FULL = 32
@@ -28,8 +28,8 @@ _UNLOCK = 8
 class FileAudit:
     """For one cell."""
 
-    def __init__(self, scene: Scene, traffic: Callable[[], Traffic]) -> None:
-        self._scene, self._traffic = scene, traffic
+    def __init__(self, context: AuditContext, traffic: Callable[[], Traffic]) -> None:
+        self._context, self._traffic = context, traffic
         self._counts: Counter[tuple[str, int, bool]] = Counter()
         self._serial = 0
         self._being_written: dict[str, int] = {}
@@ -50,11 +50,11 @@ class FileAudit:
             if not is_atomic and len(self._overwritten) < _MOST_FILES:
                 self._overwritten.add(path)
         count = self._counts[file, line, is_write] = self._counts[file, line, is_write] + 1
-        is_due = "file_race" in self._scene.checks and (count <= _IN_FULL or is_sampled(count))
+        is_due = "file_race" in self._context.checks and (count <= _IN_FULL or is_sampled(count))
         if is_due and (frame := stacks.calling_line()):
             self._serial += 1
             clock = self._traffic().counters
-            self._scene.note(Access(path, self._serial, is_write, frame, _version(path), clock))
+            self._context.note(Access(path, self._serial, is_write, frame, _version(path), clock))
             if is_write:
                 self._being_written[path] = self._serial
 
@@ -71,7 +71,7 @@ class FileAudit:
 
     def _end_write(self, path: str) -> None:
         if serial := self._being_written.pop(path, None):
-            self._scene.note(Written(serial, _version(path)))
+            self._context.note(Written(serial, _version(path)))
 
     def _holds_lock(self) -> bool:
         """Closing a file unlocks it too."""

@@ -13,7 +13,7 @@ from nb_ddp.compat.accelerators import runtime
 from nb_ddp.compat.internals.autograd import hide_from_compiler, may_use_tensors
 from nb_ddp.model.notes import Draw
 from nb_ddp.rank import stacks
-from nb_ddp.rank.audit.scene import Scene
+from nb_ddp.rank.audit.context import AuditContext
 
 _SHAPED_BY_DATA = {"rand_like", "randn_like", "randint_like"}
 _FUNCTIONS = _SHAPED_BY_DATA | {"rand", "randn", "randint", "normal", "normal_", "uniform_"}
@@ -28,26 +28,26 @@ class NoiseAudit:
     """It watches calls as a profiler does, for one step, so that torch's functions stay its own."""
 
     def __init__(self) -> None:
-        self.scene: Scene | None = None
+        self.context: AuditContext | None = None
         self._events = self._draws = 0
         self._before: tuple[bytes, ...] = ()
         self._numpy: tuple[bytes, int] | None = None
         self._watcher = self._watch
         self._set_compiler: Any = None
 
-    def begin(self, scene: Scene) -> None:
-        is_useful = "noise" in scene.checks and torch.distributed.get_world_size() > 1
+    def begin(self, context: AuditContext) -> None:
+        is_useful = "noise" in context.checks and torch.distributed.get_world_size() > 1
         if not is_useful or sys.getprofile() is not None:
             return
         self._set_compiler = hide_from_compiler(self._watch.__code__)
         if self._set_compiler:
-            self.scene, self._events, self._draws = scene, 0, 0
+            self.context, self._events, self._draws = context, 0, 0
             self._numpy = _numpy_state()
             sys.setprofile(self._watcher)
 
     def end(self) -> None:
         self._see_numpy()
-        self.scene, self._before = None, ()
+        self.context, self._before = None, ()
         if sys.getprofile() is self._watcher:
             sys.setprofile(None)
 
@@ -70,17 +70,17 @@ class NoiseAudit:
             return
         compiler = self._set_compiler(None)
         try:
-            if (scene := self.scene) and is_draw:
-                with scene.guard():
-                    self._see(scene, frame, event, function.__name__)
+            if (context := self.context) and is_draw:
+                with context.guard():
+                    self._see(context, frame, event, function.__name__)
             if self._events > _MOST_EVENTS or self._draws >= _MOST_DRAWS:
                 self.end()
         finally:
             self._set_compiler(compiler)
 
-    def _see(self, scene: Scene, frame: FrameType, event: str, function: str) -> None:
+    def _see(self, context: AuditContext, frame: FrameType, event: str, function: str) -> None:
         before, self._before = self._before, ()
-        if event == "c_call" and _is_input(frame, function, scene):
+        if event == "c_call" and _is_input(frame, function, context):
             self._before = _states()
         elif event == "c_return" and before:
             states = enumerate(zip(before, _states(), strict=False))
@@ -89,16 +89,16 @@ class NoiseAudit:
                 if old != new and (place or function in _SHAPED_BY_DATA or not _is_one(old, new)):
                     self._draws += 1
                     digest = xxhash.xxh3_128_digest(old)
-                    scene.note(Draw(function, stacks.calling_line(), scene.peers, digest))
+                    context.note(Draw(function, stacks.calling_line(), context.peers, digest))
 
     def _see_numpy(self) -> None:
         """A profiler does not see its calls, so this goes by how far its stream has moved."""
-        scene, old, self._numpy = self.scene, self._numpy, None
-        if scene and scene.has_loader and old and (new := _numpy_state()):
+        context, old, self._numpy = self.context, self._numpy, None
+        if context and context.has_loader and old and (new := _numpy_state()):
             words = new[1] - old[1] + _TWISTER_WORDS * (new[0] != old[0])
             if words > _WORDS_OF_A_DECISION:
                 digest = xxhash.xxh3_128_digest(new[0], seed=new[1])
-                scene.note(Draw("numpy.random", None, scene.peers, digest))
+                context.note(Draw("numpy.random", None, context.peers, digest))
 
 
 def _numpy_state() -> tuple[bytes, int] | None:
@@ -107,13 +107,13 @@ def _numpy_state() -> tuple[bytes, int] | None:
     return (state["key"].tobytes(), state["pos"]) if "pos" in state else None
 
 
-def _is_input(frame: FrameType, function: str, scene: Scene) -> bool:
+def _is_input(frame: FrameType, function: str, context: AuditContext) -> bool:
     """Dropout and initial weights are not. With no loader, a fresh tensor is made-up data."""
     module, code = frame.f_globals.get("__name__", ""), frame.f_code
     is_torchs = module.startswith("torch.") and not module.startswith("torch.distributions")
     if is_torchs or "drop" in getattr(code, "co_qualname", code.co_name).lower():
         return False
-    return (scene.has_loader or function in _SHAPED_BY_DATA) and may_use_tensors()
+    return (context.has_loader or function in _SHAPED_BY_DATA) and may_use_tensors()
 
 
 def _states() -> tuple[bytes, ...]:

@@ -15,8 +15,8 @@ from nb_ddp.model.notes import Parameter, Schedule, Step, Stray
 from nb_ddp.model.protocol import Frame
 from nb_ddp.rank import stacks
 from nb_ddp.rank.audit import checksums
+from nb_ddp.rank.audit.context import AuditContext, is_sampled
 from nb_ddp.rank.audit.models import Models
-from nb_ddp.rank.audit.scene import Scene, is_sampled
 from nb_ddp.rank.training.replicas import Replicas
 
 _ALIKE_IN_FULL = 8
@@ -72,8 +72,8 @@ class _Course:
 class StepAudit:
     """For one cell."""
 
-    def __init__(self, scene: Scene, replicas: Replicas) -> None:
-        self._scene, self._replicas = scene, replicas
+    def __init__(self, context: AuditContext, replicas: Replicas) -> None:
+        self._context, self._replicas = context, replicas
         self._courses: dict[int, _Course] = {}
         self._latest: _Course | None = None
         self._audited: list[_Course] = []
@@ -82,61 +82,65 @@ class StepAudit:
         self._held: set[int] | None = None
 
     def before_update(self, optimizer: Any) -> None:
-        scene, course = self._scene, self._latest
-        if course is None or course.optimizer() is not optimizer:
-            course = self._courses.get(id(optimizer))
-            if course is None or course.optimizer() is not optimizer:
-                course = self._courses[id(optimizer)] = self._begin(optimizer)
-            self._latest = course
-        course.steps += 1
+        context, execution = self._context, self._latest
+        if execution is None or execution.optimizer() is not optimizer:
+            execution = self._courses.get(id(optimizer))
+            if execution is None or execution.optimizer() is not optimizer:
+                execution = self._courses[id(optimizer)] = self._begin(optimizer)
+            self._latest = execution
+        execution.steps += 1
         total = 0.0
         for group in optimizer.param_groups:
             if type(rate := group.get("lr")) is not torch.Tensor and isinstance(rate, int | float):
                 total += rate
-        course.rate_sum += total
-        if course.rates:
-            course.rates.add(total, course.steps)
-        course.unsynced += scene.is_unsynced
-        course.unwrapped += course.passes == scene.passes
-        course.passes, course.opening = scene.passes, None
-        if is_sampled(course.steps) and course.is_audited and may_use_tensors():
-            with scene.guard():
-                self._open_sample(course, training.parameters_of(optimizer))
+        execution.rate_sum += total
+        if execution.rates:
+            execution.rates.add(total, execution.steps)
+        execution.unsynced += context.is_unsynced
+        execution.unwrapped += execution.passes == context.passes
+        execution.passes, execution.opening = context.passes, None
+        if is_sampled(execution.steps) and execution.is_audited and may_use_tensors():
+            with context.guard():
+                self._open_sample(execution, training.parameters_of(optimizer))
 
     def after_update(self, optimizer: Any) -> int:
         """Returns the optimizer's steps in this cell, or 0 if it is not audited."""
-        course = self._latest
-        if course and course.opening is not None:
-            with self._scene.guard():
-                self._note(course, training.parameters_of(optimizer), course.opening, optimizer)
-            course.opening = None
-        return course.steps if course and course.is_audited else 0
+        execution = self._latest
+        if execution and execution.opening is not None:
+            with self._context.guard():
+                self._note(
+                    execution, training.parameters_of(optimizer), execution.opening, optimizer
+                )
+            execution.opening = None
+        return execution.steps if execution and execution.is_audited else 0
 
     def before_scheduling(self, scheduler: Any, optimizer: Any) -> None:
-        if (course := self._courses.get(id(optimizer))) and course.optimizer() is optimizer:
-            rates = course.rates = course.rates or _Rates(course.rate_sum / max(1, course.steps))
+        if (execution := self._courses.get(id(optimizer))) and execution.optimizer() is optimizer:
+            rates = execution.rates = execution.rates or _Rates(
+                execution.rate_sum / max(1, execution.steps)
+            )
             count = getattr(scheduler, "last_epoch", 0)
             rates.epochs[id(scheduler)] = rates.epochs.get(id(scheduler), (count,))[0], count + 1
 
     def note_schedules(self) -> None:
-        for course in self._audited:
-            if it := course.rates:
+        for execution in self._audited:
+            if it := execution.rates:
                 count = max(last - first for first, last in it.epochs.values())
                 shape = it.lowest_at, it.falls, it.zero_steps, it.has_restarted
-                self._scene.note(Schedule(course.frame, course.steps, count, *shape))
+                self._context.note(Schedule(execution.frame, execution.steps, count, *shape))
 
     def end_cell(self) -> None:
         """What began after the last sample shows in the weights that still exist."""
-        for course in self._audited:
-            if course.models is None:
+        for execution in self._audited:
+            if execution.models is None:
                 continue
-            optimizer, places = course.optimizer(), course.models.places()
-            tensors = [places[p.key][2] for p in course.parameters if p.key in places]
+            optimizer, places = execution.optimizer(), execution.models.places()
+            tensors = [places[p.key][2] for p in execution.parameters if p.key in places]
             if optimizer is not None:
                 tensors = training.parameters_of(optimizer)
             if tensors:
-                course.parameters = course.models.describe(tensors, self._scene.averaged)
-            self._note(course, tensors, None, optimizer)
+                execution.parameters = execution.models.describe(tensors, self._context.averaged)
+            self._note(execution, tensors, None, optimizer)
 
     def _begin(self, optimizer: Any) -> _Course:
         tensors = training.parameters_of(optimizer)
@@ -146,33 +150,35 @@ class StepAudit:
         count = self._layouts[layout]
         is_due = count <= _ALIKE_IN_FULL or is_sampled(count)
         is_audited = is_due and len(self._audited) < _MOST_OPTIMIZERS and not is_in_backward()
-        course = _Course((layout, count - 1), weakref.ref(optimizer), is_audited)
-        self._audited += [course] * is_audited
-        return course
+        execution = _Course((layout, count - 1), weakref.ref(optimizer), is_audited)
+        self._audited += [execution] * is_audited
+        return execution
 
-    def _open_sample(self, course: _Course, tensors: list[Any]) -> None:
-        scene = self._scene
+    def _open_sample(self, execution: _Course, tensors: list[Any]) -> None:
+        context = self._context
         self._stepped.update(map(id, tensors))
-        if course.models is None or [p.key for p in course.parameters] != list(map(id, tensors)):
-            course.models, course.frame = Models(self._replicas), stacks.calling_line()
-            if course.models.have_fsdp_alone(tensors):
-                scene.peers = tuple(range(torch.distributed.get_world_size()))
-        course.parameters = course.models.describe(tensors, scene.averaged)
-        if scene.checks & {"drift", "nan", "optimizer"}:
-            before = [checksums.of_bits(each) if course.steps == 1 else None for each in tensors]
-            course.opening = before + [checksums.of_bits(_gradient(each)) for each in tensors]
+        if execution.models is None or [p.key for p in execution.parameters] != list(
+            map(id, tensors)
+        ):
+            execution.models, execution.frame = Models(self._replicas), stacks.calling_line()
+            if execution.models.have_fsdp_alone(tensors):
+                context.peers = tuple(range(torch.distributed.get_world_size()))
+        execution.parameters = execution.models.describe(tensors, context.averaged)
+        if context.checks & {"drift", "nan", "optimizer"}:
+            before = [checksums.of_bits(each) if execution.steps == 1 else None for each in tensors]
+            execution.opening = before + [checksums.of_bits(_gradient(each)) for each in tensors]
 
     def _note(
-        self, course: _Course, tensors: list[Any], opening: list[Any] | None, optimizer: Any
+        self, execution: _Course, tensors: list[Any], opening: list[Any] | None, optimizer: Any
     ) -> None:
-        scene, size = self._scene, len(course.parameters)
-        assert course.models is not None
-        strays = self._strays(course, opening[size:]) if opening is not None else []
-        described = course.models.describe(strays, set()) if strays else []
-        held = [self._is_held(each, course.steps) for each in strays]
+        context, size = self._context, len(execution.parameters)
+        assert execution.models is not None
+        strays = self._strays(execution, opening[size:]) if opening is not None else []
+        described = execution.models.describe(strays, set()) if strays else []
+        held = [self._is_held(each, execution.steps) for each in strays]
         unused = [
             place
-            for place, each in enumerate(course.parameters)
+            for place, each in enumerate(execution.parameters)
             if opening and opening[size + place] is None and not each.model
         ]
         values = [
@@ -182,11 +188,11 @@ class StepAudit:
             *(checksums.of_bits(it) for each in strays for it in (each, each.grad)),
         ]
         step = Step(
-            optimizer=course.key,
-            number=course.steps,
+            optimizer=execution.key,
+            number=execution.steps,
             is_final=opening is None,
-            frame=course.frame,
-            parameters=course.parameters,
+            frame=execution.frame,
+            parameters=execution.parameters,
             before=[],
             gradients=[],
             after=[],
@@ -194,13 +200,13 @@ class StepAudit:
             strays=[],
             unused=unused,
             settings=[_settings(group) for group in getattr(optimizer, "param_groups", ())],
-            rate_sum=course.rate_sum,
-            passes=course.passes,
-            unsynced=course.unsynced,
-            unwrapped=course.unwrapped,
-            is_joining=scene.is_joining,
-            is_data_parallel=bool(scene.peers or scene.has_sharded_loader),
-            exchanges=frozenset(scene.exchanges),
+            rate_sum=execution.rate_sum,
+            passes=execution.passes,
+            unsynced=execution.unsynced,
+            unwrapped=execution.unwrapped,
+            is_joining=context.is_joining,
+            is_data_parallel=bool(context.peers or context.has_sharded_loader),
+            exchanges=frozenset(context.exchanges),
         )
 
         def fill(numbers: list[Any]) -> Step:
@@ -214,15 +220,15 @@ class StepAudit:
                 strays=list(map(Stray, described, weights, theirs, held)),
             )
 
-        scene.note_later(values, fill)
+        context.note_later(values, fill)
 
-    def _strays(self, course: _Course, gradients: list[Any]) -> list[Any]:
+    def _strays(self, execution: _Course, gradients: list[Any]) -> list[Any]:
         """A model that is no optimizer's concern, such as a teacher, may collect gradients."""
-        assert course.models is not None
-        own, wrapped = {each.key for each in course.parameters}, self._replicas.trained
+        assert execution.models is not None
+        own, wrapped = {each.key for each in execution.parameters}, self._replicas.trained
         is_idle = all(each is None for each in gradients)
         found: dict[int, Any] = {}
-        for _, model in course.models if "optimizer" in self._scene.checks else ():
+        for _, model in execution.models if "optimizer" in self._context.checks else ():
             held = {id(each): each for each in model.parameters()}
             if is_idle or own & held.keys() or any(model is each for each in wrapped):
                 found |= {key: each for key, each in held.items() if key not in self._stepped}

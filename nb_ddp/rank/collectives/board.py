@@ -6,7 +6,7 @@ import pickle
 from pathlib import Path
 
 from nb_ddp.base import workspace
-from nb_ddp.model.protocol import DISAGREEMENT, Operation
+from nb_ddp.model.protocol import CollectiveMismatch, Operation
 
 _LONGEST = 4096
 
@@ -31,7 +31,10 @@ class Board:
         """gloo would abort the process. Both post before they look, so the later one sees it."""
         for rank in self._others.keys() & members:
             if self._clashes(rank, operation) and self._clashes(rank, operation):
-                raise RuntimeError(f"{DISAGREEMENT}: rank {rank}'s is no such {operation.name}.")
+                raise CollectiveMismatch(
+                    f"The ranks disagree on a collective: rank {rank}'s call does not match this "
+                    f"{operation.name}."
+                )
 
     def _clashes(self, rank: int, operation: Operation) -> bool:
         """A read that meets a write may be nonsense, so it takes two."""

@@ -26,8 +26,9 @@ from nb_ddp.compat.accelerators import runtime
 from nb_ddp.compat.accelerators.nccl import RECORDS_ON_GPUS
 from nb_ddp.compat.internals import autograd, groups
 from nb_ddp.model.protocol import Counter, Frame, Wait
-from nb_ddp.rank import stacks
+from nb_ddp.rank import events, stacks
 from nb_ddp.rank.collectives.driver import Driver
+from nb_ddp.rank.events import Order
 
 _MARK_EVERY = 64
 _MOST_CALLERS = 256
@@ -93,10 +94,10 @@ class Streams:
         patches.EVENT_RECORD.wrap(self._record_event)
         patches.EVENT_WAIT.wrap(self._wait_for_event)
         patches.WORK_FUTURE.wrap(self._hand_to_future)
-        patches.BACKWARD.wrap(self._backward)
-        patches.DDP_FORWARD.wrap(self._prepare_forward)
+        events.BACKWARD.subscribe(Order.COLLECTIVES, self._backward)
+        events.DDP_FORWARD.subscribe(Order.COLLECTIVES, self._prepare_forward)
         if groups.waits_at_a_future():
-            patches.DDP_INIT.wrap(self._mark_gradients)
+            events.DDP_INIT.subscribe(Order.COLLECTIVES, self._mark_gradients)
 
     def reset(self) -> None:
         self.is_aborted = False

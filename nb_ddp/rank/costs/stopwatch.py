@@ -5,19 +5,21 @@ import functools
 import os
 import threading
 import time
+import weakref
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from nb_ddp.base import system
-from nb_ddp.compat import patches
 from nb_ddp.compat.accelerators import runtime
 from nb_ddp.compat.internals import autograd, groups, loaders
 from nb_ddp.compat.internals.autograd import may_use_tensors
 from nb_ddp.model.costs import Sample, Timings
+from nb_ddp.rank import events
+from nb_ddp.rank.events import Order
 
 _WARM_UP = 2
 # Timing a step costs some microseconds, so of shorter steps than this only some are timed.
@@ -44,18 +46,19 @@ class Stopwatch:
         self._device, self._is_on_gpu = device, device.type != "cpu"
         self._main, self._cores = threading.main_thread().ident, system.usable_cores()
         self._waits_for_buckets = self._is_on_gpu and groups.waits_at_a_future()
-        self.begin_cell(None)
-        patches.LOADER_NEXT.wrap(self._load)
-        patches.BACKWARD.wrap(self._backward)
+        self._sizes: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+        self.begin_cell()
+        events.DDP_FORWARD.subscribe(Order.TIMING, self._prepare_forward)
+        events.STEP_ENDS.subscribe(Order.TIMING, self._end_step)
+        events.STEP_BEGINS.subscribe(Order.TIMING, self._begin_step)
+        events.NEXT_BATCH.subscribe(Order.TIMING, self._load)
+        events.BACKWARD.subscribe(Order.TIMING, self._backward)
         os.register_at_fork(after_in_child=self._leave_alone)
 
-    def begin_cell(self, on_turn: Callable[[bool], None] | None) -> None:
-        """`on_turn` hears of the end of each step (True), and of each batch without gradients."""
+    def begin_cell(self) -> None:
         self.timed: _TimedStep | None = None
-        self._on_turn = on_turn
         self._steps = self._workers = 0
-        self.passes = 0
-        """Backward passes."""
+        self._sizes.clear()
         self._began = self._data = 0.0
         self._totals = 0, 0.0, 0.0
         self._is_loading = False
@@ -69,7 +72,7 @@ class Stopwatch:
         self._stand_down()
 
     def _stand_down(self) -> None:
-        self.timed = self._on_turn = None
+        self.timed = None
         self._unread = deque()
 
     def _leave_alone(self) -> None:
@@ -86,7 +89,7 @@ class Stopwatch:
         totals = self._totals
         return Timings(*totals, samples, self._workers, self._cores) if totals[0] else None
 
-    def end_step(self) -> None:
+    def _end_step(self) -> None:
         now, timed = time.perf_counter(), self.timed
         steps = self._steps = self._steps + 1
         if steps <= _WARM_UP:
@@ -98,11 +101,11 @@ class Stopwatch:
             self._unread.append(timed)
             self._read_marks()
         self.timed = None
-        if self._on_turn:
-            self._on_turn(True)
-        if steps >= _WARM_UP:
+
+    def _begin_step(self) -> None:
+        if (steps := self._steps) >= _WARM_UP:
             # A power of two, so that ranks whose clocks disagree still have steps in common.
-            per_sample = int(_SAMPLE_EVERY * (steps - _WARM_UP) / (now - self._began + 1e-9))
+            per_sample = int(_SAMPLE_EVERY * (steps - _WARM_UP) / (self._totals[1] + 1e-9))
             stride = 1 << (per_sample >> 1).bit_length()
             if not (steps * 0x9E3779B1 & 0xFFFFFFFF) * stride >> 32:  # in no rhythm of the loop's
                 self.timed = _TimedStep(steps, stride, [], self._data)
@@ -170,8 +173,6 @@ class Stopwatch:
     def _load(self, call: Any, iterator: Any) -> Any:
         if torch.compiler.is_compiling() or self._is_loading or threading.get_ident() != self._main:
             return call(iterator)
-        if self._on_turn and not torch.is_grad_enabled():
-            self._on_turn(False)
         if timed := self.timed:
             self._workers = loaders.worker_count(iterator)
             self._begin_wait(timed, is_data=True)
@@ -186,11 +187,17 @@ class Stopwatch:
             if timed:
                 self._end_wait(timed)
 
+    def _prepare_forward(self, call: Any, wrapper: Any, *args: Any, **kwargs: Any) -> Any:
+        if not (self.timed and torch.is_grad_enabled()):
+            return call(wrapper, *args, **kwargs)
+        if wrapper not in self._sizes:
+            self._sizes[wrapper] = sum(it.nbytes for it in wrapper.parameters() if it.requires_grad)
+        self.count(self._sizes[wrapper] if wrapper.require_backward_grad_sync else 0)
+        with self.waiting() if wrapper.will_sync_module_buffers() else contextlib.nullcontext():
+            return call(wrapper, *args, **kwargs)
+
     def _backward(self, run: Any, losses: Any, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():
-            return run(losses, *args, **kwargs)
-        self.passes += 1
-        if not (timed := self.timed) or timed.depth:
+        if torch.compiler.is_compiling() or not (timed := self.timed) or timed.depth:
             return run(losses, *args, **kwargs)
         begin = functools.partial(self._begin_wait, timed, is_data=False)
         with contextlib.ExitStack() as hooks:

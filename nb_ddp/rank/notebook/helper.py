@@ -10,12 +10,17 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from nb_ddp.rank.notebook import mapping, scripts
+from nb_ddp.model import features
+from nb_ddp.rank.notebook import scripts
 from nb_ddp.rank.notebook.prompts import post_mortem as post_mortem
 
-run_script, map_items = scripts.run, mapping.work
+run_script = scripts.run
 trained: list[Any] = []
 """The models that the last cell trained. `%ddp pull` gets those that no variable brings back."""
+
+
+def feature(name: str) -> Any:
+    return features.module(name, "rank")
 
 
 @contextlib.contextmanager

@@ -29,15 +29,15 @@ class Link:
     ) -> str | None:
         return self._await(protocol.Question(next(self._tickets), content, is_secret)).text
 
-    def trade(self, results: dict[int, bytes], count: int) -> dict[int, bytes]:
-        """Results of a map, for further items."""
-        request = protocol.Wants(next(self._tickets), results, count)
-        if count:
-            return self._await(request).items
-        self._channel.send(request)
-        return {}
+    def request(self, feature: str, content: Any) -> Any:
+        """Returns the answer of that feature's part in the kernel."""
+        return self._await(protocol.FeatureRequest(next(self._tickets), feature, content)).content
 
-    def _await(self, request: protocol.Question | protocol.Wants) -> protocol.Answer:
+    def tell(self, feature: str, content: Any) -> None:
+        self._channel.send(protocol.FeatureRequest(None, feature, content))
+
+    def _await(self, request: protocol.Question | protocol.FeatureRequest) -> protocol.Answer:
+        assert request.ticket is not None
         answers: queue.SimpleQueue[protocol.Answer] = queue.SimpleQueue()
         self._waiting[request.ticket] = request, answers
         try:
@@ -46,7 +46,7 @@ class Link:
         finally:
             del self._waiting[request.ticket]
 
-    def turn_to(self, item: int | None) -> None:
+    def log_for_item(self, item: int | None) -> None:
         """What is logged from now on is that item's."""
         if self._next_step:
             self.end_cell()

@@ -12,8 +12,10 @@ from typing import Any
 from torch.utils.data import IterableDataset, get_worker_info
 
 from nb_ddp.base.sources import is_users_file
-from nb_ddp.compat import generators, patches
+from nb_ddp.compat import generators
 from nb_ddp.model import names, randomness
+from nb_ddp.rank import events
+from nb_ddp.rank.events import Order
 from nb_ddp.rank.randomness.peers import Peers
 
 _LONGEST_PIPELINE = 64
@@ -25,8 +27,8 @@ class HeldGenerators:
     ) -> None:
         """`sent` stays the caller's, who keeps it up to date."""
         self._sent, self._peers, self._is_split = sent, peers, is_split
-        patches.LOADER_FETCH.wrap(self._fetch)
-        patches.STREAM_FETCH.wrap(self._fetch)
+        events.FETCH.subscribe(Order.RANDOMNESS, self._fetch)
+        events.FETCH_FROM_STREAM.subscribe(Order.RANDOMNESS, self._fetch)
         os.register_at_fork(before=self.catch_up)
 
     def catch_up(self) -> None:

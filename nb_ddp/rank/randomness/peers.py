@@ -12,6 +12,8 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from nb_ddp.compat import patches, training
 from nb_ddp.compat.internals import groups
 from nb_ddp.model import names, randomness
+from nb_ddp.rank import events
+from nb_ddp.rank.events import Order
 
 
 class Peers:
@@ -26,7 +28,7 @@ class Peers:
         """The cell's, and that of the notebook's functions which it leads to."""
         self._made: frozenset[str] = frozenset()
         register_module_parameter_registration_hook(self._note_parameter)
-        patches.DDP_INIT.wrap(self._wrap)
+        events.DDP_INIT.subscribe(Order.RANDOMNESS, self._wrap)
         wrapt.register_post_import_hook(
             lambda _: patches.FULLY_SHARD.wrap(self._shard), patches.FULLY_SHARD.module
         )

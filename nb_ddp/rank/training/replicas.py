@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.nn.parallel import DistributedDataParallel
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from nb_ddp.base.sources import is_users_file
 from nb_ddp.compat import patches, training, wrappers
 from nb_ddp.compat.internals import groups, modules
 from nb_ddp.model.protocol import Progress
-from nb_ddp.rank import stacks
+from nb_ddp.rank import events, stacks
+from nb_ddp.rank.events import Order
 from nb_ddp.rank.training import resync
 from nb_ddp.rank.training.object_gather import ObjectGather
 
@@ -51,18 +51,22 @@ class Replicas:
         self._sharded: list[weakref.ref[Any]] = []
         patches.EMPTY_CACHE.wrap(self._empty_cache)
         register_module_parameter_registration_hook(self._let_go)
-        patches.DDP_INIT.wrap(self._wrap_once)
+        events.DDP_INIT.subscribe(Order.RECOVERY, self._wrap_once)
+        events.DDP_FORWARD.subscribe(Order.RECOVERY, self._note_training)
         patches.COMPILE.wrap(_compile_once)
-        register_optimizer_step_pre_hook(self._before_step)
+        events.BEFORE_STEP.subscribe(Order.RECOVERY, self._before_step)
 
     def begin_cell(self) -> None:
         self._trained.clear()
         self._sharded.clear()
         self._stepped.clear()
 
-    def note_training(self, wrapper: Any) -> None:
-        self._latest = model = wrapper.module
-        self._trained.add(model)
+    def _note_training(self, call: Any, wrapper: Any, *args: Any, **kwargs: Any) -> Any:
+        model = wrapper.module
+        if model is not self._latest and torch.is_grad_enabled():
+            self._latest = model
+            self._trained.add(model)
+        return call(wrapper, *args, **kwargs)
 
     def _let_go(self, *_: object) -> None:
         """The latest model outlives its function, unless the cell needs the memory for another."""
@@ -139,7 +143,7 @@ class Replicas:
         if torch.compiler.is_compiling() or optimizer in self._stepped:
             return
         self._stepped[optimizer] = None
-        if not patches.DDP_FORWARD.is_whole():  # nothing else says which models are trained
+        if not events.DDP_FORWARD.is_available():  # nothing else says which models are trained
             owned = set(map(id, training.parameters_of(optimizer)))
             self._trained.update(m for m in self._models if owned & set(map(id, m.parameters())))
         if any(type(each).__name__ == "DTensor" for each in training.parameters_of(optimizer)):

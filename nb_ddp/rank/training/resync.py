@@ -15,7 +15,7 @@ import torch.distributed as dist
 from nb_ddp.compat import training
 from nb_ddp.compat.internals import groups, tensors
 from nb_ddp.model.protocol import Progress
-from nb_ddp.rank.training import followers
+from nb_ddp.rank.training import late_updates
 
 Key = tuple[Any, ...]
 """Names an optimizer or a scheduler alike on every rank: its class and its parameters' places."""
@@ -67,12 +67,12 @@ class Copier:
         }
         self._steppers = {key: found[0] for key, found in chosen.items() if len(found) == 1}
         is_even = len({progress[rank].steps for rank in self.members}) == 1
-        held = {} if is_even else followers.find(vars(sys.modules["__main__"]), self._parameters)
-        self._followers = {(path, *_shapes(each)): each for path, each in held.items()}
+        held = {} if is_even else late_updates.find(vars(sys.modules["__main__"]), self._parameters)
+        self._late_updates = {(path, *_shapes(each)): each for path, each in held.items()}
 
     def offer(self) -> dict[Key, Any]:
         """This rank's optimizers and schedulers. The source adds an outline of each."""
-        counts = {key: _counts(each) for key, each in self._followers.items()}
+        counts = {key: _counts(each) for key, each in self._late_updates.items()}
         return counts | {
             k: self._outline(it) if self._is_source else None for k, it in self._steppers.items()
         }
@@ -98,9 +98,9 @@ class Copier:
             self._broadcast(parameter.data, device)
         # A sharded optimizer owns other parameters on each rank, so its key is not common.
         for key in sorted(set.intersection(*map(set, offers.values())), key=repr):
-            if (follower := self._followers.get(key)) is not None:
+            if (follower := self._late_updates.get(key)) is not None:
                 getattr(follower, "__dict__", {}).update(offers[self.source][key])
-                for tensor in followers.tensors_of(follower):
+                for tensor in late_updates.tensors_of(follower):
                     self._broadcast(tensor.data, device)
                 continue
             stepper, outline = self._steppers[key], offers[self.source][key]
@@ -136,7 +136,7 @@ class Copier:
 
 
 def _shapes(follower: Any) -> list[tuple[int, ...]]:
-    return [tuple(each.shape) for each in followers.tensors_of(follower)]
+    return [tuple(each.shape) for each in late_updates.tensors_of(follower)]
 
 
 def _counts(follower: Any) -> dict[str, float]:

@@ -94,7 +94,7 @@ class QueuedStep:
             vars(scheduler).update(attributes)
 
 
-Place = tuple[dict[Any, Any], Any]
+Entry = tuple[dict[Any, Any], Any]
 """A dict and a key. A framework that tears down puts other tensors there, on the CPU."""
 
 
@@ -102,7 +102,7 @@ Place = tuple[dict[Any, Any], Any]
 class Saved:
     steps: dict[Any, QueuedStep] = field(default_factory=dict)
     """By optimizer: those that had not begun."""
-    values: list[tuple[Place, torch.Tensor]] = field(default_factory=list)
+    values: list[tuple[Entry, torch.Tensor]] = field(default_factory=list)
     damaged: list[Any] = field(default_factory=list)
     """Optimizers whose step cannot be taken back."""
     uncopied_at: float | None = None
@@ -149,12 +149,12 @@ class Rollback:
         """There once saving has begun, and set when it has ended."""
         self._saved: Saved | None = None
 
-    def await_turn(self, optimizer: Any, has_followers: bool) -> None:
+    def await_turn(self, optimizer: Any, has_late_updates: bool) -> None:
         """Before a step: for its gradients if it could not be taken back, else for the last."""
         if self._gpu.is_current_stream_capturing():
             return
         is_alone = torch.distributed.get_world_size() == 1
-        if is_alone or (self._may_queue(optimizer) and not has_followers):
+        if is_alone or (self._may_queue(optimizer) and not has_late_updates):
             self.await_last_step(optimizer)
         else:
             self._gpu.current_stream().synchronize()
@@ -256,7 +256,7 @@ class Rollback:
             return Saved(damaged=[*at_risk, *halfway])
         return Saved(waiting, values, halfway)
 
-    def _stands_still(self, values: list[tuple[Place, torch.Tensor]]) -> bool | None:
+    def _stands_still(self, values: list[tuple[Entry, torch.Tensor]]) -> bool | None:
         """None if a second copy could not be made."""
         time.sleep(_STILL_FOR)
         for place, earlier in values:  # one at a time, since the host may have no room for two
@@ -266,12 +266,12 @@ class Rollback:
                 return False
         return True
 
-    def _copy_out(self, places: Iterator[Place]) -> list[tuple[Place, torch.Tensor]] | None:
+    def _copy_out(self, places: Iterator[Entry]) -> list[tuple[Entry, torch.Tensor]] | None:
         on_gpu = _on_gpu(places)
         size = sum(value.nbytes for _, value in on_gpu)
         if size > self._room():
             return None
-        copies: list[tuple[Place, torch.Tensor]] = []
+        copies: list[tuple[Entry, torch.Tensor]] = []
 
         def copy() -> None:
             with self._gpu.stream(self._stream):
@@ -331,7 +331,7 @@ def _finishes(event: Any) -> bool:
     return is_done
 
 
-def _places(optimizers: set[Any], models: list[Any], with_weights: bool) -> Iterator[Place]:
+def _places(optimizers: set[Any], models: list[Any], with_weights: bool) -> Iterator[Entry]:
     for optimizer in optimizers:
         yield from (({None: p}, None) for group in optimizer.param_groups for p in group["params"])
         for entries in (*optimizer.param_groups, *list(optimizer.state.values())):
@@ -344,14 +344,14 @@ def _places(optimizers: set[Any], models: list[Any], with_weights: bool) -> Iter
         yield from ((table, key) for table in tables for key in table)
 
 
-def _on_gpu(places: Iterator[Place]) -> list[tuple[Place, torch.Tensor]]:
+def _on_gpu(places: Iterator[Entry]) -> list[tuple[Entry, torch.Tensor]]:
     found = {id(value): place for place in places if torch.is_tensor(value := _at(place))}
     return [(place, it) for place in found.values() if not (it := _local(place)).is_cpu]
 
 
-def _at(place: Place) -> Any:
+def _at(place: Entry) -> Any:
     return place[0].get(place[1])
 
 
-def _local(place: Place) -> Any:
+def _local(place: Entry) -> Any:
     return tensors.local(_at(place)).detach()

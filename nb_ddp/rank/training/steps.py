@@ -11,29 +11,26 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from types import FrameType
-from typing import Any, Protocol
+from typing import Any
 
 import torch
-from torch.optim.optimizer import (
-    register_optimizer_step_post_hook,
-    register_optimizer_step_pre_hook,
-)
 
-from nb_ddp.compat import patches, training
+from nb_ddp.compat import training
 from nb_ddp.compat.internals import autograd, modules
 from nb_ddp.model.protocol import Progress
-from nb_ddp.rank.costs.stopwatch import Stopwatch
+from nb_ddp.rank import events
+from nb_ddp.rank.events import Order
 from nb_ddp.rank.training.boundary import StepBoundary
-from nb_ddp.rank.training.followers import Followers
+from nb_ddp.rank.training.iterations import NextIteration
+from nb_ddp.rank.training.late_updates import LateUpdates
 from nb_ddp.rank.training.pause import Pause
 from nb_ddp.rank.training.rollback import Rollback
-from nb_ddp.rank.training.turns import LoopTurn
 
 _TRAINING_IF_WITHIN = 3.0
 
 
 @dataclass
-class _Habits:
+class _OptimizerUse:
     """How the training loop uses one optimizer."""
 
     is_sharded: bool
@@ -43,39 +40,30 @@ class _Habits:
     steps_since_scheduler: int = 0
 
 
-class Watcher(Protocol):
-    """It hears of each update, but not of those of an optimizer within another."""
-
-    def before_update(self, optimizer: Any) -> None: ...
-    def after_update(self, optimizer: Any) -> None: ...
-    def before_scheduling(self, scheduler: Any, optimizer: Any) -> None: ...
-
-
 class Steps:
-    def __init__(
-        self, rollback: Rollback | None, watcher: Watcher, pause: Pause, stopwatch: Stopwatch
-    ) -> None:
+    def __init__(self, rollback: Rollback | None, pause: Pause) -> None:
         """`rollback` is for a backend whose calls return before they are done."""
-        self._rollback, self._watcher, self._pause = rollback, watcher, pause
-        self._stopwatch = stopwatch
-        self._turn = LoopTurn()
+        self._rollback, self._pause = rollback, pause
+        self._iteration = NextIteration()
         self._has_peers = torch.distributed.get_world_size() > 1
         self._main = threading.main_thread().ident
         self.begin_cell()
-        register_optimizer_step_pre_hook(self._before_step)
-        register_optimizer_step_post_hook(self._after_step)
-        patches.SCHEDULERS.wrap(self._schedule)
+        events.BEFORE_STEP.subscribe(Order.STOPPING, self._before_step)
+        events.AFTER_STEP.subscribe(Order.STOPPING, self._after_step)
+        events.BACKWARD.subscribe(Order.STOPPING, self._count_backward)
+        events.SCHEDULER_STEP.subscribe(Order.STOPPING, self._schedule)
 
     def begin_cell(self) -> None:
         if self._rollback:
             self._rollback.begin_cell()
-        self.progress, self._followers = Progress(), Followers()
+        self.progress, self._late_updates = Progress(), LateUpdates()
         self.boundary = StepBoundary(self.progress, self.is_updating, self._owes_anything)
         self.damaged: list[Any] = []
         """Optimizers that were left with half a step, or with one on unreduced gradients."""
-        self._habits: weakref.WeakKeyDictionary[Any, _Habits] = weakref.WeakKeyDictionary()
+        self._uses: weakref.WeakKeyDictionary[Any, _OptimizerUse] = weakref.WeakKeyDictionary()
         self._updating: dict[int, Any] = {}
-        self._latest: tuple[_Habits, object] | None = None
+        self._latest: tuple[_OptimizerUse, object] | None = None
+        self._passes = 0
         self._stepped_at = -_TRAINING_IF_WITHIN
         self._ends: deque[tuple[float, int]] = deque([(time.monotonic(), 0)], maxlen=3)
         """When the last steps ended, and the count of backward passes by then."""
@@ -87,7 +75,7 @@ class Steps:
     @property
     def optimizers(self) -> list[Any]:
         """Those that have stepped in this cell."""
-        return list(self._habits)
+        return list(self._uses)
 
     @property
     def is_training(self) -> bool:
@@ -96,7 +84,7 @@ class Steps:
 
     @property
     def has_trained(self) -> bool:
-        return bool(self.progress.steps or self._stopwatch.passes)
+        return bool(self.progress.steps or self._passes)
 
     @property
     def step_seconds(self) -> float:
@@ -110,18 +98,24 @@ class Steps:
         return max((later[0] - earlier[0] for earlier, later in pairs), default=0)
 
     def _end_step(self) -> None:
-        self._ends.append((time.monotonic(), self._stopwatch.passes))
-        self._stopwatch.end_step()
+        self._ends.append((time.monotonic(), self._passes))
+        events.STEP_ENDS.send()
+        events.STEP_BEGINS.send()
+
+    def _count_backward(self, run: Any, *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling():
+            self._passes += 1
+        return run(*args, **kwargs)
 
     def is_updating(self) -> bool:
         return bool(self._updating)
 
     def _owes_scheduler(self) -> bool:
-        habits = self._latest and self._latest[0]
-        return bool(habits and habits.is_scheduled_each_step and habits.steps_since_scheduler == 1)
+        use = self._latest and self._latest[0]
+        return bool(use and use.is_scheduled_each_step and use.steps_since_scheduler == 1)
 
     def _owes_anything(self) -> bool:
-        return bool(self._followers) or self._owes_scheduler()
+        return bool(self._late_updates) or self._owes_scheduler()
 
     def _is_followed(self) -> bool:
         return not torch.compiler.is_compiling() and threading.get_ident() == self._main
@@ -151,62 +145,62 @@ class Steps:
 
     def _begin_update(self, optimizer: Any) -> None:
         if not self._updating:
-            self._watcher.before_update(optimizer)
+            events.UPDATE_BEGINS.send(optimizer)
         if self._has_peers and (count := self.progress.steps + 1) & (count - 1) == 0:
-            self._followers.look(training.parameters_of(optimizer))
+            self._late_updates.look(training.parameters_of(optimizer))
         if self._rollback:
-            self._rollback.await_turn(optimizer, has_followers=bool(self._followers))
+            self._rollback.await_turn(optimizer, has_late_updates=bool(self._late_updates))
         self.boundary.admit_step()
-        if (habits := self._habits.get(optimizer)) is None:
+        if (use := self._uses.get(optimizer)) is None:
             kinds = {type(p).__name__ for group in optimizer.param_groups for p in group["params"]}
-            habits = self._habits[optimizer] = _Habits("DTensor" in kinds)
+            use = self._uses[optimizer] = _OptimizerUse("DTensor" in kinds)
         if self._rollback:
             earlier = replace(self.progress, steps=self.progress.steps - 1)
             self._rollback.before_step(optimizer, earlier)
         self._updating[id(optimizer)] = optimizer
-        self.progress.sharded_steps += habits.is_sharded
+        self.progress.sharded_steps += use.is_sharded
         self._stepped_at = time.monotonic()
 
-    def _after_step(self, optimizer: Any, args: Any, kwargs: Any) -> None:
+    def _after_step(self, optimizer: Any) -> None:
         if not self._is_followed() or self._updating.pop(id(optimizer), None) is None:
             return
         if self._rollback:
             self._rollback.after_step(optimizer)
-        if self._updating or (habits := self._habits.get(optimizer)) is None:
+        if self._updating or (use := self._uses.get(optimizer)) is None:
             return  # it is a part of another optimizer
-        habits.steps_since_scheduler += 1
+        use.steps_since_scheduler += 1
         forward_mark = autograd.forward_mark()
-        if self._latest and self._latest[0] is not habits and self._latest[1] == forward_mark:
+        if self._latest and self._latest[0] is not use and self._latest[1] == forward_mark:
             self._latest[0].ends_a_step = False
-        self._latest = habits, forward_mark
-        self._watcher.after_update(optimizer)
-        if habits.ends_a_step:
+        self._latest = use, forward_mark
+        events.UPDATE_ENDS.send(optimizer)
+        if use.ends_a_step:
             self._end_step()
-        if habits.ends_a_step and self.boundary.is_due:
-            self._turn.call_at_next(sys._getframe(2), self.boundary.stop_here)
-        elif habits.ends_a_step and self._pause.is_due(self.progress.steps):
-            self._turn.call_at_next(sys._getframe(2), self._pause_here)
+        if use.ends_a_step and self.boundary.is_due:
+            self._iteration.call_at_next(sys._getframe(3), self.boundary.stop_here)
+        elif use.ends_a_step and self._pause.is_due(self.progress.steps):
+            self._iteration.call_at_next(sys._getframe(3), self._pause_here)
 
     def _pause_here(self, frame: FrameType) -> None:
         self._pause.stay(frame, self.progress.steps)
 
     def end_training(self) -> None:
-        self._turn.forget()
+        self._iteration.forget()
         self.boundary.close()
 
     def _schedule(self, step: Any, scheduler: Any, *args: Any, **kwargs: Any) -> Any:
         optimizer = getattr(scheduler, "optimizer", None)
         if self._is_followed():  # a framework may have wrapped the optimizer
-            self._watcher.before_scheduling(scheduler, getattr(optimizer, "optimizer", optimizer))
-        if not (self._is_followed() and optimizer and (habits := self._habits.get(optimizer))):
+            events.SCHEDULING.send(scheduler, getattr(optimizer, "optimizer", optimizer))
+        if not (self._is_followed() and optimizer and (use := self._uses.get(optimizer))):
             return step(scheduler, *args, **kwargs)
         if self._rollback:
             self._rollback.before_scheduling(scheduler)
         result = step(scheduler, *args, **kwargs)
         self.progress.scheduler_steps += 1
-        if habits.steps_since_scheduler:
-            habits.is_scheduled_each_step = habits.steps_since_scheduler == 1
-            habits.steps_since_scheduler = 0
+        if use.steps_since_scheduler:
+            use.is_scheduled_each_step = use.steps_since_scheduler == 1
+            use.steps_since_scheduler = 0
         return result
 
     def await_queued_steps(self) -> None:
@@ -232,19 +226,19 @@ class Steps:
         progress, frames = self.progress, _codes_of(error)
         progress.owes_scheduler = self._owes_scheduler()
         for optimizer in self._updating.values():
-            habits = self._habits[optimizer]
+            use = self._uses[optimizer]
             before, after = modules.step_hooks(optimizer)
             if _ran_any(frames, before):
                 progress.steps -= 1
-                progress.sharded_steps -= habits.is_sharded
+                progress.sharded_steps -= use.is_sharded
             elif _ran_any(frames, after):
-                progress.owes_scheduler = habits.is_scheduled_each_step
+                progress.owes_scheduler = use.is_scheduled_each_step
             else:
                 self.damaged.append(optimizer)
         self._updating.clear()
         if error is not None and self._has_peers:
-            self._followers.catch_up(error, has_weights=not self.damaged)
-        self._followers = Followers()
+            self._late_updates.catch_up(error, has_weights=not self.damaged)
+        self._late_updates = LateUpdates()
         progress.is_damaged = bool(self.damaged)
         progress.is_at_boundary = self.boundary.stopped_after == progress.steps
         return progress

@@ -19,7 +19,8 @@ import cloudpickle
 
 from nb_ddp.base import raw
 from nb_ddp.compat import adapters
-from nb_ddp.state.kinds import adapted, batches, classes, code, containers, reduced, sealed
+from nb_ddp.model import stored_names
+from nb_ddp.state.kinds import adapted, chunks, classes, code, containers, reduced, sealed
 from nb_ddp.state.kinds.base import FEW, Bound, CannotTravel, Geometry, Kind
 
 VALUE = containers.Value()
@@ -65,7 +66,7 @@ class Classifier:
     def __init__(self, by_name: Collection[str] = ()) -> None:
         """`by_name`: notebook classes and functions that the receiver has under the same name."""
         self._by_name = by_name
-        self._rules: dict[type, Rule] = {**_EXACT, batches.Batch: lambda batch: batch.kind}
+        self._rules: dict[type, Rule] = {**_EXACT, chunks.Chunk: lambda chunk: chunk.kind}
         self._atoms = set(_ATOMS)
         self._globals: dict[str, dict[int, str]] = {}
         for home, names in _ATOMS_IF_IMPORTED.items():
@@ -140,6 +141,8 @@ class Classifier:
 
     def _definition(self, obj: Any) -> Kind:
         if code.is_importable(obj):
+            if (obj.__module__, obj.__qualname__) in stored_names.NUMBERED:
+                return code.Own(obj)
             is_hooked = obj.__name__ == "step" and hasattr(obj, "hooked")
             return (code.HookedStep if is_hooked else code.Named)(obj.__module__, obj.__qualname__)
         name = obj.__qualname__

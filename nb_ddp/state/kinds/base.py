@@ -48,7 +48,7 @@ class Content:
     payload: Any
     removed: Any = None
     """None if this is the whole state. Otherwise only changed keys came, and this many of the
-    last parts are keys that are gone. A batch has its edits here."""
+    last parts are keys that are gone. A chunk has its edits here."""
     folded: Any = None
     """If its whole state came, and has rows: its links by number, and the places of the rows."""
 

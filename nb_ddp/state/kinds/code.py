@@ -9,6 +9,7 @@ from typing import Any
 from nb_ddp.base import sources
 from nb_ddp.base.buffers import BufferWriter
 from nb_ddp.compat import training
+from nb_ddp.model import stored_names
 from nb_ddp.model.names import usage
 from nb_ddp.state.kinds.base import CannotTravel, Capture, Content, Keyed, Kind, Parts
 from nb_ddp.state.receiver import Receiver
@@ -52,10 +53,25 @@ class Named(Kind):
         return (), self.address
 
     def create(self, content: Content, receiver: Receiver) -> Any:
-        module, qualname = self.address
+        module, qualname = stored_names.current(*self.address)
         if module == "__main__":
             return receiver.namespace[qualname]
         return find(importlib.import_module(module), qualname)
+
+
+class Own(Kind):
+    """One of our functions that rebuild objects. Pickle writes its number."""
+
+    portable = True
+
+    def __init__(self, function: Any) -> None:
+        self.function = function
+
+    def capture(self, obj: Any) -> Capture:
+        return (), None
+
+    def create(self, content: Content, receiver: Receiver) -> Any:
+        return self.function
 
 
 class HookedStep(Named):

@@ -69,7 +69,7 @@ class Sealed(Kind):
     def create(self, content: Content, receiver: Receiver) -> Any:
         class Unpickler(pickle.Unpickler):
             def find_class(self, module: str, name: str) -> Any:
-                if (module, name) == (__name__, _part.__name__):
+                if name == "_part" and module.startswith("nb_ddp."):
                     return content.parts.__getitem__
                 return super().find_class(module, name)
 

@@ -1,10 +1,11 @@
 import pytest
 from steps import interrupt, set_up, trains
 
-pytestmark = pytest.mark.any_pool
+pytestmark = [pytest.mark.any_pool, pytest.mark.slow_on_gpus]
 SEE_DTYPE = "seen = []; model[0].register_forward_hook(lambda m, i, out: seen.append(out.dtype));"
 
 
+@pytest.mark.slow
 def test_f3_end_training_then_a_new_accelerator_with_another_precision(nb, ranks):
     cell = set_up(nb, "accelerate") + "accelerator.end_training()"
     nb.run(SEE_DTYPE)

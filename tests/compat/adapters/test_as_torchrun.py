@@ -2,6 +2,8 @@ import pytest
 from recipes import CPU_ONLY, RECIPES
 from steps import set_up, trains
 
+pytestmark = pytest.mark.slow
+
 NAMES = [pytest.param(it, marks=[pytest.mark.any_pool] * (it not in CPU_ONLY)) for it in RECIPES]
 
 

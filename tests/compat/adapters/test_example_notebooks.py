@@ -32,6 +32,7 @@ def run_all(nb, name):
         ("lora", "'coming right up' in answer"),
     ],
 )
+@pytest.mark.slow
 def test_it_learns_without_a_complaint(nb, name, has_learned):
     for outcome in run_all(nb, name):
         assert outcome.warnings == []

@@ -1,3 +1,6 @@
+import pytest
+
+
 def test_code_that_a_library_writes_is_not_taken_for_an_edited_module(nb, tmp_path):
     nb.run(f"""
         %%ddp
@@ -10,6 +13,7 @@ def test_code_that_a_library_writes_is_not_taken_for_an_edited_module(nb, tmp_pa
     assert "reloaded" not in nb.run("%%ddp\npass").text
 
 
+@pytest.mark.slow
 def test_no_library_is_imported_until_a_cell_does_and_then_its_adapter_acts_at_once(new_notebook):
     nb = new_notebook()
     nb.run("import sys")

@@ -1,7 +1,7 @@
 import pytest
 from steps import assert_in_step, interrupt, set_up, trains
 
-pytestmark = pytest.mark.any_pool
+pytestmark = [pytest.mark.any_pool, pytest.mark.slow_on_gpus]
 FIT = """%%ddp
 trainer = L.Trainer(max_epochs=1, {}, **quiet)
 trainer.fit(model, DataLoader(data, batch_size=4))
@@ -12,6 +12,7 @@ trainer.fit(model, DataLoader(data, batch_size=4))
 @pytest.mark.parametrize(
     "settings", ["num_nodes=1", "strategy='ddp_notebook', devices=-1", "accelerator='gpu'"]
 )
+@pytest.mark.slow("strategy")
 def test_a_trainer_takes_the_pool(nb, ranks, package, settings):
     set_up(nb, package)
     cell = trains(nb, FIT.format(settings))

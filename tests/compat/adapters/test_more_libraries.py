@@ -8,6 +8,8 @@ import pytest
 from recipes import DATA, LIGHTNING_MODULE, MLP, RECIPES
 from steps import HELPERS, trains
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_model_that_the_trainer_loads_by_name_can_be_pulled(nb, tmp_path):
     nb.run(RECIPES["sft_lora"].setup)

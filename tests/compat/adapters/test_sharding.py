@@ -92,6 +92,7 @@ def test_what_cannot_be_joined_is_named_and_stays(nb):
 
 @pytest.mark.parametrize("name", ["fsdp", "tensor_parallel", "zero", "subgroup"])
 @pytest.mark.any_pool
+@pytest.mark.slow_on_gpus("subgroup", "tensor", "zero")
 def test_a_stop_half_way_through_a_step_leaves_no_trace(nb, name):
     cell = set_up(nb, name)
     nb.run(cell)
@@ -139,6 +140,7 @@ def test_the_first_fsdp_leaves_the_kernels_model_whole(nb, use_orig_params):
     assert nb.value("same(before, weights(model))")
 
 
+@pytest.mark.slow
 def test_fsdp2_over_tensor_parallel_and_over_replicas(new_notebook):
     nb = new_notebook()
     nb.run(HELPERS)
@@ -190,6 +192,7 @@ def test_distributed_checkpoint(nb, tmp_path):
     assert nb.value("same(expected, weights(model))")
 
 
+@pytest.mark.slow
 def test_when_a_rank_dies_the_kernel_keeps_its_last_whole_model(new_notebook):
     nb = new_notebook()
     nb.run(HELPERS + "%ddp start --cpus 2")

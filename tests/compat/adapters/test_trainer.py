@@ -8,6 +8,8 @@ TRAINER = "Trainer(model, args, train_dataset=table, data_collator=collator, {})
 
 
 @pytest.mark.parametrize("bf16", [False, True])
+@pytest.mark.slow_on_gpus
+@pytest.mark.slow("False")
 def test_f1_a_model_that_was_smoke_tested_in_the_kernel(nb, bf16):
     cell = set_up(nb, "trainer")
     nb.run(f"args = TrainingArguments(**options, use_cpu=True, bf16={bf16})")
@@ -18,6 +20,8 @@ def test_f1_a_model_that_was_smoke_tested_in_the_kernel(nb, bf16):
     assert "only on the ranks" in nb.run("trainer;").text
 
 
+@pytest.mark.slow_on_gpus
+@pytest.mark.slow
 def test_f2_arguments_made_in_the_kernel(nb, ranks, tmp_path):
     set_up(nb, "trainer")
     nb.run(f"""
@@ -39,6 +43,7 @@ def test_f2_arguments_made_in_the_kernel(nb, ranks, tmp_path):
     assert seen == [(5, rank) for rank in everyone]
 
 
+@pytest.mark.slow
 def test_it_trains_again_after_an_error_and_after_an_interrupt(nb):
     cell = set_up(nb, "trainer")
     nb.run("""
@@ -58,6 +63,7 @@ def test_it_trains_again_after_an_error_and_after_an_interrupt(nb):
     trains(nb, cell)
 
 
+@pytest.mark.slow_on_gpus
 def test_an_interrupt_of_healthy_training_leaves_a_whole_step(nb):
     cell = set_up(nb, "trainer")
     nb.run("""
@@ -81,6 +87,7 @@ trainer.train();
     trains(nb, cell)
 
 
+@pytest.mark.slow_on_gpus
 def test_with_lora_only_the_adapters_come_back(nb):
     cell = set_up(nb, "lora")
     nb.run("%config DDP.return_limit = 300_000")

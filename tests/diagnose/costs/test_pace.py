@@ -62,6 +62,7 @@ class TestOnRanks:
         assert re.findall(CAUSES, text) == ["is a straggler"], text
         assert "Rank 1 is a straggler, mostly at line 4, in extra: time.sleep(0.1)" in text, text
 
+    @pytest.mark.slow_on_gpus
     def test_ranks_that_take_turns(self, nb):
         text = run(nb, "train(0, lambda step: work(0.2 * (step % world_size == rank)))")
         assert re.findall(CAUSES, text) == ["take turns"], text
@@ -70,11 +71,13 @@ class TestOnRanks:
         epoch = "[*DataLoader(range(2), num_workers=1)] if step == 3 else work(0.05)"
         assert "terminate" not in run(nb, f"train(0, lambda step: {epoch}, steps=5)")
 
+    @pytest.mark.slow_on_gpus
     def test_a_hang_in_a_timed_step_is_proven(self, nb):
         nb.run(JOB)
         hang = "work(0.05) if step < 5 else dist.barrier() if rank else sys.exit()"
         nb.fails(f"%%ddp\nimport sys\ntrain(0, lambda step: {hang})", "HangError")
 
+    @pytest.mark.slow_on_gpus
     def test_communication(self, nb, ranks):
         text = run(
             nb,

@@ -52,6 +52,7 @@ def test_a_host_that_drops_off_the_network(nb, cluster):
     assert nb.on_ranks("rank") == [0, 1]
 
 
+@pytest.mark.slow
 def test_a_cut_between_the_hosts_alone(nb, cluster):
     cell = under_way(nb)
     cluster.cut("b", "fabric")
@@ -64,6 +65,7 @@ def test_a_cut_between_the_hosts_alone(nb, cluster):
     assert "fabric 10.9.0.2 (down)" in refusal
 
 
+@pytest.mark.slow
 def test_a_second_interrupt_does_not_wait_for_a_silent_host(nb, cluster):
     nb.run("%config DDP.link_timeout = 8")
     cell = under_way(nb)
@@ -78,6 +80,7 @@ def test_a_second_interrupt_does_not_wait_for_a_silent_host(nb, cluster):
     assert not survivors(on_b, within=20)
 
 
+@pytest.mark.slow
 def test_a_relay_that_is_killed_and_then_the_kernel(nb, cluster):
     cell = under_way(nb)
     on_b = cluster.hosts["b"].pool_processes()

@@ -127,6 +127,7 @@ def test_an_interface_that_a_host_lacks(nb):
     wait_for(lambda: states() == ["dead", "dead"], 20, "the end of ranks that were not launched")
 
 
+@pytest.mark.slow
 def test_one_host_with_odd_paths_and_a_talkative_login(nb, cluster):
     home, odd = cluster.hosts["b"].home, '-it\'s $(touch made) `touch made`; \\ "x" *'
     (home / odd).mkdir()

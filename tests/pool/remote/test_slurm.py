@@ -61,6 +61,7 @@ def test_a_cell_runs_on_the_nodes_of_the_allocation(cluster, slurm):
         cluster.desk.run(f"scancel {job}", **slurm)
 
 
+@pytest.mark.slow
 def test_a_detached_run_lasts_as_long_as_the_allocation(cluster, slurm):
     granted = cluster.desk.run("salloc --nodes=2 --no-shell 2>&1", **slurm)
     job = granted.split("Granted job allocation ")[1].split()[0]
@@ -103,6 +104,7 @@ def test_a_node_gets_all_gpus_that_the_job_has_there(cluster, slurm, asked, numb
     assert seen == [numbers, numbers]
 
 
+@pytest.mark.slow
 def test_an_exported_sbatch_file_runs_as_it_stands(cluster, slurm):
     from nb_ddp.export import command
 

@@ -66,6 +66,7 @@ def test_state_crosses_once_for_each_host_and_comes_back(nb, cluster):
     assert nb.value("alias is data and torch.equal(data, expected)")
 
 
+@pytest.mark.slow
 def test_random_notebooks_compute_what_they_do_without_a_pool(nb, new_notebook):
     plain = new_notebook()
     for seed in range(3):
@@ -216,6 +217,7 @@ def test_recovery_unpickles_nothing_from_a_rank_without_the_pools_secret(nb):
     assert nb.on_ranks("(verdict, os.path.exists('unpickled'))") == [(refusal, False)] * 4
 
 
+@pytest.mark.slow
 def test_the_quickstart_trains_as_on_four_local_ranks(nb, cluster):
     cells = json.loads(QUICKSTART.read_text())["cells"]
     _, data, model, train, score = ("".join(c["source"]) for c in cells if c["cell_type"] == "code")

@@ -149,6 +149,7 @@ class TestOnOnePage:
             finish(page)
         expect(pictures(output)).to_have_count(1)
 
+    @pytest.mark.slow
     def test_pdb_answers_at_each_prompt_and_quits_quietly(self, page):
         output = start(page, "%%ddp\nimport pdb\nif rank: pdb.set_trace()\nprint('went on')")
         for command in ("p 6 * 7", "q"):
@@ -161,6 +162,7 @@ class TestOnOnePage:
         expect(output).not_to_contain_text(re.compile("failed|bdb"))
         page.look("pdb")
 
+    @pytest.mark.slow
     def test_a_run_whose_kernel_was_restarted_is_marked_and_keeps_its_output(self, shared, server):
         page = shared
         output = start(page, "%%ddp\nprint('so far'); nb_ddp.log(loss=3); time.sleep(600)")
@@ -188,6 +190,7 @@ def check_ended(output):
 
 
 @pytest.mark.parametrize("lacking", ["anywidget", "@jupyter-widgets/jupyterlab-manager"])
+@pytest.mark.slow("@")
 def test_a_page_that_cannot_draw_the_widget_has_live_output(server, browser, tmp_path, lacking):
     """As with a server in another environment, which lacks our extension too."""
     settings = tmp_path / "JUPYTER_CONFIG_DIR/labconfig"

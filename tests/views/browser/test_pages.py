@@ -47,6 +47,7 @@ SLOW_TO_END = """
 
 
 @pytest.mark.parametrize("app", ["lab", "notebooks"])
+@pytest.mark.slow("notebooks")
 def test_watching_a_run_and_stopping_it(open_page, server, app):
     page = open_page(f"watch-{app}.ipynb", SETUP, STAGED, app=app)
     page.command("nb_ddp:show")
@@ -99,6 +100,7 @@ def test_watching_a_run_and_stopping_it(open_page, server, app):
     assert page.page.evaluate("window.pwned") is None
 
 
+@pytest.mark.slow
 def test_an_audit_warns_while_the_cell_runs(open_page, server):
     page = open_page("audit.ipynb", SETUP, FORGETS_A_PARAMETER)
     page.run(0)
@@ -109,11 +111,12 @@ def test_an_audit_warns_while_the_cell_runs(open_page, server):
 
     (server.folder / "seen").touch()
     page.wait(1)
-    expect(output).to_contain_text("the ranks differ in total")
+    expect(output).to_contain_text("total differs between ranks")
     assert output.inner_text().count("has drifted apart") == 1
     page.look("audit-ended")
 
 
+@pytest.mark.slow
 def test_a_reload_catches_up_and_a_restart_or_death_is_told(open_page, server):
     cells = (SETUP, STAGED, "len(In)", "os.kill(os.getpid(), 9)", SLOW_TO_END)
     page = open_page("reload.ipynb", *cells)
@@ -157,6 +160,7 @@ def test_a_reload_catches_up_and_a_restart_or_death_is_told(open_page, server):
     assert are_gone(ranks)
 
 
+@pytest.mark.slow
 def test_a_forgotten_pool_is_found_and_stopped(open_page, server):
     server.write("other.ipynb", "1")
     page = open_page("forgotten.ipynb", SETUP)
@@ -174,6 +178,7 @@ def test_a_forgotten_pool_is_found_and_stopped(open_page, server):
     assert are_gone(ranks)
 
 
+@pytest.mark.slow
 def test_ranks_are_grouped_by_host(open_page, cluster):
     on_desk = shlex.join(cluster.desk.enter(with_pids=False))
     (cluster.root / "bin").mkdir()
@@ -193,6 +198,7 @@ def test_ranks_are_grouped_by_host(open_page, cluster):
     cluster.assert_no_process_is_left(within=10)
 
 
+@pytest.mark.slow
 def test_floods_prompts_and_failures_and_the_saved_notebook(open_page, server, browser):
     flood = """
         %%ddp

@@ -58,6 +58,7 @@ class TestOnOnePage:
         shared.look("doctor")
         button(shared, "Dismiss").click()
 
+    @pytest.mark.feature("profile")
     def test_where_the_time_goes(self, page, server):
         training = """
             %%ddp --profile
@@ -140,6 +141,7 @@ class TestOnOnePage:
         assert are_gone(ranks)
         expect(run(page, 2, "__import__('nb_ddp').gather('precious')")).to_contain_text("[42, 43]")
 
+    @pytest.mark.slow
     def test_a_double_click_restarts_once_and_the_loss_is_told(self, page, server):
         run(page, 1, "%%ddp --no-out\nspare = 1\nstream = (n for n in ())")
         count = """
@@ -160,6 +162,7 @@ class TestOnOnePage:
         ranks_of(page)
         expect(run(page, 2, "pools.Pool.call_count, spare")).to_contain_text("(2, 1)")
 
+    @pytest.mark.slow
     def test_stop_acts_before_the_next_cell_and_can_be_cancelled(self, page, server):
         ranks = ranks_of(page)
         start(page, 1, "wait_for('first')")
@@ -197,6 +200,7 @@ class TestOnOnePage:
         page.look("killed")
         page.wait(1)
 
+    @pytest.mark.slow
     def test_a_line_leads_to_the_cell_that_ran_and_not_an_old_one_of_its_number(self, shared):
         page = shared
         page.restart_kernel()
@@ -265,6 +269,7 @@ def test_the_gauges_show_each_ranks_own_card(open_page, server):
 
 
 @pytest.mark.gpu_pool
+@pytest.mark.slow_on_gpus
 def test_a_stop_says_that_it_waits_for_a_slow_step(open_page):
     train = """
         %%ddp --gpus 2

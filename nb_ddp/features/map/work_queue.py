@@ -1,0 +1,71 @@
+"""Gives the items of a map to whichever rank is free, and keeps the results, all as bytes."""
+
+import threading
+import time
+from collections import deque
+from typing import Any, NamedTuple
+
+from nb_ddp.model.layout import Layout
+from nb_ddp.model.parts import RunPart
+from nb_ddp.model.protocol import Execute
+from nb_ddp.model.report import RunReport
+
+_MOST_BYTES_AT_ONCE = 4 << 20
+
+
+class Request(NamedTuple):
+    """From a rank. The answer has further items, by index."""
+
+    results: dict[int, bytes]
+    wanted: int
+    """How many items it can take. 0 if it has stopped."""
+    has_named_item: bool = False
+    """Its exception says in which item it was raised."""
+
+
+class WorkQueue(RunPart):
+    def __init__(self, items: list[bytes], results: dict[int, bytes], notices: list[str]) -> None:
+        self.items, self.results, self._notices = items, results, notices
+        self.assigned: dict[int, list[int]] = {}
+        """The items that each rank has, and has not finished. Without one that it has named."""
+        self._left = deque(index for index in range(len(items)) if index not in results)
+        self._done_before = len(results)
+        self._began = self._latest = 0.0
+        self._lock = threading.Lock()
+
+    def prepare(self, cell: Execute, report: RunReport) -> None:
+        self._ranks = len(cell.selected)
+        cell.checks &= {"devices", "shared_file"}  # the ranks are meant to differ
+        cell.has_own_noise = False  # each item has its own seed
+        report.notices += self._notices
+
+    def answer(self, rank: int, request: Request) -> dict[int, bytes]:
+        with self._lock:
+            self._latest = time.monotonic()
+            self._began = self._began or self._latest
+            self.results |= request.results
+            unfinished = [each for each in self.assigned.pop(rank, ()) if each not in self.results]
+            if not request.wanted:
+                self.assigned[rank] = [] if request.has_named_item else unfinished[:1]
+                return {}
+            self._left.extendleft(reversed(unfinished))
+            wanted = min(request.wanted, 1 + len(self._left) // (4 * self._ranks))
+            given, size = dict[int, bytes](), 0
+            while self._left and len(given) < wanted and size < _MOST_BYTES_AT_ONCE:
+                index = self._left.popleft()
+                given[index] = self.items[index]
+                size += len(given[index])
+            self.assigned[rank] = list(given)
+            return given
+
+    def progress(self) -> tuple[str, float]:
+        words = f"{len(self.results):,} of {len(self.items):,} items"
+        if (done := len(self.results) - self._done_before) and self._latest > self._began:
+            rate = done / (self._latest - self._began)
+            words += f", {rate:,.1f} items/s" if rate >= 1 else f", {1 / rate:,.1f} s each"
+        return words, len(self.results) / max(1, len(self.items))
+
+    def conclude(
+        self, results: dict[int, Any], report: RunReport, layout: Layout, has_failed: bool
+    ) -> None:
+        report.summaries.append(self.progress()[0])

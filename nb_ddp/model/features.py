@@ -1,0 +1,49 @@
+"""The features, each of which is a folder in `nb_ddp/features`. Nothing else names them.
+
+__init__.py   `FEATURE`, which says what it adds
+kernel.py     with a flag: `Part`, a `model.parts.RunPart`
+rank.py       `Part`, a `rank.parts.RankPart`, or `install(tools)` for a pool's whole life
+api.py        its functions
+"""
+
+import importlib
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+REGISTERED = [
+    "auto",
+    "collect",
+    "map",
+    "profile",
+]
+
+
+class Flag(NamedTuple):
+    """The magic, the functions' keywords, completion and the help page are all made from this."""
+
+    name: str
+    help: str
+    example: str = ""
+    """Its value in the help page. Empty for a switch."""
+    convert: Callable[[str], Any] = str
+    is_list: bool = False
+    is_keyword: bool = False
+    """`nb_ddp.run` and the like take it too."""
+    excludes: tuple[str, ...] = ()
+    not_in_scripts: str = ""
+    """Why a cell with it cannot be exported."""
+
+
+class Feature(NamedTuple):
+    flag: Flag | None = None
+    functions: tuple[str, ...] = ()
+    """They become attributes of `nb_ddp`."""
+    is_always_on: bool = False
+
+
+def module(feature: str, part: str = "") -> Any:
+    return importlib.import_module(f"nb_ddp.features.{feature}.{part}".rstrip("."))
+
+
+def declared() -> dict[str, Feature]:
+    return {name: module(name).FEATURE for name in REGISTERED}

@@ -1,0 +1,151 @@
+"""The only code that hooks torch's training: loaders, models, backward passes and optimizers.
+
+    torch -> an event -> its subscribers, in the order of `Order`
+
+A `Call` is a function of torch's. A subscriber gets the rest of the chain as its first argument,
+and must call it. A `Signal` only tells. torch is hooked while an event has subscribers.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from enum import IntEnum, auto
+from typing import Any
+
+from torch.nn.modules import module as modules
+from torch.optim import optimizer as optimizers
+
+from nb_ddp.compat import patches
+from nb_ddp.compat.internals import autograd
+from nb_ddp.compat.patching import Patch
+
+Handler = Callable[..., Any]
+
+
+class Order(IntEnum):
+    """The first hears first that something begins, and last that it has ended."""
+
+    FEATURE = auto()
+    DEVICES = auto()
+    RECOVERY = auto()
+    STOPPING = auto()
+    AUDIT = auto()
+    RANDOMNESS = auto()
+    COLLECTIVES = auto()
+    TIMING = auto()
+
+
+class Signal:
+    def __init__(
+        self, hook: Callable[[], AbstractContextManager[Any]] | None = None, is_end: bool = False
+    ) -> None:
+        """`hook` connects it to torch. Without one, the core sends it."""
+        self.handlers: tuple[Handler, ...] = ()
+        self._hook, self._is_end = hook, is_end
+        self._subscribers: list[tuple[Order, Handler]] = []
+        self._hooked = contextlib.ExitStack()
+
+    def subscribe(self, order: Order, handler: Handler) -> None:
+        """For the rank's life."""
+        if self._hook and not self._subscribers:
+            self._hooked.enter_context(self._hook())
+        self._subscribers.append((order, handler))
+        self._arrange()
+
+    @contextlib.contextmanager
+    def subscribed(self, order: Order, handler: Handler) -> Iterator[None]:
+        self.subscribe(order, handler)
+        try:
+            yield
+        finally:
+            self._subscribers.remove((order, handler))
+            self._arrange()
+            if not self._subscribers:
+                self._hooked.close()
+
+    def _arrange(self) -> None:
+        ordered = sorted(self._subscribers, key=lambda each: each[0], reverse=self._is_end)
+        self.handlers = tuple(handler for _, handler in ordered)
+
+    def send(self, *args: Any) -> None:
+        for handler in self.handlers:
+            handler(*args)
+
+
+class Call(Signal):
+    def __init__(self, patch: Patch, decorate: Callable[[Any], Any] = lambda it: it) -> None:
+        super().__init__(lambda: patch.replaced(lambda original: decorate(self._entry(original))))
+        self.is_available = patch.is_whole
+        self._chains: dict[Any, list[Any]] = {}
+        """For each of torch's functions, a list of one: the handlers joined into one callable."""
+
+    def _entry(self, original: Any) -> Any:
+        chain = self._chains.setdefault(original, [original])
+
+        # A plain function, which pickle and torch.compile treat as they do the original.
+        @functools.wraps(original)
+        def patched(*args: Any, **kwargs: Any) -> Any:
+            return chain[0](*args, **kwargs)
+
+        return patched
+
+    def _arrange(self) -> None:
+        super()._arrange()
+        for original, chain in self._chains.items():
+            joined = original
+            for handler in reversed(self.handlers):
+                joined = functools.partial(handler, joined)
+            chain[0] = joined
+        if not self.handlers:  # whoever still holds a patched function now gets the original
+            self._chains = {}
+
+
+def _before_step(optimizer: Any, args: Any, kwargs: Any) -> Any:
+    for handler in BEFORE_STEP.handlers:
+        args, kwargs = handler(optimizer, args, kwargs) or (args, kwargs)
+    return args, kwargs
+
+
+def _after_step(optimizer: Any, _args: Any, _kwargs: Any) -> None:
+    for handler in AFTER_STEP.handlers:
+        handler(optimizer)
+
+
+PASS_START = Call(patches.LOADER_START)
+"""A pass over a DataLoader begins."""
+SAMPLER_START = Call(patches.SAMPLER)
+NEXT_INDICES = Call(patches.LOADER_INDEX)
+FETCH = Call(patches.LOADER_FETCH)
+"""A batch is made from a map-style data set. This runs in a worker, if the loader has any."""
+FETCH_FROM_STREAM = Call(patches.STREAM_FETCH)
+NEXT_BATCH = Call(patches.LOADER_NEXT)
+DDP_INIT = Call(patches.DDP_INIT)
+DDP_FORWARD = Call(patches.DDP_FORWARD, autograd.uncompiled)
+"""DDP prepares a forward pass. Compiled code calls the subscribers, and does not trace them."""
+USERS_BACKWARD = Call(patches.USERS_BACKWARD)
+"""`backward()`, with the arguments as the user has given them."""
+BACKWARD = Call(patches.BACKWARD)
+"""Any backward pass, `torch.autograd.grad` included."""
+SCHEDULER_STEP = Call(patches.SCHEDULERS)
+BEFORE_STEP = Signal(lambda: optimizers.register_optimizer_step_pre_hook(_before_step))
+"""Any optimizer's `step`. A subscriber may return other `args` and `kwargs` for it."""
+AFTER_STEP = Signal(lambda: optimizers.register_optimizer_step_post_hook(_after_step), is_end=True)
+
+# rank/training/steps.py makes these from the ones above, for the main thread.
+UPDATE_BEGINS = Signal()
+"""An optimizer has its gradients, and will change the weights. Not for one inside another."""
+UPDATE_ENDS = Signal(is_end=True)
+SCHEDULING = Signal()
+"""A scheduler, with its optimizer, is about to step."""
+STEP_ENDS = Signal(is_end=True)
+"""The last optimizer of a training step has updated."""
+STEP_BEGINS = Signal()
+
+
+def watch_modules(before: Handler, after: Handler) -> Callable[[], None]:
+    """Every module's call, which slows a step down. Call the result to stop."""
+    hooks = contextlib.ExitStack()
+    hooks.enter_context(modules.register_module_forward_pre_hook(before))
+    hooks.enter_context(modules.register_module_forward_hook(after, always_call=True))
+    return hooks.close
