@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Builds the simulated GPU machine of docs/simulator.md, or whatever of it is out of date.
+# Builds the simulated GPU machine of docs/contributing/simulator.md, or whatever of it is out of date.
 # SIMULATOR_TORCH chooses the release of torch.
 set -euo pipefail
 cd "$(dirname "$0")/.."

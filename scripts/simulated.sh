@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs a command on a simulated GPU machine of its own: see docs/simulator.md.
+# Runs a command on a simulated GPU machine of its own: see docs/contributing/simulator.md.
 set -euo pipefail
 (($#)) || { echo "Usage: $0 COMMAND..." >&2; exit 2; }
 source "$(dirname "$0")/simulator_paths.sh"

@@ -1,4 +1,4 @@
-"""Lends live objects to a child process, with their open files, and takes them back.
+"""Hands live objects over to a child process, with their open files, and takes them back.
 
 Nothing may be using the objects meanwhile. Locks, events and queues arrive as new ones.
 """
@@ -84,7 +84,7 @@ def _adopt(kind: str, number: int, detail: Any = None) -> Any:
 
 
 class HandOver:
-    """Each side has one. The lender's `roots` are updated in place when they come back."""
+    """Each side has one. The parent's `roots` are updated in place when they come back."""
 
     def __init__(self, roots: Sequence[Any], own: Sequence[Any]) -> None:
         """`own` do not travel: the other side has its own in their places."""

@@ -234,14 +234,14 @@ OTHER_PROFILER = Patch(
 # During a cell with --auto
 _NO_AUTO = "Do not use `--auto`."
 USERS_BACKWARD = Patch("torch", "autograd.backward", "Averages the gradients.", _NO_AUTO)
-_WHOLE = "It must go by the whole batch.", _NO_AUTO
+_WHOLE = "It must use the whole batch's statistics.", _NO_AUTO
 AUTO_BATCH_NORM = Patch("torch.nn.functional", "batch_norm", *_WHOLE)
 AUTO_TARGET_MEANS = Patch("torch.nn.functional", "cross_entropy nll_loss", *_WHOLE)
 AUTO_PLATEAU = Patch("torch.optim.lr_scheduler", "ReduceLROnPlateau.step", *_WHOLE)
 AUTO_COMPILED = Patch(
     "torch._dynamo",
     "eval_frame.OptimizedModule.__call__",
-    "The layers that go by the whole batch fit in no whole graph.",
+    "The layers that use the whole batch's statistics fit in no whole graph.",
     "Under `--auto`, compile a model inside the cell.",
 )
 AUTO_SAVE = Patch("torch", "save", "One rank writes.", "Under `--auto`, every rank saves.")
@@ -386,7 +386,7 @@ RICH_BARS = Patch(
 REDIRECTION = Patch(
     _TRAINER,
     "strategies.strategy._ForwardRedirection.__call__",
-    "Each step borrows `forward`.",
+    "Each step replaces `forward` for a while.",
     "After an interrupt, `forward` may call a step.",
 )
 FABRIC_SETUP = Patch(

@@ -21,7 +21,7 @@ class Entry:
     flags: str | None = None
     """The `%%ddp` line as the kernel expanded it."""
     saved_error: str | None = None
-    """An error among a file's outputs. The cell may have been mended since."""
+    """An error among a file's outputs. The cell may have been fixed since."""
 
 
 def from_history(runs: dict[int, dict[str, Any]]) -> list[Entry]:

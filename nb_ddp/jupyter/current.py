@@ -28,7 +28,7 @@ def session() -> "Session":
     global opened
     transcripts.keep_running_cell()
     if opened is None:
-        with interrupts.postponed():  # half an import cannot be taken up again
+        with interrupts.postponed():  # half an import cannot be resumed
             from nb_ddp.jupyter.set_up import SetUpReader
             from nb_ddp.session.session import Session
             from nb_ddp.views.choice import open_view

@@ -74,7 +74,7 @@ class History:
         """Any thread may ask."""
         if filename in self._ddp_cells:
             return self._ddp_cells[filename]
-        # Each release and each kernel names a cell's file in its own way, so we go by the text.
+        # Each release and each kernel names a cell's file in its own way, so we match the text.
         if (lines := sources.cell_lines(filename)) is None:
             return None
         text, manager = _plain("".join(lines)), self._shell.history_manager

@@ -143,7 +143,7 @@ class DDPMagics(Magics):
         %ddp export [FILE]    write the cells run so far as a torchrun script (--slurm, --force)
         """
         session = current.session()
-        with interrupts.delayed():  # half an import cannot be taken up again
+        with interrupts.delayed():  # half an import cannot be resumed
             from nb_ddp.jupyter.commands import Commands
 
         try:

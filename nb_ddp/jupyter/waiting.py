@@ -11,7 +11,7 @@ def sentences() -> list[str]:
         return []
     from nb_ddp.keeper import listing  # it loads most of the package
 
-    return [f"{it.sentence()} `%ddp attach {it.id}` takes it up." for it in listing.waiting()]
+    return [f"{it.sentence()} `%ddp attach {it.id}` collects it." for it in listing.waiting()]
 
 
 def mention() -> None:

@@ -25,7 +25,7 @@ from nb_ddp.keeper.store import Folder
 from nb_ddp.pool.execution import Execution
 from nb_ddp.pool.local import launch
 
-_MENDING_MAY_TAKE = 3.0
+_RESTORING_MAY_TAKE = 3.0
 
 
 def listen() -> tuple[socket.socket, Path]:
@@ -48,7 +48,7 @@ class Connection:
     @classmethod
     def to(cls, folder: Folder) -> "Connection | None":
         """None if that run has no keeper on this machine."""
-        deadline = time.monotonic() + _MENDING_MAY_TAKE
+        deadline = time.monotonic() + _RESTORING_MAY_TAKE
         while True:
             path, connection = folder.about().socket, patient(socket.socket(socket.AF_UNIX))
             with contextlib.suppress(OSError):
@@ -69,10 +69,10 @@ class Connection:
 
     def send(self, request: object) -> "Future[Delivery]":
         future: Future[Delivery] = Future()
-        in_background(self._converse, request, future)
+        in_background(self._exchange, request, future)
         return future
 
-    def _converse(self, request: object, future: "Future[Delivery]") -> None:
+    def _exchange(self, request: object, future: "Future[Delivery]") -> None:
         try:
             with self._turn:
                 self._channel.send(request)

@@ -1,4 +1,4 @@
-"""The keeper: it borrows a pool with its running cell, and supervises that in the kernel's place.
+"""The keeper: it takes over a pool and its running cell, and supervises them in the kernel's place.
 
     follow the cell -> detached: store the results -> hand the pool back, or else end it
 
@@ -32,7 +32,7 @@ from nb_ddp.pool import copying
 from nb_ddp.pool.execution import Execution
 
 _TICK = 0.1
-_CHORES_EVERY = 1.0
+_UPKEEP_EVERY = 1.0
 _RETRY_EVERY = 5.0
 # A debugger swallows an interrupt, so the end of its input comes a moment later.
 _END_PROMPT_AFTER = 0.7
@@ -57,12 +57,12 @@ class Keeper:
         self._order = order
         for filename, (lines, _) in order.cells.items():
             sources.remember_cell(filename, lines)
-        self._handover = HandOver.from_parent(order.handover, [self._do_chores, self._origin])
+        self._handover = HandOver.from_parent(order.handover, [self._do_upkeep, self._origin])
         self._execution: Execution = self._handover.roots[0]
         self._pool, self._record = self._execution.exchange.pool, self._execution.exchange.record
         self._folder = order.folder and Folder(order.folder)
         self._about = self._folder and self._folder.about()
-        self._mending = threading.Lock()
+        self._restoring = threading.Lock()
         self.places: list[Path] = []
         """The folders of its sockets."""
         self._first = self._owner = Owner(order.kernel_pid, channel)
@@ -74,10 +74,10 @@ class Keeper:
         self._peeked: Delivery | None = None
         self._ending: tuple[Ending, list[int]] | None = None
         self._is_over = self._is_released = False
-        self._obstacle = ""
+        self._why_not_stored = ""
         """Why the results are not on disk."""
         self._copied: dict[int, int] = {}
-        self._chores_at = 0.0
+        self._upkeep_at = 0.0
 
     def _origin(self, filename: str) -> Origin | None:
         return self._order.cells.get(filename, ([], None))[1]
@@ -89,7 +89,7 @@ class Keeper:
         self._pool.resume()
         if self._order.is_repeat:
             self._execution.exchange.order(self._pool.living, Repeat())
-        in_background(self._converse, self._first.channel)
+        in_background(self._serve_channel, self._first.channel)
         in_background(self._watch_kernel)
         in_background(self._stay_findable)
         self._execution.follow()
@@ -108,9 +108,9 @@ class Keeper:
                 self._has_pool = False
                 self._pool.stop()
         retry_at = time.monotonic() + _RETRY_EVERY
-        while not self._is_released and (self._obstacle or self._owner.is_there):
+        while not self._is_released and (self._why_not_stored or self._owner.is_there):
             time.sleep(_TICK)
-            if self._obstacle and time.monotonic() > retry_at:
+            if self._why_not_stored and time.monotonic() > retry_at:
                 self._store()
                 retry_at = time.monotonic() + _RETRY_EVERY
 
@@ -122,12 +122,12 @@ class Keeper:
 
     def _stay_findable(self) -> None:
         """A cleaner may remove the socket, and the user the folder of runs."""
-        while (about := self._about) and (self._obstacle or not self._is_over):
-            with contextlib.suppress(OSError), self._mending:
+        while (about := self._about) and (self._why_not_stored or not self._is_over):
+            with contextlib.suppress(OSError), self._restoring:
                 if not os.path.exists(about.socket):
                     self._move(about)
             with contextlib.suppress(OSError):
-                self._mend_folder()
+                self._restore_folder()
             time.sleep(_TICK)
 
     def _move(self, about: About) -> None:
@@ -138,8 +138,8 @@ class Keeper:
         about.socket = str(path)
         self._folder.describe(about)
 
-    def _mend_folder(self) -> None:
-        with self._mending:
+    def _restore_folder(self) -> None:
+        with self._restoring:
             if self._folder and (about := self._about) and not self._folder.exists:
                 self._folder.make(about)
                 self._folder.note_keeper(os.getpid())
@@ -148,22 +148,22 @@ class Keeper:
     def _store(self) -> None:
         assert self._folder and self._ending
         try:
-            self._mend_folder()
+            self._restore_folder()
             self._folder.store(*self._ending)
-            self._obstacle = ""
+            self._why_not_stored = ""
         except OSError as error:
-            self._obstacle = error.strerror or str(error)
+            self._why_not_stored = error.strerror or str(error)
         self._copy_logs()
 
-    def _do_chores(self) -> None:
+    def _do_upkeep(self) -> None:
         now = time.monotonic()
         if any(each.state == "stopping" for each in self._record.ranks):
             for output in self._record.outputs:
                 if (prompt := output.prompt) and now > prompt.time + _END_PROMPT_AFTER:
                     output.prompt = None
                     prompt.answer(None)
-        if now >= self._chores_at:
-            self._chores_at = now + _CHORES_EVERY
+        if now >= self._upkeep_at:
+            self._upkeep_at = now + _UPKEEP_EVERY
             self._copy_logs()
             with reporting("gauge", self._pool.notify):
                 for rank, sample in self._pool.launcher.usage().items():
@@ -184,9 +184,9 @@ class Keeper:
 
     def listen(self, listener: socket.socket) -> None:
         while True:
-            in_background(self._converse, Channel(listener.accept()[0]))
+            in_background(self._serve_channel, Channel(listener.accept()[0]))
 
-    def _converse(self, channel: Channel) -> None:
+    def _serve_channel(self, channel: Channel) -> None:
         with reporting("keeper", print):
             while request := channel.receive():
                 reply = self._answer(request.message, channel)
@@ -252,14 +252,15 @@ class Keeper:
         return update
 
     def _unstored(self) -> list[str]:
-        words = f"The results could not be stored, and will not outlive a kernel: {self._obstacle}."
-        return [words] if self._obstacle else []
+        why = self._why_not_stored
+        words = f"The results could not be stored, and will not outlive a kernel: {why}."
+        return [words] if why else []
 
     def _describe(self) -> messages.Status | None:
-        if self._obstacle:
+        if self._why_not_stored:
             size = text.size(sum(os.fstat(each).st_size for each in (self._ending or ((), ()))[1]))
             return messages.Status(
-                f"ended, and its results ({size}) are only in memory: {self._obstacle}. "
+                f"ended, and its results ({size}) are only in memory: {self._why_not_stored}. "
                 "Free some space, or attach to it",
                 has_ended=True,
             )

@@ -1,4 +1,4 @@
-"""The folder of a detached run. docs/background.md describes the format."""
+"""The folder of a detached run. docs/reference/background.md describes the format."""
 
 import contextlib
 import hashlib

@@ -49,7 +49,7 @@ class Delta:
     edges: list[Edge] = field(default_factory=list)
     size: int = 0
     needed_rows: Sequence[int] = ()
-    """The codes of the rows that it patches or mentions, for a rank that goes by `edges`."""
+    """The codes of the rows that it patches or mentions, for a rank that follows `edges`."""
     blanks: Sequence[Edge] = ()
     """Steps to a module's tables that were empty in the kernel. Such a rank fills its own."""
 

@@ -20,7 +20,7 @@ _FOLDERS = {"output_dir", "dirpath", "default_root_dir", "save_dir", "log_dir"}
 
 
 def written(trees: Iterable[ast.AST], namespace: dict[str, Any]) -> set[str]:
-    """It goes by names alone, whatever their scope, so it may name too many."""
+    """It looks at names alone, whatever their scope, so it may name too many."""
     found: set[str] = set()
     sources: dict[str, set[str]] = defaultdict(set)
     for node in (each for tree in trees for each in ast.walk(tree)):

@@ -119,7 +119,7 @@ class Options:
         False, "--background", "return at once. The results come in between two later cells."
     )
     detach: bool = _flag(
-        False, "--detach", "the same, and go on if the kernel dies: `%ddp attach` takes it up again"
+        False, "--detach", "the same, and go on if the kernel dies: `%ddp attach` collects it"
     )
     features: tuple[str, ...] = ()
     """Those whose flags were given."""

@@ -123,7 +123,7 @@ class Progress:
     sharded_steps: int = 0
     scheduler_steps: int = 0
     is_at_boundary: bool = False
-    """It was stopped where its training loop turns round."""
+    """It was stopped at the start of the next iteration."""
     owes_scheduler: bool = False
     """It is between an optimizer's step and the scheduler's step that goes with it."""
     is_damaged: bool = False
@@ -204,7 +204,7 @@ class StopAt(Message):
     steps: int | None
     """The cell's last optimizer step. None: go on, for the kernel sends the signal itself."""
     is_exact: bool = False
-    """Stop only where the training loop turns round."""
+    """Stop only at the start of the next iteration."""
     within: float = 0
     """Otherwise, the seconds in which the rank may catch up."""
 

@@ -1,6 +1,6 @@
 """Stops the ranks of a cell, as gently as 2 s allow.
 
-    healthy training      all stop after the same step, where the loop turns round
+    healthy training      all stop after the same step, at the start of the next iteration
     otherwise, or late    each is interrupted, but not in the middle of an update
     still computing       it is waited for, and nothing is aborted meanwhile
     blocked               its collectives are aborted; on GPUs, every rank saves its weights first

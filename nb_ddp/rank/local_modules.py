@@ -79,7 +79,7 @@ class LocalModules:
 
         module, (file, _) = sys.modules[name], self._versions[name]
         version = _modified(file)
-        # Bytecode caches go by whole seconds and size, so a quick edit can pass for none.
+        # Bytecode caches compare whole seconds and size, so a quick edit can pass for none.
         with contextlib.suppress(OSError):
             os.remove(importlib.util.cache_from_source(file))
         linecache.cache.pop(file, None)

@@ -129,7 +129,7 @@ class AttachedRun(Background):
             name, why = next(iter(refused.items()))
             self._failure = StateError(
                 f"{text.listing(refused)} cannot be rebuilt here.\n  {name}: {why}\nThe run is "
-                f"kept: mend that, and `%ddp attach {self.record.detached_as}` again."
+                f"kept: fix that, and `%ddp attach {self.record.detached_as}` again."
             )
         self._is_whole = not refused
         return _named(values["replicas"]) if ending.is_rescue and values else values

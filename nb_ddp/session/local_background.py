@@ -36,7 +36,7 @@ class LocalBackgroundRun(Background):
         self.redefined = used.writes
 
     def _replace_keeper(self) -> Connection | None:
-        """The kernel still has the run as it lent it, and the ranks have not noticed."""
+        """The kernel still has the run as it handed it over, and the ranks have not noticed."""
         ending = self._keeper.end()
         if self._keepers == _MOST_KEEPERS:
             return None

@@ -43,7 +43,7 @@ class Run:
     """`wait` and `apply` are for the thread that submitted it. `cancel` is for any.
 
     From submit to apply, an interrupt of the kernel means `cancel`, unless the run has left for
-    the background. There a keeper follows its execution: see lent.py.
+    the background. There a keeper supervises it: see local_background.py.
     """
 
     record: RunRecord

@@ -47,14 +47,14 @@ def describe(
     if rules.label:
         return [f"{rules.label}: {text.listing(results, 8)}"] if results else []
     small = [n for n, it in results.items() if _size(it, size) * ranks <= _MOST_FETCHED]
-    parted = [name for name in small[:_MOST_TRIED] if _is_in_parts(name, fetch)]
+    in_parts = [name for name in small[:_MOST_TRIED] if _is_in_parts(name, fetch)]
     lines = []
-    if parted:
+    if in_parts:
         lines.append(
-            f"each rank filled its own part of {text.listing(parted)}, and the kernel has "
-            f'rank 0\'s: `{parted[0]} = nb_ddp.merge("{parted[0]}")` joins them'
+            f"each rank filled its own part of {text.listing(in_parts)}, and the kernel has "
+            f'rank 0\'s: `{in_parts[0]} = nb_ddp.merge("{in_parts[0]}")` joins them'
         )
-    if rest := [name for name in results if name not in parted]:
+    if rest := [name for name in results if name not in in_parts]:
         lines.append(
             f"{text.listing((f'`{name}`' for name in rest), 5)} differ{'s' * (len(rest) == 1)} "
             "between ranks, and the kernel has rank 0's: "

@@ -75,7 +75,7 @@ def load_weights(own: Any, other: Any) -> bool:
 
 
 def _load(own: Any, part: Any) -> dict[int, Any]:
-    """Returns the kernel's twin of each object in `part`."""
+    """Returns the kernel's version of each object in `part`."""
     if not isinstance(part, sys.modules["torch"].nn.Module):
         own.load_state_dict(part.state_dict())
         return {id(part): own}

@@ -75,7 +75,7 @@ class RichView:
         if self._widget:
             self._rest(began, self._widget.change(status=state, **self._content()))
         elif is_first and self._wants_widget and find_spec("anywidget"):
-            with interrupts.delayed():  # half an import cannot be taken up again
+            with interrupts.delayed():  # half an import cannot be resumed
                 from nb_ddp.views.widget import RunWidget
 
             self._widget = RunWidget(name=self._id, status=state, **self._content())

@@ -67,7 +67,7 @@ def unfinished(record: RunRecord, name: str, holdups: str, has_widget: bool) -> 
     summary = " · ".join(filter(None, facts))
     fate = "✕ ended with its kernel"
     if record.detached_as:
-        fate = f"→ outlives its kernel: %ddp attach {record.detached_as} takes it up"
+        fate = f"→ outlives its kernel: %ddp attach {record.detached_as} collects it"
     ended = f"{fate} · {record.pool} · this is its output at {when}"
     undrawn = f".jp-OutputArea-child:has(+ * .{name}):not(:has(.nb-ddp-live))"
     words = f"<style>{undrawn} {{display:none}}</style>" * has_widget + f"… {escape(summary)}"

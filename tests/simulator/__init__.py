@@ -1,1 +1,1 @@
-"""A machine with simulated GPUs: see docs/simulator.md."""
+"""A machine with simulated GPUs: see docs/contributing/simulator.md."""

@@ -98,7 +98,7 @@ def _patch_trainer(package: Any, place: RankInfo) -> None:
     def restore_forward(
         call: Any, redirection: Any, wrapper: Any, module: Any, *args: Any, **kwargs: Any
     ) -> Any:
-        """Each step borrows `forward`, and an interrupt would leave it calling that step."""
+        """Each step replaces `forward`, and an interrupt would leave it calling that step."""
         own = vars(module).get("forward")
         try:
             return call(redirection, wrapper, module, *args, **kwargs)

@@ -134,7 +134,7 @@ def uncompiled(function: Any) -> Any:
 
 @uses(f"{_DYNAMO}.eval_frame.skip_code torch._C._dynamo.eval_frame.set_eval_frame", _NO_NOISE_AUDIT)
 def hide_from_compiler(code: Any) -> Any:
-    """Dynamo takes up every function that runs below a compiled one, even a profiler's.
+    """Dynamo compiles every function that runs below a compiled one, even a profiler's.
 
     Returns the function that sets dynamo's callback and gives the one before, or else None.
     """

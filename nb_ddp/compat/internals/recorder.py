@@ -74,7 +74,7 @@ def nccl(is_nccl2: bool, only_unfinished: bool) -> list[Entry] | None:
     since="2.10",
 )
 def forget_nccl() -> None:
-    """An entry that never ends keeps events which torch lends out again, to a capture too."""
+    """An entry that never ends keeps events which torch reuses, to a capture too."""
     _native._reset_fr_recording_nccl()
 
 

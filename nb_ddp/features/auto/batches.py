@@ -151,7 +151,7 @@ class Batches:
         """This runs in a worker, if the loader has any."""
         if type(indices) is Seeded:
             if data.get_worker_info() is None:
-                self._part_streams()
+                self._split_streams()
             random_streams.seed(*indices.seed)
             indices = list(indices)
         return fetch(fetcher, indices)
@@ -165,7 +165,7 @@ class Batches:
             self._held = [each for each in self._held[-8:] if each is not run]
             run.batch = self.current = None
         if run.has_cut or run.has_trial:
-            self._part_streams()
+            self._split_streams()
         try:
             loaded = call(iterator)
         except StopIteration:
@@ -175,7 +175,7 @@ class Batches:
             raise
         batch = run.batch = self.current = run.ordered.popleft()
         if batch.kind != "whole":
-            self._part_streams()
+            self._split_streams()
         batch.is_first, run.count = run.count == 0, run.count + 1
         self._held.append(run)
         self.yielded += 1
@@ -211,7 +211,7 @@ class Batches:
         run.facts.trains = run.may_split = True
         run.facts.models = [(weakref.ref(each), each.training) for each in models]
 
-    def _part_streams(self) -> None:
+    def _split_streams(self) -> None:
         if self._shared is None:
             self._shared, self._seeds = random_streams.read(), self._seeds + 1
             random_streams.seed(

@@ -31,11 +31,11 @@ from nb_ddp.state import tensor_digest
 
 _MOST_TRIALS = 30
 _OWN_PART = (
-    "Something goes by a number that is only one rank's part, such as the training loss. Go by a "
+    "The code depends on a number that differs between ranks, such as the training loss. Use a "
     "validation loss, which is the whole set's on every rank."
 )
-_PARTED = (
-    "The code takes a backward pass for {} but not for {}, so it goes by the batch's length or "
+_DIFFERENT_BRANCHES = (
+    "The code takes a backward pass for {} but not for {}, so it depends on the batch's length or "
     "its loss, which are each rank's own. To skip a short batch, use `drop_last=True`."
 )
 _SHAPE_ERRORS = (RuntimeError, ValueError, IndexError, AssertionError)
@@ -164,7 +164,7 @@ class Part(RankPart):
         self._gradients.close()
         report.split, report.untrained = batches.split, batches.untrained
 
-    def _stand_down(self) -> None:
+    def _turn_off(self) -> None:
         """The code sees to its ranks itself."""
         if self._batches.split:
             raise NotSplittable("This cell has split batches, and now distributes a model itself.")
@@ -175,7 +175,7 @@ class Part(RankPart):
             self._give_own_noise()
 
     def _wrap_in_ddp(self, init: Any, *args: Any, **kwargs: Any) -> None:
-        self._stand_down()
+        self._turn_off()
         init(*args, **kwargs)
 
     def _stop_watching(self) -> None:
@@ -202,7 +202,7 @@ class Part(RankPart):
         if not has_skipped_trial:
             return
         if self._rank:  # it has a trial only after rank 0's backward pass
-            raise NotSplittable(_PARTED.format("a whole batch", "half of it"))
+            raise NotSplittable(_DIFFERENT_BRANCHES.format("a whole batch", "half of it"))
         self._gather.all_gather(None)  # the others wait for its evidence
 
     def _backward(
@@ -214,11 +214,11 @@ class Part(RankPart):
         batch, watch, trial = self._batches.current, self._watch, self._trial
         losses = [tensors] if isinstance(tensors, torch.Tensor) else list(tensors)
         if watch and self._is_distributed(watch):
-            self._stand_down()
+            self._turn_off()
             backward(tensors, grad_tensors, *args, **kwargs)
             return
         if batch and batch is self._skipped_by_rank_0:
-            raise NotSplittable(_PARTED.format("half a batch", "all of it"))
+            raise NotSplittable(_DIFFERENT_BRANCHES.format("half a batch", "all of it"))
         models = list(watch.models) if watch else []
         if trial and batch:
             trial.close()
@@ -326,7 +326,7 @@ class Part(RankPart):
             return
         batch = self._batches.current
         if has_closure and isinstance(optimizer, torch.optim.LBFGS):
-            raise NotSplittable("LBFGS goes by the loss's value, which is only one rank's part.")
+            raise NotSplittable("LBFGS uses the loss's value, which is only one rank's part.")
         if batch and not (self._has_gradients or has_closure):
             raise NotSplittable(
                 "No `backward()` has come before this step. Gradients from `torch.autograd.grad` "
@@ -403,12 +403,12 @@ def _is_part(batch: Batch | None) -> bool:
 
 
 def _with_graph_breaks(compile: Any, *args: Any, **options: Any) -> Any:
-    """The layers that go by the whole batch communicate, outside the graph."""
+    """The layers that use the whole batch's statistics communicate, outside the graph."""
     return compile(*args, **options | {"fullgraph": False})
 
 
 def _once_uncompiled(wrapper: Callable[..., Any]) -> Any:
-    """It is called from compiled models, and goes by a state that changes with each batch."""
+    """It is called from compiled models, and depends on a state that changes with each batch."""
 
     def once(call: Any, *args: Any, **kwargs: Any) -> Any:
         # Under a function mode, torch's function comes here again, with the mode off.

@@ -1,4 +1,4 @@
-"""Makes two of torch's functions go by the whole batch: BatchNorm, and a mean over targets."""
+"""Makes two of torch's functions cover the whole batch: BatchNorm, and a mean over targets."""
 
 from typing import Any, NamedTuple
 

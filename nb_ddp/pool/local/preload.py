@@ -65,7 +65,7 @@ def _version(path: str) -> object:
 
 
 def _has_start_up_hook() -> bool:
-    """One of the user's may go by the rank, so it must run in each."""
+    """One of the user's may depend on the rank, so it must run in each."""
     hooks = (sys.modules.get(name) for name in ("sitecustomize", "usercustomize"))
     return any(is_users_file(each.__file__ or "") for each in hooks if each)
 

@@ -55,7 +55,7 @@ class Auditor:
         events.BACKWARD.subscribe(Order.AUDIT, self._before_backward)
         register_module_module_registration_hook(self._note_data_parallel)
         wrapt.register_post_import_hook(self._hear_safetensors, patches.TENSORS_READ.module)
-        os.register_at_fork(after_in_child=self._stand_down)
+        os.register_at_fork(after_in_child=self._turn_off)
         python_events.listen(_FILE_EVENTS, self._hear)
 
     def begin_cell(self, checks: frozenset[str]) -> None:
@@ -124,7 +124,7 @@ class Auditor:
     def _before_scheduling(self, scheduler: Any, optimizer: Any) -> None:
         self._steps.before_scheduling(scheduler, optimizer)
 
-    def _stand_down(self) -> None:
+    def _turn_off(self) -> None:
         self.context.checks = frozenset()
         self._noise.end()
 

@@ -92,7 +92,7 @@ class NoiseAudit:
                     context.note(Draw(function, stacks.calling_line(), context.peers, digest))
 
     def _see_numpy(self) -> None:
-        """A profiler does not see its calls, so this goes by how far its stream has moved."""
+        """A profiler does not see its calls, so this measures how far its stream has moved."""
         context, old, self._numpy = self.context, self._numpy, None
         if context and context.has_loader and old and (new := _numpy_state()):
             words = new[1] - old[1] + _TWISTER_WORDS * (new[0] != old[0])

@@ -69,16 +69,16 @@ class Stopwatch:
         """Once the GPU has finished."""
         if is_sound:
             self._read_marks()
-        self._stand_down()
+        self._turn_off()
 
-    def _stand_down(self) -> None:
+    def _turn_off(self) -> None:
         self.timed = None
         self._unread = deque()
 
     def _leave_alone(self) -> None:
         """In a fork, such as a loader's worker, which would abort if it freed a GPU's event."""
         _inherited.append((self.timed, self._unread))
-        self._stand_down()
+        self._turn_off()
 
     def timings(self) -> Timings | None:
         """For any thread."""

@@ -61,7 +61,7 @@ def _roles(frame: FrameType | None) -> Iterator[tuple[FrameType, _Role]]:
 
 
 class Purposes:
-    """For one cell, since it goes by what the cell's names stand for."""
+    """For one cell, since it depends on what the cell's names stand for."""
 
     def __init__(self) -> None:
         self._uses: dict[tuple[str, CodeType, int], sites.Use] = {}

@@ -3,7 +3,7 @@
     Hold    the rank says how many optimizer steps it has begun, and begins no other
     StopAt  the kernel names the last step, which no rank has passed
 
-An exact stop comes where the training loop turns round after that step, so the scheduler and the
+An exact stop comes at the start of the iteration after that step, so the scheduler and the
 rest of the loop's body have run. Otherwise it comes at the first moment that tears no update.
 """
 
@@ -94,7 +94,7 @@ class StepBoundary:
                 raise
 
     def stop_here(self, _frame: FrameType) -> None:
-        """Where the loop turns round."""
+        """At the start of the next iteration."""
         if self._unsent:
             self.stopped_after = self._progress.steps
             self._interrupt()

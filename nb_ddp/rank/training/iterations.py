@@ -1,4 +1,4 @@
-"""Calls back where a training loop turns round."""
+"""Calls back at the start of a training loop's next iteration."""
 
 import sys
 from collections.abc import Callable
