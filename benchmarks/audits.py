@@ -1,4 +1,4 @@
-"""What the audits cost, as a share of training.
+"""What the events of a training step cost, with every default on, and the audits' samples.
 
 It is far less than a machine's drift. So the hooks go in and out every few steps of one cell, on
 one rank, where nothing waits. The samples, which are mostly early ones, are timed in short cells on
@@ -14,9 +14,8 @@ from nb_ddp.settings import CHECKS
 
 TURNS, STEPS, SHORT_CELLS = 2000, 3, 40
 SETUP = """
-import gc, inspect, itertools, random, statistics, sys, timeit, types
+import inspect, itertools, random, statistics, sys, timeit
 from nb_ddp.compat import patches
-from nb_ddp.rank.training.steps import Steps
 torch.manual_seed(rank); torch.set_num_threads(1)
 
 def trainer(model, batch_size, *shape):
@@ -34,24 +33,26 @@ def trainer(model, batch_size, *shape):
         return (time.perf_counter() - began) / count
     return train, batches
 
-def in_turns(train, batches, turns, count):
-    (steps,) = [each for each in gc.get_objects() if type(each) is Steps]
-    hooked = patches.DDP_FORWARD, patches.LOADER_NEXT, patches.LOADER_INDEX, patches.LOADER_FETCH
-    on = [(it, name, getattr(it, name)) for patch in hooked for it, name in patch.targets()]
+HOOKED = "DDP_FORWARD LOADER_NEXT LOADER_INDEX LOADER_FETCH BACKWARD STEP"
+
+def in_turns(train, batches, turns, count, hooked=HOOKED):
+    calls = [getattr(patches, name) for name in hooked.split() if name != "STEP"]
+    on = [(it, name, getattr(it, name)) for patch in calls for it, name in patch.targets()]
     off = [(it, name, inspect.unwrap(function)) for it, name, function in on]
-    # The repair of replicas needs this much of the first hook, audits or not.
-    forward, note = off[0][2], steps._watcher._replicas.note_training
-    off[0] = (*off[0][:2], torch._disable_dynamo(lambda m, *x: note(m) or forward(m, *x)))
-    on.append((steps, "_watcher", steps._watcher))
-    off.append((steps, "_watcher", types.SimpleNamespace(before_update=bool, after_update=bool)))
+    optimizers = sys.modules["torch.optim.optimizer"]
+    for name in [f"_global_optimizer_{it}_hooks" for it in ("pre", "post") if "STEP" in hooked]:
+        on.append((optimizers, name, getattr(optimizers, name)))
+        off.append((optimizers, name, {}))
     def turn(hooks):
         for each in hooks: setattr(*each)
         return train(count, stream)
     train(64, stream := batches())
     coin = random.Random(0).random  # a fixed order would keep step with the epochs
-    return statistics.median(
+    added = statistics.median(
         -turn(off) + turn(on) if coin() < 0.5 else turn(on) - turn(off) for _ in range(turns)
     )
+    turn(on)
+    return added
 
 def audit_events(train, batches):
     # Python's audit hook cannot be taken out, so its events are counted and one is timed.
@@ -79,7 +80,7 @@ def report():
             _start(nb, 2, model)
             pairs = [(_short_cell(nb, [*CHECKS]), _short_cell(nb, [])) for _ in range(SHORT_CELLS)]
         step = statistics.median(off for off, _ in pairs)
-        row(f"Audits, in each step of {name}", added, {"a step": step}, "a step", "under 0.005")
+        row(f"Events, in each step of {name}", added, {"a step": step}, "a step", "20 µs")
         early = 64 * statistics.median(on - off for off, on in pairs)
         row(f"Audits, in the first 64 steps of {name}", early, {})
 

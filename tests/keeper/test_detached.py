@@ -187,6 +187,18 @@ def test_the_kept_sample_of_format_1_opens(new_notebook, runs):
     assert "is damaged" in nb.fails("%ddp attach sample", "StateError").traceback
 
 
+@pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="the samples are Python 3.11's")
+@pytest.mark.parametrize("sample", ["1-records", "2"])
+def test_a_kept_sample_with_records_and_methods_opens(new_notebook, runs, sample):
+    shutil.copytree(SAMPLES / sample, runs / "sample")
+    nb = new_notebook(prelude="%load_ext nb_ddp")
+    assert "[ranks 0-1] made" in shown(nb.run("%ddp attach sample"))
+    assert nb.value("records") == [{"n": n, "tags": [n]} for n in range(200)]
+    assert nb.value("count(), model.bias.tolist(), points[7].x") == (1, [2, 2], 7)
+    if sample == "2":
+        assert nb.value("nb_ddp.gather('share')") == [[0], [1]]
+
+
 @pytest.mark.any_pool
 def test_a_new_kernel_gets_every_ranks_part_and_a_sharded_local(new_notebook, ranks, runs):
     first = new_notebook()

@@ -50,7 +50,7 @@ class _Rates:
 
 
 @dataclass
-class _Course:
+class _History:
     """One optimizer's steps in this cell."""
 
     key: tuple[bytes, int]
@@ -74,75 +74,73 @@ class StepAudit:
 
     def __init__(self, context: AuditContext, replicas: Replicas) -> None:
         self._context, self._replicas = context, replicas
-        self._courses: dict[int, _Course] = {}
-        self._latest: _Course | None = None
-        self._audited: list[_Course] = []
+        self._histories: dict[int, _History] = {}
+        self._latest: _History | None = None
+        self._audited: list[_History] = []
         self._layouts: Counter[bytes] = Counter()
         self._stepped: set[int] = set()
         self._held: set[int] | None = None
 
     def before_update(self, optimizer: Any) -> None:
-        context, execution = self._context, self._latest
-        if execution is None or execution.optimizer() is not optimizer:
-            execution = self._courses.get(id(optimizer))
-            if execution is None or execution.optimizer() is not optimizer:
-                execution = self._courses[id(optimizer)] = self._begin(optimizer)
-            self._latest = execution
-        execution.steps += 1
+        context, history = self._context, self._latest
+        if history is None or history.optimizer() is not optimizer:
+            history = self._histories.get(id(optimizer))
+            if history is None or history.optimizer() is not optimizer:
+                history = self._histories[id(optimizer)] = self._begin(optimizer)
+            self._latest = history
+        history.steps += 1
         total = 0.0
         for group in optimizer.param_groups:
             if type(rate := group.get("lr")) is not torch.Tensor and isinstance(rate, int | float):
                 total += rate
-        execution.rate_sum += total
-        if execution.rates:
-            execution.rates.add(total, execution.steps)
-        execution.unsynced += context.is_unsynced
-        execution.unwrapped += execution.passes == context.passes
-        execution.passes, execution.opening = context.passes, None
-        if is_sampled(execution.steps) and execution.is_audited and may_use_tensors():
+        history.rate_sum += total
+        if history.rates:
+            history.rates.add(total, history.steps)
+        history.unsynced += context.is_unsynced
+        history.unwrapped += history.passes == context.passes
+        history.passes, history.opening = context.passes, None
+        if is_sampled(history.steps) and history.is_audited and may_use_tensors():
             with context.guard():
-                self._open_sample(execution, training.parameters_of(optimizer))
+                self._open_sample(history, training.parameters_of(optimizer))
 
     def after_update(self, optimizer: Any) -> int:
         """Returns the optimizer's steps in this cell, or 0 if it is not audited."""
-        execution = self._latest
-        if execution and execution.opening is not None:
+        history = self._latest
+        if history and history.opening is not None:
             with self._context.guard():
-                self._note(
-                    execution, training.parameters_of(optimizer), execution.opening, optimizer
-                )
-            execution.opening = None
-        return execution.steps if execution and execution.is_audited else 0
+                self._note(history, training.parameters_of(optimizer), history.opening, optimizer)
+            history.opening = None
+        return history.steps if history and history.is_audited else 0
 
     def before_scheduling(self, scheduler: Any, optimizer: Any) -> None:
-        if (execution := self._courses.get(id(optimizer))) and execution.optimizer() is optimizer:
-            rates = execution.rates = execution.rates or _Rates(
-                execution.rate_sum / max(1, execution.steps)
+        if (history := self._histories.get(id(optimizer))) and history.optimizer() is optimizer:
+            rates = history.rates = history.rates or _Rates(
+                history.rate_sum / max(1, history.steps)
             )
             count = getattr(scheduler, "last_epoch", 0)
             rates.epochs[id(scheduler)] = rates.epochs.get(id(scheduler), (count,))[0], count + 1
 
     def note_schedules(self) -> None:
-        for execution in self._audited:
-            if it := execution.rates:
+        for history in self._audited:
+            if it := history.rates:
                 count = max(last - first for first, last in it.epochs.values())
                 shape = it.lowest_at, it.falls, it.zero_steps, it.has_restarted
-                self._context.note(Schedule(execution.frame, execution.steps, count, *shape))
+                self._context.note(Schedule(history.frame, history.steps, count, *shape))
 
     def end_cell(self) -> None:
         """What began after the last sample shows in the weights that still exist."""
-        for execution in self._audited:
-            if execution.models is None:
+        for history in self._audited:
+            if history.models is None:
                 continue
-            optimizer, places = execution.optimizer(), execution.models.places()
-            tensors = [places[p.key][2] for p in execution.parameters if p.key in places]
+            optimizer, places = history.optimizer(), history.models.places()
+            tensors = [places[p.key][2] for p in history.parameters if p.key in places]
             if optimizer is not None:
                 tensors = training.parameters_of(optimizer)
             if tensors:
-                execution.parameters = execution.models.describe(tensors, self._context.averaged)
-            self._note(execution, tensors, None, optimizer)
+                history.parameters = history.models.describe(tensors, self._context.averaged)
+            self._note(history, tensors, None, optimizer)
 
-    def _begin(self, optimizer: Any) -> _Course:
+    def _begin(self, optimizer: Any) -> _History:
         tensors = training.parameters_of(optimizer)
         self._stepped.update(map(id, tensors))
         layout = xxhash.xxh3_64_digest(repr([tuple(each.shape) for each in tensors]).encode())
@@ -150,35 +148,33 @@ class StepAudit:
         count = self._layouts[layout]
         is_due = count <= _ALIKE_IN_FULL or is_sampled(count)
         is_audited = is_due and len(self._audited) < _MOST_OPTIMIZERS and not is_in_backward()
-        execution = _Course((layout, count - 1), weakref.ref(optimizer), is_audited)
-        self._audited += [execution] * is_audited
-        return execution
+        history = _History((layout, count - 1), weakref.ref(optimizer), is_audited)
+        self._audited += [history] * is_audited
+        return history
 
-    def _open_sample(self, execution: _Course, tensors: list[Any]) -> None:
+    def _open_sample(self, history: _History, tensors: list[Any]) -> None:
         context = self._context
         self._stepped.update(map(id, tensors))
-        if execution.models is None or [p.key for p in execution.parameters] != list(
-            map(id, tensors)
-        ):
-            execution.models, execution.frame = Models(self._replicas), stacks.calling_line()
-            if execution.models.have_fsdp_alone(tensors):
+        if history.models is None or [p.key for p in history.parameters] != list(map(id, tensors)):
+            history.models, history.frame = Models(self._replicas), stacks.calling_line()
+            if history.models.have_fsdp_alone(tensors):
                 context.peers = tuple(range(torch.distributed.get_world_size()))
-        execution.parameters = execution.models.describe(tensors, context.averaged)
+        history.parameters = history.models.describe(tensors, context.averaged)
         if context.checks & {"drift", "nan", "optimizer"}:
-            before = [checksums.of_bits(each) if execution.steps == 1 else None for each in tensors]
-            execution.opening = before + [checksums.of_bits(_gradient(each)) for each in tensors]
+            before = [checksums.of_bits(each) if history.steps == 1 else None for each in tensors]
+            history.opening = before + [checksums.of_bits(_gradient(each)) for each in tensors]
 
     def _note(
-        self, execution: _Course, tensors: list[Any], opening: list[Any] | None, optimizer: Any
+        self, history: _History, tensors: list[Any], opening: list[Any] | None, optimizer: Any
     ) -> None:
-        context, size = self._context, len(execution.parameters)
-        assert execution.models is not None
-        strays = self._strays(execution, opening[size:]) if opening is not None else []
-        described = execution.models.describe(strays, set()) if strays else []
-        held = [self._is_held(each, execution.steps) for each in strays]
+        context, size = self._context, len(history.parameters)
+        assert history.models is not None
+        strays = self._strays(history, opening[size:]) if opening is not None else []
+        described = history.models.describe(strays, set()) if strays else []
+        held = [self._is_held(each, history.steps) for each in strays]
         unused = [
             place
-            for place, each in enumerate(execution.parameters)
+            for place, each in enumerate(history.parameters)
             if opening and opening[size + place] is None and not each.model
         ]
         values = [
@@ -188,11 +184,11 @@ class StepAudit:
             *(checksums.of_bits(it) for each in strays for it in (each, each.grad)),
         ]
         step = Step(
-            optimizer=execution.key,
-            number=execution.steps,
+            optimizer=history.key,
+            number=history.steps,
             is_final=opening is None,
-            frame=execution.frame,
-            parameters=execution.parameters,
+            frame=history.frame,
+            parameters=history.parameters,
             before=[],
             gradients=[],
             after=[],
@@ -200,10 +196,10 @@ class StepAudit:
             strays=[],
             unused=unused,
             settings=[_settings(group) for group in getattr(optimizer, "param_groups", ())],
-            rate_sum=execution.rate_sum,
-            passes=execution.passes,
-            unsynced=execution.unsynced,
-            unwrapped=execution.unwrapped,
+            rate_sum=history.rate_sum,
+            passes=history.passes,
+            unsynced=history.unsynced,
+            unwrapped=history.unwrapped,
             is_joining=context.is_joining,
             is_data_parallel=bool(context.peers or context.has_sharded_loader),
             exchanges=frozenset(context.exchanges),
@@ -222,13 +218,13 @@ class StepAudit:
 
         context.note_later(values, fill)
 
-    def _strays(self, execution: _Course, gradients: list[Any]) -> list[Any]:
+    def _strays(self, history: _History, gradients: list[Any]) -> list[Any]:
         """A model that is no optimizer's concern, such as a teacher, may collect gradients."""
-        assert execution.models is not None
-        own, wrapped = {each.key for each in execution.parameters}, self._replicas.trained
+        assert history.models is not None
+        own, wrapped = {each.key for each in history.parameters}, self._replicas.trained
         is_idle = all(each is None for each in gradients)
         found: dict[int, Any] = {}
-        for _, model in execution.models if "optimizer" in self._context.checks else ():
+        for _, model in history.models if "optimizer" in self._context.checks else ():
             held = {id(each): each for each in model.parameters()}
             if is_idle or own & held.keys() or any(model is each for each in wrapped):
                 found |= {key: each for key, each in held.items() if key not in self._stepped}
