@@ -12,7 +12,8 @@ from nb_ddp.diagnose.costs import memory
 from nb_ddp.diagnose.hints import Evidence, hint_for
 from nb_ddp.errors import HangError, RankError
 from nb_ddp.model.lines import Lines, user_frame
-from nb_ddp.model.protocol import CollectiveMismatch, Failed, Finished, Operation, Snapshot, Stack
+from nb_ddp.model.protocol import Failed, Finished, Snapshot
+from nb_ddp.model.traffic import CollectiveMismatch, Operation, Stack
 
 _KNOCK_ON = re.compile(
     r"Connection (closed|reset) by|Broken pipe|Socket (unexpectedly )?closed|Read error \["
@@ -175,7 +176,9 @@ def _died(rank: int, deaths: dict[int, Death], outcome: Outcome, lines: Lines) -
         rows += [heading, *lines.traceback(death.stack)]
     output = outcome.outputs.get(rank, "")
     if death.by_oom_killer:
-        rows.append("Every rank has its own copy of what the cell makes. Use less, or fewer ranks.")
+        rows.append(
+            "Every rank has its own copy of what the cell makes. Use less memory, or fewer ranks."
+        )
     elif hint := hint_for(Evidence(output[-2000:], output)):
         rows.append(f"Hint: {hint}")
     return RankError("\n".join(rows), rank, None, tuple(alike), _others(outcome, lines, alike))

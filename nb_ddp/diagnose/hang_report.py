@@ -7,7 +7,8 @@ from nb_ddp.base import text
 from nb_ddp.diagnose import loops
 from nb_ddp.diagnose.hangs import Hang, Mismatch
 from nb_ddp.model.lines import Lines, user_frame
-from nb_ddp.model.protocol import ON_CPU, Operation, Snapshot, Wait
+from nb_ddp.model.protocol import Snapshot
+from nb_ddp.model.traffic import ON_CPU, Operation, Wait
 
 _SAME_CALLS = (
     "Every rank of a group must call the same collectives in the same order, "

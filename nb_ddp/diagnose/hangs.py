@@ -5,7 +5,8 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 
-from nb_ddp.model.protocol import ON_CPU, Counter, Operation, Snapshot, Traffic, Wait
+from nb_ddp.model.protocol import Snapshot
+from nb_ddp.model.traffic import ON_CPU, Counter, Operation, Traffic, Wait
 
 Mismatch = dict[int, Operation]
 """Different ranks' versions of one collective."""

@@ -9,7 +9,8 @@ from nb_ddp.base import text
 from nb_ddp.base.sources import is_users_file
 from nb_ddp.diagnose.hangs import Mismatch
 from nb_ddp.model.lines import Lines
-from nb_ddp.model.protocol import Frame, Snapshot
+from nb_ddp.model.protocol import Snapshot
+from nb_ddp.model.traffic import Frame
 
 Loop = ast.For | ast.AsyncFor | ast.While
 

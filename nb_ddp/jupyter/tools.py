@@ -62,7 +62,9 @@ def _ending(rank: int, log: Log, budget: int) -> str:
     heading = [f"--- rank {rank}: {text.size(log.size)}"]
     heading += [f" in {log.path}"] if log.path.exists() else []
     if start or len(lines) < len(every):
-        heading.append(f". This is its end: `%ddp logs {rank} --save FILE` writes all of it")
+        heading.append(
+            f". These are its last lines: `%ddp logs {rank} --save FILE` writes all of it"
+        )
     return "\n".join(["".join(heading) + _losses(log), *(line.text for line in lines)])
 
 

@@ -29,7 +29,7 @@ class Cell:
     """Variables that are no result, such as those of its loops."""
     script: str = ""
     """The text of the script that it runs."""
-    parts: dict[str, RunPart] = field(default_factory=dict)
+    parts: dict[str, RunPart] = field(default_factory=dict, compare=False)
     """Those of features that have no flag."""
     results: Results | None = None
 

@@ -9,7 +9,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 from nb_ddp.base.sources import OWN_FOLDER, is_users_file
-from nb_ddp.model.protocol import Frame, Stack
+from nb_ddp.model.traffic import Frame, Stack
 
 _MOST_FRAMES = 20
 

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from nb_ddp.model.protocol import Counter, Frame
+from nb_ddp.model.traffic import Counter, Frame
 
 Peers = tuple[int, ...]
 """The ranks that train one model together, on different data. Empty where none are known."""

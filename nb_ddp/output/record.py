@@ -18,8 +18,9 @@ from nb_ddp.model.delta import Held
 from nb_ddp.model.layout import Layout
 from nb_ddp.model.lines import Lines
 from nb_ddp.model.parts import RunPart
-from nb_ddp.model.protocol import Display, Stack
+from nb_ddp.model.protocol import Display
 from nb_ddp.model.report import Bundle, RunReport
+from nb_ddp.model.traffic import Stack
 from nb_ddp.output.logs import Log
 from nb_ddp.output.metrics import Metrics, source_of
 from nb_ddp.output.terminal import Line, Terminal

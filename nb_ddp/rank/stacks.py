@@ -11,7 +11,7 @@ from typing import Any
 
 from nb_ddp.base import collector
 from nb_ddp.base.sources import OWN_FOLDER, is_users_file
-from nb_ddp.model.protocol import Frame, Stack
+from nb_ddp.model.traffic import Frame, Stack
 
 _LOOK_MAY_TAKE = 1.0
 _TRACER = "fx/experimental/proxy_tensor.py"

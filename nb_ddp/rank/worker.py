@@ -42,7 +42,7 @@ from nb_ddp.rank.collectives.tracker import Tracker
 from nb_ddp.rank.costs.stopwatch import Stopwatch
 from nb_ddp.rank.libraries import Libraries
 from nb_ddp.rank.local_modules import LocalModules
-from nb_ddp.rank.notebook import frontend, helper, inspection, muting
+from nb_ddp.rank.notebook import frontend, helper, muting
 from nb_ddp.rank.parts import RankPart, Tools
 from nb_ddp.rank.randomness import draws
 from nb_ddp.rank.training import weights
@@ -51,7 +51,8 @@ from nb_ddp.rank.training.pause import Pause
 from nb_ddp.rank.training.replicas import Replicas
 from nb_ddp.rank.training.rollback import Rollback
 from nb_ddp.rank.training.steps import Steps
-from nb_ddp.state import CannotTravel, RankState, pack_copy
+from nb_ddp.rank.variables import VariableRequests
+from nb_ddp.state import RankState
 
 _BUFFERED = io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom
 _GOING_IDLE_MAY_TAKE = 0.1
@@ -122,24 +123,14 @@ class Worker:
         patches.WORKER_START.is_whole()  # the agent has no way to tell the kernel
         spawning.install(folder)
         self._link = frontend.install(channel)
-        self._handlers: dict[type, Callable[[Delivery], None]] = {
+        variables = VariableRequests(self._state, self._replicas, self._reply, self._ask_ranks)
+        self._handlers: dict[type, Callable[[Delivery], None]] = variables.handlers() | {
             protocol.Find: self._find,
             protocol.Prepare: self._prepare,
             protocol.Execute: self._execute,
             protocol.Collect: self._collect,
-            protocol.FindShards: self._find_shards,
-            protocol.SendShards: self._send_shards,
-            protocol.Receipt: self._acknowledge,
-            protocol.Forget: lambda delivery: self._state.forget(delivery.message.uids),
-            protocol.Inspect: self._inspect,
             protocol.Recover: self._recover,
-            protocol.Fetch: self._fetch,
-            protocol.Rescue: self._rescue,
-            protocol.Describe: self._describe,
             protocol.LookAt: self._look_at,
-            protocol.Copy: self._copy,
-            protocol.CopyPart: self._copy_part,
-            protocol.TakeParts: self._take_parts,
         }
 
     def serve(self) -> None:
@@ -327,7 +318,7 @@ class Worker:
         for file in [each for each in gc.get_objects() if issubclass(type(each), _BUFFERED)]:
             with contextlib.suppress(Exception):
                 file.flush()
-        del self._state
+        del self._state, self._handlers
         self._namespace.clear()
         gc.collect()
         os._exit(0)
@@ -437,49 +428,14 @@ class Worker:
         else:
             self._reply(protocol.Paused())
 
-    def _copy(self, delivery: Delivery) -> None:
-        asked = delivery.message
-        trained = helper.trained if asked.with_trained else []
-        with contextlib.closing(BufferWriter(share=False)) as out:
-            copy = self._state.copy(
-                asked.names, asked.known, asked.assigned, out, self._ask_ranks, trained
-            )
-            self._reply(protocol.Copied(copy), out.descriptors)
-
-    def _copy_part(self, delivery: Delivery) -> None:
-        asked: protocol.CopyPart = delivery.message
-        with contextlib.closing(BufferWriter(inline=asked.is_inline, share=False)) as out:
-            part = self._state.copy_part(asked.names, asked.common, asked.by_name, out)
-            self._reply(protocol.Copied(part), out.descriptors)
-
-    def _take_parts(self, _: Delivery) -> None:
-        self._state.take_parts(self._rank)
-        self._reply(protocol.Inspected({}, {}))
-
     def _ask_ranks(self, paths: dict[int, Route]) -> list[Findings]:
         self._reply(protocol.FindShards(paths))
         while delivery := self._inbox.get():
             self._request_id = delivery.message.request_id
             if isinstance(delivery.message, protocol.FoundShards):
                 return delivery.message.findings
-            self._find_shards(delivery)
+            self._handlers[protocol.FindShards](delivery)
         return []
-
-    def _find_shards(self, delivery: Delivery) -> None:
-        self._reply(protocol.FoundShards([self._state.shards.describe(delivery.message.paths)]))
-
-    def _send_shards(self, delivery: Delivery) -> None:
-        with contextlib.closing(BufferWriter(share=False)) as out:
-            blobs = self._state.shards.write(delivery.message.uids, out)
-            self._reply(protocol.Shards(blobs), out.descriptors)
-
-    def _acknowledge(self, delivery: Delivery) -> None:
-        self._state.acknowledge(delivery.message.refusals)
-
-    def _inspect(self, delivery: Delivery) -> None:
-        request: protocol.Inspect = delivery.message
-        summaries = weights.summarize(request.models, self._namespace, self._replicas.is_wrapped)
-        self._reply(protocol.Inspected(self._state.digests(request.compare), summaries))
 
     def _recover(self, delivery: Delivery) -> None:
         request: protocol.Recover = delivery.message
@@ -495,30 +451,3 @@ class Worker:
         for source, parameters in copied.items():
             self._steps.take_over(request.progress[source], parameters)
         self._reply(protocol.Recovered(sorted(copied), self._steps.progress, dropped))
-
-    def _rescue(self, delivery: Delivery) -> None:
-        self._replicas.drop_gradients()
-        with contextlib.closing(BufferWriter(share=False)) as out:
-            models = self._replicas.shared_with(0)
-            try:
-                delta, kept = self._state.survivor.pack(models, out, delivery.message.by_name)
-            except CannotTravel as error:
-                self._reply(protocol.Trouble(str(error)))
-            else:
-                self._reply(protocol.Rescued(delta, kept), out.descriptors)
-
-    def _describe(self, delivery: Delivery) -> None:
-        self._reply(inspection.describe(delivery.message, self._namespace))
-
-    def _fetch(self, delivery: Delivery) -> None:
-        request: protocol.Fetch = delivery.message
-        if request.name not in self._namespace:
-            self._reply(protocol.Fetched(None))
-            return
-        with contextlib.closing(BufferWriter(share=False)) as out:
-            try:
-                delta = pack_copy(request.name, self._namespace[request.name], out, request.by_name)
-            except CannotTravel as error:
-                self._reply(protocol.Trouble(str(error)))
-            else:
-                self._reply(protocol.Fetched(delta), out.descriptors)

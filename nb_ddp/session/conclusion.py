@@ -53,7 +53,7 @@ class Conclusion:
         pool, remarks = self._pool, []
         # The button goes on to end the pool, unless the user answers its question with Cancel.
         button = self._record.stopped_for.capitalize()
-        pressed = button and f"You pressed {button}: the sidebar tells what becomes of the pool."
+        pressed = button and f"You pressed {button}: the sidebar shows what happens to the pool."
         if not (damage := pool.damage):
             is_ready = "Every variable is still there, and the pool is ready."
             return [pressed or is_ready] if error else []
@@ -82,7 +82,9 @@ class Conclusion:
         remarks = backup.conclude()
         if unsound := [name for name, it in backup.versions.items() if it.is_unsound]:
             shown = text.listing(map(names.spelled, unsound))
-            remarks.append(f"`%ddp pull` still gives the ranks' {shown}, with that half step.")
+            remarks.append(
+                f"`%ddp pull` still gives the ranks' {shown}, which include that unfinished step."
+            )
         if pools.lost:
             remarks.append(f"Also lost: the newest {text.listing(pools.lost, 20)}.")
         record.ranks = [copy.copy(status) for status in record.ranks]

@@ -51,8 +51,8 @@ class KernelEdits:
                 others[name] = self._keep(name, value, "ddp")
         if others:
             self.remarks.append(
-                f"The kernel has assigned {_listed(others)} meanwhile, and keeps its own. "
-                f"The run's: {_listed(others.values())}."
+                f"The kernel has assigned {_listed(others)} during the run, and keeps its own. "
+                f"The run's values are in {_listed(others.values())}."
             )
 
     @contextlib.contextmanager
@@ -71,8 +71,8 @@ class KernelEdits:
         namespace |= {name: mine[name] for name in mine.keys() & results.delta.unbound}
         if kept := [self._keep(name, value, "kernel") for name, value in earlier.items()]:
             self.remarks.append(
-                f"The kernel has changed {_listed(earlier)} meanwhile, and the run's changes go "
-                f"over that. The kernel's own: {_listed(kept)}."
+                f"The kernel has changed {_listed(earlier)} during the run, and the run's changes "
+                f"were applied on top. The kernel's earlier values are in {_listed(kept)}."
             )
 
     def bind(self, values: dict[str, Any]) -> dict[str, Any]:

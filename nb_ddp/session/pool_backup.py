@@ -24,7 +24,7 @@ class WouldLose(StateError):
         )
         super().__init__(
             f"ending the pool would lose what cannot come into the kernel.{rows}\nThe pool is "
-            "still up. Save what you need of that in a %%ddp cell, and `del` it there. To give it "
+            "still up. Save what you need in a %%ddp cell, and `del` it there. To give it "
             "up, add `--discard`, as in `%ddp stop --discard`."
         )
         self.obstacles = obstacles

@@ -172,7 +172,7 @@ class Pools:
         changed = text.listing(
             sorted({name for name, _ in before.items() ^ self._read_once.items()})
         )
-        words = f"The ranks have already read {changed}: a change takes `%ddp restart`."
+        words = f"The ranks have already read {changed}: a change needs `%ddp restart`."
         return [words] if changed else []
 
     def at_risk(self, with_unfetched: bool = False) -> dict[str, str]:

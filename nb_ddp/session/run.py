@@ -282,8 +282,8 @@ class Run:
         elif results and results.unclaimed:
             record.unclaimed = list(results.unclaimed)
             record.transfer.append(
-                f"the trained {text.listing(results.unclaimed.values())} is in no variable that "
-                "came back: `%ddp pull` fetches it, until the next %%ddp cell"
+                f"the trained {text.listing(results.unclaimed.values())} is not in any variable "
+                "that came back: `%ddp pull` fetches it, until the next %%ddp cell"
             )
         if results and results.unknown:
             missing = text.listing(sorted(results.unknown))

@@ -89,7 +89,7 @@ class Transfer:
         self._state.namespace.pop(variable, None)
         if self._pools.read_set_up().assigned.pop(place, "gone") is None:
             self._record.notices.append(
-                f"The ranks do not follow this assignment: {place}{why}. "
+                f"This assignment cannot be repeated on the ranks: {place}{why}. "
                 "Make it in a `%%ddp --everywhere` cell."
             )
 

@@ -7,7 +7,7 @@ from typing import Any
 from nb_ddp.base import text
 from nb_ddp.base.sources import is_users_file
 from nb_ddp.model.lines import Lines, user_frame
-from nb_ddp.model.protocol import Frame, Stack
+from nb_ddp.model.traffic import Frame, Stack
 from nb_ddp.output.record import Output, PoolRecord, RankStatus, RunRecord
 from nb_ddp.output.terminal import unstyled
 from nb_ddp.views import status

@@ -24,7 +24,7 @@ if "RANK" in os.environ or "nb_ddp.compat.patches" in open("/proc/self/cmdline")
 def test_every_entry_is_used_and_has_a_reason_and_a_loss():
     source = "".join(file.read_text() for file in Path(nb_ddp.__file__).parent.rglob("*.py"))
     entries = {name for name, it in vars(patches).items() if isinstance(it, patching.Patch)}
-    assert set(re.findall(r"\bpatches\.([A-Z0-9_]+)\.", source)) == entries
+    assert set(re.findall(r"\bpatches\.([A-Z0-9_]+)[.,)]", source)) - {"ALL", "MODULES"} == entries
     assert all(each.reason.endswith(".") and each.loss.endswith(".") for each in patches.ALL)
 
 
@@ -90,3 +90,13 @@ def test_patched_functions_pickle_and_those_of_one_cell_are_undone(nb, ranks):
     assert nb.value("sum(during[0])") > sum(before[0][0][0]) and nb.value("during[1]")
     nb.run(f"%ddp start {ranks.flag}")  # the same ranks, and no rehearsal
     assert nb.on_ranks("depths(), os.getpid()") == before
+
+
+def test_only_the_events_hook_loaders_models_backward_passes_and_optimizers():
+    package = Path(patches.__file__).parents[1]
+    own = re.findall(r"Call\((patches\.\w+)", (package / "rank/events.py").read_text())
+    hooks = re.compile(rf"\b({'|'.join(own)})\b|register_(optimizer_step|module_forward)_")
+    assert len(own) == 11
+    assert [it.name for it in package.rglob("*.py") if hooks.search(it.read_text())] == [
+        "events.py"
+    ]

@@ -10,6 +10,7 @@ import torch
 
 from nb_ddp.errors import StateError
 from nb_ddp.model import scratch
+from nb_ddp.model.report import DifferenceRules
 from nb_ddp.session import shares
 
 DATA = "data = torch.utils.data.TensorDataset(torch.arange(8.0).view(8, 1))"
@@ -29,7 +30,7 @@ def test_the_footer_names_results_and_no_loop_variable(nb):
         """
     assert (
         "[ddp] `seen`, `total` differ between ranks, and the kernel has rank 0's: "
-        '`nb_ddp.gather("total")` gives all\n'
+        '`nb_ddp.gather("seen")` gives all\n'
     ) in nb.run(source).text
     nb.run("%config DDP.skip_checks = ['differs']")
     assert "differ" not in nb.run(source).text
@@ -118,7 +119,12 @@ def test_any_partition_is_merged_and_any_conflict_is_refused(seed, make):
 )
 def test_containers_are_merged(versions, whole):
     assert repr(shares.merge("x", versions)) == repr(whole)
-    assert "own part of x" in shares.describe({"x": versions[0]}, 2, 1, lambda _: versions)[0]
+    assert (
+        "own part of x"
+        in shares.describe(
+            DifferenceRules(is_wanted=True), {"x": versions[0]}, 2, 1, lambda _: versions
+        )[0]
+    )
 
 
 @pytest.mark.parametrize(
@@ -132,7 +138,9 @@ def test_containers_are_merged(versions, whole):
     ],
 )
 def test_each_ranks_own_values_are_no_parts(versions):
-    (line,) = shares.describe({"x": versions[0]}, 2, 1, lambda _: versions)
+    (line,) = shares.describe(
+        DifferenceRules(is_wanted=True), {"x": versions[0]}, 2, 1, lambda _: versions
+    )
     assert line.startswith("`x` differs between ranks")
 
 

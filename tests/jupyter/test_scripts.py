@@ -37,7 +37,7 @@ def test_a_script_runs_twice_and_its_globals_and_its_model_come_back(nb, ranks):
     write(nb, "job/train.py", TRAIN)
     for lr, name in ((2, "model"), (4, "trained_model")):
         cell = nb.run(f"%ddp run {ranks.flag} job/train.py --lr {lr}")
-        assert "the trained Net is in no variable that came back" in cell.text
+        assert "the trained Net is not in any variable that came back" in cell.text
         assert nb.value("args.lr, facts") == (lr, ("job/train.py", "train.py", "job"))
         assert f"the trained model as `{name}`" in nb.run("%ddp pull").text
         assert nb.value(f"{name}.weight.item()") == -lr * (ranks.count + 1) / 2

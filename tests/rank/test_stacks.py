@@ -13,7 +13,7 @@ class Garbage:
         if threading.current_thread() is watcher: time.sleep(0.0002)  # as a DDP wrapper's may
 
 def watch():
-    while len(depths) < 3000:
+    while len(depths) < 3000 or 18 not in depths:
         Garbage()
         top = stacks.tops()[threading.main_thread().ident]
         Garbage()

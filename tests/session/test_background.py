@@ -285,7 +285,7 @@ def test_a_cell_that_reads_what_the_run_changes_waits_and_others_do_not(nb, read
     cell = nb.wait(nb.start(reading), until="This cell waits for")
     go(nb)
     assert nb.wait(cell).error is None and nb.value("int(seen)") == 3
-    assert "meanwhile" not in cell.text
+    assert "during the run" not in cell.text
 
 
 def test_a_waiting_cell_does_not_run_after_the_run_has_failed(nb):

@@ -29,7 +29,7 @@ def test_imports_are_made_in_order_and_a_failure_matters_only_at_need(nb):
     assert nb.on_ranks("registry.MODELS, 'ipywidgets' in sys.modules") == [(["zed", "plug"], 0)] * 2
     assert "not on a rank" in nb.fails("%%ddp\npicky", "StateError").traceback
     nb.run("registry.HELPER = picky")
-    assert "assignment: registry.HELPER (AssertionError: not on" in nb.run("%%ddp\npass").text
+    assert "on the ranks: registry.HELPER (AssertionError: not on" in nb.run("%%ddp\npass").text
 
 
 def test_assignments_to_modules_and_library_classes_follow(nb):
@@ -45,7 +45,7 @@ def test_assignments_to_modules_and_library_classes_follow(nb):
         lib.LOCK = threading.Lock()
         """)
     look = "lib.DEBUG, lib.TABLE, Tool().grown(), Tool.kind(), plt.rcParams['lines.linewidth']"
-    assert "follow this assignment: lib.LOCK (lock)" in nb.run("%%ddp\npass").text
+    assert "repeated on the ranks: lib.LOCK (lock)" in nb.run("%%ddp\npass").text
     assert nb.on_ranks(look) == [(True, {"key": 1}, 4, "Tool", 7)] * 2
     nb.run("factor = 3; lib.DEBUG = None; lib.TABLE.update(more=2); plt.rcdefaults()")
     assert nb.on_ranks(look) == [(None, {"key": 1, "more": 2}, 6, "Tool", 1.5)] * 2
@@ -94,7 +94,7 @@ def test_warning_filters_and_the_default_device_follow(nb):
 
 def test_a_variable_that_was_read_already_takes_a_restart(nb):
     nb.run("os.environ['NCCL_P2P_DISABLE'] = '1'")
-    assert "read NCCL_P2P_DISABLE: a change takes `%ddp restart`" in nb.run("%%ddp\npass").text
+    assert "read NCCL_P2P_DISABLE: a change needs `%ddp restart`" in nb.run("%%ddp\npass").text
     assert "restart" not in nb.run("%%ddp\npass").text
     assert "read OMP_SCHEDULE" in nb.run("%%ddp\nos.environ['OMP_SCHEDULE'] = 'static'").text
 

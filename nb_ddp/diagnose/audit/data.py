@@ -21,7 +21,7 @@ _OWN_RANK = "Leave `num_replicas` and `rank` of its sampler to their defaults."
 _DIFFERENT_DATA = (
     "The data set of {loader} is not the same on all ranks, yet each takes only a part of its "
     "own. Samples are left out, and one rank may validate on what another trains on. Make it "
-    "alike on all ranks, with one seed and one order, "
+    "the same on all ranks, with one seed and one order, "
     "or drop the `DistributedSampler` if it is sharded already."
 )
 
@@ -229,7 +229,7 @@ def _splits(group: Group) -> str | None:
             return (
                 f"The ranks split the data of {{loader}} differently: rank {other} trains on "
                 f"{about}{text.count(len(own) * first.stride, 'sample')} that rank {rank} holds "
-                "out, so its validation is no test. Split with one seed on all ranks."
+                "out, so its validation score is too good. Split with one seed on all ranks."
             )
     return _DIFFERENT_DATA if first.sampler == "sharded" else None
 
@@ -250,7 +250,7 @@ def same_noise(ledger: Ledger) -> str | None:
         if ranks := _alike({r: it.augmentation for r, it in epochs.items() if it.augmentation}):
             return (
                 f"The training loader{ledger.place(epoch.frame)} draws the same random numbers on "
-                f"{_whom(ranks, epochs)}, so their samples are augmented alike. "
+                f"{_whom(ranks, epochs)}, so their samples get the same augmentation. "
                 f"{_OWN_SEED.format('torch.manual_seed')} "
                 "If it has no workers, seed `random` and NumPy likewise."
             )

@@ -220,7 +220,7 @@ def _skipped(found: Difference) -> str:
 
 def _settings(found: Difference) -> str | None:
     steps = _one_of_each(found.sample, "settings")
-    fix = "Set them alike on all ranks, and give a scheduler a metric that is averaged over them."
+    fix = "Use the same values on all ranks. Give a scheduler a metric that is averaged over them."
     for groups in zip(*(each.settings for each in steps.values()), strict=False):
         for key in groups[0]:
             values = dict(zip(steps, (group.get(key) for group in groups), strict=True))

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from nb_ddp.model.lines import Lines
-from nb_ddp.model.protocol import Failed, Frame
+from nb_ddp.model.protocol import Failed
+from nb_ddp.model.traffic import Frame
 
 _Note = TypeVar("_Note")
 _Key = TypeVar("_Key", bound=Hashable)

@@ -10,7 +10,7 @@ from nb_ddp.compat.accelerators import vendor_of
 from nb_ddp.model.costs import Pace, Timings
 from nb_ddp.model.layout import Layout
 from nb_ddp.model.lines import Lines, user_frame
-from nb_ddp.model.protocol import Frame, Stack
+from nb_ddp.model.traffic import Frame, Stack
 
 _LEAST_STEPS, _LEAST_SECONDS = 10, 2.0
 _LOADER, _IMBALANCE, _COMMUNICATION = 0.4, 0.3, 0.5
@@ -129,7 +129,8 @@ class StepTimes:
         fix = (
             "Its loader is slower than theirs: spread the costly samples evenly."
             if is_data
-            else "Share that work out or do it less often. If all do it, its device is slower."
+            else "Spread that work over the ranks, or do it less often. "
+            "If every rank does the same work, this one's device is slower."
         )
         return (
             f"{self._layout.name_ranks([rank]).capitalize()} is a straggler{place}\n"
@@ -138,7 +139,7 @@ class StepTimes:
 
     def _communication(self, share: float, mean: Pace) -> str:
         sent = fmean(it.sums["sent"] / (it.sums["steps"] or 1) for it in self._ranks.values())
-        fix = "Do more between exchanges: a larger batch, or accumulation under `no_sync()`"
+        fix = "Compute more between all-reduces: a larger batch, or accumulation under `no_sync()`"
         if sent >= _LATENCY_BOUND:
             fix += ". Or send less, with DDP's `bf16_compress_hook`"
         return (
@@ -149,10 +150,12 @@ class StepTimes:
 
     def _uneven(self, share: float) -> str:
         cores, here = next(iter(self._ranks.values())).latest.cores, self._layout.local_size
-        fix = "Give them batches of equal cost, as by grouping samples of like length."
+        fix = "Give them batches of equal cost, as by grouping samples of similar length."
         if cores < here:
             fix = f"{text.count(here, 'rank')} share {text.count(cores, 'core')}: use fewer."
-        return f"The ranks take turns to be the slowest, and wait {share:.0%} of the time. {fix}"
+        return (
+            f"The ranks take turns to be the slowest, and they wait {share:.0%} of the time. {fix}"
+        )
 
 
 def describe(pace: Pace) -> str:

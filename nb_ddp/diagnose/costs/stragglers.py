@@ -3,7 +3,8 @@
 from collections import Counter, deque
 
 from nb_ddp.model.lines import Lines, user_frame
-from nb_ddp.model.protocol import Frame, Snapshot
+from nb_ddp.model.protocol import Snapshot
+from nb_ddp.model.traffic import Frame
 
 _LOOKS = 15
 _MOSTLY = 12

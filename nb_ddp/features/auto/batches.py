@@ -206,7 +206,7 @@ class Batches:
         if not run.facts.trains and run.count > 1:
             raise NotSplittable(
                 "The loop has taken several batches before its first backward pass, so it is not "
-                "known which one a step is of. Read ahead with the DataLoader's `num_workers`."
+                "known which batch a step uses. Read ahead with the DataLoader's `num_workers`."
             )
         run.facts.trains = run.may_split = True
         run.facts.models = [(weakref.ref(each), each.training) for each in models]

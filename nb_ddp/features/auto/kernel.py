@@ -17,8 +17,8 @@ UNAUDITED = frozenset({"same_batches", "sampler_epoch", "data", "noise", "file_r
 LEFT_ALONE = "--auto: left alone, for this code is distributed already"
 WHOLE = "Under `--auto`, the first two batches and all evaluation are whole on one GPU."
 FORKED = (
-    "Hint: Under --auto, a training loss and a batch's length are each rank's own, so a `break` or "
-    "an `if` on them can make the ranks take different branches. Use a validation loss "
+    "Hint: Under --auto, a training loss and a batch's length differ between ranks, so a `break` "
+    "or an `if` on them can make the ranks take different branches. Use a validation loss "
     "there, which is the same on all."
 )
 _DISTRIBUTED = re.compile(

@@ -36,7 +36,7 @@ _OWN_PART = (
 )
 _DIFFERENT_BRANCHES = (
     "The code takes a backward pass for {} but not for {}, so it depends on the batch's length or "
-    "its loss, which are each rank's own. To skip a short batch, use `drop_last=True`."
+    "its loss, which differ between ranks. To skip a short batch, use `drop_last=True`."
 )
 _SHAPE_ERRORS = (RuntimeError, ValueError, IndexError, AssertionError)
 

@@ -168,7 +168,7 @@ class Trial(Watch):
 _NOISY = "the step draws random numbers outside its dropout layers"
 _MIXES = (
     "The model's output for a sample depends on the rest of its batch: through statistics of its "
-    "own, or padding that is not masked. Or else the ranks have made different data."
+    "own, or padding that is not masked. Or the ranks have made different data."
 )
 _SUM_AND_MORE = (
     "The loss adds a sum over the batch to a term of the weights alone, which every rank would "

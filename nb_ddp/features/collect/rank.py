@@ -65,11 +65,15 @@ class Collector:
         if not isinstance(loader, data.DataLoader):
             raise TypeError(f"nb_ddp.collect takes a DataLoader, not {type(loader).__name__}.")
         if isinstance(loader.dataset, data.IterableDataset):
-            raise TypeError("an IterableDataset has no indices to put the values in order by.")
+            raise TypeError(
+                "an IterableDataset has no indices, so the values cannot be put in order."
+            )
         if not self._is_possible:
             raise RuntimeError("nb_ddp.collect does not know the DataLoader of this torch.")
         if loader not in self._drawn:
-            raise ValueError("this loader has made no pass. Give the one that the loop went over.")
+            raise ValueError(
+                "nothing has iterated over this loader. Pass the one that the loop used."
+            )
         indices, everything = self._drawn[loader].tolist(), range(len(loader.dataset))  # type: ignore[arg-type]
         base, members = (datasets.base_of(loader.dataset, it)[1] for it in (indices, everything))
         devices = [it.device for it in tensors.leaves(values) if isinstance(it, torch.Tensor)]

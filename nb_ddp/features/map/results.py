@@ -139,7 +139,7 @@ class Map:
             rows.append(f"That was in items[{taken[0]}]: {first}{later}")
         if isinstance(error, HangError):
             rows.append(
-                "In a map each rank works alone, so the function can use no collective or DDP."
+                "In a map each rank works alone, so the function cannot use collectives or DDP."
             )
         rows.append(
             f"{len(self.done):,} of {len(self.items):,} items are done, and this error's `results` "

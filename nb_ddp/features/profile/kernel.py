@@ -10,7 +10,7 @@ from nb_ddp.model.protocol import Execute
 from nb_ddp.model.report import RunReport
 
 _NO_KERNELS = (
-    "The profile has no kernel of a GPU. If the cell ran any, the driver does not let this user "
+    "The profile has no GPU kernels. If the cell ran any, the driver does not let this user "
     "trace them: `%env KINETO_LOG_LEVEL=2` and `%ddp restart` show its reason."
 )
 

@@ -17,7 +17,8 @@ from nb_ddp.base.channel import Channel
 from nb_ddp.base.readers import Readers
 from nb_ddp.diagnose.cause import Death
 from nb_ddp.model import lines
-from nb_ddp.model.protocol import Hello, Operation, Stack
+from nb_ddp.model.protocol import Hello
+from nb_ddp.model.traffic import Operation, Stack
 
 _READ = 1 << 16
 _STACK_MAY_TAKE = 0.5

@@ -56,7 +56,8 @@ _SSH_TROUBLES = {
     ),
     r"HOST IDENTIFICATION HAS CHANGED": "has another host key than ssh knows for it",
     r"Host key verification failed": (
-        "has not proved who it is. Run `ssh {name}` in a terminal once, and check its key"
+        "has a host key that ssh does not trust. "
+        "Run `ssh {name}` in a terminal once, and check its key"
     ),
     r"Could not resolve|connect to host|timed out|Connection (closed|reset)": "is unreachable",
 }

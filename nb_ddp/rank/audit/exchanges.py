@@ -7,7 +7,7 @@ import torch
 
 from nb_ddp.compat.internals.autograd import is_in_backward, may_use_tensors
 from nb_ddp.model.notes import Cut
-from nb_ddp.model.protocol import Frame
+from nb_ddp.model.traffic import Frame
 from nb_ddp.rank.audit import checksums
 from nb_ddp.rank.audit.context import AuditContext, is_sampled
 

@@ -11,7 +11,8 @@ from typing import Any
 from nb_ddp.base import system
 from nb_ddp.base.sources import OWN_FOLDER, is_users_file
 from nb_ddp.model.notes import Access, Version, Written
-from nb_ddp.model.protocol import FileIdentity, Traffic
+from nb_ddp.model.protocol import FileIdentity
+from nb_ddp.model.traffic import Traffic
 from nb_ddp.rank import stacks
 from nb_ddp.rank.audit.context import AuditContext, is_sampled
 

@@ -12,7 +12,7 @@ import xxhash
 from nb_ddp.compat import training
 from nb_ddp.compat.internals.autograd import is_in_backward, may_use_tensors
 from nb_ddp.model.notes import Parameter, Schedule, Step, Stray
-from nb_ddp.model.protocol import Frame
+from nb_ddp.model.traffic import Frame
 from nb_ddp.rank import stacks
 from nb_ddp.rank.audit import checksums
 from nb_ddp.rank.audit.context import AuditContext, is_sampled

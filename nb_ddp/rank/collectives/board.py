@@ -6,7 +6,7 @@ import pickle
 from pathlib import Path
 
 from nb_ddp.base import workspace
-from nb_ddp.model.protocol import CollectiveMismatch, Operation
+from nb_ddp.model.traffic import CollectiveMismatch, Operation
 
 _LONGEST = 4096
 

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from nb_ddp.compat.internals import groups
-from nb_ddp.model.protocol import Operation
+from nb_ddp.model.traffic import Operation
 from nb_ddp.rank.collectives.graphs import Graphs
 from nb_ddp.rank.collectives.meetings import Meetings
 from nb_ddp.rank.collectives.streams import Streams

@@ -13,7 +13,7 @@ import torch
 from nb_ddp.base import interrupts
 from nb_ddp.compat import patches
 from nb_ddp.compat.internals import autograd, groups, recorder
-from nb_ddp.model.protocol import Counter, Operation, Wait
+from nb_ddp.model.traffic import Counter, Operation, Wait
 from nb_ddp.rank import stacks
 from nb_ddp.rank.collectives.streams import Launch, Streams, own_counter
 from nb_ddp.rank.collectives.tracker import Tracker

@@ -22,7 +22,7 @@ from nb_ddp.compat import patches
 from nb_ddp.compat.accelerators import runtime
 from nb_ddp.compat.internals import groups
 from nb_ddp.compat.private import has_torch
-from nb_ddp.model.protocol import Operation
+from nb_ddp.model.traffic import Operation
 from nb_ddp.rank.collectives import sockets
 from nb_ddp.rank.collectives.communicators import Communicators, world_unbound
 from nb_ddp.rank.collectives.tracker import Tracker

@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 
 from nb_ddp.base.sources import is_users_file
 from nb_ddp.compat.internals import groups, recorder
-from nb_ddp.model.protocol import Counter, Frame, Operation, Traffic, Wait
+from nb_ddp.model.traffic import Counter, Frame, Operation, Traffic, Wait
 from nb_ddp.rank.collectives.operations import recorded_operation
 from nb_ddp.rank.collectives.streams import Launch, Streams, own_counter
 

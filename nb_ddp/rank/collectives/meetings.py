@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from nb_ddp.compat import patches
 from nb_ddp.compat.internals import groups
-from nb_ddp.model.protocol import Counter, Operation, Wait
+from nb_ddp.model.traffic import Counter, Operation, Wait
 from nb_ddp.rank.collectives.operations import users_name
 from nb_ddp.rank.collectives.tracker import Tracker
 

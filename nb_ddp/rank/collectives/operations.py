@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from nb_ddp.compat.internals import groups, recorder, tensors
-from nb_ddp.model.protocol import Operation
+from nb_ddp.model.traffic import Operation
 from nb_ddp.rank import stacks
 
 # In these, every rank's first tensor has the same size.

@@ -17,7 +17,8 @@ import torch
 
 from nb_ddp.base import collector, system
 from nb_ddp.compat.internals import autograd, recorder
-from nb_ddp.model.protocol import Operation, Probe, Snapshot, Traffic, Wait
+from nb_ddp.model.protocol import Probe, Snapshot
+from nb_ddp.model.traffic import Operation, Traffic, Wait
 from nb_ddp.rank import stacks
 from nb_ddp.rank.collectives import tracker as tracker_module
 from nb_ddp.rank.collectives.kernels import Kernels, Unfinished

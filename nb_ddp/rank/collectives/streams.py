@@ -25,7 +25,7 @@ from nb_ddp.compat import patches
 from nb_ddp.compat.accelerators import runtime
 from nb_ddp.compat.accelerators.nccl import RECORDS_ON_GPUS
 from nb_ddp.compat.internals import autograd, groups
-from nb_ddp.model.protocol import Counter, Frame, Wait
+from nb_ddp.model.traffic import Counter, Frame, Wait
 from nb_ddp.rank import events, stacks
 from nb_ddp.rank.collectives.driver import Driver
 from nb_ddp.rank.events import Order

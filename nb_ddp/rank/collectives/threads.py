@@ -24,7 +24,7 @@ import torch
 from torch.distributed import distributed_c10d as c10d
 
 from nb_ddp.base import raw, threads
-from nb_ddp.model.protocol import Counter, Operation, Wait
+from nb_ddp.model.traffic import Counter, Operation, Wait
 from nb_ddp.rank import stacks
 
 _VERBS = ("barrier", "broadcast", "reduce", "gather", "scatter", "all_to_all", "send", "recv")

@@ -17,7 +17,7 @@ import torch
 from nb_ddp.base.threads import in_background
 from nb_ddp.compat import patches
 from nb_ddp.compat.internals import autograd, groups, recorder
-from nb_ddp.model.protocol import ON_CPU, Counter, Frame, Operation, Traffic, Wait
+from nb_ddp.model.traffic import ON_CPU, Counter, Frame, Operation, Traffic, Wait
 from nb_ddp.rank import stacks
 from nb_ddp.rank.collectives.board import Board
 from nb_ddp.rank.collectives.operations import (

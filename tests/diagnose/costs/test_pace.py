@@ -120,6 +120,7 @@ def test_between_hosts_the_link_is_the_network():
     assert conclude(layout, [0.7, 0.7]) == [
         "10 steps/s (data 0%, computing 30%, other ranks 70%)",
         "Communication is the bottleneck: 70% of the time (70 ms a step) goes to exchanging "
-        "8.0 MiB a step over the network between a, b. Do more between exchanges: a larger batch, "
+        "8.0 MiB a step over the network between a, b. "
+        "Compute more between all-reduces: a larger batch, "
         "or accumulation under `no_sync()`. Or send less, with DDP's `bf16_compress_hook`.",
     ]

@@ -39,7 +39,7 @@ def test_hosts_that_ssh_cannot_enter(nb):
     said = refusals(nb, "b,keyless,stranger,refusing,absent,nowhere")
     assert "b" not in said
     assert "wants a password" in said["keyless"] and "ssh-copy-id keyless" in said["keyless"]
-    assert "has not proved who it is" in said["stranger"]
+    assert "has a host key that ssh does not trust" in said["stranger"]
     for name in ("refusing", "absent", "nowhere"):
         assert f"host {name} is unreachable (ssh: " in said[name]
 
