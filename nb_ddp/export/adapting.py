@@ -20,7 +20,7 @@ _VOLATILE = re.compile(
 )
 _LIGHTNING = re.compile(r"(lightning|pytorch_lightning|lightning_fabric)\.(.*\.)?(Trainer|Fabric)")
 _PROVIDED = {*vars(builtins), *names.RANK_NAMES, "__file__", "__annotations__"}
-_PROVIDED |= {"display", "os", "write_file"}
+_PROVIDED |= {"display", "nb_ddp", "os", "write_file"}
 _OWN_COPY = (
     "In the notebook this saw {} as the kernel had it: rank 0's value, unwrapped and on the "
     "kernel's device. Here each rank has its own, as its %%ddp cell left it."

@@ -1,5 +1,6 @@
 """Takes the results of a detached run off the ranks, for a kernel that may not exist yet."""
 
+import copy
 import marshal
 
 from nb_ddp.errors import StateError
@@ -43,7 +44,10 @@ def gather(execution: Execution, wanted: tuple[str, ...] | None) -> tuple[Ending
             remarks += ["The weights may hold half a step."] * (0 in recovered.damaged)
         except StateError as error:
             remarks.append(f"The results are lost: {error}")
-    execution.finish(ending.report, lambda _: remarks)
+    # The kernel that started the run may still take it back, and finish it with its own remarks.
+    stored = copy.copy(execution)
+    stored.error = copy.copy(execution.error)
+    stored.finish(ending.report, lambda _: remarks)
     return ending, descriptors
 
 

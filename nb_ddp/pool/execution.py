@@ -4,7 +4,6 @@ It ends in the same way wherever that happens: `follow` fills the report, and `f
 """
 
 import bdb
-import copy
 import os
 import sys
 import time
@@ -79,7 +78,7 @@ class Execution:
         for name, part in record.parts.items():
             found = {rank: each.observations.features.get(name) for rank, each in finished.items()}
             results = {rank: each for rank, each in found.items() if each is not None}
-            with record.doing(f"finishing the {name}"), reporting(name, record.warnings.append):
+            with record.doing("preparing the report"), reporting(name, record.warnings.append):
                 part.conclude(results, record, self.exchange.pool.layout, self.error is not None)
             if self.error and (hint := part.hint(self.error, failure.type_name if failure else "")):
                 self.error.args = (f"{self.error}\n{hint}",)
@@ -88,7 +87,7 @@ class Execution:
         self, report: RunReport, about_results: Callable[[BaseException | None], list[str]]
     ) -> BaseException | None:
         """Returns the run's one error. `about_results` says where the caller has put them."""
-        error, pool = copy.copy(self.error), self.exchange.pool
+        error, pool = self.error, self.exchange.pool
         if error is None and self.exchange.interrupts:
             error = KeyboardInterrupt("the cell had finished, and its results are in.")
         if isinstance(error, RankError) and (quitters := self.quitters()):

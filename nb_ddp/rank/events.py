@@ -13,6 +13,7 @@ from contextlib import AbstractContextManager
 from enum import IntEnum, auto
 from typing import Any
 
+from torch.compiler import is_compiling
 from torch.nn.modules import module as modules
 from torch.optim import optimizer as optimizers
 
@@ -102,13 +103,13 @@ class Call(Signal):
 
 
 def _before_step(optimizer: Any, args: Any, kwargs: Any) -> Any:
-    for handler in BEFORE_STEP.handlers:
+    for handler in () if is_compiling() else BEFORE_STEP.handlers:
         args, kwargs = handler(optimizer, args, kwargs) or (args, kwargs)
     return args, kwargs
 
 
 def _after_step(optimizer: Any, _args: Any, _kwargs: Any) -> None:
-    for handler in AFTER_STEP.handlers:
+    for handler in () if is_compiling() else AFTER_STEP.handlers:
         handler(optimizer)
 
 
@@ -129,7 +130,7 @@ BACKWARD = Call(patches.BACKWARD)
 """Any backward pass, `torch.autograd.grad` included."""
 SCHEDULER_STEP = Call(patches.SCHEDULERS)
 BEFORE_STEP = Signal(lambda: optimizers.register_optimizer_step_pre_hook(_before_step))
-"""Any optimizer's `step`. A subscriber may return other `args` and `kwargs` for it."""
+"""Any optimizer's `step`, unless it is compiled. A subscriber may return other arguments for it."""
 AFTER_STEP = Signal(lambda: optimizers.register_optimizer_step_post_hook(_after_step), is_end=True)
 
 # rank/training/steps.py makes these from the ones above, for the main thread.

@@ -146,12 +146,12 @@ def _before_update(optimizer: Any, args: Any, kwargs: Any) -> None:
     """torch's own optimizers name no GPU, and the mode would slow them by half."""
     has_closure = len(args) > 1 or kwargs.get("closure")
     is_torchs = type(optimizer).__module__.startswith("torch.optim.")
-    if is_torchs and not (has_closure or torch.compiler.is_compiling()):
+    if is_torchs and not has_closure:
         _paused.setdefault(threading.get_ident(), autograd.remove_function_mode(_mode))
 
 
 def _resume() -> None:
-    if not torch.compiler.is_compiling() and _paused.pop(threading.get_ident(), False):
+    if _paused.pop(threading.get_ident(), False):
         _mode.__enter__()
 
 

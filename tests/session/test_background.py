@@ -294,3 +294,11 @@ def test_a_waiting_cell_does_not_run_after_the_run_has_failed(nb):
     go(nb)
     assert nb.wait(cell).error == "RankError" and "This cell has not run" in cell.traceback
     assert not nb.value("'report' in dir()")
+
+
+def test_a_futures_error_has_the_ranks_own_exception(nb):
+    nb.run("error = nb_ddp.run(lambda: {}['key'], background=True).exception()")
+    assert nb.value("repr(error.cause), 'the pool is ready' in str(error)") == (
+        "KeyError('key')",
+        True,
+    )

@@ -322,7 +322,7 @@ class Part(RankPart):
 
     def _before_step(self, optimizer: Any, args: Any, kwargs: Any) -> None:
         has_closure = len(args) > 1 or kwargs.get("closure")
-        if not self._batches.is_on or torch.compiler.is_compiling():
+        if not self._batches.is_on:
             return
         batch = self._batches.current
         if has_closure and isinstance(optimizer, torch.optim.LBFGS):

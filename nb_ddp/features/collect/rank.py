@@ -1,6 +1,5 @@
 """Notes the indices of each loader's latest pass, and puts all ranks' values in their order."""
 
-import contextlib
 import sys
 import weakref
 from array import array
@@ -56,8 +55,10 @@ class Collector:
     def _next_index(self, call: Any, iterator: Any) -> Any:
         index, (drawn, is_batched) = call(iterator), iterator.nb_ddp_pass
         if len(drawn) < _MOST_INDICES:  # a sampler may have no end
-            with contextlib.suppress(TypeError, OverflowError):
-                drawn.extend(index if is_batched else [index])
+            try:  # noqa: SIM105 (`suppress` would cost three calls for each batch)
+                drawn.fromlist([*index] if is_batched else [index])
+            except (TypeError, OverflowError):
+                pass
         return index
 
     def collect(self, values: Any, loader: Any) -> Any:

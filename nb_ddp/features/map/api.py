@@ -6,8 +6,7 @@ from dataclasses import replace
 from typing import Any, Literal, TypeVar, overload
 
 from nb_ddp import api
-from nb_ddp.features.map.results import Map
-from nb_ddp.features.map.work_queue import WorkQueue
+from nb_ddp.base import interrupts
 from nb_ddp.model import cells, names, options
 
 _Result = TypeVar("_Result")
@@ -41,6 +40,10 @@ def map(
     the same call with `resume=True` runs only the rest.
     """
     namespace = api.session().namespace
+    with interrupts.postponed():  # half an import cannot be resumed
+        from nb_ddp.features.map.results import Map
+        from nb_ddp.features.map.work_queue import WorkQueue
+
     if not callable(function):
         raise TypeError(f"nb_ddp.map needs a function, not {type(function).__name__}")
     asked, work = options.from_keywords("map", flags), Map(function, items, resume, namespace)

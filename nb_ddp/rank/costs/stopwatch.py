@@ -197,7 +197,7 @@ class Stopwatch:
             return call(wrapper, *args, **kwargs)
 
     def _backward(self, run: Any, losses: Any, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or not (timed := self.timed) or timed.depth:
+        if not (timed := self.timed) or timed.depth or torch.compiler.is_compiling():
             return run(losses, *args, **kwargs)
         begin = functools.partial(self._begin_wait, timed, is_data=False)
         with contextlib.ExitStack() as hooks:

@@ -3,6 +3,7 @@
 import sys
 import weakref
 from collections import defaultdict
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -48,6 +49,7 @@ class Replicas:
         """This cell's optimizers, and what `is_replicated` has found."""
         self._made: dict[str, int] = {}
         self._latest: Any = None
+        self._latest_wrapper: Callable[[], Any] = lambda: None
         self._sharded: list[weakref.ref[Any]] = []
         patches.EMPTY_CACHE.wrap(self._empty_cache)
         register_module_parameter_registration_hook(self._let_go)
@@ -62,10 +64,10 @@ class Replicas:
         self._stepped.clear()
 
     def _note_training(self, call: Any, wrapper: Any, *args: Any, **kwargs: Any) -> Any:
-        model = wrapper.module
-        if model is not self._latest and torch.is_grad_enabled():
-            self._latest = model
-            self._trained.add(model)
+        is_noted = self._latest is not None and self._latest_wrapper() is wrapper
+        if not is_noted and torch.is_grad_enabled():
+            self._latest, self._latest_wrapper = wrapper.module, weakref.ref(wrapper)
+            self._trained.add(wrapper.module)
         return call(wrapper, *args, **kwargs)
 
     def _let_go(self, *_: object) -> None:
@@ -140,7 +142,7 @@ class Replicas:
         return known
 
     def _before_step(self, optimizer: Any, args: Any, kwargs: Any) -> None:
-        if torch.compiler.is_compiling() or optimizer in self._stepped:
+        if optimizer in self._stepped:
             return
         self._stepped[optimizer] = None
         if not events.DDP_FORWARD.is_available():  # nothing else says which models are trained

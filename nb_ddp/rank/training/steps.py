@@ -61,7 +61,7 @@ class Steps:
         self.damaged: list[Any] = []
         """Optimizers that were left with half a step, or with one on unreduced gradients."""
         self._uses: weakref.WeakKeyDictionary[Any, _OptimizerUse] = weakref.WeakKeyDictionary()
-        self._updating: dict[int, Any] = {}
+        self._updating: dict[Any, _OptimizerUse] = {}
         self._latest: tuple[_OptimizerUse, object] | None = None
         self._passes = 0
         self._stepped_at = -_TRAINING_IF_WITHIN
@@ -97,14 +97,8 @@ class Steps:
             return 0
         return max((later[0] - earlier[0] for earlier, later in pairs), default=0)
 
-    def _end_step(self) -> None:
-        self._ends.append((time.monotonic(), self._passes))
-        events.STEP_ENDS.send()
-        events.STEP_BEGINS.send()
-
     def _count_backward(self, run: Any, *args: Any, **kwargs: Any) -> Any:
-        if not torch.compiler.is_compiling():
-            self._passes += 1
+        self._passes += not torch.compiler.is_compiling()
         return run(*args, **kwargs)
 
     def is_updating(self) -> bool:
@@ -121,7 +115,7 @@ class Steps:
         return not torch.compiler.is_compiling() and threading.get_ident() == self._main
 
     def _before_step(self, optimizer: Any, args: Any, kwargs: Any) -> Any:
-        if not self._is_followed():
+        if threading.get_ident() != self._main:
             return None
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
         if not callable(closure):
@@ -137,7 +131,7 @@ class Steps:
 
         def compute(*args: Any, **kwargs: Any) -> Any:
             loss = closure(*args, **kwargs)
-            if id(optimizer) not in self._updating:
+            if optimizer not in self._updating:
                 self._begin_update(optimizer)
             return loss
 
@@ -157,16 +151,17 @@ class Steps:
         if self._rollback:
             earlier = replace(self.progress, steps=self.progress.steps - 1)
             self._rollback.before_step(optimizer, earlier)
-        self._updating[id(optimizer)] = optimizer
+        self._updating[optimizer] = use
         self.progress.sharded_steps += use.is_sharded
         self._stepped_at = time.monotonic()
 
     def _after_step(self, optimizer: Any) -> None:
-        if not self._is_followed() or self._updating.pop(id(optimizer), None) is None:
+        is_main = threading.get_ident() == self._main
+        if not is_main or (use := self._updating.pop(optimizer, None)) is None:
             return
         if self._rollback:
             self._rollback.after_step(optimizer)
-        if self._updating or (use := self._uses.get(optimizer)) is None:
+        if self._updating:
             return  # it is a part of another optimizer
         use.steps_since_scheduler += 1
         forward_mark = autograd.forward_mark()
@@ -174,11 +169,14 @@ class Steps:
             self._latest[0].ends_a_step = False
         self._latest = use, forward_mark
         events.UPDATE_ENDS.send(optimizer)
-        if use.ends_a_step:
-            self._end_step()
-        if use.ends_a_step and self.boundary.is_due:
+        if not use.ends_a_step:
+            return
+        self._ends.append((time.monotonic(), self._passes))
+        events.STEP_ENDS.send()
+        events.STEP_BEGINS.send()
+        if self.boundary.is_due:
             self._iteration.call_at_next(sys._getframe(3), self.boundary.stop_here)
-        elif use.ends_a_step and self._pause.is_due(self.progress.steps):
+        elif self._pause.order and self._pause.is_due(self.progress.steps):
             self._iteration.call_at_next(sys._getframe(3), self._pause_here)
 
     def _pause_here(self, frame: FrameType) -> None:
@@ -225,8 +223,7 @@ class Steps:
         self.undo_aborted_steps()
         progress, frames = self.progress, _codes_of(error)
         progress.owes_scheduler = self._owes_scheduler()
-        for optimizer in self._updating.values():
-            use = self._uses[optimizer]
+        for optimizer, use in self._updating.items():
             before, after = modules.step_hooks(optimizer)
             if _ran_any(frames, before):
                 progress.steps -= 1
