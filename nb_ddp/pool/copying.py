@@ -1,4 +1,4 @@
-"""Asks the ranks for copies that stand alone: of one value during a cell, or of its results."""
+"""Asks the ranks for self-contained copies: of one value during a cell, or of a cell's results."""
 
 import time
 from collections.abc import Callable, Collection
@@ -23,7 +23,7 @@ def aside(pool: Pool) -> Exchange:
 
 
 def copy_from_rank_0(exchange: Exchange, request: protocol.Copy) -> Delivery:
-    """Its message is a `Standalone`."""
+    """Returns rank 0's copy, a `Standalone`, together with the other ranks' shards of it."""
     exchange.request([0], request)
     relay = ShardRelay(exchange)
     if (reply := relay.reply_of_rank_0()) is None:
@@ -40,13 +40,13 @@ def copy_from_rank_0(exchange: Exchange, request: protocol.Copy) -> Delivery:
 
 
 def require_answers(exchange: Exchange) -> None:
-    """A rank that does not react is killed."""
+    """Asks every rank for a reply, and kills any rank that does not answer in time."""
     exchange.request(ranks := exchange.pool.living, protocol.Inspect([], []))
     exchange.replies(ranks, time.monotonic() + exchange.kill_after)
 
 
 def digests(exchange: Exchange) -> dict[int, dict[str, bytes]]:
-    """Of every variable of each rank that answers."""
+    """Returns a hash of every variable, from each rank that answers."""
     exchange.request(ranks := exchange.pool.living, protocol.Inspect(None, []))
     replies = exchange.replies(ranks, has_results=True).items()
     return {
@@ -57,7 +57,7 @@ def digests(exchange: Exchange) -> dict[int, dict[str, bytes]]:
 def sort_out(
     digests: dict[int, dict[str, bytes]], ignored: Collection[str]
 ) -> tuple[list[str], dict[int, list[str]]]:
-    """The variables that all have alike, and each rank's that are not as on rank 0."""
+    """Returns the names that are equal on all ranks, and by rank those that differ from rank 0."""
     first = digests[0]
     differing = {
         rank: [name for name, it in own.items() if it != first.get(name) and name not in ignored]
@@ -68,7 +68,7 @@ def sort_out(
 
 
 def copy_part(exchange: Exchange, rank: int, request: protocol.CopyPart) -> Delivery:
-    """Its message is a `Standalone`."""
+    """Returns that rank's copy of the requested variables, as a `Standalone`."""
     exchange.request([rank], request)
     if (reply := exchange.replies([rank], has_results=True).get(rank)) is None:
         raise StateError(f"it {exchange.pool.deaths.get(rank)}.")
@@ -84,7 +84,11 @@ def peek(
     is_over: Callable[[], bool],
     is_wanted: Callable[[], bool],
 ) -> Delivery | None:
-    """None if it is no longer wanted before the ranks have paused. `is_over`: they are idle."""
+    """Pauses the ranks, copies `expression` from rank 0, and lets them continue.
+
+    Returns None if `is_wanted` becomes false before the ranks have paused. `is_over` says whether
+    the ranks are already idle.
+    """
     exchange = aside(pool)
     try:
         if (ranks := _pause(exchange, is_over, is_wanted)) is None:
@@ -102,7 +106,7 @@ def peek(
 def _pause(
     exchange: Exchange, is_over: Callable[[], bool], is_wanted: Callable[[], bool]
 ) -> Collection[int] | None:
-    """Returns the ranks that are paused or idle."""
+    """Returns the ranks that are paused or idle, or None if the peek is no longer wanted."""
     pool = exchange.pool
     if is_over():
         return pool.living

@@ -1,4 +1,4 @@
-"""One run's requests to the ranks. Each wait redraws, and ends on a death or an interrupt."""
+"""Sends a run's requests to the ranks. Each wait redraws, and handles deaths and interrupts."""
 
 import contextlib
 import itertools
@@ -17,13 +17,16 @@ from nb_ddp.pool.pool import Event, Pool
 
 REDRAW_EVERY = 0.1
 _Reply = TypeVar("_Reply")
-_ids = itertools.count(time.monotonic_ns())  # a keeper's must differ from the kernel's
+_ids = itertools.count(time.monotonic_ns())  # a keeper's ids must differ from the kernel's
 _IN_PASSING = 2.0
 _SENDING = "is sending its results; interrupt again to kill it"
 
 
 def ask_in_passing(pool: Pool, message: protocol.Message) -> Iterator[protocol.Message]:
-    """Between runs: the replies that come soon, by rank. The next run drops any later one."""
+    """Asks the ranks between runs, and yields the replies that come soon, in rank order.
+
+    The next run drops any reply that comes later.
+    """
     message.request_id, deadline = next(_ids), time.monotonic() + _IN_PASSING
     pool.launcher.tell(set(ranks := pool.living), message, ())
     replies: dict[int, protocol.Message] = {}
@@ -47,7 +50,7 @@ class Exchange:
         kill_after: float,
         is_aside: bool = False,
     ) -> None:
-        """`is_aside`: another exchange may be running a cell meanwhile."""
+        """Set `is_aside` if another exchange may be running a cell at the same time."""
         self._is_aside = is_aside
         self.pool = pool
         self.record = record
@@ -65,7 +68,7 @@ class Exchange:
         return self.pool.side_events if self._is_aside else self.pool.events
 
     def counting_interrupts(self) -> AbstractContextManager[None]:
-        """Inside this, an interrupt is a number to act on and no exception."""
+        """Inside this context, an interrupt is counted in `interrupts` and raises nothing."""
         return diverted(self.interrupt)
 
     def interrupt(self) -> None:
@@ -84,13 +87,13 @@ class Exchange:
     def request(
         self, ranks: Collection[int], message: protocol.Message, descriptors: Sequence[int] = ()
     ) -> None:
-        """From now on, these ranks' replies to earlier requests are dropped."""
+        """Sends a request. From now on, these ranks' replies to earlier requests are dropped."""
         message.request_id = self._latest_id = -next(_ids) if self._is_aside else next(_ids)
         self._awaited |= dict.fromkeys(ranks, message.request_id)
         self.pool.launcher.tell(set(ranks), message, descriptors)
 
     def order(self, ranks: Iterable[int], message: protocol.Message) -> None:
-        """For a rank's listener, about the latest request, whose id it shares."""
+        """Sends a message to the ranks' listener threads, under the id of the latest request."""
         message.request_id = self._latest_id
         self.pool.launcher.tell(set(ranks), message, ())
 
@@ -111,7 +114,7 @@ class Exchange:
     def ask(
         self, ranks: Collection[int], message: protocol.Message, kind: type[_Reply]
     ) -> dict[int, _Reply]:
-        """The replies that are of that kind. They carry no buffers."""
+        """Sends a request, and returns the replies of type `kind`, which must carry no buffers."""
         self.request(ranks, message)
         replies = sorted(self.replies(ranks).items())
         return {rank: it.message for rank, it in replies if isinstance(it.message, kind)}
@@ -123,10 +126,10 @@ class Exchange:
         together: bool = False,
         has_results: bool = False,
     ) -> dict[int, Delivery]:
-        """One reply from each rank that survives. The caller closes them.
+        """Waits for one reply from each rank that survives. The caller must close the replies.
 
-        `together`: the ranks need each other for this, so one's trouble aborts the others.
-        `has_results`: they would be lost with a rank, so it takes two interrupts to kill one.
+        With `together`, the ranks need each other for the request, so a failure on one aborts the
+        others. With `has_results`, killing a rank would lose results, so it takes two interrupts.
         """
         pool, waiting = self.pool, set(ranks)
         replies: dict[int, Delivery] = {}
@@ -143,7 +146,7 @@ class Exchange:
                     delivery.close()
                 continue
             deaths = pool.deaths
-            if self._events.empty():  # a dead rank's last words come before its death
+            if self._events.empty():  # read a dead rank's last messages before giving up on it
                 waiting -= deaths.keys()
             now = time.monotonic()
             if together and (has_failed or pool.damage):

@@ -1,6 +1,7 @@
 """The part of a run that needs no namespace, so that a keeper can take it over.
 
-It ends in the same way wherever that happens: `follow` fills the report, and `finish` closes it.
+A run ends in the same way in the kernel and in a keeper: `follow` fills in the report, and `finish`
+completes it.
 """
 
 import bdb
@@ -47,7 +48,7 @@ class Execution:
         return self.supervisor.outcome
 
     def follow(self) -> None:
-        """Until the ranks have ended the cell and recovered, or the run leaves the foreground."""
+        """Waits until the ranks have ended the cell and recovered, or it goes to the background."""
         if self.supervisor.watch():
             record, outcome = self.exchange.record, self.outcome
             self._add_holders()
@@ -59,13 +60,16 @@ class Execution:
             self.is_over = True
 
     def _add_holders(self) -> None:
-        """Of a GPU that is full. Only the kernel's machine can tell the kernel's share."""
+        """Adds to each out-of-memory report how much of the GPU the kernel and the context use.
+
+        The kernel's share can only be measured for ranks on the kernel's own machine.
+        """
         pool = self.exchange.pool
         for rank, failure in self.outcome.failures.items():
             if (memory := failure.memory) and pool.layout.gpus and not pool.layout.hosts:
                 gpu = pool.layout.gpus[rank]
                 holders = vendor_of(gpu).holders(gpu.card) if gpu.card else {}
-                # A container's process ids are not the driver's.
+                # In a container the driver lists other process ids, so fall back on torch's count.
                 reserved = runtime.reserved_on(sys.modules.get("torch"), gpu.index)
                 memory.kernel = holders.get(self._kernel, reserved)
                 if own := holders.get(pool.statuses[rank].pid or 0):
@@ -73,7 +77,7 @@ class Execution:
 
     def _conclude_features(self) -> None:
         record, finished = self.exchange.record, self.outcome.finished
-        record.summaries[:], record.displays[:] = [], []  # a keeper that died may have got here
+        record.summaries[:], record.displays[:] = [], []  # a keeper that died may have filled these
         failure = self.outcome.failures.get(getattr(self.error, "rank", -1))
         for name, part in record.parts.items():
             found = {rank: each.observations.features.get(name) for rank, each in finished.items()}
@@ -86,7 +90,10 @@ class Execution:
     def finish(
         self, report: RunReport, about_results: Callable[[BaseException | None], list[str]]
     ) -> BaseException | None:
-        """Returns the run's one error. `about_results` says where the caller has put them."""
+        """Completes the report, and returns the run's one error, if any.
+
+        `about_results` returns sentences that say where the caller has put the results.
+        """
         error, pool = self.error, self.exchange.pool
         if error is None and self.exchange.interrupts:
             error = KeyboardInterrupt("the cell had finished, and its results are in.")
@@ -112,13 +119,16 @@ class Execution:
         return error
 
     def quitters(self) -> list[int]:
-        """`q` in the debugger is no fault. A lost pool must be told, and IPython hides BdbQuit."""
+        """Returns the ranks on which the user typed `q` in the debugger, which is not a failure.
+
+        A damaged pool has none, because IPython hides BdbQuit and the user must hear of the damage.
+        """
         failures = {} if self.exchange.pool.damage else self.outcome.failures
         ranks = self.error.ranks if isinstance(self.error, RankError) else ()
         return [r for r in ranks if r in failures and failures[r].type_name == "BdbQuit"]
 
     def _broke_with(self, error: BaseException | None) -> str | None:
-        """The loss of a host or of the pool that the error begins with."""
+        """If the error was caused by losing a host or the pool, returns the words for that loss."""
         if not isinstance(error, RankError):
             return None
         if error.rank is None:
@@ -135,6 +145,9 @@ class Execution:
         return remarks
 
     def abandon(self, reason: str) -> None:
-        """Whoever followed it is gone, and nobody knows how far the ranks' messages were read."""
+        """Ends the run and the pool when the process that supervised them is gone.
+
+        The pool cannot be used again, since nobody knows how far the ranks' messages were read.
+        """
         self.exchange.pool.give_up(reason)
         self.error, self.is_over = RankError(f"{reason}."), True

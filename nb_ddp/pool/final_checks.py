@@ -12,18 +12,18 @@ from nb_ddp.pool.supervisor import Supervisor
 
 @dataclass
 class FinalChecks:
-    """It holds what the kernel knew when the cell began."""
+    """Holds what the kernel knew when the cell began, and runs the checks when it has ended."""
 
     wanted: frozenset[str]
     read: set[str]
     alike: set[str]
-    """The variables that began the same on all ranks."""
+    """The variables that were equal on all ranks when the cell began."""
     assigned: frozenset[str]
-    """Those that the cell assigns on every path."""
+    """The variables that the cell assigns whichever branches it takes."""
     strings: frozenset[str]
-    """The constants in its code. Empty if a GPU's number in one does no harm."""
+    """The string constants in the cell's code. Empty if a hard-coded GPU number does no harm."""
     warned: set[object]
-    """Weights that an earlier cell has warned of. This run adds to it."""
+    """Weights that an earlier cell has warned about. This run adds to the set."""
 
     def run(self, exchange: Exchange, supervisor: Supervisor, has_failed: bool) -> None:
         record, layout, verdicts = exchange.record, exchange.pool.layout, supervisor.verdicts
@@ -48,13 +48,14 @@ class FinalChecks:
     def _check_weights(
         self, reports: dict[int, protocol.Inspected], verdicts: Verdicts, size: int
     ) -> None:
-        """For what no step shows."""
+        """Checks the final weights for problems that the checks of each step cannot see."""
         ledger, said = verdicts.ledger, set(verdicts.spoken)
-        # A model for each fold is made in a loop, or has a loader of its own.
+        # The cell's own models count as replicas if they began equal. Models that are meant to
+        # differ, such as one per fold, are made in a loop or have a loader of their own.
         alike = self.alike | self.assigned if drift.began_alike(ledger) else self.alike
         for name in dict.fromkeys(name for each in reports.values() for name in each.weights):
             weights = {rank: it.weights[name] for rank, it in reports.items() if name in it.weights}
-            # The same weights are not news in the next cell that reads them.
+            # Do not repeat a warning when a later cell reads the same weights.
             if (key := tuple(sorted(weights.items()))) in self.warned:
                 continue
             is_replica = names.root(name) in alike or all(it.is_wrapped for it in weights.values())

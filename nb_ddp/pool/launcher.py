@@ -1,4 +1,4 @@
-"""A pool's processes, on this machine or on others: what they can be told, and what they report."""
+"""The interface to a pool's processes, on this machine or others, and the reports they send."""
 
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
@@ -38,13 +38,13 @@ class Broke(NamedTuple):
 
 
 class CardLost(NamedTuple):
-    """That rank's GPU has fallen off the bus. This comes before any error that it causes."""
+    """The rank's GPU has fallen off the bus. This is reported before any error that it causes."""
 
     rank: int
 
 
 Report = Callable[[Delivery], None]
-"""Takes one of the above, from any thread. It owns the descriptors."""
+"""Receives one of the reports above, from any thread, and takes ownership of its descriptors."""
 
 
 class Launcher(Protocol):
@@ -52,32 +52,32 @@ class Launcher(Protocol):
     """A private folder on the kernel's machine, which goes away with the pool."""
 
     def tell(self, ranks: Collection[int], message: object, descriptors: Sequence[int]) -> None:
-        """Never blocks. The caller still owns the descriptors."""
+        """Sends a message to the ranks without blocking. The caller still owns the descriptors."""
 
     def interrupt(self, rank: int) -> None: ...
 
     def kill(self, rank: int) -> None: ...
 
     def note_run(self) -> None:
-        """What the out-of-memory killer did before now is not about this run."""
+        """Marks the start of a run, so that earlier out-of-memory kills are not blamed on it."""
 
     def usage(self) -> dict[int, Usage]:
-        """What each rank has used since the last call."""
+        """Returns each rank's use of CPU, memory and GPU since the last call."""
 
     def free_memory(self) -> tuple[int, str]:
-        """The least that any host has, and that host's name."""
+        """Returns the free memory of the host that has the least, and that host's name."""
 
     def holdups(self) -> dict[int, str]:
-        """For each rank whose host has gone quiet or is in a long transfer: words that say so."""
+        """Returns a status line for each rank whose host is silent or is in a long transfer."""
 
     def log(self) -> str:
-        """What was printed by the processes that start the ranks."""
+        """Returns the output of the processes that start the ranks."""
 
     def suspend(self) -> None:
-        """Ends its threads between two reports, so that it can go into a handover."""
+        """Stops the reader threads between two reports, so that another process can take over."""
 
     def resume(self) -> None:
-        """Once it has come out of one."""
+        """Starts the reader threads again, in the process that has taken the launcher over."""
 
     def stop(self) -> None:
         """Returns once every process that can be reached is gone."""

@@ -1,4 +1,4 @@
-"""A set of warm ranks. Making one returns at once, and the ranks report as they come up."""
+"""A set of ranks that stay running between cells. They start in the background, and report in."""
 
 import contextlib
 import json
@@ -36,7 +36,7 @@ _TOLD_TO_STOP = "the pool was ended with `nb-ddp stop`"
 
 class Pool:
     def __init__(self, layout: Layout, settings: DDP, replaces: "Pool | None" = None) -> None:
-        """The ranks are launched when those of `replaces` have let go of their GPUs."""
+        """The ranks are launched once the ranks of the pool `replaces` have freed their GPUs."""
         self.layout = layout
         self._predecessor = replaces if replaces and replaces.layout.gpus else None
         self.started = time.monotonic()
@@ -45,23 +45,23 @@ class Pool:
             for rank in range(layout.size)
         ]
         self.routers: dict[int, OutputRouter] = {}
-        """One for each rank that has been launched."""
+        """The output router of each rank that has been launched."""
         self.events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         self.side_events: queue.SimpleQueue[Event] = queue.SimpleQueue()
-        """The replies to requests that are made beside a running cell."""
+        """The replies to requests that are made while another exchange may be running a cell."""
         self.start_failure: str | None = None
         self.breakage: str | None = None
         self.loss: tuple[str, str] | None = None
-        """If it must not be replaced, as when a card has fallen off the bus: why, and advice."""
+        """The reason and advice, if the pool must not be replaced, as after losing a GPU."""
         self.has_lost_a_card = False
         self.trial_began: float | None = None
         self.is_stopped = False
         self.retired_because: str | None = None
-        """The ranks live, and must not run another cell."""
+        """Why the ranks must not run another cell, although they are alive."""
         self.has_threads = False
-        """The last cell left threads of the user's behind."""
+        """Whether the last cell left some of the user's threads running."""
         self.is_at_rest = False
-        """The last cell ended by itself, and no rank has a module that it may have to reload."""
+        """Whether the last cell ended without a stop, and no rank may have to reload a module."""
         self.missing: dict[str, str] = {}
         self._notices = deque(layout.notices)
         self._said: set[str] = set()
@@ -69,9 +69,9 @@ class Pool:
         self._joined: set[int] = set()
         self._ready: set[int] = set()
         self.owner: int | None = os.getpid()
-        """Only this process can stop it."""
+        """The pid of the only process that can stop the pool."""
         self._stop_file: HeldFile | None = None
-        """Open, so that it can be read when the folder has gone."""
+        """Kept open, so that it can still be read after the folder has been removed."""
         self._stopping = threading.Lock()
         self._has_launcher = threading.Event()
         self.launcher = self._launch(settings)
@@ -79,17 +79,17 @@ class Pool:
         self._has_launcher.set()
         about = {"pool": str(layout), "notebook": notebooks.at_start(), "kernel": os.getpid()}
         about |= {"born": psutil.Process().create_time(), "started": time.time()}
-        with contextlib.suppress(OSError):  # the start will fail, and say why
+        with contextlib.suppress(OSError):  # if this fails, so will the start, which says why
             self._stop_file = HeldFile(workspace.stop_file(self.folder), "w")
             workspace.about_file(self.folder).write_text(json.dumps(about))
 
     def resume(self) -> None:
-        """In the process that has just got it in a handover."""
+        """Call this in the process that has just received the pool in a handover."""
         self.owner = os.getpid()
         self.launcher.resume()
 
     def give_up(self, reason: str) -> None:
-        """Ends a pool that is suspended for good."""
+        """Ends a suspended pool that will never be resumed."""
         self.owner, self.breakage = os.getpid(), reason
         self.stop()
         for rank in self.living:
@@ -120,7 +120,7 @@ class Pool:
 
     @property
     def damage(self) -> str | None:
-        """Why it cannot run another cell."""
+        """Why the pool cannot run another cell, or None if it can."""
         if self.loss:
             return self.loss[0]
         if deaths := self.deaths:
@@ -150,7 +150,7 @@ class Pool:
             router.sink = None
 
     def notify(self, words: str) -> None:
-        """From any thread. The running cell or the next shows it, once."""
+        """Queues a notice that this cell or the next shows once. Safe to call from any thread."""
         if words not in self._said:
             self._said.add(words)
             self._notices.append(words)
@@ -161,7 +161,7 @@ class Pool:
             self.notify(private.describe(name, loss))
 
     def pass_notices(self, record: RunRecord) -> None:
-        for name, loss in list(private.missing.items()):  # in the kernel
+        for name, loss in list(private.missing.items()):  # names that the kernel found missing
             self._note_missing(name, loss)
         while self._notices:
             record.notices.append(self._notices.popleft())
@@ -172,7 +172,10 @@ class Pool:
             self._dispatch(delivery)
 
     def _lose(self, report: object, reason: str) -> None:
-        """Without some output, a cell can go on. Without a reply, it would wait for ever."""
+        """Handles a report that could not be processed.
+
+        A cell can go on without some of its output, but would wait forever for a lost reply.
+        """
         if isinstance(report, Printed):
             self.notify(reason)
             return
@@ -259,7 +262,7 @@ class Pool:
             in_background(self.stop)
 
     def with_log(self, reason: str, rank: int | None) -> str:
-        """The reason, then the end of that rank's log or the agent's, then any hint."""
+        """Returns the reason, the end of that rank's log (or the agent's), and any hint."""
         if rank is None:
             log = self.launcher.log()
         else:
@@ -287,7 +290,7 @@ class Pool:
             self.is_stopped = True
             self.launcher.stop()
             self._stop_file = None
-            if self.start_failure or self.loss:  # no pool follows by itself
+            if self.start_failure or self.loss:  # no new pool starts automatically
                 forking.end_server()
             self._await_predecessor()
             for status in self.statuses:

@@ -1,4 +1,4 @@
-"""After a cell that ended badly: no collective half done, and no replica half a step ahead."""
+"""Recovers from a cell that ended badly, so that no collective or optimizer step is half done."""
 
 import time
 from dataclasses import dataclass, field
@@ -16,7 +16,7 @@ _CATCHING_UP = 0.05
 @dataclass
 class Recovery:
     progress: dict[int, protocol.Progress]
-    """Each rank's that has finished the cell, as it is now."""
+    """The current progress of each rank that has finished the cell."""
     broken: set[int]
     """Ranks whose GPU cannot be read."""
     is_cut_short: bool
@@ -25,7 +25,7 @@ class Recovery:
 
     @property
     def damaged(self) -> set[int]:
-        """Ranks whose weights are those of no whole step. Shards are whole only together."""
+        """Ranks whose weights are part-way through a step. If one shard is, all ranks count."""
         if not self.is_cut_short:
             return set()
         found = {rank for rank, each in self.progress.items() if each.is_damaged}
@@ -35,13 +35,13 @@ class Recovery:
 
     @property
     def donor(self) -> int | None:
-        """The rank other than 0 with the best replicas, if any has whole ones."""
+        """The rank other than 0 with the best undamaged copy of the weights, if there is one."""
         sound = sorted(self.progress.keys() - self.damaged - self.broken - {0})
         return max(sound, key=lambda rank: self.progress[rank].merit, default=None)
 
 
 def recover(exchange: Exchange, outcome: cause.Outcome, failed: bool, patience: float) -> Recovery:
-    """`patience`: the seconds that forming the group again may take."""
+    """`patience` is how many seconds it may take to form the process group again."""
     pool, record = exchange.pool, exchange.record
     finished = outcome.finished
     recovery = Recovery(
@@ -63,7 +63,7 @@ def recover(exchange: Exchange, outcome: cause.Outcome, failed: bool, patience: 
     if any(each.traffic.has_threads for each in finished.values()):
         pool.has_threads = True
         if hangs.leftovers({rank: each.traffic for rank, each in finished.items()}):
-            # A thread may have made its call since its rank finished.
+            # Ask again: a thread may have made the missing call since its rank finished.
             replies = exchange.ask(finished, protocol.Settle(None), protocol.Settled)
             for rank, now in replies.items():
                 finished[rank].traffic = now.traffic
@@ -76,9 +76,10 @@ def recover(exchange: Exchange, outcome: cause.Outcome, failed: bool, patience: 
 
 
 def settle_old_threads(exchange: Exchange, settings: DDP) -> None:
-    """Before a cell: no call of an earlier cell's thread may be open, or the two would pair.
+    """Before a cell, finishes or drops the collectives that earlier cells' threads left open.
 
-    From then on, such threads meet only each other: see rank/collectives/threads.py.
+    Otherwise they would pair with the new cell's. From then on, such threads communicate only with
+    each other: see rank/collectives/threads.py.
     """
     pool, record = exchange.pool, exchange.record
     if not pool.has_threads or pool.damage:
@@ -146,7 +147,7 @@ def _request(record: RunRecord, outcome: cause.Outcome, failed: bool) -> protoco
     progress = {rank: each.progress for rank, each in finished.items()}
     is_even = len({each.merit for each in progress.values()}) == 1
     is_at_boundary = is_even and all(each.is_at_boundary for each in progress.values())
-    # After an error of all the ranks, the gradients stay, for debugging.
+    # If all the ranks raised by themselves, the gradients are kept for debugging.
     is_mid_step = bool(outcome.stopped_at) and len(progress) > 1 and not is_at_boundary
     return protocol.Recover(
         regroup,

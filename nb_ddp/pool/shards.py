@@ -1,4 +1,4 @@
-"""The kernel's part in state/sharding.py: it passes the question round, and collects the pieces."""
+"""The kernel's part in state/sharding.py: it asks all ranks for shards, and collects them."""
 
 import contextlib
 from collections.abc import Iterable
@@ -16,7 +16,7 @@ class ShardRelay:
         self._findings: dict[int, Findings] = {}
 
     def reply_of_rank_0(self) -> Delivery | None:
-        """Its answer to Collect, after the search for shards that it may ask for first."""
+        """Returns rank 0's reply, after asking all ranks for their shards if rank 0 requests it."""
         exchange = self._exchange
         reply = exchange.replies([0], has_results=True).get(0)
         if reply is None or not isinstance(reply.message, protocol.FindShards):
@@ -24,12 +24,12 @@ class ShardRelay:
         found = exchange.ask(exchange.pool.living, reply.message, protocol.FoundShards)
         self._findings = {rank: each.findings[0] for rank, each in found.items()}
         if len(self._findings) < exchange.pool.layout.size:
-            self._findings = {}  # or the kernel's model would be partly new and partly old
+            self._findings = {}  # otherwise the kernel's model would mix new and old shards
         exchange.request([0], protocol.FoundShards(list(self._findings.values())))
         return exchange.replies([0], has_results=True).get(0)
 
     def pieces(self, uids: list[int]) -> Pieces:
-        """All the pieces of these objects, or none at all."""
+        """Returns all the shards of these objects, or nothing if any shard is missing."""
         pieces: Pieces = {
             uid: []
             for uid in uids
@@ -54,7 +54,7 @@ class ShardRelay:
 
 
 def _assign(findings: dict[int, Findings], keys: Iterable[int]) -> dict[int, dict[int, Box]]:
-    """Which boxes to take from each rank. A replica is taken from the first."""
+    """Chooses which slices to take from each rank. A replicated one comes from the lowest rank."""
     chosen: dict[int, dict[int, Box]] = {rank: {} for rank in findings}
     for key in keys:
         found = {

@@ -18,15 +18,17 @@ from nb_ddp.diagnose.cause import Outcome, is_knock_on
 from nb_ddp.model import protocol
 from nb_ddp.pool.exchange import Exchange
 
-# A rank that has not answered by then holds the GIL, and only a signal can reach it.
+# A rank that has not answered in this time is holding the GIL, and only a signal can reach it.
 _ANSWER_MAY_TAKE = 0.4
 _STEP_MAY_TAKE = 0.9
 _CATCHING_UP_MAY_TAKE = 0.3
-# Breaking off an import costs the pool, and breaking off an update the weights.
+# Wait this long before interrupting an import, which loses the pool, or an optimizer update, which
+# damages the weights.
 _INSIST_AFTER = 1.3
-# Between two waits for its GPU, a rank runs Python for a moment.
+# A working rank may look idle for this long, as it runs Python between two waits for its GPU.
 _WORK_MAY_PAUSE = 0.4
-# In units of `kill_after`. An endless kernel looks like a slow one, but only a step has weights.
+# How long a computing rank is waited for, in units of `kill_after`. An endless GPU kernel looks
+# like a slow one, so the long wait is only for training, where weights are at stake.
 _WORK_MAY_TAKE, _TRAINING_MAY_TAKE = 0.5, 30
 
 
@@ -39,7 +41,7 @@ class _Poll:
 
 class Stopper:
     def __init__(self, exchange: Exchange, outcome: Outcome, running: set[int]) -> None:
-        """`running` is the caller's set, from which it takes each rank that ends."""
+        """`running` is shared with the caller, which removes each rank as it ends."""
         self._exchange = exchange
         self._pool = exchange.pool
         self._outcome = outcome
@@ -53,7 +55,7 @@ class Stopper:
         self._steps_may_take = 0.0
         self._worked_at: dict[int, float] = {}
         self.finishing: set[int] = set()
-        """Ranks that are waited for, since what they compute can end."""
+        """Ranks that are being waited for, because their computation can still finish."""
         self._kill_at: dict[int, float] = {}
         self._blocked: set[int] = set()
         self._aborted: set[int] = set()
@@ -67,7 +69,7 @@ class Stopper:
             self._poll.answers[rank] = message
 
     def free(self, ranks: Iterable[int]) -> None:
-        """These wait for something that can never finish."""
+        """Marks ranks that are waiting for something that can never finish."""
         self._blocked.update(ranks)
 
     def advance(
@@ -98,7 +100,7 @@ class Stopper:
 
     @property
     def _is_troubled(self) -> bool:
-        """Then the ranks cannot finish another step together."""
+        """Whether a failure keeps the ranks from finishing another step together."""
         outcome = self._outcome
         has_failed = any(
             each.time < (outcome.stopped_at or math.inf) for each in outcome.failures.values()
@@ -107,14 +109,14 @@ class Stopper:
 
     @property
     def _has_lost_a_peer(self) -> bool:
-        """NCCL never notices that a rank, its GPU or its link is gone."""
+        """Whether a rank, its GPU or its link is gone, which NCCL itself never notices."""
         outcome = self._outcome
         has_failed_gpu = any(each.gpu_error for each in outcome.finished.values())
         has_failed_link = any(map(is_knock_on, outcome.failures.values()))
         return bool(outcome.deaths or self._aborted) or has_failed_gpu or has_failed_link
 
     def _is_stuck(self, rank: int, snapshots: Mapping[int, protocol.Snapshot]) -> bool:
-        """Whether it waits for a call that a peer has not made, or for a peer that is lost."""
+        """Whether the rank waits for a call that a peer has not made, or for a lost peer."""
         traffic = {other: each.traffic for other, each in snapshots.items()}
         waits = snapshots[rank].waits
         is_left_alone = any(hangs.absent_peers(wait, traffic) for wait in waits)
@@ -137,7 +139,7 @@ class Stopper:
             if seen[rank].asked_at < self._worked_at[rank] + _WORK_MAY_PAUSE
             and now < seen[rank].asked_at + kill_after / 2
         }
-        # If nobody computes, the link has stalled, or there is a hang that has no proof.
+        # If all of them only wait in NCCL, the link has stalled or there is an unproven hang.
         if all(seen[rank].seconds_in_nccl > kill_after / 2 for rank in self.finishing):
             self.finishing = set()
         for rank in self._running if self.finishing else ():
@@ -156,7 +158,7 @@ class Stopper:
         self._ordered |= poll.answers.keys()
         deaf = self._running - self._ordered
         if poll.is_exact and not deaf and any(each.is_training for each in answers):
-            # The rest of this step, and the next.
+            # Allow time for the rest of this step and for the next one.
             self._steps_may_take = 2.5 * max(each.step_seconds for each in answers)
             self._exchange.order(self._running, protocol.StopAt(furthest + 1, is_exact=True))
             return
@@ -193,7 +195,7 @@ class Stopper:
                 # Saving a checkpoint can hold the GIL.
                 heard = now if snapshot.is_handling and rank in silent else snapshot.asked_at
                 self._kill_at[rank] = max(self._kill_at[rank], heard + self._exchange.kill_after)
-        # An abort would cut into the collectives that are still on their way.
+        # Aborting while some ranks are finishing would break collectives that can still complete.
         if self._saved is not None or not self.finishing:
             self._blocked = blocked
             self._abort(blocked & self._running - self._aborted)
@@ -208,7 +210,7 @@ class Stopper:
     def _abort(self, ranks: set[int]) -> None:
         if not ranks:
             return
-        # One rank's aborted kernels hand its peers data too, so all must have saved.
+        # Aborting one rank's GPU kernels also gives its peers bad data, so all must save first.
         if self._pool.layout.backend != "gloo":
             if self._saved is None:
                 self._saved = set()

@@ -20,13 +20,13 @@ _PROBE_WHILE_ADVANCING = 0.4
 _PROBE_WHILE_STOPPING = 0.04
 # After a failure, the other ranks get a moment to reach the same error or the cell's end.
 _GRACE = 0.5
-# A rank on its way into a deadlock belongs in the report, but the report has only 2 s.
+# The hang report waits this long for ranks that are about to join a deadlock. It is due in 2 s.
 _LATECOMERS_MAY_TAKE = 0.6
 
 
 class Supervisor:
     def __init__(self, exchange: Exchange, cell: protocol.Execute, timeout: float | None) -> None:
-        """Starts the cell, unless an interrupt or a death has come first."""
+        """Starts the cell, unless there has already been an interrupt or the pool is damaged."""
         self.outcome = Outcome(exchange.pool.layout.name_ranks)
         self._exchange = exchange
         self._pool = exchange.pool
@@ -51,7 +51,7 @@ class Supervisor:
             self.outcome.deaths, self.outcome.breakage = self._pool.deaths, self._pool.breakage
             self.outcome.is_interrupted = bool(exchange.interrupts)
             self.outcome.stopped_at = time.time()
-            if cell.preparation:  # the kernel counts it as delivered
+            if cell.preparation:  # the kernel already counts this request as delivered
                 exchange.request(self._pool.living, cell.preparation)
             return
         self._running.update(self._pool.routers)
@@ -60,7 +60,7 @@ class Supervisor:
             self._pool.statuses[rank].state = "running"
 
     def watch(self) -> bool:
-        """False if it returns early, for the run to go on in the background."""
+        """Waits for the cell to end. Returns False if the run goes to the background first."""
         while self._running:
             if self._record.is_leaving:
                 return False
@@ -221,6 +221,7 @@ class Supervisor:
             if absent := hangs.absent_peers(wait, traffic):
                 name = hang_report.name_of(wait, self._pool.layout.size)
                 status.state, status.waiting_for = "waiting", absent
-                if wait.operation.frame and not user_frame(status.stack):  # only its GPU waits
+                # only the rank's GPU is waiting
+                if wait.operation.frame and not user_frame(status.stack):
                     status.stack = [wait.operation.frame]
                 status.detail = f"waits for {text.ranks(absent)} in {name}"

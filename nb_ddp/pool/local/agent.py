@@ -1,4 +1,4 @@
-"""The torchrun agent, kept on one address. It also tells the kernel how each rank ended."""
+"""Runs the torchrun agent on one network address, and tells the kernel how each rank ended."""
 
 import gc
 import os
@@ -36,15 +36,15 @@ def run(order: Order, files: Files, can_fork_ranks: bool) -> None:
     for descriptor in own:
         os.set_inheritable(descriptor, False)
     if can_fork_ranks:
-        forked_ranks.prepare(order.size, own)  # before the store starts its thread
+        forked_ranks.prepare(order.size, own)  # fork before the store starts its thread
     gc.disable()  # the agent only starts up, and then waits
     import torch
     from torch.distributed import TCPStore
     from torch.distributed import run as torchrun
 
-    # torchrun joins a store that this process already has on its port.
+    # If this process already has a store on the port, torchrun uses that store.
     options = {"is_master": True, "multi_tenant": True, "wait_for_workers": False}
-    options["use_libuv"] = torch.__version__ >= "2.8"  # before, that server takes no open socket
+    options["use_libuv"] = torch.__version__ >= "2.8"  # before 2.8, libuv takes no open socket
     if files.store is not None:
         _store = TCPStore(order.address, order.port, master_listen_fd=files.store, **options)  # type: ignore[arg-type]
     while workspace.hold_file(order.folder).exists():

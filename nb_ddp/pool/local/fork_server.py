@@ -24,8 +24,9 @@ class ForkServer:
         self._kernel_pid = kernel_pid
 
     def serve(self) -> None:
-        signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # the notebook may ignore it
-        # The kernel may die during the import, and a thread that watched could not be forked.
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # the notebook may have ignored SIGCHLD
+        # The kernel may die during the import. A timer checks for that, because a watching thread
+        # would make this process unsafe to fork.
         signal.signal(signal.SIGALRM, self._end_with_kernel)
         signal.siginterrupt(signal.SIGALRM, False)
         signal.setitimer(signal.ITIMER_REAL, _TICK, _TICK)
@@ -34,7 +35,7 @@ class ForkServer:
         preload = Preload()
         signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
-        with open(os.devnull, "wb") as nowhere:  # the first pool's log must end with that pool
+        with open(os.devnull, "wb") as nowhere:  # stop writing to the first pool's log
             for descriptor in (1, 2):
                 os.dup2(nowhere.fileno(), descriptor)
         signal.signal(signal.SIGCHLD, signal.SIG_IGN)
@@ -42,7 +43,7 @@ class ForkServer:
         while True:
             self._end_with_kernel()
             if select.select([self._orders], [], [], _TICK)[0]:
-                if not is_new and preload.is_outdated:  # the order waits in the socket
+                if not is_new and preload.is_outdated:  # the order stays queued across the exec
                     os.execve(sys.executable, sys.orig_argv, psutil.Process().environ())
                 self._obey(preload)
                 is_new = False
@@ -51,7 +52,7 @@ class ForkServer:
         _, (file, *descriptors), _, _ = socket.recv_fds(self._orders, 1, 1 + len(Files._fields))
         order = Order.load(file)
         os.close(file)
-        with contextlib.suppress(OSError):  # the lifeline's end tells the kernel
+        with contextlib.suppress(OSError):  # if this fails, the kernel sees the lifeline close
             fork(lambda: self._become_reaper(order, Files(*descriptors), preload))
         for descriptor in descriptors:
             os.close(descriptor)

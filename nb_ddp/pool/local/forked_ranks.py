@@ -1,4 +1,4 @@
-"""Gives torchrun forks of its agent as workers, in place of new interpreters."""
+"""Makes torchrun use forks of its agent as workers, instead of starting new interpreters."""
 
 import functools
 import os
@@ -15,7 +15,7 @@ from nb_ddp.pool.local.order import fork, take_environment
 
 
 class _Worker:
-    """What torchrun needs of a `Popen`. It never polls, since we tell it to once a year."""
+    """The part of `Popen` that torchrun uses. It never polls, as its monitor interval is a year."""
 
     def __init__(self, to_close: list[int]) -> None:
         reading, self._pipe = os.pipe()
@@ -36,7 +36,7 @@ class _Worker:
 
 
 def prepare(count: int, agents_files: list[int]) -> None:
-    """They wait until torchrun has made their command and their environment."""
+    """Forks the ranks, which then wait for their command and environment from torchrun."""
     if patches.WORKER_START.is_whole():
         to_close = list(agents_files)
         waiting = [_Worker(to_close) for _ in range(count)]
@@ -58,7 +58,7 @@ def _become_rank(orders: int, to_close: list[int]) -> None:
 
 
 def _start_anew() -> None:
-    """What the libraries would have done at their import in this process."""
+    """Seeds the generators and sets the thread counts, as importing the libraries afresh would."""
     torch: Any = sys.modules["torch"]
     torch.default_generator.seed()
     if generator := sys.modules.get("numpy.random"):

@@ -31,7 +31,7 @@ class ReaperProcess:
 
     @property
     def pid(self) -> int | None:
-        """None while the server imports torch."""
+        """The reaper's pid, or None while the fork server is still importing torch."""
         with contextlib.suppress(OSError, ValueError):
             self._pid = self._pid or int(workspace.reaper_file(self._folder).read_bytes())
         return self._pid
@@ -42,7 +42,7 @@ class ReaperProcess:
         return bool(poll.poll(within * 1000))
 
     def stop(self) -> None:
-        """If it ends as it should, it removes the pool's folder."""
+        """Stops the reaper, which removes the pool's folder if it ends normally."""
         if not (pid := self.pid) and not self.has_ended():
             self._server.kill()
         process = pid and ForeignProcess(pid, None)
@@ -53,7 +53,7 @@ class ReaperProcess:
                 process.wait(1)
 
     def kill(self) -> None:
-        """The agent is in its process group."""
+        """Kills the reaper's process group, which includes the agent."""
         if (pid := self.pid) and not self.has_ended():
             with contextlib.suppress(OSError):
                 os.killpg(pid, signal.SIGKILL)
@@ -76,8 +76,8 @@ class _Server:
             )
 
     def takes(self, order: Order, files: Files) -> bool:
-        """False if it is not what a new process would be, or has died."""
-        # Folders at the end of the path hide no module, and the first cell tells the ranks of them.
+        """Sends the order. Returns False if the server has died, or a new one would differ."""
+        # Folders appended to `sys.path` hide no module, and the ranks get them with the first cell.
         has_path = _path(order)[: len(self.path)] == self.path
         if (self.owner, self.inheritance) != (os.getpid(), _inheritance(order)) or not has_path:
             return False
@@ -91,7 +91,7 @@ class _Server:
         return True
 
     def end(self) -> None:
-        """Its pools do not end with it."""
+        """Ends the fork server. The pools that it started keep running."""
         self.orders.close()
         if self.owner == os.getpid():
             self.process.kill()
@@ -107,7 +107,7 @@ def _path(order: Order) -> list[str]:
 
 
 def _inheritance(order: Order) -> object:
-    """All that a process gets from its parent, and that a notebook might change."""
+    """Returns everything that a process inherits from its parent and a notebook might change."""
     limits = [resource.getrlimit(it) for name, it in vars(resource).items() if "RLIMIT_" in name]
     cores = os.sched_getaffinity(0) if system.LINUX else None
     status = Path("/proc/self/status").read_bytes().splitlines() if system.LINUX else []

@@ -30,10 +30,10 @@ class Job:
     hosts: int = 1
     address: str = "127.0.0.1"
     port: int = 0
-    """The ranks' store is on the first host, which chooses the port."""
+    """The port of the ranks' store. The store is on the first host, which chooses the port."""
     interface: str = ""
     directory: str = ""
-    """Where the ranks work. Empty on the kernel's machine, where they follow the kernel."""
+    """The ranks' working directory. Empty on the kernel's machine, where they use the kernel's."""
     variables: dict[str, str] = field(default_factory=dict)
     hash_seed: str = field(default_factory=hash_seed)
     name: str = field(default_factory=lambda: f"nb_ddp-{os.urandom(4).hex()}")
@@ -41,17 +41,17 @@ class Job:
 
 
 def private_folder() -> Path:
-    """Only this user can enter it, and so only this user can reach the socket."""
+    """Makes a folder that only this user can enter, so that nobody else can reach the socket."""
     is_short = len(os.fsencode(parent := os.path.abspath(tempfile.gettempdir()))) <= _LONGEST_TEMP
     return Path(tempfile.mkdtemp(prefix="nb_ddp-", dir=parent if is_short else "/tmp"))
 
 
 def python_path() -> str:
-    # The notebook's folder joins the path later, so that its `random.py` cannot break the start.
+    # The notebook's folder is added later, so that a `random.py` in it cannot break the start.
     path = [
         p for p in sys.path if os.path.isabs(p) and os.path.realpath(p) != os.path.realpath(".")
     ]
-    # Ours may be in that folder, and must still come before any other copy.
+    # This package may be in the notebook's folder, and must still come before any other copy.
     home, package = os.path.split(OWN_FOLDER.rstrip(os.sep))
     copies = (n for n, entry in enumerate(path) if os.path.isdir(os.path.join(entry, package)))
     path.insert(next(copies, len(path)), home)
@@ -84,7 +84,7 @@ def environment(job: Job) -> dict[str, str]:
 def start_reaper(
     folder: Path, job: Job, reports: int, log: int | None
 ) -> tuple[ReaperProcess, int]:
-    """Returns it and the store's port."""
+    """Starts the reaper, and returns it with the port of the ranks' store."""
     layout = job.layout
     workspace.secret_file(folder).write_bytes(job.secret)
     with contextlib.ExitStack() as files:

@@ -33,7 +33,7 @@ class LocalLauncher:
         log: int | None = None,
         after: Callable[[], None] | None = None,
     ) -> None:
-        """`log` gets what the agent prints, in place of a file in the folder.
+        """If `log` is given, the agent prints to that descriptor and not to a file in the folder.
 
         The ranks are launched once `after` has returned.
         """
@@ -63,7 +63,7 @@ class LocalLauncher:
 
     def suspend(self) -> None:
         self._readers.end()
-        self._exit_readers.end()  # last, for a reader that is waiting for its rank's exit status
+        self._exit_readers.end()  # last, since a reader may be waiting for its rank's exit status
         for process in self._processes.values():
             process.channel.let_go()
 
@@ -100,7 +100,7 @@ class LocalLauncher:
         return workspace.end_of(workspace.agent_log(self.folder))
 
     def _guarded(self, listen: Callable[..., None]) -> Callable[..., None]:
-        """The pool cannot go on without any of these threads."""
+        """Wraps a thread's function so that an error in it marks the pool as broken."""
         return reporting("listener", self._break)(listen)
 
     def _follow(self, listen: Callable[..., None], *arguments: object) -> None:
@@ -113,7 +113,7 @@ class LocalLauncher:
             workspace.hold_file(self.folder).unlink(missing_ok=True)
 
     def _watch_cards(self, readers: Readers) -> None:
-        """A rank may wait for a lost card for ever, and never raise."""
+        """Polls for a lost GPU, since a rank may wait for one forever and never raise."""
         while self._layout.gpus and not (self._is_stopped or readers.have_ended):
             if self._report_lost_card():
                 return
@@ -152,19 +152,19 @@ class LocalLauncher:
 
     def _listen_to(self, process: RankProcess) -> None:
         self._readers.start(process.output.pump, self._readers)
-        if process.rank in self._meters:  # it lives
+        if process.rank in self._meters:  # only living ranks have a meter
             self._readers.start(self._guarded(self._read_rank), process, self._readers)
 
     def _read_rank(self, process: RankProcess, readers: Readers) -> None:
         channel = process.channel
-        # Its death must be seen even so, or nothing could end the cell.
+        # Even if reading fails, the rank's death must be reported, or the cell could never end.
         with reporting("listener", self._break):
             while not self._is_stopped:
                 if not readers.await_data(channel.connection):
                     return
                 if not (delivery := channel.receive()):
                     break
-                process.output.drain()  # what it printed before this message comes first
+                process.output.drain()  # show what the rank printed before this message first
                 if _tells_of_an_error(delivery.message):
                     self._report_lost_card()
                 self._report(Delivery(Said(process.rank, delivery.message), delivery.descriptors))
@@ -174,7 +174,7 @@ class LocalLauncher:
     def _bury(self, process: RankProcess) -> None:
         moment = time.time()
         if not self._is_stopped and not process.has_exited.wait(0.1 if self._has_lost_agent else 5):
-            process.signal(signal.SIGKILL)  # it closed our socket and lives on, so it is of no use
+            process.signal(signal.SIGKILL)  # it closed its socket, so it is of no use
         process.output.drain()
         del self._meters[process.rank]
         if not self._is_stopped:
@@ -192,7 +192,7 @@ class LocalLauncher:
                 if process := next((each for each in processes if str(each.pid) == who), None):
                     process.exit_status = int(status)
                     process.has_exited.set()
-                    # Its children may hold the socket open.
+                    # The rank's children may hold the socket open, so end the reading here.
                     with contextlib.suppress(OSError):
                         process.channel.connection.shutdown(socket.SHUT_RD)
                 elif who != "agent":

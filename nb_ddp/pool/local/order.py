@@ -21,7 +21,7 @@ class Order(NamedTuple):
     rank_arguments: list[str]
 
     def as_file(self) -> int:
-        """One with no name, since the environment may hold secrets."""
+        """Writes the order to an anonymous file, since the environment may hold secrets."""
         with open(descriptor := system.anonymous_file(), "wb", closefd=False) as file:
             pickle.dump(self, file)
         return descriptor
@@ -36,16 +36,16 @@ class Files(NamedTuple):
     """The descriptors that come with an order."""
 
     lifeline: int
-    """Anything that arrives on it ends the pool. It closes when the reaper has gone."""
+    """A socket to the kernel. Any data on it ends the pool, and it closes when the reaper exits."""
     reports: int
-    """Gets `pid status` as each rank ends, and `agent status`."""
+    """A pipe that gets a line `pid status` when a rank ends, and `agent status` for the agent."""
     log: int
     store: int | None = None
-    """A listening socket, on the first host."""
+    """The listening socket of the ranks' store. Only the first host has one."""
 
 
 def fork(run: Callable[[], object]) -> int:
-    """The child never returns, so none of its parent's clean-up can run there."""
+    """Calls `run` in a child that never returns, so none of the parent's clean-up runs there."""
     if pid := os.fork():
         return pid
     status = 1

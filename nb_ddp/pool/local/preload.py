@@ -22,12 +22,12 @@ class Preload:
     def __init__(self) -> None:
         self._folders = [*sys.path, site.getusersitepackages()]
         before = dict(os.environ)
-        listed = self._listing()  # first, or an installation during the import would go unseen
+        listed = self._listing()  # list first, so an installation during the import is noticed
         self.can_fork_ranks = (
             system.LINUX and not _has_start_up_hook() and _import() and _is_clean()
         )
         self.variables = dict(os.environ.items() - before.items())
-        """Those that the imports have set."""
+        """The environment variables that the imports have set."""
         self._packages = {name.partition(".")[0] for name in sys.modules}
         files = (getattr(each, "__dict__", {}).get("__file__") for each in sys.modules.values())
         self._files = {each for each in files if isinstance(each, str)}
@@ -35,7 +35,7 @@ class Preload:
 
     @property
     def is_outdated(self) -> bool:
-        """Something was installed or edited that a new interpreter might load."""
+        """Whether something that a new interpreter might load has been installed or edited."""
         return self._versions_of(self._listing()) != self._versions
 
     def _listing(self) -> dict[str, object]:
@@ -65,7 +65,7 @@ def _version(path: str) -> object:
 
 
 def _has_start_up_hook() -> bool:
-    """One of the user's may depend on the rank, so it must run in each."""
+    """Whether the user has a start-up hook, which may depend on the rank and must run in each."""
     hooks = (sys.modules.get(name) for name in ("sitecustomize", "usercustomize"))
     return any(is_users_file(each.__file__ or "") for each in hooks if each)
 
@@ -75,18 +75,19 @@ def _import() -> bool:
         with collector.paused():
             for name in ("nb_ddp.rank.worker", "torch.distributed.run"):
                 importlib.import_module(name)
-            gc.freeze()  # or a collection in a fork would copy every page
-    except Exception:  # a rank will meet it too, and report it
+            gc.freeze()  # otherwise a garbage collection in a fork would copy every page
+    except Exception:  # a rank will hit the same error, and report it
         traceback.print_exc()
         return False
     return True
 
 
 def _is_clean() -> bool:
-    """A GPU's driver and a thread pool both show as threads, and neither survives a fork."""
+    """Whether forking is safe. A GPU driver or a thread pool would not survive, and has threads."""
     torch = sys.modules["torch"]
     if runtime.is_spoiled_by_fork(torch):
         return False
     _, is_spoiled = os.waitpid(fork(lambda: os._exit(runtime.is_spoiled_by_fork(torch))), 0)
-    # Only now, since OpenBLAS ends its threads for a fork, and starts them again at need.
+    # Count threads after the fork, since OpenBLAS ends its own for a fork and restarts them on
+    # demand.
     return not is_spoiled and psutil.Process().num_threads() == 1

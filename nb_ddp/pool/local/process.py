@@ -46,7 +46,7 @@ class RankProcess:
                     child.send_signal(number)
 
     def kill(self) -> None:
-        """It first gets a moment to write where it is. The reaper ends its children."""
+        """Lets the rank dump its stack, and then kills it. The reaper ends its children."""
         if not self._is_killed:
             self._is_killed = True
             self.signal(workspace.STACK_SIGNAL)
@@ -99,9 +99,9 @@ class OutputPipe:
                     self._pipe.close()
 
     def drain(self) -> bool:
-        """Take in all that the rank has written so far. False once nobody can write any more."""
+        """Reads all that the rank has written so far. Returns False once the pipe has no writer."""
         with self._lock:
-            for _ in range(16):  # more than a pipe holds, and a bound under a flood
+            for _ in range(16):  # enough to empty the pipe, but bounded if output never stops
                 if (data := b"" if self._pipe.closed else self._pipe.read(_READ)) is None:
                     break
                 if not data:

@@ -1,6 +1,6 @@
-"""Starts the agent, and when the kernel lets go or dies, ends every process below and cleans up.
+"""Starts the agent. When the kernel stops the pool or dies, ends all its processes and cleans up.
 
-It has a session of its own, so nothing aimed at the kernel or a rank stops it.
+The reaper has its own Unix session, so a signal aimed at the kernel or a rank does not stop it.
 """
 
 import contextlib
@@ -53,7 +53,7 @@ class Reaper:
                         os.write(self._files.reports, f"agent {status}\n".encode())
 
     def _descendants(self) -> set[psutil.Process]:
-        """Where orphans go to init, they are still ours if we saw them in time."""
+        """Returns the living descendants, including known ones that init has since adopted."""
         for process in (psutil.Process(), *(() if self._adopts else self._known)):
             with contextlib.suppress(psutil.Error):
                 if process.pid == os.getpid() or process.ppid() not in {p.pid for p in self._known}:
@@ -62,7 +62,7 @@ class Reaper:
         return self._known
 
     def end_everything(self) -> None:
-        # Idle ranks exit by themselves when the kernel is gone, and close the user's files.
+        # Wait first: idle ranks exit by themselves without the kernel, and close the user's files.
         self._descendants()
         deadline = time.monotonic() + _TIME_TO_EXIT
         while self._agent and time.monotonic() < deadline:

@@ -14,7 +14,7 @@ class Meter:
         self._process: psutil.Process | None = None
         with contextlib.suppress(psutil.Error):
             self._process = psutil.Process(pid)
-            self._process.cpu_percent()  # each reading is since the one before
+            self._process.cpu_percent()  # each reading covers the time since the last one
 
     def sample(self) -> dict[str, int]:
         gpu = self._gpu

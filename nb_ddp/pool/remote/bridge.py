@@ -1,6 +1,6 @@
-"""Runs ssh or srun for one host, and carries messages between it and the kernel.
+"""Runs ssh or srun for one host, and carries messages between that host and the kernel.
 
-It ends the command when the kernel lets go or dies, or when the host has been silent for too long.
+It ends the command when the kernel disconnects or dies, or the host is silent for too long.
 """
 
 import contextlib
@@ -23,7 +23,7 @@ from nb_ddp.pool.remote.messages import URGENT, Closed, Open, Reply
 from nb_ddp.pool.remote.tunnel import Tunnel
 
 _TICK = 0.25
-# The reaper takes up to 1.5 s over ranks that do not exit by themselves.
+# The reaper takes up to 1.5 s to end ranks that do not exit by themselves.
 _TIME_TO_CLEAN_UP = 5.0
 
 
@@ -84,7 +84,7 @@ class Bridge:
             for delivery in self._tunnel.deliveries():
                 self._kernel.send(delivery.message, delivery.descriptors)
                 delivery.close()
-                self._kernel.flush()  # or a flood of output would pile up here
+                self._kernel.flush()  # otherwise a flood of output would pile up here
         except TimeoutError:
             return f"was silent for {self._tunnel.patience:g} s (`%config DDP.link_timeout`)"
         except OSError as error:
@@ -96,7 +96,7 @@ class Bridge:
         return f"closed the connection ({': '.join([ending, *said]).rstrip('.')})"
 
     def hang_up(self) -> None:
-        """The relay ends its ranks when its input ends, and the command ends with the relay."""
+        """Closes the relay's input, which makes it end its ranks and exit, and ends the command."""
         self._starting.acquire()
         if self._tunnel and self._process:
             self._tunnel.close()
@@ -114,7 +114,7 @@ class Bridge:
 
 
 def _await_greeting(stream: int, timeout: float) -> bytes:
-    """A login script may print before it. Nothing after it is read."""
+    """Reads the relay's greeting and no further, skipping anything a login script prints first."""
     deadline, line = time.monotonic() + timeout, bytearray()
     while select.select([stream], [], [], max(0, deadline - time.monotonic()))[0]:
         if not (byte := os.read(stream, 1)):

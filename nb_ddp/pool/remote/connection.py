@@ -1,4 +1,4 @@
-"""The kernel's line to one host."""
+"""The kernel's connection to one host."""
 
 import contextlib
 import os
@@ -22,14 +22,14 @@ from nb_ddp.settings import DDP
 
 
 class Unusable(Exception):
-    """Its text names the host, and says why."""
+    """A host cannot be used. The message names the host, and says why."""
 
 
 class Connection:
     def __init__(
         self, host: Host, folder: Path, settings: DDP, report: Callable[[Delivery], None]
     ) -> None:
-        """`report` gets all that is not a reply, and last of all one `Closed`."""
+        """`report` receives every message that is not a reply, and finally one `Closed`."""
         self.host = host
         self.heard_at = time.monotonic()
         self.log = workspace.host_log(folder, host.name)
@@ -69,8 +69,8 @@ class Connection:
         return self._reply()
 
     def describe(self, with_gpus: bool, notebook_folder: str) -> messages.Description:
-        """The first thing to ask. The relay then is in its working directory."""
-        self._reply()  # to Open
+        """Call this first. It also makes the relay change to its working directory."""
+        self._reply()  # the reply to Open
         directory = self.host.directory
         question = messages.Describe(self._link_timeout, with_gpus, directory, notebook_folder)
         description: messages.Description = self.ask(question)
@@ -101,7 +101,7 @@ class Connection:
         self._replies.put(Unusable(reason))
 
     def _pass_on(self) -> bool:
-        """One message. False at the end."""
+        """Passes on one message. Returns False when the connection has ended."""
         if not (delivery := self._channel.receive()):
             return False
         self.heard_at = time.monotonic()

@@ -1,4 +1,4 @@
-"""The ranks on other hosts, as one launcher."""
+"""One launcher for all the ranks on other hosts."""
 
 import functools
 import os
@@ -81,7 +81,7 @@ class RemoteLauncher:
                 delivery.message = Broke(f"on host {name}, {reason}")
             case Arrived(rank):
                 self._living.add(rank)
-            # Who failed first is judged by our clock, since the hosts' clocks may differ.
+            # The kernel's clock decides which rank failed first, as the hosts' clocks may differ.
             case Said(_, protocol.Failed() as failure):
                 failure.time = time.time()
             case Died(rank, death):
@@ -111,7 +111,7 @@ class RemoteLauncher:
     def _give_up_on(self, rank: int) -> None:
         connection = self._connection(rank)
         while rank in self._living and time.monotonic() - connection.heard_at < _TIME_TO_KILL:
-            time.sleep(0.1)  # the host is there, and the rank is slow to die
+            time.sleep(0.1)  # the host still answers, but the rank is slow to die
         if rank in self._living:
             connection.hang_up("did not answer when it was told to stop")
 

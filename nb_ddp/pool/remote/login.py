@@ -17,8 +17,8 @@ from nb_ddp.model.host import Host
 
 GREETING = b"nb_ddp greets "
 _NO_PYTHON = "nb_ddp finds no python"
-# It passes through the user's login shell, so it has no quote, backslash or `!` that csh or fish
-# would read in their own way.
+# This script passes through the user's login shell, so it has no single quote, backslash or `!`,
+# which csh or fish would interpret differently.
 _SHELL = (
     "IFS= read -r first; IFS= read -r second; IFS= read -r code; "
     'for python in "$first" "$second"; do '
@@ -26,7 +26,7 @@ _SHELL = (
     'test -x "$(command -v "$python")" && exec "$python" -c "$code"; '
     f"done; echo {_NO_PYTHON} >&2; exit 127"
 )
-# Any Python 3 can run this, and it answers in text.
+# Any Python 3 can run this code, and its answer is plain text.
 _BOOTSTRAP = f"""
 import sys
 sys.path[:] = filter(None, sys.path)
@@ -41,8 +41,8 @@ print("\\n" + {GREETING.decode()!r} + json.dumps(facts), flush=True)
 if "build" in facts:
     relay.main()
 """
-# srun takes these from the job as its own flags. They would give our one task a task's share of
-# the node's GPUs, or ask one node for those of all.
+# srun reads these variables of the job as its own flags. They would limit the relay to one task's
+# share of the node's GPUs, or ask one node for the GPUs of all nodes.
 _SHARES_OF_GPUS = (
     *("GPUS", "GPUS_PER_TASK", "GPUS_PER_NODE", "GPUS_PER_SOCKET", "GPU_BIND"),
     *("NTASKS_PER_GPU", "NTASKS_PER_TRES", "TRES_PER_TASK", "TRES_BIND"),
@@ -68,7 +68,7 @@ def command(host: Host, connect_timeout: float) -> list[str]:
         return [
             *("env", *(f"-uSLURM_{name}" for name in _SHARES_OF_GPUS)),
             *("srun", "--nodes=1", "--ntasks=1", f"--nodelist={host.name}", "--job-name=nb_ddp"),
-            # All of the job's share of that node, even if the kernel runs in a step there.
+            # Use all that the job has on that node, even if the kernel runs in a job step there.
             *("--overlap", "--whole", "--cpu-bind=none", "--mpi=none", "--export=ALL"),
             *[f"--gpus-per-node={host.gpus}"] * bool(host.gpus),
             *("--unbuffered", "--input=all", "--quiet", "sh", "-c", _SHELL),
@@ -88,7 +88,7 @@ def command(host: Host, connect_timeout: float) -> list[str]:
 
 
 def preamble(host: Host) -> bytes:
-    """What `command` reads before Python starts."""
+    """Returns the lines that `command` reads from its standard input before Python starts."""
     lines = [*_pythons(host), f"exec({_BOOTSTRAP!r})"]
     return os.fsencode("\n".join(lines) + "\n")
 
@@ -99,7 +99,7 @@ def _pythons(host: Host) -> tuple[str, str]:
 
 @cache
 def build() -> str:
-    """Names this very code. Both ends must have it, since they exchange pickles of its classes."""
+    """A hash of nb_ddp's source. Both ends need the same, as they unpickle each other's classes."""
     digest = hashlib.sha256()
     for file in sorted(Path(OWN_FOLDER).rglob("*.py")):
         digest.update(file.read_bytes())
@@ -107,7 +107,7 @@ def build() -> str:
 
 
 def objection(greeting: bytes) -> str | None:
-    """Why the Python that has greeted cannot serve this kernel."""
+    """Returns why the Python that sent this greeting cannot serve this kernel, or None."""
     facts = json.loads(greeting)
     own, python = "{}.{}".format(*sys.version_info), facts["executable"]
     other_python = "name another Python with `%config DDP.remote_python`"
@@ -127,7 +127,7 @@ def objection(greeting: bytes) -> str | None:
 
 
 def failure(host: Host, status: int, errors: str) -> str:
-    """Why the command ended before any Python greeted."""
+    """Explains why the command ended before any Python sent a greeting."""
     if _NO_PYTHON in errors:
         tried = " or ".join(dict.fromkeys(_pythons(host)))
         return f"has no Python at {tried}. Name one with `%config DDP.remote_python`"

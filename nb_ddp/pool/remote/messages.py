@@ -12,7 +12,7 @@ from nb_ddp.pool.remote.network import Address, Endpoint
 
 
 class Open(NamedTuple):
-    """Answered once the relay has greeted."""
+    """Opens the connection. The reply comes once the relay has sent its greeting."""
 
     host: Host
     environment: dict[str, str]
@@ -39,23 +39,23 @@ class Description(NamedTuple):
     machine: Machine
     addresses: list[Address]
     directory: str | None
-    """None if the one that was asked for is not there."""
+    """The relay's working directory, or None if the requested one does not exist."""
 
 
 class Listen(NamedTuple):
-    """Answered with an `Endpoint` that has no address."""
+    """Asks the host to listen. The reply is an `Endpoint` with no IP address."""
 
 
 class Connect(NamedTuple):
-    """Answered with the own address from which each endpoint was reached, or None."""
+    """The reply has, for each endpoint, the local address that reached it, or None."""
 
     endpoints: list[Endpoint]
     watch_as: list[str] | None = None
-    """Names for their hosts: go on watching the connections, and report one that is cut."""
+    """The endpoints' host names. If given, the relay watches the connections and reports a cut."""
 
 
 class Launch(NamedTuple):
-    """Answered with the port of the ranks' store."""
+    """Starts the host's ranks. The reply is the port of the ranks' store."""
 
     job: Job
 
@@ -84,14 +84,14 @@ class NoteRun(NamedTuple):
     pass
 
 
-# From the relay, unasked
+# Messages that the relay sends without being asked
 
 
 class Vitals(NamedTuple):
     free_memory: int
     usage: dict[int, Usage]
     crossed: int
-    """The bytes so far of a transfer that is under way."""
+    """How many bytes of the current transfer have crossed the network so far."""
 
 
 class Severed(NamedTuple):
@@ -99,4 +99,4 @@ class Severed(NamedTuple):
 
 
 URGENT = (Kill, Vitals, Severed)
-"""These overtake a transfer that is under way."""
+"""These messages overtake a transfer that is under way."""

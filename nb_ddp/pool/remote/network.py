@@ -1,7 +1,7 @@
 """A host's part in finding the network that all hosts share, and in noticing when it is cut.
 
-These connections carry one random token, which tells the right host from another machine that has
-the same address, and nothing else.
+These connections carry nothing but one random token, which distinguishes the right host from
+another machine that has the same address.
 """
 
 import contextlib
@@ -22,7 +22,7 @@ class Address(NamedTuple):
     interface: str
     ip: str
     speed: int
-    """Mbit/s, or 0 where the system does not tell."""
+    """In Mbit/s, or 0 if the system does not report a speed."""
     is_up: bool
 
     def __str__(self) -> str:
@@ -36,7 +36,7 @@ class Endpoint(NamedTuple):
 
 
 def addresses() -> list[Address]:
-    """All but loopback, the fastest first."""
+    """Returns this host's IPv4 addresses other than loopback, the fastest first."""
     states = psutil.net_if_stats()
     found = [
         Address(name, entry.address, states[name].speed, states[name].isup)
@@ -83,9 +83,9 @@ def connect(endpoint: Endpoint) -> socket.socket | None:
 
 
 def is_cut(connection: socket.socket, patience: float) -> bool:
-    """Waits until the other host closes the connection, or has been out of reach for that long.
+    """Returns True once the peer is unreachable for `patience` seconds, or False if it hangs up.
 
-    The two systems exchange the signs of life themselves, however busy their processes are.
+    The operating systems exchange TCP keepalives themselves, however busy their processes are.
     """
     interval = math.ceil(patience / 100)  # Linux sends at most 127 probes
     idle = getattr(socket, "TCP_KEEPIDLE", None) or getattr(socket, "TCP_KEEPALIVE")  # noqa: B009

@@ -64,7 +64,7 @@ def _expand(nodes: str) -> list[str]:
 
 
 def _slurm_gpus(job: str) -> dict[str, int]:
-    """How many GPUs the job has on each node. No variable tells that for every way of asking."""
+    """Returns the job's GPU count on each node. No Slurm variable gives it for every job."""
     details = _scontrol(f"describe job {job}", "--details", "--", "show", "job", job)
     counts: dict[str, int] = {}
     for nodes, resources in re.findall(r"^\s+Nodes=(\S+) .*\bGRES=(\S+)", details, re.M):
@@ -87,7 +87,7 @@ def _scontrol(purpose: str, *words: str) -> str:
 
 
 def plan(request: Request, hosts: tuple[Host, ...], settings: DDP, old: Layout | None) -> Layout:
-    """`old` is the pool that this one would replace."""
+    """`old` is the layout of the pool that the new one would replace."""
     own = machine.snapshot(with_gpus=False)
     parts, problems = {}, []
     for name, found in describe(hosts, settings, own, with_gpus=not request.cpus).items():
@@ -131,7 +131,7 @@ def _join(hosts: tuple[Host, ...], parts: dict[str, Layout], settings: DDP) -> L
 
 
 def _torch_problem(name: str, found: Machine, own: str) -> str | None:
-    """Builds of one release may differ: a laptop's CPU build drives a server's GPU build."""
+    """Only the release must match, so that a laptop's CPU build can drive a server's GPU build."""
     if found.torch is None:
         return f"host {name} lacks torch. Install torch {own.partition('+')[0]} there"
     if found.torch.version.partition("+")[0] != own.partition("+")[0]:
@@ -145,7 +145,7 @@ def _torch_problem(name: str, found: Machine, own: str) -> str | None:
 def describe(
     hosts: tuple[Host, ...], settings: DDP, own: Machine, with_gpus: bool
 ) -> dict[str, Machine | str]:
-    """Each host's machine, or why it cannot be used."""
+    """Returns a description of each host's machine, or the reason why the host cannot be used."""
     version = preflight.require_torch(own).version
 
     def ask(connection: Connection) -> Machine | str:

@@ -1,4 +1,4 @@
-"""Stands in for the kernel on a host. When its input ends or goes quiet, so do the ranks."""
+"""Acts for the kernel on a remote host, and ends the ranks if its input closes or goes silent."""
 
 import contextlib
 import os
@@ -21,7 +21,7 @@ from nb_ddp.pool.remote.tunnel import Tunnel
 
 _FIRST_PATIENCE = 30.0
 _VITALS_EVERY = 1.0
-# Where a host drops off every network, the kernel's own verdict on it should come first.
+# If a host drops off every network, the kernel should notice before the other hosts report it.
 _HEAD_START = 1.0
 
 
@@ -83,8 +83,8 @@ class Relay:
 
     def _report(self, delivery: Delivery) -> None:
         if isinstance(delivery.message, Died):
-            delivery.message.death.time -= time.time()  # the kernel adds its own clock
-        self._tunnel.send(delivery).wait()  # a rank prints no faster than the link carries
+            delivery.message.death.time -= time.time()  # the kernel adds its own time back
+        self._tunnel.send(delivery).wait()  # so a rank prints no faster than the link can carry
 
     def _watch(self, peer: str, connection: socket.socket) -> None:
         if network.is_cut(connection, self._tunnel.patience + _HEAD_START):
@@ -99,7 +99,7 @@ class Relay:
 
 
 def _enter(folder: str) -> str | None:
-    """A relative path starts in the home folder."""
+    """Changes to the folder and returns it, or None. A relative path starts in the home folder."""
     try:
         os.chdir(os.path.join(os.path.expanduser("~"), os.path.expanduser(folder)))
     except OSError:
@@ -108,7 +108,7 @@ def _enter(folder: str) -> str | None:
 
 
 def main() -> None:
-    # The stream is ours alone: what anything else prints goes to the log.
+    # Keep stdin and stdout for the tunnel alone. Anything that is printed goes to the log.
     reading, writing = os.dup(0), os.dup(1)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)

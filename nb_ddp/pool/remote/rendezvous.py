@@ -1,4 +1,4 @@
-"""Chooses the network on which the ranks meet: the fastest one that the hosts prove to share."""
+"""Chooses the ranks' network: the fastest one on which the hosts can reach each other."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,7 +9,7 @@ from nb_ddp.pool.remote.network import Address
 
 
 def agree(connections: list[Connection], owned: list[list[Address]], wanted: str) -> list[Address]:
-    """Each host's address on that network. From then on, the hosts watch their links to each other.
+    """Returns each host's address on the chosen network, and has the hosts watch their links.
 
     `owned` has every host's addresses, and `wanted` is an interface's name or empty.
     """
@@ -48,7 +48,7 @@ def _choose(
     usable: list[list[Address]],
     origins: list[list[str | None]],
 ) -> list[Address]:
-    """`origins`: for each host but the first, from where it reached each address of the first."""
+    """`origins` has, for each later host, the address from which it reached each of the first's."""
     by_ip = [{each.ip: each for each in found} for found in usable[1:]]
     options = [
         [address, *(own.get(ips[index] or "") for own, ips in zip(by_ip, origins, strict=True))]

@@ -1,7 +1,7 @@
-"""Messages and their files over one byte stream, which is never quiet for long while it is whole.
+"""Carries messages and their files over one byte stream, with heartbeats while it is idle.
 
-A frame is a kind, a length and that many bytes. Big things go in many frames, so that an urgent
-message can pass between them.
+A frame is a kind, a length and that many bytes. Large messages are split into many frames, so that
+an urgent message can pass between them.
 """
 
 import contextlib
@@ -28,10 +28,10 @@ Frame = tuple[bytes, bytes]
 
 class Tunnel:
     def __init__(self, reading: int, writing: int, patience: float) -> None:
-        """It closes `writing`. `patience`: the seconds of silence that count as a cut link."""
+        """The tunnel closes `writing`. `patience` seconds of silence count as a cut link."""
         self.patience = patience
         self.coming = self.going = 0
-        """The bytes so far of the messages that are under way."""
+        """The bytes received and sent so far of the messages that are under way."""
         self._reading, self._writing = reading, writing
         self._poll = select.poll()
         self._poll.register(reading, select.POLLIN)
@@ -42,7 +42,7 @@ class Tunnel:
         in_background(self._write)
 
     def send(self, delivery: Delivery, is_urgent: bool = False) -> threading.Event:
-        """Never blocks, and takes the descriptors over. The event tells that it is written."""
+        """Queues a message, and owns its descriptors. The returned event is set once it is sent."""
         data, written = pickle.dumps(delivery.message, pickle.HIGHEST_PROTOCOL), threading.Event()
         if is_urgent:
             self._urgent.append(data)
@@ -53,7 +53,7 @@ class Tunnel:
         return written
 
     def close(self) -> None:
-        """The other end sees the end of the stream. What has not been written is dropped."""
+        """Ends the stream for the other side, and drops whatever has not been written yet."""
         self._is_closed = True
         self._outbox.put(None)
 
@@ -83,7 +83,7 @@ class Tunnel:
         _write_all(self._writing, _HEADER.pack(kind, len(data)) + data)
 
     def deliveries(self) -> Iterator[Delivery]:
-        """Until the stream ends. Raises TimeoutError after a silence."""
+        """Yields messages until the stream ends. Raises TimeoutError if it is silent too long."""
         parts: list[bytes] = []
         partial = Delivery(None)
         with contextlib.suppress(EOFError):
