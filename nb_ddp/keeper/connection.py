@@ -29,7 +29,7 @@ _RESTORING_MAY_TAKE = 3.0
 
 
 def listen() -> tuple[socket.socket, Path]:
-    """For a detached run's keeper."""
+    """Opens the socket on which a detached run's keeper listens."""
     listener = patient(socket.socket(socket.AF_UNIX))
     listener.bind(str(path := workspace.socket_path(launch.private_folder())))
     listener.listen()
@@ -47,7 +47,7 @@ class Connection:
 
     @classmethod
     def to(cls, folder: Folder) -> "Connection | None":
-        """None if that run has no keeper on this machine."""
+        """Connects to the run's keeper. Returns None if the run has no keeper on this machine."""
         deadline = time.monotonic() + _RESTORING_MAY_TAKE
         while True:
             path, connection = folder.about().socket, patient(socket.socket(socket.AF_UNIX))
@@ -58,10 +58,10 @@ class Connection:
             connection.close()
             if folder.has_ended or not folder.has_keeper or time.monotonic() > deadline:
                 return None
-            time.sleep(0.05)  # its socket was removed, and it is about to make another
+            time.sleep(0.05)  # the keeper's socket was removed, and it is about to make another
 
     def exchange(self, request: object, timeout: float | None = None) -> Delivery:
-        """A thread does it, so that an interrupt cannot leave a reply for the next request."""
+        """Sends the request from a thread, so that an interrupt cannot leave its reply unread."""
         return self.send(request).result(timeout)
 
     def ask(self, request: object, timeout: float | None = None) -> Any:
@@ -88,7 +88,7 @@ class Connection:
 
 
 class KeeperProcess:
-    """A pool, with its running cell, in the hands of a new keeper."""
+    """Starts a keeper, and hands it a pool with its running cell."""
 
     def __init__(
         self,
@@ -97,7 +97,7 @@ class KeeperProcess:
         wanted: tuple[str, ...] | None,
         is_repeat: bool = False,
     ) -> None:
-        """`is_repeat`: an earlier keeper has had it, and died."""
+        """`is_repeat` means that an earlier keeper had this run, and died."""
         self._execution, exchange = execution, execution.exchange
         pool, record = exchange.pool, exchange.record
         self._log = folder.path / "keeper.log" if folder else pool.folder / "keeper.log"
@@ -147,12 +147,12 @@ class KeeperProcess:
         in_background(self._process.wait)
 
     def take_back(self) -> None:
-        """Once the run is over."""
+        """Takes the pool back from the keeper. Call this only after the run has ended."""
         self._handover.unpack(self.connection.ask(messages.HandBack()))
         self._execution.exchange.pool.resume()
 
     def end(self) -> str:
-        """For a keeper that has not handed the pool back. Returns what became of it."""
+        """Ends a keeper that has not handed the pool back. Returns words on what became of it."""
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(1)
         self._process.kill()

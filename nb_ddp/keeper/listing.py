@@ -1,4 +1,4 @@
-"""This user's detached runs and pools: to list, find, stop and delete, with or without a kernel."""
+"""Lists, finds, stops and deletes this user's detached runs and pools, with or without a kernel."""
 
 import contextlib
 import json
@@ -35,9 +35,9 @@ class Entry:
     started: float = 0
     run: Folder | None = None
     folder: Path | None = None
-    """A pool's."""
+    """The pool's folder, if the entry is a pool."""
     is_live: bool = False
-    """It has a process. A keeper also lives on for results that are only in memory."""
+    """Whether it has a process. A keeper outlives its run if the results are only in memory."""
     is_running: bool = False
     awaits_kernel: bool = False
 
@@ -53,7 +53,7 @@ def _when(moment: float) -> str:
 
 
 def _ask(folder: Folder, request: object) -> Any:
-    """It raises `Gone` if the run has no keeper here."""
+    """Asks the run's keeper. Raises `Gone` if the run has no keeper on this machine."""
     if (connection := Connection.to(folder)) is None:
         raise Gone
     with contextlib.closing(connection):
@@ -61,7 +61,7 @@ def _ask(folder: Folder, request: object) -> Any:
 
 
 def _status(folder: Folder) -> messages.Status | None:
-    if folder.about().format < FORMAT:  # its keeper has other messages
+    if folder.about().format < FORMAT:  # an older keeper uses different messages
         is_running = folder.has_keeper and not folder.has_ended
         return messages.Status("running, under an earlier nb_ddp") if is_running else None
     try:
@@ -114,7 +114,7 @@ def of_this_notebook() -> list[Folder]:
 
 
 def waiting() -> list[Entry]:
-    """This notebook's runs that no kernel has or has had."""
+    """Returns this notebook's runs that no kernel is attached to or has collected."""
     if all(each.is_collected for each in Folder.all()):
         return []
     entries = (of_run(each) for each in of_this_notebook() if not each.is_collected)
@@ -128,7 +128,7 @@ def pools() -> Iterator[Entry]:
                 about = json.loads(workspace.about_file(folder).read_bytes())
                 is_alive = abs(psutil.Process(about["kernel"]).create_time() - about["born"]) < 2
                 is_own = folder.stat().st_uid == os.getuid()
-                # A claimed pool's detached run is listed in its place.
+                # A pool that a detached run has claimed is listed as that run instead.
                 if is_alive and is_own and not workspace.is_claimed(folder):
                     state, name = f"a pool of kernel {about['kernel']}", folder.name[7:]
                     facts = about["pool"], about["notebook"], about["started"]
@@ -155,7 +155,7 @@ def overview() -> str:
 
 
 def find(name: str) -> Entry:
-    """By its ID, or a beginning that only it has."""
+    """Finds a run or a pool by its ID, or by a unique prefix of the ID."""
     known = {each.id: each for each in pools()} | {each.id: each for each in Folder.all()}
     found = [name] if name in known else [each for each in known if name and each.startswith(name)]
     if len(found) != 1:
@@ -166,9 +166,9 @@ def find(name: str) -> Entry:
 
 
 def stop(entry: Entry) -> str:
-    """Returns when it has ended. For a run, an interrupt meanwhile kills the ranks."""
+    """Stops the run or pool, and waits. For a run, an interrupt during the wait kills the ranks."""
     if entry.folder:
-        os.truncate(workspace.stop_file(entry.folder), 1)  # this needs no room on the disk
+        os.truncate(workspace.stop_file(entry.folder), 1)  # this works even on a full disk
         end = time.monotonic() + _END_MAY_TAKE
         while entry.folder.exists():
             if time.monotonic() > end:
@@ -178,7 +178,7 @@ def stop(entry: Entry) -> str:
     assert entry.run
     while entry.is_running:
         try:
-            with contextlib.suppress(TimeoutError):  # it will read the request when it can
+            with contextlib.suppress(TimeoutError):  # the keeper will read the request later
                 _ask(entry.run, messages.Interrupt())
         except Gone:
             if entry.run.has_keeper:
@@ -204,7 +204,7 @@ def delete(entry: Entry) -> str:
 
 
 def prune(kept: int) -> None:
-    """Of this notebook's runs whose results a kernel has had, only the newest stay."""
+    """Deletes all but the newest `kept` of this notebook's runs that a kernel has collected."""
     collected = [each for each in of_this_notebook() if each.is_collected]
     for folder in collected[: max(0, len(collected) - kept)]:
         folder.delete()

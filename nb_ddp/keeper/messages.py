@@ -18,14 +18,14 @@ class Order(NamedTuple):
     kernel_pid: int
     cells: dict[str, tuple[list[str], Origin | None]]
     folder: Path | None
-    """A detached run's."""
+    """The run's folder, if the run is detached."""
     claim: int | None
     wanted: tuple[str, ...] | None
     is_repeat: bool
 
 
 class Own(NamedTuple):
-    """The reply is a `RunInfo`, or the pid of the kernel that owns the run."""
+    """Takes over the run. The reply is a `RunInfo`, or the pid of the kernel that still owns it."""
 
     pid: int
 
@@ -39,7 +39,7 @@ class RunInfo(NamedTuple):
 
 
 class Look(NamedTuple):
-    """What the asker has already. The reply is an `Update`."""
+    """Asks for news, and says what the asker already has. The reply is an `Update`."""
 
     versions: dict[int, int]
     points: dict[tuple[str, int], int]
@@ -64,7 +64,7 @@ class Describe(NamedTuple):
 
 class Status(NamedTuple):
     words: str
-    """For `nb-ddp ls`."""
+    """The run's state, as `nb-ddp ls` shows it."""
     has_ended: bool = False
     has_kernel: bool = False
 
@@ -80,23 +80,23 @@ class Answer(NamedTuple):
 
 
 class Peek(NamedTuple):
-    """Starts one. None gives the last one up."""
+    """Starts a peek. If `expression` is None, it cancels the last peek instead."""
 
     expression: str | None
     known: frozenset[str] = frozenset()
 
 
 class Peeked(NamedTuple):
-    """The reply is a `Standalone`, a `StateError`, or what it waits for, in words."""
+    """Polls a peek. The reply is a `Standalone`, a `StateError`, or words on what it waits for."""
 
 
 class HandBack(NamedTuple):
-    """Once it is over, from the kernel that started it. The reply is the handover."""
+    """Sent by the kernel that started the run, once it has ended. The reply is the handover."""
 
 
 class Take(NamedTuple):
-    """Once it is over. The reply is an `Ending`."""
+    """Asks for the results once the run has ended. The reply is an `Ending`."""
 
 
 class Release(NamedTuple):
-    """The results are in a kernel, or are not wanted."""
+    """Tells the keeper that the results are in a kernel, or are not wanted."""

@@ -1,4 +1,4 @@
-"""Keeps a record in the kernel like the keeper's."""
+"""Keeps the kernel's record of a run up to date with the keeper's."""
 
 import functools
 import time
@@ -17,10 +17,10 @@ class Mirror:
         self._due = 0.0
         self._asked: dict[int, float] = {}
         for output in record.outputs:
-            output.prompt = None  # only the keeper can pass its answer on
+            output.prompt = None  # only the keeper can pass an answer on to the rank
 
     def refresh(self) -> bool:
-        """It waits until that is due. Returns whether the run is over."""
+        """Waits until an update is due, and fetches it. Returns whether the run is over."""
         time.sleep(max(0, self._due - time.monotonic()))
         record = self._record
         versions = {each.rank: each.version for each in record.outputs}

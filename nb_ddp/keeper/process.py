@@ -34,7 +34,7 @@ from nb_ddp.pool.execution import Execution
 _TICK = 0.1
 _UPKEEP_EVERY = 1.0
 _RETRY_EVERY = 5.0
-# A debugger swallows an interrupt, so the end of its input comes a moment later.
+# A debugger swallows an interrupt, so its prompt is sent end-of-file after this many seconds.
 _END_PROMPT_AFTER = 0.7
 
 
@@ -48,7 +48,7 @@ class Owner:
 
     @property
     def is_there(self) -> bool:
-        """A fork of the kernel can hold its socket open."""
+        """Checks the process too, since a fork of the kernel can hold the kernel's socket open."""
         return not self.has_left and system.is_alive(self._process)
 
 
@@ -64,11 +64,11 @@ class Keeper:
         self._about = self._folder and self._folder.about()
         self._restoring = threading.Lock()
         self.places: list[Path] = []
-        """The folders of its sockets."""
+        """The folders that hold the keeper's sockets."""
         self._first = self._owner = Owner(order.kernel_pid, channel)
         self._owning = threading.Lock()
         self._using_ranks = threading.Lock()
-        """For a peek, and for all that follows the cell."""
+        """Held during a peek, and during everything that uses the ranks after the cell."""
         self._has_pool = True
         self._peek: messages.Peek | None = None
         self._peeked: Delivery | None = None
@@ -117,11 +117,11 @@ class Keeper:
     def _watch_kernel(self) -> None:
         while self._folder is None:
             if not self._first.is_there:
-                os._exit(0)  # the pool's own processes see to the rest
+                os._exit(0)  # the pool's own processes do the cleaning up
             time.sleep(_TICK)
 
     def _stay_findable(self) -> None:
-        """A cleaner may remove the socket, and the user the folder of runs."""
+        """Recreates the socket and the run's folder if a temp cleaner or the user removes them."""
         while (about := self._about) and (self._why_not_stored or not self._is_over):
             with contextlib.suppress(OSError), self._restoring:
                 if not os.path.exists(about.socket):
@@ -229,7 +229,7 @@ class Keeper:
                 peeked, self._peeked = self._peeked, None
                 return peeked or copying.describe_wait(record)
             case messages.Release():
-                self._about = None  # its folder may go now
+                self._about = None  # stop restoring the run's folder, which may now be deleted
             case messages.HandBack():
                 return self._hand_back()
             case messages.Take() if self._ending:
@@ -237,7 +237,7 @@ class Keeper:
         return None
 
     def _update(self, known: messages.Look) -> messages.Update:
-        record, is_over = self._record, self._is_over  # first, so that the last update is whole
+        record, is_over = self._record, self._is_over  # read first, so the last update is complete
         ranks = [replace(each, usage=each.usage.copy()) for each in record.ranks]
         update = messages.Update(record.copy(), ranks, record.activity, is_over)
         update.report.warnings += self._unstored()

@@ -13,7 +13,7 @@ from nb_ddp.pool.execution import Execution
 
 
 def gather(execution: Execution, wanted: tuple[str, ...] | None) -> tuple[Ending, list[int]]:
-    """With the descriptors that hold the variables' bytes."""
+    """Returns the run's results, and the file descriptors that hold the variables' bytes."""
     exchange, recovered = copying.aside(execution.exchange.pool), execution.recovery
     ending = Ending(execution.exchange.record.report())
     remarks, descriptors = list[str](), list[int]()
@@ -44,7 +44,7 @@ def gather(execution: Execution, wanted: tuple[str, ...] | None) -> tuple[Ending
             remarks += ["The weights may hold half a step."] * (0 in recovered.damaged)
         except StateError as error:
             remarks.append(f"The results are lost: {error}")
-    # The kernel that started the run may still take it back, and finish it with its own remarks.
+    # Finish a copy: the kernel that started the run may still take it back and add its own remarks.
     stored = copy.copy(execution)
     stored.error = copy.copy(execution.error)
     stored.finish(ending.report, lambda _: remarks)
@@ -58,7 +58,7 @@ def _add_parts(
     same: list[str],
     differing: dict[int, list[str]],
 ) -> list[str]:
-    """`first` is rank 0's copy. Returns remarks."""
+    """Adds each rank's differing variables. `first` is rank 0's copy. Returns remarks."""
     stored, definitions = first.delta.bindings.keys() - first.delta.defaults, first.delta.defaults
     common, remarks = [name for name in same if name in stored], []
     for rank, own in differing.items():

@@ -31,13 +31,13 @@ _PYTHON = "{}.{}".format(*sys.version_info)
 
 @dataclass
 class About:
-    """`run.json`."""
+    """The contents of `run.json`."""
 
     notebook: str
     source: str
     pool: str = ""
     socket: str = ""
-    """Its keeper's."""
+    """The path of the keeper's socket."""
     format: int = FORMAT
     python: str = _PYTHON
     host: str = field(default_factory=platform.node)
@@ -46,25 +46,25 @@ class About:
 
 @dataclass
 class Parts:
-    """`ended/parts.pickle`."""
+    """The contents of `ended/parts.pickle`: what differs between the ranks."""
 
     size: int
     wanted: tuple[str, ...] | None
-    """What `--out` has named."""
+    """The variables that `--out` named, if it was given."""
     own: dict[int, Standalone] = field(default_factory=dict)
-    """Each further rank's variables that are not as on rank 0."""
+    """For each rank other than 0, its variables that differ from rank 0's."""
     absent: dict[str, set[int]] = field(default_factory=dict)
     lost: set[int] = field(default_factory=set)
 
 
 @dataclass
 class Ending:
-    """`ended/outcome.json`, and the variables beside it."""
+    """The contents of `ended/outcome.json`, and the variables that are stored beside it."""
 
     report: RunReport
     variables: Standalone | None = None
     is_rescue: bool = False
-    """Then the variables are another rank's replicas."""
+    """Whether the variables are another rank's replicas, rescued in place of rank 0's results."""
     parts: Parts | None = None
 
 
@@ -103,7 +103,7 @@ class Folder:
 
     @classmethod
     def all(cls) -> list["Folder"]:
-        """Oldest first."""
+        """Returns the folders of all stored runs, oldest first."""
         found = []
         with contextlib.suppress(OSError):
             for path in runs_folder().iterdir():
@@ -121,7 +121,8 @@ class Folder:
         return (self.path / "run.json").exists()
 
     def note_keeper(self, pid: int) -> None:
-        with contextlib.suppress(OSError, psutil.Error):  # it can still be found by its socket
+        # the keeper can still be found by its socket
+        with contextlib.suppress(OSError, psutil.Error):
             _write(self.path / "keeper.json", json.dumps([pid, _birth(pid)]).encode())
 
     @property
@@ -160,7 +161,7 @@ class Folder:
         return (self.path / "collected").exists()
 
     def mark_collected(self) -> None:
-        with contextlib.suppress(OSError):  # then it is only mentioned once too often
+        with contextlib.suppress(OSError):  # at worst, the run is mentioned again
             (self.path / "collected").touch(0o600)
 
     def size(self) -> int:
@@ -171,13 +172,13 @@ class Folder:
         return total
 
     def delete(self) -> None:
-        with contextlib.suppress(OSError):  # first, so that half a folder is no run
+        with contextlib.suppress(OSError):  # first, so a half-deleted folder is not listed as a run
             (self.path / "run.json").unlink()
         shutil.rmtree(self.path, ignore_errors=True)
 
     def store(self, ending: Ending, descriptors: Sequence[int]) -> None:
-        """All of it, or nothing."""
-        if self.has_ended:  # by a keeper that died afterwards
+        """Writes the results atomically: either all of them are stored, or none."""
+        if self.has_ended:  # an earlier keeper stored them before it died
             return
         draft = self.path / "ended.new"
         try:
@@ -225,7 +226,7 @@ class Folder:
             )
 
     def load(self) -> tuple[Ending, list[int]]:
-        """The caller closes the descriptors."""
+        """Reads the stored results. The caller must close the returned descriptors."""
         with self._reading():
             (ending, about), ended = self._outcome(), self.path / "ended"
             if (ended / _CHECKSUMS).exists() or (about and "is_checked" in about):
@@ -271,7 +272,7 @@ def _checksum(path: Path) -> str:
 
 
 def _write(path: Path, content: bytes | int) -> int:
-    """Bytes, or all of a descriptor's. Returns their count."""
+    """Writes bytes, or the whole file behind a descriptor. Returns the number of bytes written."""
     with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
         if isinstance(content, bytes):
             file.write(content)

@@ -1,4 +1,4 @@
-"""A detached run that another kernel has started."""
+"""Attaches to a detached run that another kernel has started."""
 
 import contextlib
 import os
@@ -68,7 +68,7 @@ def _take_over(folder: Folder) -> tuple[Connection | None, messages.RunInfo | No
     if not folder.has_ended:
         entry = listing.of_run(folder)
         if entry.awaits_kernel and not entry.is_live:
-            folder.mark_collected()  # there is nothing more to come
+            folder.mark_collected()  # this run will never have results
         raise StateError(f"run {folder.id} {entry.state}. See `nb-ddp logs {folder.id}`.")
     return None, None
 
@@ -181,7 +181,7 @@ class AttachedRun(Background):
         self.record.warnings += self.kernel_edits.remarks
 
     def _keep(self, parts: Parts, first: dict[str, Any]) -> None:
-        """For `gather`, `merge` and `pull`. `first` are rank 0's values."""
+        """Keeps each rank's values for `gather`, `merge` and `pull`. `first` has rank 0's."""
         namespace = self._namespace
         versions: dict[str, Versions] = defaultdict(
             lambda: Versions(parts.size, lost={*parts.lost})
@@ -217,5 +217,5 @@ def _is_wanted(name: str, parts: Parts) -> bool:
 
 
 def _named(replicas: dict[str, Any]) -> dict[str, Any]:
-    """They come by their paths."""
+    """Gives variable names to rescued objects, which arrive keyed by their paths."""
     return {names.rescued(path): part for path, part in replicas.items()}

@@ -1,4 +1,4 @@
-"""A run that a keeper supervises, as its kernel sees it. A thread follows and draws it."""
+"""The kernel's view of a run that a keeper supervises. A thread follows the run and draws it."""
 
 import contextlib
 import threading
@@ -81,13 +81,13 @@ class Background(ABC):
             self.view.draw()
 
     def cancel(self) -> None:
-        """As an interrupt. From any thread."""
+        """Stops the run as an interrupt would. Safe to call from any thread."""
         self.is_cancelled = True
         if self._connection:
             self._connection.send(messages.Interrupt())
 
     def peek(self, expression: str, known: frozenset[str], say: Callable[[str], None]) -> Delivery:
-        """Its message is a `Standalone`. It raises `Gone` if the run has ended."""
+        """Returns a copy of `expression`, as a `Standalone`. Raises `Gone` if the run has ended."""
         if self._connection is None or self._is_mirrored:
             raise Gone
         connection, said, due = self._connection, "", time.monotonic() + _SAY_AFTER
@@ -109,7 +109,7 @@ class Background(ABC):
         return reply
 
     def _release(self, kept_runs: int | None) -> None:
-        """The results are in."""
+        """Tells the keeper that the results are in the kernel, and marks the run as collected."""
         if self._connection:
             with contextlib.suppress(Gone, TimeoutError):
                 self._connection.ask(messages.Release(), _RELEASE_MAY_TAKE)
@@ -128,17 +128,17 @@ class Background(ABC):
         return f"{label} has failed with {text.error(error).splitlines()[0]}"
 
     def pool(self, own: PoolRecord | None) -> PoolRecord | None:
-        """For the sidebar. The keeper reads the gauges."""
+        """Returns the pool's record for the sidebar. It measures no usage, as the keeper does."""
         return own and own._replace(measure=dict)
 
     @abstractmethod
     def _conclude(self) -> None:
-        """In the thread, once the run is over or its keeper gone. It touches no variable."""
+        """Runs in the follower thread once the run or its keeper has ended. Touches no variable."""
 
     @abstractmethod
     def apply(self, kept_runs: int | None) -> None:
         """Brings the results in, closes the view, and then raises the run's error if any."""
 
     def stored(self, namespace: dict[str, Any]) -> dict[str, Any] | None:
-        """Copies of the results, where they are no longer on the ranks."""
+        """Returns copies of the results if they are no longer on the ranks, and otherwise None."""
         return None

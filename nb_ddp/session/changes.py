@@ -26,17 +26,20 @@ class Changes:
         namespace: dict[str, Any],
         only: Collection[str] | None = None,
     ) -> None:
-        """`only`: the variables that come back, if not all do."""
+        """If not all variables come back from the run, `only` names those that do."""
         self._tree = sources.parse(source)
         try:
             code = compile(self._tree, "<run>", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, True)
             self._used = names.usage(code)
-        except SyntaxError:  # the run will say so
+        except SyntaxError:  # the run itself will report the error
             self._used = names.NOTHING
         self._namespace, self._only = namespace, only
 
     def read_by(self, reads: Collection[str], tree: ast.AST, replaced: set[str]) -> list[str]:
-        """The variables and files among them. `replaced` are the kernel's own by now."""
+        """Returns the variables and files that a cell reads and the run may change.
+
+        `replaced` names the variables that the kernel has assigned since the run began.
+        """
         reached, objects = reach(reads, self._namespace, without=_read_only())
         found = reached & self._assigned - replaced
         found |= {name for name, held in self._objects.items() if not held.isdisjoint(objects)}
@@ -67,7 +70,10 @@ class Changes:
 
     @cached_property
     def _objects(self) -> dict[str, set[int]]:
-        """Ids, by the run's variable. To hold an object's `__dict__` would count as a change."""
+        """The ids of the objects that the run may change, for each variable that it reads.
+
+        Only ids are kept, because holding an object's `__dict__` would count as a change to it.
+        """
         namespace, found = self._namespace, {}
         written = mutations.written(self._trees, namespace)
         for name in self._reached[0] & namespace.keys():
@@ -110,7 +116,7 @@ def _notebook_code(objects: Any) -> Iterator[ast.AST]:
 
 
 def _is_data(value: Any) -> bool:
-    """It changes only where the code says so. Any other object's methods may change it."""
+    """Whether the value changes only where code visibly writes to it, and not in its methods."""
     cls = type(value)
     if "torch" in sys.modules and training.is_trained(value):
         return False
@@ -131,6 +137,6 @@ def _texts(values: Any) -> Iterator[str]:
 
 
 def _is_within(read: str, written: str) -> bool:
-    """A path may be a folder, or the fixed beginning of a name."""
+    """Whether the paths overlap. Either may be a folder, and `written` the start of a file name."""
     read, written = os.path.normpath(read), os.path.normpath(written)
     return len(written) > 2 and (read.startswith(written) or written.startswith(read + os.sep))

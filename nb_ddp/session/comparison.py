@@ -1,4 +1,4 @@
-"""Around a cell: which variables differ between the ranks?"""
+"""Finds the variables that differ between the ranks, before and after a cell."""
 
 from nb_ddp.base import text
 from nb_ddp.diagnose.cause import Outcome
@@ -10,7 +10,10 @@ from nb_ddp.state import Outgoing
 
 
 def unseen_resets(pools: Pools, exchange: Exchange, plan: Outgoing) -> list[str]:
-    """Before the cell. Setting a value to what rank 0 has anyway leaves no change to send."""
+    """Before a cell, returns a notice for each reset in the kernel that the ranks have missed.
+
+    Setting a value in place to what rank 0 already has leaves no change to send.
+    """
     read = pools.maybe_reset & plan.read
     pools.maybe_reset -= read
     if not (unsent := sorted(read - {*plan.names})):
@@ -30,12 +33,13 @@ def unseen_resets(pools: Pools, exchange: Exchange, plan: Outgoing) -> list[str]
 def compare(
     pools: Pools, exchange: Exchange, outcome: Outcome, returned: list[str], label: str
 ) -> dict[str, bool | None]:
-    """Whether each changed variable is the same on every rank. None if a rank could not say."""
+    """Returns whether each changed variable is equal on all ranks, or None if that is unknown."""
     record, size = exchange.record, exchange.pool.layout.size
     waiting = [n for n, held in pools.state.held.items() if held.is_news and held.why != "stuck"]
     changed = [*returned, *waiting] if len(record.selected) == size > 1 else []
     holders = {name for each in outcome.finished.values() for name in each.model_holders}
-    # Unless it is a model, that matters only once the kernel has it.
+    # A variable that stays on the ranks is compared only when it is fetched, unless it holds a
+    # model.
     later = {*changed} - {*returned} - holders
     pools.differences.postpone(later, label)
     changed = [name for name in changed if name not in later]

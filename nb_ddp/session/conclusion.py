@@ -1,4 +1,4 @@
-"""What a run leaves in the kernel that started it, and a new pool in place of a damaged one."""
+"""Says what a run has left in the kernel that started it, and replaces a damaged pool."""
 
 import contextlib
 import copy
@@ -22,11 +22,11 @@ class Conclusion:
         self._execution = execution
         self.has_failed = execution.error is not None
         self.remarks: list[str] = []
-        """What the error should add about the state that it leaves."""
+        """Sentences to add to the error, about the state that the run leaves."""
         self.has_results = False
         self.returned: list[str] = []
         self.rescued = ""
-        """What a survivor gave in place of rank 0's results, as in `model from rank 1`."""
+        """What a surviving rank gave in place of rank 0's results, as in `model from rank 1`."""
 
     def finish(self) -> BaseException | None:
         for rank in self._execution.quitters():
@@ -41,7 +41,7 @@ class Conclusion:
         return [*self.remarks, *self._about_pool(error)]
 
     def _rebuild(self, failure: protocol.Failed) -> BaseException:
-        """The rank's exception, or a stand-in of the same name where it cannot travel."""
+        """Returns the rank's exception, or a stand-in of the same name if it cannot be rebuilt."""
         with contextlib.suppress(Exception):
             assert failure.exception is not None
             found: BaseException = unpack_copy(failure.exception, self._pools.namespace)["error"]
@@ -51,7 +51,7 @@ class Conclusion:
 
     def _about_pool(self, error: BaseException | None) -> list[str]:
         pool, remarks = self._pool, []
-        # The button goes on to end the pool, unless the user answers its question with Cancel.
+        # The sidebar's button ends the pool next, unless the user chooses Cancel when it asks.
         button = self._record.stopped_for.capitalize()
         pressed = button and f"You pressed {button}: the sidebar shows what happens to the pool."
         if not (damage := pool.damage):
@@ -73,7 +73,7 @@ class Conclusion:
         return remarks if pool.loss else [*remarks, pressed or "A new pool is starting."]
 
     def _replace_pool(self) -> list[str]:
-        """It first rescues all that it can. Returns what the user should know."""
+        """Rescues all that it can, and replaces the pool. Returns what the user should know."""
         pools, record = self._pools, self._record
         backup = PoolBackup(pools, Transfer(pools, RunRecord(lines=record.lines), lambda: None))
         with contextlib.suppress(DDPError):

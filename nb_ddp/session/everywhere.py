@@ -25,7 +25,7 @@ class SetUpCells:
         self.cells: dict[str, Cell] = {}
 
     def catch_up(self, request: Request) -> None:
-        """Runs those that the pool has not had."""
+        """Runs the set-up cells that the current pool has not run yet."""
         for key, cell in list(self.cells.items()):
             if cell not in self._pools.has_run:
                 try:
@@ -35,12 +35,16 @@ class SetUpCells:
                     first_line = cell.source.strip().partition("\n")[0]
                     error.args = (f"{error}\nThe one that begins `{first_line}` {_DROPPED}",)
                     raise
-                # The kernel's variables have had this cell's changes once, and once is enough.
+                # The kernel's variables already have this cell's changes. Overwrite the ranks'
+                # copies, which have had them twice.
                 self._pools.state.note_all_written()
                 self._level(cell)
 
     def add(self, key: str, cell: Cell, in_kernel: Callable[[], None], on_ranks: bool) -> None:
-        """`on_ranks`: the pool has just run it, on the variables as they were before."""
+        """Runs the cell in the kernel, and remembers it for later pools.
+
+        `on_ranks` says that the pool has just run it too, on the variables as they were before.
+        """
         pools, namespace = self._pools, self._pools.namespace
         with interrupts.abortable():
             in_kernel()
@@ -51,7 +55,7 @@ class SetUpCells:
             self._level(cell)
 
     def _level(self, cell: Cell) -> None:
-        """Both sides have run it. Of what can travel, the kernel's version is the one to keep."""
+        """Once both sides have run the cell, sends the kernel's values of what it assigned."""
         self._pools.has_run.add(cell)
         self._send(_made(cell) & self._pools.namespace.keys())
 

@@ -1,4 +1,4 @@
-"""The ranks' own values of variables, kept in the kernel since their pool has ended."""
+"""Each rank's own values of variables, kept in the kernel after their pool has ended."""
 
 from collections import deque
 from collections.abc import Collection, Iterable
@@ -18,26 +18,26 @@ _MOST_KEYS = 20_000
 
 @dataclass
 class Versions:
-    """Of one variable."""
+    """The values that the ranks had for one variable."""
 
     size: int
-    """That of the pool."""
+    """The number of ranks in the pool."""
     own: dict[int, Any] = field(default_factory=dict)
-    """By rank, those that are not the kernel's."""
+    """The values that differ from the kernel's, by rank."""
     absent: set[int] = field(default_factory=set)
     lost: set[int] = field(default_factory=set)
     is_unsound: bool = False
-    """Rank 0's may hold half a step, so only `pull` gives it."""
+    """Whether rank 0's value may hold half a step. If so, only `pull` gives it."""
     in_kernel: Any = _ABSENT
     digests: dict[Any, bytes] = field(default_factory=dict)
-    """Of the kernel's value, without the objects that the ranks' versions share with it."""
+    """Hashes of the kernel's value, without the objects that the ranks' values share with it."""
     shared: dict[int, Any] = field(default_factory=dict)
 
     def note(self, in_kernel: Any) -> None:
         theirs = reach((), {}, also=self.own.values(), without=_CODE)[1]
         ours = reach((), {}, also=[in_kernel], without=_CODE)[1]
         self.shared = {key: ours[key] for key in ours.keys() & theirs.keys()}
-        del ours, theirs  # an object's digest shows whether something else holds its `__dict__`
+        del ours, theirs  # an object's hash changes if something else holds its `__dict__`
         self.in_kernel, self.digests = in_kernel, self._digests(in_kernel)
 
     def _digests(self, value: Any) -> dict[Any, bytes]:
@@ -47,7 +47,10 @@ class Versions:
         return dict(zip(entries, content_digests(numbered, self.shared).values(), strict=True))
 
     def follow_kernel(self) -> bool:
-        """Gives each version the keys that the kernel has changed. False if it has changed all."""
+        """Copies the keys that the kernel has changed into each rank's value.
+
+        Returns False if the value has changed and cannot be compared key by key.
+        """
         if self.is_unsound or self.in_kernel is _ABSENT:
             return True
         before, self.digests = self.digests, self._digests(self.in_kernel)
@@ -63,7 +66,7 @@ class Versions:
 
 
 def _table(value: Any) -> dict[Any, Any] | None:
-    """Its keys or attributes, where each has its own last writer."""
+    """Returns the value's keys or attributes if each can be updated separately, or else None."""
     if isinstance(value, dict):
         return value
     is_whole = isinstance(value, (*_CODE, list, set, deque)) or hasattr(type(value), "__array__")
@@ -71,13 +74,13 @@ def _table(value: Any) -> dict[Any, Any] | None:
 
 
 class Kept:
-    """As on live ranks, the last writer wins."""
+    """The kept values of all variables. As on live ranks, the last assignment wins."""
 
     def __init__(self, namespace: dict[str, Any]) -> None:
         self._namespace = namespace
         self._versions: dict[str, Versions] = {}
         self.size = 0
-        """That of the last pool that has ended."""
+        """The number of ranks in the last pool that has ended."""
 
     def __bool__(self) -> bool:
         return bool(self._versions)
@@ -88,10 +91,12 @@ class Kept:
         self._versions |= versions
 
     def drop(self, assigned: Iterable[str] = ()) -> None:
-        """These, and any that the kernel has replaced or deleted."""
+        """Forgets the `assigned` variables, and any that the kernel has replaced or deleted."""
         for name, each in list(self._versions.items()):
             is_replaced = self._namespace.get(name, _ABSENT) is not each.in_kernel
-            if name in assigned or (is_replaced and name != CALL):  # a call's are gone at its end
+            # A call's arguments leave the namespace when it ends, which is not a deletion by the
+            # user.
+            if name in assigned or (is_replaced and name != CALL):
                 del self._versions[name]
 
     def _current(self, names: Collection[str]) -> dict[str, Versions]:
@@ -100,13 +105,16 @@ class Kept:
         return {name: each for name, each in self._versions.items() if name in names}
 
     def due(self, read: Collection[str], size: int) -> dict[str, Versions]:
-        """What a pool of that size gets back before it reads these. Objects may be in several."""
+        """Returns the values to give back to a pool of that size before a cell reads `read`.
+
+        If the cell reads any of them, all go back, since several variables may share an object.
+        """
         whole = (n for n, it in self._versions.items() if not (it.is_unsound or it.lost))
         fitting = [name for name in whole if self._versions[name].size == size]
         return self._current(fitting) if self._current(set(fitting).intersection(read)) else {}
 
     def gather(self, name: str, has_pool: bool) -> list[Any] | None:
-        """None if the live pool is the one to ask."""
+        """Returns a copy of every rank's kept value, or None if the live pool should be asked."""
         each = self._current([name]).get(name)
         if each is None or each.is_unsound:
             if has_pool or not (self.size and name in self._namespace):
@@ -121,20 +129,21 @@ class Kept:
 
     @property
     def pullable(self) -> list[str]:
-        """Those of which the kernel has not taken rank 0's."""
+        """The variables for which rank 0's value is kept here, and is not the kernel's."""
         self.drop()
         return [name for name, each in self._versions.items() if 0 in each.own]
 
     def pull(self, names: Collection[str]) -> list[str]:
         came = [name for name in self.pullable if name in names]
         for name, each in self._versions.items():
-            if name in names and 0 in each.absent and each.own:  # only other ranks have had it
+            # only other ranks had this variable
+            if name in names and 0 in each.absent and each.own:
                 each.own[0] = each.own[min(each.own)]
                 came.append(name)
         pulled = {name: self._versions.pop(name) for name in came}
         for name, each in pulled.items():
             value = each.own.pop(0)
-            # In place, so that an optimizer keeps its model.
+            # Load the weights in place, so that an optimizer still refers to its model.
             if not (each.is_unsound and load_weights(each.in_kernel, value)):
                 self._namespace[name] = value
         self.add({name: each for name, each in pulled.items() if not each.is_unsound})

@@ -13,16 +13,16 @@ from nb_ddp.state import KernelState, content_digests, duplicate
 
 class KernelEdits:
     def __init__(self, namespace: dict[str, Any], unsent: Collection[str] = ()) -> None:
-        """`unsent` are variables that the run may replace, and that no graph watches."""
+        """`unsent` names variables that the run may replace, and the state graph does not track."""
         self._namespace = namespace
         self._ids = {name: id(value) for name, value in namespace.items()}
         self._digests = content_digests({n: namespace[n] for n in unsent if n in namespace})
         self.assigned: set[str] = set()
-        """By ordinary cells. `n = 0` is a change, even if it was 0."""
+        """Names that ordinary cells have assigned. `n = 0` counts even if `n` was already 0."""
         self.remarks: list[str] = []
 
     def accept(self, added: Collection[str]) -> None:
-        """These names are our own doing."""
+        """Marks names that nb_ddp itself has added, so they do not count as the user's edits."""
         self._ids |= {name: id(self._namespace[name]) for name in added}
 
     def _changed(self) -> dict[str, Any]:
@@ -57,7 +57,7 @@ class KernelEdits:
 
     @contextlib.contextmanager
     def around(self, state: KernelState, results: Results) -> Iterator[Results]:
-        """Yields the results to apply."""
+        """Yields the results to apply, and then keeps what the kernel changed during the run."""
         namespace, mine = self._namespace, self._changed()
         arriving = {*results.returned, *(n for n, it in results.held.items() if it.is_news)}
         edited = sorted((state.changed_in_place() & arriving) - mine.keys() - {names.CALL})
@@ -76,7 +76,7 @@ class KernelEdits:
             )
 
     def bind(self, values: dict[str, Any]) -> dict[str, Any]:
-        """For copies from another kernel's run. Returns the older values that they replace."""
+        """Assigns the results of another kernel's run. Returns the values that they replace."""
         mine = self._changed()
         older = {
             name: old

@@ -1,4 +1,4 @@
-"""A run of this kernel's that goes on in the background."""
+"""A run that this kernel started, and that continues in the background."""
 
 import contextlib
 import functools
@@ -36,7 +36,7 @@ class LocalBackgroundRun(Background):
         self.redefined = used.writes
 
     def _replace_keeper(self) -> Connection | None:
-        """The kernel still has the run as it handed it over, and the ranks have not noticed."""
+        """Starts another keeper from the run as the kernel handed it over. The ranks just go on."""
         ending = self._keeper.end()
         if self._keepers == _MOST_KEEPERS:
             return None
@@ -55,7 +55,7 @@ class LocalBackgroundRun(Background):
             if not isinstance(error, Gone):
                 self.record.warnings.append(f"Taking the pool back failed: {text.error(error)}")
         if future := self.future:
-            with contextlib.suppress(InvalidStateError):  # it was cancelled
+            with contextlib.suppress(InvalidStateError):  # the future was cancelled
                 try:
                     future.set_result(self._run.values())
                 except (DDPError, KeyboardInterrupt) as error:
@@ -71,7 +71,7 @@ class LocalBackgroundRun(Background):
 
 
 class RunFuture(Future[list[Any]]):
-    """It is done when the ranks are. Waiting for its result also brings their changes in."""
+    """A future that is done when the ranks are. Waiting for it also applies their changes."""
 
     def __init__(self, run: Background, settle: Callable[[Background], None]) -> None:
         super().__init__()
@@ -81,7 +81,7 @@ class RunFuture(Future[list[Any]]):
         return not self.done()
 
     def cancel(self) -> bool:
-        """Unlike a pool's future, it stops what is running."""
+        """Stops the run even though it has started, which an executor's future cannot do."""
         if self.done():
             return self.cancelled()
         self._run.cancel()

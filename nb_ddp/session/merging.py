@@ -1,4 +1,4 @@
-"""Makes one value of the ranks' versions, where each has filled its own part."""
+"""Merges the ranks' values of a variable into one, when each rank has filled its own part."""
 
 import copy
 import sys
@@ -10,7 +10,7 @@ from nb_ddp.state import content_digests
 
 _BLANKS = (None, -1, 0, "", float("inf"), float("-inf"))
 _ANY_BLANK_FROM = 8
-"""Places that must agree on another value, such as -999, for it to count as unfilled."""
+"""An unusual value, such as -999, counts as unfilled only if at least this many elements differ."""
 
 
 class Conflict(Exception):
@@ -20,7 +20,7 @@ class Conflict(Exception):
 @dataclass
 class Merger:
     writers: set[int] = field(default_factory=set)
-    """The ranks that had something which another lacked."""
+    """The ranks that contributed something that another rank lacked."""
 
     def merge(self, versions: dict[int, Any], place: str) -> Any:
         first = next(iter(versions.values()))
@@ -69,7 +69,7 @@ class Merger:
         return merged.astype(first.dtype) if is_one_kind else merged.infer_objects()
 
     def _merge_arrays(self, versions: dict[int, Any], place: str) -> Any:
-        """Tensors and NumPy's arrays have these operators in common."""
+        """Uses only the operators that tensors and NumPy arrays have in common."""
         first, *others = versions.values()
         if any(each.shape != first.shape for each in others):
             raise Conflict(f"`{place}` has different shapes")
@@ -81,7 +81,7 @@ class Merger:
             filled = {rank: differs & ~_equal(each, blank) for rank, each in versions.items()}
             is_usual = _unlikeliness(blank) < len(_BLANKS) or differs.sum() >= _ANY_BLANK_FROM
             if is_usual and (_count(filled.values()) <= 1).all():
-                # Labels of two classes would pass the tests so far, whoever wrote them.
+                # Binary labels would pass the tests above, even if every rank wrote all of them.
                 if len(set(first[~differs][:1000].tolist()) - {blank}) == 1 and _is_binary(first):
                     break
                 merged = copy.deepcopy(first.detach() if hasattr(first, "detach") else first)
@@ -103,7 +103,7 @@ def _count(masks: Iterable[Any]) -> Any:
 
 
 def _equal(values: Any, other: Any) -> Any:
-    """NaN equals NaN."""
+    """Compares element by element, with NaN equal to NaN."""
     return (values == other) | ((values != values) & (other != other))
 
 

@@ -1,4 +1,4 @@
-"""`nb_ddp.peek`."""
+"""Implements `nb_ddp.peek`."""
 
 import ast
 import contextlib

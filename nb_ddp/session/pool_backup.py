@@ -1,4 +1,4 @@
-"""Before a pool ends, takes into the kernel all that only its ranks have."""
+"""Before a pool ends, copies into the kernel everything that only its ranks have."""
 
 import contextlib
 from collections import defaultdict
@@ -34,7 +34,7 @@ WouldLose.__name__ = StateError.__name__
 
 
 class PoolBackup:
-    """Nothing ends here, so the pool can still go on afterwards."""
+    """Making the backup ends nothing, so the pool can still be used afterwards."""
 
     def __init__(self, pools: Pools, transfer: Transfer) -> None:
         self._pools, self._transfer = pools, transfer
@@ -57,7 +57,7 @@ class PoolBackup:
             self._save_parts()
 
     def conclude(self) -> list[str]:
-        """Once it is sure that the pool ends. Returns what the user should know."""
+        """Call this once the pool is certain to end. Returns what the user should know."""
         self._pools.kept.size = self._size
         self._pools.kept.add(self.versions)
         self._pools.lost = sorted(self.obstacles)
@@ -121,6 +121,6 @@ class PoolBackup:
             if common and isinstance(error, CannotTravel):
                 return self._fetch(rank, wanted, {})
             values, refused = {}, dict.fromkeys(wanted, str(error).rstrip("."))
-        if rank:  # half a step is worth no question
+        if rank:  # rank 0's values here hold half a step, so losing them need not block a stop
             self.obstacles |= {name: f"on rank {rank}, {why}" for name, why in refused.items()}
         return values

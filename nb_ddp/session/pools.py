@@ -1,4 +1,4 @@
-"""A notebook's pools, one after the other: which serves a request, and when it is replaced."""
+"""Manages a notebook's successive pools: which one serves a request, and when it is replaced."""
 
 import os
 import time
@@ -38,15 +38,15 @@ class Pools:
         self._last: tuple[Layout | None, Request] = (None, Request())
         """The last pool's layout, and the request that it was started for."""
         self.news = ""
-        """How the last pool ended, until another cell runs."""
+        """A sentence on how the last pool ended. It is cleared when another cell runs."""
         self.read_set_up: Callable[[], SetUp] = SetUp
         self.own: dict[str, Any] = {}
-        """What set-up cells have made that cannot travel. Each process has its own."""
+        """Values that set-up cells have made and that cannot be sent. Each process has its own."""
         self._limits = preflight.missing_proofs(machine.torch_build())
         self._begin(None)
 
     def _begin(self, pool: Pool | None) -> None:
-        """These last as long as one pool."""
+        """Makes `pool` the current pool, and resets all state that belongs to one pool."""
         is_remote = bool(pool and pool.layout.hosts)
         self.state = KernelState(self.namespace, os.getcwd() if is_remote else None)
         self.requirements = Requirements() if is_remote else None
@@ -56,9 +56,9 @@ class Pools:
         """Variables that ordinary cells may have written into."""
         self.has_run: set[Cell] = set()
         self.has_variables = self.has_unclaimed = False
-        """Whether the ranks have run anything, and have trained a model that no variable holds."""
+        """Whether the ranks have run anything, and whether a trained model is in no variable."""
         self.lost: list[str] = []
-        """What could not be kept, once the pool is about to end."""
+        """The variables that could not be kept. This is set when the pool is about to end."""
         self.differences.begin_pool()
         self._read_once = environment.read_once()
         self.current = pool
@@ -91,7 +91,8 @@ class Pools:
         interrupts.check()
         notices += stop(not layout.hosts)
         if before and before.gpus and layout.gpus:
-            # Only now is all the memory in use somebody else's. A container cannot tell by pid.
+            # With the old ranks gone, all GPU memory in use belongs to others, so plan again. In a
+            # container, the pids cannot tell whose it is.
             layout = _like(before, self._plan(request, None))
         with interrupts.postponed():
             self._begin(Pool(layout, self.settings))
@@ -104,7 +105,7 @@ class Pools:
         return notices
 
     def _known_layout(self, request: Request, fresh: bool) -> Layout | None:
-        """That of the running or the last pool, if the request means it."""
+        """Returns the layout of the running or the last pool, if that is what the request means."""
         running = self.current.layout if self.current else None
         if running and not self.settings.rehearse:
             running = replace(running, is_rehearsal=False)
@@ -134,7 +135,7 @@ class Pools:
         return exchange
 
     def _is_retried(self, pool: Pool) -> bool:
-        """Raises if the start has failed for good."""
+        """Restarts a stalled pool without P2P, and says if it did. Raises if the start failed."""
         layout, settings, now = pool.layout, self.settings, time.monotonic()
         if pool.start_failure:
             hint = hints.hint_for(hints.Evidence(pool.start_failure))
@@ -167,7 +168,7 @@ class Pools:
         return frozenset(self.own)
 
     def late_variables(self) -> list[str]:
-        """A notice of those that have changed since the ranks read them."""
+        """Returns a notice about environment variables that changed after the ranks read them."""
         before, self._read_once = self._read_once, environment.read_once()
         changed = text.listing(
             sorted({name for name, _ in before.items() ^ self._read_once.items()})
@@ -176,7 +177,7 @@ class Pools:
         return [words] if changed else []
 
     def at_risk(self, with_unfetched: bool = False) -> dict[str, str]:
-        """Rank 0's variables that cannot come into the kernel, and why. Any thread may ask."""
+        """Returns rank 0's variables that cannot be fetched, and why. Safe in any thread."""
         kinds = ("stuck", "size", "asked") if with_unfetched else ("stuck",)
         return {
             name: it.detail or "rank 0 did not send it"
@@ -185,12 +186,12 @@ class Pools:
         }
 
     def losses(self) -> list[str]:
-        """What the end of the pool costs, in words."""
+        """Returns a sentence that names the variables lost with the pool, if there are any."""
         lost = self.lost
         return [f"Lost with the ranks: the newest {text.listing(lost, 20)}."] if lost else []
 
     def replace_damaged(self) -> None:
-        """It does not wait for the old ranks. A pool that has lost a card only ends."""
+        """Starts a new pool without waiting for the old ranks, unless `loss` forbids a new one."""
         old = self.require()
         fate = "has ended" if old.loss else "was replaced"
         self.news = " ".join([f"The pool of {old.layout} {fate}: {old.damage}.", *self.losses()])
@@ -200,7 +201,7 @@ class Pools:
             self._begin(Pool(old.layout, self.settings, replaces=old))
 
     def close(self, keeps_server: bool = False) -> None:
-        """The fork server is worth keeping if another pool follows on this machine."""
+        """Stops the pool. Set `keeps_server` if another pool will follow on this machine."""
         pool, state = self.current, self.state
         if pool:
             self.news = " ".join([f"The pool of {pool.layout} was stopped.", *self.losses()])
@@ -213,5 +214,5 @@ class Pools:
 
 
 def _like(old: Layout, new: Layout) -> Layout:
-    """Links that did not work between the same GPUs are not tried again."""
+    """Keeps P2P disabled in the new layout if it did not work between the same GPUs before."""
     return replace(new, without_p2p=True) if old.without_p2p and new.has_ranks_of(old) else new

@@ -1,4 +1,4 @@
-"""Before a cell: does every host have its modules, and the kernel's version of the user's own?"""
+"""Checks before a cell that every host has the modules it needs, with the user's own up to date."""
 
 import ast
 import contextlib
@@ -15,18 +15,18 @@ from nb_ddp.state import Outgoing
 
 
 class Requirements:
-    """Lives as long as one pool."""
+    """Remembers what has been checked, for as long as one pool lives."""
 
     def __init__(self) -> None:
         self._installed: set[str] = set()
         self._users_own: set[str] = set()
-        """These can be edited at any time, so every cell compares them again."""
+        """The user's own modules. They can be edited at any time, so every cell compares them."""
         self._warned: set[tuple[object, ...]] = set()
 
     def check(
         self, exchange: Exchange, plan: Outgoing, source: str, search: dict[str, Any]
     ) -> list[str]:
-        """Returns warnings. `search` has the changes that may move the ranks' `sys.path`."""
+        """Returns warnings. `search` has changes to the working directory and `sys.path`."""
         held = {name for name in set(plan.packages()) - self._installed if _is_findable(name)}
         needed = held | set(_imported_first(source)) - self._installed
         if not (names := sorted(needed | self._users_own)):
@@ -65,12 +65,12 @@ def _refuse_missing(found: dict[str, dict[str, bytes | None]], needed: set[str])
 
 
 def _is_findable(name: str) -> bool:
-    """One that was loaded from a path by hand is not looked for by name."""
+    """Whether the module can be found by name, unlike one that was loaded from a path by hand."""
     return name != "__main__" and sources.fingerprint(name) is not None
 
 
 def _imported_first(source: str) -> Iterator[str]:
-    """Any other statement might provide for a later import, or guard it."""
+    """Yields the cell's leading imports. Any other statement might enable or guard a later one."""
     with contextlib.suppress(SyntaxError):
         body = ast.parse(source).body
         for statement in takewhile(lambda it: isinstance(it, ast.Import | ast.ImportFrom), body):

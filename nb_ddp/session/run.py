@@ -1,4 +1,4 @@
-"""One cell on a pool. `Run._phases` is the whole story, from top to bottom."""
+"""Runs one cell on a pool. `Run._phases` has every step, from top to bottom."""
 
 import marshal
 import signal
@@ -40,10 +40,10 @@ class RunResult:
 
 
 class Run:
-    """`wait` and `apply` are for the thread that submitted it. `cancel` is for any.
+    """Call `wait` and `apply` in the thread that submitted the run. Any thread may call `cancel`.
 
-    From submit to apply, an interrupt of the kernel means `cancel`, unless the run has left for
-    the background. There a keeper supervises it: see local_background.py.
+    From submit to apply, an interrupt of the kernel means `cancel`, unless the run has gone to the
+    background. There a keeper supervises it: see local_background.py.
     """
 
     record: RunRecord
@@ -70,7 +70,7 @@ class Run:
         self._advance()
 
     def wait(self) -> None:
-        """Until the ranks have ended the cell and recovered. The namespace is not touched.
+        """Waits until the ranks have ended the cell and recovered. The namespace is not touched.
 
         It returns sooner if the run is sent to the background.
         """
@@ -79,12 +79,12 @@ class Run:
             self._advance()
 
     def leave(self) -> None:
-        """Interrupts are the kernel's own again."""
+        """Restores the kernel's own interrupt handler, as the run goes to the background."""
         if threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGINT, self._handler)
 
     def values(self) -> list[Any]:
-        """Of a call that is over: what each rank returned, or its error."""
+        """Returns each rank's result of a call that has ended, or raises the call's error."""
         if self.execution.error:
             raise self._explained(self.execution.error)
         if self.cell.results:
@@ -97,14 +97,14 @@ class Run:
         return self.cell.results.explain(error, self.record.parts) if self.cell.results else error
 
     def cancel(self) -> None:
-        """As an interrupt: `wait` stops the ranks, and kills them at a second one."""
+        """Acts as an interrupt: `wait` stops the ranks, and kills them after a second one."""
         self._exchange.interrupt()
 
     def apply(self, kernel_edits: KernelEdits | None = None) -> RunResult:
         """Brings rank 0's changes into the namespace, and then raises the cell's error if any."""
         self.wait()
         self._kernel_edits = kernel_edits
-        if kernel_edits and self.execution.error:  # an interrupt from now on is no second one
+        if kernel_edits and self.execution.error:  # the next interrupt counts as a first one
             self._exchange.interrupts = 0
         with interrupts.diverted(self.cancel) if kernel_edits else nullcontext():
             self._advance()
@@ -119,7 +119,7 @@ class Run:
     def _phases(self, opening: AbstractContextManager[tuple[RunRecord, View]]) -> Iterator[None]:
         cell, pools, used = self.cell, self._pools, names.usage(self.cell.code)
         with opening as (self.record, self.view):
-            # State goes out.
+            # Send the variables to the ranks.
             transfer = self._transfer = Transfer(pools, self.record, self.view.draw)
             plan = transfer.plan(used, self.options.send)
             self._announce(plan)
@@ -137,7 +137,7 @@ class Run:
                 self.record.can_leave = False
                 yield  # wait returns
 
-                # State comes back, and the ranks are compared.
+                # Bring the results back, and compare the ranks.
                 outcome, end = execution.outcome, Conclusion(pools, execution)
                 pools.warned |= execution.final_checks.warned
                 results = self._collect(transfer, outcome, execution.recovery, end, used.words)
@@ -213,7 +213,7 @@ class Run:
         end: Conclusion,
         words: frozenset[str],
     ) -> Results | None:
-        """Rank 0's changes, or else a survivor's replicas."""
+        """Brings back rank 0's changes or, failing that, a surviving rank's copy of the weights."""
         pool, state, wanted = self._exchange.pool, self._pools.state, self._wanted(words)
         assigned, damaged = outcome.assigned, recovered.damaged
         state.note_partly_assigned(
@@ -234,7 +234,8 @@ class Run:
         if is_rescuable and recovered.donor and (paths := transfer.rescue(recovered.donor)):
             end.rescued = f"{text.listing(map(names.spelled, paths))} from rank {recovered.donor}"
         elif damaged:
-            # A call's arguments cannot be pulled later, so the next call must start from ours.
+            # A call's arguments cannot be pulled later, so the next call must start from the
+            # kernel's copies.
             if not (self.cell.in_notebook or pool.damage):
                 pool.retired_because = "the ranks' weights were given up"
             end.remarks.append(recovery.describe_damage(damaged, bool(pool.damage)))
@@ -266,7 +267,7 @@ class Run:
         plan: Outgoing,
         results: Results | None,
     ) -> None:
-        """A call has values. A cell has a last expression, and a footer."""
+        """Keeps a call's return values, or a cell's last expression and its footer."""
         record, namespace = self.record, self._pools.namespace
         if not self.cell.in_notebook:
             if not end.has_failed:

@@ -48,11 +48,11 @@ class Session:
         self.pools = Pools(namespace, settings)
         self.running: RunRecord | None = None
         self.last_run: RunRecord | None = None
-        """The latest cell's, running or not."""
+        """The record of the latest cell, whether or not it is still running."""
         self._metrics = Metrics()
         self.background: Background | None = None
         self.on_background_end: Callable[[], None] = lambda: None
-        """Its thread calls this. `settle` is then due."""
+        """Called from the background run's thread when the run ends. `settle` should follow."""
         self.on_late_error: Callable[[str, BaseException], None] = lambda file, error: None
         self._news: list[str] = []
         self._unraised: BaseException | None = None
@@ -72,7 +72,7 @@ class Session:
 
     @property
     def metrics(self) -> Metrics:
-        """Those of the latest cell that logged any, running or not."""
+        """The metrics of the latest cell that logged any, whether or not it is still running."""
         running = self.running
         return (running and running.metrics) or self._metrics
 
@@ -93,9 +93,9 @@ class Session:
 
     @contextlib.contextmanager
     def turn(self, waits: bool = True) -> Iterator[None]:
-        """Whatever uses or changes the pool does so inside this. It is a decorator too.
+        """Gives the caller sole use of the pool. It works as a context manager or as a decorator.
 
-        It `waits` for a run in the background, and raises that one's error.
+        With `waits`, it first waits for a run in the background, and raises that run's error.
         """
         if not self._turn.acquire(blocking=False):
             raise PreflightError(_BUSY)
@@ -124,7 +124,7 @@ class Session:
 
     @interrupts.guarded()
     def everywhere(self, key: str, cell: Cell, options: Options, here: Callable[[], None]) -> None:
-        """A set-up cell. `here` runs it in the kernel. It replaces an earlier one of that key."""
+        """Runs a set-up cell, replacing any with the same `key`. `here` runs it in the kernel."""
         self._set_up.cells.pop(key, None)
         if on_ranks := (self.pool is not None or options.request != Request()):
             self.execute(cell, options)
@@ -138,7 +138,7 @@ class Session:
 
     @interrupts.guarded()
     def execute(self, cell: Cell, options: Options) -> RunResult:
-        """Returns at the cell's end, or when it has left for the background."""
+        """Runs the cell, and returns when it has ended or has gone to the background."""
         run = self._execute(cell, options)
         if isinstance(run, RunResult):
             return run
@@ -147,7 +147,7 @@ class Session:
 
     def _follow(self, run: LocalBackgroundRun) -> None:
         run.start(self.on_background_end)
-        if interrupts.take() or run.is_cancelled:  # it came as the run was leaving
+        if interrupts.take() or run.is_cancelled:  # interrupted while going to the background
             ending = self.cancel()
             self._news.clear()
             raise ending or without_frames(KeyboardInterrupt("the cell had finished."))
@@ -161,7 +161,7 @@ class Session:
         return future
 
     def send_to_background(self) -> None:
-        """From any thread. It does nothing unless the ranks are in a cell that can leave."""
+        """Sends the running cell to the background, if it can go. Safe to call from any thread."""
         if (record := self.running) and record.can_leave and not self.background:
             record.is_leaving = True
 
@@ -201,7 +201,7 @@ class Session:
 
     @interrupts.guarded()
     def wait(self, is_queued: bool = False, reason: str = "") -> None:
-        """For the run in the background. It raises that one's error, if nothing has yet."""
+        """Waits for the background run, and raises its error unless that was raised before."""
         if run := self.background:
             who = "This cell waits for" if is_queued else "Waiting for"
             why = f"{who} {run.label}, which runs in the background. {reason}"
@@ -211,7 +211,7 @@ class Session:
             self.settle()
         self.tell_news()
         error, self._unraised = self._unraised, None
-        if error and not (is_queued and run and run.future):  # which has the error
+        if error and not (is_queued and run and run.future):  # a future reports its own error
             if is_queued and run:
                 error.args = (f"{error}\nThat was in {run.label}.{_NOT_RUN}",)
             raise error if isinstance(error, DDPError) else without_frames(error)
@@ -235,7 +235,7 @@ class Session:
 
     @interrupts.guarded()
     def settle(self) -> None:
-        """Applies the run in the background, if it has ended. Never during the user's code."""
+        """Applies the background run's results if it has ended. Never call during user code."""
         run = self.background
         if not (run and run.has_ended.is_set()):
             return
@@ -285,7 +285,7 @@ class Session:
     def stop(self, discard: Container[str] | bool = False, keeps_server: bool = False) -> list[str]:
         """Keeps what only the ranks have, then ends the pool. Returns what the user should know.
 
-        `discard`: the variables that may be lost, or whether any may.
+        `discard` names the variables that may be lost, or is True if any may.
         """
         with self.turn():
             pool, notices = self.pool, []
@@ -311,7 +311,8 @@ class Session:
         with self.turn():
             came = self.pools.kept.pull(wanted)
             rest = [name for name in wanted if name not in came]
-            if self.pools.kept.size and not self.pools.has_variables:  # they came as the pool ended
+            # These variables were already fetched when the pool ended.
+            if self.pools.kept.size and not self.pools.has_variables:
                 rest = [name for name in rest if name not in self.namespace]
             is_answered = not rest and (came or self.pools.kept.size)
             return came if is_answered else came + self._pull(rest)
@@ -332,7 +333,7 @@ class Session:
     @releasing_frames()
     @interrupts.guarded()
     def gather(self, name: str) -> list[Any]:
-        """A copy of every rank's variable."""
+        """Returns a copy of every rank's value of the variable."""
         with self.turn():
             if (kept := self.pools.kept.gather(name, self.pools.has_variables)) is not None:
                 return kept
@@ -349,7 +350,7 @@ class Session:
         return shares.merge(name, self.gather(name))
 
     def describe(self, question: protocol.Describe) -> protocol.Described | None:
-        """For an editor, which cannot wait: None if no rank has the object, or answers soon."""
+        """Asks the ranks about an object for the editor. None if no rank describes it in time."""
         with contextlib.suppress(PreflightError), self.turn(waits=False):
             if self.pool and self.pool.is_ready and not self.pool.damage:
                 for reply in ask_in_passing(self.pool, question):
@@ -359,7 +360,7 @@ class Session:
 
     @contextlib.contextmanager
     def _opening(self, cell: Cell, options: Options) -> Iterator[tuple[RunRecord, View]]:
-        """What a run holds from its beginning to its end: a pool, a record, a view."""
+        """Provides what a run holds from its beginning to its end: a pool, a record and a view."""
         request, is_leaving = options.request, options.background or options.detach
         if request.ranks_per_host:
             _check_ranks(options, request.ranks_per_host * request.host_count)
@@ -419,12 +420,12 @@ def _say(words: str) -> None:
 
 
 def _may_settle(run: Background) -> bool:
-    """Any other thread could change variables under the user's code."""
+    """Whether this thread may apply the results. Any other could do so while user code runs."""
     return threading.current_thread() in (run.thread, threading.main_thread())
 
 
 def _await_end(run: Background, announcement: str = "") -> bool:
-    """It puts the ranks' prompts to the user. False at an interrupt."""
+    """Waits for the run, showing the ranks' input prompts. Returns False if interrupted."""
     arrived: list[None] = []
     with interrupts.diverted(lambda: arrived.append(None)):
         if announcement and not run.has_ended.wait(_UNNOTICED):

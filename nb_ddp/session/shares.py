@@ -1,4 +1,4 @@
-"""Says where the kernel has only rank 0's share of a result."""
+"""Tells the user which results the kernel has only rank 0's part of."""
 
 import contextlib
 import math
@@ -15,7 +15,7 @@ from nb_ddp.model.report import DifferenceRules
 from nb_ddp.session.merging import Conflict, Merger
 
 _MOST_FETCHED = 256 << 20
-"""Bytes from all ranks together, to see whether a value can be merged."""
+"""The most bytes that are fetched from all ranks together to see whether a value can be merged."""
 _MOST_ITEMS = 20_000
 _MOST_TRIED = 8
 
@@ -37,7 +37,7 @@ def describe(
     size: int,
     fetch: Callable[[str], list[Any]],
 ) -> list[str]:
-    """Lines for the footer. `differing` has rank 0's values, and `size` is that of all of its."""
+    """Returns footer lines. `differing` has rank 0's values, and `size` is its results' bytes."""
     results = {
         name: value
         for name, value in sorted(differing.items())
@@ -64,7 +64,7 @@ def describe(
 
 
 def _size(value: Any, at_most: int) -> float:
-    """Infinite for what has no parts."""
+    """Estimates the value's size in bytes. It is infinite for a value that is not worth merging."""
     if isinstance(value, dict | list):
         return at_most if len(value) <= _MOST_ITEMS else math.inf
     is_array = type(value).__module__.partition(".")[0] in ("torch", "numpy", "pandas")
@@ -81,7 +81,7 @@ def _is_in_parts(name: str, fetch: Callable[[str], list[Any]]) -> bool:
 
 
 def is_machinery(value: Any) -> bool:
-    """Each rank is meant to have its own, and nobody takes it for a result."""
+    """Whether each rank is meant to have its own such value, so nobody takes it for a result."""
     kinds: tuple[Any, ...] = (str, bytes, os.PathLike, type, types.FunctionType, Iterator)
     if torch := sys.modules.get("torch"):
         data, optim = torch.utils.data, torch.optim

@@ -36,7 +36,7 @@ class Transfer:
 
     @cached_property
     def exchange(self) -> Exchange:
-        """Its first use waits until the ranks are up, so a plan is made while they start."""
+        """The first use waits until the ranks are up, so a plan can be made while they start."""
         return self._pools.connect(self._record, self._redraw)
 
     def plan(self, used: names.Usage = names.NOTHING, also: Collection[str] = ()) -> Outgoing:
@@ -47,7 +47,7 @@ class Transfer:
         return plan
 
     def _give_back(self, due: dict[str, Versions]) -> None:
-        """Each rank gets what the rank of its number had in an earlier pool."""
+        """Gives each rank the values that the rank with the same number had in an earlier pool."""
         namespace, pool = self._state.namespace, self._pools.require()
         namespace[names.PARTS] = {name: each.own for name, each in due.items()}
         try:
@@ -66,7 +66,7 @@ class Transfer:
         namespace = self._state.namespace
         withheld = {"device"} if names_a_gpu(namespace.get("device")) else set()
         if getattr(namespace.get("open"), "__wrapped__", None) is not None:
-            withheld.add("open")  # IPython's guard around the built-in
+            withheld.add("open")  # this is IPython's wrapper of the built-in `open`
         withheld |= self._pools.own_names()
         found = self._pools.read_set_up()
         self._state.settings.imports = tuple(found.imports)
@@ -76,7 +76,7 @@ class Transfer:
                 with interrupts.abortable():
                     return self._state.plan(used, [*also, *assigned], withheld, self._show_search)
             except StateError as error:
-                # The cell may not need it, so it does not stop the cell.
+                # The cell may not need this assignment to a module, so go on without it.
                 path = error.path
                 name = max(filter(path.startswith, assigned), key=len, default=None)
                 if name is None:
@@ -116,9 +116,9 @@ class Transfer:
 
     @contextlib.contextmanager
     def sent(self, plan: Outgoing, for_a_cell: bool = False) -> Iterator[protocol.Prepare | None]:
-        """Brings the ranks up to date. From then on, an interrupt cannot leave half a change.
+        """Brings the ranks up to date. Inside the context, an interrupt cannot leave half a change.
 
-        If a cell needs no new value, it gives a request that must go with that cell.
+        If a cell needs no new value, this may yield a request that must be sent with that cell.
         """
         exchange, total = self.exchange, plan.size
 
@@ -157,7 +157,7 @@ class Transfer:
         return results
 
     def _write(self, plan: Outgoing, out: BufferWriter) -> Delta:
-        """The slow part of going out. An interrupt here leaves everything as it was."""
+        """Serializes the changes, which is the slow part. An interrupt here changes nothing."""
         size, ranks = plan.size, self.exchange.pool.layout.size
         if size >= _SHOW_PROGRESS_FROM:
             self._require_memory(plan)
@@ -241,7 +241,7 @@ class Transfer:
     def request_results(
         self, wanted: Wanted, keeps_trained: bool = False, kernel_edits: KernelEdits | None = None
     ) -> Results | None:
-        """Rank 0's changes, applied. None if rank 0 could not send them."""
+        """Fetches rank 0's changes and applies them. Returns None if rank 0 could not send them."""
         exchange = self.exchange
         if 0 not in exchange.pool.living:
             return None
@@ -268,7 +268,7 @@ class Transfer:
             exchange.request([0], protocol.Receipt(refusals))
             if forgotten := results.delta.forgotten:
                 exchange.request({*exchange.pool.living} - {0}, protocol.Forget(forgotten))
-            # Last, so that what the kernel imported above cannot leave a mark on random state.
+            # Do this last, so that the kernel's imports above cannot disturb the random state.
             if wanted.only != frozenset():
                 self._record.warnings += self._state.settings.apply(results.settings, load=False)
             if results.delta.size >= _SHOW_PROGRESS_FROM:  # freeing that much takes a while
@@ -278,7 +278,7 @@ class Transfer:
         return results
 
     def rescue(self, donor: int) -> list[str]:
-        """Puts that rank's replicas into the kernel. Returns their names."""
+        """Copies that rank's replicas into the kernel, and returns their names."""
         with self._record.doing(f"rescuing the weights from rank {donor}"):
             self.exchange.request([donor], protocol.Rescue(self._state.shared_names))
             reply = self.exchange.replies([donor]).get(donor)
@@ -292,12 +292,12 @@ class Transfer:
                     return []
                 delta, kept = reply.message.delta, reply.message.kept
                 return self._state.take_replicas(delta, kept, reply.descriptors)
-            except Exception as error:  # the user's own classes take part
+            except Exception as error:  # rebuilding runs the user's own classes
                 self._record.warnings.append(f"Rank {donor}'s weights cannot be rescued: {error}")
                 return []
 
     def fetch(self, name: str, ranks: Collection[int]) -> list[Any]:
-        """A copy of each rank's variable."""
+        """Returns a copy of each rank's value of the variable."""
         self.exchange.request(ranks, protocol.Fetch(name, self._state.shared_names))
         replies = self.exchange.replies(ranks, has_results=True)
         try:
@@ -323,7 +323,7 @@ class Transfer:
 
 
 def _compare_pulled(pools: Pools, exchange: Exchange, pulled: list[str]) -> None:
-    """What stayed on the ranks was not compared then."""
+    """Compares the pulled variables between ranks, which was put off while they stayed there."""
     pool, differences = exchange.pool, pools.differences
     if due := differences.take_postponed(pulled):
         request = protocol.Inspect(list(due), [])
