@@ -1,4 +1,4 @@
-"""Brings a background run's results in between cells, and says so."""
+"""Applies a background run's results between cells, and tells the user."""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -14,7 +14,7 @@ class BetweenCells:
     def __init__(self, shell: Any, opened: Callable[[], "Session | None"]) -> None:
         self._shell, self._opened = shell, opened
         self._outermost: Any = None
-        """The running cell. `%%capture` runs another inside it."""
+        """The outermost running cell. `%%capture` runs another cell inside it."""
         self._is_watched = jupyter.has_front_end()
         shell.events.register("pre_run_cell", self._begin)
         shell.events.register("post_run_cell", self._end)
@@ -30,12 +30,16 @@ class BetweenCells:
             self._settle(is_seen=True)
 
     def when_idle(self) -> None:
-        """From any thread. nbclient hears a view's last update only during a cell."""
+        """Applies the results once the kernel is idle. Safe to call from any thread.
+
+        It does nothing without a front end: nbclient sees a view's last update only during a cell.
+        """
         if self._is_watched and (loop := getattr(jupyter.kernel(), "io_loop", None)):
             loop.add_callback(self._settle_unless_awaiting)
 
     def _settle_unless_awaiting(self) -> None:
-        if self._shell.displayhook.exec_result is None:  # a cell's `await` lets callbacks in
+        # callbacks also run during a cell's `await`
+        if self._shell.displayhook.exec_result is None:
             self._settle(is_seen=False)
 
     def _settle(self, is_seen: bool) -> None:

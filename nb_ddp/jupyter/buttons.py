@@ -1,4 +1,4 @@
-"""What the sidebar's buttons do. A press is heard at once, and acted on between cells."""
+"""What the sidebar's buttons do. A press is received at once, and acted on between cells."""
 
 import signal
 import threading
@@ -24,7 +24,7 @@ class Buttons:
     def __init__(
         self, shell: Any, session: Callable[[], "Session"], tell: Callable[..., None]
     ) -> None:
-        """`tell` sends the sidebar our state, and any report."""
+        """`tell` sends the sidebar the buttons' state, and a report if there is one."""
         self._shell, self._session, self._tell = shell, session, tell
         self._lock = threading.Lock()
         self._pending: Press | None = None
@@ -41,7 +41,7 @@ class Buttons:
         }
 
     def take(self, data: dict[str, Any]) -> None:
-        """From any thread. `labextension/src/snapshot.ts` has the shape of `data`."""
+        """Handles a press, from any thread. `labextension/src/snapshot.ts` defines `data`."""
         if data["request"] == "interrupt":
             self._cancel_in_background()
             return
@@ -64,7 +64,7 @@ class Buttons:
         shown, own_id = session.record().pool, session.pool and session.pool.started
         if shown and shown.started == pool_id != own_id:
             self._cancel_in_background()  # an attached run's pool ends with the run
-        # A second click is about the pool that the first has ended.
+        # Ignore a press for a pool that has already ended, such as a second click.
         if own_id is None or own_id != pool_id:
             return False
         if self._asks(press, {} if session.pools.require().damage else session.pools.at_risk()):
@@ -81,7 +81,7 @@ class Buttons:
         return background is not None
 
     def _asks(self, press: Press, obstacles: dict[str, str]) -> bool:
-        """Puts the question, if the press would cost a variable without the user's consent."""
+        """Asks the user, and returns True, if the press would lose a variable without consent."""
         self._question = None
         if (pool := self._session().pool) and obstacles.keys() - press.given_up:
             variables = [{"name": name, "obstacle": why} for name, why in sorted(obstacles.items())]
@@ -93,7 +93,8 @@ class Buttons:
             self._shell.kernel.io_loop.add_callback(self._act_unless_awaiting)
 
     def _act_unless_awaiting(self) -> None:
-        if self._shell.displayhook.exec_result is None:  # a cell's `await` lets callbacks in
+        # callbacks also run during a cell's `await`
+        if self._shell.displayhook.exec_result is None:
             self._act()
 
     def _act(self, _info: object = None) -> None:
@@ -109,11 +110,11 @@ class Buttons:
             self._tell({"request": press.request, "text": words})
 
     def press_now(self, request: str) -> str:
-        """Between cells. Returns the report."""
+        """Acts on a press at once, and returns the report. Call this only between cells."""
         return self._perform(Press(request))
 
     def _perform(self, press: Press) -> str:
-        from nb_ddp.jupyter import commands  # it loads the session
+        from nb_ddp.jupyter import commands  # imported late because it loads the session
         from nb_ddp.session.pool_backup import WouldLose
 
         session, mishaps = self._session(), [""]
@@ -121,7 +122,7 @@ class Buttons:
             try:
                 if press.request == "doctor":
                     return commands.check_up(session, Request(), False)
-                if session.background:  # the press has interrupted it
+                if session.background:  # the press has already interrupted that run
                     session.background.has_ended.wait()
                     session.settle()
                 if press.request == "stop":

@@ -139,7 +139,8 @@ class Commands:
         tools.debug(self.session, words)
 
     def _pull(self, words: list[str]) -> None:
-        came = tools.pull(self.session, self._line.partition("pull")[2])  # with its quotes
+        # the raw line keeps its quotes
+        came = tools.pull(self.session, self._line.partition("pull")[2])
         print(
             f"Fetched from the ranks: {text.listing(came, 20)}."
             if came
@@ -154,7 +155,7 @@ class Commands:
             print(check_up(self.session, request, "--json" in words))
 
     def _export(self, words: list[str]) -> None:
-        from nb_ddp.export import command, notebook  # few notebooks need it
+        from nb_ddp.export import command, notebook  # imported late: few notebooks need it
 
         entries = notebook.from_history(History.of(self._shell).outcomes())
         print(command.from_kernel(words, entries, Path(self._shell.starting_dir)))

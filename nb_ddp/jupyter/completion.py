@@ -1,4 +1,4 @@
-"""Tab and Shift-Tab. IPython's hooks for them see one line, and we need the whole cell."""
+"""Tab completion and Shift-Tab help. IPython's hooks see one line, and these need the cell."""
 
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -38,7 +38,8 @@ class Assistant:
 
     def _complete(self, code: str, cursor: int) -> Iterator[Any]:
         line = code[:cursor].rpartition("\n")[2][-_LOOKS_BACK:]
-        # `{expr}` and `$name` among the flags are the kernel's.
+        # `{expr}` and `$name` among the flags are evaluated in the kernel, so IPython completes
+        # them.
         words = None if re.search(r"(\{[^}]*|\$\w*)\Z", line) else _flags(code, cursor, line)
         if words is not None:
             yield from _fitting(words, r"[\w-]*", line, cursor, "keyword")
@@ -61,7 +62,7 @@ class Assistant:
         return {"status": "ok", "found": True, "data": data, "metadata": {}}
 
     def _is_for_ranks(self, code: str) -> bool:
-        # A cell that is being typed seldom parses, so `%ddp on` counts for all but magics.
+        # A half-typed cell seldom parses, so assume that `%ddp on` applies to all but magics.
         is_on = self._switch.flags is not None and not code.lstrip().startswith(("%", "!"))
         return is_on or spellings.header(code) is not None
 
@@ -73,7 +74,7 @@ class Assistant:
         return found
 
     def _ask(self, code: str, expression: str, detail: int | None) -> Described | None:
-        """The ranks answer for the object that this cell would see, if they have it."""
+        """Asks the ranks to describe the object, if this cell would use their version of it."""
         if (session := current.opened) is None:
             return None
         name = re.split(r"\W", expression)[0]
@@ -83,7 +84,7 @@ class Assistant:
 
 
 def _flags(code: str, cursor: int, line: str) -> Iterable[str] | None:
-    """What may be typed here, if it is on a line of ours. None leaves the rest to IPython."""
+    """Returns the completions for a `%ddp` or `%%ddp` line, or None to leave them to IPython."""
     if command := _COMMAND.match(line):
         if command[1] is None:
             return options.COMMANDS
@@ -104,7 +105,7 @@ def _fitting(words: Iterable[str], pattern: str, line: str, end: int, kind: str)
 
 
 def _subject(code: str, cursor: int) -> str:
-    """As in IPython: the function whose brackets the cursor is in, or else the name under it."""
+    """Returns the function whose brackets hold the cursor, or else the name under the cursor."""
     end = cursor + len(re.split(r"\W", code[cursor:])[0])
     before = code[:end][-_LOOKS_BACK:]
     match = _OPEN_CALL.search(before) or _OBJECT.search(before.removesuffix("()"))

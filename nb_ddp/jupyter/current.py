@@ -1,4 +1,4 @@
-"""This process's session. A kernel has one notebook.
+"""This process's one session, since a kernel serves one notebook.
 
 The session, and most of the package with it, is loaded at its first use and not by `%load_ext`.
 """
@@ -28,7 +28,7 @@ def session() -> "Session":
     global opened
     transcripts.keep_running_cell()
     if opened is None:
-        with interrupts.postponed():  # half an import cannot be resumed
+        with interrupts.postponed():  # an interrupted import cannot be resumed
             from nb_ddp.jupyter.set_up import SetUpReader
             from nb_ddp.session.session import Session
             from nb_ddp.views.choice import open_view

@@ -17,7 +17,7 @@ class History:
         self._running: Any = None
         self._ddp_cells: dict[str, Origin] = {}
         self._late_errors: dict[int, str] = {}
-        # IPython knows the cells before `%load_ext`, and from version 9 which of them failed.
+        # Start with the cells run before `%load_ext`. From version 9, IPython knows which failed.
         errors = getattr(shell.history_manager, "exceptions", {})
         self.runs: dict[int, dict[str, Any]] = {
             number: {"source": source, "error": errors.get(number, {}).get("ename")}
@@ -28,7 +28,7 @@ class History:
 
     @classmethod
     def of(cls, shell: Any) -> "History":
-        """It is kept on the shell, so that it outlasts `%reload_ext`."""
+        """Returns the history, which is kept on the shell so that it survives `%reload_ext`."""
         if "_nb_ddp_history" not in vars(shell):
             shell._nb_ddp_history = cls(shell)
         history: History = shell._nb_ddp_history
@@ -53,7 +53,7 @@ class History:
         self.flags = None
 
     def note_late_error(self, filename: str, error: BaseException) -> None:
-        """Of a cell that had left for the background."""
+        """Records the error of a cell that failed after it had gone to the background."""
         if origin := self._ddp_cells.get(filename):
             self._late_errors[origin.number] = type(error).__name__
 
@@ -62,7 +62,7 @@ class History:
         return {number: run | late.get(number, {}) for number, run in self.runs.items()}
 
     def cache(self, body: str) -> tuple[str, str]:
-        """The running cell's body with the editor's line numbers, and a file name for that."""
+        """Returns the cell's body, padded to match the editor's line numbers, and its file name."""
         typed = self._running.raw_cell if self._running else ""
         source = "\n" * spellings.lines_above(body, typed) + body
         count = self._count()
@@ -71,10 +71,10 @@ class History:
         return source, filename
 
     def origin(self, filename: str) -> Origin | None:
-        """Any thread may ask."""
+        """Returns the cell that a file name belongs to, if any. Safe to call from any thread."""
         if filename in self._ddp_cells:
             return self._ddp_cells[filename]
-        # Each release and each kernel names a cell's file in its own way, so we match the text.
+        # IPython releases and kernels name a cell's file differently, so match by its text.
         if (lines := sources.cell_lines(filename)) is None:
             return None
         text, manager = _plain("".join(lines)), self._shell.history_manager
@@ -92,7 +92,7 @@ class History:
         return identity
 
     def _count(self) -> int:
-        """The running cell's number. IPython 9 counts on before the cell runs, and 8 after."""
+        """The running cell's number. IPython 9 increments its count before a cell, and 8 after."""
         result = getattr(self._shell.displayhook, "exec_result", None)
         return int(getattr(result, "execution_count", None) or self._shell.execution_count)
 
@@ -102,5 +102,5 @@ def _plain(source: str) -> str:
 
 
 def _blank(source: str) -> int:
-    """IPython drops the blank lines at the top of a cell."""
+    """Counts the blank lines at the top of a cell, which IPython drops."""
     return source[: len(source) - len(source.lstrip())].count("\n")

@@ -1,4 +1,4 @@
-"""`%%ddp` and `%ddp`."""
+"""The `%%ddp` and `%ddp` magics."""
 
 import inspect
 import sys
@@ -143,7 +143,7 @@ class DDPMagics(Magics):
         %ddp export [FILE]    write the cells run so far as a torchrun script (--slurm, --force)
         """
         session = current.session()
-        with interrupts.delayed():  # half an import cannot be resumed
+        with interrupts.delayed():  # an interrupted import cannot be resumed
             from nb_ddp.jupyter.commands import Commands
 
         try:
@@ -164,7 +164,7 @@ def install(shell: Any) -> None:
     shell.ast_transformers += [magics.switch, magics.ordinary]
     for event in magics.events:
         shell.events.register(*event)
-    shell.user_ns.setdefault("nb_ddp", sys.modules["nb_ddp"])  # our messages advise calls of it
+    shell.user_ns.setdefault("nb_ddp", sys.modules["nb_ddp"])  # messages suggest `nb_ddp.…` calls
     waiting.mention()
 
 

@@ -1,4 +1,4 @@
-"""What happens around ordinary cells, so that they never see a stale value in silence."""
+"""Hooks around ordinary cells, so that they never read a stale value without a warning."""
 
 import ast
 import contextlib
@@ -45,7 +45,7 @@ class OrdinaryCells:
             return
         reads = self._reads(info.raw_cell)
         tried: set[str] = set()
-        # What is fetched may be code that reads more.
+        # Repeat, since a fetched value may be code that reads further variables.
         while True:
             state = session.pools.state
             needed, is_dynamic = state.held_within_reach(reads)
@@ -67,7 +67,7 @@ class OrdinaryCells:
             )
 
     def _has_waited(self, session: "Session", source: str) -> bool:
-        """For the run in the background, if the cell needs that. False if it must not run."""
+        """Waits for the background run if the cell needs it. False means the cell must not run."""
         run, source = session.background, _PEEK.sub("peek(", source)
         try:
             reads = {*self._reads(source), *re.findall(r"\w+", " ".join(_BY_NAME.findall(source)))}
@@ -81,7 +81,7 @@ class OrdinaryCells:
         return self._refusal is None
 
     def visit(self, tree: ast.Module) -> ast.Module:
-        """IPython only prints an error in a hook, and runs the cell. So the cell raises it."""
+        """Makes a refused cell raise its error. Raised in a hook, it would not stop the cell."""
         refusal, self._refusal = self._refusal, None
         if refusal is None:
             return tree
@@ -107,7 +107,7 @@ class OrdinaryCells:
             return
         session.pools.differences.forget_replaced(session.namespace)
         if result and (error := result.error_in_exec) and not isinstance(error, DDPError):
-            from nb_ddp.diagnose.hints import hint_in_kernel  # it came with the session
+            from nb_ddp.diagnose.hints import hint_in_kernel  # already loaded with the session
 
             if hint := hint_in_kernel(error):
                 print(f"[ddp] Hint: {hint}", file=sys.stderr)

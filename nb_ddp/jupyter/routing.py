@@ -1,4 +1,4 @@
-"""Sends a cell to the ranks that does not begin with `%%ddp`."""
+"""Routes a cell to the ranks although it does not begin with `%%ddp`."""
 
 import ast
 import sys
@@ -8,14 +8,14 @@ from nb_ddp.model import spellings
 
 
 def marker_as_magic(lines: list[str]) -> list[str]:
-    """An input transformer."""
+    """An input transformer that turns a `# nb_ddp:` comment into `%%ddp`."""
     source = "".join(lines)
     magic = spellings.with_magic(source)
     return lines if magic is source else magic.splitlines(keepends=True)
 
 
 def allow_empty_body(lines: list[str]) -> list[str]:
-    """An input transformer. IPython refuses a cell magic with no body."""
+    """An input transformer that pads an empty `%%ddp` cell, which IPython would refuse."""
     call = "".join(lines).rstrip()
     if call.startswith("get_ipython().run_cell_magic('ddp', ") and call.endswith(", '')"):
         return [call.removesuffix("'')") + "' ')\n"]
@@ -23,16 +23,16 @@ def allow_empty_body(lines: list[str]) -> list[str]:
 
 
 class Switch:
-    """`%ddp on` and `%ddp off`.
+    """Implements `%ddp on` and `%ddp off`.
 
     An input transformer would also get a front end's silent requests, and the code inside other
-    magics. So this is a transformer of syntax trees, armed for one tree as a user's cell begins.
+    magics. So this is an AST transformer, which is enabled for one tree when a user's cell begins.
     """
 
     def __init__(self, shell: Any) -> None:
         self._shell = shell
         self.flags: str | None = None
-        """None while it is off."""
+        """The flags of `%ddp on`, or None while it is off."""
         self._call: str | None = None
 
     @property
@@ -45,7 +45,7 @@ class Switch:
         try:
             return spellings.follows_switch(ast.parse(self._shell.transform_cell(source)))
         except (SyntaxError, ValueError):
-            return False  # IPython reports it
+            return False  # IPython will report the error
 
     def before(self, info: Any) -> None:
         source, self._call = info.raw_cell or "", None

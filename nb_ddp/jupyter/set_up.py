@@ -1,4 +1,4 @@
-"""Reads from the cells that have run what they did to the process, and not to a variable."""
+"""Finds the imports and the assignments to modules in the cells that have run."""
 
 import ast
 import contextlib
@@ -14,7 +14,7 @@ from nb_ddp.model.set_up import ModuleAttribute, SetUp
 
 _CHANGES = frozenset({".", "[]", "append", "extend", "add", "update", "insert", "clear"})
 _CELL_MAGIC = "get_ipython().run_cell_magic('ddp'"
-# These have a setting of their own, or belong to one process.
+# Assignments to these are not repeated: they are sent as settings, or belong to one process.
 _NOT_FOLLOWED = ("sys.", "os.environ", "matplotlib.rcParams", "matplotlib.pyplot.rcParams", "pylab")
 
 
@@ -32,7 +32,7 @@ class SetUpReader:
             with contextlib.suppress(SyntaxError, ValueError):
                 if not source.startswith(_CELL_MAGIC):
                     self._take(ast.parse(source))
-        self._read = max(0, len(cells) - 1)  # the last may still be running
+        self._read = max(0, len(cells) - 1)  # the last cell may still be running
         return self._found
 
     def _take(self, cell: ast.Module) -> None:
@@ -45,17 +45,18 @@ class SetUpReader:
                     self._imported |= {
                         it.asname or it.name: ModuleAttribute(module, (it.name,)) for it in aliases
                     }
-        # Those in functions too: if one has not run, the ranks get the value that they have.
+        # Include writes inside functions. If one has not run, the ranks just get the value they
+        # have.
         for write in writes.writes(ast.walk(cell)):
             if write.how in _CHANGES and (place := self._place(write)):
-                self._found.assigned.pop(place, None)  # the latest goes last
+                self._found.assigned.pop(place, None)  # move the latest write to the end
                 self._found.assigned[place] = None
 
     def _note_imports(self, names: list[str]) -> None:
         self._found.imports |= {n: None for n in names if n in sys.modules and _is_for_ranks(n)}
 
     def _place(self, write: writes.Write) -> ModuleAttribute | None:
-        """If the write is to something that belongs to a module."""
+        """Returns the module attribute that the write changes, if it is one to repeat."""
         if (root := self._home(write.name)) is None:
             return None
         path = tuple(key for _, key in takewhile(lambda step: step[0] == ".", write.steps))

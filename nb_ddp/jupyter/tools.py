@@ -1,4 +1,4 @@
-"""Looking into the ranks afterwards: `%ddp logs`, `%ddp debug` and `%ddp pull`."""
+"""Tools for inspecting the ranks after a cell: `%ddp logs`, `%ddp debug` and `%ddp pull`."""
 
 import ast
 import keyword
@@ -111,7 +111,7 @@ def _afterwards(session: Session, source: str, options: Options) -> None:
 
 
 def pull(session: Session, line: str) -> list[str]:
-    """Returns what came, in words."""
+    """Fetches what the line asks for, and returns a description of each thing that came."""
     # A comma or a space inside brackets is a part of the key.
     asked = re.findall(r"(?:[^\s,[]|\[[^]]*\]?)+", line.partition(" #")[0])
     parts = {each: _checked(each) for each in asked if not each.isidentifier()}
@@ -126,7 +126,7 @@ def pull(session: Session, line: str) -> list[str]:
 
 
 def _checked(expression: str) -> list[str]:
-    """Its words."""
+    """Checks that the expression is an attribute or an item, and returns the words in it."""
     try:
         node = ast.parse(expression, mode="eval").body
     except SyntaxError:
@@ -139,7 +139,7 @@ def _checked(expression: str) -> list[str]:
 
 
 def _pull_part(session: Session, expression: str, words: list[str]) -> str:
-    """It gets the name of its last attribute, or a longer one if a variable has that."""
+    """Fetches a value into a variable named after its last word, or all its words if taken."""
     session.pools.require()
     namespace, short = session.namespace, words[-1]
     taken = {*namespace, *session.held, *keyword.kwlist, *names.RANK_NAMES}
@@ -149,7 +149,7 @@ def _pull_part(session: Session, expression: str, words: list[str]) -> str:
     _afterwards(session, f"{name} = {expression}", Options(bring=(name,), plain=True))
     if name not in namespace:
         raise StateError(f"{expression} cannot come back: {session.held[name].reason}.")
-    # Pulled twice, or the notebook's own model, it is an object that has a name already.
+    # Reuse the object's name if it has one, as when it is pulled twice or is the notebook's model.
     for known in (short, "_".join(words)):
         if known != name and namespace.get(known, name) is namespace[name]:
             del namespace[name]

@@ -9,7 +9,7 @@ from nb_ddp.base.workspace import runs_folder
 def sentences() -> list[str]:
     if all(os.path.exists(it.with_name("collected")) for it in runs_folder().glob("*/run.json")):
         return []
-    from nb_ddp.keeper import listing  # it loads most of the package
+    from nb_ddp.keeper import listing  # imported late because it loads most of the package
 
     return [f"{it.sentence()} `%ddp attach {it.id}` collects it." for it in listing.waiting()]
 

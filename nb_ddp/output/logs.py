@@ -19,12 +19,12 @@ class Log:
     """The file stays open, so it can be read after a crash has taken the pool's folder away."""
 
     def __init__(self, path: Path, cap: int = CAP, is_written: bool = False) -> None:
-        """`is_written`: by another process, so this one only reads it."""
+        """With `is_written`, another process writes the file, and this one only reads it."""
         self.path = path
         self.cap = cap
         self.size = 0
         self.lost = 0
-        """Bytes that came when the file or the disk was full."""
+        """The number of bytes that were dropped because the file or the disk was full."""
         self.has_restarted = False
         self._file = HeldFile(path, "r" if is_written else "w+", opener=_open_privately)
         self._lock = threading.Lock()
@@ -32,7 +32,7 @@ class Log:
             self.size = os.fstat(self._file.fileno()).st_size
 
     def close(self) -> None:
-        """Give its disk space back now. An old error's traceback can hold this object for long."""
+        """Frees the disk space now, since an old error's traceback can keep this object alive."""
         with self._lock:
             self._file.close()
 
@@ -46,7 +46,7 @@ class Log:
         self.lost += len(data) - written
 
     def make_room(self) -> None:
-        """Every cell has at least half of the cap."""
+        """Empties the file if need be, so that every cell has at least half of the cap."""
         if self.lost or self.size > self.cap // 2:
             self._file.truncate(0)
             self.size, self.lost, self.has_restarted = 0, 0, True

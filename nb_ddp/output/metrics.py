@@ -10,14 +10,14 @@ from statistics import fmean
 
 Curve = list[tuple[float, float]]
 Series = list[tuple[str, int, list[int], list[float]]]
-"""Names, ranks, steps and values."""
+"""A list of (name, rank, steps, values)."""
 _MOST_BUCKETS = 240
 _MOST_CURVES = 64
 _RANKS = 1 << 20
 
 
 def source_of(rank: int, item: int | None) -> int:
-    """In a map, each item has a curve of its own. This takes the rank's place."""
+    """Returns the key of a curve: the rank, or in a map a number made from rank and item."""
     return rank if item is None else rank + _RANKS * (item + 1)
 
 
@@ -46,7 +46,7 @@ class _Metric:
     not_finite: int = 0
     width: int = 1
     buckets: dict[int, dict[int, list[float]]] = field(default_factory=dict)
-    """For each stretch of `width` steps and each rank: a count, and sums of steps and values."""
+    """For each range of `width` steps and each rank: a count, and the sums of steps and values."""
 
     def add(self, rank: int, step: int, value: float) -> None:
         self.steps[rank].append(step)
@@ -85,7 +85,7 @@ class _Metric:
 
 
 class Metrics:
-    """Reader threads add, and views read."""
+    """The logged metrics of one run. Reader threads add to them, and views read them."""
 
     def __init__(self) -> None:
         self.version = 0
@@ -102,7 +102,7 @@ class Metrics:
             self.version += 1
 
     def counts(self) -> dict[tuple[str, int], int]:
-        """The points so far, by name and rank."""
+        """Returns the number of points so far, by name and rank."""
         with self._lock:
             return {(n, r): len(it) for n, m in self._metrics.items() for r, it in m.steps.items()}
 
@@ -124,7 +124,7 @@ class Metrics:
             return [each.summary(name) for name, each in list(self._metrics.items())[:most]]
 
     def rows(self) -> list[dict[str, float]]:
-        """A row per step and rank, or item. Of two values for one step, the later counts."""
+        """Returns a row per step and rank (or item). If a step has two values, the later wins."""
         rows: dict[tuple[int, int], dict[str, float]] = {}
         with self._lock:
             for name, metric in self._metrics.items():

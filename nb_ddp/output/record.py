@@ -41,13 +41,13 @@ class RankStatus:
     pid: int | None = None
     host: str = ""
     stack: Stack = field(default_factory=list)
-    """Where it was at the last probe. Empty unless a cell is running there."""
+    """The rank's stack at the last probe. Empty unless a cell is running on the rank."""
     waiting_for: tuple[int, ...] = ()
     detail: str = ""
     """Such as `waits for rank 0 in barrier #3`, or how it died."""
     usage: deque[dict[str, int]] = field(default_factory=lambda: deque(maxlen=_USAGE_HISTORY))
     pace: Pace | None = None
-    """Of the training in its running cell, or its last."""
+    """The training speed in the rank's running cell, or else in its last one."""
 
 
 @dataclass
@@ -57,13 +57,13 @@ class Prompt:
     text: str
     is_secret: bool
     answer: Callable[[str | None], None]
-    """None is the end of the input."""
+    """Sends the user's answer to the rank. None means the end of the input."""
     time: float = field(default_factory=time.monotonic)
 
 
 @dataclass(frozen=True)
 class RichOutput:
-    """A display, which stands above the line of that number."""
+    """A display, which is shown above the line with the same `number`."""
 
     number: int
     time: float
@@ -71,7 +71,7 @@ class RichOutput:
     display: Display
     size: int
     digest: int
-    """Equal for equal displays."""
+    """A hash of the content, so equal displays have equal digests."""
 
 
 class Output:
@@ -102,7 +102,7 @@ class Output:
     def show(self, display: Display) -> None:
         content = json.dumps(display.data).encode()
         size, digest = len(content), xxhash.xxh3_64_intdigest(content)
-        if size > MOST_RICH_OUTPUT_BYTES:  # it must not push the others out
+        if size > MOST_RICH_OUTPUT_BYTES:  # replace it, or it would push out the other displays
             limit = text.size(MOST_RICH_OUTPUT_BYTES)
             words = f"(A display of {text.size(size)} is not shown: the limit is {limit}.)"
             display, size = replace(display, data={"text/plain": words}), len(words)
@@ -139,7 +139,7 @@ class Output:
             self._top = self._terminal.cursor
 
     def copy_out(self) -> bytes:
-        """All that it shows, for `copy_in` in another process."""
+        """Serializes everything that the rank shows, for `copy_in` in another process."""
         with self._lock:
             return pickle.dumps({name: vars(self)[name] for name in _SHOWN})
 
@@ -148,7 +148,7 @@ class Output:
             vars(self).update(pickle.loads(data))
 
     def as_items(self) -> list[str | Bundle]:
-        """Its lines and displays, for a report."""
+        """Returns the rank's lines and displays, for a report."""
         screen, items = self.read(), list[str | Bundle]()
         shown: list[Line | RichOutput] = [*screen.rich_outputs, *screen.lines]
         expected = screen.top
@@ -196,10 +196,10 @@ class Screen(NamedTuple):
 
 @dataclass(kw_only=True)
 class RunRecord(RunReport):
-    """A report in the making, with the live parts that a view needs while the run lasts."""
+    """A run's report while it is being filled in, with the live parts that a view needs."""
 
     lines: Lines
-    """Spells the frames of this run's stacks."""
+    """Formats the frames of this run's stacks."""
     ranks: list[RankStatus] = field(default_factory=list)
     outputs: list[Output] = field(default_factory=list)
     metrics: Metrics = field(default_factory=Metrics)
@@ -208,21 +208,21 @@ class RunRecord(RunReport):
     """What takes the time when it is not the cell: starting, sending, returning, recovering."""
     progress: float | None = None
     unclaimed: list[int] = field(default_factory=list)
-    """The places in rank 0's list of the trained models that only `%ddp pull` can get."""
+    """The indices, in rank 0's list, of the trained models that only `%ddp pull` can fetch."""
     stopped_for: str = ""
-    """`stop` or `restart`, if that button of the sidebar has interrupted it."""
+    """`stop` or `restart`, if that button in the sidebar has interrupted the run."""
     can_leave: bool = False
-    """It may be sent to the background now."""
+    """Whether the run may be sent to the background now."""
     is_leaving: bool = False
-    """It has been, and no keeper has it yet."""
+    """Whether the run has been sent to the background, but no keeper has it yet."""
     is_background: bool = False
     detached_as: str = ""
-    """Its ID."""
+    """The run's ID, if it is detached."""
     parts: dict[str, RunPart] = field(default_factory=dict)
-    """The features', by name."""
+    """Each feature's part of the run, by the feature's name."""
 
     def report(self) -> RunReport:
-        """A copy that stands by itself."""
+        """Returns a self-contained copy of the report, with the output and the metrics."""
         report = self.copy()
         report.seconds = self.seconds or time.monotonic() - self.started
         report.paces = [each.pace for each in self.ranks]
@@ -231,7 +231,7 @@ class RunRecord(RunReport):
         return report
 
     def restore(self, report: RunReport) -> None:
-        """Becomes the record of a run that has ended elsewhere."""
+        """Fills this record from the report of a run that has ended elsewhere."""
         self.update(replace(report, printed=[], points=[]))
         self.started, self.metrics = time.monotonic() - report.seconds, Metrics()
         self.metrics.extend(report.points)
@@ -266,7 +266,7 @@ class PoolRecord(NamedTuple):
     damage: str | None
     missing: dict[str, str]
     measure: Callable[[], dict[int, dict[str, int]]]
-    """What each rank has used since the last call."""
+    """Returns each rank's use of CPU, memory and GPU since the last call."""
 
 
 class SessionRecord(NamedTuple):
@@ -279,16 +279,16 @@ class SessionRecord(NamedTuple):
 
 
 class View(Protocol):
-    """It shows a run's record, from the thread that runs the cell."""
+    """Shows a run's record. It is called from the thread that runs the cell."""
 
     def draw(self) -> None:
         """Called about ten times a second while the run lasts."""
 
     def leave(self) -> None:
-        """The cell returns, and the run goes on. Later calls may come from any one thread."""
+        """Called when the run goes to the background. Later calls may come from any one thread."""
 
     def ask(self) -> None:
-        """Of a run in the background, from a cell that waits: puts a rank's prompt to the user."""
+        """Shows a rank's prompt to the user. Called by a cell that waits for a background run."""
 
     def close(self) -> None:
         """Called once, when the record is final."""

@@ -1,4 +1,4 @@
-"""Takes in all that one rank shows: what it prints, and its displays, numbers and questions."""
+"""Receives all of one rank's output: printed text, displays, logged numbers and prompts."""
 
 import threading
 from collections.abc import Callable
@@ -40,7 +40,7 @@ class OutputRouter:
             self.log.write(data)
 
     def take(self, message: object, reply: Callable[[object], None]) -> bool:
-        """Act on a message if it is a kind of output. Between runs, nobody is looking."""
+        """Handles the message and returns True if it is output. Between runs it is dropped."""
         sink = self._sink
         if isinstance(message, protocol.Logged):
             if sink:

@@ -39,11 +39,11 @@ class Line(NamedTuple):
     time: float
     text: str
     is_redrawn: bool = False
-    """The cursor has gone back in it, as in a progress bar."""
+    """Whether the cursor has moved back within the line, as in a progress bar."""
 
 
 def stretches(line: str) -> Iterator[tuple[str, str]]:
-    """Each stretch's codes, such as `1;31`, and its text."""
+    """Splits a line by style, and yields each piece's ANSI codes, such as `1;31`, and its text."""
     parts = ["", *_STYLED.split(line)]
     for index in range(0, len(parts), 3):
         if index and parts[index]:
@@ -53,7 +53,7 @@ def stretches(line: str) -> Iterator[tuple[str, str]]:
 
 
 def attributes(codes: str) -> list[str]:
-    """`1;38;5;200` is `1` and `38;5;200`."""
+    """Splits ANSI codes into attributes: `1;38;5;200` becomes `1` and `38;5;200`."""
     return _ATTRIBUTE.findall(codes)
 
 
@@ -83,7 +83,7 @@ class Terminal:
         self._head = self._dropped = self._growth = 0
         self._row = self._column = 0
         self._redrawn: set[int] = set()
-        # The cursor's line, taken apart. `_styles` has an entry per character, or none at all.
+        # The cursor's line, as text and styles. `_styles` has an entry per character, or is empty.
         self._text = ""
         self._styles: list[str] = []
 
@@ -146,7 +146,7 @@ class Terminal:
             self._put(pieces[index])
 
     def _append(self, whole: list[str], may_be_long: bool) -> None:
-        """Whole lines at the bottom need no emulation, which makes a flood cheap."""
+        """Appends whole lines at the bottom with no emulation, so that heavy output is cheap."""
         self._store()
         if self._style or (may_be_long and max(map(len, whole), default=0) > LONGEST_LINE):
             whole = [

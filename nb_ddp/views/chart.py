@@ -1,4 +1,4 @@
-"""Draws what `nb_ddp.log` recorded, as SVG images that need no script and no trust."""
+"""Draws what `nb_ddp.log` recorded, as SVG images that also show in an untrusted notebook."""
 
 import base64
 import math
@@ -101,7 +101,7 @@ def _extent(values: tuple[float, ...]) -> tuple[float, float]:
 
 
 def _labelled(ticks: list[float]) -> dict[float, str]:
-    """With just the digits that the step between them needs."""
+    """Labels the ticks with only as many digits as the step between them needs."""
     largest = max(map(abs, ticks), default=0) or 1
     step = ticks[1] - ticks[0] if len(ticks) > 1 else min(largest, 1)
     last_digit, first_digit = (math.floor(math.log10(it * 1.01)) for it in (step, largest))
@@ -113,7 +113,7 @@ def _labelled(ticks: list[float]) -> dict[float, str]:
 
 
 def _ticks(low: float, high: float) -> list[float]:
-    """Round numbers, two to five of them."""
+    """Returns two to five round numbers between `low` and `high`."""
     unit = 10.0 ** math.floor(math.log10((high - low) / 5))
     step = next(
         unit * factor for factor in (1, 2, 5, 10, 20) if (high - low) / (unit * factor) <= 5

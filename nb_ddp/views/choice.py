@@ -1,4 +1,4 @@
-"""Which view a run gets."""
+"""Chooses the view that shows a run."""
 
 from nb_ddp.output.record import RunRecord, View
 from nb_ddp.views.jupyter import has_front_end, kernel
@@ -8,6 +8,6 @@ from nb_ddp.views.rich import RichView
 
 def open_view(record: RunRecord, plain: bool) -> View:
     has_widget = not plain and has_front_end()
-    # Once its cell has returned, printed lines would land in other cells.
+    # A run that outlasts its cell cannot print lines, since they would land in other cells.
     outlasts_cell = (record.is_leaving or record.is_background) and kernel() is not None
     return RichView(record, has_widget) if has_widget or outlasts_cell else PlainView(record)

@@ -1,4 +1,4 @@
-"""Where the time goes: each rank's share of data, computing and waiting."""
+"""Shows each rank's share of time spent on data, on computing and on waiting."""
 
 from nb_ddp.model.costs import Pace
 from nb_ddp.output.record import RankStatus
@@ -9,7 +9,7 @@ _SHARES = {"data": _ORANGE, "computing": _GREEN, "other ranks": _PURPLE}
 
 
 def shares(ranks: list[RankStatus]) -> str:
-    """A bar for each rank that trains."""
+    """Returns HTML with a bar for each rank that is training."""
     paces = {each.rank: each.pace for each in ranks if each.pace}
     if not paces:
         return ""

@@ -14,7 +14,7 @@ def kernel() -> Any:
 
 
 def has_front_end() -> bool:
-    """nbclient and papermill say that nobody can answer a prompt. Then nobody is watching."""
+    """Whether someone is watching. nbclient and papermill say that nobody can answer a prompt."""
     found = kernel()
     return found is not None and bool(found.get_parent().get("content", {}).get("allow_stdin"))
 

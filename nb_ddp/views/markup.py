@@ -43,7 +43,7 @@ _PRE = (
 )
 _LONGEST_SHOWN = 2000
 _MATHS = "tex2jax_process mathjax_process"
-_BAR = re.compile("[█-▏]+")  # at full strength, progress bars outshout the text
+_BAR = re.compile("[█-▏]+")  # progress bars are dimmed, or they would dominate the text
 
 
 def rank_colour(rank: int) -> str:
@@ -116,7 +116,7 @@ def rich_output(display: Display) -> str:
 
 @cache
 def _markdown() -> Any:
-    from markdown_it import MarkdownIt  # few cells need it
+    from markdown_it import MarkdownIt  # imported late: few cells need it
     from mdit_py_plugins.dollarmath import dollarmath_plugin
 
     def for_mathjax(formula: str, options: dict[str, Any]) -> str:
@@ -150,7 +150,7 @@ def piece(row: Row, draw: Callable[[RichOutput], str]) -> str:
 
 
 def margin(ranks: list[int], size: int) -> tuple[str, str]:
-    """The label and the colour of rows that these ranks have."""
+    """Returns the label and the colour for rows that these ranks printed."""
     label = "all" if len(ranks) == size > 1 else text.ranks(ranks).partition(" ")[2]
     colour = rank_colour(ranks[0]) if len(ranks) == 1 else GREY
     return label if len(label) <= 5 else f"{len(ranks)}/{size}", colour
@@ -159,7 +159,7 @@ def margin(ranks: list[int], size: int) -> tuple[str, str]:
 def merged(
     content: list[tuple[list[int], Row]], size: int, draw: Callable[[RichOutput], str]
 ) -> str:
-    """Each stretch of rows has its ranks in the margin."""
+    """Renders the rows, with the ranks that printed each group of them in the margin."""
     blocks = []
     for ranks, run in groupby(content, lambda pair: pair[0]):
         label, colour = margin(ranks, size)
@@ -174,7 +174,7 @@ def merged(
 
 
 def sentence(words: str) -> str:
-    """Backticks mark code, as in every message of ours."""
+    """Renders a message as HTML. As in all of nb_ddp's messages, backticks mark code."""
     return re.sub(r"`([^`]+)`", r"<code>\1</code>", escape(words))
 
 

@@ -15,8 +15,9 @@ from nb_ddp.views.rich import RichView
 
 _SAY_AFTER = 2.0
 _SIGN_OF_LIFE_EVERY = 30.0
-_SIGNS_PER_DOUBLING = 40  # of that interval, so that days of them fit a notebook
-# Bytes of a notebook. Two reserves come on top: for the quieter ranks, and for the last lines.
+_SIGNS_PER_DOUBLING = 40  # after this many, the interval doubles, so that days of them fit
+# Sizes are in bytes of the notebook. Two reserves are added to the budget: one for the quieter
+# ranks, and one for the last lines.
 _BUDGET, _RESERVE, _LINE_OVERHEAD = 450_000, 100_000, 20
 
 
@@ -31,7 +32,7 @@ class _Cursor:
     spent: int = 0
     is_muted: bool = False
     rich_outputs: dict[int, int] = field(default_factory=dict)
-    """The digest of each display that is out, by its key."""
+    """The digest of each display that has been shown, by its key."""
 
 
 class PlainView:
@@ -69,7 +70,7 @@ class PlainView:
             self._successor.leave()
 
     def ask(self) -> None:
-        is_drawn = self._record.is_background  # by its own thread
+        is_drawn = self._record.is_background  # a background run's own thread draws it
         self._prompter.ask_if_due(lambda _: None if is_drawn else self._draw_output(is_last=False))
 
     def close(self) -> None:
@@ -103,7 +104,7 @@ class PlainView:
         for notice in record.all_notices[self._notices :]:
             print(f"[ddp] {notice}", file=sys.stderr, flush=True)
         self._notices = len(record.all_notices)
-        # One write for all ranks: in a kernel, each flush is a message.
+        # Write once for all ranks, since in a kernel each flush sends a message.
         pending: list[str] = []
         for output in record.outputs:
             place = self._places.setdefault(output.rank, _Cursor(time.monotonic()))
@@ -113,7 +114,8 @@ class PlainView:
     def _draw_rank(self, output: Output, place: _Cursor, pending: list[str], is_last: bool) -> None:
         screen = output.read(place.next)
         place.next = max(place.next, screen.top)
-        # A nested bar goes down a line and up again. A line is final if the cursor stays away.
+        # Nested progress bars move the cursor down and up again. So a line is printed only when the
+        # cursor has been below it twice in a row.
         settled = min(screen.cursor, place.cursor) if screen.has_moved_up else screen.cursor
         end, place.cursor = math.inf if is_last else settled, screen.cursor
         lines = self._affordable(
@@ -135,7 +137,8 @@ class PlainView:
                 pending.append(f"{label} {rows.omission(item.number - place.next)}\n")
             pending.append(f"{label} {item.text}\n")
             place.next, place.printed_at = item.number + 1, time.monotonic()
-        # A bar has no line break until it ends, and a long job should show signs of life.
+        # A progress bar has no line break until it ends, so print it now and then as a sign of
+        # life.
         interval = _SIGN_OF_LIFE_EVERY * 2 ** (self._signs // _SIGNS_PER_DOUBLING)
         if screen.lines and time.monotonic() - place.printed_at > interval:
             newest = screen.lines[-1]
@@ -145,7 +148,7 @@ class PlainView:
             place.sign, place.printed_at = newest.text, time.monotonic()
 
     def _affordable(self, place: _Cursor, lines: list[Line], is_last: bool) -> list[Line]:
-        """A notebook gets lines until the budget is spent, and the last ones at the end."""
+        """In a notebook, keeps lines until the budget is spent, and the last lines at the end."""
         if not self._is_notebook:
             return lines
         size, count = len(self._record.outputs), 0
@@ -173,7 +176,7 @@ class PlainView:
             pending += [f"[rank {rank}] {line}\n" for line in words.splitlines()]
 
     def _withdraw(self, rank: int, place: _Cursor, kept: list[RichOutput]) -> None:
-        """Printed lines cannot be taken back, but displays can."""
+        """Blanks the displays that the rank has cleared. Printed lines cannot be taken back."""
         for key in place.rich_outputs.keys() - {each.key for each in kept}:
             del place.rich_outputs[key]
             if self._is_notebook:

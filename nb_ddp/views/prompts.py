@@ -1,4 +1,4 @@
-"""Puts the ranks' prompts to the user, one at a time."""
+"""Shows the ranks' input prompts to the user, one at a time."""
 
 import contextlib
 import getpass
@@ -31,7 +31,7 @@ class Prompter:
             is_stopping = any(each.state == "stopping" for each in self._record.ranks)
             has_paused = time.monotonic() - max(answered_at, prompt.time) > _PAUSE
             if is_stopping or self._is_over:
-                if has_paused:  # the interrupt comes first, and a debugger swallows it
+                if has_paused:  # let the interrupt arrive first, since a debugger swallows it
                     output.prompt = None
                     prompt.answer(None)
             elif has_paused or output.rank == last_rank:
@@ -39,7 +39,8 @@ class Prompter:
                 try:
                     answer = _ask(output.rank, prompt.text, prompt.is_secret)
                 except KeyboardInterrupt:
-                    self._is_over = not self._record.is_background  # or only the wait ends
+                    # For a background run, an interrupt ends only the wait.
+                    self._is_over = not self._record.is_background
                 else:
                     output.prompt = None
                     prompt.answer(answer)
@@ -55,7 +56,7 @@ def _ask(rank: int, text: str, is_secret: bool) -> str | None:
     try:
         with _raising_interrupts():
             answer = getpass.getpass(question) if is_secret else input(question)
-    except (EOFError, OSError, NotImplementedError):  # the last is IPython's, with no front end
+    except (EOFError, OSError, NotImplementedError):  # IPython raises the last with no front end
         print(question, flush=True)
     finally:
         transcripts.end_prompt("" if is_secret else answer or "")
@@ -64,7 +65,7 @@ def _ask(rank: int, text: str, is_secret: bool) -> str | None:
 
 @contextlib.contextmanager
 def _raising_interrupts() -> Iterator[None]:
-    """During a run an interrupt is only counted, which would leave the prompt waiting."""
+    """Makes an interrupt raise. During a run it is only counted, and the prompt would wait on."""
     counting = signal.getsignal(signal.SIGINT)
     if threading.current_thread() is not threading.main_thread() or not callable(counting):
         yield

@@ -1,4 +1,4 @@
-"""While a cell runs: a widget, and below it HTML that becomes the saved output.
+"""Shows a running cell as a widget and, below it, as HTML that becomes the saved output.
 
 A busy kernel cannot learn whether the page has drawn the widget. So both are sent, and the page
 shows the one that works. The HTML is also what a notebook keeps of a run that never ends.
@@ -18,12 +18,12 @@ from nb_ddp.views import chart, costs, jupyter, markup, rows, saved, status
 from nb_ddp.views.prompts import Prompter
 from nb_ddp.views.rows import Row
 
-# A cell that ends sooner never pays for a widget.
+# A cell that ends within this many seconds never creates a widget.
 _WIDGET_AFTER = 0.3
 _LIVE_BUDGET = 100_000
 _BYTES_PER_SECOND = 500_000
 _HOLDUP_AFTER = 1.0
-# Where the ranks fill every core, drawing slows them. A longer cell is then drawn less often.
+# If the ranks use every core, drawing slows them down, so a longer cell is drawn less often.
 _CROWDED_PACE = 0.5
 _HTML_EVERY, _CLOCK_EVERY, _HTML_BYTES_PER_SECOND = 1.0, 5.0, 150_000
 
@@ -31,7 +31,7 @@ _HTML_EVERY, _CLOCK_EVERY, _HTML_BYTES_PER_SECOND = 1.0, 5.0, 150_000
 class RichView:
     def __init__(self, record: RunRecord, wants_widget: bool) -> None:
         self._record, self._wants_widget = record, wants_widget
-        self._publisher = jupyter.shell().display_pub  # a later cell may capture the shell's
+        self._publisher = jupyter.shell().display_pub  # a later cell may replace the shell's
         self._drawing = threading.Lock()
         self._id = f"nb-ddp-{uuid.uuid4().hex}"
         self._prompter = Prompter(record)
@@ -75,7 +75,7 @@ class RichView:
         if self._widget:
             self._rest(began, self._widget.change(status=state, **self._content()))
         elif is_first and self._wants_widget and find_spec("anywidget"):
-            with interrupts.delayed():  # half an import cannot be resumed
+            with interrupts.delayed():  # an interrupted import cannot be resumed
                 from nb_ddp.views.widget import RunWidget
 
             self._widget = RunWidget(name=self._id, status=state, **self._content())
@@ -97,7 +97,7 @@ class RichView:
             self._html_due = now + max(_HTML_EVERY, 20 * (now - began), sending)
 
     def _publish(self, name: str, data: dict[str, Any], more: dict[str, Any], update: bool) -> None:
-        """By the metadata, a page finds the output again, and sees whether its kernel lives."""
+        """The metadata lets a page find the output again, and see whether its kernel is alive."""
         origin = {"display_id": name, "kernel": jupyter.kernel().session.session}
         jupyter.publish(data, name, update, {**more, "nb_ddp": origin}, self._publisher)
 
@@ -106,7 +106,7 @@ class RichView:
         return len(self._record.ranks) >= system.usable_cores()
 
     def _rest(self, began: float, sent: object) -> None:
-        """Drawing takes a small share of the kernel's time, and of the connection."""
+        """Schedules the next draw, so that drawing uses little kernel time and bandwidth."""
         now = time.monotonic()
         sending = len(json.dumps(sent)) / _BYTES_PER_SECOND
         pace = min(_CROWDED_PACE, (now - self._record.started) / 2) if self._is_crowded else 0
@@ -157,7 +157,7 @@ class RichView:
         self._versions = versions
         rich_outputs: dict[str, str] = {}
 
-        # Figures are large, so they travel apart from the text, and only when they change.
+        # Figures are large, so they are sent separately from the text, and only when they change.
         def refer(rich_output: RichOutput) -> str:
             key = str(rich_output.digest)
             known = self._widget and self._widget.rich_outputs.get(key)

@@ -11,7 +11,7 @@ from nb_ddp.output.terminal import Line
 
 _ROW_OVERHEAD = 100
 _FIRST_LINES = 50
-# Rows that came this close together go in the order of their ranks.
+# Rows that arrived within this many seconds of each other are ordered by rank.
 _SAME_MOMENT = 0.25
 
 
@@ -23,9 +23,9 @@ class Row(NamedTuple):
     time: float
     content: str | Omission | RichOutput
     key: str = ""
-    """Stays the same while the row changes."""
+    """Identifies the row, and stays the same while its content changes."""
     is_moving: bool = False
-    """A bar. It would merge with another rank's and part from it again, and the page would jump."""
+    """Marks a progress bar. Merged live, it would keep joining and leaving other ranks' bars."""
 
 
 def omission(count: int) -> str:
@@ -38,7 +38,7 @@ def _dropped(count: int) -> str:
 
 
 def fitting(lines: Iterable[Line], budget: int, spell: Callable[[str], str]) -> list[Line]:
-    """The first of these that fit so many bytes of a notebook."""
+    """Returns as many of the first lines as fit into `budget` bytes of a notebook."""
     chosen = []
     for line in lines:
         budget -= len(json.dumps(spell(line.text))) + _ROW_OVERHEAD
@@ -75,7 +75,7 @@ def window(output: Output, budget: int, spell: Callable[[str], str]) -> list[Row
 
 
 def merge(by_rank: Mapping[int, list[Row]], is_live: bool = False) -> list[tuple[list[int], Row]]:
-    """Rows in the order of time, each rank's in its own order, and equal rows only once."""
+    """Merges the rows by time, keeping each rank's order, and showing equal rows only once."""
     queues = {
         rank: deque(_keyed(rows, rank if is_live else None))
         for rank, rows in by_rank.items()
@@ -102,7 +102,7 @@ def merge(by_rank: Mapping[int, list[Row]], is_live: bool = False) -> list[tuple
 
 
 def _keyed(rows: list[Row], owner: int | None) -> Iterable[tuple[object, Row]]:
-    """A rank's third `done` is the same row as another rank's third."""
+    """Keys rows by content and count, so that one rank's third `done` matches another's third."""
     seen: Counter[object] = Counter()
     for row in rows:
         content = row.content.digest if isinstance(row.content, RichOutput) else row.content

@@ -1,4 +1,4 @@
-"""A run as a notebook can keep it: HTML with no script, and plain text."""
+"""Renders a run in a form that a notebook can save: HTML with no script, and plain text."""
 
 import time
 from collections.abc import Callable
@@ -11,14 +11,14 @@ from nb_ddp.output.terminal import unstyled
 from nb_ddp.views import chart, costs, markup, rows, status
 from nb_ddp.views.rows import Omission, Row
 
-# Text is there three times: merged, by rank and plain. That must stay well under 1 MB.
+# The text is saved three times (merged, by rank and plain), and must stay well under 1 MB.
 TEXT_BUDGET = 160_000
 _MOST_UNSCROLLED = 40
 _UNFINISHED_TEXT, _UNFINISHED_DISPLAYS = 30_000, 200_000
 
 
 def windows(record: RunRecord, budget: int) -> dict[int, list[Row]]:
-    """The ranks that have shown something share the budget."""
+    """Returns each rank's rows to show. The ranks that have output share the budget equally."""
     talkers = [output for output in record.outputs if output.version]
     found = {each.rank: rows.window(each, budget // len(talkers), markup.line) for each in talkers}
     return {rank: content for rank, content in found.items() if content}
@@ -40,10 +40,11 @@ def bundle(record: RunRecord) -> dict[str, str]:
 
 
 def unfinished(record: RunRecord, name: str, holdups: str, has_widget: bool) -> dict[str, str]:
-    """A run so far. It may be saved as it is, so its words must stay true.
+    """Renders an unfinished run. The notebook may be saved with it, so its words must stay true.
 
-    `name` is the class by which the widget hides it. Until then, it hides the widget's output,
-    which has only an error. labextension/src/outputs.ts marks it when its kernel is gone.
+    `name` is the CSS class by which the widget hides this HTML. Until the widget is drawn, this
+    HTML hides the widget's output, which shows only an error. labextension/src/outputs.ts marks
+    this HTML as ended when its kernel is gone.
     """
     merged = rows.merge(windows(record, _UNFINISHED_TEXT), is_live=True)
     displays = [row.content for _, row in merged if isinstance(row.content, RichOutput)]
@@ -83,7 +84,7 @@ def _assembled(
     summary: str,
     name: str = "",
 ) -> dict[str, str]:
-    # With no cell to raise it in, an error is part of the view.
+    # A background run has no cell to raise its error in, so the view shows the error.
     error = str(record.failure or "") if record.is_background else ""
     parts = [
         markup.notices(record.notices, record.alert),
@@ -146,13 +147,13 @@ def _output(
 
 
 def _bounded(inner: str, count: int) -> str:
-    """Long output scrolls. A reversed column opens at its end, with no script."""
+    """Makes long output scroll. A reversed column starts scrolled to its end, with no script."""
     style = "display:flex;flex-direction:column-reverse;max-height:36em;overflow:auto"
     return f'<div style="{style}"><div>{inner}</div></div>' if count > _MOST_UNSCROLLED else inner
 
 
 def _folded(title: str, inner: str) -> str:
-    """The nearest thing to a tab that works without a script."""
+    """Returns a collapsible section, the nearest thing to a tab that works without a script."""
     return (
         f'<details style="margin-right:12px;max-width:100%"><summary style="cursor:pointer;'
         f'color:{markup.GREY};font-size:0.9em">{escape(title)}</summary>{inner}</details>'

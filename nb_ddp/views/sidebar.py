@@ -42,7 +42,7 @@ class Buttons(Protocol):
 
 
 class Feed:
-    """It is its own comm, as far as the kernel's manager of comms needs one."""
+    """Sends the sidebar its updates. It also acts as the comm for the kernel's comm manager."""
 
     target_name = TARGET
 
@@ -94,7 +94,7 @@ class Feed:
         is_due = pool and is_wanted and now - self._sampled_at >= _SAMPLE_EVERY
         if pool and is_due:
             self._sampled_at = now
-            with reporting("sidebar", self._report_mishap):  # the states are worth showing anyway
+            with reporting("sidebar", self._report_mishap):  # show the states even if this fails
                 for rank, sample in pool.measure().items():
                     pool.ranks[rank].usage.append(sample)
         if self._sent is None or outline[2:] != self._sent[2:]:
@@ -134,12 +134,12 @@ class Feed:
                 self._broadcast({f"{TARGET}_transcript": each})
 
     def _broadcast(self, data: dict[str, Any]) -> None:
-        """With no parent, the message belongs to no cell."""
+        """Sends the message with no parent header, so that it belongs to no cell."""
         content = {"comm_id": self.comm_id, "data": data}
         self._kernel.session.send(self._kernel.iopub_socket, "comm_msg", content)
 
     def _hear(self, stream: Any, identity: Any, message: dict[str, Any]) -> Any:
-        """The control channel's thread calls this."""
+        """Handles a request from the sidebar. It runs in the control channel's thread."""
         if data := message["content"].get(TARGET):
             with reporting("sidebar", self._report_mishap):
                 if data["request"] == "watch":
@@ -154,7 +154,7 @@ class Feed:
         return self._list_comms(stream, identity, message)
 
     def handle_msg(self, message: dict[str, Any]) -> None:
-        """A sidebar in the server's environment may be of a release that sends comm messages."""
+        """Handles comm messages, which the sidebar of another nb_ddp release may send."""
         request = message["content"]["data"].get("request")
         if request in _BUTTONS:
             self._tell({"request": request, "text": self._buttons.press_now(request)})
@@ -163,4 +163,4 @@ class Feed:
             self._tell()
 
     def handle_close(self, message: dict[str, Any]) -> None:
-        """Other pages may still be listening."""
+        """Does nothing, since other pages may still be listening."""

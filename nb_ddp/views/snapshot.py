@@ -1,4 +1,4 @@
-"""A pool as the sidebar gets it. `labextension/src/snapshot.ts` has the same shapes."""
+"""Describes a pool for the sidebar. `labextension/src/snapshot.ts` defines the same types."""
 
 import time
 from itertools import groupby
@@ -69,7 +69,7 @@ def _of_rank(rank: RankStatus, output: Output | None, lines: Lines) -> dict[str,
 
 
 def _of_stack(stack: Stack, lines: Lines) -> list[dict[str, Any]]:
-    """Every line of the user's, once even in a recursion, and the end of each library's stretch."""
+    """Lists each of the user's frames once, and the last few of each run of library frames."""
     frames: dict[object, dict[str, Any]] = {}
     before: Frame | None = None
     for is_users, run in groupby(stack, lambda frame: is_users_file(frame.file)):

@@ -14,7 +14,7 @@ _MEASURE = re.compile(r"[\d.,]+ (s|[KMGT]iB|B|objects|of|items|items/s)(?=[ ),]|
 
 
 def holdups(record: RunRecord) -> list[str]:
-    """Who waits for whom, and the line that each of them is on."""
+    """Returns rows that say which ranks wait for which, and the line that each is on."""
     awaited = {rank for each in record.ranks for rank in each.waiting_for}
     rows = {}
     for each in record.ranks:
@@ -30,7 +30,7 @@ def rate(ranks: list[RankStatus]) -> list[str]:
 
 
 def whereabouts(record: RunRecord) -> list[str]:
-    """Of a run that has left its cell."""
+    """Says where a run is if it has left its cell: in the background, or detached."""
     if not record.is_background:
         return []
     place = f"detached as {record.detached_as}" if record.detached_as else "in the background"
@@ -59,12 +59,12 @@ def of_session(record: SessionRecord) -> str:
 
 
 def gist(words: str) -> str:
-    """A holdup is still the same one while its seconds, bytes or objects count up."""
+    """Drops the seconds, bytes and counts, so that a status stays the same while they rise."""
     return _MEASURE.sub("", words)
 
 
 def progress(output: Output) -> float | None:
-    """How far the outermost bar that is still moving has got."""
+    """Returns the fraction done of the outermost progress bar that is still moving."""
     screen = output.read(last=8)
     for line in screen.lines:
         if line.number >= screen.cursor and (match := _PERCENT.search(unstyled(line.text))):

@@ -1,7 +1,7 @@
 """Remembers the output of recent cells that used the ranks, for a page that has missed it.
 
-A closed tab loses every message, and a reloaded page does not know whose answers it is hearing.
-So this reads along as the kernel sends them. `labextension/src/transcripts.ts` shows the result.
+A closed tab loses every message, and a reloaded page cannot tell which cell a message is for. So
+this records the messages as the kernel sends them. `labextension/src/transcripts.ts` shows them.
 """
 
 import functools
@@ -27,7 +27,7 @@ class Transcript:
     is_over: bool = False
     prompt: dict[str, Any] | None = None
     outputs: list[dict[str, Any]] = field(default_factory=list)
-    """As in a notebook file, with `transient` besides."""
+    """The outputs in the format of a notebook file, plus their `transient` field."""
     changed: float = 0
     is_sent: bool = False
     due: float = 0
@@ -69,7 +69,7 @@ class Transcripts:
         self._lock = threading.RLock()
         self._running: Transcript | None = None
         self._kept: dict[str, Transcript] = {}
-        """By cell, oldest first."""
+        """The transcripts by cell id, oldest first."""
         self._absent: set[str] = set()
         """The clients whose cells a page has asked for."""
 
@@ -106,7 +106,7 @@ class Transcripts:
         request = self._kernel.get_parent()
         header, content = request.get("header", {}), request.get("content", {})
         if cell_id := request.get("metadata", {}).get("cellId"):
-            # A queued cell has the text of the moment when it was asked for.
+            # A queued cell runs the text that it had when it was queued, so use that time.
             asked = getattr(header["date"], "timestamp", time.time)()
             facts = header["msg_id"], header["session"], min(time.time(), asked), count
             self._running = Transcript(*facts, cell_id, content["code"])
@@ -131,7 +131,7 @@ class Transcripts:
                 cell.touch()
 
     def recall(self, client: str) -> None:
-        """From now on, `news` has what other clients have run, or have queued."""
+        """From now on, `news` includes the cells that other clients have run or queued."""
         with self._lock:
             cells = [*self._kept.values(), *filter(None, [self._running])]
             self._absent |= {each.client for each in cells} - {client}

@@ -16,7 +16,7 @@ class RunWidget(anywidget.AnyWidget):
     _retired: ClassVar[deque["RunWidget"]] = deque()
 
     name = Unicode().tag(sync=True)
-    """The class of the HTML that the widget stands in for."""
+    """The CSS class of the HTML that the widget replaces."""
     status: Any = Dict().tag(sync=True)
     tabs: Any = Dict().tag(sync=True)
     rich_outputs: Any = Dict().tag(sync=True)
@@ -24,7 +24,7 @@ class RunWidget(anywidget.AnyWidget):
     final = Unicode().tag(sync=True)
 
     def change(self, **state: Any) -> dict[str, Any]:
-        """Returns what was sent."""
+        """Sets the values that have changed, and returns them."""
         changed = {name: each for name, each in state.items() if each != getattr(self, name)}
         with self.hold_sync():
             for name, value in changed.items():
@@ -32,12 +32,12 @@ class RunWidget(anywidget.AnyWidget):
         return changed
 
     def bundle(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        """The data and the metadata, which tells Colab where to get anywidget."""
+        """Returns the display data, and the metadata that tells Colab where to get anywidget."""
         data, metadata = self._repr_mimebundle_() or ({}, {})
         return {**data, "text/plain": ""}, metadata
 
     def retire(self, html: str) -> None:
-        """A page reloaded during the run missed the saved output, and will ask for this."""
+        """Keeps the final HTML, for a page that was reloaded during the run and missed it."""
         self.change(final=html, tabs={}, rich_outputs={}, charts="")
         self._retired.append(self)
         if len(self._retired) > _KEPT:
