@@ -32,7 +32,7 @@ class Death:
     by_us: bool = False
     last_collective: Operation | None = None
     lost: str = ""
-    """What became of its host, if that is all we know."""
+    """What happened to the rank's host, if nothing more is known about the death."""
 
     def __str__(self) -> str:
         if self.lost:
@@ -62,12 +62,12 @@ class Outcome:
     is_interrupted: bool = False
     breakage: str | None = None
     stopped_at: float | None = None
-    """When we first acted on the ranks. Errors after that are our own doing."""
+    """When the supervisor began to stop the ranks. Later errors are caused by the stop."""
     was_aborted: bool = False
     stacks: dict[int, Stack] = field(default_factory=dict)
-    """Where each unfinished rank was last seen before that."""
+    """Where each unfinished rank was last seen before the stop."""
     snapshots: dict[int, Snapshot] = field(default_factory=dict)
-    """Each rank's last one before that."""
+    """Each rank's last snapshot before the stop."""
     outputs: dict[int, str] = field(default_factory=dict)
 
     @property

@@ -80,7 +80,10 @@ def _common_files(notes: dict[int, Observations], ranks_per_host: int) -> dict[s
 
 
 def _is_one_file(first: FileIdentity, second: FileIdentity) -> bool:
-    """Two hosts' own disks often have equal inodes. One host may serve its disk to another."""
+    """Compares the disks as well, since files on two hosts often have equal inodes.
+
+    A network disk matches any disk, because one host may serve its own to another.
+    """
     return first[0] == second[0] and (first[1] == second[1] or None in (first[1], second[1]))
 
 

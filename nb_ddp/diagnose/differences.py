@@ -21,9 +21,9 @@ class RankDifferences:
     def __init__(self) -> None:
         self._origins: dict[str, Origin] = {}
         self._copies: dict[str, Any] = {}
-        """The kernel's value, for those that have come back."""
+        """The kernel's value of each differing variable that has come back."""
         self._postponed: dict[str, str] = {}
-        """Those that stayed on the ranks without a comparison, with their cells."""
+        """The variables that stayed on the ranks uncompared, each with the cell that changed it."""
         self._recent: set[str] = set()
 
     def begin_pool(self) -> None:
@@ -52,7 +52,7 @@ class RankDifferences:
                 self._origins[name] = Origin(cell, is_certain=True)
 
     def of_pool(self) -> set[str]:
-        """Those that differ, or may, between the ranks of the pool that is ending."""
+        """The variables that may differ between the ranks of the pool that is ending."""
         return self._origins.keys() & self._recent
 
     def postpone(self, names: Iterable[str], cell: str) -> None:
@@ -73,11 +73,11 @@ class RankDifferences:
 
     @property
     def sharded_loaders(self) -> dict[str, int]:
-        """Those that have come back as rank 0's, with the number of their parts."""
+        """The sharded loaders that came back from rank 0, each with its number of shards."""
         return {n: parts for n, it in self._copies.items() if (parts := training.shards_of(it)) > 1}
 
     def warnings(self, plan: Outgoing, namespace: dict[str, Any]) -> list[str]:
-        """For those that this plan hands to every rank. Each is named once."""
+        """Warns once about each differing variable that this plan sends to every rank."""
         self.forget_replaced(namespace)
         found: dict[Origin, list[str]] = defaultdict(list)
         for name in sorted(plan.new_names & self._copies.keys()) if self._copies else ():

@@ -1,4 +1,4 @@
-"""Says what went out, what came back, and what stayed and why."""
+"""Says which variables were sent, which came back, and which stayed on the ranks and why."""
 
 import types
 from collections import defaultdict
@@ -19,7 +19,7 @@ def describe(
     namespace: dict[str, Any],
     rank_names: list[str],
 ) -> list[str]:
-    """`rank_names`: the notebook's own `rank` or `device`, where the cell assigned them."""
+    """`rank_names` are names such as `rank` that the notebook has and the cell also assigned."""
     trips = [("sent", plan.names, plan.size)]
     if results:
         trips.append(("back", [n for n in results.returned if n not in held], results.delta.size))
@@ -40,7 +40,7 @@ def describe(
 
 
 def of_stored(values: Iterable[str], left: dict[str, str], namespace: dict[str, Any]) -> list[str]:
-    """For a detached run's results, of which those `left` could not be stored."""
+    """Returns the footer of a detached run. `left` has the variables that could not be stored."""
     back = text.listing(worth_naming(values, namespace))
     lost = text.listing([why for name, why in left.items() if not name.startswith("_")], 3)
     return [f"back: {back or 'nothing'}", *[f"could not be kept: {lost}"] * bool(lost)]
@@ -51,7 +51,7 @@ def only_on_ranks(held: dict[str, Held]) -> list[str]:
 
 
 def worth_naming(names: Iterable[str], namespace: dict[str, Any]) -> list[str]:
-    """Imports and private names are left out."""
+    """Returns the names without imports and private names."""
 
     def is_import(value: Any) -> bool:
         is_code = isinstance(value, type | types.FunctionType | types.BuiltinFunctionType)

@@ -18,7 +18,7 @@ _MAKING_GROUPS = {"new_group", "split_group"}
 
 
 def table(rows: dict[int, str]) -> list[str]:
-    """One line for each distinct row."""
+    """Returns one line for each distinct row, labelled with the ranks that have it."""
     folded: dict[str, list[int]] = defaultdict(list)
     for rank, row in sorted(rows.items()):
         folded[row].append(rank)
@@ -45,7 +45,7 @@ def _call(operation: Operation) -> str:
 
 
 def mismatch(clash: Mismatch, lines: Lines, stacks: dict[int, str] | None = None) -> str:
-    """`stacks` has a line for ranks whose operation came from C++ and so has none."""
+    """`stacks` gives a location for ranks whose operation came from C++ and so has no frame."""
     rows = {}
     for rank, operation in clash.items():
         place = lines.at(operation.frame) if operation.frame else (stacks or {}).get(rank, "")
@@ -95,7 +95,7 @@ def _row(snapshot: Snapshot, wait: Wait | None, lines: Lines, is_selected: bool,
 
 
 def _place(snapshot: Snapshot, wait: Wait, lines: Lines) -> str:
-    """The line that issued an operation, where the rank may have left it."""
+    """Returns the line that issued the operation, which the rank may have moved past."""
     journal = {(each.group, each.number): each.frame for each in snapshot.traffic.journal}
     issued_at = journal.get((wait.operation.group, wait.goal)) if snapshot.is_done else None
     issued_at = wait.operation.frame if wait.is_on_gpu else issued_at

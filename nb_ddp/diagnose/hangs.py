@@ -1,4 +1,4 @@
-"""Proves that ranks can never finish. Time plays no part: only what each rank has issued."""
+"""Proves that ranks can never finish, from the calls that each has issued and not from timeouts."""
 
 import math
 from collections import defaultdict
@@ -20,7 +20,7 @@ class Hang:
     mismatch: Mismatch | None
     snapshots: dict[int, Snapshot]
     kernels: dict[int, list[Wait]] = field(default_factory=dict)
-    """NCCL's kernels that can never end, on ranks that wait and on ranks that do not yet."""
+    """NCCL kernels that can never end, by rank, whether or not the rank waits for them yet."""
 
     @property
     def witnesses(self) -> set[int]:
@@ -33,7 +33,7 @@ class Hang:
         }
 
     def still_holds(self, later: "Hang") -> bool:
-        """Snapshots are not simultaneous. Two equal sets of them show that nothing moved."""
+        """Whether a later proof shows that nothing moved. Snapshots are not simultaneous."""
         return self._stuck() <= later._stuck() and all(
             later.snapshots[rank].traffic.counters == self.snapshots[rank].traffic.counters
             for rank in self.witnesses - set(self.mismatch or ())
@@ -66,10 +66,11 @@ def _count(wait: Wait, traffic: Traffic | None) -> float:
 
 
 def prove(snapshots: dict[int, Snapshot]) -> Hang | None:
-    """The largest set of ranks that wait only for each other and for ranks that are done.
+    """Finds the largest set of ranks that wait only for each other or for ranks that are done.
 
-    On a GPU, a peer joins when its kernel starts. One that it has issued may be queued for ever,
-    behind a kernel that cannot end. So kernels are suspected and cleared as ranks are.
+    On a GPU, a peer joins a collective only when its kernel starts, and that kernel may be queued
+    forever behind one that cannot end. So kernels, like ranks, are first all assumed to be stuck,
+    and then ruled out one by one.
     """
     quiet = {rank: each for rank, each in snapshots.items() if not each.traffic.has_talker}
     stuck = {rank for rank, each in quiet.items() if each.waits}
@@ -100,7 +101,8 @@ def prove(snapshots: dict[int, Snapshot]) -> Hang | None:
         return is_clash or bool(never_joining(wait))
 
     def is_stuck(waits: list[Wait]) -> bool:
-        # We cannot tell which of gloo's operations a rank waits for. Of the GPU's, it needs all.
+        # We cannot tell which gloo operation a rank waits for, so all must be hopeless. It waits
+        # for all of its GPU operations, so one of those is enough.
         on_gpu = [is_hopeless(wait) for wait in waits if wait.is_on_gpu]
         others = [is_hopeless(wait) for wait in waits if not wait.is_on_gpu]
         return all(others) and (any(on_gpu) or not on_gpu)
@@ -134,7 +136,7 @@ def _form(operation: Operation) -> tuple[object, ...]:
 
 
 def leftovers(traffic: Mapping[int, Traffic]) -> list[tuple[int, str]]:
-    """Ranks that have issued something which a peer has not, and what kind of thing."""
+    """Returns the ranks that have issued a call which a peer has not, with the kind of call."""
     found = []
     for rank, own in traffic.items():
         for counter, count in own.counters.items():
@@ -162,14 +164,14 @@ def leftovers(traffic: Mapping[int, Traffic]) -> list[tuple[int, str]]:
 
 
 def may_catch_up(traffic: Mapping[int, Traffic]) -> set[int]:
-    """The ranks that are behind, and have a thread that could still make up for it."""
+    """Returns the ranks that are behind, and have a thread that could still make the calls."""
     ahead = {rank for rank, _ in leftovers(traffic)}
     talkers = {rank for rank, each in traffic.items() if each.has_talker}
     return (talkers if ahead == traffic.keys() else talkers - ahead) if ahead else set()
 
 
 def common_subgroups(traffic: Mapping[int, Traffic]) -> list[str]:
-    """Groups that every one of their members has."""
+    """Returns the process groups that exist on every one of their members."""
     return sorted(
         {
             group

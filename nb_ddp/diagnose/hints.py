@@ -201,7 +201,7 @@ def hint_for(evidence: Evidence) -> str | None:
 
 
 def hint_in_kernel(error: BaseException) -> str | None:
-    """For an ordinary cell's error that comes of what a %%ddp cell did."""
+    """Returns a hint for an ordinary cell's error that results from what a %%ddp cell did."""
     message = text.error(error)
     if isinstance(error, NameError) and error.name in RANK_NAMES:
         return f"Each rank has its own `{error.name}`, which never comes back. Assign it here too."

@@ -1,4 +1,4 @@
-"""Why one rank is out of a loop that the others are still in."""
+"""Explains why a rank has left a loop that the others are still in."""
 
 import ast
 import linecache
@@ -55,7 +55,7 @@ def advice(snapshots: dict[int, Snapshot], clash: Mismatch | None, lines: Lines)
 
 
 def _is_inside_join(snapshots: dict[int, Snapshot], clash: Mismatch) -> bool:
-    """gloo may let a mismatch pass, and then the rank has left the block."""
+    """Also checks where the call was made, as gloo may let a mismatched rank leave the block."""
     frames = [frame for each in snapshots.values() for frame in each.stack]
     return any(
         f.file.endswith("algorithms/join.py") and f.function == "__exit__" for f in frames
@@ -67,7 +67,7 @@ def _at(frame: Frame, node: ast.stmt, lines: Lines) -> str:
 
 
 def _left_loops(snapshots: dict[int, Snapshot]) -> tuple[set[int], list[tuple[Frame, Loop]]] | None:
-    """The ranks that are outside, and the loops around the rank that has got furthest."""
+    """Returns the ranks that have left a loop, and those loops of the rank that is furthest on."""
     ahead = max(
         snapshots.values(), key=lambda it: (it.backward_passes, bool(it.stack)), default=None
     )
@@ -81,7 +81,7 @@ def _left_loops(snapshots: dict[int, Snapshot]) -> tuple[set[int], list[tuple[Fr
                 for rank, each in snapshots.items()
                 if not any(it.file == frame.file and it.line in span for it in each.stack)
             }
-            # A rank that has taken no part in the loop's calls has not left it, but passed it by.
+            # A rank that took no part in the loop's calls has skipped the loop, not left it.
             if outside := {r for r in outside if _has_been_in(snapshots[r], frame.file, span)}:
                 gone |= outside
                 loops.append((frame, loop))
@@ -94,7 +94,7 @@ def _has_been_in(snapshot: Snapshot, file: str, span: range) -> bool:
 
 
 def _loops_around(frame: Frame) -> list[Loop]:
-    """Within its function, from the outside in."""
+    """Returns the loops around the frame's line within its function, outermost first."""
     source = "".join(linecache.getlines(frame.file)) if is_users_file(frame.file) else ""
     loops: list[Loop] = []
     for attempt in source, _MAGIC.sub(r"\1pass", source):

@@ -20,7 +20,7 @@ ON_A_MAC = "torch has no collectives for a Mac's GPU (MPS), so the ranks run on 
 
 
 def plan(request: Request, machine: Machine, settings: DDP, running: int = 0) -> Layout:
-    """`running`: the ranks of a pool that this one would replace."""
+    """`running` is the number of ranks in the pool that this one would replace."""
     require_torch(machine)
     layout = _place(request, machine, settings, running)
     limit_ranks(layout.size, settings, f"This machine has {text.count(machine.cores, 'core')}.")
@@ -30,7 +30,7 @@ def plan(request: Request, machine: Machine, settings: DDP, running: int = 0) ->
 
 
 def missing_proofs(build: TorchBuild | None) -> str | None:
-    """gloo has had a flight recorder since torch 2.8."""
+    """Says which hangs cannot be proven before torch 2.8, which gave gloo a flight recorder."""
     if build is None or [*map(int, re.findall(r"\d+", build.version)[:2])] >= [2, 8]:
         return None
     return (
@@ -75,7 +75,7 @@ def _place(request: Request, machine: Machine, settings: DDP, running: int) -> L
     for gpu in gpus:
         if machine.torch and (problem := architecture_problem(gpu, machine.torch)):
             raise PreflightError(f"{problem} {_USE_CPUS}")
-        # The pool that is being replaced has not let go yet. It is planned again once it has.
+        # The pool being replaced still holds its GPUs. The plan is made again once it has ended.
         if problem := admission_problem(gpu, machine, gpus.count(gpu), only_kernel=running > 0):
             raise PreflightError(problem)
     distinct = list({gpu.uuid: gpu for gpu in gpus}.values())
@@ -140,7 +140,7 @@ def _admission_order(gpu: Gpu, machine: Machine) -> tuple[bool, ...]:
 def admission_problem(
     gpu: Gpu, machine: Machine, ranks: int = 1, only_kernel: bool = False
 ) -> str | None:
-    """Why the card's compute mode would turn ranks away. `only_kernel` overlooks other holders."""
+    """Says why the GPU's compute mode would refuse ranks. `only_kernel` ignores other processes."""
     card, tool = gpu.card, vendor_of(gpu).tool
     if card is None or card.most_processes is None:
         return None
@@ -162,7 +162,7 @@ def admission_problem(
 
 
 def _load(gpu: Gpu, machine: Machine) -> int:
-    """What others hold there, in steps so coarse that idle GPUs keep their order."""
+    """The memory that other processes hold on the GPU, rounded so that idle GPUs rank equal."""
     return (
         (gpu.card.used - gpu.card.holders.get(machine.kernel_pid or 0, 0)) // _BUSY_FROM
         if gpu.card
@@ -214,7 +214,7 @@ def loss_notice(machine: Machine) -> str:
 
 
 def kind_of(build: TorchBuild) -> str:
-    """Such as `ROCm 6.4`."""
+    """Names the kind of torch build, such as `ROCm 6.4`."""
     if vendor := accelerators.of_build(build):
         return f"{vendor.toolkit} {vendor.toolkit_of(build)}"
     return "XPU" if build.xpu else "CPU-only"

@@ -1,4 +1,4 @@
-"""Where the notebook has its own `rank`, `local_rank`, `world_size` or `device`."""
+"""Warns when the notebook's own `rank`, `local_rank`, `world_size` or `device` hides a rank's."""
 
 from collections.abc import Iterator
 from typing import Any

@@ -1,4 +1,4 @@
-"""The self-test's checks. This process plays the kernel, and prints a row for each."""
+"""The self-test's checks. This process acts as the kernel, and prints a row for each check."""
 
 import contextlib
 import faulthandler
@@ -45,7 +45,7 @@ class Skipped(Exception):
 
 
 def compare(holder: str, state: State, twin: State) -> float:
-    """The largest difference, if it is only rounding."""
+    """Returns the largest difference from the twin, or raises if it is more than rounding."""
     largest = 0.0
     for part, wanted in twin.items():
         if len(state[part]) != len(wanted):
@@ -64,7 +64,7 @@ class Checks:
 
     def __init__(self, request: Request, settings: DDP) -> None:
         self.remarks: list[str] = []
-        """What the cells have told their user."""
+        """The notices and warnings that the cells have shown."""
         self._request = request
         self._session = Session(vars(sys.modules["__main__"]), settings, open_view)
         self._in_kernel(inspect.getsource(training), "<self-test>")
@@ -86,7 +86,7 @@ class Checks:
         if wrong := [rank for rank, (count, _) in enumerate(results) if count]:
             raise Failed(f"an all-reduce gave wrong sums on {text.ranks(wrong)}")
         seconds = max(each for _, each in results)
-        bus = size * 2 * (ranks - 1) / ranks / seconds  # as nccl-tests has it
+        bus = size * 2 * (ranks - 1) / ranks / seconds  # the formula that nccl-tests uses
         return f"{bus / 1e9:.2f} GB/s of bus bandwidth in an all-reduce of {text.size(size)}"
 
     def training(self) -> str:
@@ -185,7 +185,7 @@ class Checks:
         keeps_ranks: bool = True,
         then: str = "",
     ) -> float:
-        """Trains a new model until the error that is expected. Returns the seconds that it took."""
+        """Trains a new model until the expected error occurs. Returns the seconds that took."""
         self._in_kernel(f"{_PARTS} = problem()")
         before, began = self._on_ranks("os.getpid()"), time.monotonic()
         try:
@@ -210,7 +210,7 @@ class Checks:
         return f"all equal the twin after {text.count(steps, 'step')}, and after 2 more"
 
     def _compare_all(self, steps: int) -> float:
-        """The kernel first, since the next cell may bring it something newer."""
+        """Checks the kernel's state first, since the next cell may bring it something newer."""
         twin = training.twin_after(steps, self._layout.size)
         own = training.state_of(*(self._session.namespace[name] for name in _PARTS.split(", ")))
         gaps = [compare("the kernel", own, twin)]
@@ -219,7 +219,7 @@ class Checks:
 
     @contextlib.contextmanager
     def _interrupting(self) -> Iterator[list[float]]:
-        """Interrupts this process once a rank has logged something. Gives the time of that."""
+        """Interrupts this process once a rank has logged something. Yields a list for the time."""
         sent: list[float] = []
         is_over = threading.Event()
 
@@ -279,7 +279,7 @@ def main() -> None:
         *(checks.interrupt, checks.slow, checks.error, checks.hang, checks.launch),
         *(checks.transfer, checks.timeout, checks.crash),
     ):
-        # If it is nb_ddp that hangs, its stacks are the report.
+        # If nb_ddp itself hangs, dump its stacks as the report.
         limit = 2 * (settings.startup_timeout + _CELL_MAY_TAKE)
         faulthandler.dump_traceback_later(limit, exit=True)
         result = _row(check)

@@ -80,7 +80,7 @@ def report(machine: Machine, as_json: bool = False, more: Iterable[Finding] = ()
 
 
 def _examine_patches(pool: PoolRecord | None) -> list[Finding]:
-    """The ranks know best. Without them, a process of its own imports what the kernel has."""
+    """Asks the ranks which patches fail, or else a new process with the kernel's imports."""
     if pool and pool.is_ready:
         missing = pool.missing
     else:
@@ -101,7 +101,8 @@ def _examine_patches(pool: PoolRecord | None) -> list[Finding]:
 def _examine_front_end() -> list[Finding]:
     unbuilt = None
     for installed in metadata.distributions(name="nb_ddp"):
-        if reason := installed.read_text("extra_metadata/no_sidebar.txt"):  # from hatch_build.py
+        # hatch_build.py writes this file.
+        if reason := installed.read_text("extra_metadata/no_sidebar.txt"):
             unbuilt = (
                 f"It was not built when nb_ddp was installed: {reason.strip()} The magics work "
                 "without it. To get it, install a wheel made by `scripts/build_wheel.sh`."

@@ -1,7 +1,7 @@
-"""`doctor --selftest`: proof on the user's own machine that training stops and recovers.
+"""`doctor --selftest`: shows on the user's own machine that training stops and recovers.
 
-`checks` runs in a process of its own, which plays the kernel. So the notebook's pool, variables
-and random streams are left alone, and its torch is not even imported.
+`checks` runs in a process of its own, which acts as the kernel. So the notebook's pool, variables
+and random generators are left alone, and the notebook does not even import torch.
 """
 
 import collections
@@ -66,7 +66,7 @@ def run(request: Request, settings: DDP, as_json: bool) -> bool:
 
 
 def summary(machine: Machine, rows: list[Row]) -> str:
-    """A few lines, without the cards' ids."""
+    """Returns a few lines for a bug report, without the GPUs' ids."""
     versions = report.versions() | {"torch": machine.torch.version if machine.torch else "none"}
     lines = [", ".join(f"{name} {it}" for name, it in versions.items())]
     cards = collections.Counter(f"{gpu.name} ({gpu.architecture})" for gpu in machine.gpus)
@@ -85,7 +85,7 @@ def summary(machine: Machine, rows: list[Row]) -> str:
 
 
 def _rows(request: Request, settings: DDP) -> Generator[Row, None, None]:
-    # They travel to other hosts only if the process that plays the kernel has set them itself.
+    # The notebook's environment variables reach other hosts only if the child sets them itself.
     variables = notebooks_variables()
     environment = {name: it for name, it in os.environ.items() if name not in variables}
     order = {
@@ -122,11 +122,11 @@ def _rows(request: Request, settings: DDP) -> Generator[Row, None, None]:
 
 
 def _end(process: subprocess.Popen[str]) -> None:
-    """A pool's reaper ends the ranks when its kernel dies. This returns once it has."""
+    """Kills the process, and waits until its pool's reaper has ended the ranks."""
     if process.poll() is not None:
         return
     with interrupts.diverted(lambda: None):
-        os.killpg(process.pid, signal.SIGSTOP)  # so that it starts nothing more
+        os.killpg(process.pid, signal.SIGSTOP)  # so that it starts no more processes
         left = psutil.Process(process.pid).children(recursive=True)
         os.killpg(process.pid, signal.SIGKILL)
         process.wait()

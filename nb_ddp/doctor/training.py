@@ -1,4 +1,4 @@
-"""The self-test's notebook. It is run as a cell, so that the ranks take it for a user's code."""
+"""The self-test's notebook. It is run as a cell, so that the ranks treat it as user code."""
 
 import os
 import signal
@@ -20,12 +20,12 @@ from nb_ddp.compat.accelerators import runtime
 
 FOR_EVER = 10**9
 FAULTY_STEP = 3
-"""Counted from 0, so as many steps are whole before it."""
+"""Counted from 0, so this many steps complete before the fault."""
 SLOW_STEP_TAKES = 4.0
 
 
 def problem() -> tuple[nn.Module, Adam, ExponentialLR]:
-    """In float64, so that one wrong step shows after any number of right ones."""
+    """Uses float64, so that one wrong step still shows after any number of right ones."""
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 1)).double()
     optimizer = Adam(model.parameters(), 0.003)
@@ -94,9 +94,10 @@ def state_of(model: nn.Module, optimizer: Adam, scheduler: ExponentialLR) -> dic
 
 
 def twin_after(steps: int, ranks: int) -> dict[str, list[float]]:
-    """The state of one process on the CPU that takes each whole batch."""
+    """Returns the reference state: that of one CPU process that trains on each whole batch."""
     parts, data = problem(), batches(ranks)
-    # Newer optimizers start the GPU to look for a capture, and an exclusive card would refuse.
+    # Newer optimizers initialize the GPU to check for graph capture, which a GPU in
+    # exclusive-process mode would refuse.
     with mock.patch.object(torch.accelerator, "current_accelerator", return_value=None):
         for _ in range(steps):
             take_step(*parts, data)
@@ -113,7 +114,7 @@ def slow_step(device: torch.device) -> None:
 
 
 def launch_behind_a_hang(device: torch.device) -> None:
-    """A kernel is loaded at its first launch, which locks the driver until the GPU is idle."""
+    """Launches a new GPU kernel in a hang. Loading it locks the driver until the GPU is idle."""
     if dist.get_rank() == 0:
         number = torch.ones(1, device=device)
         dist.all_reduce(number)
@@ -121,7 +122,7 @@ def launch_behind_a_hang(device: torch.device) -> None:
 
 
 def transfer_and_fail(device: torch.device) -> None:
-    """A pair of ranks that send has a communicator of its own, which a stop must abort too."""
+    """Sends first, since a sending pair has its own communicator, which a stop must abort too."""
     number = torch.ones(1, device=device)
     if dist.get_rank() == 0:
         dist.send(number, 1)
@@ -143,12 +144,12 @@ def stall(device: torch.device) -> None:
 
 def crash(device: torch.device) -> None:
     if dist.get_rank() == 0:
-        runtime.synchronize(torch, device)  # its part of the last step is out
+        runtime.synchronize(torch, device)  # let its part of the last step finish first
         os.kill(os.getpid(), signal.SIGKILL)
 
 
 def time_all_reduce(device: torch.device, size: int, rounds: int = 10) -> tuple[int, float]:
-    """How many sums were wrong, and the seconds that one all-reduce of `size` bytes takes."""
+    """Returns how many sums were wrong, and the seconds for one all-reduce of `size` bytes."""
     rank, ranks = dist.get_rank(), dist.get_world_size()
     pattern = (torch.arange(size // 4, dtype=torch.int32, device=device) % 251).float()
     numbers = pattern + rank

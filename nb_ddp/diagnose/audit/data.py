@@ -29,7 +29,7 @@ Group = dict[int, Epoch]
 
 
 def count_same_batches(ledger: Ledger) -> int:
-    """The batches that were compared, if each was the same on all ranks. Otherwise 0."""
+    """Returns how many batches were compared if each was the same on all ranks, or else 0."""
     matched = ledger.matched(ForwardInputs, lambda it: (it.wrapper, it.number)).values()
     whole = [list(each.values()) for each in matched if len(each) == len(ledger.ranks) > 1]
     return len(whole) * all(batch == each[0] for each in whole for batch in each)
@@ -53,7 +53,7 @@ def same_batches(ledger: Ledger) -> str | None:
 
 
 def _some_same_batches(ledger: Ledger) -> str | None:
-    """On some of the ranks, or in some of the steps. One made-up batch for a trial is no fault."""
+    """Finds equal batches on only some ranks or steps. One shared dummy batch is not a fault."""
     equal: dict[tuple[int, ...], set[str]] = defaultdict(set)
     matched = ledger.matched(ForwardInputs, lambda it: (it.wrapper, it.number)).values()
     groups = [group for notes in matched for group in among_peers(notes)]
@@ -71,7 +71,7 @@ def _some_same_batches(ledger: Ledger) -> str | None:
 
 
 def _alike(values: dict[int, Any]) -> tuple[int, ...]:
-    """The largest set of ranks with one value, if any two have."""
+    """Returns the largest set of ranks that have the same value, if any two do."""
     (common, count), *_ = Counter(values.values()).most_common(1) or [(None, 0)]
     return tuple(rank for rank, each in values.items() if each == common and count > 1)
 
@@ -130,14 +130,17 @@ def coverage(ledger: Ledger) -> str | None:
 
 
 def _between_workers(epoch: Epoch) -> int:
-    """Workers give their batches in turn. 0 if the data may only repeat itself."""
+    """Counts the samples that several workers gave, or 0 if the data may just have duplicates.
+
+    A sample's position tells its worker, because workers give their batches in turn.
+    """
     given = {(at // epoch.batch_size % epoch.workers, row) for at, row in enumerate(epoch.rows)}
     within, between = len(epoch.rows) - len(given), len(given) - len(set(epoch.rows))
     return between * (between >= max(8, _SOME * len(given)) and within * 10 <= between)
 
 
 def _share(rows: list[int], times: int) -> bool:
-    """Whether nearly every sample is there exactly so many times."""
+    """Whether nearly every sample appears exactly `times` times."""
     counts = Counter(rows)
     exact = sum(count for count in counts.values() if count == times)
     return len(counts) > 2 and exact >= _NEARLY_ALL * len(rows)
@@ -146,12 +149,12 @@ def _share(rows: list[int], times: int) -> bool:
 def _repeated_rows(group: Group) -> str | None:
     distinct = [row for each in group.values() for row in set(each.rows)]
     first = next(iter(group.values()))
-    # Samples of a few possible values meet by chance.
+    # Samples with few possible values can be equal by chance.
     is_varied = len(set(first.rows)) * max(first.workers, 1) >= _NEARLY_ALL * len(first.rows)
     if first.is_routed or not is_varied:
         return None
     if not _share(distinct, len(group)):
-        # What the data itself repeats would also be repeated within one rank.
+        # Duplicates in the data itself would also show up within one rank.
         within = sum(len(each.rows) for each in group.values()) - len(distinct)
         between = len(distinct) - len(set(distinct))
         if between < max(3, _SOME * len(distinct), len(group)) or within * 10 > between:
@@ -168,7 +171,7 @@ def _repeated_rows(group: Group) -> str | None:
 
 
 def _is_same_data(group: Group) -> bool | None:
-    """Whether an index means one sample on all ranks. None if that is not known."""
+    """Whether an index means the same sample on all ranks, or None if that is not known."""
     contents = {each.content for each in group.values()}
     if None not in contents:
         return len(contents) == 1

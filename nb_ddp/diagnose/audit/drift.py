@@ -10,9 +10,9 @@ from nb_ddp.diagnose.audit.ledger import Ledger, sides
 from nb_ddp.model.notes import Epoch, Parameter, Step
 
 _PATIENCE = 1024
-"""Steps after which nobody is expected to begin averaging the weights by hand."""
+"""After this many steps, the code is no longer expected to start averaging weights by hand."""
 _SCRATCH = 3
-"""Optimizers of one shape in a cell, from which they are taken for those of an inner loop."""
+"""This many optimizers of the same shape in one cell are assumed to belong to an inner loop."""
 
 Sample = dict[int, Step]
 
@@ -23,7 +23,7 @@ class Difference(NamedTuple):
     place: int
     sample: Sample
     opening: Sample
-    """That of the optimizer's first step."""
+    """The sample from the optimizer's first step."""
 
     @property
     def step(self) -> Step:
@@ -70,7 +70,7 @@ def drift(ledger: Ledger) -> str | None:
 
 
 def is_explained(ledger: Ledger) -> bool:
-    """Whether the steps show why models differ between the ranks, be it meant or not."""
+    """Whether the steps show why models differ between the ranks, on purpose or not."""
     return any(
         _cause(found, latest)[0] or _is_meant(found, latest, ledger)
         for found, latest in _differences(ledger)
@@ -84,12 +84,12 @@ def began_alike(ledger: Ledger) -> bool:
 
 
 def _mark(step: Step, place: int) -> object:
-    """Weights that are gone by the end are known by the steps that made them."""
+    """Returns what to compare: the weights' checksum, or their steps if the weights are gone."""
     return (step.number, step.rate_sum) if step.after[place] is None else step.after[place]
 
 
 def _differences(ledger: Ledger) -> Iterator[tuple[Difference, Step]]:
-    """For each optimizer and kind of parameter, with the optimizer's latest sample."""
+    """Yields the first difference per optimizer and kind of parameter, with the latest step."""
     courses: dict[Any, list[Sample]] = defaultdict(list)
     matched = ledger.matched(
         Step, lambda it: (it.optimizer, math.inf if it.is_final else it.number)
@@ -134,7 +134,7 @@ def _is_meant(found: Difference, latest: Step, ledger: Ledger) -> bool:
         return False
     starts_apart = found.differs_at("before", found.opening)
     if "routed" in latest.exchanges or (starts_apart and "gathered" in latest.exchanges):
-        return True  # experts, stages, or columns of one layer
+        return True  # model parallelism: experts, pipeline stages, or columns of one layer
     if any(each.role == "sharded" for each in latest.parameters) and not latest.is_data_parallel:
         return True
     layout = latest.optimizer[0]
@@ -147,7 +147,7 @@ def _is_meant(found: Difference, latest: Step, ledger: Ledger) -> bool:
 
 
 def _cause(found: Difference, latest: Step) -> tuple[str | None, bool]:
-    """The first thing that differed, and whether no later step could excuse it."""
+    """Explains what differed first, and says whether no later step could excuse it."""
     parameter, step, sample = found.parameter, found.step, found.sample
     has_own_gradients = found.differs_at("gradients", sample)
     if parameter.role == "plain" and (has_own_gradients or step.is_final):

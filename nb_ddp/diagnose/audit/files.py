@@ -28,7 +28,7 @@ def race(ledger: Ledger) -> str | None:
 
 
 def _are_ordered(reader: int, read: Access, writer: int, write: Access) -> bool:
-    """By a collective between the two, or by a message from the earlier one's rank."""
+    """Whether a collective between the accesses, or a send from the earlier rank, orders them."""
     for counter in read.clock.keys() | write.clock.keys():
         if counter[0] in ("collectives", "monitored_barrier"):
             counts = read.clock.get(counter), write.clock.get(counter)
@@ -48,7 +48,7 @@ def _has_heard(later: Access, receiver: int, earlier: Access, sender: int) -> bo
 def _harm(
     reader: int, read: Access, writer: int, write: Access, ledger: Ledger
 ) -> tuple[str, str] | None:
-    """A reader that waits for the file by itself, and then sees all of it, has no fault."""
+    """Says what went wrong, if anything. Polling for the file and then reading it all is fine."""
     failure = ledger.failures.get(reader)
     has_failed = failure is not None and read.frame[:2] in [each[:2] for each in failure.stack]
     if read.version == write.version:

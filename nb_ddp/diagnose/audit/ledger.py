@@ -19,7 +19,7 @@ class Ledger:
     lines: Lines
     ranks_per_host: int
     is_over: bool = False
-    """The cell has ended, so no further note can change a verdict."""
+    """Whether the cell has ended, so that no further note can change a verdict."""
     failures: dict[int, Failed] = field(default_factory=dict)
     has_steps: bool = False
     _notes: dict[type, dict[int, list[Any]]] = field(default_factory=lambda: defaultdict(dict))
@@ -41,12 +41,12 @@ class Ledger:
         return found
 
     def place(self, frame: Frame | None) -> str:
-        """To follow a noun."""
+        """Returns the frame's location in brackets, to follow a noun in a message."""
         return f" ({self.lines.at(frame)})" if frame else ""
 
 
 def among_peers(notes: dict[int, Any]) -> list[dict[int, Any]]:
-    """The notes of each group of peers whose members have all sent theirs."""
+    """Groups the notes by their peers, leaving out groups in which a rank's note is missing."""
     groups = dict.fromkeys(note.peers for note in notes.values())
     whole = [peers for peers in groups if len(peers) > 1 and notes.keys() >= set(peers)]
     return [{rank: notes[rank] for rank in peers} for peers in whole]

@@ -1,4 +1,4 @@
-"""Do the gradients reach the weights, and are those still numbers?"""
+"""Checks that the gradients reach the weights, and that the weights stay finite."""
 
 from collections import defaultdict
 
@@ -35,7 +35,8 @@ def unstepped(ledger: Ledger) -> str | None:
         strays: dict[int, list[Stray]] = defaultdict(list)
         for stray in (it for each in samples for it in each.strays):
             strays[stray.parameter.key].append(stray)
-        # What is updated by hand changes, and a gradient that earlier code has left does not.
+        # A weight that changes is updated by hand, and a gradient that never changes was left by
+        # earlier code. Neither is a fault.
         still = [
             seen
             for key, seen in strays.items()
@@ -73,7 +74,7 @@ def _describe(strays: list[Stray], samples: list[Step], ledger: Ledger) -> str:
 
 
 def _idle(samples: list[Step], ledger: Ledger) -> str | None:
-    """An optimizer that has stepped after training passes, and never on a gradient."""
+    """Finds an optimizer that has stepped after training passes, but never had a gradient."""
     courses: dict[object, list[Step]] = defaultdict(list)
     for each in samples:
         courses[each.optimizer].append(each)

@@ -1,4 +1,4 @@
-"""Asks each check as its notes arrive, so that a warning appears as soon as it is certain."""
+"""Runs each check as its notes arrive, so that a warning appears as soon as it is certain."""
 
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
@@ -15,7 +15,7 @@ class _Check(NamedTuple):
     reads: tuple[type, ...]
     judge: Callable[[Ledger], str | None]
     needs_different_batches: bool = False
-    """Where the batches are the same, its warning would only say that in other words."""
+    """If all ranks have the same batches, this check's warning would only repeat that."""
 
 
 _CHECKS = (

@@ -9,7 +9,7 @@ from nb_ddp.model.costs import GpuMemory
 _MOST_NAMES = 5
 _WORTH_A_ROW = 1 << 20
 _SMALLEST_BATCH = 64
-# Norms, softmax and the loss stay in 32 bits.
+# The share of activation memory left under autocast. Norms, softmax and the loss stay in 32 bits.
 _UNDER_AUTOCAST = 0.6
 # The allocator's blocks never fit exactly, and the backward pass has temporaries.
 _MARGIN = 1.1
@@ -41,7 +41,7 @@ def holders(memory: GpuMemory) -> list[str]:
 
 
 def remedies(memory: GpuMemory, ranks: int) -> list[str]:
-    """Empty if it was not training."""
+    """Says which changes would make a training step fit. Empty if the rank was not training."""
     if not memory.all_gradients:
         return []
     trained = memory.all_weights + memory.all_gradients + memory.all_optimizer
@@ -60,7 +60,7 @@ def remedies(memory: GpuMemory, ranks: int) -> list[str]:
 def _options(
     memory: GpuMemory, ranks: int, trained: int, fixed: int, varying: float, room: int
 ) -> Iterator[tuple[str, float]]:
-    """Each with the bytes that a step would then need."""
+    """Yields each possible remedy, with the bytes that a step would then need."""
     parts = 2 ** max(1, math.ceil(math.log2(varying / max(1, room - fixed) or 1)))
     if parts <= _SMALLEST_BATCH and fixed < room:
         yield f"a batch of 1/{parts} the size, with gradient accumulation", fixed + varying / parts
@@ -74,7 +74,7 @@ def _options(
         kept = min(1, by_block, 2 / math.sqrt(memory.blocks))
         yield "activation checkpointing", fixed + kept * varying
     if ranks > 1 and not memory.is_sharded:
-        # Two blocks are whole at a time, each with its gradients.
+        # FSDP holds two unsharded blocks at a time, each with its gradients.
         gathered = min(2, 4 / memory.blocks) * memory.all_weights
         shards = trained / ranks + gathered + sum(memory.variables.values())
         yield f"FSDP on {ranks} ranks (`fully_shard` on each block)", shards + varying

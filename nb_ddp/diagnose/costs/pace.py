@@ -1,4 +1,4 @@
-"""Shares of a step's time from the ranks' samples, and the one cause that dominates, if any."""
+"""Splits a step's time into shares from the ranks' samples, and names any dominant cause."""
 
 from collections import Counter, defaultdict, deque
 from collections.abc import Collection
@@ -14,9 +14,9 @@ from nb_ddp.model.traffic import Frame, Stack
 
 _LEAST_STEPS, _LEAST_SECONDS = 10, 2.0
 _LOADER, _IMBALANCE, _COMMUNICATION = 0.4, 0.3, 0.5
-"""The shares from which each dominates."""
+"""The share of a step's time above which each cause counts as the bottleneck."""
 _BY_CHANCE = 1.2
-"""Over the root of their number: how much two ranks' stacks may differ with no cause."""
+"""Two ranks' sampled stacks may differ by chance by this much, over the root of their count."""
 _RECENT_REPORTS = 12
 _MOST_UNMATCHED = 4096
 _LATENCY_BOUND = 4 << 20
@@ -30,7 +30,7 @@ class _Rank:
 
     def pace(self, since: Timings | None = None) -> Pace:
         now, sums = self.latest, self.sums
-        # All waits for data are timed on the host. A GPU may have had work for a part of them.
+        # Waits for data are timed on the host, so discount the part in which the GPU had work.
         idle = min(1, sums["data"] / sums["data_on_host"]) if sums["data_on_host"] else 1
         data = min(1, idle * now.data_on_host / now.seconds)
         waiting = (1 - data) * min(1, sums["waiting"] / (sums["seconds"] - sums["data"] or 1))
@@ -50,12 +50,12 @@ class StepTimes:
         self._places: dict[int, Counter[Frame | None]] = defaultdict(Counter)
         self._unmatched: dict[int, list[float]] = {}
         self._least_wait = self._all_waits = 0.0
-        """Over the steps that all ranks timed. The last to arrive waits only for the link."""
+        """Sums over the steps that all ranks timed. The least wait is communication alone."""
         self._doubt = 0.0
-        """Above 0, most waits may only mean that the hosts are out of phase, and equally slow."""
+        """If above 0, most waits may only mean that equally slow hosts are out of phase."""
 
     def take(self, rank: int, timings: Timings, stack: Stack | None) -> Pace:
-        """With a `stack`, the cell still runs, and the rate is a recent one."""
+        """Adds a rank's timings. With a `stack`, the cell is running, and the rate is recent."""
         own = self._ranks.setdefault(rank, _Rank(timings))
         own.latest = timings._replace(samples=[])
         own.recent.append(own.latest)
@@ -75,7 +75,7 @@ class StepTimes:
         return own.pace(own.recent[0] if stack is not None else None)
 
     def conclude(self) -> list[str]:
-        """For the footer. A short training says nothing, since its start would speak for it."""
+        """Returns the footer's lines. A short training gets none, as warm-up would dominate."""
         ranks = self._ranks
         if not ranks or any(
             it.latest.steps < _LEAST_STEPS or it.latest.seconds < _LEAST_SECONDS

@@ -18,15 +18,15 @@ class Stragglers:
         self._has_spoken = False
 
     def look(self, snapshots: dict[int, Snapshot]) -> str | None:
-        """With all ranks' answers to one probe. It speaks once."""
+        """Takes all ranks' answers to one probe. Returns a notice at most once per run."""
         issued = {rank: _collectives(each) for rank, each in snapshots.items()}
         if self._has_spoken or len(issued) < 2 or min(issued.values()) == self._issued:
-            return None  # a long wait is shown as it is
+            return None  # one long wait is shown elsewhere
         self._issued = min(issued.values())
         places = {rank: user_frame(each.stack) for rank, each in snapshots.items()}
         rank, *more = (rank for rank, count in issued.items() if count == self._issued)
         place = places.pop(rank)
-        # The answers are a moment apart, so a count alone proves nothing.
+        # The ranks answer at slightly different times, so a lower count alone proves nothing.
         self._looks.append(None if more or not place or place in places.values() else (rank, place))
         behind = [each for each in self._looks if each and each[0] == rank]
         if len(behind) < _MOSTLY:
@@ -37,6 +37,6 @@ class Stragglers:
 
 
 def _collectives(snapshot: Snapshot) -> int:
-    """Those of the group of all ranks, which is the first."""
+    """Counts the rank's collectives in the default group, which is listed first."""
     counters = snapshot.traffic.counters
     return counters.get(("collectives", next(iter(snapshot.traffic.members), "")), 0)
