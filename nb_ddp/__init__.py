@@ -47,7 +47,7 @@ _HOMES["notebook_launcher"] = "launcher"
 
 
 def __getattr__(name: str) -> Any:
-    """Every process of a pool imports this file, and none of them needs the kernel's side."""
+    """Imports lazily: a pool's processes import this file, and need none of the kernel's code."""
     if name in ("api", "launcher"):
         return importlib.import_module(f"nb_ddp.{name}")
     if name not in __all__:

@@ -1,4 +1,4 @@
-"""The functions of the package."""
+"""The package's public functions."""
 
 import inspect
 import sys
@@ -39,7 +39,7 @@ def session() -> "Session":
 
 
 def show_keywords(function: Callable[..., Any]) -> None:
-    """Puts the flags in place of its `**flags`, for help and completion."""
+    """Replaces `**flags` in the function's signature with each flag, for help and completion."""
     signature, parameter = inspect.signature(function), inspect.Parameter
     *own, _ = signature.parameters.values()
     flags = [
@@ -77,7 +77,7 @@ show_keywords(run)
 def call(
     cell: cells.Cell, arguments: object, asked: options.Options
 ) -> "list[Any] | Future[list[Any]]":
-    """Runs a cell of ours that reads `arguments`, and returns its values."""
+    """Runs a generated cell that reads `arguments`, and returns the values that it produced."""
     opened = session()
     with interrupts.guarded(), opened.turn():
         opened.namespace[CALL] = arguments
@@ -135,12 +135,12 @@ def history() -> list[dict[str, float]]:
 
 def load_ipython_extension(shell: Any) -> None:
     _require_kernel()
-    from nb_ddp.jupyter import magics  # it needs IPython
+    from nb_ddp.jupyter import magics  # imported here because IPython is optional
 
     magics.install(shell)
 
 
 def unload_ipython_extension(shell: Any) -> None:
-    from nb_ddp.jupyter import magics  # it needs IPython
+    from nb_ddp.jupyter import magics  # imported here because IPython is optional
 
     magics.uninstall(shell)

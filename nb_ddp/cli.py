@@ -1,4 +1,4 @@
-"""`nb-ddp`: the tools in a terminal."""
+"""The `nb-ddp` command, which offers nb_ddp's tools in a terminal."""
 
 import argparse
 import sys

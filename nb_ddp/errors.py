@@ -47,7 +47,7 @@ class StateError(DDPError):
     """A variable cannot travel between the kernel and the ranks."""
 
     path = ""
-    """From a variable that a cell reads to the thing in it that cannot go, with the reason."""
+    """The path from a variable that the cell reads to the object that cannot be sent, and why."""
 
 
 class PreflightError(DDPError):
@@ -55,7 +55,7 @@ class PreflightError(DDPError):
 
 
 class CellSyntaxError(DDPError):
-    """IPython would show the built-in error under our frames, so this one takes its name."""
+    """Shown as `SyntaxError`. IPython would show the built-in error with nb_ddp's own frames."""
 
 
 CellSyntaxError.__name__ = "SyntaxError"
@@ -70,7 +70,10 @@ def without_frames(error: _Error) -> _Error:
 
 @contextmanager
 def releasing_frames() -> Iterator[None]:
-    """A decorator. IPython keeps the last error, whose frames would keep the user's data alive."""
+    """A decorator that clears the local variables in an error's traceback.
+
+    IPython keeps the last error, whose frames would otherwise keep the user's data alive.
+    """
     callers = sys.exception()
     try:
         yield

@@ -1,4 +1,4 @@
-"""accelerate's `notebook_launcher`, on the pool."""
+"""A replacement for accelerate's `notebook_launcher` that runs the function on the pool."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -49,7 +49,7 @@ def notebook_launcher(
         if value is not None and (type(value) is not int or value < least):
             raise ValueError(f"{name} takes a whole number from {least} up, not {value!r}.")
     before = os.environ.get(_PRECISION)
-    os.environ[_PRECISION] = precision  # the ranks follow the kernel's environment
+    os.environ[_PRECISION] = precision  # the ranks get the kernel's environment variables
     try:
         for restarts_left in range(max_restarts or 0, -1, -1):
             try:
@@ -66,5 +66,5 @@ def notebook_launcher(
 
 
 def _call(function: Callable[..., object], args: tuple[Any, ...]) -> None:
-    """As under accelerate, the result is dropped, so it need not be able to travel."""
+    """Drops the function's result, as accelerate does, so the result need not be serializable."""
     function(*args)

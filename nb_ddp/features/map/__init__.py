@@ -1,4 +1,4 @@
-"""`nb_ddp.map`: a function on many items, where a free rank takes the next."""
+"""`nb_ddp.map`: calls a function on many items, with each free rank taking the next one."""
 
 from nb_ddp.model.features import Feature
 

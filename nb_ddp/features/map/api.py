@@ -40,7 +40,7 @@ def map(
     the same call with `resume=True` runs only the rest.
     """
     namespace = api.session().namespace
-    with interrupts.postponed():  # half an import cannot be resumed
+    with interrupts.postponed():  # an interrupted import cannot be resumed
         from nb_ddp.features.map.results import Map
         from nb_ddp.features.map.work_queue import WorkQueue
 

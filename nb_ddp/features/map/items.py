@@ -17,7 +17,7 @@ _CONTAINERS = (list, tuple, dict, set)
 
 
 class Packer(cloudpickle.Pickler):  # type: ignore[misc]
-    """The notebook's classes and functions go as places in `shared`, which both sides have."""
+    """Pickles notebook classes and functions as indices into `shared`, which both sides have."""
 
     def __init__(self, shared: list[Any], may_share_more: bool) -> None:
         self._file = io.BytesIO()
@@ -40,9 +40,9 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
             if id(obj) in self._places:
                 return shared_object, (self._places[id(obj)],)
             if getattr(sys.modules["__main__"], obj.__qualname__, None) is obj:
-                return NotImplemented  # by its name
+                return NotImplemented  # pickle it by name
         if (torch := sys.modules.get("torch")) and type(obj) is torch.Tensor:
-            # A slice would take all of its storage along.
+            # Copy the tensor, or a slice would take its whole storage along.
             own = obj.detach().to("cpu", copy=True).resolve_conj().requires_grad_(obj.requires_grad)
             if own.layout is not torch.strided or own.is_quantized or own.is_nested:
                 return own.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
@@ -52,15 +52,15 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 class ItemPacker(Packer):
-    """Something big that several items hold goes into `shared`, pickled.
+    """Puts any large object that several items hold into `shared`, pickled.
 
-    So it travels once, and each item still gets a copy of its own.
+    That way it is sent only once, and each item still gets a copy of its own.
     """
 
     def __init__(self, shared: list[Any]) -> None:
         super().__init__(shared, may_share_more=True)
         self._contents: dict[bytes, int | None] = {}
-        """By digest: its place, once a second item has had it."""
+        """Each large object's index in `shared`, by digest. None until a second item has it."""
         self._containers: set[int] = set()
         self._in_item: dict[int, tuple[Any, object]] = {}
         self._inner = Packer(shared, may_share_more=True)
@@ -97,7 +97,7 @@ class ItemPacker(Packer):
 
 
 def _tensor(data: bytes, dtype: Any, shape: Any, stride: Any, requires_grad: bool) -> Any:
-    import torch  # a kernel may not have needed it so far
+    import torch  # the kernel may not have imported it yet
 
     made = torch.empty_strided(shape, stride, dtype=dtype, device="cpu")
     if data:

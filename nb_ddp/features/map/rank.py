@@ -12,7 +12,7 @@ from nb_ddp.features.map import items
 from nb_ddp.features.map.work_queue import Request
 from nb_ddp.rank.notebook import link
 
-# Quick items come several at a time. What is not done by then goes back, for a free rank.
+# A rank takes quick items several at a time. Any not done in this time go back to the queue.
 _ITEMS_MAY_TAKE = 0.03
 _MOST_AT_ONCE = 4096
 
@@ -33,7 +33,7 @@ def work(
             done, due = {}, time.monotonic() + _ITEMS_MAY_TAKE
             for index, data in taken.items():
                 kernel.log_for_item(index)
-                random_streams.seed(seeds[0] + index)  # whichever rank gets it
+                random_streams.seed(seeds[0] + index)  # the same seed on any rank
                 for generator, seed in seeded:
                     generators.seed(generator, seed + index)
                 done[index] = _call(function, index, items.unpack(data, shared), packer)
@@ -53,7 +53,7 @@ def work(
 
 
 def _in_own_modules(known: list[tuple[Any, int]]) -> list[Any]:
-    """The generators of the user's files, which do not travel."""
+    """Returns the random generators in the user's own modules, which the kernel does not send."""
     scopes = (getattr(module, "__dict__", {}) for _, module in sorted(sys.modules.copy().items()))
     own = (it for it in scopes if it.get("__file__") and is_users_file(it["__file__"]))
     found = generators.among(it for scope in own for it in scope.values())

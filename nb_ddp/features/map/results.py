@@ -29,14 +29,14 @@ class Unfinished:
     name: str
     count: int
     digests: dict[int, bytes]
-    """Of the finished items."""
+    """The hash of each finished item, by index."""
     results: dict[int, Any]
     seeds: list[int]
 
 
 class Map:
     unfinished: ClassVar[list[Unfinished]] = []
-    """The latest first. Each stays until it has been resumed to its end."""
+    """The maps that ended early, latest first. Each stays until a resumed call completes it."""
 
     def __init__(
         self,
@@ -61,7 +61,7 @@ class Map:
         _, objects = reach((), namespace, also=[function, self.shared])
         self.generators = generators.among(objects.values())
         self.seeds = self._resume() if resume else [_seed()]
-        """For the global streams, and then for each generator that the function shares."""
+        """A seed for the global generators, then one for each generator that the function uses."""
         self.seeds += map(generators.draw_seed, self.generators[len(self.seeds) - 1 :])
 
     def _digests(self, indices: Iterable[int]) -> dict[int, bytes]:
@@ -69,7 +69,7 @@ class Map:
         return {index: _digest(item) for index, item in unpacked}
 
     def _resume(self) -> list[int]:
-        """Takes over the results for equal items, wherever they stand now."""
+        """Reuses earlier results for equal items, even if they have moved. Returns the seeds."""
         if not Map.unfinished:
             raise StateError("there is nothing to resume: no map has ended early in this kernel.")
         identity, digests = _identity(self._function), self._digests(range(len(self.items)))
@@ -83,7 +83,7 @@ class Map:
                         f"`{self.name}` has been edited. The {len(self.done):,} finished results "
                         "are those of its earlier version."
                     )
-                # An item that has moved must not get the draws of the one that stood there.
+                # A moved item must not get the random numbers of the one that had its index.
                 shift = len(self.items) * any(old != new for old, new in places.items())
                 return [seed + shift for seed in earlier.seeds]
         latest = Map.unfinished[0]
@@ -127,7 +127,7 @@ class Map:
         return [self.done[index] for index in range(len(self.items))]
 
     def explain(self, error: BaseException, parts: dict[str, RunPart]) -> BaseException:
-        """Keeps what is done, and has the error say so."""
+        """Keeps the finished results, and adds them and a note about them to the error."""
         if "results" in vars(error):
             return error
         self._take(queue := cast(WorkQueue, parts["map"]))
@@ -159,7 +159,7 @@ def _digest(value: Any) -> bytes:
 
 
 def _places(earlier: dict[int, bytes], now: dict[int, bytes]) -> dict[int, int] | None:
-    """Where each earlier item is now. None if one is missing."""
+    """Maps each earlier item's index to its index now, or returns None if an item is missing."""
     places = {index: index for index, digest in earlier.items() if now[index] == digest}
     free = defaultdict(list)
     for index in sorted(now.keys() - places.keys()):
@@ -172,7 +172,7 @@ def _places(earlier: dict[int, bytes], now: dict[int, bytes]) -> dict[int, int] 
 
 
 def _identity(function: Any) -> object:
-    """A named function is still the same after a fix. What it was made with belongs to it."""
+    """Identifies a function by its name, which survives an edit, and by the values bound to it."""
     if isinstance(function, functools.partial):
         return _identity(function.func), _digest([function.args, function.keywords])
     if isinstance(function, MethodType):
@@ -187,7 +187,7 @@ def _identity(function: Any) -> object:
 
 
 def _code(function: Any) -> object:
-    """Without its place in a cell."""
+    """Returns the function's code for comparison, without its file name and line numbers."""
     code = function if isinstance(function, CodeType) else getattr(function, "__code__", None)
     if code is None:
         return None

@@ -14,20 +14,20 @@ _MOST_BYTES_AT_ONCE = 4 << 20
 
 
 class Request(NamedTuple):
-    """From a rank. The answer has further items, by index."""
+    """A rank's request for work. The answer has further items, by index."""
 
     results: dict[int, bytes]
     wanted: int
-    """How many items it can take. 0 if it has stopped."""
+    """How many items the rank can take, or 0 if it has stopped."""
     has_named_item: bool = False
-    """Its exception says in which item it was raised."""
+    """Whether the rank's exception already says in which item it was raised."""
 
 
 class WorkQueue(RunPart):
     def __init__(self, items: list[bytes], results: dict[int, bytes], notices: list[str]) -> None:
         self.items, self.results, self._notices = items, results, notices
         self.assigned: dict[int, list[int]] = {}
-        """The items that each rank has, and has not finished. Without one that it has named."""
+        """Each rank's unfinished items. Empty for a rank whose exception names its item."""
         self._left = deque(index for index in range(len(items)) if index not in results)
         self._done_before = len(results)
         self._began = self._latest = 0.0

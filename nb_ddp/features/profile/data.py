@@ -1,4 +1,4 @@
-"""What a rank records, and what all ranks' records come to."""
+"""The trace that a rank records, and the profile that is made from all ranks' traces."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -8,9 +8,9 @@ class Trace(NamedTuple):
     began: float
     """When the rank got the cell, by its host's clock."""
     steps: int
-    """0 if it has the cell's beginning, and no whole step."""
+    """The number of steps recorded, or 0 if the trace has only the cell's beginning."""
     content: bytes
-    """torch's JSON, compressed."""
+    """The trace in torch's JSON format, compressed."""
 
 
 class Stretch(NamedTuple):
@@ -25,6 +25,6 @@ class Profile:
     file: str = ""
     phases: dict[str, dict[int, float]] = field(default_factory=dict)
     operators: dict[str, dict[int, float]] = field(default_factory=dict)
-    """Both have milliseconds a step by rank, the most costly first."""
+    """`phases` and `operators` have milliseconds per step by rank, the most costly first."""
     lanes: dict[tuple[int, str], list[Stretch]] = field(default_factory=dict)
-    """By rank and name, in milliseconds from the first event."""
+    """The timeline's rows, by rank and name, in milliseconds from the first event."""

@@ -48,7 +48,8 @@ class Part(RankPart):
 
         def end_opening_soon() -> None:
             if not is_over.wait(_LONGEST_OPENING):
-                _thread.interrupt_main(signal.SIGPROF)  # the thread that starts it must stop it
+                # The profiler must be stopped by the thread that started it.
+                _thread.interrupt_main(signal.SIGPROF)
 
         signal.signal(signal.SIGPROF, self._end_opening)
         self._start()
@@ -84,7 +85,7 @@ class Part(RankPart):
             self._is_loading = False
 
     def _count(self, is_step: bool) -> None:
-        """Until the cell trains, a batch counts as a step."""
+        """Counts a step. Until the cell trains, a batch counts as a step."""
         if (self._is_training and not is_step) or not may_use_tensors():
             return
         if is_step and not self._is_training:
@@ -100,7 +101,7 @@ class Part(RankPart):
         with reporting("profiler", self._report), warnings.catch_warnings(action="ignore"):
             profiler = torch.profiler.profile(activities=self._activities)
             if _LOG_LEVEL not in os.environ:
-                os.putenv(_LOG_LEVEL, "6")  # or each start and stop prints a line
+                os.putenv(_LOG_LEVEL, "6")  # otherwise each start and stop prints a line
             self._is_starting = True
             profiler.start()
             self._running, self._started_at = profiler, self._turns

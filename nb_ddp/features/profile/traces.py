@@ -56,7 +56,7 @@ def _by_cost(table: dict[str, Counter[int]], most: int | None = None) -> dict[st
 
 
 def _events(rank: int, traces: dict[int, Trace], layout: Layout) -> list[Event]:
-    """Each of its processes and flows gets a number that no other rank has."""
+    """Returns a rank's events, with process and flow ids that no other rank uses."""
     trace = json.loads(zlib.decompress(traces[rank].content).decode(errors="replace"), strict=False)
     # Hosts' clocks may differ, but all got the cell at nearly the same moment.
     began = min(it.began for r, it in traces.items() if layout.host_of(r) == layout.host_of(rank))
@@ -83,7 +83,7 @@ def _is_work(event: Event) -> bool:
 
 
 def _is_exchange(event: Event) -> bool:
-    """NCCL's call on the host only queues it."""
+    """Whether the event is communication. NCCL's call on the host only queues it, so is not."""
     name = event["name"].lower()
     return bool(name.startswith(_EXCHANGES if event["cat"] in _ON_GPU else "gloo:"))
 
@@ -117,7 +117,7 @@ def _merged(stretches: list[Stretch], gap: float, unit: float) -> list[Stretch]:
 
 
 def _own_times(events: list[Event]) -> Iterator[tuple[str, float]]:
-    """The GPU's kernels if there are any, or else the operators without those that they call."""
+    """Yields the time of each GPU kernel or, if there are none, each operator's self time."""
     chosen = [each for each in events if each["cat"] in _ON_GPU]
     chosen = chosen or [each for each in events if each["cat"] == "cpu_op" or _is_exchange(each)]
     outer: dict[object, list[Event]] = defaultdict(list)
@@ -132,7 +132,7 @@ def _own_times(events: list[Event]) -> Iterator[tuple[str, float]]:
 
 
 def _write(events: list[Event], folder: str) -> str:
-    """Beside the notebook if that is possible, and never over another file."""
+    """Writes the trace to a new file, beside the notebook if that is possible."""
     name, content = time.strftime("profile-%Y%m%d-%H%M%S-"), json.dumps({"traceEvents": events})
     try:
         descriptor, path = tempfile.mkstemp(".json", name, folder)

@@ -21,7 +21,7 @@ _MOST_COLUMNS, _LONGEST_NAME = 8, 48
 
 
 def table(profile: Profile) -> list[list[str]]:
-    """With many ranks, the least and the most of any."""
+    """Returns the table's rows. With many ranks, it shows only the minimum and the maximum."""
     ranks = sorted({rank for rank, _ in profile.lanes})
     is_wide = len(ranks) > _MOST_COLUMNS
     unit = f"ms a step, over {profile.steps}" if profile.steps else "ms, from the cell's beginning"
