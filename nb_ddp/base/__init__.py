@@ -1,1 +1,1 @@
-"""Plumbing that knows nothing of torch or Jupyter."""
+"""Low-level helpers that do not depend on torch or Jupyter."""

@@ -1,4 +1,4 @@
-"""Bulk bytes: written once into nameless files, which every receiver maps copy-on-write."""
+"""Large buffers are written once into anonymous files, which each receiver maps copy-on-write."""
 
 import mmap
 import os
@@ -9,7 +9,7 @@ from typing import NamedTuple
 from nb_ddp.base import pages, system
 
 SHARED_FROM = 8 << 20
-"""Buffers of this size stay in the mapping. Smaller ones are copied out, and can be resized."""
+"""Buffers this large stay in the mapped file. Smaller ones are copied out, and can be resized."""
 CHUNK = 64 << 20
 _INLINE_BELOW = 16 << 10
 _STRIPED_FROM = 4 << 20
@@ -37,7 +37,11 @@ def threads_for_copying() -> int:
 
 
 class BufferWriter:
-    """Lasting buffers get a file of their own, so that they do not keep the others alive."""
+    """Writes buffers into anonymous files.
+
+    A `lasting` buffer may stay mapped in the receiver. Those go into a separate file, so that they
+    do not keep the memory of the other buffers alive.
+    """
 
     def __init__(
         self,
@@ -45,11 +49,11 @@ class BufferWriter:
         inline: bool = False,
         share: bool = True,
     ) -> None:
-        """`share`: whether the reader's objects may go on living in these files."""
+        """`share` says whether the reader's objects may keep using these files as their memory."""
         self.share = share
         self.descriptors: list[int] = []
         self._files: dict[int, int] = {}
-        """For each lane, its place in `descriptors`."""
+        """For each lane (a file that is written separately), the file's index in `descriptors`."""
         self._progress = progress
         self._inline = inline
         self._written = 0
@@ -67,9 +71,10 @@ class BufferWriter:
         return span
 
     def put_striped(self, data: memoryview) -> Blob:
-        """Faster than `put`, for a reader that can take the bytes in pieces.
+        """Writes to several files in parallel, for a reader that can take the bytes in pieces.
 
-        Most of the time goes into getting new pages, and a file admits one writer at a time.
+        This is faster than `put`: most of the time goes into allocating pages, and a file allows
+        only one writer at a time.
         """
         if self._inline or len(data) < _STRIPED_FROM or (lanes := threads_for_copying()) == 1:
             return self.put([data], len(data), lasting=False)
@@ -121,7 +126,7 @@ class BufferReader:
         self._maps = [memoryview(each) for each in self._files]
 
     def view(self, blob: Blob) -> memoryview:
-        """The bytes, to be copied from."""
+        """Returns the blob's bytes, for the caller to copy from."""
         if isinstance(blob, bytes):
             return memoryview(bytearray(blob))
         if isinstance(blob, Stripes):
@@ -129,11 +134,14 @@ class BufferReader:
         return self._maps[blob.file][blob.offset : blob.offset + blob.size]
 
     def pieces(self, blob: Blob) -> list[memoryview]:
-        """The same bytes in order, without joining them."""
+        """Returns the same bytes as `view`, as consecutive pieces that are not joined."""
         return list(map(self.view, blob.spans if isinstance(blob, Stripes) else [blob]))
 
     def lasting(self, blob: Blob) -> memoryview | None:
-        """The bytes, if an object may live in them. Writing to them is private to this process."""
+        """Returns the blob's bytes if an object may keep them as its memory, and otherwise None.
+
+        Writes to them are private to this process.
+        """
         if not (self._share and isinstance(blob, Span) and blob.lasting):
             return None
         pages.watch(self._files[blob.file])

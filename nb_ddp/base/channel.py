@@ -16,11 +16,11 @@ from nb_ddp.base.threads import in_background
 _HEADER = struct.Struct("!Q")
 _MOST_DESCRIPTORS = 8
 _SMALL = 2048
-"""A Unix socket takes so few bytes whole, or not at all."""
+"""A Unix socket accepts a message this small either whole or not at all."""
 
 
 def patient(connection: socket.socket) -> socket.socket:
-    """For every new socket: a notebook may have set a default timeout, as for its downloads."""
+    """Makes a socket blocking. Every new one needs this: a notebook may set a default timeout."""
     connection.setblocking(True)
     return connection
 
@@ -36,9 +36,9 @@ class Delivery:
 
 
 class Channel:
-    """Neither a stopped peer nor an interrupt can cut a message.
+    """Sends whole messages, even if the peer is stopped or an interrupt arrives.
 
-    So a thread writes all that one system call might not finish.
+    To ensure that, a background thread writes any message that one system call might not finish.
     """
 
     def __init__(self, connection: socket.socket) -> None:

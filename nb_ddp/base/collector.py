@@ -1,4 +1,4 @@
-"""Pauses the garbage collector where it is slow, as among many new objects, or unsafe."""
+"""Pauses the garbage collector where it is unsafe, or slow (as when many objects are created)."""
 
 import gc
 from collections.abc import Callable, Iterator
@@ -10,7 +10,8 @@ T = TypeVar("T")
 
 @contextmanager
 def paused() -> Iterator[None]:
-    if was_enabled := gc.isenabled():  # or another thread's pause could be made to last for ever
+    # Disable it only if it is on, or another thread's pause could be made to last for ever.
+    if was_enabled := gc.isenabled():
         gc.disable()
     try:
         yield
@@ -20,9 +21,11 @@ def paused() -> Iterator[None]:
 
 
 def without(read: Callable[..., T], *arguments: object) -> T:
-    """For a look at another thread's frames. In Python 3.11, a collection in the middle of one
-    lets that thread run on and free the frame, and the process crashes. It is called for each
-    frame of a stack, so it does without the generator of `paused`."""
+    """Calls `read` with the garbage collector off. Use it to inspect another thread's frames.
+
+    In Python 3.11, a collection during the inspection lets that thread run on and free the frame,
+    which crashes the process. This runs once per frame, so it avoids the cost of `paused`.
+    """
     if not gc.isenabled():
         return read(*arguments)
     gc.disable()

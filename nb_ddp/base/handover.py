@@ -25,14 +25,17 @@ _LOCK = type(threading.Lock())
 
 
 class HeldFile(io.FileIO):
-    """It closes with its last holder, for an object that comes back shares the old one's."""
+    """A file that closes only with its last reference.
+
+    An object that comes back from the child process shares the file with the object it replaces.
+    """
 
     def __del__(self) -> None:
         self.close()
 
 
 class ForeignProcess:
-    """Stands in for the `Popen` of a process that is another's child."""
+    """Stands in for the `Popen` of a process that is not a child of this one."""
 
     def __init__(self, pid: int, stdin: Any) -> None:
         self.pid, self.stdin = pid, stdin
@@ -84,16 +87,19 @@ def _adopt(kind: str, number: int, detail: Any = None) -> Any:
 
 
 class HandOver:
-    """Each side has one. The parent's `roots` are updated in place when they come back."""
+    """Moves the state of the `roots` objects. The parent and the child each have a `HandOver`.
+
+    The parent's `roots` are updated in place when their state comes back.
+    """
 
     def __init__(self, roots: Sequence[Any], own: Sequence[Any]) -> None:
-        """`own` do not travel: the other side has its own in their places."""
+        """The objects in `own` are not sent: the other side substitutes its own for them."""
         self.roots = list(roots)
         self._own = list(own)
         self._resources: list[Any] = []
 
     def for_child(self) -> tuple[bytes, list[int]]:
-        """Also returns the descriptors that the child must inherit."""
+        """Returns the data for `from_parent`, and the descriptors that the child must inherit."""
         states = self.pack()
         places = [_describe(each) for each in self._resources]
         files = [each[2] if each[0] == "process" else each for each in places]

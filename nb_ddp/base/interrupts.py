@@ -1,7 +1,7 @@
-"""Keeps an interrupt from landing in the middle of a step that must be whole.
+"""Keeps a KeyboardInterrupt from being raised in the middle of work that must complete.
 
-A command runs `guarded`, where an interrupt is only noted. It takes effect where the command waits:
-at a `check`, in what is `abortable`, or through a handler that it is `diverted` to.
+A command runs inside `guarded`, where an interrupt is only recorded. It takes effect where the
+command waits: at a `check`, inside `abortable`, or through the handler given to `diverted`.
 """
 
 import _thread
@@ -28,7 +28,7 @@ def _is_main() -> bool:
 
 
 def take() -> bool:
-    """Whether one has been noted. It is then the caller's to act on."""
+    """Returns whether an interrupt has been recorded. If so, the caller must act on it."""
     if is_noted := bool(_noted) and _is_main():
         _noted.pop()
     return is_noted
@@ -42,7 +42,7 @@ def check() -> None:
 
 @contextmanager
 def guarded() -> Iterator[None]:
-    """It is a decorator too."""
+    """Records interrupts in the block instead of raising them. Also works as a decorator."""
     if not _is_main() or (previous := signal.getsignal(signal.SIGINT)) is _note:
         yield
         return
@@ -61,7 +61,7 @@ def guarded() -> Iterator[None]:
 
 
 class abortable:
-    """For work that may take long. If it reaches no `check` soon, it is broken off where it is."""
+    """Lets an interrupt stop long work: if no `check` comes soon, it is raised wherever it is."""
 
     def __enter__(self) -> None:
         self._previous: Any = None
@@ -115,7 +115,7 @@ def postponed() -> Iterator[None]:
 
 @contextmanager
 def delayed() -> Iterator[None]:
-    """Unlike `postponed`, this leaves it to the handler outside what an interrupt means."""
+    """Like `postponed`, but at the block's end it passes interrupts to the outer handler."""
     arrived: list[None] = []
     with diverted(lambda: arrived.append(None)):
         yield
@@ -125,7 +125,7 @@ def delayed() -> Iterator[None]:
 
 @contextmanager
 def held_back() -> Iterator[None]:
-    """As `delayed`, for a handler that asks `hold`. It stays the handler, and this costs less."""
+    """A cheaper `delayed` that keeps the current SIGINT handler, which must call `hold`."""
     is_main = threading.current_thread() is threading.main_thread()
     _holding.extend([False] * is_main)
     try:
@@ -136,7 +136,7 @@ def held_back() -> Iterator[None]:
 
 
 def hold() -> bool:
-    """Whether the interrupt will come again, at the end of `held_back`."""
+    """Inside `held_back`, defers the interrupt to the block's end and returns True."""
     if _holding:
         _holding[-1] = True
     return bool(_holding)

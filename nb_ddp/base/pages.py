@@ -8,7 +8,7 @@ from functools import cache
 
 from nb_ddp.base import system
 
-# The last byte of a page's entry has `present`, `swapped` and `backed by its file`, from the top.
+# The top three bits of a page entry's last byte are `present`, `swapped` and `backed by its file`.
 _AS_IN_FILE = bytes(it for it in range(256) if it & 0x20 or not it & 0xC0)
 _ENTRY = 8
 
@@ -21,14 +21,14 @@ def address_of(data: memoryview | mmap.mmap) -> int:
 
 
 def watch(mapping: mmap.mmap) -> None:
-    """Nobody may write to its file any more."""
+    """Starts tracking writes to a mapping. Nobody may write to the mapped file from now on."""
     if mapping not in _watched and _can_tell():
         start = address_of(mapping)
         _watched[mapping] = range(start, start + len(mapping)), {}
 
 
 def notes_if_untouched(data: memoryview) -> Notes | None:
-    """If these bytes are still those of a watched file: a place for what is known of them."""
+    """Returns a cache for these bytes' hashes if they are unmodified and in a watched mapping."""
     if not _watched or data.readonly:
         return None
     start = address_of(data)
@@ -51,7 +51,7 @@ def _is_untouched(address: int, size: int) -> bool:
 
 @cache
 def _can_tell() -> bool:
-    """A sandbox may have no such table, or one that says nothing."""
+    """Whether the page table shows writes. In a sandbox it may be missing, or say nothing."""
     if not system.LINUX:
         return False
     with open(system.anonymous_file(), "wb") as file:

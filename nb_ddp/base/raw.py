@@ -1,4 +1,4 @@
-"""Looking at objects and memory without running anyone's code."""
+"""Reads objects and memory without running any of the objects' own code."""
 
 import ctypes
 import sys
@@ -13,29 +13,32 @@ _view_of = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t
 )
 _WRITABLE = 0x200
 _MEMORY: memoryview = _view_of(1, sys.maxsize, _WRITABLE)
-"""A slice of it takes a third of the time of a call through ctypes."""
+"""A view of the whole address space. Slicing it takes a third of the time of a ctypes call."""
 _WORD = ctypes.sizeof(ctypes.c_size_t)
 _WORDS = _MEMORY[_WORD - 1 :].cast("P")
-_ITEMS_AT = object.__basicsize__ + _WORD  # after its length
+_ITEMS_AT = object.__basicsize__ + _WORD  # a list's item pointer follows its length
 
 
 def bytes_at(address: int, size: int) -> memoryview:
-    """Raw memory, valid while its owner lives. `Tensor.numpy()` would forbid a later resize."""
+    """Returns a view of raw memory, which is valid only while the memory's owner lives.
+
+    `Tensor.numpy()` is no alternative, since it forbids resizing the tensor afterwards.
+    """
     return _MEMORY[address - 1 : address - 1 + size] if size else memoryview(bytearray())
 
 
 def _pointers(objects: list[Any]) -> memoryview:
-    """A list has them side by side. No other thread may have that list."""
+    """Returns the list's internal array of item pointers. No other thread may use the list."""
     return bytes_at(_WORDS[(id(objects) + _ITEMS_AT) // _WORD - 1], len(objects) * _WORD)
 
 
 def identities(objects: list[Any]) -> bytes:
-    """A hash of their addresses. The list is the caller's own, and they must be kept alive."""
+    """Hashes the objects' addresses. The caller must own the list, and keep the objects alive."""
     return xxhash.xxh3_128_digest(_pointers(objects))
 
 
 def addresses(objects: Iterable[Any]) -> "array[int]":
-    """The `id` of each, with no call for each."""
+    """Returns the `id` of every object, without one Python call per object."""
     found, held = array("Q"), list(objects)
     found.frombytes(_pointers(held))
     return found

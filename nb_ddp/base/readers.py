@@ -28,7 +28,7 @@ class Readers:
         self._switch.close()
 
     def close_when_done(self) -> None:
-        """Once every source has ended. The collector may not come for a long time."""
+        """Closes the pipe once every source has ended, since garbage collection may come late."""
         for thread in self._threads:
             thread.join()
         self.__del__()
@@ -37,7 +37,10 @@ class Readers:
         self._threads.append(in_background(read, *arguments))
 
     def await_data(self, source: Source) -> bool:
-        """True also at the source's end. False means: return, and leave the source as it is."""
+        """Waits until the source has data or has ended, and returns True.
+
+        False means that `end` was called: the reader must return, and leave the source as it is.
+        """
         poll, signal = select.poll(), self._signal.fileno()
         if (descriptor := source.fileno()) < 0:
             return True

@@ -1,4 +1,4 @@
-"""Tells the user's own source files from libraries, and whether two machines have the same."""
+"""Tells the user's source files from libraries, and checks that two machines have equal copies."""
 
 import ast
 import contextlib
@@ -24,12 +24,12 @@ KERNEL_ONLY = frozenset(
     | {"debugpy", "jupyter_client", "matplotlib_inline", "ipyparallel", "tornado", "nb_ddp"}
     | {"google.colab", "kaggle_secrets", "nest_asyncio", "antigravity", "this", "__future__"}
 )
-"""Packages whose set-up is nothing to a rank."""
+"""Packages whose set-up in the kernel is not repeated on the ranks."""
 _MOST_FILES = 2000
 _LIBRARY_FOLDERS = tuple(
     {sysconfig.get_path(key) + os.sep for key in ("stdlib", "purelib", "platlib")}
 )
-# A torch that was built from source, or installed with `--target`, is anywhere.
+# A torch that was built from source, or installed with `--target`, can be in any folder.
 _TORCH = importlib.util.find_spec("torch")
 _LIBRARY_FOLDERS += (os.path.dirname(_TORCH.origin) + os.sep,) if _TORCH and _TORCH.origin else ()
 # A frame may come from another host, whose Python is elsewhere.
@@ -42,13 +42,16 @@ OWN_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 @lru_cache(maxsize=4096)
 def is_users_file(filename: str) -> bool:
-    """A cell, or a file that is neither installed nor ours."""
+    """Whether this is a cell, or a file that belongs to neither an installed library nor nb_ddp."""
     installed = filename.startswith((*_LIBRARY_FOLDERS, OWN_FOLDER, "<frozen", "<string>"))
     return not (installed or _LIBRARY.search(filename))
 
 
 def cell_lines(filename: str) -> list[str] | None:
-    """None for a real file. IPython 7 gives a cell a time stamp too, and keeps its own list."""
+    """Returns the source lines of a cell, or None for a real file.
+
+    Cells usually have no time stamp in `linecache`. IPython 7 gives them one, but lists them too.
+    """
     entry: Any = linecache.cache.get(filename, ())
     if len(entry) == 4 and (
         entry[1] is None or filename in getattr(linecache, "_ipython_cache", ())
@@ -58,13 +61,13 @@ def cell_lines(filename: str) -> list[str] | None:
 
 
 def remember_cell(filename: str, lines: list[str]) -> None:
-    """With no time stamp, Python never drops it as out of date."""
+    """Puts a cell into `linecache` without a time stamp, so Python never drops it as outdated."""
     linecache.cache[filename] = (sum(map(len, lines)), None, lines, filename)
 
 
 @lru_cache(maxsize=64)
 def parse(source: str) -> ast.Module:
-    """Without IPython's magics. It is empty if the text is no Python."""
+    """Parses source, ignoring IPython's magics. The tree is empty if the text is not Python."""
     for attempt in source, _MAGIC.sub(r"\1pass #", _TIMED.sub(r"\1", source)):
         with contextlib.suppress(SyntaxError, ValueError):
             return ast.parse(attempt)
@@ -76,7 +79,7 @@ def tree_of(filename: str) -> ast.AST:
 
 
 def nodes_around(code: CodeType, offset: int) -> list[ast.AST]:
-    """Those that enclose an instruction, from the innermost to its function."""
+    """Returns the AST nodes that enclose an instruction, from the innermost out to its function."""
     return _around(code.co_filename, code, offset)
 
 
@@ -101,7 +104,7 @@ def _spans(node: Any, first: tuple[int, int], final: tuple[int, int]) -> bool:
 
 
 def statements_of(code: CodeType) -> list[ast.AST]:
-    """A function's. Empty if its source is gone."""
+    """Returns the child nodes of a function's definition, or nothing if its source is gone."""
     for node in ast.walk(tree_of(code.co_filename)):
         if isinstance(node, ast.FunctionDef | ast.Lambda):
             first = min(it.lineno for it in (node, *getattr(node, "decorator_list", ())))
@@ -111,7 +114,7 @@ def statements_of(code: CodeType) -> list[ast.AST]:
 
 
 def fingerprint(name: str) -> bytes | None:
-    """Of a top-level module, without importing it. None if it is missing."""
+    """Hashes a top-level module's source without importing it. Returns None if it is missing."""
     spec = _find(name)
     if spec is None:
         return None
@@ -129,7 +132,7 @@ def fingerprint(name: str) -> bytes | None:
 def _find(name: str) -> ModuleSpec | None:
     for finder in sys.meta_path:
         with contextlib.suppress(Exception):
-            # Our own finder would take the search for an import.
+            # nb_ddp's own import finder would mistake this search for an import.
             is_ours = type(finder).__module__.startswith("nb_ddp.")
             if not is_ours and (spec := finder.find_spec(name, None)):
                 return spec

@@ -34,14 +34,17 @@ def anonymous_file() -> int:
 
 
 def process(pid: int) -> psutil.Process | None:
-    """It is never taken for a later one with that id."""
+    """Returns a handle that is never confused with a later process that reuses the pid."""
     with contextlib.suppress(psutil.Error):
         return psutil.Process(pid)
     return None
 
 
 def is_alive(it: psutil.Process | None) -> bool:
-    """In a container, an orphan may stay a zombie. So does a main thread while others run."""
+    """Whether the process still runs. A zombie counts as dead, unless it has other threads.
+
+    In a container an orphan may stay a zombie. A main thread that exits first shows as one too.
+    """
     with contextlib.suppress(psutil.Error):
         if it and it.is_running():
             return it.status() != psutil.STATUS_ZOMBIE or it.num_threads() > 1
@@ -49,13 +52,13 @@ def is_alive(it: psutil.Process | None) -> bool:
 
 
 def adopt_orphans() -> bool:
-    """Become the parent of every descendant that loses its own. False where that is impossible."""
+    """Makes this process the parent of its orphaned descendants. Returns False if it cannot."""
     return bool(LINUX and ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0) == 0)
 
 
 @contextlib.contextmanager
 def late_timers(seconds: float) -> Iterator[None]:
-    """Threads that start inside may overrun their timeouts by this much. Events still wake them."""
+    """Threads started in the block may overrun timeouts by `seconds`. Events still wake them."""
     if not LINUX:
         yield
         return
@@ -73,13 +76,13 @@ def loopback_interface() -> str:
 
 
 def file_identities(paths: Collection[str]) -> dict[str, tuple[int, str | None]]:
-    """Each file's inode, and a name for its disk that no other machine gives to one of its own.
+    """Returns each file's inode, and a name for its disk that is unique across machines.
 
-    A network's disk has None, since each machine numbers it differently.
+    The name is None for a network file system, since each machine numbers that differently.
     """
     if not paths:
         return {}
-    # Not psutil's list: before 6.0 it touches every mount, and would hang on a dead one.
+    # psutil is not used here: before 6.0 it touches every mount, and hangs on a dead one.
     rows = (line.split(" ") for line in _read("/proc/self/mounts").split("\n") if line)
     mounts = {Path(place.replace("\\040", " ")): kind for _, place, kind, *_ in rows}
     boot, found = _read("/proc/sys/kernel/random/boot_id"), {}
@@ -93,7 +96,7 @@ def file_identities(paths: Collection[str]) -> dict[str, tuple[int, str | None]]
 
 
 def main_thread_clock() -> Callable[[], float]:
-    """The main thread's CPU time, to be read from one other thread."""
+    """Returns a function that reads the main thread's CPU time. Call it from one other thread."""
     if LINUX:
         clock = time.pthread_getcpuclockid(threading.main_thread().ident or 0)
         return lambda: time.clock_gettime(clock)
@@ -122,7 +125,7 @@ def memory_limit() -> int | None:
 
 
 def free_memory() -> int:
-    """Bytes that can still be taken, within both the machine and the cgroup."""
+    """Returns the bytes of memory that are free within both the machine and the cgroup."""
     free = psutil.virtual_memory().available
     if (limit := memory_limit()) is not None:
         # File pages are left out: the system drops them before it kills anything.
@@ -144,7 +147,10 @@ def _cgroup_counter(v2_file: str, v1_file: str, *keys: str) -> int:
 
 
 def _cgroup_files(controller: str, name: str) -> list[str]:
-    """That file of our cgroup and of each above it, innermost first. Controller "" is v2."""
+    """Reads the file `name` of our cgroup and its ancestors, innermost first.
+
+    An empty `controller` means cgroup v2.
+    """
     paths = _cgroup_paths(_membership(), controller, name)
     return [text for path in paths if (text := _read(path))]
 

@@ -21,7 +21,7 @@ def in_background(target: Callable[..., object], *arguments: Any) -> threading.T
 
 @contextmanager
 def reporting(who: str, report: Callable[[str], object]) -> Iterator[None]:
-    """Turns an exception into words for the user. It is a decorator too."""
+    """Catches an exception and passes a message for the user to `report`. Also a decorator."""
     try:
         yield
     except Exception as error:

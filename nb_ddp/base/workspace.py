@@ -6,8 +6,9 @@ import os
 import signal
 from pathlib import Path
 
-STACK_SIGNAL = getattr(signal, "SIGURG", 0)  # Windows must get as far as our refusal
-"""Makes a rank write its stacks, without the GIL. Its default action is to do nothing."""
+# Windows has no SIGURG, and the import must succeed there to show the "not supported" error.
+STACK_SIGNAL = getattr(signal, "SIGURG", 0)
+"""This signal makes a rank dump its stacks without the GIL. By default a process ignores it."""
 
 
 def runs_folder() -> Path:
@@ -24,38 +25,38 @@ def agent_log(folder: Path) -> Path:
 
 
 def host_log(folder: Path, host: str) -> Path:
-    """What ssh or srun printed, and all that it started."""
+    """The log of what ssh or srun printed, including the output of the processes it started."""
     return folder / f"host-{host}.log"
 
 
 def secret_file(folder: Path) -> Path:
-    """With its content, the pool's ranks know each other."""
+    """The file with the secret by which the pool's ranks authenticate each other."""
     return folder / "secret"
 
 
 def hold_file(folder: Path) -> Path:
-    """While it exists, the agent launches no rank."""
+    """While this file exists, the torchrun agent launches no rank."""
     return folder / "hold"
 
 
 def reaper_file(folder: Path) -> Path:
-    """Its pid, once the fork server has started it."""
+    """The file that holds the reaper's pid, once the fork server has started the reaper."""
     return folder / "reaper"
 
 
 def about_file(folder: Path) -> Path:
-    """What `nb-ddp ls` shows."""
+    """The file with the description that `nb-ddp ls` shows."""
     return folder / "about.json"
 
 
 def stop_file(folder: Path) -> Path:
-    """Empty, until `nb-ddp stop` lengthens it."""
+    """This file is empty until `nb-ddp stop` lengthens it to ask the pool to stop."""
     return folder / "stop"
 
 
 def claim(folder: Path, wait: bool = True) -> int:
-    """While any process has this descriptor, the pool outlives its kernel."""
-    import fcntl  # Windows must get as far as our refusal
+    """Takes the pool's lock. While a process holds the descriptor, the pool outlives its kernel."""
+    import fcntl  # Windows lacks it, and must get as far as the "not supported" error
 
     lock = os.open(folder / "claim", os.O_RDWR | os.O_CREAT, 0o600)
     try:
@@ -67,7 +68,10 @@ def claim(folder: Path, wait: bool = True) -> int:
 
 
 def is_wanted(folder: Path, has_kernel: bool) -> bool:
-    """A pipe from the kernel is no proof that it lives, since a fork of it can hold that."""
+    """Whether the pool should keep running: nobody stopped it, and it has a kernel or a claim.
+
+    An open pipe from the kernel does not prove that it lives, since a fork of it can hold the pipe.
+    """
     with contextlib.suppress(OSError):
         _open_claim(folder)
     with contextlib.suppress(OSError):
@@ -86,12 +90,12 @@ def is_wanted(folder: Path, has_kernel: bool) -> bool:
 
 @functools.cache
 def _open_claim(folder: Path) -> int:
-    """It stays open, since a cleaner may remove the folder during a long run."""
+    """Keeps the lock file open, since a temp-file cleaner may remove it during a long run."""
     return os.open(folder / "claim", os.O_RDWR | os.O_CREAT, 0o600)
 
 
 def is_claimed(folder: Path) -> bool:
-    """By the keeper of a detached run."""
+    """Whether the keeper of a detached run holds the pool's lock."""
     try:
         os.close(claim(folder, wait=False))
     except BlockingIOError:
@@ -108,7 +112,7 @@ def stack_file(folder: Path, rank: int) -> Path:
 
 
 def last_collective_file(folder: Path, rank: int) -> Path:
-    """It outlives a rank that the backend aborts."""
+    """The file with a rank's latest collective, readable even after the backend aborts the rank."""
     return folder / f"rank{rank}.collective"
 
 
