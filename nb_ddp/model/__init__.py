@@ -1,1 +1,1 @@
-"""The vocabulary of the layers above: cells, options, layouts and messages."""
+"""The data types that the higher layers share: cells, options, layouts and messages."""

@@ -1,4 +1,4 @@
-"""Compiles a cell in the kernel, so that a mistake in it starts no process."""
+"""Compiles a cell in the kernel, so that a syntax error is reported before any process starts."""
 
 import ast
 import contextlib
@@ -24,13 +24,13 @@ class Cell:
     source: str
     filename: str
     in_notebook: bool = True
-    """False for `nb_ddp.run`'s call."""
+    """False for the cell that `nb_ddp.run` generates to call a function."""
     scratch: frozenset[str] = frozenset()
-    """Variables that are no result, such as those of its loops."""
+    """Temporary variables that are not results of the cell, such as its loop variables."""
     script: str = ""
-    """The text of the script that it runs."""
+    """The source of the script that the cell runs, if it runs one."""
     parts: dict[str, RunPart] = field(default_factory=dict, compare=False)
-    """Those of features that have no flag."""
+    """The `RunPart` of each feature that is used without a flag, such as `map`."""
     results: Results | None = None
 
 
@@ -53,7 +53,7 @@ def own_cell(source: str, filename: str) -> Cell:
 def script_cell(words: list[str]) -> Cell:
     """`words` are the script and its arguments."""
     cell = own_cell(f"{names.HELPER}.run_script({words!r})", "<nb_ddp.script>")
-    with contextlib.suppress(OSError, SyntaxError, ValueError):  # the ranks will say so
+    with contextlib.suppress(OSError, SyntaxError, ValueError):  # the ranks report the error
         script = importlib.util.decode_source(Path(words[0]).read_bytes())
         return replace(cell, scratch=scratch.of(ast.parse(script)), script=script)
     return cell
@@ -84,7 +84,7 @@ def _helper(function: str, *arguments: ast.expr) -> ast.Call:
 
 
 class _Rewriter(ast.NodeTransformer):
-    """A rank has no IPython shell. Its magics become plain Python, whose names we can see."""
+    """Rewrites magics as plain Python, whose names can be analysed. A rank has no IPython shell."""
 
     def __init__(self, transform: Transform, filename: str) -> None:
         self._transform = transform
@@ -138,7 +138,7 @@ class _Rewriter(ast.NodeTransformer):
 
 
 def _mentions(command: str) -> ast.expr:
-    """A function that is never called, so that the names in a command count as read."""
+    """Builds a lambda that is never called, so that a shell command's variables count as read."""
     fields = " ".join("".join(match) for match in _SHELL_FIELDS.findall(command))
     words = set(re.findall(r"[^\W\d]\w*", fields)) - {"None", "True", "False"}
     loads: list[ast.expr] = [ast.Name(word, ast.Load()) for word in sorted(words)]

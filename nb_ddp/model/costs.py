@@ -1,33 +1,33 @@
-"""What ranks have measured of their time and memory, and what the views show of that."""
+"""The ranks' measurements of time and memory, and the summaries that the views show."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 
 class Sample(NamedTuple):
-    """One timed step, in seconds of the GPU if the rank has one."""
+    """One timed training step. Times are in seconds, measured on the GPU if the rank has one."""
 
     step: int
     weight: float
-    """For how many steps it stands."""
+    """The number of steps that this sample represents."""
     seconds: float
     data: float
     data_on_host: float
     waiting: float
     sent: int
-    """The bytes that it gave to collectives."""
+    """The bytes that the step passed to collectives."""
     is_in_doubt: bool = False
-    """Its host went on while its GPU waited, and the GPU caught up. The wait may have been free."""
+    """The wait may have cost nothing: the CPU ran ahead meanwhile, and the GPU caught up later."""
 
 
 class Timings(NamedTuple):
-    """Since the cell's warm-up, and until its latest step."""
+    """A rank's totals, from the end of the cell's warm-up steps to its latest step."""
 
     steps: int
     seconds: float
     data_on_host: float
     samples: list[Sample]
-    """Those that are new."""
+    """The samples taken since the rank last reported."""
     workers: int
     cores: int
 
@@ -37,12 +37,12 @@ class Pace(NamedTuple):
     data: float
     computing: float
     waiting: float
-    """These are shares of the time."""
+    """`data`, `computing` and `waiting` are fractions of the total time."""
 
 
 @dataclass
 class GpuMemory:
-    """A rank's bytes when it ran out."""
+    """How a rank's GPU memory was used when it ran out, in bytes."""
 
     total: int
     free: int
@@ -57,9 +57,9 @@ class GpuMemory:
     all_weights: int = 0
     all_gradients: int = 0
     all_optimizer: int = 0
-    """These three are what a whole step would have."""
+    """The three `all_` fields are the sizes that a complete training step would reach."""
     progress: float = 1
-    """How much of the forward pass it had done."""
+    """The fraction of the forward pass that was done."""
     blocks: int = 1
     layers: int = 1
     is_half: bool = False
@@ -70,6 +70,6 @@ class GpuMemory:
 
     @property
     def activations(self) -> int:
-        """And whatever else has no name."""
+        """The allocated bytes that no other field explains: activations, and anything unnamed."""
         named = self.weights + self.gradients + self.optimizer + self.buckets
         return max(0, self.allocated - named - sum(self.variables.values()))

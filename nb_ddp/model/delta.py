@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from nb_ddp.base.buffers import Blob
-from nb_ddp.model import stored_names as stored_names  # every process must know its numbers
+from nb_ddp.model import stored_names as stored_names  # every process must register these
 
 Box = tuple[tuple[int, int], ...]
 """A shard's start and size along each dimension."""
@@ -17,29 +17,29 @@ class Edge(NamedTuple):
     """One step from a variable towards an object that the receiver should already have."""
 
     parent: int | None
-    """None if `slot` is the name of a variable."""
+    """The number of the object that holds the child, or None if `slot` is a variable's name."""
     slot: Hashable
     child: int
     type_name: str
     is_origin: bool
     rows: tuple[int, list[int]] | None = None
-    """If the child is a chunk: its length, and which rows the slots lead to. `slot` is a tuple."""
+    """If the child is a chunk: its length, and the row for each slot in `slot` (then a tuple)."""
     marks: Sequence[int] = ()
-    """In a list, a hash of the child's plain values, or one for each row of a chunk.
+    """If the parent is a list: a hash of the child's plain values, or one per row of a chunk.
 
-    A rank may have made its own in another order.
+    The hash identifies the item even if a rank has built its own list in another order.
     """
 
 
 @dataclass
 class Delta:
     records: bytes = b""
-    """The pickled records by number. Loading them may import torch, so it happens late."""
+    """The pickled records, by object number. Loading may import torch, so it is done late."""
     patches: list[int] = field(default_factory=list)
     """Objects to update in place. Any other record is used only if the receiver lacks it."""
     bindings: dict[str, int] = field(default_factory=dict)
     defaults: set[str] = field(default_factory=set)
-    """Bindings to make only where the name is missing."""
+    """The names in `bindings` that are bound only if the receiver does not have them yet."""
     unbound: list[str] = field(default_factory=list)
     forgotten: list[int] = field(default_factory=list)
     imports: list[str] = field(default_factory=list)
@@ -49,9 +49,12 @@ class Delta:
     edges: list[Edge] = field(default_factory=list)
     size: int = 0
     needed_rows: Sequence[int] = ()
-    """The codes of the rows that it patches or mentions, for a rank that follows `edges`."""
+    """The codes of the rows that the delta patches or mentions, for a rank that follows `edges`."""
     blanks: Sequence[Edge] = ()
-    """Steps to a module's tables that were empty in the kernel. Such a rank fills its own."""
+    """Edges to an `nn.Module`'s hook tables and the like that were empty in the kernel.
+
+    A rank that follows `edges` fills its existing tables instead of replacing them.
+    """
 
 
 @dataclass
@@ -61,7 +64,7 @@ class Refusals:
     nodes: dict[int, str] = field(default_factory=dict)
     names: dict[str, str] = field(default_factory=dict)
     lacking: list[int] = field(default_factory=list)
-    """Objects that it could not find. Then it has applied nothing."""
+    """Objects that the receiver could not find. If there are any, it has applied nothing."""
 
 
 Why = Literal["asked", "size", "stuck", "damaged"]
@@ -70,12 +73,12 @@ Why = Literal["asked", "size", "stuck", "damaged"]
 @dataclass(frozen=True)
 class Wanted:
     only: frozenset[str] | None = None
-    """None: whatever the cell changed."""
+    """The variables to bring back. None means all that the cell changed."""
     limit: int | None = None
     words: frozenset[str] = frozenset()
     never: frozenset[str] = frozenset()
     free_memory: int = sys.maxsize
-    """The kernel's, where it is on another machine."""
+    """The kernel's free memory, if the kernel is on another machine than rank 0."""
 
 
 @dataclass
@@ -88,13 +91,13 @@ class Held:
     is_partial: bool = False
     """The kernel has the object, with every change that could travel."""
     reads: frozenset[str] = frozenset()
-    """Globals that the notebook code inside it reads."""
+    """The globals that notebook functions inside the value read."""
     stale: list[int] = field(default_factory=list)
-    """The kernel's objects that lack its changes."""
+    """The numbers of the kernel's objects that lack rank 0's changes to this value."""
     is_rebound: bool = False
     """On the ranks, the name no longer leads to the object that the kernel has."""
     is_work: bool = True
-    """False for what a cell makes anew in any pool, such as a process group."""
+    """False if losing it loses no work: a cell recreates it in any pool, like a process group."""
 
     @property
     def reason(self) -> str:
@@ -111,28 +114,34 @@ class Results:
     returned: list[str]
     held: dict[str, Held]
     unknown: list[str]
-    """Asked for by name, but rank 0 has no such variable."""
+    """Names that were asked for, but that rank 0 has no variable for."""
     sharded: list[int] = field(default_factory=list)
-    """Objects of the delta whose bytes the ranks have in pieces."""
+    """The delta's objects whose bytes are sharded across the ranks."""
     settings: dict[str, Any] = field(default_factory=dict)
     """The process settings that changed."""
     unclaimed: dict[int, str] = field(default_factory=dict)
-    """The classes of trained models that no variable can bring back, by their place in a list."""
+    """The class names of trained models that no variable can bring back.
+
+    The key is the model's index in the rank's list of trained models.
+    """
 
 
 @dataclass
 class Standalone:
-    """Variables for a receiver that has had no delta before. Its `defaults` are for their code."""
+    """A copy of variables that needs no earlier delta.
+
+    The delta's `defaults` are the globals that the copied code reads.
+    """
 
     delta: Delta
     definitions: dict[int, str] = field(default_factory=dict)
-    """The notebook's classes and functions in it, with their qualified names."""
+    """The qualified names of the notebook's classes and functions in the copy, by number."""
     left: dict[str, str] = field(default_factory=dict)
     """Variables that cannot travel, and why."""
     sharded: list[int] = field(default_factory=list)
     pieces: dict[int, list[tuple[Box, Blob]]] = field(default_factory=dict)
     files: int = 0
-    """How many of the descriptors are the delta's. The rest hold the pieces."""
+    """How many of the file descriptors belong to the delta. The rest hold `pieces`."""
 
 
 Path = tuple[Hashable, ...]
@@ -141,9 +150,9 @@ Path = tuple[Hashable, ...]
 
 class Shard(NamedTuple):
     of: tuple[Any, ...]
-    """The shape and the dtype of the whole."""
+    """The shape and the dtype of the whole tensor."""
     box: Box | None
-    """None if the rank has none of it."""
+    """Where the shard lies in the whole tensor. None if the rank has no part of it."""
     digest: bytes
 
 

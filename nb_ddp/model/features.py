@@ -24,20 +24,20 @@ class Flag(NamedTuple):
     name: str
     help: str
     example: str = ""
-    """Its value in the help page. Empty for a switch."""
+    """The example value that the help page shows. Empty for a flag that takes no value."""
     convert: Callable[[str], Any] = str
     is_list: bool = False
     is_keyword: bool = False
-    """`nb_ddp.run` and the like take it too."""
+    """Whether `nb_ddp.run` and the other functions accept it as a keyword too."""
     excludes: tuple[str, ...] = ()
     not_in_scripts: str = ""
-    """Why a cell with it cannot be exported."""
+    """Why a cell that uses this flag cannot be exported. Empty if it can."""
 
 
 class Feature(NamedTuple):
     flag: Flag | None = None
     functions: tuple[str, ...] = ()
-    """They become attributes of `nb_ddp`."""
+    """The names of the feature's public functions, which become attributes of `nb_ddp`."""
     is_always_on: bool = False
 
 

@@ -9,8 +9,8 @@ class Host:
     name: str
     via: Literal["ssh", "srun"]
     python: str = ""
-    """Empty: the kernel's own path if the host has it, else `python3`."""
+    """If empty, the kernel's interpreter is used if the host has that path, or else `python3`."""
     directory: str = ""
-    """Empty: the notebook's folder if the host has it, else the home folder."""
+    """If empty, the notebook's folder is used if the host has it, or else the home folder."""
     gpus: int = 0
-    """How many the Slurm job has there."""
+    """The number of GPUs that the Slurm job has on this host."""

@@ -21,7 +21,7 @@ class Layout:
     without_p2p: bool = False
     notices: tuple[str, ...] = ()
     hosts: tuple[Host, ...] = ()
-    """Empty for the kernel's own machine. Each host has as many ranks, in this order."""
+    """Empty if the ranks run on the kernel's machine. Ranks are split evenly, in this order."""
 
     @property
     def local_size(self) -> int:
@@ -31,7 +31,7 @@ class Layout:
         return range(host * self.local_size, (host + 1) * self.local_size)
 
     def part(self, host: int) -> "Layout":
-        """What one host runs."""
+        """Returns the layout of the ranks on one host."""
         gpus = tuple(self.gpus[rank] for rank in self.ranks_on(host)) if self.gpus else ()
         return replace(self, size=self.local_size, gpus=gpus, hosts=())
 
@@ -39,13 +39,13 @@ class Layout:
         return self.hosts[rank // self.local_size].name if self.hosts else ""
 
     def name_ranks(self, ranks: Collection[int]) -> str:
-        """`ranks 2-3`, or `ranks 2-3 (host b)` where that tells them from others."""
+        """Returns `ranks 2-3`, or `ranks 2-3 (host b)` if they are on only some of the hosts."""
         names = dict.fromkeys(map(self.host_of, sorted(ranks)))
         is_telling = 0 < len(names) < len(self.hosts)
         return text.ranks(ranks) + (f" ({text.hosts(names)})" if is_telling else "")
 
     def serves(self, request: Request, hosts: tuple[Host, ...] = ()) -> bool:
-        """`hosts` are those that the request names."""
+        """Whether this layout satisfies the request. `hosts` are the hosts that it names."""
         if request == Request():
             return True
         if hosts != self.hosts:
@@ -69,7 +69,7 @@ class Layout:
         return own == others
 
     def device_label(self, rank: int) -> str:
-        """The logical number, and the physical one that the vendor's tool shows."""
+        """Names a rank's device, with the physical GPU number that tools like nvidia-smi show."""
         if not self.gpus:
             return "cpu"
         gpu = self.gpus[rank]
@@ -87,7 +87,7 @@ class Layout:
 
     @property
     def library(self) -> str:
-        """The backend, as its users call it."""
+        """The backend's name as its users know it, such as `rccl` for `nccl` on AMD GPUs."""
         is_vendors = self.gpus and self.backend == "nccl"
         return vendor_of(self.gpus[0]).collectives.lower() if is_vendors else self.backend
 

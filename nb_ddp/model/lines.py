@@ -1,4 +1,4 @@
-"""Spells a place in the user's code."""
+"""Formats locations in the user's code for messages."""
 
 import linecache
 import os
@@ -18,10 +18,10 @@ class Origin(NamedTuple):
     """The cell that some code was typed in."""
 
     number: int
-    """Its execution count."""
+    """The cell's execution count."""
     cell_id: str | None = None
     dropped: int = 0
-    """Lines at its top that the compiled code does not count."""
+    """The number of lines at the top of the cell that the compiled code does not count."""
 
     def __str__(self) -> str:
         return f"Cell In[{self.number}]"
@@ -43,7 +43,7 @@ class Lines:
         return ", ".join(words) + (f": {source}" if source else "")
 
     def number(self, frame: Frame) -> int:
-        """As the editor counts."""
+        """Returns the frame's line number as the notebook editor shows it."""
         cell = self.origin(frame.file)
         return frame.line + (cell.dropped if cell else 0)
 
@@ -57,7 +57,7 @@ class Lines:
         return self.at(frame) if frame else "outside your code"
 
     def traceback(self, stack: Stack) -> list[str]:
-        """Every frame of the user's. Of each stretch inside libraries, only the last."""
+        """Formats all the user's frames, and only the last of each long run of library frames."""
         rows = []
         for is_own, run in groupby(stack, lambda frame: is_users_file(frame.file)):
             frames = list(run)

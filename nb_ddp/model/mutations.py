@@ -1,4 +1,4 @@
-"""Which variables some code may change in place, and which files it may write, by its text."""
+"""Finds from source alone which variables code may change in place, and which files it writes."""
 
 import ast
 import builtins
@@ -20,7 +20,7 @@ _FOLDERS = {"output_dir", "dirpath", "default_root_dir", "save_dir", "log_dir"}
 
 
 def written(trees: Iterable[ast.AST], namespace: dict[str, Any]) -> set[str]:
-    """It looks at names alone, whatever their scope, so it may name too many."""
+    """Returns the variables that may change in place. It ignores scopes, so may name too many."""
     found: set[str] = set()
     sources: dict[str, set[str]] = defaultdict(set)
     for node in (each for tree in trees for each in ast.walk(tree)):
@@ -67,14 +67,17 @@ def _changed_by(
 
 
 def _is_unknown(name: str, called: Any) -> bool:
-    """The run defines it, or it is a class of the notebook's, which may keep its arguments."""
+    """Whether the callee may change its arguments without that being visible here.
+
+    That is so if the run itself defines it, or if it is a notebook class, which may keep them.
+    """
     if called is None:
         return not hasattr(builtins, name)
     return isinstance(called, type) and called.__module__ == "__main__"
 
 
 def _roots(node: ast.AST) -> set[str]:
-    """The variables whose objects, or parts of them, an expression may give."""
+    """Returns the variables whose values, or parts of them, the expression may evaluate to."""
     match node:
         case ast.Name(name):
             return {name}

@@ -13,7 +13,7 @@ _ENDS = {"RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE"}
 _ALWAYS_JUMPS = {"JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT"}
 _JUMPS = {*dis.hasjrel, *dis.hasjabs}
 
-# The interpreter's and our own entries in a namespace. They never travel.
+# Entries that the interpreter or nb_ddp puts into a namespace. They never travel.
 HELPER = "__nb_ddp__"
 # The last expression's value and `nb_ddp.run`'s call travel as variables of these names.
 VALUE, CALL = "_nb_ddp_value", "_nb_ddp_call"
@@ -25,29 +25,29 @@ HOUSEKEEPING = frozenset(
     | {PEEKED, "__warningregistry__", "get_ipython", "exit", "quit"}
 )
 DYNAMIC_ACCESS = frozenset({"eval", "exec", "globals", "locals", "vars"})
-# What a cell sees of its rank. These never come back.
+# The variables that tell a cell about its rank. They never come back to the kernel.
 RANK_NAMES = frozenset({"rank", "local_rank", "world_size", "device"})
 _OF_THE_COMPILER = re.compile(r"__import_\w+|_{2,}[a-z]\w*_\d+(_\w+)?")
 
 
 def may_travel(name: str) -> bool:
-    """Whether a rank's variable is the user's. torch's compiler puts its own among them."""
+    """Whether a rank's variable is the user's. `torch.compile` adds globals of its own."""
     is_compilers = name.startswith("__") and _OF_THE_COMPILER.fullmatch(name)
     return not (name in HOUSEKEEPING or name in RANK_NAMES or is_compilers)
 
 
 def root(path: str) -> str:
-    """The variable of `parts["net"].head`."""
+    """Returns the variable that a path starts from: `parts` for `parts["net"].head`."""
     return path.partition(".")[0].partition("[")[0]
 
 
 def rescued(path: str) -> str:
-    """A variable's name for what a survivor had at that path."""
+    """Returns the variable name for an object rescued from this path on a surviving rank."""
     return path if path.isidentifier() else "_".join(["rescued", *re.findall(r"\w+", path)])
 
 
 def spelled(path: str) -> str:
-    """As the user knows it: `nb_ddp.run`'s arguments are `args`."""
+    """Returns the path as the user knows it, with `nb_ddp.run`'s arguments called `args`."""
     return path.replace(f"{CALL}[1]", "args")
 
 
@@ -56,12 +56,12 @@ class Usage:
     direct: frozenset[str]
     """Globals that the code itself may read before it has assigned them."""
     reads: frozenset[str]
-    """Those, and what the functions and classes inside it may read or delete."""
+    """The names in `direct`, plus those that nested functions and classes may read or delete."""
     writes: frozenset[str]
     certain: frozenset[str]
     """Names that are assigned on every path that ends without an error."""
     words: frozenset[str]
-    """Every name and attribute that it mentions."""
+    """Every name and attribute that the code mentions."""
     strings: frozenset[str]
 
 

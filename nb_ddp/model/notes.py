@@ -10,7 +10,7 @@ Peers = tuple[int, ...]
 
 class Parameter(NamedTuple):
     key: int
-    """Its identity within the rank."""
+    """Identifies the parameter within its rank."""
     name: str
     model: str
     """The variable that holds its model, or else the model's class. Empty for a lone tensor."""
@@ -18,9 +18,9 @@ class Parameter(NamedTuple):
     role: str
     """`reduced` by DDP, `unfrozen` or `added` since DDP wrapped it, `plain`, or `sharded`."""
     members: Peers = ()
-    """Those of its DDP wrapper."""
+    """The ranks in the process group of its DDP wrapper."""
     is_averaged: bool = False
-    """The cell has all-reduced something of its size by hand."""
+    """Whether the cell's own code has all-reduced a tensor of this parameter's size."""
 
 
 class Stray(NamedTuple):
@@ -30,31 +30,33 @@ class Stray(NamedTuple):
     weights: int | None
     gradient: int | None
     is_held: bool
-    """An optimizer may yet step it."""
+    """Whether an optimizer holds it, or may do so, and so could still step it."""
 
 
 class Step(NamedTuple):
     """One optimizer step. The lists have a checksum for each parameter, or None."""
 
     optimizer: tuple[bytes, int]
-    """Its parameters' shapes, and how many optimizers with those came before it in the cell."""
+    """Identifies the optimizer by its parameters' shapes, and how many such came earlier in the
+    cell.
+    """
     number: int
     is_final: bool
-    """It was taken at the end of the cell, and has no gradients."""
+    """Whether this note was taken at the end of the cell, in which case it has no gradients."""
     frame: Frame | None
     parameters: list[Parameter]
     before: list[int | None]
-    """In the first step alone."""
+    """The weights' checksums before the update. They are taken only in the first step."""
     gradients: list[int | None]
     after: list[int | None]
     not_finite: list[int]
     strays: list[Stray]
     unused: list[int]
-    """The places of parameters that have no gradient, and are part of no model."""
+    """The indices of the parameters that have no gradient, and are part of no model."""
     settings: list[dict[str, Any]]
-    """Each group's hyper-parameters."""
+    """The hyper-parameters of each parameter group."""
     rate_sum: float
-    """Of the learning rates of all steps so far."""
+    """The sum of the learning rates of all steps so far."""
     passes: int
     unsynced: int
     """Steps so far whose last forward pass was inside `no_sync`."""
@@ -62,7 +64,7 @@ class Step(NamedTuple):
     """Steps so far with no forward pass through a DDP wrapper."""
     is_joining: bool
     is_data_parallel: bool
-    """The cell has used DDP, FSDP or a sharded loader."""
+    """Whether the cell has used DDP, FSDP or a sharded loader."""
     exchanges: frozenset[str]
     """How activations have gone between ranks: `routed`, `gathered`."""
 
@@ -74,7 +76,7 @@ class ForwardInputs(NamedTuple):
     number: int
     checksums: list[Any]
     size: int
-    """Its count of elements. Few can be equal by chance."""
+    """The number of elements in the inputs. Small inputs can be equal by chance."""
     peers: Peers
 
 
@@ -90,13 +92,13 @@ class Epoch(NamedTuple):
     batch_size: int
     workers: int
     planned: int | None
-    """The samples that a whole pass gives this rank."""
+    """The number of samples that a whole pass gives this rank."""
     size: int | None
-    """The samples that the loader's data set has. None where its indices tell nothing."""
+    """The number of samples in the loader's data set. None if its indices say nothing about it."""
     stride: int
-    """Of a large data set, `members` and `seen` have only the multiples of this."""
+    """For a large data set, `members` and `seen` hold only indices that are multiples of this."""
     members: frozenset[int]
-    """The samples that the sampler draws from, as indices of the data set under all Subsets."""
+    """The samples that the sampler draws from, as indices into the data set below any Subsets."""
     seen: list[int]
     sampler: str
     """`sharded` by a DistributedSampler, `plain`, or `other`, which may repeat on purpose."""
@@ -105,13 +107,13 @@ class Epoch(NamedTuple):
     rows: list[int]
     """A digest of each of the first samples."""
     augmentation: bytes | None
-    """A digest of the random state that its first sample drew from."""
+    """A digest of the random state that was used to load the first sample."""
     is_routed: bool
-    """The ranks pass activations to each other, so they may share samples on purpose."""
+    """Whether the ranks pass activations to each other, and so may share samples on purpose."""
 
 
 class SameOrder(NamedTuple):
-    """A shuffling DistributedSampler has made this many passes in a row with one epoch."""
+    """A shuffling DistributedSampler made `passes` passes in a row with the same epoch number."""
 
     passes: int
     is_training: bool
@@ -128,17 +130,17 @@ class Draw(NamedTuple):
 
 
 class Schedule(NamedTuple):
-    """How an optimizer's learning rate has run through a cell."""
+    """How an optimizer's learning rate changed during a cell."""
 
     frame: Frame | None
     steps: int
     scheduler_steps: int
     lowest_at: int
-    """The step from which it has not fallen further."""
+    """The step at which the rate fell to its lowest value."""
     falls: int
-    """The steps before that in which it fell without a break."""
+    """The number of consecutive steps up to `lowest_at` in which the rate fell."""
     zero_steps: int
-    """At the end."""
+    """The number of steps at the end of the cell in which the rate was zero."""
     has_restarted: bool
 
 
@@ -149,12 +151,12 @@ class LateNoSync(NamedTuple):
 
 
 class Cut(NamedTuple):
-    """A tensor with a graph has gone into a collective that has none."""
+    """A tensor with an autograd graph was passed to a collective that is not differentiable."""
 
     function: str
     frame: Frame
     gradient: int | None
-    """How much of the tensor's gradient is not zero. None at the time of the call."""
+    """The number of non-zero elements in the tensor's gradient. None at the time of the call."""
 
 
 Version = tuple[int, int, int] | None
@@ -167,13 +169,13 @@ class Access(NamedTuple):
     is_write: bool
     frame: Frame
     version: Version
-    """At the time of opening."""
+    """The file's version when it was opened."""
     clock: dict[Counter, int]
-    """The rank's communication so far."""
+    """The rank's counts of communication operations at the time of the access."""
 
 
 class Written(NamedTuple):
-    """What became of the write with this serial number."""
+    """The file's version after the write with this serial number."""
 
     serial: int
     version: Version

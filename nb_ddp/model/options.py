@@ -26,7 +26,7 @@ def _flag(default: Any, *declaration: Any, **details: Any) -> Any:
 
 
 def _keyword(default: Any, *declaration: Any, **details: Any) -> Any:
-    """A flag that the functions take too."""
+    """Declares a flag that `nb_ddp.run` and the other functions accept as a keyword too."""
     return _flag(default, *declaration, is_keyword=True, **details)
 
 
@@ -82,7 +82,7 @@ class Request:
 
     @property
     def ranks_per_host(self) -> int | None:
-        """None where the machine decides."""
+        """The number of ranks on each host, or None if that depends on the machine's hardware."""
         count = self.cpus or self.gpus or len(self.devices or ())
         return count if isinstance(count, int) and count else None
 
@@ -102,7 +102,7 @@ class Options:
     bring: tuple[str, ...] | None = _flag(
         None, "--out", "bring back only these", "a,b", is_list=True
     )
-    """None: all that changed."""
+    """The variables to bring back. None means all that changed."""
     timeout: float | None = _keyword(None, "--timeout", "stop after S seconds", "S", float)
     fresh: bool = _keyword(False, "--fresh", "start a new pool first")
     discard: bool = _keyword(
@@ -122,7 +122,7 @@ class Options:
         False, "--detach", "the same, and go on if the kernel dies: `%ddp attach` collects it"
     )
     features: tuple[str, ...] = ()
-    """Those whose flags were given."""
+    """The features whose flags were given."""
 
     def __post_init__(self) -> None:
         if self.ranks is not None:
@@ -167,7 +167,7 @@ def _require_hosts(hosts: tuple[Any, ...]) -> None:
 
 
 def _converted(flag: Flag, text: str) -> Any:
-    """What does not convert stays text, for the checks above to name."""
+    """Converts a flag's value. Invalid text is kept, so that the checks above can quote it."""
     try:
         return flag.convert(text)
     except ValueError:
@@ -213,7 +213,7 @@ COMMANDS: dict[str, tuple[str, ...]] = {
     "doctor": (*_POOL_FLAGS, "--json", "--selftest"),
     "export": ("--slurm", "--force"),
 }
-"""Those of `%ddp`, each with its flags."""
+"""The subcommands of `%ddp`, each with its flags."""
 
 
 def split(line: str) -> list[str]:
@@ -224,7 +224,7 @@ def split(line: str) -> list[str]:
 
 
 def _parse(words: list[str], flags: dict[str, Flag]) -> dict[str, Any]:
-    """The values of those that were given."""
+    """Returns the values of the flags that were given."""
     parser = _Parser(add_help=False, allow_abbrev=False, argument_default=argparse.SUPPRESS)
     for key, flag in flags.items():
         action = "extend" if flag.is_list else "store" if flag.example else "store_true"

@@ -8,30 +8,33 @@ from nb_ddp.model.report import RunReport
 
 
 class RunPart:
-    """For one run. It goes to the background with the run, so it holds only data."""
+    """A feature's state for one run. It holds only data, since the run may move to a keeper."""
 
     def prepare(self, cell: Execute, report: RunReport) -> None:
-        """Before the ranks get the cell. It may change the cell's settings."""
+        """Called before the ranks get the cell. It may change the cell's settings."""
 
     def answer(self, rank: int, request: Any) -> Any:
-        """In a reader thread, for a request from its part in a rank."""
+        """Answers a request from the feature's `RankPart`. Called in a reader thread."""
 
     def progress(self) -> tuple[str, float] | None:
-        """What the view should show, and the share that is done."""
+        """Returns the text that the view should show, and the fraction that is done."""
         return None
 
     def conclude(
         self, results: dict[int, Any], report: RunReport, layout: Layout, has_failed: bool
     ) -> None:
-        """`results` are those of its parts in the ranks."""
+        """Called when the cell has ended, with the result of each rank's `RankPart`."""
 
     def hint(self, error: BaseException, raised: str) -> str:
-        """A further line for the run's error. `raised` is the type of a rank's exception."""
+        """Returns an extra line for the run's error. `raised` names a rank's exception type."""
         return ""
 
 
 class Results(Protocol):
-    """For a call whose values are not what the ranks return. It stays in the kernel."""
+    """Builds the return values of a call like `map`, which differ from what the ranks return.
+
+    It stays in the kernel.
+    """
 
     def values(self, parts: dict[str, RunPart]) -> list[Any]: ...
 

@@ -2,31 +2,31 @@
 
 One run, with the kernel's messages on the left:
 
-    Settle     -> Settled                if earlier cells left threads: is a call of theirs open?
+    Settle     -> Settled                is a thread of an earlier cell still communicating?
     Find       -> Found                  on other hosts: are the cell's modules there?
     Prepare    -> Prepared               state goes out
     Execute    -> Failed?, Finished      meanwhile: Probe -> Snapshot
                                          to stop it: Hold -> Holding, StopAt; Save -> Saved, Abort
-    Recover    -> Recovered              only if the cell left things out of step
+    Recover    -> Recovered              only if the cell left the ranks out of sync
     Collect    -> Collected, Receipt     rank 0's changes come back
     FindShards -> FoundShards            within Collect, if any tensor is sharded;
     SendShards -> Shards                 then the pieces
     Inspect    -> Inspected              do the ranks agree?
-    Rescue     -> Rescued                a survivor's replicas, if rank 0's cannot be had
+    Rescue     -> Rescued                another rank's replicas, if rank 0's are lost
 
-A peek goes on beside Execute, with ids below 0:
+A peek runs while Execute does, and uses negative request ids:
 
     Pause -> Pausing, Paused;  LookAt -> Paused;  Copy -> Copied, with shards as in Collect;  Resume
 
 Before a pool ends, Inspect and CopyPart -> Copied save what differs between the ranks. TakeParts
-gives it to a later pool's.
+gives those values to the ranks of a later pool.
 
-Between runs, an editor's Describe gets Described.
+Between runs, Describe -> Described serves the editor's completion and inspection.
 
 At any time, a rank may send Logged, a Notice, or a Question or a FeatureRequest, which gets an
 Answer.
 
-No message holds a user's object as such, so reading one never runs the user's code.
+A user's objects are in a message only as bytes, so reading one never runs the user's code.
 """
 
 import time
@@ -39,7 +39,7 @@ from nb_ddp.model.delta import Delta, Findings, Path, Refusals, Results, Standal
 from nb_ddp.model.traffic import Operation, Stack, Traffic, Wait
 
 AFTERWARDS = "<nb_ddp.afterwards>"
-"""The file name of a cell of ours, which keeps the last cell's exception and trained models."""
+"""The file name of an internal cell that keeps the last cell's exception and trained models."""
 
 
 @dataclass
@@ -50,21 +50,21 @@ class Progress:
     sharded_steps: int = 0
     scheduler_steps: int = 0
     is_at_boundary: bool = False
-    """It was stopped at the start of the next iteration."""
+    """Whether the rank was stopped at the start of the next iteration."""
     owes_scheduler: bool = False
-    """It is between an optimizer's step and the scheduler's step that goes with it."""
+    """Whether the rank is between an optimizer's step and the scheduler's step that follows it."""
     is_damaged: bool = False
-    """An update was broken off, or ran on gradients that were not reduced."""
+    """Whether an optimizer step was interrupted, or used gradients that were not all-reduced."""
 
     @property
     def merit(self) -> tuple[int, ...]:
-        """The replica with the most is the one to keep."""
+        """A sort key: the replica with the highest value is the one to keep."""
         return not self.is_damaged, not self.owes_scheduler, self.steps, self.scheduler_steps
 
 
 class Message:
     request_id = 0
-    """A reply has that of its request."""
+    """A reply carries the id of its request."""
 
 
 # From the kernel
@@ -73,7 +73,10 @@ class Message:
 @dataclass
 class Settle(Message):
     is_open: bool | None
-    """Whether living threads may go on calling as a part of the last cell. None only asks."""
+    """Whether running threads may go on calling collectives as part of the last cell.
+
+    None changes nothing, and only asks for the rank's traffic.
+    """
 
 
 @dataclass
@@ -96,26 +99,26 @@ class Execute(Message):
     source: str
     checks: frozenset[str]
     device_as_text: bool
-    """The notebook's `device` is a string, so the rank's is one too."""
+    """Whether the notebook's `device` is a string, in which case the rank's is one too."""
     in_cell: bool
     """False for `nb_ddp.run`, whose value is fetched and not displayed."""
     selected: tuple[int, ...]
     is_rehearsal: bool = False
     has_one_device: bool = False
-    """Every GPU that the code names then means the rank's own device."""
+    """If true, every GPU that the code names means the rank's own device."""
     has_own_noise: bool = True
-    """False if a feature sees to the random numbers."""
+    """Whether each rank gets its own random streams. False if a feature manages those itself."""
     features: list[str] = field(default_factory=list)
-    """Those that have a part in each rank."""
+    """The features that have a `RankPart` in this run."""
     preparation: Prepare | None = None
-    """One that no rank can refuse saves its round trip by coming with the cell."""
+    """A `Prepare` that no rank can refuse comes with the cell, which saves a round trip."""
     sent_at: float = field(default_factory=time.monotonic)
 
 
 @dataclass
 class Probe(Message):
     asked_at: float
-    """By the kernel's clock."""
+    """When the probe was sent, by the kernel's clock."""
     is_stopping: bool = False
 
 
@@ -129,16 +132,16 @@ class Hold(Message):
 @dataclass
 class StopAt(Message):
     steps: int | None
-    """The cell's last optimizer step. None: go on, for the kernel sends the signal itself."""
+    """The last optimizer step to take. None means carry on: the kernel sends SIGINT itself."""
     is_exact: bool = False
     """Stop only at the start of the next iteration."""
     within: float = 0
-    """Otherwise, the seconds in which the rank may catch up."""
+    """Unless `is_exact`, the seconds that the rank gets to catch up with `steps`."""
 
 
 @dataclass
 class Save(Message):
-    """An abort is coming. Keep the last whole step from the work that is queued on the GPU."""
+    """An abort is coming. Save the last complete step before queued GPU work can overwrite it."""
 
 
 @dataclass
@@ -148,20 +151,20 @@ class Abort(Message):
 
 @dataclass
 class Insist(Message):
-    """An interrupt must take effect now, in an import or in a call that it did not wake."""
+    """Make an interrupt take effect now, even in an import or a blocking call that missed it."""
 
 
 @dataclass
 class Collect(Message):
     wanted: Wanted
     keeps_trained: bool = False
-    """What this cell trained is no whole step's state, and must not replace the kernel's."""
+    """If true, what the cell trained stays on rank 0, since it may hold a half-finished step."""
 
 
 @dataclass
 class Pause(Message):
     steps: int | None
-    """See rank/training/pause.py."""
+    """The step after which to pause. None means the next one. See rank/training/pause.py."""
 
 
 @dataclass
@@ -177,40 +180,40 @@ class LookAt(Message):
 @dataclass
 class Copy(Message):
     names: frozenset[str] | None
-    """None: all that the kernel lacks."""
+    """The variables to copy. None means all that the kernel lacks."""
     known: frozenset[str] = frozenset()
     """Variables that the receiver has."""
     assigned: frozenset[str] = frozenset()
-    """With no names, these too: the next kernel lacks even what the last one had."""
+    """If `names` is None, these are copied too: a new kernel lacks even what the old one had."""
     with_trained: bool = False
-    """Also any model that the last cell has trained, and that no variable brings along."""
+    """Also copy any model that the last cell trained, if no copied variable refers to it."""
 
 
 @dataclass
 class CopyPart(Message):
-    """The reply is Copied."""
+    """Asks a rank for its values of variables that differ between ranks. The reply is Copied."""
 
     names: list[str]
     common: list[str]
-    """Variables that the receiver has just as this rank does."""
+    """Variables whose values are the same in the receiver as on this rank."""
     by_name: frozenset[str]
     is_inline: bool = False
 
 
 @dataclass
 class TakeParts(Message):
-    """Each rank binds its own of the values that have come in `names.PARTS`."""
+    """Tells each rank to bind its own version of the variables that arrived in `names.PARTS`."""
 
 
 @dataclass
 class Repeat(Message):
-    """Whoever followed the cell has died, perhaps with a message of this rank's."""
+    """Asks a rank to resend its last messages, which a supervisor that died may have lost."""
 
 
 @dataclass
 class Rescue(Message):
     by_name: frozenset[str]
-    """As in Fetch."""
+    """Classes and functions that the kernel has its own version of."""
 
 
 @dataclass
@@ -232,7 +235,7 @@ class Receipt(Message):
 
 @dataclass
 class Forget(Message):
-    """To the other ranks: rank 0's results have dropped these objects."""
+    """Tells the other ranks that rank 0 and the kernel have dropped these objects."""
 
     uids: list[int]
 
@@ -249,7 +252,7 @@ class Inspect(Message):
 class Recover(Message):
     regroup: bool
     groups: list[str]
-    """The subgroups that all of their members have."""
+    """The process subgroups that exist on every one of their member ranks."""
     group_count: int
     progress: dict[int, Progress]
     drop_gradients: bool
@@ -268,7 +271,7 @@ class Describe(Message):
     expression: str
     """A name, with any attributes and constant subscripts."""
     detail: int | None
-    """As in Jupyter's inspection. None asks for the attributes' names."""
+    """The detail level of Jupyter's inspection. None asks for the attributes' names instead."""
 
 
 @dataclass
@@ -276,7 +279,7 @@ class Answer(Message):
     ticket: int
     text: str | None
     content: Any = None
-    """For a `FeatureRequest`."""
+    """The answer to a `FeatureRequest`."""
 
 
 # From a rank
@@ -298,7 +301,7 @@ class Clear(Message):
 
 @dataclass
 class Question(Message):
-    """A prompt, or a change to the output. Waiting keeps that in order with what is printed."""
+    """A prompt, or a change to the output. The rank waits, to keep it in order with its prints."""
 
     ticket: int
     content: str | Display | Clear
@@ -308,9 +311,9 @@ class Question(Message):
 @dataclass
 class Logged(Message):
     points: list[tuple[str, int, float]]
-    """Names, steps and values."""
+    """The name, the step and the value of each logged metric."""
     item: int | None = None
-    """The piece of work that they belong to, if the rank has several."""
+    """The index of the work item that the points belong to, if the rank has several."""
 
 
 @dataclass
@@ -325,7 +328,7 @@ class FeatureRequest(Message):
 
 @dataclass
 class Hello(Message):
-    """Comes with the reading end of the rank's output."""
+    """A rank's first message. It carries the read end of the rank's output pipe."""
 
     rank: int
     pid: int
@@ -344,7 +347,7 @@ class Ready(Message):
 
 @dataclass
 class Notice(Message):
-    """Something of nb_ddp's own does not work in this rank."""
+    """Reports that a part of nb_ddp itself does not work in this rank."""
 
     text: str
 
@@ -359,7 +362,7 @@ class Missing(Message):
 
 @dataclass
 class Trouble(Message):
-    """In place of any reply: the request itself failed."""
+    """Sent instead of the usual reply when handling the request failed."""
 
     text: str
 
@@ -382,7 +385,7 @@ class Prepared(Message):
 
 @dataclass
 class Failed(Message):
-    """Sent at once, since a rank that has failed may still wait for its GPU."""
+    """The cell raised. This is sent at once, since the rank may still have to wait for its GPU."""
 
     time: float
     type_name: str
@@ -392,14 +395,14 @@ class Failed(Message):
     """The exceptions that led to it, earliest first."""
     exception: Delta | None
     facts: dict[str, Any]
-    """What the rank can add for a hint."""
+    """Extra facts from the rank, from which a hint can be written."""
     memory: GpuMemory | None = None
     text: str = ""
-    """The exception's own, without its type."""
+    """The exception's own message, without its type."""
 
 
 FileIdentity = tuple[int, str | None]
-"""Its inode, and its disk unless that is a network's."""
+"""A file's inode and its disk. The disk is None on a network file system."""
 
 
 @dataclass
@@ -407,14 +410,14 @@ class Observations:
     """What the checks saw during a cell."""
 
     notes: list[object] = field(default_factory=list)
-    """Those of notes.py that no Snapshot has carried."""
+    """The audits' notes (see notes.py) that no Snapshot has carried yet."""
     steps: int = 0
     written: dict[str, FileIdentity] = field(default_factory=dict)
     foreign_gpus: dict[int, int] = field(default_factory=dict)
     data_parallel: bool = False
     timings: Timings | None = None
     features: dict[str, Any] = field(default_factory=dict)
-    """What each one's part has to tell."""
+    """The result of each feature's `RankPart`, by the feature's name."""
 
 
 @dataclass
@@ -426,16 +429,16 @@ class Finished(Message):
     """The last expression's display data and metadata."""
     observations: Observations
     gpu_error: tuple[str, str] | None
-    """Its type, and its message. The GPU cannot be used again by this process."""
+    """The type and the message of a fatal GPU error. This process cannot use the GPU again."""
     broken_import: str | None
     progress: Progress
     history: list[Operation] = field(default_factory=list)
-    """The cell's first and last collectives, but for those that an exception has led to."""
+    """The cell's first and last collectives, except for those that an exception caused."""
     has_local_modules: bool = False
     own_noise: list[str] = field(default_factory=list)
     """The random streams from which the rank has derived numbers of its own."""
     versions: dict[str, str] = field(default_factory=dict)
-    """Of the packages that it has imported since it last told."""
+    """The versions of the packages that the rank has imported since it last reported them."""
 
 
 @dataclass
@@ -443,9 +446,9 @@ class Holding(Message):
     asked_at: float
     steps: int
     is_training: bool
-    """Its next optimizer step is due."""
+    """Whether the rank is training, so that another optimizer step is expected soon."""
     step_seconds: float = 0
-    """How long a step of one backward pass has taken lately."""
+    """How long a recent step took. 0 if steps accumulate gradients over several backward passes."""
 
 
 @dataclass
@@ -461,29 +464,29 @@ class Snapshot(Message):
     waits: list[Wait]
     """Empty unless the main thread is blocked in communication."""
     recorded: list[Operation]
-    """While it waits: the backend's own record, which has libraries' collectives too."""
+    """While the rank is blocked: the backend's own record, which has libraries' collectives too."""
     is_done: bool
     is_handling: bool
-    """It is in its own handler of an interrupt."""
+    """Whether the user's code is handling an interrupt."""
     has_handler: bool
-    """The user's code has replaced our SIGINT handler with a function."""
+    """Whether the user's code has replaced nb_ddp's SIGINT handler with a function."""
     backward_passes: int
     awaited_import: str | None = None
-    """It will raise its interrupt once this module is whole."""
+    """The module that must finish importing before the rank raises its interrupt."""
     running: list[Wait] = field(default_factory=list)
     """NCCL's kernels that have started and not ended, whatever the main thread does."""
     is_working: bool = False
-    """Its main thread is held up by a computation, on its GPU or in one native call."""
+    """Whether the main thread is busy with a computation, on its GPU or in one native call."""
     seconds_in_nccl: float = 0
-    """How long its oldest running kernel of NCCL's has been seen to run."""
+    """How long the rank's oldest unfinished NCCL kernel has been seen running."""
     has_trained: bool = False
-    """This cell has begun to train."""
+    """Whether this cell has begun to train."""
     notes: list[object] = field(default_factory=list)
-    """The audits' new ones."""
+    """The audits' notes that have not been sent before."""
     epoch_length: int | None = None
-    """The batches of its latest pass over a DataLoader, where that is known."""
+    """The number of batches in the rank's latest pass over a DataLoader, if that is known."""
     awaited_worker: str | None = None
-    """The DataLoader worker whose batch is overdue, in words."""
+    """A description of the DataLoader worker whose batch is overdue."""
     timings: Timings | None = None
 
 
@@ -495,7 +498,7 @@ class Collected(Message):
 @dataclass
 class Pausing(Message):
     steps: int | None
-    """None if it need not, or runs no cell."""
+    """The step after which the rank will pause. None if it need not pause, or runs no cell."""
 
 
 @dataclass
@@ -537,7 +540,7 @@ class Inspected(Message):
 @dataclass
 class Recovered(Message):
     sources: list[int]
-    """The ranks whose replicas this one's now equal."""
+    """The ranks whose replicas are now equal to this rank's."""
     progress: Progress
     dropped_gradients: bool
 
@@ -545,7 +548,7 @@ class Recovered(Message):
 @dataclass
 class Rescued(Message):
     delta: Delta | None
-    """Models, optimizers and schedulers, by their paths. None if it has no replica."""
+    """Models, optimizers and schedulers, by their paths. None if the rank has no replica."""
     kept: frozenset[str] = frozenset()
     """The paths that led to the same objects before the cell."""
 

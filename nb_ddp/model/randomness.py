@@ -18,7 +18,7 @@ def _inside(code: CodeType) -> list[CodeType]:
 
 
 def splits_a_model(code: CodeType) -> bool:
-    """As in tensor or pipeline parallelism, where ranks compute on the same data."""
+    """Whether the code splits a model, as in tensor or pipeline parallelism, on shared data."""
     used = names.usage(code)
     is_by_hand = code.co_name == "forward" and not _EXCHANGES.isdisjoint(used.words)
     is_named = not _SPLITS_A_MODEL.isdisjoint(used.words | used.strings)
@@ -26,7 +26,7 @@ def splits_a_model(code: CodeType) -> bool:
 
 
 def seeds_a_generator(code: CodeType) -> bool:
-    """It calls a method such as `rng.seed`. To read `config.seed` is not enough."""
+    """Whether the code calls a method such as `rng.seed`. Reading `config.seed` does not count."""
     steps = (it for it in dis.get_instructions(code) if it.opname.startswith("LOAD_"))
     methods = {it.argval for it in steps if it.opname == "LOAD_METHOD" or "|self" in it.argrepr}
     is_seeding = "bit_generator" in code.co_names or not _SEEDING_METHODS.isdisjoint(methods)

@@ -1,7 +1,7 @@
-"""Follows an ordinary cell that has ended well, to find the writes that it must have made.
+"""Traces an ordinary cell that succeeded, to find the writes that it must have made.
 
-A write of the value that was there leaves no trace, yet another rank may have a different one.
-This goes through loops and into the user's functions, and runs none of the user's code.
+Writing a value that was already there leaves no trace, yet a rank may hold a different value. The
+tracing follows loops and calls to the user's functions, but runs none of the user's code.
 """
 
 import ast
@@ -26,7 +26,7 @@ _VIEWS = ("keys", "values", "items")
 
 
 def certain_writes(cell: ast.Module, namespace: dict[str, Any]) -> list[tuple[Any, Keys]]:
-    """Each object that was written, once."""
+    """Returns each object that the cell certainly wrote to, once, with the keys that it wrote."""
     replay = _Replay(_assigned(cell))
     replay.run(cell.body, ChainMap({}, namespace), depth=0)
     return list(replay.found.values())
@@ -46,14 +46,14 @@ def _may_leave(node: ast.AST) -> bool:
 
 class _Replay:
     def __init__(self, changing: set[str]) -> None:
-        """`changing`: the cell's own names, which may have had another value on the way."""
+        """`changing` has the names that the cell assigns, which may have had other values."""
         self.found: dict[int, tuple[Any, Keys]] = {}
         self._changing = changing
         self._steps = 0
         self._bodies: dict[Any, list[ast.AST]] = {}
 
     def run(self, statements: Iterable[ast.AST], scope: ChainMap[str, Any], depth: int) -> bool:
-        """False if what comes after them may not have run."""
+        """Traces the statements. Returns False if the code after them may not have run."""
         for node in statements:
             self._steps += 1
             is_followed = True
@@ -95,7 +95,7 @@ class _Replay:
         scope.update(dict.fromkeys(own if depth else (), _UNKNOWN))
 
     def _truth(self, test: ast.expr, scope: ChainMap[str, Any]) -> bool | None:
-        """Of a test whose answer the cell cannot have changed."""
+        """Returns a condition's truth value, or None if it is unknown or may have changed."""
         match test:
             case ast.UnaryOp(ast.Not(), inner):
                 truth = self._truth(inner, scope)
@@ -200,7 +200,7 @@ def _value(node: ast.expr, scope: Scope) -> Any:
 
 
 def _items(node: ast.expr, scope: Scope) -> Iterable[Any]:
-    """What a loop over it gets. Nothing, if that is not known."""
+    """Returns the items that a loop over the expression gets, or none if they are unknown."""
     match node:
         case ast.Dict(keys):
             return [_value(each, scope) for each in keys if each]

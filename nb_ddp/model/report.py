@@ -1,4 +1,4 @@
-"""All that is known of a run, as plain data. It is shown, mirrored and stored from here."""
+"""All that is known about a run, as plain data for views, other processes and stored runs."""
 
 import copy
 from dataclasses import dataclass, field, fields
@@ -39,7 +39,7 @@ class DifferenceRules:
 
     is_wanted: bool = False
     scratch: list[str] = field(default_factory=list)
-    """Variables that are no result, such as those of the cell's loops."""
+    """Temporary variables that are not results of the cell, such as its loop variables."""
     skips_weights: bool = False
     label: str = ""
     """What a difference means, if a feature knows. It replaces the advice to merge or gather."""
@@ -48,35 +48,35 @@ class DifferenceRules:
 @dataclass
 class RunReport:
     pool: str = ""
-    """Such as `2 CPU ranks (gloo)`."""
+    """A description of the pool, such as `2 CPU ranks (gloo)`."""
     is_rehearsal: bool = False
     selected: tuple[int, ...] = ()
     seconds: float = 0
-    """Once it has ended."""
+    """The run's duration. It is set when the run ends."""
     alert: str = ""
-    """To be seen before all else."""
+    """A message that is shown above everything else."""
     notices: list[str] = field(default_factory=list)
-    """To be seen before the output."""
+    """Messages that are shown above the output."""
     warnings: list[str] = field(default_factory=list)
     displays: list[Bundle] = field(default_factory=list)
     """The features' tables and pictures."""
     transfer: list[str] = field(default_factory=list)
-    """What went to the ranks, what came into the kernel that shows the run, and what stayed."""
+    """Lines on what went to the ranks, what came back to this kernel, and what stayed."""
     differences: list[str] = field(default_factory=list)
     """The variables that differ between the ranks."""
     difference_rules: DifferenceRules = field(default_factory=DifferenceRules)
     summaries: list[str] = field(default_factory=list)
     """The features' lines in the footer."""
     timing: list[str] = field(default_factory=list)
-    """Below the footer: the speed of a training, and what held it up."""
+    """Lines below the footer, on the speed of training and what slowed it down."""
     paces: list[Any] = field(default_factory=list)
-    """Once it has ended: each rank's `Pace`, or None."""
+    """Each rank's `Pace`, or None. The list is filled when the run ends."""
     culprit: int | None = None
     """The first rank to fail."""
     failure: Failure | None = None
-    """Its error or its interrupt."""
+    """The error or the interrupt that ended the run."""
     printed: list[list[str | Bundle]] = field(default_factory=list)
-    """Each rank's lines and displays. A live run has these, and `points`, in its record."""
+    """Each rank's lines and displays. A live run keeps these and `points` in its `RunRecord`."""
     points: list[Any] = field(default_factory=list)
 
     @property
@@ -90,11 +90,11 @@ class RunReport:
         return [self.alert] * bool(self.alert) + self.notices
 
     def copy(self) -> "RunReport":
-        """Of a live record too, which is a report and more."""
+        """Returns a plain `RunReport`, even if called on a live `RunRecord`, which extends it."""
         return RunReport(**{name: copy.copy(getattr(self, name)) for name in _FIELDS})
 
     def update(self, newer: "RunReport") -> None:
-        """Lists stay the same objects, since the checks append to them."""
+        """Copies `newer` in. Lists are updated in place, since the checks append to them."""
         for name in _FIELDS:
             if isinstance(own := getattr(self, name), list):
                 own[:] = getattr(newer, name)

@@ -1,4 +1,4 @@
-"""A cell's variables that are nobody's result: those of its loops, and its readings of a clock."""
+"""Finds a cell's temporary variables, which are not results: loop variables and clock readings."""
 
 import ast
 from collections.abc import Iterator
@@ -44,7 +44,7 @@ def _walk(node: ast.AST, is_in_batch_loop: bool) -> Iterator[tuple[ast.AST, bool
 
 
 def _is_over_batches(loop: ast.For | ast.AsyncFor | ast.While) -> bool:
-    """What a loop over epochs assigns, such as an accuracy, is a result."""
+    """Tells loops over batches from loops over epochs, whose variables (accuracy) are results."""
     own = [each for each in loop.body if not isinstance(each, _LOOPS)]
     if any("backward" in _calls(each) for each in own):
         return True

@@ -1,4 +1,4 @@
-"""What a notebook has done to its process, which every pool must do too."""
+"""The imports and module assignments that a notebook has made, which every pool must repeat."""
 
 import ast
 import contextlib
@@ -9,11 +9,11 @@ from functools import reduce
 from typing import Any, NamedTuple
 
 ASSIGNED = "_nb_ddp assigned "
-"""A place's value travels as a variable whose name is this, and the place."""
+"""An assigned module attribute travels as a variable named by this prefix and its location."""
 
 
 class ModuleAttribute(NamedTuple):
-    """An attribute in a module, or an item of one."""
+    """An attribute of a module, or an item of such an attribute."""
 
     module: str
     path: tuple[str, ...]
@@ -54,7 +54,7 @@ class SetUp:
     imports: dict[str, None] = field(default_factory=dict)
     assigned: dict[ModuleAttribute, None] = field(default_factory=dict)
     words: set[str] = field(default_factory=set)
-    """All that its cells have."""
+    """Every word that occurs in the source of the notebook's cells."""
 
     def variables(self) -> dict[str, Any]:
         found = {}

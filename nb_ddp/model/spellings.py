@@ -5,7 +5,7 @@ import re
 
 from nb_ddp.model.cells import shell_call
 
-# A remark such as `# nb_ddp: the set-up` stays a comment. A slip in the flags gets their error.
+# A remark like `# nb_ddp: the set-up` stays a comment. Mistyped flags match, and so get an error.
 _FLAGS = r"(?:[-\u2013\u2014]{1,2}\w|[{$]|(?:[gc]pus|devices|nodes|ranks)[ =]+(?:\d|all\b)).*"
 _MARKER = rf"#+[ \t]*nb[_-]ddp[ \t]*(?::[ \t]*(?:#.*)?|:?[ \t]*(?P<flags>{_FLAGS}))(?=\r?$)"
 _COMMENTS = r"(?P<above>\ufeff?(?:[ \t]*(?:#.*)?\r?\n)*?)(?P<indent>[ \t]*)"
@@ -16,7 +16,7 @@ _RUN_CODE = frozenset({"time", "timeit", "prun", "capture", "run"})
 
 
 def with_magic(source: str, keep_above: bool = False) -> str:
-    """`# nb_ddp: flags` as `%%ddp flags`. IPython takes no comments above a cell magic."""
+    """Rewrites `# nb_ddp: flags` as `%%ddp flags`. IPython allows no comments above the magic."""
     if not (match := _OPENING_MARKER.match(source)):
         return source
     magic = f"{match['indent']}%%ddp {match['flags'] or ''}".rstrip()
@@ -24,13 +24,13 @@ def with_magic(source: str, keep_above: bool = False) -> str:
 
 
 def header(source: str) -> range | None:
-    """The characters of the line that says `%%ddp`, in either spelling."""
+    """Returns the character range of the line that says `%%ddp`, in either spelling."""
     match = _OPENING.match(source)
     return range(match.end("indent"), match.end() + 1) if match else None
 
 
 def misplaced_marker(source: str) -> int | None:
-    """The number of a line that would have said `%%ddp`, had no code come before it."""
+    """Returns the line of a `# nb_ddp:` marker that has no effect, since code precedes it."""
     if source.lstrip().startswith("%%") or header(source):
         return None
     match = _ANY_MARKER.search(source)
@@ -45,9 +45,9 @@ def lines_above(body: str, typed: str) -> int:
 
 
 def follows_switch(cell: ast.Module) -> bool:
-    """Whether `%ddp on` sends this cell, in which IPython has turned magics into calls.
+    """Whether `%ddp on` sends this cell to the ranks. Its magics are already turned into calls.
 
-    It leaves alone a cell that speaks to nb_ddp itself, and one with no Python to run.
+    A cell stays in the kernel if it uses nb_ddp's own magics, or has no Python to run.
     """
     for node in ast.walk(cell):
         match shell_call(node) if isinstance(node, ast.Call) else None:

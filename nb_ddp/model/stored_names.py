@@ -61,7 +61,7 @@ _NAMES = """
 65 state.kinds.reduced _dead_reference
 66 state.kinds.reduced _look_up
 """
-"""The number, the module and the name. Then the module that format 1 names, if it has moved."""
+"""Each line has a number, a module and a name, then the old module in format 1 if it has moved."""
 
 Address = tuple[str, str]
 NUMBERED: set[Address] = set()
@@ -73,7 +73,7 @@ for _number, _module, _name, *_earlier in map(str.split, _NAMES.strip().splitlin
 
 
 def current(module: str, name: str) -> Address:
-    """Where something is now that a run in format 1 names."""
+    """Returns the current location of a class or function that a run stored in format 1 names."""
     return _MOVED.get((module, name), (module, name))
 
 

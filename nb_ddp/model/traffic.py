@@ -10,7 +10,7 @@ class Frame(NamedTuple):
     line: int
     function: str
     source: str = ""
-    """The line as the rank has it. The kernel may lack that file, or have another version."""
+    """The line as the rank read it. The kernel may lack the file, or have another version."""
 
 
 Stack = list[Frame]
@@ -21,11 +21,11 @@ Counter = tuple[Any, ...]
 
 
 class CollectiveMismatch(RuntimeError):
-    """A rank has seen, before it made a call, that a peer's call is another."""
+    """Raised before a collective when a rank sees that a peer has called a different one."""
 
 
 ON_CPU = ":cpu"
-"""After a group's name, for the gloo half of a group that has NCCL too. It counts by itself."""
+"""Suffix for the name of the gloo half of a group that also has NCCL. It is counted separately."""
 
 
 class Operation(NamedTuple):
@@ -37,11 +37,11 @@ class Operation(NamedTuple):
     frame: Frame | None = None
     root: int | None = None
     is_late: bool = False
-    """It comes from a thread that an earlier cell started."""
+    """Whether it was called by a thread that an earlier cell started."""
 
     @property
     def form(self) -> tuple[object, ...]:
-        """What must be the same on all of its ranks."""
+        """The properties that must be equal on all ranks that take part in the operation."""
         elements = None if self.shape is None else math.prod(self.shape)
         return self.name, elements, self.dtype, self.root
 
@@ -55,11 +55,11 @@ class Wait:
     counter: Counter
     goal: int
     any_peer: bool = False
-    """Then the peers' counters together must reach the goal."""
+    """If true, the sum of the peers' counters must reach the goal."""
     is_on_gpu: bool = False
-    """Then it is a kernel that runs, and the peers' kernels must start too."""
+    """If true, the operation is a running GPU kernel, and the peers' kernels must start too."""
     holds_up: dict[Counter, int] = field(default_factory=dict, compare=False)
-    """Of each of this rank's counters, the first operation that cannot start before it ends."""
+    """For each of this rank's counters, the first operation that must wait for this one to end."""
 
 
 @dataclass
@@ -71,8 +71,11 @@ class Traffic:
     journal: list[Operation] = field(default_factory=list)
     """This cell's latest collectives that were called from Python."""
     has_talker: bool = False
-    """It may communicate though its main thread stands still: by another, or after a timeout."""
+    """Whether the rank may still communicate while its main thread is blocked.
+
+    Another thread may do so, or the main thread itself after a timeout.
+    """
     has_threads: bool = False
     group_count: int = 0
     is_counted: bool = True
-    """False where torch lacks what that takes. Then nothing is known of its collectives."""
+    """False if this torch lacks what counting needs. The collectives are then unknown."""

@@ -1,4 +1,4 @@
-"""What a cell's text says that it writes into. Some writes leave no other trace."""
+"""Finds from a cell's source which objects it writes to. Some writes leave no other trace."""
 
 import ast
 import contextlib
@@ -19,14 +19,14 @@ _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
 class Write(NamedTuple):
     name: str
     steps: tuple[Step, ...]
-    """From that variable to the object that is written."""
+    """The steps from the variable `name` to the object that is written."""
     keys: tuple[Any, ...] | None
-    """Its keys or attributes. None for all of it."""
+    """The keys or attributes that are written. None means the whole object."""
     how: str
     """`.`, `[]`, or the name of a method."""
 
     def holder(self, namespace: dict[str, Any]) -> Any:
-        """Raises LookupError. It runs none of the user's code."""
+        """Returns the written object, or raises LookupError. It runs none of the user's code."""
         found = namespace[self.name]
         for kind, key in self.steps:
             try:
@@ -44,7 +44,7 @@ def _items(found: Any) -> Any:
 
 
 def statements(tree: ast.AST) -> Iterator[ast.AST]:
-    """In their order, those that run with the cell: none of a function or a class."""
+    """Yields the statements that run with the cell, in order, skipping functions and classes."""
     for node in ast.iter_child_nodes(tree):
         if not isinstance(node, (*_SCOPES, ast.expr)):
             yield node
