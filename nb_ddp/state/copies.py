@@ -1,4 +1,4 @@
-"""One-off copies, with no lasting link: for `gather`, exceptions and spawned workers."""
+"""One-off copies that are not kept in sync: for `gather`, exceptions and spawned workers."""
 
 import contextlib
 from collections.abc import Callable, Collection, Iterable, Sequence
@@ -22,7 +22,10 @@ def pack_copy(
     by_name: Collection[str] = (),
     globals_from: dict[str, Any] | None = None,
 ) -> Delta:
-    """With `globals_from`, the variables that its code reads go too, where they can."""
+    """Packs a copy of `value`. With `globals_from`, the globals that its code reads go too.
+
+    Globals that cannot travel are left out.
+    """
     graph = Graph(on_rank=True, by_name=by_name)
     roots = {name: graph.node_for(value)}
     words = add_globals(graph, roots, globals_from or {})
@@ -46,7 +49,7 @@ def add_globals(
     spares: Iterable[Node] = (),
     needs: Callable[[Node], Collection[str]] = lambda node: (),
 ) -> set[str]:
-    """Scans, and adds to `roots` the variables that their code reads. Returns its words."""
+    """Scans `roots` and adds the globals their code reads. Returns the names that code mentions."""
     todo, words = [*roots.values(), *spares], set[str]()
     while todo:
         for node in graph.scan([todo.pop()]):
@@ -59,7 +62,7 @@ def add_globals(
 
 
 def duplicate(values: dict[str, Any], namespace: dict[str, Any]) -> dict[str, Any]:
-    """Deep copies that share parts as these do, and their classes with them."""
+    """Returns deep copies that share objects as the originals do. Classes are not copied."""
     graph = Graph(on_rank=True)
     roots = {name: graph.node_for(value) for name, value in values.items()}
     shared = {node.uid: node.obj for node in graph.scan(roots.values()) if _is_kept(node)}

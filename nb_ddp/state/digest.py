@@ -16,14 +16,14 @@ from nb_ddp.state.kinds.base import BLANK, Keyed
 from nb_ddp.state.kinds.chunks import Chunk
 from nb_ddp.state.nodes import Node, Shape
 
-# Correct code leaves these different from rank to rank.
+# Buffers and gradients differ between ranks even in correct code.
 _RANK_LOCAL = (repr(("key", BUFFER_TABLE)), repr(("key", "grad")))
 _TIME = re.compile(r"'(_\w*time\w*|\w*(time_?stamp|(start|last|end)_time|time_(start|last))\w*)'")
 _TABLES = (dict, OrderedDict, set)
 
 
 class _Summaries(Graph):
-    """It has no chunks, since what else is in one may differ between the ranks."""
+    """A graph for hashing. It makes no chunks, since a chunk's other rows may differ by rank."""
 
     opaque: Container[int] = ()
 
@@ -41,7 +41,7 @@ class _Summaries(Graph):
 
 @collector.paused()
 def content_digests(values: dict[str, Any], opaque: Container[int] = ()) -> dict[str, bytes]:
-    """The objects whose ids are `opaque` count by their identity."""
+    """Hashes each value. Objects whose ids are in `opaque` are hashed by identity, not content."""
     graph = _Summaries(on_rank=True)
     graph.opaque = opaque
     roots = {name: graph.node_for(value) for name, value in values.items()}
@@ -70,11 +70,11 @@ def _digest(root: Node) -> bytes:
             continue
         parts, children = node.seen.parts, dict(node.seen.links)
         places, slots = list(range(len(parts))), [""] * len(parts)
-        if _is_table_of_hooks(node.obj):  # their keys are counted in each process
+        if _is_table_of_hooks(node.obj):  # each process numbers its hooks differently
             places = places[-len(node.obj) :]
         elif isinstance(node.kind, Keyed):
             slots = [repr(node.kind.slot(parts, index)) for index in places]
-            # Loading a state dict reorders keys. A plain key is in its value's slot already.
+            # Sort, since loading a state dict reorders keys. A plain key is hashed with its value.
             keys = range(node.kind.head, (len(parts) + node.kind.head) // 2)
             places = sorted(
                 (i for i in places if i not in keys or type(parts[i]) not in (str, int)),
@@ -88,7 +88,7 @@ def _digest(root: Node) -> bytes:
             if _is_bookkeeping(node, slots[index], part):
                 continue
             if node.kind.has_blanks and child and type(part) in _TABLES and not part:
-                child, part = None, BLANK  # a graph may hold it, on this rank alone
+                child, part = None, BLANK  # this rank's graph alone may hold the table
             if child and child not in order:
                 order[child] = len(order)
                 todo.append(child)
@@ -107,7 +107,7 @@ def _is_table_of_hooks(obj: Any) -> bool:
 
 
 def _is_bookkeeping(node: Node, slot: str, part: Any) -> bool:
-    """When an object last did something, or the number that a hook has got."""
+    """Whether the part is a time stamp or a hook's handle, which may differ between ranks."""
     is_time = type(part) is float and type(node.obj) is not dict and _TIME.search(slot)
     return bool(is_time) or type(part).__name__ == "RemovableHandle"
 
@@ -116,8 +116,8 @@ def _spell(atom: Any) -> str:
     if type(atom) is frozenset:
         return repr(sorted(map(_spell, atom)))
     if type(atom) is int:
-        return hex(atom)  # decimal has a length limit
+        return hex(atom)  # converting to decimal has a length limit
     if type(atom).__name__ == "code":
         return str(atom.co_qualname)
-    # Each rank naming its own GPU is no difference.
+    # Ignore a device's index, since each rank has its own GPU.
     return str(atom.type) if type(atom).__name__ == "device" else repr(atom)

@@ -1,4 +1,4 @@
-"""Plain data: which containers may become rows of a chunk, and a hash that needs no graph."""
+"""Decides which containers of plain data may become rows of a chunk, and hashes plain data."""
 
 import enum
 import marshal
@@ -14,11 +14,11 @@ from nb_ddp.state.kinds import chunks
 from nb_ddp.state.kinds.chunks import BUILT_IN, ROWS, Chunk, Chunked
 
 MANY = 128
-"""With fewer containers than this, a holder's each get a node."""
+"""If an object holds fewer containers than this, each gets its own node instead of a row."""
 _DEEPEST = 8
 
 _Layer = tuple[type, list[int], list[Any], Sequence[int]]
-"""Containers of one class and depth: their sizes, their parts, and where those are containers."""
+"""Containers of one class and depth: the class, sizes, parts, and the nested ones' indices."""
 
 
 class _NotPlain(Exception):
@@ -26,9 +26,10 @@ class _NotPlain(Exception):
 
 
 def fold(new: list[Any], classifier: kinds.Classifier, is_plain: bool) -> Iterator[Chunk]:
-    """Rows share their fate, so none may lead to something big, or to what cannot travel.
+    """Groups new containers into chunks.
 
-    `is_plain`: that is known already.
+    A chunk's rows travel together, so none may refer to something big, or that cannot travel.
+    `is_plain` says that this has been checked already.
     """
     for cls, rows in _by_class(new).items():
         if len(rows) >= MANY // 8 and (kind := _kind_for(cls, rows, classifier)):
@@ -44,10 +45,10 @@ def fold(new: list[Any], classifier: kinds.Classifier, is_plain: bool) -> Iterat
 
 
 def plain_digest(obj: Any, classifier: kinds.Classifier) -> bytes | None:
-    """Of a long list, tuple or dict that holds only plain data."""
+    """Hashes a long list, tuple or dict that holds only plain data, or else returns None."""
     if type(obj) not in (list, tuple, dict) or len(obj) < MANY:
         return None
-    if type(obj) is dict:  # their order is no difference
+    if type(obj) is dict:  # the order of the keys must not affect the hash
         keys = sorted(obj) if set(map(type, obj)) in ({str}, {int}) else list(obj)
         obj = [*keys, *map(obj.__getitem__, keys)]
     digest = xxhash.xxh3_128()
@@ -55,7 +56,7 @@ def plain_digest(obj: Any, classifier: kinds.Classifier) -> bytes | None:
         for start in range(0, len(obj), ROWS):
             piece = list(obj[start : start + ROWS])
             for cls, sizes, parts, inner in _layers(BUILT_IN[list], list, [piece], classifier, 1):
-                if cls is set:  # its order is no difference
+                if cls is set:  # a set's order must not affect the hash
                     return None
                 if inner:
                     ids = list(map(id, map(parts.__getitem__, inner)))
@@ -84,11 +85,12 @@ def _kind_for(cls: type, rows: list[Any], classifier: kinds.Classifier) -> Chunk
     if issubclass(cls, tuple):
         is_named = hasattr(cls, "_fields") and not cls.__dictoffset__
         return BUILT_IN[tuple] if is_named and kinds.pickles_as_usual(cls) else None
-    asked = rows[:1] if cls.__module__ == "__main__" else rows  # a module may hold one of them
+    # Check every instance of a library's class, since one may be a global of its module.
+    asked = rows[:1] if cls.__module__ == "__main__" else rows
     try:
         usual = kinds.REDUCED if kinds.has_plain_slots(cls) else kinds.INSTANCE
         is_plain = all(classifier.kind_of(each) is usual for each in asked)
-    except Exception:  # the scan will say why
+    except Exception:  # the scan reports the error
         return None
     return chunks.kind_for(cls) if is_plain else None
 
@@ -96,9 +98,10 @@ def _kind_for(cls: type, rows: list[Any], classifier: kinds.Classifier) -> Chunk
 def _layers(
     kind: Chunked, cls: type, rows: list[Any], classifier: kinds.Classifier, rows_at: int = 0
 ) -> Iterator[_Layer]:
-    """Deeper than `rows_at`, only built-in containers and enum members are plain.
+    """Yields the rows' content one depth at a time, and raises `_NotPlain` if it is not plain.
 
-    The caller may change a layer.
+    Deeper than `rows_at`, only built-in containers and enum members count as plain. The caller may
+    modify the layers.
     """
     level = [(kind, cls, rows)]
     for depth in range(_DEEPEST):
@@ -108,7 +111,7 @@ def _layers(
             parts = list(flat)
             inner = classifier.mutable_indices(parts)
             held = list(map(parts.__getitem__, inner))
-            # No row of a chunk of tuples exists before the others, so none may hold another.
+            # A chunk's tuples are all created at once, so none of them may hold another tuple.
             if depth == rows_at and issubclass(cls, tuple) and tuple in set(map(type, held)):
                 raise _NotPlain
             below += held

@@ -28,7 +28,7 @@ _PULSE_EVERY = 64
 
 
 class Overwritten:
-    """Stands for a value that a statement has written. It equals nothing, so the key is sent."""
+    """Replaces a value in a snapshot after a write. It equals nothing, so the key is sent again."""
 
     def __init__(self, earlier: Any) -> None:
         self.earlier: Any = earlier.earlier if type(earlier) is Overwritten else earlier
@@ -38,12 +38,12 @@ class Graph:
     def __init__(self, *, on_rank: bool = False, by_name: Collection[str] = ()) -> None:
         self.nodes: dict[int, Node] = {}
         self.changed: set[Node] = set()
-        """Nodes that differ from the scan before. Whoever uses them clears this."""
+        """The nodes that changed since the previous scan. Their consumer clears this set."""
         self.visited: set[Node] = set()
         self._by_id: dict[int, Node] = {}
         self._rows = RowIndex()
         self._parents: dict[Node, list[Node]] | None = None
-        """Until a link changes."""
+        """A cache of each node's parents. It is dropped whenever a link changes."""
         self._next_uid = int(on_rank)  # the kernel gives out even numbers, a rank odd ones
         self._is_kernel = not on_rank
         self._by_name = by_name
@@ -74,7 +74,7 @@ class Graph:
         return self.adopt(self._next_uid, obj)
 
     def adopt(self, uid: int, obj: Any) -> Node:
-        """Know `obj` by that number from now on."""
+        """Registers `obj` under the number `uid`, and returns its node."""
         node = self.nodes.get(uid)
         if node is not None and node.obj is not obj:
             self._unindex(node)
@@ -99,9 +99,10 @@ class Graph:
         pulse: Pulse | None = None,
         is_last: bool = True,
     ) -> list[Node]:
-        """Refresh all that these lead to, and return the nodes that this scan had not met.
+        """Refreshes all nodes reachable from `start`, and returns those not yet visited in this
+        scan.
 
-        Unless it `is_last`, what is on a GPU is left to a later one.
+        Unless `is_last` is true, storages on a GPU are left for a later call to read.
         """
         met, todo, visited = [], list(start), self.visited
         while todo:
@@ -121,7 +122,7 @@ class Graph:
         return met
 
     def read_gpus(self) -> None:
-        """Ends the refreshing of the storages there."""
+        """Finishes refreshing the GPU storages that the scan put off, all in one batch."""
         nodes, self._on_gpu = self._on_gpu, []
         if nodes and (kind := nodes[0].kind):
             try:
@@ -145,10 +146,10 @@ class Graph:
         return [node for node in self.nodes.values() if node.is_pending]
 
     def finish_scan(self, pulse: Pulse | None = None) -> None:
-        """Look at all else that the other side has: it can change through an unseen holder."""
+        """Scans the rest of the exchanged objects, which can change through unscanned holders."""
         self.scan([node for node in self.others(self.visited) if node.base], pulse=pulse)
         if self.changed:
-            # Pickling methods may copy what they hold, so a change inside them is theirs too.
+            # An object's pickling methods may copy its parts, so a changed part changes it too.
             for node in self.ancestors(self.changed, _hides_changes) - self.changed:
                 if node.kind and node.kind.copies_parts and node.base and not node.problem:
                     self.refresh(node, force=True)
@@ -222,12 +223,12 @@ class Graph:
     def _link_as_sent(
         self, parts: Parts, sent: Any, rows: Any
     ) -> tuple[Links, RowPositions | None]:
-        """It saves looking every row up."""
+        """Reuses the links that came with the delta, which saves looking up every row."""
         links = [(i, self.nodes[uid] if i < 0 else self.node_for(parts[i])) for i, uid in sent]
         return tuple(links), RowPositions(*rows)
 
     def _codes_for(self, objects: Parts, is_plain: bool) -> Sequence[int]:
-        """It makes chunks of those that are new. An object that is no row has 0."""
+        """Returns each object's row code, or 0 if it is not a row. New objects go into chunks."""
         new, places = list(objects), raw.addresses(objects)
         distinct = set(places)
         has_nodes = not self._by_id.keys().isdisjoint(distinct)
@@ -246,7 +247,7 @@ class Graph:
         return folding.fold(new, self.classifier, is_plain)
 
     def note_write(self, obj: Any, keys: Collection[Any] | None) -> None:
-        """It was written, perhaps with what it had, which may not be what every rank has."""
+        """Marks `obj` for sending even if the write changed nothing: a rank's value may differ."""
         node = self.find(obj)
         if node is None or (base := node.owner.base) is None or node.kind is None:
             return
@@ -269,7 +270,10 @@ class Graph:
             node.base = replace(base, stamp=REWRITTEN)
 
     def _notice_rewrite(self, tensor: Node) -> None:
-        """Loading the values that rank 0 has anyway is still a write for the other ranks."""
+        """Marks a tensor as changed after any in-place write, even one of the same values.
+
+        Rank 0 has those values already, but the other ranks may not.
+        """
         with as_plain_tensors():
             writes = 0 if tensor.obj.is_inference() else writes_of(tensor.obj)
         if tensor.writes not in (None, writes):

@@ -1,4 +1,4 @@
-"""The kernel's side: what a cell needs on the ranks, and taking the results in."""
+"""The kernel's side: finds what a cell needs on the ranks, and applies the results."""
 
 import ast
 import contextlib
@@ -26,14 +26,14 @@ from nb_ddp.state.reachable import reach
 from nb_ddp.state.side import Side, Variable
 
 Report = Callable[[str | None, int], None]
-"""Takes the variable that is being searched, if any, and the number of objects met so far."""
+"""Called with the variable being scanned, if any, and the number of objects met so far."""
 
 _ABSENT = object()
 _OUTPUT_HISTORY = re.compile(r"_+\d*|_i+\d*")
 
 
 class KernelState(Side):
-    """Lives as long as one pool."""
+    """The kernel's record of what one pool's ranks have. It lives as long as that pool."""
 
     def __init__(self, namespace: dict[str, Any], remote_root: str | None = None) -> None:
         """`remote_root`: the working directory, if the ranks are on other machines."""
@@ -44,12 +44,15 @@ class KernelState(Side):
 
     @property
     def held(self) -> dict[str, Held]:
-        """The variables whose newest value is on rank 0 alone, in its order. Any thread may ask."""
+        """The variables whose newest value is only on rank 0, in rank 0's order.
+
+        Safe to call from any thread.
+        """
         return {name: it.held for name, it in self.variables.copy().items() if it.held}
 
     @property
     def deferred(self) -> list[str]:
-        """Those of them that are fetched as soon as they are needed."""
+        """The held variables that stayed for their size, and are fetched once they are needed."""
         return [name for name, held in self.held.items() if held.why == "size"]
 
     @property
@@ -58,7 +61,7 @@ class KernelState(Side):
 
     @property
     def shared_names(self) -> frozenset[str]:
-        """Those for which the kernel and rank 0 have the same value."""
+        """The names for which the kernel and rank 0 have the same value."""
         return frozenset(self._names(lambda it: it.agreed and not it.held) & self.namespace.keys())
 
     def is_newer_here(self, name: str) -> bool:
@@ -85,14 +88,14 @@ class KernelState(Side):
         return {name for name, node in self.bound.items() if node in changed}
 
     def note_all_written(self) -> None:
-        """The next plan sends all that the ranks have again, over their own changes."""
+        """Makes the next plan resend all that the ranks have, overwriting their own changes."""
         self.note_assignments(self.bound)
         for node in self.graph.nodes.values():
             if node.base and not _is_portable(node):
                 node.base = replace(node.base, stamp=REWRITTEN)
 
     def note_writes(self, cell: ast.Module) -> None:
-        """The same for `stats["n"] = 0` and `seen.clear()`, in a cell that has ended well."""
+        """Like `note_assignments`, for `stats["n"] = 0` or `seen.clear()` in a successful cell."""
         for holder, keys in replay.certain_writes(cell, self.namespace):
             self.graph.note_write(holder, keys)
 
@@ -100,7 +103,10 @@ class KernelState(Side):
     def plan(
         self, cell: Usage, also: Collection[str], withheld: Collection[str], report: Report
     ) -> Outgoing:
-        """`also` names go to any rank that lacks them. `withheld` names never go."""
+        """Plans what to send.
+
+        The names in `also` go to any rank that lacks them. The names in `withheld` never go.
+        """
         graph, namespace = self.graph, self.namespace
         self._drop_overwritten()
         bound, held, rewritten = self.bound, self.held, self._names(lambda it: it.is_rewritten)
@@ -115,8 +121,8 @@ class KernelState(Side):
                 if name in cell.direct or name in also or name not in cell.writes:
                     raise _cannot_go(name, node, callers, name in cell.writes)
                 del roots[name]
-        # Further names for what the ranks have anyway cost nothing, and keep it reachable.
-        # A text is no alias, and IPython adds one to the namespace with each cell.
+        # Aliases of objects that the ranks have anyway cost nothing, and keep those reachable.
+        # A string does not count as an alias, and IPython adds one with each cell.
         for name in [n for n, it in namespace.items() if type(it) is not str or n in bound]:
             node = graph.find(namespace[name])  # type: ignore[assignment]
             if node and name not in roots and name not in withheld and name not in held:
@@ -128,7 +134,8 @@ class KernelState(Side):
 
         bindings = {
             name: node
-            for name, node in reversed(roots.items())  # what code reads, before the code's users
+            # Reversed, so that globals are bound before the code that reads them.
+            for name, node in reversed(roots.items())
             if bound.get(name) is not node or name in rewritten
         }
         owed = self._names(lambda it: it.is_owed).intersection(callers)
@@ -205,7 +212,7 @@ class KernelState(Side):
         return self._wrap(plan, plan.packing, out, with_routes)
 
     def delta_for(self, missing: list[int], plan: Outgoing, out: BufferWriter) -> Delta:
-        """For a rank that could not find these objects."""
+        """Returns the delta for a rank that could not find the `missing` objects."""
         whole = routes.make_up_for(missing, plan.packing, self._route_starts())
         return self._wrap(plan, whole, out, True)
 
@@ -237,7 +244,7 @@ class KernelState(Side):
         self.graph.keep_only(plan.kept)
 
     def drop_unsent(self) -> None:
-        """A plan was given up, and what only it met must not be kept alive."""
+        """Releases the objects that only an abandoned plan had scanned, so they can be freed."""
         exchanged = [node for node in self.graph.nodes.values() if node.base]
         self.graph.keep_only(self.still_needed([*self.bound.values(), *exchanged]))
 
@@ -276,7 +283,7 @@ class KernelState(Side):
     def take_replicas(
         self, delta: Delta, kept: Collection[str], descriptors: Sequence[int]
     ) -> list[str]:
-        """A survivor's, in place of rank 0's results. Returns their names."""
+        """Applies a surviving rank's replicas instead of rank 0's results. Returns their names."""
         return rescue.apply(delta, kept, self.namespace, descriptors)
 
     def note_partly_assigned(self, names: set[str]) -> None:
@@ -284,7 +291,7 @@ class KernelState(Side):
             self.variables[name].is_owed |= self.variables[name].agreed is None
 
     def note_local(self, names: Iterable[str]) -> None:
-        """Some rank has its own value of these, which the kernel's older one must not replace."""
+        """Notes that a rank has assigned these, so the kernel's older values must not be sent."""
         for name in names:
             variable = self.variables[name]
             if variable.held or not (variable.agreed or name in RANK_NAMES):
@@ -327,7 +334,8 @@ class KernelState(Side):
         (read, objects), nodes = reach(reads, self.namespace), self.graph.nodes
 
         def is_reached(held: Held) -> bool:
-            # Of a value that cannot travel, all that could has come, so only its own name is stale.
+            # A value that cannot travel has had all possible changes applied, so only reading it by
+            # name is stale.
             stale = () if held.why == "stuck" else held.stale
             return any(
                 id(it) in objects for uid in nodes.keys() & stale for it in nodes[uid].objects

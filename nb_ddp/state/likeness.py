@@ -1,4 +1,4 @@
-"""Compares by content, where pickling methods make new containers for the same state."""
+"""Compares objects by content, since pickling methods make new containers for the same state."""
 
 from collections.abc import Callable
 from itertools import compress, count, repeat
@@ -49,7 +49,7 @@ class Likeness(NamedTuple):
         return True
 
     def _is_new_and_equal(self, row: Any, now: Any, depth: int = 0) -> bool:
-        """A row has no snapshot of its own. If it has changed itself, its chunk shows that."""
+        """A row has no snapshot, so this reads the row itself. Its chunk detects changes to it."""
         if row is now or self.classifier.is_atom(now):
             return row is now or _equal_atoms(row, now)
         if type(row) is not type(now) or self.knows(now) or depth > 100:

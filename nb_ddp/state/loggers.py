@@ -1,4 +1,4 @@
-"""Logging and warning filters, as plain data that another process can follow."""
+"""Logging settings and warning filters, as plain data that another process can apply."""
 
 import contextlib
 import fcntl
@@ -26,7 +26,7 @@ class Handler(NamedTuple):
 
 
 def read() -> dict[str, Any]:
-    """Each logger's switches, and its handlers. A library sets up its own handlers on import."""
+    """Reads each logger's settings and handlers. A library's handlers are left to its import."""
     found: dict[str, Any] = {}
     loggers = {"": logging.root, **logging.root.manager.loggerDict}
     for name, package in _followed(tuple(loggers)):
@@ -111,7 +111,10 @@ def _made(wanted: Handler) -> logging.Handler | None:
 
 
 def left_behind(changes: dict[str, Any], words: Collection[str]) -> list[str]:
-    """Notices of the handlers that cannot go. One that the notebook never names is a library's."""
+    """Returns notices about handlers that cannot go to the ranks.
+
+    A handler whose class the notebook never names is taken to be a library's, and is skipped.
+    """
     return [
         f"The ranks lack the {it.target[1]} of logger `{key.partition(' ')[2] or 'root'}`. "
         "Add it in a `%%ddp --everywhere` cell."
@@ -136,7 +139,7 @@ _received: set[Any] = set()
 
 
 def write_filters(_: Any, filters: tuple[Any, ...]) -> None:
-    """Ours that the other side has never had go last: our own imports have added them."""
+    """Installs the other side's filters. Those it never had came from our imports, and go last."""
     own = [it for it in warnings.filters if _spelled(it) not in _received.union(filters)]
     _received.update(filters)
     entries = []

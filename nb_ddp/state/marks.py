@@ -1,4 +1,4 @@
-"""Knows a record by its plain values, in a list that each rank has made in an order of its own."""
+"""Identifies a list's item by a hash of its plain values, since each rank's order may differ."""
 
 import contextlib
 from collections.abc import Iterable, Iterator, Sequence
@@ -25,7 +25,7 @@ def _mark(pairs: Pairs) -> int:
 
 
 def as_agreed(node: Node) -> Sequence[int]:
-    """In the kernel, before its edits. There is one for each row of a chunk."""
+    """Returns the node's mark as of before the kernel's edits, or one for each row of a chunk."""
     is_made_on_a_rank = node.uid % 2
     return [*map(_mark, _records(node))] if is_made_on_a_rank else ()
 
@@ -68,14 +68,14 @@ def _of(record: Any) -> int | None:
 
 
 class Finder:
-    """On a rank, for the items of one list."""
+    """Finds the items of one list on a rank by their marks."""
 
     def __init__(self, items: dict[Any, Any]) -> None:
         self._items = items
 
     @cached_property
     def _by_mark(self) -> dict[int | None, Any]:
-        """None for a mark that several have."""
+        """The items by their marks. A mark that several items share maps to None."""
         found: dict[int | None, Any] = {}
         for item in self._items.values():
             mark = _of(item)
@@ -91,7 +91,7 @@ class Finder:
         return {slot: self._item(slot, edge.marks[row]) for slot, row in places}
 
     def _item(self, slot: Any, mark: int) -> Any:
-        """The only one with that mark, or else the one at the same place."""
+        """Returns the only item with that mark, or else the item at the same position."""
         there = self._items.get(slot)
         match = None if _of(there) == mark else self._by_mark.get(mark)
         return there if match is None else match

@@ -1,4 +1,4 @@
-"""`model.to(device)` gives every weight a new storage. The kernel can copy those it has already.
+"""`model.to(device)` gives every weight a new storage. The kernel can copy those it already has.
 
 That is why a frozen base model does not come back with its LoRA weights.
 """
@@ -8,7 +8,7 @@ from nb_ddp.state.nodes import Node
 
 
 def unchanged_copies(pending: list[Node]) -> dict[Node, Node]:
-    """Each new storage whose bytes equal those of the one it replaced, with that one."""
+    """Maps each new storage to the one that it replaced, where the two have equal bytes."""
     pairs = {}
     for node in pending:
         if node.kind and node.kind.counts_writes and node.base and not node.problem:

@@ -17,7 +17,7 @@ class Shape:
     parts: Parts
     stamp: Any
     links: Links
-    """The parts that are nodes, by index. The chunks of its `rows` come first, and count to -1."""
+    """The parts that are nodes, by index. The chunks of `rows` come first, at negative indices."""
     rows: RowPositions | None = None
     glance: Any = None
     written: Written | None = None
@@ -40,12 +40,12 @@ class Node:
 
     @property
     def is_pending(self) -> bool:
-        """The other side has an older state of it."""
+        """Whether the other side has an older state of this object."""
         return self.base is not None and (self.seen is not self.base or self.problem is not None)
 
     @property
     def owner(self) -> Node:
-        """The node that has its state."""
+        """The node that stores this object's state: the chunk for a row, and otherwise itself."""
         return self.seen.links[0][1] if self.kind is ROW else self
 
     @property
@@ -59,7 +59,7 @@ class Node:
 
 UNSEEN = Node(0, None).seen
 REWRITTEN = "rewritten"
-"""As the stamp of a node's base: the next delta describes the whole object."""
+"""A `base` with this stamp makes the next delta describe the whole object."""
 
 
 def walk(

@@ -32,7 +32,7 @@ class Outgoing:
 
     @property
     def private_size(self) -> int:
-        """Every rank makes its own copy of a small buffer, and of a change to one that it has."""
+        """The bytes that each rank must copy: small buffers, and changes to existing buffers."""
         sizes = (packing.cost([node]) for node in self.packing if node.base is None)
         return self.size - sum(each for each in sizes if each >= SHARED_FROM)
 
@@ -43,7 +43,7 @@ class Outgoing:
         return {name for name, node in bindings.items() if node.base is None} - self.defaults
 
     def packages(self) -> Iterator[str]:
-        """Those that a rank must import to rebuild it."""
+        """Yields the packages that a rank must import to rebuild these objects."""
         for node in self.packing:
             if isinstance(node.kind, Named):
                 yield node.kind.address[0].partition(".")[0]

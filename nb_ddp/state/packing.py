@@ -113,7 +113,7 @@ def _reason(problem: Exception) -> str:
 
 
 def submodules(nodes: Iterable[Node], words: Collection[str]) -> list[str]:
-    """Loaded submodules that code with these words reaches through these nodes' modules."""
+    """Returns the loaded submodules that code can reach from these modules, given its `words`."""
     found = [word for word in words if "." in word and word in sys.modules]
     todo = [node.seen.stamp for node in nodes if type(node.kind) is Module]
     while todo:
@@ -134,13 +134,15 @@ class _Plan(NamedTuple):
     def text_size(self) -> int:
         if self.rows and len(self.rows.indices) == len(self.parts):
             return 0
-        if len(self.parts) > folding.MANY:  # a chunk's own bytes would cost a pass over the rest
+        # Measure the first part separately. In a chunk it is `bytes`, which would otherwise cost an
+        # extra pass over all the other parts.
+        if len(self.parts) > folding.MANY:
             return text_size(self.parts[:1]) + text_size(self.parts[1:])
         return text_size(self.parts)
 
 
 class Packing:
-    """The records that some patches and bindings need. Nothing is agreed until `commit`."""
+    """The records that some patches and bindings need. None counts as delivered until `commit`."""
 
     def __init__(
         self,
@@ -222,7 +224,7 @@ class Packing:
                 try:
                     payload = node.kind.payload(node.obj, out, is_new=node.base is None)
                 except (OSError, MemoryError):
-                    raise  # no object's fault
+                    raise  # these errors are not caused by the object
                 except Exception as error:
                     raise Fault(node, error) from None
             if rows and len(rows.indices) == len(parts):
@@ -260,7 +262,7 @@ class Packing:
             raise
 
     def _hosts(self) -> dict[Node, tuple[Node, int]]:
-        """For each new block of memory that lies inside one of another kind: that, and where."""
+        """Finds new storages or arrays that lie inside another's memory: maps to (host, offset)."""
         if not any(isinstance(node.kind, Memory) and node.base is None for node in self._plans):
             return {}
         blocks = []

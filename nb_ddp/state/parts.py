@@ -1,4 +1,4 @@
-"""What one rank has and the others lack. Whatever all have alike is mentioned by its path."""
+"""Copies the variables that differ on one rank. Objects that all ranks share go as paths."""
 
 import contextlib
 from collections.abc import Collection, Sequence
@@ -62,14 +62,14 @@ def _write(
 
 
 def _is_sharded(root: Node) -> bool:
-    """Then all ranks' shards come back together, as rank 0's value."""
+    """Whether only shards block the value. Those come back joined, as rank 0's value."""
     return all(type(node.obj).__name__ == "Whole" for node in walk([root]) if node.problem)
 
 
 def unpack(
     part: Standalone, common: dict[str, Any], namespace: dict[str, Any], descriptors: Sequence[int]
 ) -> tuple[dict[str, Any], dict[str, str]]:
-    """The values, and why the others are missing."""
+    """Returns the rebuilt values, and the reason for each one that is missing."""
     delta = part.delta
     objects = routes.follow(delta.edges, common, routes.Received())
     if routes.lacking(delta, objects):

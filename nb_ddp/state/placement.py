@@ -25,7 +25,7 @@ class Placement:
         self._views.setdefault(key, []).append(tensor)
 
     def follow(self, tensor: Any, leader: Any) -> None:
-        """Put a tensor that has just arrived on the leader's GPU."""
+        """Moves a tensor that has just arrived to the GPU of `leader`, if that is on one."""
         torch = sys.modules.get("torch")
         if not (torch and isinstance(tensor, torch.Tensor) and isinstance(leader, torch.Tensor)):
             return

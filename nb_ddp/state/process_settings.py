@@ -34,7 +34,7 @@ class _Setting:
     read: Callable[[Any], Any]
     write: Callable[[Any, Any], object]
     untouched: Any = None
-    """A value that is no news at first. The other side may lack such a setting's module."""
+    """A default that need not be sent at first. The other side may lack such a setting's module."""
 
 
 def _torch_flag(path: str) -> _Setting:
@@ -51,7 +51,7 @@ def _set_path(_: Any, path: list[str]) -> None:
 
 
 def _set_default_device(torch: Any, kind: str) -> None:
-    """A rank on a GPU has started it, and its own is the current one."""
+    """Sets a GPU as the default only if CUDA is initialized, as on a rank, whose own is current."""
     if kind == default_device_type():  # in torch 2.6, None breaks `get_default_device`
         return
     if not runtime.names_a_gpu(kind) or runtime.is_started(torch):
@@ -70,7 +70,7 @@ def _set_plot_style(matplotlib: Any, style: dict[str, Any]) -> None:
 
 
 _SETTINGS = {
-    # By its inode, a folder that was deleted and made again is another.
+    # The inode reveals a folder that was deleted and created again.
     "directory": _Setting(
         "os", lambda _: (os.getcwd(), os.stat(".").st_ino), lambda _, it: os.chdir(it[0])
     ),
@@ -78,7 +78,7 @@ _SETTINGS = {
     "plot style": _Setting("matplotlib", _plot_style, _set_plot_style, untouched={}),
     "default device": _Setting("torch", lambda _: default_device_type(), _set_default_device),
     **{name: _Setting(*stream) for name, stream in random_streams.STREAMS.items()},
-    # A module's hooks are keyed by this count, so one from each side must not get the same.
+    # Hooks are keyed by this counter, so hooks added on the two sides must not get the same id.
     "hook count": _Setting(
         "torch.utils.hooks",
         lambda hooks: hooks.RemovableHandle.next_id,
@@ -120,7 +120,10 @@ def _read(setting: _Setting) -> Any:
 
 
 def _remote_settings(root: str) -> dict[str, _Setting]:
-    """Between machines, `root` stands for the other side's, and each keeps its own libraries."""
+    """The settings to use between machines.
+
+    `root` stands for the other side's working directory, and each side keeps its own libraries.
+    """
 
     def outward(path: str) -> str:
         is_inside = os.path.isabs(path) and os.path.commonpath([root, path]) == root
@@ -152,7 +155,7 @@ def _exists(module: str) -> bool:
 
 
 def _import(names: Iterable[str]) -> None:
-    """For what an import does besides. A cell that needs one that fails will try it again."""
+    """Imports modules for their side effects. If one fails, a cell that needs it tries again."""
     for name in names:
         with suppress(Exception, SystemExit):
             importlib.import_module(name)
@@ -166,7 +169,7 @@ class ProcessSettings:
         self._variables: tuple[object, Changes] = None, {}
         self._agreed: Changes = dict(self._environment())
         self.imports: tuple[str, ...] = ()
-        """In the kernel: what the notebook's cells have imported, in their order."""
+        """In the kernel, the modules that the notebook's cells have imported, in order."""
 
     def _environment(self) -> Changes:
         if (now := environment.current()) is not self._variables[0]:
@@ -176,7 +179,7 @@ class ProcessSettings:
 
     def changes(self) -> Changes:
         """What differs from the last `agree`. None removes an environment variable."""
-        # In the order in which to apply them: an import reads the first, and may change the rest.
+        # The order matters: imports depend on the environment and paths, and may change the rest.
         now = self._environment() | dict.fromkeys(("directory", "path"))
         now |= {_IMPORTS: self.imports or None}
         for name, setting in self._settings.items():
@@ -200,12 +203,12 @@ class ProcessSettings:
         return loggers.left_behind(changes, words)
 
     def search_changes(self) -> Changes:
-        """Those that decide where a module is found."""
+        """Returns the changes to the directory and `sys.path`, which decide what imports find."""
         now = {name: _read(self._settings[name]) for name in ("directory", "path")}
         return {k: v for k, v in now.items() if v is not None and self._agreed.get(k) != v}
 
     def follow_search(self, changes: Changes) -> None:
-        """Before the results, whose classes may be on a path that the cell has added."""
+        """Applies path changes before the results, whose classes may be on a newly added path."""
         self.apply({k: changes[k] for k in changes.keys() & {"directory", "path"}}, load=False)
 
     def agree(self, changes: Changes) -> None:
@@ -213,9 +216,10 @@ class ProcessSettings:
         self._agreed = {name: value for name, value in self._agreed.items() if value is not None}
 
     def apply(self, changes: Changes, load: bool) -> list[str]:
-        """`load`, as on a rank: import a setting's module if need be, and raise any failure.
+        """Applies the other side's changes.
 
-        Otherwise such a setting is skipped, and the failures are returned.
+        With `load`, as on a rank, a setting's module is imported if needed, and failures raise.
+        Otherwise a setting whose module is not loaded is skipped, and failures are returned.
         """
         failures = []
         for name, value in changes.items():
@@ -244,7 +248,7 @@ class ProcessSettings:
                 return
             module = importlib.import_module(setting.module)
             if _read(setting) != value:
-                # torch warns of some older switches.
+                # torch warns when some of its older flags are set.
                 with (
                     warnings.catch_warnings(action="ignore") if name != _FILTERS else nullcontext()
                 ):

@@ -1,4 +1,4 @@
-"""A rank's side: taking the kernel's changes in, and answering for its own variables."""
+"""A rank's side: applies the kernel's changes, and answers requests about its own variables."""
 
 import functools
 from collections.abc import Collection, Sequence
@@ -28,7 +28,7 @@ class RankState:
         self._first = FirstRank(namespace) if rank == 0 else None
         self._received = routes.Received()
         self.generators: dict[int, generators.Sent] = {}
-        # No method, since in a cycle the user's files would be closed in any order at the end.
+        # A bound method would form a cycle, so the user's files would close in any order at exit.
         self._note_generators = functools.partial(_note_generators, self.generators)
         if self._first:
             self._first.on_arrival = self._note_generators
@@ -42,7 +42,7 @@ class RankState:
             self.settings.agree(self.settings.changes())
 
     def receive(self, delta: Delta, descriptors: Sequence[int], is_last_try: bool) -> Refusals:
-        """If it lacks an object that the delta mentions, it applies nothing, and says which."""
+        """Applies a delta. If objects it mentions are missing, only reports which they are."""
         self.forget(set(delta.forgotten).difference(delta.needs))
         objects = {} if self._first else routes.follow(delta.edges, self._namespace, self._received)
         if not (self._first or is_last_try) and (lacking := routes.lacking(delta, objects)):
@@ -59,7 +59,7 @@ class RankState:
         return unpacked.refusals
 
     def forget(self, uids: Collection[int]) -> None:
-        """Neither the kernel nor rank 0 has these any more."""
+        """Drops these objects, which neither the kernel nor rank 0 has any more."""
         self._received.note({}, uids)
         for uid in self.generators.keys() & uids:
             del self.generators[uid]
@@ -67,7 +67,7 @@ class RankState:
     def results(
         self, wanted: Wanted, out: BufferWriter, ask: sharding.Ask, damaged: Collection[Any] = ()
     ) -> Results:
-        """Rank 0's changes. Whatever leads to a `damaged` object stays."""
+        """Returns rank 0's changes, except for variables that refer to a `damaged` object."""
         assert self._first
         results = self._first.results(wanted, out, ask, damaged)
         results.settings = self.settings.changes()
@@ -83,7 +83,10 @@ class RankState:
         ask: sharding.Ask,
         trained: Sequence[Any],
     ) -> Standalone:
-        """With no names: all that the kernel lacks. Of `trained`, those go that none leads to."""
+        """Copies the named variables, or all that the kernel lacks if `names` is None.
+
+        A model in `trained` is added if no variable refers to it.
+        """
         assert self._first
         spares = {sharding.spare(index): model for index, model in enumerate(trained)}
         if names is not None:
@@ -103,7 +106,7 @@ class RankState:
         self._namespace |= {name: own[rank] for name, own in versions.items() if rank in own}
 
     def unclaimed(self, models: Sequence[Any]) -> dict[int, str]:
-        """After `results`."""
+        """Names the models that no variable can bring to the kernel. Call this after `results`."""
         assert self._first
         lost = self._first.unclaimed(models)
         return {index: type(it).__name__ for index, it in enumerate(models) if id(it) in lost}

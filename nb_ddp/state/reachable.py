@@ -1,4 +1,4 @@
-"""What some variables lead to, without capturing or hashing anything."""
+"""Finds the objects reachable from some variables, without capturing or hashing anything."""
 
 import contextlib
 import gc
@@ -21,7 +21,7 @@ _LEAVES = (
     float,
 )
 _MACHINERY = ("nb_ddp.", "IPython.", "ipykernel.", "logging")
-"""These lead to everything."""
+"""The search stops at these packages' objects, since everything is reachable from them."""
 
 
 def reach(
@@ -30,9 +30,9 @@ def reach(
     also: Iterable[Any] = (),
     without: tuple[type, ...] = (),
 ) -> tuple[set[str], dict[int, Any]]:
-    """The names that these lead to through notebook code, and the objects inside by id.
+    """Returns the globals reachable from `names` through notebook code, and the objects by id.
 
-    It starts from the objects in `also` too, and leaves out those of the classes `without`.
+    The search also starts from the objects in `also`, and skips instances of the `without` classes.
     """
     torch, numpy = sys.modules.get("torch"), sys.modules.get("numpy")
     reached: set[str] = set()

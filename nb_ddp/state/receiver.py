@@ -1,4 +1,4 @@
-"""The receiving process, as a kind sees it while it rebuilds an object."""
+"""What a `Kind` needs from the receiving process while it rebuilds an object."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -26,7 +26,7 @@ class Receiver:
     """Objects to fill in place of new ones, by number."""
 
     def successor(self, old: Any, new: Any) -> Any:
-        """What to store where `old` was: a wrapper around `new` stays."""
+        """Returns what to store in place of `old`: `new`, unless `old` is a wrapper around it."""
         if self.wraps(old, new):
             return old
         self.placement.follow(new, old)

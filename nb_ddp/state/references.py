@@ -15,7 +15,7 @@ def swap(pairs: list[tuple[Any, Any]], namespace: dict[str, Any]) -> None:
         return
     successors = {id(old): new for old, new in pairs}
     holders = gc.get_referrers(*(old for old, _ in pairs))
-    # The collector does not know a dict or tuple that holds only objects which it does not know.
+    # The garbage collector does not track a dict or tuple that holds only untracked objects.
     _, reachable = reach(namespace, namespace)
     containers = (each for each in reachable.values() if type(each) is dict or type(each) is tuple)
     untracked = [each for each in containers if not gc.is_tracked(each)]
@@ -32,9 +32,9 @@ def swap(pairs: list[tuple[Any, Any]], namespace: dict[str, Any]) -> None:
 
 
 def swap_everywhere(pairs: list[tuple[Any, Any]], namespace: dict[str, Any]) -> None:
-    """Also in what `swap` cannot find: modules' tables of groups, and default arguments.
+    """Like `swap`, but also covers modules' tables of process groups, and default arguments.
 
-    torch's own `def all_reduce(..., group=group.WORLD)` holds the group of its import.
+    torch's own `def all_reduce(..., group=group.WORLD)` holds the group from the time of import.
     """
     gc.unfreeze()  # a rank hides torch's own objects from the collector
     swap(pairs, namespace)

@@ -17,7 +17,7 @@ _NAME = "replicas"
 
 
 class Survivor:
-    """A rank other than 0. It has no graph, so paths tell which objects the kernel has too."""
+    """The rescue on a rank other than 0. With no graph, it matches the kernel's objects by path."""
 
     def __init__(self, namespace: dict[str, Any]) -> None:
         self._namespace = namespace
@@ -29,7 +29,7 @@ class Survivor:
     def pack(
         self, models: list[Any], out: BufferWriter, by_name: Collection[str]
     ) -> tuple[Delta | None, frozenset[str]]:
-        """All that holds these models' weights, and the paths that the cell did not assign."""
+        """Packs whatever holds these models' weights, and lists paths the cell did not assign."""
         replicated = {id(parameter) for model in models for parameter in model.parameters()}
         parts = {
             path: part
@@ -62,7 +62,7 @@ def apply(
 
 
 def load_weights(own: Any, other: Any) -> bool:
-    """Gives the models, optimizers and schedulers in `own` the other's state, if they match."""
+    """Loads `other`'s state into the models, optimizers and schedulers in `own`, if they match."""
     ours, theirs = (training.parts_of({_NAME: each}) for each in (own, other))
     if not ours or ours.keys() != theirs.keys():
         return False

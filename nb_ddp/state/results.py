@@ -48,7 +48,7 @@ class FirstRank(Side):
 
     @collector.paused()
     def ahead_of_kernel(self, also: Collection[str]) -> list[str]:
-        """The variables that may be. It leaves all that `results` needs to know."""
+        """Returns the variables that may be newer than the kernel's. `results` is unaffected."""
         graph, roots, bound = self.graph, self._roots(), self.bound
         graph.scan(reversed(roots.values()))
         graph.finish_scan()
@@ -59,7 +59,7 @@ class FirstRank(Side):
     def results(
         self, wanted: Wanted, out: BufferWriter, ask: sharding.Ask, damaged: Collection[Any] = ()
     ) -> Results:
-        """Whatever leads to a `damaged` object stays."""
+        """Packs rank 0's changes, except for variables that refer to a `damaged` object."""
         graph, roots = self.graph, self._roots(wanted.never)
         named = set(graph.scan(reversed(roots.values())))
         sharded = sharding.conduct(graph, roots, ask)
@@ -139,7 +139,7 @@ class FirstRank(Side):
         return Results(delta, returned, held, unknown, [n.uid for n in sharded if n in sending])
 
     def unclaimed(self, objects: Collection[Any]) -> set[int]:
-        """The ids of those that the kernel lacks, and that no variable can bring to it."""
+        """Returns the ids of the objects that the kernel lacks, and that no variable can bring."""
         new = [it for it in objects if not ((node := self.graph.find(it)) and node.base)]
         stuck = {name for name, held in self._held.items() if held.why == "stuck"}
         roots = [node for name, node in self._last_roots.items() if name not in stuck]
@@ -147,7 +147,7 @@ class FirstRank(Side):
         return set(map(id, new)) - reached
 
     def acknowledge(self, refusals: Refusals) -> None:
-        """The kernel has applied the results, but for these."""
+        """Records that the kernel has applied the results, except for those in `refusals`."""
         if self._in_flight:
             sending, unbound, kept = self._in_flight
             self._in_flight = None
@@ -205,7 +205,7 @@ class FirstRank(Side):
 
 
 def _model_in(obj: Any) -> str | None:
-    """The attribute by which a trainer of any library has its model."""
+    """Returns the name of the attribute in which a trainer object keeps its model, if any."""
     for name in ("lightning_module", "model"):
         with contextlib.suppress(Exception):
             if isinstance(getattr(obj, name), sys.modules["torch"].nn.Module):

@@ -99,7 +99,7 @@ def filled_blanks(sent: packing.Packing) -> list[Edge]:
 
 
 def own_tables(blanks: Iterable[Edge], found: dict[int, Any]) -> dict[int, Any]:
-    """They may have hooks that only this rank has."""
+    """Finds the rank's own tables for these edges, since they may hold hooks that only it has."""
     held = ((it, raw.attributes(found.get(it.parent or 0)).get(str(it.slot))) for it in blanks)
     return {it.child: own for it, own in held if type(own).__name__ == it.type_name}
 
@@ -116,7 +116,10 @@ class Received(dict[int, Any]):
         self._ids = None
 
     def meant(self, own: Any, found: Any, inside: dict[Any, Any]) -> Any:
-        """`found` is now where `own` was. If it is new, it has taken the other's place."""
+        """Chooses between `own`, which came from the kernel, and `found`, now at its old place.
+
+        `found` wins if it wraps `own`, or is a new object that has replaced `own`.
+        """
         if own is None or any(layer is own for layer in wrappers.layers(found)):
             return found
         if self._ids is None:
@@ -127,7 +130,7 @@ class Received(dict[int, Any]):
 
 
 def follow(edges: list[Edge], namespace: dict[str, Any], received: Received) -> dict[int, Any]:
-    """The objects at the ends of these steps. Where routes disagree, the oldest wins."""
+    """Returns the objects that these edges lead to. Where routes disagree, the oldest one wins."""
     onward: dict[int | None, list[Edge]] = defaultdict(list)
     for edge in edges:
         onward[edge.parent].append(edge)
@@ -165,7 +168,7 @@ def follow(edges: list[Edge], namespace: dict[str, Any], received: Received) -> 
 def _find_rows(
     edge: Edge, inside: dict[Any, Any], found: dict[int, Any], received: Received
 ) -> bool:
-    """Whether the rank's version of that chunk has gained any."""
+    """Adds rows to the rank's version of the edge's chunk. Returns whether any were new."""
     assert edge.rows and isinstance(edge.slot, tuple)
     has_gained, chunk, own = False, found.get(edge.child), received.get(edge.child)
     for index, row in zip(edge.rows[1], map(inside.get, edge.slot), strict=True):
@@ -180,7 +183,7 @@ def _find_rows(
 
 
 def lacking(delta: Delta, found: dict[int, Any]) -> list[int]:
-    """If it lacks anything that the delta needs: that, and what it lacks on the way."""
+    """Returns the missing objects, and those on the way to them, if the delta needs any of them."""
     partial = {uid for uid, it in found.items() if type(it) is Chunk}
     partial = {uid for uid in partial if any(row is None for row in found[uid].rows)}
     short = {
@@ -197,7 +200,8 @@ def lacking(delta: Delta, found: dict[int, Any]) -> list[int]:
 def slots(obj: Any, classifier: kinds.Classifier) -> dict[Hashable, Any]:
     try:
         kind = classifier.kind_of(obj)
-        _held = kind.has_blanks and [*vars(obj).values()]  # so that no table counts as blank
+        # The extra references keep empty tables from being captured as `BLANK`.
+        _held = kind.has_blanks and [*vars(obj).values()]
         parts, _ = kind.capture(obj)
     except Exception:
         return {}
@@ -227,6 +231,6 @@ def make_up_for(
     bindings = {name: node for name, node in bound.items() if node in above and node in lacking}
     patched = set(first.patches) - lacking
     whole = (set(walk([*lacking & (first.needs | above), *holders])) - patched) | holders
-    # The rank may have some of a chunk's rows, so its record is one that it must apply.
+    # The rank may have some of a chunk's rows already, so the chunk must be sent as a patch.
     holders |= {node for node in whole if node.base and isinstance(node.kind, Chunked)}
     return packing.Packing(graph, patched | holders, bindings | first.bindings, whole)

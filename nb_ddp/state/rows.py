@@ -1,7 +1,7 @@
 """Finds a row's code by its address.
 
-A table of a million addresses takes longer to make than the rows did. But records that were made
-together lie together, so a chunk is listed only once somebody asks about its region of memory.
+Indexing a million addresses takes longer than creating the rows did. But records that were created
+together lie together, so a chunk is indexed only when an address in its region is looked up.
 """
 
 from array import array
@@ -15,7 +15,7 @@ from nb_ddp.base.raw import addresses
 from nb_ddp.state.kinds.chunks import ROWS, exhaust
 
 _MOST_REGIONS = ROWS // 4
-"""A chunk that is strewn wider, as after a shuffle, is listed at once."""
+"""A chunk that is spread over more regions, as after a shuffle, is indexed at once."""
 _MOST_NEIGHBOURS = 3
 
 
@@ -24,17 +24,17 @@ def _region(address: int) -> int:
 
 
 def _regions(places: "array[int]") -> set[int]:
-    """As `_region` of each: the four bytes in the middle."""
+    """Returns the set of `_region` values, by reading the four middle bytes of each address."""
     return set(memoryview(places).cast("B")[2:-2].cast("I")[::2]) if places else set()
 
 
 class RowIndex:
-    """An object that is no row has the code 0."""
+    """Maps objects to their row codes. An object that is not a row has the code 0."""
 
     def __init__(self) -> None:
         self._codes: dict[int, int] = {}
         self._unlisted: dict[int, tuple[list[Any], set[int]]] = {}
-        """Each such chunk's rows and regions, by its number."""
+        """The rows and regions of each chunk that is not indexed yet, by its number."""
         self._by_region: defaultdict[int, set[int]] = defaultdict(set)
 
     def add(self, uid: int, rows: list[Any]) -> None:
@@ -62,7 +62,7 @@ class RowIndex:
         return list(map(self._codes.get, places, repeat(0)))
 
     def has_any(self, places: "array[int]", distinct: set[int]) -> bool:
-        """Looking through the last chunk or two is faster than listing them."""
+        """Whether any is a row. Searching the last chunk or two is faster than indexing them."""
         if len(near := self._near(places)) > _MOST_NEIGHBOURS:
             self._list(near)
         elif not all(distinct.isdisjoint(addresses(self._unlisted[uid][0])) for uid in near):

@@ -4,19 +4,21 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 
 Steps = Iterator[int | None]
-"""They yield a part to build first, ~part to wait until it exists, or None once the object does."""
+"""The steps of building one object. They yield a part's number to build it first, ~number to wait
+until that part exists, or None once the object itself exists.
+"""
 LATER = 0
-"""As a step: go on when the stalled containers have been filled."""
+"""Yielded as a step, this means: continue once the stalled containers have been filled."""
 
 
 class Schedule:
     def __init__(self) -> None:
         self.waiting: dict[int, list[tuple[int, Steps]]] = defaultdict(list)
-        """By the object that they wait for."""
+        """The suspended tasks, by the number of the object that they wait for."""
         self.stalled: set[int] = set()
         """Containers that wait for something which holds them, such as a tuple."""
         self.unfinished: dict[int, Steps | None] = {}
-        """Those and their holders, innermost first, with the steps that were put off."""
+        """The stalled containers and their holders, innermost first, with their postponed steps."""
         self._stack: list[tuple[int, Steps]] = []
 
     def add(self, uid: int, steps: Steps) -> None:

@@ -29,7 +29,7 @@ def _is_in_use() -> bool:
 
 
 def prepare() -> None:
-    """On rank 0, before its scan."""
+    """Drops the storages that the kernel has replaced. Call this on rank 0 before its scan."""
     if _is_in_use():
         from nb_ddp.state.kinds import shards
 
@@ -37,7 +37,7 @@ def prepare() -> None:
 
 
 def conduct(graph: Graph, roots: dict[str, Node], ask: Ask) -> list[Node]:
-    """On rank 0, after its scan: give each sharded tensor's storage a hash over all ranks."""
+    """Gives each sharded tensor's storage a hash over all ranks. Call on rank 0 after its scan."""
     if not _is_in_use():
         return []
     from nb_ddp.state.kinds import shards
@@ -52,7 +52,7 @@ def conduct(graph: Graph, roots: dict[str, Node], ask: Ask) -> list[Node]:
         if problem := _problem(found, tensor.numel()):
             node.problem = CannotTravel(problem)
             continue
-        graph.changed.discard(node)  # the scan could not read it, which it takes for a change
+        graph.changed.discard(node)  # the scan mistook its failed read for a change
         size = tensor.numel() * tensor.element_size()
         graph.refresh(node, known=((), (size, (*map(tuple, found), node.obj.edit), "cpu")))
     return list(wholes)
@@ -82,12 +82,12 @@ def _problem(found: list[Shard | str], count: int) -> str | None:
 
 
 def spare(index: int) -> str:
-    """In a path, a trained model that no variable holds."""
+    """Returns the name that stands in a path for a trained model that no variable holds."""
     return f"\0{index}"
 
 
 class OwnShards:
-    """A rank's answers."""
+    """Answers the kernel's requests for this rank's shards."""
 
     def __init__(self, namespace: dict[str, Any]) -> None:
         self._namespace = namespace

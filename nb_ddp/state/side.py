@@ -16,19 +16,19 @@ from nb_ddp.state.receiver import Receiver
 
 @dataclass(slots=True, eq=False)
 class Variable:
-    """All that a side knows of one name. Rank 0 needs only `agreed`."""
+    """What one side knows about one variable. Rank 0 uses only `agreed`."""
 
     agreed: Node | None = None
     """Its value, as both sides last agreed on it."""
     held: Held | None = None
     is_shadowed: bool = False
-    """A rank has assigned it, and the kernel did not get that value."""
+    """Whether a rank has assigned the variable, and the kernel did not get that value."""
     shadowed_value: Any = None
-    """The kernel's own at that time."""
+    """The kernel's own value at the time when the variable became shadowed."""
     is_rewritten: bool = False
-    """The kernel has assigned it since the last run."""
+    """Whether the kernel has assigned the variable since the last run."""
     is_owed: bool = False
-    """Some ranks assigned it before the others had got the kernel's."""
+    """Whether only some ranks assigned it, and the others still need the kernel's value."""
     must_unbind: bool = False
 
     def unshadow(self) -> None:
@@ -37,7 +37,7 @@ class Variable:
 
 class Side:
     on_arrival: Callable[[dict[int, Any]], None] | None = None
-    """Gets the objects that are new or changed, by number."""
+    """Called with the objects that a delta has created or changed, by number."""
 
     def __init__(self, namespace: dict[str, Any], *, on_rank: bool) -> None:
         self.namespace = namespace
@@ -104,14 +104,14 @@ class Side:
         scanned: Set[Node] = frozenset(),
         pending: Iterable[Node] = (),
     ) -> set[Node]:
-        """What these lead to on either side, once `sending` has arrived.
+        """Returns the nodes reachable from `roots` on either side, once `sending` has arrived.
 
-        `scanned` is all that some of them lead to on this side. Of those, only the `pending` can
-        lead elsewhere on the other.
+        `scanned` has all nodes that some of the roots reach on this side. Among those, only the
+        `pending` ones can refer to different nodes on the other side.
         """
         todo = [*set(roots) - scanned, *filter(scanned.__contains__, pending)]
         kept = {*scanned, *todo}
-        while todo:  # not `walk`, whose calls would be a sixth of a cell's time
+        while todo:  # calling `walk` here would take a sixth of a cell's time
             node = todo.pop()
             links, base = node.seen.links, node.base
             if not (base is None or base is node.seen or (sending and node in sending)):

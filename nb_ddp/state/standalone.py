@@ -27,9 +27,9 @@ def pack(
     known: Collection[str],
     spares: dict[str, Any],
 ) -> Standalone:
-    """The globals that their code reads go too, unless they are `known` to the receiver.
+    """Packs the named variables, and the globals their code reads that are not already `known`.
 
-    `spares` are models, which go if no variable takes them along.
+    `spares` are models, which are added if no packed variable refers to them.
     """
     graph = Graph(on_rank=True)
     roots = {name: graph.node_for(namespace[name]) for name in names}
@@ -90,9 +90,10 @@ def unpack(
     descriptors: Sequence[int],
     outdated: Collection[str] = (),
 ) -> tuple[dict[str, Any], dict[str, str]]:
-    """The values, and why the others could not be rebuilt. It binds only what their code lacks.
+    """Returns the values, and the reason for each one that could not be rebuilt.
 
-    The namespace's classes and functions stand in for those of the same name, but the `outdated`.
+    It binds only the globals that their code needs and the namespace lacks. The namespace's classes
+    and functions are used instead of copied ones of the same name, unless they are `outdated`.
     """
     objects = {}
     for uid, path in copy.definitions.items():

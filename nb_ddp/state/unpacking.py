@@ -30,7 +30,7 @@ _CONTAINERS = (Frozen, Collection, Mapping, Chunked)
 def receiver_for(
     namespace: dict[str, Any], descriptors: Sequence[int], *, share: bool, gpu: str | None = None
 ) -> Receiver:
-    """`share`: let big buffers live in the delta's memory, which all ranks have in common."""
+    """With `share`, large buffers stay in the delta's memory, which all ranks map."""
     return Receiver(namespace, BufferReader(descriptors, share), gpu, graph.alike)
 
 
@@ -62,7 +62,7 @@ def unpack(
 ) -> Unpacked:
     """`objects` has the receiver's existing objects by number, and gains the new ones.
 
-    `known` has those that the delta may not mention, such as an optimizer whose state it fills.
+    `known` has objects that the delta may not mention, such as an optimizer whose state it fills.
     """
     for name in delta.imports:
         if name not in sys.modules:
@@ -99,7 +99,7 @@ def unpack(
 
 
 class _Builder:
-    """Finishes what an object holds before the object."""
+    """Builds a delta's objects, finishing an object's parts before the object itself."""
 
     def __init__(self, delta: Delta, objects: dict[int, Any], receiver: Receiver) -> None:
         self.result = Unpacked()
@@ -147,7 +147,7 @@ class _Builder:
             self._short_of_rows.add(uid)
         head, links = min(kind.head, kind.needed), record.links
         rows_wait = record.rows and record.rows[0][0] >= head
-        if rows_wait:  # they may lead back to the object
+        if rows_wait:  # the rows may refer back to the object
             links = sorted(links, key=lambda link: not 0 <= link[0] < head)
         for index, child in links:
             if is_new and uid not in objects and (index >= head or (index < 0 and rows_wait)):
@@ -189,7 +189,7 @@ class _Builder:
             if uid not in objects:
                 objects[uid] = self._create(uid, kind, content)
             kind.fill(objects[uid], content, self._receiver)
-        if isinstance(kind, Chunked):  # its parts are not worth keeping twice
+        if isinstance(kind, Chunked):  # the rows hold the parts, so drop this second list
             content.parts = []
             self._short_of_rows.discard(uid)
             objects[uid].flat = None if record.links or record.removed is not None else parts
@@ -231,7 +231,9 @@ class _Builder:
         references.swap(self._replaced, self._receiver.namespace)
 
     def _refuse_holders(self) -> None:
-        """An object in a cycle can be finished before a part of it fails."""
+        """Fails the holders of failed objects: in a cycle, one can be finished before its part
+        fails.
+        """
         grew = bool(self._failed)
         while grew:
             grew = False

@@ -52,7 +52,7 @@ _ATOMS_IF_IMPORTED = {
 }
 _PICKLING = ("__reduce_ex__", "__reduce__", "__getstate__")
 _PICKLING_EXTRAS = ("__setstate__", "__getnewargs__", "__getnewargs_ex__")
-# Their singletons hold a process's own state, and their extension types hide nothing.
+# These packages' singletons hold per-process state, and their extension types hide no state.
 _CORE_PACKAGES = sys.stdlib_module_names | {"numpy", "torch"}
 
 _METHODS = (types.MethodType, types.BuiltinMethodType)
@@ -61,7 +61,7 @@ Rule = Kind | Callable[[Any], Kind]
 
 
 class Classifier:
-    """Lives for one scan, since classes and modules change between scans."""
+    """Chooses each object's `Kind`. It lives for one scan, since classes and modules can change."""
 
     def __init__(self, by_name: Collection[str] = ()) -> None:
         """`by_name`: notebook classes and functions that the receiver has under the same name."""
@@ -76,7 +76,7 @@ class Classifier:
             self._atoms.update(set(numpy.sctypeDict.values()) - {numpy.void, numpy.object_})
 
     def is_atom(self, obj: Any) -> bool:
-        """Immutable all the way down, so it needs no identity."""
+        """Whether the object is deeply immutable, so that its identity does not matter."""
         cls = type(obj)
         if cls is tuple or cls is frozenset:
             return self._atoms.issuperset(map(type, obj)) or all(map(self.is_atom, obj))
@@ -135,7 +135,7 @@ class Classifier:
         return lambda obj: self._singleton(obj, kind, is_core) or kind
 
     def _by_its_state(self, obj: Any) -> Kind:
-        """One instance decides for its class, since finding out pickles it twice."""
+        """Chooses the kind for a whole class from one instance, since the test pickles it twice."""
         kind = self._rules[type(obj)] = _SEALED if reduced.shows_insides(obj) else REDUCED
         return kind
 
@@ -180,7 +180,7 @@ class Classifier:
 
 
 def _of_global_stream(method: Any) -> Kind | None:
-    """As after `from random import choice`. A rank has its own function of that name."""
+    """Sends a function like `random.choice` by name, so that a rank uses its own generator."""
     name = getattr(method, "__name__", "")
     for home in ("random", "numpy.random"):
         if getattr(sys.modules.get(home), name, None) is method:
@@ -189,7 +189,7 @@ def _of_global_stream(method: Any) -> Kind | None:
 
 
 def _holder_of(module: Any) -> tuple[str, str] | None:
-    """An extension's submodule may be only an attribute of the extension."""
+    """Finds the C extension that holds this submodule, which may exist only as its attribute."""
     for name, holder in list(sys.modules.items()):
         scope = raw.attributes(holder)
         if str(scope.get("__file__")).endswith(".so"):
@@ -216,7 +216,9 @@ def _is_plain(cls: type) -> bool:
 
 
 def has_plain_slots(cls: type) -> bool:
-    """Whether its slots are its whole state. A frozen dataclass's own pickling only copies them."""
+    """Whether the slots are the class's whole state. A frozen dataclass's pickling just copies
+    them.
+    """
     own = (
         vars(base).get(name) for base in cls.__mro__[:-1] for name in _PICKLING + _PICKLING_EXTRAS
     )

@@ -42,10 +42,11 @@ def _is_rank() -> bool:
 
 
 class TrainingArguments(Adapted):
-    """The kernel's say "rank 0 of 1", so each rank looks for its devices again."""
+    """The kernel's `TrainingArguments` say "rank 0 of 1", so each rank finds its devices again."""
 
     def capture(self, obj: Any) -> Capture:
-        # In the kernel, a rank's own would start a GPU, and DeepSpeed's are filled in for a size.
+        # Arguments that were created on a rank would initialize a GPU in the kernel, and
+        # DeepSpeed's are filled in for one world size.
         if (_is_rank() and id(obj) not in _rebuilt) or getattr(obj, "deepspeed", None):
             raise Bound(ONE_PROCESS)
         return super().capture(obj)

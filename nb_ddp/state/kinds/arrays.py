@@ -1,4 +1,4 @@
-"""NumPy arrays. A view travels as a position in the array or tensor that it looks into."""
+"""NumPy arrays. A view travels as a position in the array or tensor that it is a view of."""
 
 import sys
 from typing import Any
@@ -129,7 +129,7 @@ class View(Kind):
 
 
 class MappedFile(Kind):
-    """A memmap opens its file again."""
+    """A memmap, which the receiver rebuilds by opening the same file."""
 
     portable = True
 

@@ -13,19 +13,19 @@ Parts = tuple[Any, ...]
 Capture = tuple[Parts, Any]
 EVERY_PART = sys.maxsize
 FEW = 100
-"""Up to so many parts, a loop in Python is faster than several passes in C."""
+"""Up to this many parts, a loop in Python is faster than several passes in C."""
 ON_GPU = "on a GPU"
-"""As a glance: `capture_all` should take it with all others, since each capture waits."""
+"""`glance` returns this to have GPU objects captured together, since each capture synchronizes."""
 BLANK = ...
-"""In a module's parts, for one of torch's own tables that is empty and has no other holder."""
+"""Stands for an `nn.Module`'s hook table or the like that is empty and has no other reference."""
 
 
 class CannotTravel(Exception):
-    """Its text says why, in words for the user."""
+    """An object cannot be sent to another process. The message tells the user why."""
 
 
 class Bound(CannotTravel):
-    """Nobody expects it to travel, so that it stayed on the ranks is no news."""
+    """The object is tied to its process. Nobody expects it back, so staying there is not news."""
 
 
 class Geometry(NamedTuple):
@@ -47,10 +47,11 @@ class Content:
     stamp: Any
     payload: Any
     removed: Any = None
-    """None if this is the whole state. Otherwise only changed keys came, and this many of the
-    last parts are keys that are gone. A chunk has its edits here."""
+    """None if this is the whole state. Otherwise only changed keys came, and this is the number of
+    removed keys at the end of `parts`. For a chunk, it holds the edits instead.
+    """
     folded: Any = None
-    """If its whole state came, and has rows: its links by number, and the places of the rows."""
+    """If the whole state came and includes rows: the links by number, and the rows' positions."""
 
 
 class Kind:
@@ -59,13 +60,13 @@ class Kind:
     head: ClassVar[int] = 0
     """How many leading parts `create` gets. The rest may lead back to the object."""
     needed: ClassVar[int] = EVERY_PART
-    """Of those, the ones that it really needs, if they are fewer."""
+    """How many of the `head` parts `create` really needs, if that is fewer."""
     portable: ClassVar[bool] = False
-    """It means the same in every process, so each delta that mentions it describes it."""
+    """Whether the object means the same in every process. If so, every mention describes it."""
     copies_parts: ClassVar[bool] = False
-    """Rebuilding it may copy its parts, so it is sent again when one of them changes."""
+    """Whether rebuilding may copy the object's parts, so that it is resent when a part changes."""
     counts_writes: ClassVar[bool] = False
-    """It has torch's version counter, and its second part is its storage."""
+    """Whether the object has torch's version counter. Its second part is then its storage."""
     has_blanks: ClassVar[bool] = False
 
     def capture(self, obj: Any) -> Capture:
@@ -75,7 +76,10 @@ class Kind:
         return list(map(self.capture, objects))
 
     def glance(self, obj: Any) -> Any:
-        """Cheaper than a capture. While the last one's parts live, it is equal only if that is."""
+        """Returns a summary that is cheaper than a capture, or None if there is none.
+
+        While the last capture's parts are alive, an equal summary means an equal capture.
+        """
         return None
 
     def capture_after(self, obj: Any, glance: Any) -> Capture:
@@ -86,7 +90,7 @@ class Kind:
         return len(old) == len(new) and all(map(is_, old, new))
 
     def size(self, stamp: Any) -> int:
-        """The bytes of its payload."""
+        """Returns the size of the object's payload in bytes."""
         return 0
 
     def payload(self, obj: Any, out: BufferWriter, is_new: bool) -> Any:
@@ -117,7 +121,7 @@ class Kind:
 
 
 class Keyed(Kind):
-    """Its parts are the head, the keys, then the values. Each key has its own last writer."""
+    """A kind whose parts are the head, the keys, then the values. The last write wins per key."""
 
     def table(self, obj: Any) -> dict[Any, Any]:
         """The live mapping that holds the keys."""
@@ -154,7 +158,7 @@ class Keyed(Kind):
         before = dict(zip(*self.split(old), strict=True))
         after = dict(zip(*self.split(new), strict=True))
         order = [key for key in before if key in after] + [k for k in after if k not in before]
-        # As keys: `==` between two tensors has no answer.
+        # Compare through a set, as dict keys are: `==` between two tensors has no truth value.
         if not all(a is b or a in {b} for a, b in zip(order, after, strict=True)):
             return None
         changed = [key for key in after if key not in before or before[key] is not after[key]]

@@ -1,4 +1,4 @@
-"""Many small containers as one node, so that a data set of records costs no call for each.
+"""Packs many small containers into one node, so a data set needs no Python call per record.
 
 Each container is a row. It keeps its identity, and a holder names it by a code: its chunk's number,
 and its index there. A chunk never gains or loses rows. Its parts are the rows' sizes, their class
@@ -22,13 +22,13 @@ from nb_ddp.state.kinds.base import Capture, Content, Kind, Parts
 from nb_ddp.state.receiver import Receiver
 
 ROWS = 1024
-"""The most in one chunk."""
+"""The maximum number of rows in one chunk."""
 _HEAD = 2
 
 Edit = tuple[Any, int] | None
-"""For a dict, its changed keys and then its removed ones, and the number of those. None: all."""
+"""A dict's changed keys, then its removed keys, and the count removed. None means the whole row."""
 Written = dict[int, Collection[Any] | None]
-"""Rows that were written with what they had: those keys, or all."""
+"""The keys written in each row, even with an unchanged value. None means the whole row."""
 _UNCHANGED: Edit = ((), 0)
 
 
@@ -37,13 +37,13 @@ class Chunk:
     kind: "Chunked"
     cls: type
     rows: list[Any]
-    """On a rank other than 0, None stands for a row that it has not found."""
+    """On a rank other than 0, None stands for a row that the rank has not found."""
     flat: Parts | None = None
-    """Its capture, from its making until its first scan, if the rows hold no object."""
+    """The chunk's capture, cached until its first scan, if the rows hold only immutable values."""
 
 
 class RowPositions(NamedTuple):
-    """Where a holder's parts are rows, and their codes."""
+    """The indices of a holder's parts that are rows, and those rows' codes."""
 
     indices: Sequence[int]
     codes: Sequence[int]
@@ -86,7 +86,7 @@ class Chunked(Kind):
         """Changes a row in place."""
 
     def step(self, row: Sequence[Any], offset: int) -> Hashable:
-        """As `slot`, within a row's parts."""
+        """Like `slot`, but names a part within one row."""
         return offset
 
     def capture(self, obj: Chunk) -> Capture:
@@ -105,9 +105,9 @@ class Chunked(Kind):
     def changes(
         self, old: Parts | None, new: Parts, written: Written, in_full: bool
     ) -> tuple[Parts, dict[int, Edit]]:
-        """The parts of the rows that differ, and how each does. With no `old`, all differ.
+        """Returns the parts of the changed rows, and an edit for each. With no `old`, all changed.
 
-        `in_full` has the other rows too, for a rank that lacks some.
+        `in_full` includes the unchanged rows too, for a rank that lacks some.
         """
         rows, edits = split_rows(new), dict[int, Edit]()
         for index, (before, now) in enumerate(zip(split_rows(old or new), rows, strict=True)):
@@ -121,7 +121,7 @@ class Chunked(Kind):
         return as_parts(new[1], map(len, chosen), chain.from_iterable(chosen)), edits
 
     def add_missing(self, obj: Chunk, edits: dict[int, Edit]) -> bool:
-        """Blanks for the rows that a rank lacks, since what they hold may lead back to them.
+        """Creates the missing rows empty, since their contents may refer back to them.
 
         Returns whether every row of the update now exists.
         """
@@ -151,7 +151,7 @@ class Chunked(Kind):
         return row, self.step(parts[starts[row] : index + 1], index - starts[row])
 
     def slots(self, obj: Chunk) -> dict[Hashable, Any]:
-        """Of a chunk that may lack rows."""
+        """Returns every part of the chunk by its slot, skipping the rows that this rank lacks."""
         found: dict[Hashable, Any] = {1: obj.cls}
         for index, row in enumerate(obj.rows):
             parts = () if row is None else tuple(self.flatten([row], obj.cls)[1])
@@ -184,7 +184,7 @@ class Lists(Chunked):
 
 class Sets(Lists):
     def capture(self, obj: Chunk) -> Capture:
-        # Not as they arrived: each process has an order of its own.
+        # The cached capture is not used, since each process orders a set differently.
         return as_parts(set, *self.flatten(obj.rows, set)), None
 
     def blank(self, cls: type, count: int) -> list[Any]:
@@ -218,17 +218,17 @@ class _Probe:
 
 _probe = _Probe()
 _SEES_VALUES = _Probe in gc.get_referents(vars(_probe))
-"""From Python 3.13, the collector finds an instance's attributes in the instance alone."""
+"""False from Python 3.13, where `gc` finds attributes in an instance but not in its `__dict__`."""
 
 
 class Dicts(Chunked):
-    """Each key is followed by its value."""
+    """Rows that are dicts. In the parts, each key is followed by its value."""
 
     def tables(self, rows: list[Any], cls: type) -> list[dict[Any, Any]]:
         return rows
 
     def glance(self, obj: Chunk) -> bytes:
-        # The collector knows the values faster than Python does, but leaves out keys of text.
+        # `gc.get_referents` lists the values faster than Python code, but leaves out string keys.
         rows = self.tables(obj.rows, obj.cls)
         values = gc.get_referents(*rows) if _SEES_VALUES else _joined(map(dict.values, rows))
         return identities([*chain.from_iterable(rows)]) + identities(values) + _lengths(rows)
@@ -272,7 +272,7 @@ class Dicts(Chunked):
 
 
 class Attributes(Dicts):
-    """A namespace's `__dict__` cannot be replaced, so it is no row of its own."""
+    """Rows that are SimpleNamespaces, whose `__dict__` cannot be replaced and so is not a row."""
 
     def tables(self, rows: list[Any], cls: type) -> list[dict[Any, Any]]:
         return list(map(vars, rows))
@@ -291,7 +291,7 @@ class Attributes(Dicts):
 
 
 class Slots(Attributes):
-    """A row's table is a copy. It has `__class__` if that is no longer the chunk's."""
+    """Rows with `__slots__`. Their tables are copies, with `__class__` if it is not the chunk's."""
 
     def tables(self, rows: list[Any], cls: type) -> list[dict[Any, Any]]:
         states: Iterable[Any] = map(object.__getstate__, rows)
@@ -318,7 +318,7 @@ class Slots(Attributes):
 
 
 class Tuples(Chunked):
-    """Named ones too. A row can only be made from its parts, so until then it is None."""
+    """Rows that are tuples or named tuples. A row is None until all of its parts exist."""
 
     head = needed = Kind.needed
 
@@ -333,7 +333,7 @@ class Tuples(Chunked):
 
 
 class Instances(Chunked):
-    """A row holds its `__dict__`, and its class if that is no longer the chunk's."""
+    """Rows that are instances. A row's parts are its `__dict__`, and its class if that changed."""
 
     def glance(self, obj: Chunk) -> bytes:
         return identities([*map(vars, obj.rows), *map(type, obj.rows)])
@@ -363,7 +363,9 @@ def _become(row: Any, state: dict[str, Any], cls: type) -> None:
 
 
 class Row(Kind):
-    """A row that a variable or a small holder names. Its part is its chunk, its stamp its index."""
+    """A row that a variable or small container refers to. Its part is its chunk, and its stamp is
+    its index there.
+    """
 
     head = 1
     portable = True
@@ -382,7 +384,7 @@ def require_all(rows: list[Any]) -> list[Any]:
 
 
 def kind_for(cls: type) -> Chunked:
-    """Of a class whose objects are rows."""
+    """Returns the kind of chunk that holds objects of this class as rows."""
     own = INSTANCES if cls.__dictoffset__ else SLOTS
     return BUILT_IN.get(tuple if issubclass(cls, tuple) else cls, own)
 

@@ -17,7 +17,7 @@ _OF_ENUM = ("_name_", "_value_", "__objclass__", "_sort_order_", "_inverted_")
 
 
 class Class(Reduced):
-    """In place of a list's items, its parts have the attributes of an Enum's members."""
+    """A class sent by value. For an Enum, `__reduce__`'s list items are its members' attributes."""
 
     def recipe(self, obj: Any) -> tuple[Any, ...] | str:
         recipe = cloudpickle.Pickler(io.BytesIO()).reducer_override(obj)
@@ -34,7 +34,7 @@ class Class(Reduced):
             return (*recipe[:3], members, *recipe[4:])
         skeleton = recipe[1][3]
         skeleton["__qualname__"] = obj.__qualname__
-        # `typing.NamedTuple` adds its own, and refuses others.
+        # `typing.NamedTuple` adds its own `__slots__`, and refuses a class that defines them.
         is_plainly_made = "__orig_bases__" not in vars(obj)
         if vars(obj).get("__slots__") or ("__slots__" in vars(obj) and is_plainly_made):
             skeleton["__slots__"] = obj.__slots__
@@ -65,9 +65,10 @@ class Class(Reduced):
 
 @contextlib.contextmanager
 def _without_hooks(makers: list[type]) -> Iterator[None]:
-    """The notebook's own hooks have run where the class was defined, and their work travels.
+    """Disables the notebook's metaclass and `__init_subclass__` hooks while a class is rebuilt.
 
-    A library's must run here too, since its tables do not. `makers` are a metaclass and bases.
+    They ran where the class was defined, and their effects travel. A library's hooks must run here
+    too, since its registries do not travel. `makers` are the metaclass and the bases.
     """
     hooks = {
         (owner, name): vars(owner)[name]

@@ -60,7 +60,7 @@ class Named(Kind):
 
 
 class Own(Kind):
-    """One of our functions that rebuild objects. Pickle writes its number."""
+    """An nb_ddp function that rebuilds objects. It is pickled by its `stored_names` number."""
 
     portable = True
 
@@ -75,7 +75,7 @@ class Own(Kind):
 
 
 class HookedStep(Named):
-    """An optimizer class's `step`, as a scheduler holds it. It runs hooks only once wrapped."""
+    """An optimizer class's `step`, as a scheduler holds it. It must be wrapped to run hooks."""
 
     def create(self, content: Content, receiver: Receiver) -> Any:
         module, qualname = self.address
@@ -119,11 +119,12 @@ class Module(Kind):
         before = sys.modules.get(own_name)
         spec.loader.exec_module(module)
         after = sys.modules.get(own_name)
-        return module if after is before else after  # it may have put another object in its place
+        # The module may have replaced itself in `sys.modules`.
+        return module if after is before else after
 
 
 def _has_replaced(entry: Any, module: Any) -> bool:
-    """A package that puts an object of its own into `sys.modules` does so whenever it runs."""
+    """Whether the package has replaced itself in `sys.modules`, as some do on every import."""
     is_its_own_kind = type(entry) is type(module) is not types.ModuleType
     return is_its_own_kind and vars(entry).get("__file__") == vars(module).get("__file__")
 

@@ -32,7 +32,7 @@ def text_size(parts: Sequence[Any]) -> int:
 
 
 class Value(Kind):
-    """An immutable value that a variable names. Inside another object it is no node at all."""
+    """An immutable value that a variable names. Inside another object, it gets no node."""
 
     portable = True
 
@@ -140,7 +140,7 @@ class Instance(Keyed):
     head = 1
 
     def capture(self, obj: Any) -> Capture:
-        # As after `cfg = vars(args)`: the dict is then an object in its own right.
+        # The dict has another reference, as after `cfg = vars(args)`, so it needs its own node.
         if sys.getrefcount(vars(obj)) > 2:
             return (type(obj), *vars(obj), "__dict__", *vars(obj).values(), vars(obj)), None
         state = vars(obj)
@@ -165,12 +165,13 @@ class Instance(Keyed):
 
 def _share_dict(obj: Any) -> None:
     if (shared := vars(obj).pop("__dict__", None)) is not None:
-        with contextlib.suppress(AttributeError):  # a SimpleNamespace's cannot be replaced
+        # A SimpleNamespace's `__dict__` cannot be replaced.
+        with contextlib.suppress(AttributeError):
             object.__setattr__(obj, "__dict__", shared)
 
 
 class ModuleGlobal(Instance):
-    """An instance that a module also holds, such as its settings: the module's own is updated."""
+    """An instance that is also a module's global, such as its settings. The global is updated."""
 
     def capture(self, obj: Any) -> Capture:
         module = sys.modules[type(obj).__module__]

@@ -1,6 +1,7 @@
-"""Attributes that a class's `__getstate__` leaves out. They never arrive, and must not be lost.
+"""Preserves the attributes that `__getstate__` leaves out, when an object is updated in place.
 
-One that is derived from the state must not stay stale either. The class's code tells which it is.
+They never arrive, and must not be lost. But one that is derived from the state must not stay stale
+either. The class's bytecode tells which case applies.
 """
 
 import contextlib
@@ -14,7 +15,10 @@ _MAKERS = ("__init__", "__getstate__", "__setstate__")
 
 
 def set_aside(obj: Any, senders: Collection[str]) -> dict[str, Any]:
-    """Before a new state is written. `senders` are the attributes of the other side's object."""
+    """Returns the attributes to preserve, and drops caches. Call it before writing a new state.
+
+    `senders` are the attribute names of the other side's object.
+    """
     left_out = _left_out(obj, senders)
     for name, value in list(left_out.items()):
         is_data = isinstance(value, _DATA) or hasattr(value, "__array__")
@@ -60,7 +64,7 @@ def _methods(cls: type) -> Iterator[tuple[str, CodeType]]:
 
 
 def _uses(code: CodeType, name: str) -> Iterator[str]:
-    """For each mention of it: `constant`, `computed`, `added to`, `cleared` or `read`."""
+    """Yields `constant`, `computed`, `added to`, `cleared` or `read` for each use of `name`."""
     steps = list(dis.get_instructions(code)) if name in code.co_names else []
     for index, step in enumerate(steps):
         if step.argval != name:
@@ -78,7 +82,7 @@ def _uses(code: CodeType, name: str) -> Iterator[str]:
 
 
 def _is_a_cache(cls: type, name: str) -> bool:
-    """The class replaces or empties it now and then. It may have done so on the other side."""
+    """Whether the class replaces or empties the attribute, as it may have on the other side."""
     methods = [code for method, code in _methods(cls) if method not in _MAKERS]
     is_by_text = any(name in code.co_consts for code in methods)  # as in `vars(self).pop("_x")`
     uses = {use for code in methods for use in _uses(code, name)}
@@ -120,7 +124,7 @@ def _calls_bare_init(code: CodeType) -> bool:
 
 
 def _named_in(state: Any, own: Iterable[Any]) -> Iterator[tuple[str, Any]]:
-    """The values that have a name in a state, however it wraps them."""
+    """Yields the (name, value) pairs in a pickled state, however deeply they are nested."""
     for holder in holders([state], list(own)).values():
         pairs = holder.items() if type(holder) is dict else holder if type(holder) is list else ()
         for pair in pairs:

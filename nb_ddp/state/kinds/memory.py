@@ -13,7 +13,7 @@ from nb_ddp.state.kinds.base import Capture, Content, Kind
 
 
 def copy_to(address: int, sources: list[memoryview]) -> None:
-    """They are writable. One thread is far from what the memory can do, so several share it."""
+    """Copies `sources`, which must be writable. One thread cannot use all the memory bandwidth."""
     if sum(map(len, sources)) <= CHUNK:
         for source in sources:
             bytes_at(address, len(source))[:] = source
@@ -30,7 +30,7 @@ def copy_to(address: int, sources: list[memoryview]) -> None:
 
 
 def hash_of(data: memoryview) -> bytes:
-    """Threads share a big block. The result does not depend on their number, as hosts differ."""
+    """Hashes a big block in threads. The result does not depend on their count, as hosts differ."""
     if len(data) < SHARED_FROM:
         return xxhash.xxh3_128_digest(data)
     if len(data) <= CHUNK:
@@ -41,7 +41,7 @@ def hash_of(data: memoryview) -> bytes:
 
 
 def _hash_piece(piece: memoryview) -> bytes:
-    """What came from the kernel is read once, and again only after a write."""
+    """Memory that is mapped from the kernel is hashed once, and again only after a write."""
     if (known := pages.notes_if_untouched(piece)) is None:
         return xxhash.xxh3_128(piece).digest()
     if (place := (pages.address_of(piece), len(piece))) not in known:

@@ -62,7 +62,7 @@ def reduce(obj: Any) -> tuple[Any, ...] | str:
         return (_dead_reference, ()) if obj() is None else (weakref.ref, (obj(),))
     if cls is types.MethodType and isinstance(obj.__func__, types.FunctionType):
         return _bind, (obj.__func__, obj.__self__)
-    if cls in _VIEWS:  # cloudpickle would freeze it
+    if cls in _VIEWS:  # cloudpickle would copy it, and it would no longer follow its dict
         (mapping,) = gc.get_referents(obj)
         return _view, (mapping, cls.__name__.partition("_")[2])
     if cls is functools.cached_property:
@@ -107,13 +107,13 @@ def _look_up(module: str, name: str) -> Any:
 
 
 class Reduced(Kind):
-    """Parts: the six of `__reduce__`. The stamp lists the attributes that the object has."""
+    """The parts are the six items of `__reduce__`. An update's payload lists attribute names."""
 
     head = 2
     copies_parts = True
 
     def capture(self, obj: Any) -> Capture:
-        # First, since reading `__dict__` can create it, and so change the recipe.
+        # Read `__dict__` first, since reading can create it, which changes `__reduce__`'s result.
         own = getattr(obj, "__dict__", None) if type(obj).__dictoffset__ else None
         recipe = self.recipe(obj)
         if isinstance(recipe, str):
@@ -197,7 +197,7 @@ class Lookup(Reduced):
 class Cached(Reduced):
     """A notebook function under `functools.cache`. Each process has its own cache.
 
-    Nothing shows that an empty one was cleared, so the function gets a `cache_clear` that counts.
+    Clearing an empty cache leaves no trace, so the function gets a `cache_clear` that counts calls.
     """
 
     def recipe(self, obj: Any) -> tuple[Any, ...] | str:
@@ -222,7 +222,7 @@ class _CountedClear:
 
 
 def shows_insides(obj: Any) -> bool:
-    """Whether its pickling hands out a lasting buffer or container that is no attribute of it."""
+    """Whether pickling exposes a lasting buffer or container that is not one of the attributes."""
     with contextlib.suppress(Exception):
         own = [*getattr(obj, "__dict__", {}).values()]
         own += [getattr(obj, name, None) for name in ("__dict__", *_slot_names(type(obj)))]
@@ -243,7 +243,7 @@ def _set_state(obj: Any, state: Any) -> None:
 
 
 def _drop_attributes(obj: Any, kept: list[str] | None) -> None:
-    """Remove what the sender lacks. `update` puts back those that it never got."""
+    """Removes attributes that the sender lacks. `update` restores those that are never pickled."""
     if kept is None or not hasattr(obj, "__dict__"):
         return
     for name in set(vars(obj)) - set(kept):

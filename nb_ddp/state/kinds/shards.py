@@ -1,6 +1,6 @@
 """A DTensor travels as the plain tensor that it stands for.
 
-On a rank, a `Whole` takes the place of its storage. Only all ranks together can say what is in it
+On a rank, a `Whole` takes the place of its storage. Only all ranks together know its content
 (state/sharding.py). The kernel joins the ranks' pieces, and each rank cuts its own from a change.
 """
 
@@ -29,11 +29,11 @@ _wholes: Any = WeakIdKeyDictionary()
 class Whole:
     owner: WeakIdRef
     key: int = 0
-    """Its number in the last FindShards."""
+    """The storage's number in the last FindShards message."""
     edit: int = 0
     """Changes whenever the kernel writes to it."""
     is_forgotten: bool = False
-    """The kernel's tensor has another storage by now."""
+    """Whether the kernel has given its tensor another storage since."""
 
 
 def is_sharded(obj: Any) -> bool:

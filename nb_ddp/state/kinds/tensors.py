@@ -44,7 +44,7 @@ _TABLES = {
 
 
 def kind_of(tensor: torch.Tensor) -> Kind | None:
-    """None for those that torch's own pickling must describe: sparse, quantized, meta."""
+    """Returns None for tensors that torch's own pickling must describe: sparse, quantized, meta."""
     cls = type(tensor)
     if cls.__name__ == "ShardedTensor":
         raise CannotTravel("it is sharded, and one shard is not the whole")
@@ -66,7 +66,10 @@ def _refuse_flattened(obj: Any) -> None:
 
 
 def is_plain_module(cls: type) -> bool:
-    """torch's own pickling methods only patch up old files and drop a compiled call."""
+    """Whether the class's pickling methods can be bypassed.
+
+    torch's own methods only upgrade old checkpoints and drop a compiled call.
+    """
     methods = ("__getstate__", "__setstate__", "__reduce__", "__reduce_ex__")
     owners = [base for base in cls.__mro__[:-1] if any(name in vars(base) for name in methods)]
     plain = ("torch.nn.modules", "torch.nn.utils.parametrize", "torch.optim", "abc")
@@ -82,7 +85,7 @@ def digest(storage: torch.UntypedStorage) -> bytes:
 
 
 def digests(storages: Iterable[torch.UntypedStorage]) -> list[bytes]:
-    """It waits once for each GPU that has any."""
+    """Hashes the storages, synchronizing only once with each GPU that holds any of them."""
     found: list[bytes] = []
     sums: dict[torch.device, dict[int, torch.Tensor]] = defaultdict(dict)
     for storage in storages:
@@ -99,7 +102,7 @@ def digests(storages: Iterable[torch.UntypedStorage]) -> list[bytes]:
 
 
 def _sums(storage: torch.UntypedStorage) -> torch.Tensor:
-    """Of words with random 64-bit weights, so that only these leave the GPU."""
+    """Sums the storage's words with random 64-bit weights, so that only the sums leave the GPU."""
     raw, size = as_bytes(storage), storage.nbytes()
     whole = size - size % 4
     weights = _hash_weights(storage.device)
@@ -283,7 +286,7 @@ def _geometry(it: Any) -> Geometry:
 
 @lru_cache(maxsize=1024)
 def _shared(dtype: Any, offset: int, shape: torch.Size, *rest: Any) -> Geometry:
-    """A model has few that differ, and each is then stored and pickled once."""
+    """Caches geometries: a model has few distinct ones, so each is stored and pickled only once."""
     return Geometry(dtype, offset, tuple(shape), *rest)
 
 
@@ -308,7 +311,7 @@ _ALONE = next(count for count in range(1, 9) if _blanks(vars(torch.nn.Module()),
 
 
 class Module(Adapted):
-    """Most of a model's objects are empty tables of hooks. They get a node once they matter."""
+    """An `nn.Module`. Its many empty hook tables get nodes only once they are filled or shared."""
 
     has_blanks = True
 
@@ -349,7 +352,7 @@ class Module(Adapted):
 
 
 class Optimizer(Instance):
-    """Pickling would drop its hooks, and the wrapper that a scheduler puts on `step`."""
+    """Pickling would drop an optimizer's hooks, and the wrapper that a scheduler puts on `step`."""
 
     def fill(self, obj: Any, content: Content, receiver: Receiver) -> None:
         super().fill(obj, content, receiver)
