@@ -1,4 +1,4 @@
-"""Changes the Python that works only in a kernel or in the pool, or leaves a note at it."""
+"""Rewrites code that works only in a kernel or in the pool, or else adds a note about it."""
 
 import ast
 import builtins
@@ -28,7 +28,7 @@ _OWN_COPY = (
 
 
 def adapt(cells: list[Cell]) -> list[str]:
-    """Returns the `__future__` features, which a script must import first."""
+    """Adapts the cells. Returns their `__future__` features, which a script must import first."""
     features: list[str] = []
     on_ranks: set[str] = set()
     defined = _PROVIDED.union(*(cell.usage.writes for cell in cells))
@@ -119,7 +119,7 @@ def _adapt_call(cell: Cell, call: ast.Call, runs_now: bool) -> None:
 
 
 def _adapt_lightning(cell: Cell, call: ast.Call, is_in_kernel: bool) -> None:
-    """The pool tells Lightning its size. Left to guess, it trains a separate copy on each rank."""
+    """Gives Lightning the job's size, as the pool does. Otherwise each rank trains its own copy."""
     given = {each.arg: each.value for each in call.keywords}
     if is_in_kernel or None in given or call.args:
         cell.note(call.lineno, "Under torchrun, Lightning needs the job's devices= and num_nodes=.")
@@ -197,7 +197,7 @@ def _note_flags(cell: Cell, on_ranks: set[str], has_pool: bool) -> None:
 
 
 def _adapt_ordinary(cell: Cell, on_ranks: set[str], earlier: list[Cell]) -> None:
-    """It ran once, in the kernel. Now every rank runs it."""
+    """Adapts an ordinary cell, which ran once in the kernel but will run on every rank."""
     read = set(cell.usage.direct)
     for each in reversed(earlier):
         for name, reads in reversed(each.functions):

@@ -86,7 +86,7 @@ def _export(
 
 
 def _write(files: dict[Path, str], force: bool, origin: Path | None) -> None:
-    """All are written in full before any replaces an old one."""
+    """Writes every file in full before any of them replaces an existing one."""
     drafts = {path: path.with_name(f".{path.name}.{os.getpid()}") for path in files}
     try:
         for path in files:

@@ -1,4 +1,4 @@
-"""What code may do besides binding names. Whatever is not known to be harmless counts."""
+"""Finds side effects other than binding names. Anything not known to be harmless counts as one."""
 
 import ast
 import re
@@ -36,7 +36,7 @@ _WRITERS = _words(
     "copyfile copytree extractall unpack_archive urlretrieve download_url "
     "os.remove os.rename os.system shutil.copy shutil.move subprocess.run subprocess.check_call"
 )
-# A class counts, since a pickle finds it by name.
+# Defining a class counts as an effect, since unpickling finds a class by its name.
 _ACTIVE = (
     ast.AugAssign,
     ast.Delete,
@@ -62,7 +62,7 @@ def imported(tree: ast.AST) -> Imports:
 
 
 def dotted(node: ast.AST, imports: Imports) -> str:
-    """`np.random.rand` as `numpy.random.rand`. What is not a name becomes `?`."""
+    """Expands `np.random.rand` to `numpy.random.rand`. Anything that is not a name becomes `?`."""
     if isinstance(node, ast.Attribute):
         return f"{dotted(node.value, imports)}.{node.attr}"
     return imports.get(node.id, node.id) if isinstance(node, ast.Name) else "?"
@@ -85,7 +85,7 @@ def writes_files(node: ast.AST, imports: Imports) -> bool:
 
 
 def is_plain(node: ast.AST, plain: set[str]) -> bool:
-    """Whether indexing it or looping over it runs no code: a data set's may draw random numbers."""
+    """Whether indexing or iterating the value runs no code. A data set may draw random numbers."""
     match node:
         case ast.Name(name):
             return name in plain
@@ -163,7 +163,10 @@ def changed_in_place(tree: ast.AST) -> set[str]:
 
 
 def receivers(tree: ast.AST, imports: Imports) -> set[str]:
-    """The names whose methods the code calls or whose parts it sets, other than to look or plot."""
+    """Returns the names whose methods the code calls or whose parts it sets.
+
+    Calls that only read or plot do not count.
+    """
     found = set()
     for node in walk_now(tree):
         if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute):

@@ -14,7 +14,7 @@ from nb_ddp.export.source import Source
 from nb_ddp.model import spellings
 from nb_ddp.model.cells import shell_call
 
-# They show something or set up the kernel, and change nothing that a script computes.
+# These magics only show something or set up the kernel, and do not affect a script's results.
 _COSMETIC = frozenset(
     {"load_ext", "reload_ext", "unload_ext", "autoreload", "matplotlib", "config", "tensorboard"}
     | {"pinfo", "pinfo2", "who", "whos", "history", "ls", "pwd", "cat", "xmode", "pdb", "lsmagic"}
@@ -32,9 +32,9 @@ class Translation:
     pool_flags: str | None = None
     """What follows `%ddp start` or `%ddp on`."""
     switch: str | None = None
-    """After this cell: the flags of `%ddp on`, or None if it is off."""
+    """The flags of the `%ddp on` that is in effect after this cell, or None if it is off."""
     has_gap: bool = False
-    """Something that may matter is missing from `python`."""
+    """Whether something that may matter is missing from `python`."""
 
 
 def translate(text: str, known: set[str], switch: str | None = None) -> Translation:
@@ -83,7 +83,7 @@ def _with_automagic(text: str, known: set[str]) -> str:
 
 
 def _with_calls(text: str) -> str:
-    """Magics as calls on `get_ipython()`. Unlike `transform_cell`, it keeps the line numbers."""
+    """Turns magics into `get_ipython()` calls. Unlike `transform_cell`, it keeps line numbers."""
     lines = [f"{line}\n" for line in text.split("\n")]
     manager = TransformerManager()
     for _ in range(len(lines) + 1):
@@ -194,7 +194,9 @@ def _write_file(arguments: str, body: str, known: set[str]) -> str | None:
 
 
 def expanded(text: str, known: set[str]) -> str:
-    """An expression for `text`. As in IPython, one unknown `{x}` or `$x` leaves it all as it is."""
+    """Returns an expression for `text`. As in IPython, any unknown `{x}` or `$x` stops all
+    expansion.
+    """
     parts: list[ast.expr] = []
     try:
         for literal, code, spec, conversion in DollarFormatter().parse(text):

@@ -61,7 +61,7 @@ def _relative(path: Path, start: Path) -> str:
 
 
 def torchrun(request: Request, script: Path, folder: Path) -> str:
-    """To be run in `folder`."""
+    """Returns the torchrun command, which is to be run in `folder`."""
     words = ["torchrun", f"--nproc-per-node={request.ranks_per_host or 'gpu'}"]
     if request.devices:
         mask = accelerators.mask_variable(machine.torch_build())
@@ -77,7 +77,7 @@ def torchrun(request: Request, script: Path, folder: Path) -> str:
 
 
 def sbatch(request: Request, script: Path, folder: Path) -> str:
-    """It is written beside the script, and runs that in `folder`."""
+    """Returns the text of an sbatch file that lies beside the script, and runs it in `folder`."""
     count = request.ranks_per_host
     # Slurm reads its own lines with its own quoting, so only plain characters go there.
     name = re.sub(r"[^\w.-]", "_", script.stem, flags=re.ASCII)

@@ -1,4 +1,4 @@
-"""Puts the notebook's training steps and its sampling under `own_noise()`, from the preamble."""
+"""Wraps training steps and sampling in `own_noise()`, which gives each rank its own randomness."""
 
 import ast
 import itertools
@@ -27,10 +27,10 @@ class Noise:
         reached = {name for tree in on_ranks for name in self._reached(tree)}
         is_split = any(randomness.splits_a_model(compiled(it.source.tree)) for it in cells)
         self.is_own = not (is_split or any(map(_SEEDS.fullmatch, reached)))
-        """Otherwise the script draws as any other does under torchrun."""
+        """If false, the script draws random numbers like any other script under torchrun."""
 
     def _reached(self, tree: ast.AST) -> set[str]:
-        """The names that it calls, with those called by the functions that it mentions."""
+        """Returns the names that the code calls, directly or in the functions that it mentions."""
         found, seen, todo = set[str](), set[str](), [tree]
         while todo:
             found.update(_calls(ast.walk(node := todo.pop())))
@@ -39,7 +39,7 @@ class Noise:
         return found
 
     def _trains(self, node: ast.AST, callers: frozenset[str] = frozenset()) -> bool:
-        """Whether it takes a backward pass, other than in a loop of its own."""
+        """Whether the node runs a backward pass, other than inside a nested loop."""
         if isinstance(node, (*_LOOPS, ast.FunctionDef, ast.ClassDef)):
             return False
         for name in set(_calls([node])) - callers:
@@ -51,7 +51,7 @@ class Noise:
     def separated(self, code: str) -> str:
         tree = ast.parse(code)
         lines, quoted = code.split("\n"), inside_strings(tree)
-        # From the end, so that the numbers of the earlier lines hold.
+        # Work from the end, so that the numbers of the earlier lines stay valid.
         for run in reversed(list(self._runs(tree)) if self.is_own else []):
             start, end = first_line(run[0]) - 1, last_line(run[-1])
             margin = re.match(r"[ \t]*", lines[start])[0]  # type: ignore[index]
@@ -72,7 +72,7 @@ class Noise:
         return "\n".join(lines)
 
     def _runs(self, holder: ast.AST) -> Iterator[list[ast.stmt]]:
-        """Neighbouring statements whose draws are each rank's own, in their order."""
+        """Yields, in order, the runs of statements whose random numbers should differ per rank."""
         for field, block in ast.iter_fields(holder):
             if not isinstance(block, list):
                 continue
@@ -92,7 +92,7 @@ class Noise:
 
 
 def _by_line(block: list[ast.stmt | ast.ExceptHandler]) -> list[list[ast.stmt]]:
-    """Statements that semicolons join stay together."""
+    """Groups statements by line, so that those joined by semicolons stay together."""
     rows: list[list[ast.stmt]] = []
     for each in block:
         if rows and each.lineno == last_line(rows[-1][-1]):

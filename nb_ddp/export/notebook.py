@@ -14,14 +14,14 @@ class Entry:
     label: str
     source: str
     identity: str | None = None
-    """Equal for two runs of the same cell."""
+    """Identifies the notebook cell: it is equal for two runs of the same cell."""
     error: str | None = None
-    """The name of the exception that ended it."""
+    """The name of the exception that ended the cell."""
     error_line: int | None = None
     flags: str | None = None
     """The `%%ddp` line as the kernel expanded it."""
     saved_error: str | None = None
-    """An error among a file's outputs. The cell may have been fixed since."""
+    """An error among the outputs saved in the .ipynb file. The cell may have been fixed since."""
 
 
 def from_history(runs: dict[int, dict[str, Any]]) -> list[Entry]:

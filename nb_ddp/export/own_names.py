@@ -1,7 +1,7 @@
-"""Keeps the script's own names apart from the notebook's.
+"""Keeps the names that the exported script adds apart from the notebook's own.
 
-A word of the notebook's that the script uses too is masked while the cells are read. At the end,
-the script's own use gets underscores, and the mask comes off.
+A name that both use is masked in the notebook's code while the cells are read. At the end, the
+script's version gets trailing underscores, and the mask is removed.
 """
 
 import re
@@ -14,7 +14,7 @@ _MASK = "\u01c3"  # a letter, so that a masked name is still a name
 
 
 def _pattern(words: set[str]) -> str:
-    """Not in quotes, as in `os.environ["RANK"]`."""
+    """Matches these words, except in quotes, as in `os.environ["RANK"]`."""
     return rf"(?<![\w\"'])({'|'.join(sorted(words))})(?![\w\"'])"
 
 

@@ -197,7 +197,7 @@ _FUNCTIONS = {
         begin_ordinary_cells()
 """,
 }
-# In the order of the script. Each is there if a later one, or a cell, has one of these words.
+# The parts in script order. Each is included if a later part or a cell has a word of its key.
 _PARTS = {
     "shared_seeds": "shared_seeds = random.Random(SHARED_SEED + 1)\n",
     "accelerate|transformers": (

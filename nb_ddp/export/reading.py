@@ -35,12 +35,12 @@ class Cell:
     """Each function and class, with the globals that it reads when it is called."""
     has_effects: bool = False
     launches: bool = False
-    """It calls `nb_ddp.run` or `notebook_launcher`."""
+    """Whether the cell calls `nb_ddp.run` or `notebook_launcher`."""
     file_writers: list[ast.stmt] = field(default_factory=list)
     was_run_again: bool = False
-    """A later run of the same cell takes its place."""
+    """Whether a later run of the same cell takes its place."""
     failure: str | None = None
-    """Why none of it can be exported."""
+    """Why no part of the cell can be exported."""
 
     @property
     def uses_ranks(self) -> bool:
@@ -52,7 +52,9 @@ class Cell:
 
     @cached_property
     def own(self) -> frozenset[str]:
-        """What it assigns before it reads it. Unlike `usage`, this takes each loop to run."""
+        """The names that the cell assigns before reading. Unlike `usage`, it assumes that loops
+        run.
+        """
         first_use: dict[str, tuple[int, bool]] = {}
         nodes = list(ast.walk(self.source.tree))
         updated = {node.target for node in nodes if isinstance(node, ast.AugAssign)}
@@ -75,7 +77,7 @@ def read(entries: list[Entry]) -> list[Cell]:
 
 
 class _Reader:
-    """Carries what earlier cells defined."""
+    """Reads cells in order, remembering what the earlier ones defined."""
 
     def __init__(self) -> None:
         self._known = set(names.RANK_NAMES)
@@ -164,7 +166,7 @@ class _Reader:
         return ast.literal_eval(node)
 
     def _expand(self, flags: str, cell: Cell, line: int) -> str:
-        """Fills in the constants, and drops a flag whose value takes running the notebook."""
+        """Fills constants into the flags, and drops flags whose values are computed at run time."""
 
         def fill(match: re.Match[str]) -> str:
             return str(self._constants.get((match[1] or match[2] or "").strip(), _UNKNOWN))
@@ -202,7 +204,7 @@ class _Reader:
     def _reaches(
         self, statement: ast.stmt, test: Callable[[ast.AST, effects.Imports], bool]
     ) -> bool:
-        """Whether it has such a node, or calls a notebook function that has."""
+        """Whether a node of the statement, or of a notebook function it calls, passes `test`."""
         todo, seen = list(walk_now(statement)), set()
         while todo:
             node = todo.pop()

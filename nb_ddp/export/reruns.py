@@ -38,12 +38,14 @@ class Rerun:
         self.has_traces = self._first.has_effects and (
             bool(stale) or (is_seeded and not is_seeded_again)
         )
-        """A variable or a random stream may still show the first run at the second."""
+        """Whether the first run may have left changes in a variable or a random stream for the
+        second.
+        """
         self._is_restart = any(each.has_effects and each.own & read for each in self._between)
-        """What it works on, such as the model, was made anew."""
+        """Whether what the cell works on, such as the model, was created anew between the runs."""
 
     def inspections(self) -> list[Cell]:
-        """The cells that only worked on a training's results before it was started over."""
+        """Returns the cells that only used a training run's results before it was started over."""
         found = []
         for index, cell in enumerate(self._between if self._first.uses_ranks else ()):
             later = [each for each in self._between[index + 1 :] if each.has_effects]
@@ -57,7 +59,10 @@ class Rerun:
         return found
 
     def replaces(self, exported: set[Cell], wanted: set[str]) -> bool:
-        """`wanted` has the names that the exported cells after the first run need."""
+        """Whether the second run makes the first unnecessary.
+
+        `wanted` has the names that the exported cells after the first run need.
+        """
         first, second = self._first, self.second
         between = [each for each in self._between if each in exported]
         for cell in between:
@@ -76,5 +81,5 @@ class Rerun:
 
 
 def _variables(cell: Cell) -> frozenset[str]:
-    """What it assigns, other than modules, functions and classes."""
+    """Returns the names that the cell assigns, other than modules, functions and classes."""
     return cell.usage.writes - cell.imports.keys() - {name for name, _ in cell.functions}

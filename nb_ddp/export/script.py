@@ -25,7 +25,7 @@ class Plan:
     left_out: dict[Cell, str]
     asked: Request
     request: Request
-    """The same, with a size where no flag gave one."""
+    """The same as `asked`, but with a size filled in where no flag gave one."""
     features: list[str]
 
     @property
@@ -39,7 +39,7 @@ class Plan:
 
 
 def plan(entries: list[Entry], flags: Request) -> Plan:
-    """`flags` has the export command's own pool flags, which win."""
+    """`flags` has the export command's own pool flags, which override the notebook's."""
     cells = reading.read(own_names.masked(entries))
     left_out = selection.left_out(cells)
     kept = [cell for cell in cells if cell not in left_out]
@@ -68,7 +68,7 @@ def plan(entries: list[Entry], flags: Request) -> Plan:
 
 
 def _threads(request: Request) -> int | None:
-    """Of a rank in this machine's pool. None if the script is for other machines."""
+    """Returns a rank's thread count in a pool here, or None if the script is for other machines."""
     count = request.ranks_per_host
     if not count or request.host_count > 1:
         return None
@@ -77,7 +77,7 @@ def _threads(request: Request) -> int | None:
 
 
 def _sized(request: Request) -> Request:
-    """With no flag, the pool that this machine would start."""
+    """If no flag gives a size, fills in that of the pool that this machine would start."""
     if request.cpus or request.gpus or request.devices:
         return request
     if request.share_gpu or preflight.expects_gpus(machine.snapshot()):
@@ -86,7 +86,7 @@ def _sized(request: Request) -> Request:
 
 
 def write(plan: Plan, origin: str, path: Path, folder: Path, for_slurm: bool) -> str:
-    """`folder` is the notebook's, which its paths are relative to."""
+    """Returns the script's text. `folder` is the notebook's, to which its paths are relative."""
     where = "in the notebook's folder"
     if plan.request.host_count > 1:
         where += " on each node, with NODE_RANK counting from 0"

@@ -6,11 +6,11 @@ from nb_ddp.model.names import DYNAMIC_ACCESS
 
 
 def left_out(cells: list[Cell]) -> dict[Cell, str]:
-    """The reason for each cell that the script does without."""
+    """Returns the cells that the script leaves out, each with the reason."""
     again = reruns.find(cells)
     outdated = {cell for rerun in again.values() for cell in rerun.inspections()}
     kept: set[Cell] = set()
-    # A function reads its globals when it is called, so keeping a cell can call for a later one.
+    # A function reads its globals when it is called, so keeping a cell may require a later one too.
     while True:
         reasons = _sweep(cells, again, outdated, kept)
         if (now := set(cells) - reasons.keys()) <= kept:

@@ -50,7 +50,7 @@ def _end(node: Located) -> _Position:
 
 
 class Source:
-    """Every position is one of the text that it was made from."""
+    """Source text with pending edits. All positions refer to the original text."""
 
     def __init__(self, text: str) -> None:
         self.tree = ast.parse(text)
@@ -71,7 +71,7 @@ class Source:
         self._edits.append(((line, column), (line, column), text))
 
     def remove(self, node: ast.stmt) -> None:
-        """A statement that has top-level lines to itself goes. Any other becomes `pass`."""
+        """Deletes a top-level statement that has its lines to itself. Any other becomes `pass`."""
         if self.block(node) == [node]:
             self._dropped.update(range(node.lineno, last_line(node) + 1))
         else:
@@ -105,7 +105,7 @@ class Source:
             self._above[number].append(f"# {self.lines[number - 1]}".rstrip())
 
     def remark(self, line: int, text: str) -> None:
-        """A comment above that line, or above its statement: the line may be inside a string."""
+        """Adds a comment above the line's statement, since the line may be inside a string."""
         starts = [
             node.lineno
             for node in ast.walk(self.tree)
