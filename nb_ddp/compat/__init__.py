@@ -1,1 +1,1 @@
-"""All that we assume of others: accelerators, frameworks, private names, and our patches."""
+"""What nb_ddp assumes of accelerators, frameworks and torch's private names, and its patches."""

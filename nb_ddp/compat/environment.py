@@ -9,8 +9,9 @@ from nb_ddp.compat import accelerators
 from nb_ddp.compat.accelerators import nccl
 
 LATE_THREADS = "NB_DDP_LATE_THREADS"
-"""The threads that a forked rank must ask for, since its libraries were imported with one."""
-# The launcher owns these: stale values in the kernel must not reach the ranks, or theirs return.
+"""The number of threads that a forked rank must set, since its libraries were imported with one."""
+# The launcher sets these. Stale values in the kernel must not reach the ranks, and the ranks'
+# values must not come back to the kernel.
 _LAUNCH_VARIABLES = frozenset(
     {"RANK", "LOCAL_RANK", "GROUP_RANK", "ROLE_RANK", "ROLE_NAME", "NODE_RANK", "WORLD_SIZE"}
     | {"LOCAL_WORLD_SIZE", "GROUP_WORLD_SIZE", "ROLE_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"}
@@ -28,7 +29,7 @@ _READ_ONCE = (
     *(*nccl.PREFIXES, *accelerators.VISIBILITY_VARIABLES, "OMP_", "MKL_NUM_THREADS"),
     *("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF", "CUDA_LAUNCH_BLOCKING"),
 )
-# torch's compiler sets the last one itself, in any process that has made an optimizer.
+# torch's compiler sets TORCHINDUCTOR_CACHE_DIR itself, in any process that has made an optimizer.
 _READ_AFTER_IMPORT = frozenset(
     {*accelerators.VISIBILITY_VARIABLES, "NCCL_P2P_DISABLE", "TORCH_FR_BUFFER_SIZE"}
     | {"TORCHINDUCTOR_CACHE_DIR"}
@@ -36,7 +37,7 @@ _READ_AFTER_IMPORT = frozenset(
 
 
 def current() -> dict[str, str]:
-    """The same dict while nothing changes. Decoding it for each cell would show in its time."""
+    """`os.environ` as a dict, cached until it changes. Decoding it for every cell would be slow."""
     return _decoded(tuple(getattr(os.environ, "_data", os.environ).items()))
 
 
@@ -55,26 +56,29 @@ def travels(name: str, is_remote: bool) -> bool:
 
 
 def at_import(ranks_own: dict[str, str]) -> dict[str, str]:
-    """A pool's environment for the fork server: without what pools may differ in."""
+    """The fork server's environment: the ranks' own, without what may differ between pools."""
     found = {name: it for name, it in ranks_own.items() if name not in _READ_AFTER_IMPORT}
     if found.pop(LATE_THREADS, None):
         found["OMP_NUM_THREADS"] = "1"
-    # With no GPU in sight, an import that starts the driver would leave no trace of that.
+    # Keep the kernel's GPUs visible, or an import that starts the driver could not be detected.
     return found | {k: v for k, v in current().items() if k in accelerators.VISIBILITY_VARIABLES}
 
 
 def read_once() -> dict[str, str]:
-    """Those that a rank's libraries read as it starts, and never again."""
+    """The variables that a rank's libraries read as the rank starts, and never again."""
     return {name: value for name, value in current().items() if name.startswith(_READ_ONCE)}
 
 
 def hash_seed() -> str:
-    """For all ranks, so that sets have one order. The kernel's own, if it started with one."""
+    """One PYTHONHASHSEED for all ranks, so that sets iterate in the same order on each.
+
+    It is the kernel's own, if the kernel started with one.
+    """
     seeds = (each.get("PYTHONHASHSEED", "") for each in (psutil.Process().environ(), os.environ))
     return next(filter(str.isdecimal, seeds), "0")
 
 
 def notebooks_variables() -> dict[str, str]:
-    """Those that were set since the kernel started, for another machine."""
+    """The variables that were set since the kernel started, and that can go to another machine."""
     inherited = psutil.Process().environ()
     return {k: v for k, v in os.environ.items() if inherited.get(k) != v and travels(k, True)}

@@ -1,4 +1,4 @@
-"""Random generators that somebody has made, as with `default_rng(0)`, from any of the libraries."""
+"""Explicit random generators of Python, NumPy or torch, such as one from `default_rng(0)`."""
 
 import functools
 import pickle
@@ -15,7 +15,7 @@ from nb_ddp.compat import random_streams
 
 
 def among(objects: Iterable[Any]) -> list[Any]:
-    """Each is there once. The libraries' global ones are left out."""
+    """The generators among these objects, each once, without the libraries' global generators."""
     torch, numpy = sys.modules.get("torch"), sys.modules.get("numpy.random")
     kinds: tuple[type, ...] = (random.Random, *([torch.Generator] if torch else ()))
     kinds += (numpy.Generator, numpy.RandomState) if numpy else ()
@@ -44,7 +44,7 @@ def seed(generator: Any, number: int) -> None:
 
 
 def _state(generator: Any) -> tuple[Any, Callable[[Any], object]]:
-    """With the function that sets it."""
+    """The generator's state, and the function that sets that state."""
     if bits := getattr(generator, "bit_generator", None):
         return bits.state, functools.partial(setattr, bits, "state")
     if isinstance(generator, random.Random):
@@ -53,7 +53,7 @@ def _state(generator: Any) -> tuple[Any, Callable[[Any], object]]:
 
 
 def saved(generator: Any) -> Callable[[], object]:
-    """Call the result to put its state back."""
+    """Saves the generator's state, and returns a function that restores it."""
     state, write = _state(generator)
     return functools.partial(write, state)
 
@@ -71,13 +71,13 @@ class Sent:
 
     generator: Any
     state: int
-    """Its fingerprint when it was last looked at."""
+    """The generator's fingerprint when it was last checked."""
     is_seeded: bool = False
-    """By a cell on the ranks."""
+    """Whether a cell has seeded the generator on the ranks."""
     batches: int = 0
 
 
 def sent_among(objects: dict[int, Any]) -> dict[int, Sent]:
-    """Without those of a GPU, which a loader's worker must not touch."""
+    """The CPU generators among these objects. A DataLoader's worker must not touch a GPU's."""
     ids = {id(it) for it in among(objects.values()) if str(getattr(it, "device", "cpu")) == "cpu"}
     return {key: Sent(it, fingerprint(it)) for key, it in objects.items() if id(it) in ids}

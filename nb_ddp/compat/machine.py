@@ -22,7 +22,7 @@ class Machine(Inventory):
     shared_memory: int | None = None
     environment: dict[str, str] = field(default_factory=dict)
     kernel_pid: int | None = 0
-    """None on another host."""
+    """None if this machine is not the one that runs the kernel."""
     is_mac: bool = False
 
 

@@ -11,14 +11,14 @@ _SERVER_MAY_TAKE = 2.0
 
 
 def at_start() -> str:
-    """As the front end has named it, or else the script or the kernel's first directory."""
+    """The front end's name for the notebook, else the script, else the kernel's first directory."""
     scope = vars(sys.modules["__main__"])
     name = scope.get("__vsc_ipynb_file__") or os.environ.get("JPY_SESSION_NAME")
     return str(name or scope.get("__file__") or os.path.realpath(scope.get("_dh", ["."])[0]))
 
 
 def current() -> str:
-    """It asks the Jupyter server that has started this kernel, if any has."""
+    """The notebook's current path, from the Jupyter server that started this kernel, if any did."""
     with contextlib.suppress(OSError, ValueError, KeyError, RuntimeError, StopIteration):
         connection = Path(sys.modules["ipykernel"].get_connection_file())
         runtime = connection.with_name(f"jpserver-{os.environ['JPY_PARENT_PID']}.json")
@@ -34,7 +34,7 @@ def current() -> str:
 
 
 def renamed(path: str, cell: str) -> str:
-    """The notebook that had this path, and a cell with this text: it may have another name now."""
+    """Finds a notebook that may have been renamed, from its old path and the text of a cell."""
     known = Path(path)
     is_lasting = known.exists() and not known.name.startswith("Untitled")
     if is_lasting or known.suffix != ".ipynb" or not cell.strip():

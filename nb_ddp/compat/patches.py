@@ -1,6 +1,7 @@
-"""Every change that a pool makes to somebody else's code: target, reason, and loss without it.
+"""Every patch that a pool applies to other libraries: its target, reason, and what is lost without.
 
-Run as a program, it prints the targets that are missing in torch and in the modules named.
+Run as a program, this prints the targets that are missing in torch and in the modules that its
+arguments name.
 """
 
 import contextlib
@@ -34,7 +35,7 @@ def _of_connector(method: str) -> str:
 
 
 def _home_of_display() -> str:
-    """IPython 8 moved it. A rank must know without the time that importing IPython takes."""
+    """The module that defines `display`, which IPython 8 moved. Importing IPython would be slow."""
     package = importlib.util.find_spec("IPython")
     has_moved = Path((package and package.origin) or "").parent / "core/display_functions.py"
     return "IPython.core.display" + "_functions" * has_moved.exists()
@@ -99,7 +100,7 @@ END_BATCH = Patch(_DIST, _of_groups("_end_coalescing"), *_ONE_KERNEL)
 WORK_WAIT = Patch(_DIST, "Work.wait", "Shows what a thread waits for.", _UNPROVEN)
 FUTURE_WAIT = Patch("torch", "_C.Future.wait", "Shows that a thread waits.", _UNPROVEN)
 
-# On NCCL alone
+# Only with NCCL
 _CONNECTS = "NCCL connects in the first call, where no abort reaches."
 PAIRWISE = Patch(_DIST, _of_groups(_PAIRWISE), _CONNECTS, _UNPROVEN)
 TRANSFERS = Patch(_DIST, _of_groups("send recv"), _CONNECTS, _UNPROVEN)
@@ -195,7 +196,8 @@ _IN_RUST = "It opens its file in Rust.", "A race for such a file goes unnoticed.
 TENSORS_READ = Patch("safetensors.torch", "safe_open", *_IN_RUST)
 TENSORS_WRITE = Patch("safetensors.torch", "serialize_file", *_IN_RUST)
 
-# With several ranks. torch's own draws have a public hook.
+# Random numbers, with several ranks. torch's own draws need no patch, since they have a public
+# hook.
 _DRAWS = "Noise comes from the rank's own stream.", "The ranks draw the same noise from it."
 PYTHON_DRAWS = Patch(
     "random",
@@ -261,7 +263,7 @@ FAST_PATHS = Patch(
     "In a rehearsal and under `--auto`, their output for padding may differ.",
 )
 
-# In the agent
+# In torchrun's agent
 WORKER_START = Patch(
     "torch.distributed.elastic.multiprocessing.subprocess_handler",
     "SubprocessHandler._popen",
@@ -269,7 +271,7 @@ WORKER_START = Patch(
     "Each rank imports torch itself, which is slower.",
 )
 
-# The process, and acting as a notebook
+# The rank's process, and making it act like a notebook
 EXIT = Patch("os", "_exit", "Writes the stack first.", "Such an exit has no line.")
 SYSTEM = Patch("os", "system", "It ignores interrupts.", "A stop in it kills the rank.")
 _PROMPT = "It cannot be answered in the notebook."

@@ -17,13 +17,16 @@ _Wrapper = TypeVar("_Wrapper", bound=Callable[..., Any])
 @dataclass(frozen=True)
 class Patch:
     module: str
-    """`a|b` for a library that has two names."""
+    """The module's name, or `a|b` for a library that has two names."""
     paths: str
-    """Attributes of it, between spaces. `a|b` is each of those that exists, and one must."""
+    """The module's attributes to patch, separated by spaces.
+
+    `a|b` patches whichever of the two exist, and at least one must.
+    """
     reason: str
     loss: str
     parameters: str = ""
-    """Those that we know the target by. One that lacks them counts as missing."""
+    """The parameters that the target must have. A target that lacks any counts as missing."""
 
     def within(self, module: Any) -> "Patch":
         return replace(self, module=module.__name__)
@@ -36,7 +39,7 @@ class Patch:
             yield found
 
     def targets(self) -> list[tuple[Any, str]]:
-        """Each holder and name."""
+        """Each target that exists, as the object that holds it and the attribute's name."""
         return [each for found in self._found() for each in found]
 
     def _find(self, path: str) -> tuple[Any, str] | None:
@@ -50,7 +53,7 @@ class Patch:
         return (holder, name) if known >= set(self.parameters.split()) else None
 
     def _absent_part(self, path: str) -> str:
-        """A class that is gone is named once, and not for each of its methods."""
+        """The name to report as missing. A missing class is named once, not for each method."""
         holder = path.rpartition(".")[0]
         is_holder_absent = holder and not replace(self, parameters="")._find(holder)
         return self._absent_part(holder) if is_holder_absent else f"{self.module}.{path}"
@@ -60,7 +63,10 @@ class Patch:
         return all(list(self._found()))
 
     def replace(self, make: Callable[[Any], Any]) -> None:
-        """`make` gets each original. Two names for one function stay so."""
+        """Replaces each target by `make(original)`.
+
+        Two names for one function stay one function.
+        """
         made: dict[int, tuple[Any, Any]] = {}
         targets = self.targets()
         for holder, name in targets:
@@ -72,13 +78,19 @@ class Patch:
             _make_findable(holder, name)
 
     def wrap(self, wrapper: _Wrapper) -> _Wrapper:
-        """`wrapper` gets the original first. This is a decorator too."""
+        """Makes each target call `wrapper(original, *args, **kwargs)`.
+
+        Also works as a decorator.
+        """
         self.replace(functools.partial(_around, wrapper))
         return wrapper
 
     @contextlib.contextmanager
     def wrapped(self, wrapper: Callable[..., Any]) -> Iterator[None]:
-        """`wrap`, for a while. A reference that outlasts it then only calls the original."""
+        """Like `wrap`, but only inside the `with` block.
+
+        A reference to the patched function that outlives the block calls just the original.
+        """
         is_on = True
 
         def while_on(original: Any, *args: Any, **kwargs: Any) -> Any:
@@ -92,7 +104,7 @@ class Patch:
 
     @contextlib.contextmanager
     def replaced(self, make: Callable[[Any], Any]) -> Iterator[None]:
-        """`replace`, for a while."""
+        """Like `replace`, but only inside the `with` block."""
         before = [(holder, name, vars(holder).get(name)) for holder, name in self.targets()]
         self.replace(make)
         ours = [vars(holder)[name] for holder, name, _ in before]
@@ -102,14 +114,14 @@ class Patch:
             for (holder, name, original), patched in zip(before, ours, strict=True):
                 if vars(holder).get(name) is not patched:
                     continue  # somebody has put a patch of their own on top
-                if original is None:  # it was inherited
+                if original is None:  # the original was inherited from a base class
                     delattr(holder, name)
                 else:
                     setattr(holder, name, original)
 
 
 def _around(wrapper: Callable[..., Any], original: Any) -> Any:
-    # A plain function, which pickle and torch.compile treat as they do the original.
+    # This is a plain function, so that pickle and torch.compile treat it as they do the original.
     @functools.wraps(original)
     def patched(*args: Any, **kwargs: Any) -> Any:
         return wrapper(original, *args, **kwargs)
@@ -118,7 +130,7 @@ def _around(wrapper: Callable[..., Any], original: Any) -> Any:
 
 
 def _make_findable(holder: Any, name: str) -> None:
-    """Pickle looks for a function under its own name, where the original may still stand."""
+    """Makes a patch picklable. Pickle looks a function up by name, and may find the original."""
     made = getattr(holder, name)
     if not (inspect.isfunction(made) and hasattr(made, "__wrapped__")):
         return

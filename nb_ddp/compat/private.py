@@ -10,18 +10,19 @@ _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 
 needs: set[str] = set()
-"""By dotted name. An attribute of an instance stands under its class."""
+"""The dotted private names that nb_ddp uses. An instance's attribute is listed under its class."""
 missing: dict[str, str] = {}
-"""In this process: each name that was not there, and what is lost with it."""
+"""Each private name that this process has found missing, and what is lost without it."""
 
 
 def uses(
     names: str, loss: str, otherwise: Callable[..., Any] = lambda *_, **__: None, since: str = "2.6"
 ) -> Callable[[Callable[_Arguments, _Result]], Callable[_Arguments, _Result]]:
-    """If the function finds one of `names` gone or changed, that is noted, and `otherwise` answers.
+    """Declares the private names that the decorated function uses.
 
-    `names` stand between spaces. `a.{b,c}` is short for `a.b a.c`. `since` is the first release
-    of torch that has them. Before that, their absence is no news.
+    If the function finds one of them gone or changed, that is noted in `missing`, and `otherwise`
+    is called instead. `names` are separated by spaces, and `a.{b,c}` is short for `a.b a.c`.
+    `since` is the first release of torch that has them. In older ones, their absence is not noted.
     """
     paths = [path for each in names.split() for path in _expanded(each)]
     needs.update(paths)
@@ -51,7 +52,7 @@ def _expanded(name: str) -> list[str]:
 
 @functools.cache
 def has_torch(release: str) -> bool:
-    """That release, or a later one."""
+    """Whether torch is that release or a later one."""
     own = re.findall(r"\d+", sys.modules["torch"].__version__)[:2]
     return [*map(int, own)] >= [*map(int, release.split("."))]
 

@@ -35,11 +35,11 @@ STREAMS: dict[str, tuple[str, Callable[[Any], Any], Callable[[Any, Any], object]
     "torch random": ("torch", _of_torch, _set_torch),
     "gpu random": ("torch", runtime.random_state, runtime.set_random_state),
 }
-"""Each with its module, and functions that get that module."""
+"""Each stream's module, and the functions that take that module to get and to set the state."""
 
 
 def read() -> State:
-    """Those that are in use."""
+    """The states of the streams whose library is imported, and the GPU's if it is initialized."""
     has_gpu = runtime.is_started(sys.modules["torch"])
     return {
         name: get(sys.modules[module])
@@ -55,17 +55,21 @@ def write(state: State) -> None:
 
 
 def seed(*ingredients: int) -> None:
-    """Seeds that differ in the last ingredient alone never give one stream."""
+    """Seeds every stream. Calls that differ only in the last ingredient get different streams."""
     number, torch = hash(ingredients[:-1]) + 0x9E3779B1 * ingredients[-1], sys.modules["torch"]
     random.seed(number % 2**32)
     torch.default_generator.manual_seed(number % 2**32)
     if numpy := sys.modules.get("numpy.random"):
-        numpy.seed(~number % 2**32)  # torch has the same algorithm
+        numpy.seed(~number % 2**32)  # torch uses the same algorithm, so the seed must differ
     runtime.seed(torch, number % 2**32)
 
 
 def advance(names: Collection[str]) -> None:
-    """The ranks derive their noise from these streams, and a GPU's from the CPU's too."""
+    """Draws once from each named stream, so that the ranks get different noise in the next cell.
+
+    The ranks derive their noise from these streams. A GPU's noise derives from the CPU's stream
+    too.
+    """
     if "random" in names:
         random.random()
     if "numpy random" in names and (numpy := sys.modules.get("numpy.random")):
@@ -75,5 +79,5 @@ def advance(names: Collection[str]) -> None:
 
 
 def is_numpys(generator: Any) -> bool:
-    """Whether it is NumPy's global one."""
+    """Whether this is NumPy's global generator."""
     return generator is sys.modules["numpy.random"].mtrand._rand

@@ -6,7 +6,7 @@ from nb_ddp.base.sources import is_users_file
 
 
 class Releases:
-    """Each process has one for a pool's life."""
+    """The package versions that one process has loaded. An instance lasts as long as its pool."""
 
     def __init__(self) -> None:
         self._modules = 0
@@ -27,14 +27,14 @@ class Releases:
         return found
 
     def compare(self, of_ranks: dict[str, str]) -> list[str]:
-        """In the kernel: a warning for each package that is found to differ."""
+        """Called in the kernel. Returns a warning for each package whose versions differ."""
         self._theirs |= of_ranks
         new = sorted((self.news() | of_ranks).keys() & self._own.keys() & self._theirs.keys())
         return [
             f"The kernel has loaded {name} {own}, and the ranks {theirs}, so objects and results "
             "may not match. After an upgrade, restart the kernel."
             for name in new
-            # Another host may have another build of it.
+            # Ignore the part after "+", since another host may have another build of the release.
             if (own := self._own[name]).split("+")[0]
             != (theirs := self._theirs[name]).split("+")[0]
         ]

@@ -12,13 +12,16 @@ _WIDTH = 64
 
 
 def _types() -> tuple[type, type, type]:
-    """Module, optimizer and scheduler. The kernel imports this file before torch."""
+    """The base classes of modules, optimizers and schedulers. The kernel may not have torch yet."""
     torch = sys.modules["torch"]
     return torch.nn.Module, torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler
 
 
 def parts_of(variables: dict[str, Any]) -> dict[str, Any]:
-    """Each one in these variables or close inside them, by its path, without its wrappers."""
+    """The models, optimizers and schedulers in these variables or just inside them, by path.
+
+    Wrappers such as DDP are removed.
+    """
     known, parts = wrappers.wrapper_types(), _types()
     kinds = (*parts, *known)
     found = (
@@ -51,7 +54,7 @@ def _within(
 
 
 def innermost_sampler(sampler: Any) -> Any:
-    """A loader holds a batch sampler, which holds another, perhaps through a framework's shard."""
+    """The sampler inside a loader's batch sampler, and inside any framework's sharding wrapper."""
     for _ in range(8):
         held = getattr(sampler, "__dict__", {})
         inner = held.get("batch_sampler")
@@ -62,7 +65,7 @@ def innermost_sampler(sampler: Any) -> Any:
 
 
 def shards_of(value: Any) -> int:
-    """Into how many parts a loader or a sampler, or one in a small container, cuts its data."""
+    """The number of shards into which a loader or sampler, even in a small container, cuts data."""
     if type(value) in (list, tuple, dict) and len(value) <= _WIDTH:
         held = value.values() if type(value) is dict else value
         return max((shards_of(it) for it in held if type(it) is not type(value)), default=1)
@@ -86,7 +89,7 @@ def all_optimizers() -> list[Any]:
 
 
 def _is_plain(optimizer: Any) -> bool:
-    """It is whole, and no wrapper around another."""
+    """Whether the optimizer is fully constructed, and is not a wrapper around another one."""
     if not hasattr(optimizer, "param_groups"):
         return False
     return not any(isinstance(held, _types()[1]) for held in vars(optimizer).values())
@@ -117,7 +120,7 @@ def enable_step_hooks(cls: type) -> None:
 
 
 def is_trained(value: Any) -> bool:
-    """Whether a training step changes it, though no line of the loop assigns to it."""
+    """Whether a training step changes the value, though no line of the loop assigns to it."""
     torch = sys.modules["torch"]
     cls, parts = type(value), (*_types(), torch.amp.GradScaler, torch.Generator)
     return issubclass(cls, parts) or (issubclass(cls, torch.Tensor) and value.requires_grad)

@@ -30,7 +30,7 @@ def unwrap_once(obj: Any, wrappers: dict[type, str]) -> Any:
 
 
 def type_name(obj: Any) -> str:
-    """The name of its class as the kernel has it, where nothing is sharded."""
+    """The name of the object's class as the kernel sees it, where nothing is sharded."""
     name = plain_class(type(obj)).__name__
     if name == "DTensor":
         return "Parameter" if getattr(obj, "_is_param", False) else "Tensor"

@@ -1,7 +1,8 @@
-"""All that differs by the accelerator's vendor. Importing this loads no driver and no torch.
+"""Everything that depends on the accelerator's vendor. Importing this loads no driver or torch.
 
 `base.Vendor` is the interface, which `nvidia` and `amd` implement. `pci` finds accelerators that
-have no working driver, or no vendor here. `runtime` is torch's side, and `nccl` its settings.
+have no working driver, or whose vendor is not supported. `runtime` calls torch's GPU functions, and
+`nccl` has the settings of torch's `nccl` backend.
 """
 
 from nb_ddp.compat.accelerators import nccl, pci
@@ -12,7 +13,7 @@ from nb_ddp.compat.accelerators.nvidia import Nvidia
 VENDORS: dict[str, Vendor] = {each.name: each for each in (Nvidia(), Amd())}
 VISIBILITY_VARIABLES = frozenset(name for each in VENDORS.values() for name in each.variables)
 PREFIXES = ("CUDA_", "HIP_", "ROCR_", "HSA_", *nccl.PREFIXES)
-"""Those of the environment variables that belong in a bug report."""
+"""The prefixes of the environment variables that belong in a bug report."""
 NO_GPUS = {each.masks[0]: "" for each in VENDORS.values()}
 """The environment of a process that is to see no GPU."""
 
@@ -23,7 +24,10 @@ def of_build(build: TorchBuild | None) -> Vendor | None:
 
 
 def mask_variable(build: TorchBuild | None) -> str:
-    """The one that chooses this torch's GPUs. NVIDIA's is also read by AMD's, if that is unset."""
+    """The environment variable that selects the GPUs for this build of torch.
+
+    AMD's runtime also reads NVIDIA's variable, if its own is unset.
+    """
     return (of_build(build) or VENDORS[Nvidia.name]).masks[0]
 
 
@@ -32,7 +36,7 @@ def vendor_of(it: Gpu | Inventory) -> Vendor:
 
 
 def inventory(build: TorchBuild | None) -> Inventory:
-    """The GPUs that this torch is built for, or else those that it would leave unused."""
+    """The GPUs that this torch is built for or, if there are none, those that it cannot use."""
     own, devices = of_build(build), pci.accelerators()
     for vendor in sorted(VENDORS.values(), key=lambda each: each is not own):
         found = vendor.inventory([each for each in devices if each.vendor == vendor.name], build)
@@ -43,5 +47,5 @@ def inventory(build: TorchBuild | None) -> Inventory:
 
 
 def error_pattern(kind: str) -> str:
-    """Matches any vendor's words for that kind of error."""
+    """A regular expression that matches any vendor's message for that kind of error."""
     return "|".join(each.errors[kind] for each in VENDORS.values())

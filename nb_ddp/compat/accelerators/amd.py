@@ -1,7 +1,7 @@
 """AMD: HIP numbers the GPUs, and the driver's files in sysfs describe the cards.
 
-amdsmi adds their names, their numbers and who holds their memory, if it is installed. It runs in
-another process, since torch must be the first to load its library.
+If amdsmi is installed, it adds the cards' names and numbers, and the processes that hold their
+memory. amdsmi runs in another process, since torch must be the first to load its shared library.
 """
 
 import importlib.util
@@ -47,7 +47,7 @@ class Amd(Vendor):
         return build.hip and ".".join(build.hip.split(".")[:2])
 
     def built_architectures(self, torch_folder: str) -> tuple[str, ...]:
-        """No file of a ROCm build lists them, so torch is asked."""
+        """No file of a ROCm build lists the architectures, so a subprocess asks torch."""
         answer = ask_once(["-Pc", _ARCHITECTURES], _python_path(), torch_folder)
         return tuple(dict.fromkeys(re.findall(r"gfx[\w-]+", answer.get("flags") or "")))
 
@@ -80,7 +80,7 @@ class Amd(Vendor):
         return replace(card, memory=usage.get("gpuTotal", 0), used=usage.get("gpuUsed", 0))
 
     def driver_problem(self, found: Inventory, build: TorchBuild) -> str | None:
-        return None  # torch brings ROCm along, and the driver tells no version to hold against it
+        return None  # torch bundles ROCm, and the driver reports no version to compare
 
     def architecture_advice(self, gpu: Gpu, build: TorchBuild) -> str | None:
         if _has(build, gpu):
@@ -91,16 +91,18 @@ class Amd(Vendor):
         )
 
     def masks_in_force(self, environment: Mapping[str, str]) -> list[str]:
-        # HIP chooses among what ROCr shows it, and reads CUDA's variable only if its own is unset.
+        # HIP selects among the GPUs that ROCr shows, and reads CUDA's variable only if HIP's is
+        # unset.
         return [n for n in (_ROCR, _HIP if _HIP in environment else _CUDA) if n in environment]
 
     def environment(self, gpus: Sequence[Gpu]) -> dict[str, str]:
-        # The numbers count inside ROCr's list. vLLM refuses to run if the other two differ.
+        # The numbers are positions in ROCr's list of GPUs. vLLM refuses to run if HIP's and CUDA's
+        # variables differ.
         mask = ",".join(gpu.uuid if gpu.ordinal is None else str(gpu.ordinal) for gpu in gpus)
         return {_HIP: mask, _CUDA: mask} | {k: v for k, v in os.environ.items() if k == _ROCR}
 
     def is_same(self, gpu: Gpu, uuid: str) -> bool:
-        # HIP's 16 bytes are the digits of the serial number, as text.
+        # The 16 bytes of HIP's UUID are the digits of the serial number, as text.
         serial = uuids.UUID(uuid).bytes.decode(errors="replace")
         return not gpu.uuid.startswith("GPU-") or gpu.uuid == f"GPU-{serial}"
 
@@ -112,20 +114,24 @@ class Amd(Vendor):
         return any((pci.ROOT / f"sys/class/kfd/kfd/proc/{pid}").exists() for pid in pids)
 
     def is_lost(self, card: Card) -> bool:
-        # Reading its configuration would wake a card that sleeps.
+        # Reading the PCI configuration would wake a suspended card.
         is_asleep = pci.read(card.uuid, "power/runtime_status") == "suspended"
         return not is_asleep and pci.has_fallen_off(card.uuid)
 
 
 def _has(build: TorchBuild, gpu: Gpu) -> bool:
-    """`gfx11-generic` serves a family. Where the list is unknown, any GPU may try."""
+    """Whether the build has kernels for this GPU.
+
+    True if its architectures are unknown. A generic target, such as `gfx11-generic`, covers a
+    family of GPUs.
+    """
     built = build.architectures
     families = tuple(re.sub("-|generic", "", it) for it in built if it.endswith("generic"))
     return not built or gpu.gfx in built or gpu.gfx.startswith(families)
 
 
 def _gpus(cards: Sequence[Card]) -> tuple[list[Gpu], str | None]:
-    """As the kernel's HIP sees them. Every integrated one is marked as spare."""
+    """The GPUs that HIP would see in the kernel, and any error. Integrated ones count as spare."""
     hardware = [card.uuid for card in cards]
     settings = [os.environ.get(name) for name in (_ROCR, _HIP, _CUDA, "HSA_OVERRIDE_GFX_VERSION")]
 
@@ -162,7 +168,7 @@ def _folder_of(package: str) -> str:
 
 
 def _libraries() -> list[str]:
-    """Where torch may get HIP from: its own wheel, ROCm's wheels, or the system."""
+    """The paths from which torch may load HIP: its own wheel, ROCm's wheels, or the system."""
     folders = [*filter(None, map(_folder_of, ("torch", "_rocm_sdk_core"))), sys.prefix]
     folders.append(os.environ.get("ROCM_PATH", "/opt/rocm"))
     files = [str(file) for it in folders for file in sorted(Path(it).glob("lib/libamdhip64.so*"))]
@@ -174,7 +180,7 @@ def _python_path() -> dict[str, str]:
 
 
 def _ask_amdsmi() -> dict[str, dict[str, Any]]:
-    """By PCI address. Nothing if the package is absent or does not work."""
+    """What amdsmi knows of each card, by PCI address. Empty if amdsmi is absent or fails."""
     if importlib.util.find_spec("amdsmi") is None:
         return {}
     return dict(ask(["-P", _SCRIPT, "amdsmi"], _python_path()).get("cards", {}))

@@ -53,7 +53,7 @@ def cards() -> dict[str, Any]:
     smi.amdsmi_init()
     found: dict[str, Any] = {}
     for index, handle in enumerate(smi.amdsmi_get_processor_handles()):
-        # Each question is unsupported or forbidden on some card.
+        # Each of these queries is unsupported or forbidden on some cards.
         with contextlib.suppress(smi.AmdSmiException):
             card = found.setdefault(smi.amdsmi_get_gpu_device_bdf(handle), {"index": index})
             with contextlib.suppress(smi.AmdSmiException):

@@ -1,4 +1,4 @@
-"""What nb_ddp asks of a vendor, and the records that it gets."""
+"""The interface that each GPU vendor implements, and the records that it returns."""
 
 import json
 import os
@@ -18,15 +18,15 @@ class Card:
 
     index: int
     uuid: str
-    """On AMD, its PCI address."""
+    """On AMD, this is the card's PCI address."""
     name: str
     memory: int = 0
     used: int = 0
     holders: dict[int, int] = field(default_factory=dict)
-    """Bytes by process id."""
+    """The bytes of GPU memory that each process holds, by process id."""
     has_mig: bool = False
     most_processes: int | None = None
-    """1 in exclusive-process mode, and 0 where computing is prohibited."""
+    """How many processes may use the card: 1 in exclusive-process mode, 0 in prohibited mode."""
 
 
 @dataclass(frozen=True)
@@ -42,9 +42,9 @@ class Gpu:
     gfx: str = ""
     """AMD's name for the architecture."""
     ordinal: int | None = None
-    """Its number in the ranks' visibility variable. None if it has none, as a MIG instance."""
+    """The GPU's number in the ranks' visibility variable. None if it has none, as under MIG."""
     is_spare: bool = False
-    """Integrated graphics, which only `--devices` chooses."""
+    """True for integrated graphics, which is used only if `--devices` names it."""
 
     @property
     def architecture(self) -> str:
@@ -56,13 +56,13 @@ class TorchBuild:
     version: str
     cuda: str | None
     architectures: tuple[str, ...] = ()
-    """Such as `sm_90`, `compute_120` and `gfx942`. Empty if unknown."""
+    """The compiled targets, such as `sm_90`, `compute_120` and `gfx942`. Empty if unknown."""
     hip: str | None = None
     xpu: str | None = None
 
     @classmethod
     def of(cls, version: Mapping[str, Any]) -> "TorchBuild":
-        """From the variables of `torch.version`."""
+        """Describes a build from the variables of the module `torch.version`."""
         cuda, hip, xpu = map(version.get, ("cuda", "hip", "xpu"))
         return cls(version["__version__"], cuda, hip=hip, xpu=xpu)
 
@@ -75,11 +75,11 @@ class Inventory:
     cards: tuple[Card, ...] = ()
     gpus: tuple[Gpu, ...] = ()
     lost: tuple[int, ...] = ()
-    """The physical numbers of the cards that have fallen off the bus. `cards` lacks them."""
+    """The physical numbers of the cards that have fallen off the bus. They are not in `cards`."""
     driver_cuda: tuple[int, int] | None = None
     driver_error: str | None = None
     unsupported: tuple[str, ...] = ()
-    """The names of the accelerators that no vendor here serves."""
+    """The names of the accelerators whose vendor nb_ddp does not support."""
 
     @property
     def offered(self) -> tuple[Gpu, ...]:
@@ -103,7 +103,7 @@ class Vendor(ABC):
     masks: tuple[str, ...]
     """The variables that choose a process's GPUs. The first is the one to set."""
     variables: tuple[str, ...]
-    """Those, and any others that decide how GPUs are numbered."""
+    """The variables in `masks`, and any others that decide how GPUs are numbered."""
     errors: Mapping[str, str]
     """For each kind of error that has a hint, a pattern of its text."""
 
@@ -113,15 +113,18 @@ class Vendor(ABC):
 
     @abstractmethod
     def built_architectures(self, torch_folder: str) -> tuple[str, ...]:
-        """Those that the torch there has kernels for."""
+        """The architectures for which the torch in that folder has GPU kernels."""
 
     @abstractmethod
     def inventory(self, devices: Sequence[Device], build: TorchBuild | None) -> Inventory:
-        """`devices` are this vendor's on the PCI bus. Starts no GPU in this process."""
+        """Lists this vendor's GPUs, without initializing any in this process.
+
+        `devices` are this vendor's devices on the PCI bus.
+        """
 
     @abstractmethod
     def driver_problem(self, found: Inventory, build: TorchBuild) -> str | None:
-        """Why a driver that works cannot serve this torch."""
+        """Why the driver, although it works, cannot run this build of torch. None if it can."""
 
     @abstractmethod
     def architecture_advice(self, gpu: Gpu, build: TorchBuild) -> str | None:
@@ -133,7 +136,7 @@ class Vendor(ABC):
 
     @abstractmethod
     def environment(self, gpus: Sequence[Gpu]) -> dict[str, str]:
-        """Makes a process on this machine see just these, in this order."""
+        """The variables that make a process on this machine see only these GPUs, in this order."""
 
     @abstractmethod
     def is_same(self, gpu: Gpu, uuid: str) -> bool:
@@ -145,30 +148,30 @@ class Vendor(ABC):
 
     @abstractmethod
     def is_held_by(self, card: Card, pids: Collection[int]) -> bool:
-        """Whether the driver still keeps memory for one of these, as it may after their end."""
+        """Whether the driver holds memory for any of these processes, as it may after they exit."""
 
     @abstractmethod
     def is_lost(self, card: Card) -> bool:
-        """Whether it has fallen off the bus."""
+        """Whether the card has fallen off the PCI bus."""
 
     def holders(self, card: Card) -> dict[int, int]:
-        """Bytes by process id, as far as they are known now."""
+        """The bytes that each process now holds on the card, by process id, as far as known."""
         return {}
 
     def link(self, gpus: Sequence[Gpu]) -> str | None:
-        """What connects these, if that is known."""
+        """The kind of link between these GPUs, such as NVLink, if it is known."""
         return None
 
     def is_slice(self, name: str) -> bool:
-        """Whether that UUID, or that mask, names a part of a card that has its own memory."""
+        """Whether that UUID or mask names a partition with its own memory, as a MIG instance is."""
         return False
 
     def connection_problem(self, gpus: Sequence[Gpu]) -> str | None:
-        """Why the vendor's collectives cannot run between these."""
+        """Why the vendor's collectives cannot run between these GPUs. None if they can."""
         return None
 
     def remarks(self, found: Inventory) -> list[str]:
-        """What hides GPUs here, apart from the masks."""
+        """Sentences on whatever hides GPUs on this machine, other than the variables in `masks`."""
         return []
 
     def loss(self, physical: int) -> str:
@@ -182,7 +185,10 @@ class Vendor(ABC):
 
 
 def ask(arguments: Sequence[str], changes: Mapping[str, str | None]) -> dict[str, Any]:
-    """The JSON in the last line that another Python prints. None in `changes` unsets a variable."""
+    """Runs another Python with these arguments, and parses the last line that it prints as JSON.
+
+    `changes` are applied to its environment, and a value of None unsets a variable.
+    """
     environment = {k: v for k, v in {**os.environ, **changes}.items() if v is not None}
     try:
         done = subprocess.run(
@@ -201,7 +207,7 @@ _answers: dict[str, dict[str, Any]] = {}
 def ask_once(
     arguments: Sequence[str], changes: Mapping[str, str | None], depends_on: object
 ) -> dict[str, Any]:
-    """Starting a driver takes seconds, so an answer that is no error is kept."""
+    """Like `ask`, but caches successful answers, because starting a driver takes seconds."""
     key = repr((arguments, changes, depends_on))
     answer = _answers.get(key) or ask(arguments, changes)
     if not answer.get("error"):

@@ -4,17 +4,19 @@ import os
 
 _RECORDER = "TORCH_FR_BUFFER_SIZE"
 _RECORDS = 1024
-# A host can be about a thousand launches ahead on each stream, and the oldest is the one to know.
+# The host can be about a thousand launches ahead of the GPU on each stream, and the flight recorder
+# must still have the oldest unfinished one.
 RECORDS_ON_GPUS = 4096
 _FIXED = {
-    "NCCL_RAS_ENABLE": "0",  # it would listen on a port of its own
-    # torch's watchdogs end a process that waits. We prove hangs, and never time them out.
+    "NCCL_RAS_ENABLE": "0",  # NCCL's RAS subsystem would listen on a port of its own
+    # torch's watchdogs kill a process that waits too long. We prove hangs, and never time them out.
     "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
     "TORCH_NCCL_ENABLE_MONITORING": "0",
     "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
-    "TORCH_NCCL_BLOCKING_WAIT": "0",  # it times a wait out, and nothing retires the records
-    "TORCH_NCCL_DESYNC_DEBUG": "0",  # it turns the error handling on again
-    # A GPU's error is for the user's thread to raise. In the watchdog's, it aborts the rank.
+    # With this on, a wait times out, and nothing retires the flight recorder's entries.
+    "TORCH_NCCL_BLOCKING_WAIT": "0",
+    "TORCH_NCCL_DESYNC_DEBUG": "0",  # this would turn the error handling on again
+    # A GPU error must be raised in the user's thread. In the watchdog's thread, it aborts the rank.
     "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0",
     # After an error, the watchdog sleeps four times this long, under a lock that recovery needs.
     "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "0",
@@ -28,7 +30,7 @@ VARIABLES = frozenset({*_FIXED, *_DEPRECATED, _RECORDER, "NCCL_SOCKET_IFNAME", "
 """The kernel's values of these never reach a rank."""
 DEFAULTS = {
     "NCCL_DEBUG": "WARN",
-    # Or the first collective of each algorithm would connect too, where no abort can reach it.
+    # Otherwise each algorithm's first collective would also connect, where no abort can reach it.
     "NCCL_RUNTIME_CONNECT": "0",
 }
 
@@ -39,6 +41,6 @@ def environment(backend: str, interface: str, without_p2p: bool) -> dict[str, st
     return {
         **_FIXED,
         _RECORDER: str(max(records, int(asked) if asked.isdecimal() else 0)),
-        "NCCL_SOCKET_IFNAME": f"={interface}",  # without the sign, it is a prefix
+        "NCCL_SOCKET_IFNAME": f"={interface}",  # without "=", NCCL takes the name as a prefix
         **({"NCCL_P2P_DISABLE": "1"} if without_p2p else {}),
     }

@@ -95,7 +95,7 @@ class Nvidia(Vendor):
         return [_MASK] * (_MASK in environment)
 
     def environment(self, gpus: Sequence[Gpu]) -> dict[str, str]:
-        # DeepSpeed and vLLM read integers there. CUDA takes one kind of name at a time.
+        # DeepSpeed and vLLM expect integers in the mask. CUDA accepts numbers or UUIDs, not a mix.
         has_numbers = all(gpu.ordinal is not None for gpu in gpus)
         names = [str(gpu.ordinal) if has_numbers else gpu.uuid for gpu in gpus]
         return {_MASK: ",".join(names), _ORDER: "PCI_BUS_ID"}
@@ -169,9 +169,9 @@ def _why_unseen(device: Device) -> str:
 def _numberings(
     cards: Sequence[Card], lost: Sequence[int]
 ) -> tuple[dict[str, Any], dict[str, int]]:
-    """What the kernel's CUDA sees, and each whole GPU's number for a CUDA that sees them all.
+    """What CUDA would see in the kernel, and each whole GPU's number when all GPUs are visible.
 
-    Only CUDA knows either: it does not always count as NVML does.
+    Both must come from CUDA itself, because it does not always number the GPUs as NVML does.
     """
     try:
         ctypes.CDLL("libcuda.so.1")
@@ -215,7 +215,7 @@ def _nvml() -> Any:
 
 
 def _cards() -> tuple[tuple[Card, ...], tuple[int, ...], str | None]:
-    """Those that answer, the numbers of those that are lost, and any other error."""
+    """The cards that respond, the numbers of the lost cards, and any other NVML error."""
     import pynvml
 
     try:
@@ -229,7 +229,7 @@ def _cards() -> tuple[tuple[Card, ...], tuple[int, ...], str | None]:
         for index in range(pynvml.nvmlDeviceGetCount()):
             try:
                 cards.append(_card(pynvml, index))
-            # After the loss, a new process gets "Unknown Error" for the card's handle.
+            # Once a card is lost, a new process gets "Unknown Error" for the card's handle.
             except (pynvml.NVMLError_GpuIsLost, pynvml.NVMLError_Unknown):
                 lost.append(index)
             except pynvml.NVMLError as error:
@@ -244,7 +244,7 @@ def _cards() -> tuple[tuple[Card, ...], tuple[int, ...], str | None]:
 def _card(nvml: Any, index: int) -> Card:
     handle = nvml.nvmlDeviceGetHandleByIndex(index)
     details: dict[str, Any] = {}
-    # Each of these is unsupported or forbidden on some card.
+    # Each of these queries is unsupported or forbidden on some cards.
     try:
         memory = nvml.nvmlDeviceGetMemoryInfo(handle, version=nvml.nvmlMemory_v2)
         details |= {"memory": memory.total, "used": memory.used}
@@ -268,7 +268,11 @@ def _target(name: str) -> tuple[str, tuple[int, int], str]:
 
 
 def _runs_on(capability: tuple[int, int], form: str, version: tuple[int, int], suffix: str) -> bool:
-    """Machine code serves later minor versions, PTX every later GPU, and an `a` build only one."""
+    """Whether code that was compiled for this target runs on a GPU with that capability.
+
+    Machine code also runs on later minor versions, PTX on every later GPU, and a target with the
+    suffix `a` only on exactly its own version.
+    """
     if suffix == "a":
         return capability == version
     return capability >= version and (

@@ -33,7 +33,7 @@ def census() -> dict[str, Any]:
         device = number("cuDeviceGet", index)
         name = ctypes.create_string_buffer(256)
         cuda.cuDeviceGetName(name, len(name), device)
-        # For a MIG instance, the first version names the card and the second the instance.
+        # For a MIG instance, cuDeviceGetUuid identifies the card, and its _v2 the instance.
         card, own = identity("cuDeviceGetUuid", device), identity("cuDeviceGetUuid_v2", device)
         attributes = (_CAPABILITY_MAJOR, _CAPABILITY_MINOR)
         report["gpus"].append(

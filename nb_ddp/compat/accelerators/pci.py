@@ -6,9 +6,9 @@ from pathlib import Path
 
 ROOT = Path("/")
 _DISPLAY, _PROCESSING = 0x03, 0x12
-# As JAX knows them. Google's other devices are disks and network cards.
+# The TPUs' device ids, as JAX lists them. Google's other devices are disks and network cards.
 _TPUS = {0x27, 0x56, 0x5E, 0x62, 0x63, 0x6F, 0x76, 0x7C, 0x83}
-# Integrated graphics, and cards that are too old for any torch, are only display adapters.
+# These device ids leave out integrated graphics, and cards that are too old for any torch.
 _NVIDIA_FROM = 0x1340  # Maxwell
 _VEGAS = (range(0x66A0, 0x66B0), range(0x6860, 0x6880), range(0x69A0, 0x69B0))
 _AMD_CARDS = (*_VEGAS, range(0x7310, 0x7800))
@@ -35,7 +35,7 @@ class Device:
     vendor: str
     address: str
     driver: str
-    """Empty if it has none."""
+    """Empty if the device has no driver."""
 
     @property
     def name(self) -> str:
@@ -54,17 +54,20 @@ def read(address: str, file: str) -> str:
 
 
 def has_fallen_off(address: str) -> bool:
-    """A read from a device that is gone gives all ones."""
+    """Whether the device is gone from the bus. Reading its configuration then gives all ones."""
     try:
         with open(_folder(address) / "config", "rb", buffering=0) as config:
-            # A virtual function's identity, which comes first, is all ones anyway.
+            # Read past the ids at the start, which are all ones for a healthy virtual function too.
             return config.read(12) == b"\xff" * 12
     except OSError:
         return _folder("").is_dir() and not _folder(address).exists()
 
 
 def accelerators() -> list[Device]:
-    """Those that this process was given, by address. A container also lists its host's."""
+    """The accelerators that this process may use, ordered by address.
+
+    Inside a container, Linux also lists the host's other devices, so those are filtered out.
+    """
     found = []
     for folder in sorted(_folder("").glob("*")):
         if vendor := _vendor(folder.name):
@@ -74,7 +77,7 @@ def accelerators() -> list[Device]:
 
 
 def _vendor(address: str) -> str | None:
-    """None for whatever is no accelerator, such as integrated graphics."""
+    """The vendor's name, or None if the device is no accelerator, such as integrated graphics."""
     vendor, model, kind = (int(read(address, f) or "0", 16) for f in ("vendor", "device", "class"))
     match vendor:
         case 0x10DE if kind >> 16 == _DISPLAY and model >= _NVIDIA_FROM:
@@ -83,7 +86,8 @@ def _vendor(address: str) -> str | None:
             model in r for r in _AMD_CARDS
         ):
             return "AMD"
-        case 0x8086 if kind >> 16 == _DISPLAY and ":00:02." not in address:  # the integrated one's
+        # Intel's integrated graphics has the address 00:02.
+        case 0x8086 if kind >> 16 == _DISPLAY and ":00:02." not in address:
             return "Intel"
         case 0x1DA3:
             return "Habana"
@@ -98,7 +102,7 @@ def _vendor(address: str) -> str | None:
 
 def _is_given(device: Device) -> bool:
     if device.driver in ("vfio-pci", "pci-stub") and device.vendor != "Google":
-        return False  # it is kept for a virtual machine
+        return False  # the device is reserved for a virtual machine
     if device.driver in ("", "nouveau"):
         return not _is_in_container()
     nodes = [node for each in _NODES[device.vendor] for node in (ROOT / "dev").glob(each)]

@@ -1,6 +1,6 @@
-"""torch's side of a GPU. It calls AMD's `cuda` too, so nothing here depends on the vendor.
+"""Calls torch's GPU functions. torch calls AMD's GPUs `cuda` too, so this is vendor-neutral.
 
-`torch.accelerator` serves where the GPU has been started. It cannot say whether that is so.
+`torch.accelerator` is used where the GPU is already initialized. It cannot tell whether a GPU is.
 """
 
 import re
@@ -19,7 +19,7 @@ BACKEND_FLAGS = (
 )
 """Switches under `torch.backends`."""
 PRECISION_OWNERS = ("cuda.matmul.", "cudnn.", "cudnn.conv.", "cudnn.rnn.")
-"""Those under `torch.backends` that have an `fp32_precision`."""
+"""The objects under `torch.backends` that have an `fp32_precision` setting."""
 
 
 def device_name(index: int) -> str:
@@ -62,7 +62,7 @@ def release_memory(torch: Any) -> None:
 
 
 def memory_on_others(torch: Any, device: Any) -> dict[int, int]:
-    """The bytes that this process holds on each GPU but that one."""
+    """The bytes that this process holds on each GPU other than `device`."""
     others = set(range(torch.cuda.device_count())) - {device.index}
     return {index: torch.cuda.memory_reserved(index) for index in others}
 
@@ -72,7 +72,7 @@ def is_capturing(torch: Any) -> bool:
 
 
 def mark(torch: Any, device: Any) -> Any:
-    """An event that ends with the work which is queued so far."""
+    """Records an event that completes when the work queued so far on the current stream does."""
     return torch.cuda.current_stream(device).record_event()
 
 
@@ -97,13 +97,13 @@ def reserved_on(torch: Any, index: int) -> int:
 
 @uses("torch.cuda._sleep", "The self-test's host does not run ahead of its GPU.")
 def keep_busy(torch: Any, device: Any, seconds: float = 0.004) -> None:
-    """Queues about that much work, if that is a GPU."""
+    """Queues about `seconds` of work, if `device` is a GPU."""
     if device.type == DEVICE_TYPE:
         torch.cuda._sleep(int(seconds * 1e9))
 
 
 def collectives_version(torch: Any, device: Any) -> str:
-    """NCCL's or RCCL's. Empty on a CPU."""
+    """The version of NCCL or RCCL. Empty on a CPU."""
     has_one = device.type == DEVICE_TYPE and torch.distributed.is_nccl_available()
     return ".".join(map(str, torch.cuda.nccl.version())) if has_one else ""
 
@@ -116,15 +116,18 @@ _QUEUES = (
 
 @uses(*_QUEUES, lambda torch: _seeded(torch.initial_seed()))
 def random_state(torch: Any) -> bytes:
-    """That of the GPU's generator, or the one that it will start with. So starting is no change."""
+    """The state of the GPU's generator or, before the GPU is initialized, the state it will get.
+
+    Initializing the GPU therefore does not look like a change of state.
+    """
     if is_started(torch):
         return bytes(torch.cuda.get_rng_state().tolist())
-    # Until then, torch queues the calls. It makes the latest seeding after all the others.
+    # Until the GPU is initialized, torch queues these calls, and runs the latest seeding last.
     seedings = filter(None, torch.cuda._lazy_seed_tracker.get_calls())
     for call, _ in reversed([*torch.cuda._queued_calls, *seedings]):
         if state := _state_after(call):
             return state
-    # The generator would take an arbitrary seed. This one is as good, and known in advance.
+    # The generator would get an arbitrary seed. The CPU's seed is as good, and is known in advance.
     set_random_state(torch, _seeded(torch.initial_seed()))
     return _seeded(torch.initial_seed())
 
@@ -144,7 +147,8 @@ def set_random_state(torch: Any, state: bytes) -> None:
     if is_started(torch):
         cuda.set_rng_state(restore.tensor())
         return
-    # This is the latest write, and the next may be any of torch's own. So it ends the one queue.
+    # This state must override every queued one, and a later call of torch's must override it in
+    # turn. So drop the queued seeds and states, and put this one at the end of the queue.
     cuda._lazy_seed_tracker.__init__()
     cuda._queued_calls[:] = [each for each in cuda._queued_calls if not _state_after(each[0])]
     cuda._queued_calls.append((restore, []))
@@ -159,7 +163,8 @@ class _Restore:
         return self.torch.frombuffer(bytearray(self.state), dtype=self.torch.uint8)
 
     def __call__(self) -> None:
-        for generator in self.torch.cuda.default_generators:  # any of them may become the current
+        # Any GPU may become the current device.
+        for generator in self.torch.cuda.default_generators:
             generator.set_state(self.tensor())
 
 
@@ -168,7 +173,7 @@ def _seeded(seed: int) -> bytes:
 
 
 def _state_after(call: Any) -> bytes | None:
-    """What a queued call will give the first GPU's generator, if anything."""
+    """The state that a queued call will give the first GPU's generator, or None if it sets none."""
     if isinstance(call, _Restore):
         return call.state
     if getattr(call, "__module__", None) != "torch.cuda.random":

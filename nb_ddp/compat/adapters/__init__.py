@@ -1,7 +1,7 @@
-"""What nb_ddp knows about other libraries, one module each. None imports its library.
+"""What nb_ddp knows about other libraries, one module each. No adapter imports its library.
 
-An adapter has two sides. Its tables tell `state/` what of the library's objects travels, and name
-classes by text. Its hooks run in a rank once the user's code has imported the library.
+An adapter has two parts. Its tables tell `state/` which parts of the library's objects travel, and
+refer to classes by name. Its hooks run in a rank once the user's code has imported the library.
 """
 
 from collections.abc import Iterator, Mapping
@@ -46,7 +46,7 @@ def is_loose(obj: Any) -> bool:
 
 
 def has_view(cls: type) -> bool:
-    """Whether a view stands in for all of the class's own pickling methods."""
+    """Whether the adapters' views replace all of the class's own pickling methods."""
     methods = ("__getstate__", "__setstate__", "__reduce__", "__reduce_ex__")
     owners = [base for base in cls.__mro__[:-1] if any(name in vars(base) for name in methods)]
     return bool(_views(cls)) and all(map(is_viewed, owners))

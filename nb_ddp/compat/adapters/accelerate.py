@@ -1,4 +1,4 @@
-"""accelerate keeps its settings in singletons and marks what it prepares, for one run a process."""
+"""accelerate assumes one run per process: it keeps singletons, and marks what it has prepared."""
 
 import os
 import sys
@@ -24,7 +24,7 @@ _AUTOCAST = ("_original_forward", "forward")
 
 
 def _unprepared(state: State) -> State:
-    """A model that arrived with the mark would skip DDP, and train alone on each rank."""
+    """Removes accelerate's mark. A marked model would skip DDP, and train alone on each rank."""
     if "_original_forward" in state:
         return without(state, (_PREPARED, *_AUTOCAST))
     return without(state, (_PREPARED,)) if _PREPARED in state else state
@@ -52,13 +52,13 @@ class _Hooks(Hooks):
         self._is_first_of_cell = True
 
     def end_cell(self, failed: bool) -> None:
-        """Given a plugin, it sets a variable that would shard every later cell's model."""
+        """With an FSDP plugin, accelerate sets a variable that would shard later cells' models."""
         if self._has_set_variable:
             self._has_set_variable = False
             os.environ.pop(_USE_FSDP, None)
 
     def repair(self) -> None:
-        """The ranks may have stopped at different steps of an accumulation."""
+        """The ranks may have stopped at different steps of gradient accumulation."""
         for accelerator in self._accelerators:
             accelerator.step = 0
         if shared := self._singletons.GradientState._shared_state:
@@ -67,7 +67,7 @@ class _Hooks(Hooks):
     def _start_afresh(self, init: Any, accelerator: Any, *args: Any, **kwargs: Any) -> None:
         if self._is_first_of_cell:
             self._is_first_of_cell = False
-            # A new dict, so that an Accelerator of an earlier cell keeps its precision.
+            # Use a new dict, so that an Accelerator from an earlier cell keeps its precision.
             self._singletons.AcceleratorState._shared_state = {}
             self._singletons.GradientState._reset_state()
             self._singletons.GradientState()
@@ -83,7 +83,7 @@ class _Hooks(Hooks):
         return prepare(accelerator, *(self._plain(obj, accelerator) for obj in objects), **kwargs)
 
     def _prepare(self, prepare: Any, accelerator: Any, *args: Any, **kwargs: Any) -> Any:
-        if not args:  # the object comes by keyword
+        if not args:  # the object was passed by keyword
             args = (kwargs.pop(prepare.__code__.co_varnames[1]),)
         plain = self._plain(args[0], accelerator)
         prepared = prepare(accelerator, plain, *args[1:], **kwargs)
@@ -112,7 +112,8 @@ class _Hooks(Hooks):
 
 def _on_cpu(init: Any, state: Any, cpu: bool = False, **kwargs: Any) -> None:
     init(state, True, **kwargs)
-    if str(getattr(state, "device", "")) == "cpu:0":  # older releases, and `torch.load` refuses it
+    # Older releases of accelerate use this name, which `torch.load` refuses.
+    if str(getattr(state, "device", "")) == "cpu:0":
         state.device = sys.modules["torch"].device("cpu")
 
 

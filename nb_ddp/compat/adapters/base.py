@@ -1,4 +1,4 @@
-"""The shape of an adapter."""
+"""The classes from which an adapter is made."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,7 +10,7 @@ State = dict[str, Any]
 View = Callable[[State], State]
 
 SOURCE = "_nb_ddp_source"
-"""Where a hook keeps the object from which a library built its per-rank copy."""
+"""The attribute in which a hook keeps the object from which a library built its per-rank copy."""
 ONE_PROCESS = "it is set up for the process that made it"
 
 
@@ -21,7 +21,7 @@ class RankInfo:
     rank: int
     size: int
     devices: tuple[str, ...]
-    """Those of this host's ranks, as torch names them here."""
+    """The devices of this host's ranks, as torch names them in this process."""
 
     @property
     def hosts(self) -> int:
@@ -41,16 +41,16 @@ class RankInfo:
 
 
 class Hooks:
-    """One library in one rank. A subclass patches the library in its constructor."""
+    """The hooks for one library in one rank. A subclass patches the library in its constructor."""
 
     def begin_cell(self) -> None:
         pass
 
     def end_cell(self, failed: bool) -> None:
-        """Before the cell's results are read. It must not communicate."""
+        """Called before the cell's results are read. It must not communicate with other ranks."""
 
     def repair(self) -> None:
-        """On every rank, after a cell that any rank left half-way."""
+        """Called on every rank after a cell that any rank did not finish."""
 
 
 @dataclass(frozen=True)
@@ -62,9 +62,9 @@ class Adapter:
     bound: Mapping[ClassName, str] = field(default_factory=dict)
     """Objects that stay in the process that made them, and why."""
     loose: Mapping[ClassName, Callable[[Any], bool]] = field(default_factory=dict)
-    """Those of a bound class that pass this test travel after all, as plain objects."""
+    """An instance of a class in `bound` that passes this test still travels, as a plain object."""
     views: Mapping[ClassName, View] = field(default_factory=dict)
-    """Turns an object's attributes into those that travel. Each process keeps its own others."""
+    """Reduces an object's attributes to those that travel. The others stay in each process."""
 
 
 def without(state: State, names: Collection[str]) -> State:

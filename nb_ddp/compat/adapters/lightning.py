@@ -40,7 +40,8 @@ def _fit_to_pool(package: Any, place: RankInfo) -> None:
     def correct(check: Any, connector: Any, **flags: Any) -> None:
         if isinstance(flags["strategy"], str):  # the processes exist already
             flags["strategy"] = _OWN_PROCESSES.sub("ddp", flags["strategy"])
-        elif flags["strategy"] not in made_here:  # a strategy serves once, so spare the kernel's
+        # A strategy can be used only once, so leave the one from the kernel untouched.
+        elif flags["strategy"] not in made_here:
             flags["strategy"] = copy.copy(flags["strategy"])
         asked = flags["accelerator"]
         is_preset = getattr(flags["strategy"], "_accelerator", None) is not None
@@ -82,7 +83,7 @@ def _fit_to_pool(package: Any, place: RankInfo) -> None:
 
 
 def _count(devices: Any) -> int | None:
-    """None for as many as there are."""
+    """How many devices Lightning's `devices` argument asks for. None means all of them."""
     if devices in ("auto", -1, "-1"):
         return None
     if isinstance(devices, str):
@@ -140,7 +141,7 @@ _VIEWS = {
         _trainer=None,
         **{f"_{stage}_progress_bar": None for stage in ("train", "val", "test", "predict")},
     ),
-    # Its own pickling starts a run in whichever process is being read.
+    # WandbLogger's own pickling would start a wandb run in the process that pickles it.
     "WandbLogger": blanking(_experiment=None),
 }
 _BOUND = ("Trainer", "Fabric", "_FabricModule", "_FabricOptimizer", "_FabricDataLoader")

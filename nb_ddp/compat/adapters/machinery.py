@@ -1,6 +1,7 @@
-"""What runs the cells. A variable may lead to it, and the search for state must stop there.
+"""The objects that run the cells, such as IPython's shell. The scan for state stops at them.
 
-It holds every variable, and the graph of them, which would grow as fast as it was scanned.
+A variable may refer to one. They hold every variable, and the object graph itself, which would grow
+as fast as it was scanned.
 """
 
 from nb_ddp.compat.adapters.base import Adapter
@@ -19,5 +20,5 @@ _WITHOUT_WORK |= {"_IOBase"}  # a rank closes its files as it ends
 
 
 def holds_no_work(value: object) -> bool:
-    """Its cell makes it anew in any pool, so ending one need not ask about it."""
+    """Whether rerunning its cell recreates the value, so ending a pool need not ask about it."""
     return any(base.__name__ in _WITHOUT_WORK for base in type(value).__mro__)

@@ -12,12 +12,12 @@ from nb_ddp.compat.private import has_torch, uses
 _MARKS = ("_is_fsdp_managed_module", "_distribute_module_applied")
 _ATTRIBUTES = (*_MARKS, "_fsdp_use_orig_params", "__composable_api_")
 FLATTENED = "_fsdp_flattened"
-"""The first FSDP puts this on its parameters, and we put it on their modules."""
+"""FSDP1 sets this attribute on its parameters, and nb_ddp sets it on their modules."""
 _HOOK_HOMES = ("torch.distributed.fsdp", "torch.distributed.tensor")
 
 
 def plain_class(cls: type) -> type:
-    """`fully_shard` gives a module a new class, made of a mixin and the module's own."""
+    """The module's original class, which `fully_shard` replaces by a subclass with a mixin."""
     bases = cls.__bases__
     return bases[1] if len(bases) == 2 and bases[0].__name__ == "FSDPModule" else cls
 
@@ -45,7 +45,7 @@ class _FullyShard(Hooks):
         patches.FIRST_FSDP.wrap(_keep_on_ranks)
 
     def _shard_once(self, shard: Any, module: Any, **options: Any) -> Any:
-        """Running the cell again finds its model sharded already."""
+        """Shards a model only once, since a cell that is run again finds it sharded already."""
         modules = module if isinstance(module, list) else [module]
         described = _describe(sorted(options.items()))
         earlier = {self._options.get(each) for each in modules}
@@ -66,13 +66,15 @@ class _FullyShard(Hooks):
         return sharded
 
     def end_cell(self, failed: bool) -> None:
-        """After a forward pass alone, a module still holds its gathered parameters."""
+        """Frees gathered parameters, which a module still holds after a forward pass alone."""
         modules = list(self._options)
         for module in modules if failed else ():
             _abandon_step(module)
         for module in modules:
-            if failed and has_torch("2.15"):  # it has more to forget, and now nothing to wait for
-                with contextlib.suppress(RuntimeError, AttributeError):  # only a root that has run
+            # torch 2.15 has more state to reset. By now, its reset has nothing to wait for.
+            if failed and has_torch("2.15"):
+                # This works only on a root module that has already run.
+                with contextlib.suppress(RuntimeError, AttributeError):
                     module.reset_iter_state()
             module.reshard()
 
@@ -81,7 +83,10 @@ class _FullyShard(Hooks):
 
 
 def _keep_on_ranks(init: Any, wrapper: Any, module: Any, *args: Any, **kwargs: Any) -> None:
-    """The first FSDP takes a model apart. It gets tables of its own, so the kernel's stay whole."""
+    """FSDP1 takes a model apart, so give each module copies of its parameter and child dicts.
+
+    The original dicts, and with them the kernel's model, then stay whole.
+    """
     for each in module.modules():
         state = vars(each)
         state.update(

@@ -10,7 +10,7 @@ _WRITERS = [("torch", "SummaryWriter"), ("wandb", "Run"), ("tqdm", "tqdm")]
 
 
 class _TensorBoard(Hooks):
-    """A script's end flushes its events. So does a cell's."""
+    """Flushes the writers' events at the end of a cell, as the end of a script would."""
 
     def __init__(self, tensorboard: Any, place: RankInfo) -> None:
         self._writers: weakref.WeakSet[Any] = weakref.WeakSet()

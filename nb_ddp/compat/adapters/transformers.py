@@ -4,7 +4,7 @@ from nb_ddp.compat.adapters.base import ONE_PROCESS, Adapter, State, without
 
 
 def _undecided(state: State) -> State:
-    """`TrainingArguments` before it has looked for its devices."""
+    """The state of `TrainingArguments` as it was before it looked for its devices."""
     return without(state, ("_n_gpu", "_setup_devices")) | {"distributed_state": None}
 
 

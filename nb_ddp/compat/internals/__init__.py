@@ -1,1 +1,1 @@
-"""torch's private interfaces. Each function says what is lost without them: see private.py."""
+"""torch's private interfaces. Each function declares what is lost without them: see private.py."""

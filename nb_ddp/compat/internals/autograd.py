@@ -28,7 +28,7 @@ def is_in_backward() -> bool:
 
 
 def may_use_tensors() -> bool:
-    """A capture or a compiler would take our work for the user's."""
+    """False during CUDA graph capture or compilation, which would record our tensor operations."""
     is_capturing = runtime.is_started(torch) and runtime.is_capturing(torch)
     return not (is_capturing or torch.compiler.is_compiling())
 
@@ -39,7 +39,7 @@ def may_use_tensors() -> bool:
     object,
 )
 def forward_mark() -> object:
-    """It stays equal until an operation is recorded for a backward pass."""
+    """A value that stays equal until autograd records another operation for a backward pass."""
     return torch.autograd._get_sequence_nr()  # type: ignore[attr-defined]
 
 
@@ -50,7 +50,11 @@ def call_after_backward(callback: Callable[[], None]) -> None:
 
 @contextlib.contextmanager
 def before_waiting_for_gradients(losses: Any, callback: Callable[[], None]) -> Iterator[bool]:
-    """Around a backward pass. DDP and FSDP wait in callbacks at its end. This one runs first."""
+    """Wrap a backward pass in this to run `callback` just before the wait for the gradients.
+
+    DDP and FSDP wait in autograd callbacks at the end of the pass, and `callback` is queued ahead
+    of those. Yields False if it cannot be queued.
+    """
     root = getattr(losses[0], "grad_fn", None) if losses else None
     if root is None or is_in_backward() or is_backward_compiled():
         yield False
@@ -65,7 +69,10 @@ def before_waiting_for_gradients(losses: Any, callback: Callable[[], None]) -> I
 def around_each_gradient(
     loss: Any, before: Callable[[], None], after: Callable[[], None]
 ) -> Iterator[None]:
-    """DDP's own hook on a parameter is older than ours, so it runs between these two."""
+    """Calls `before` and `after` around DDP's hook for each parameter's gradient.
+
+    DDP's hook was registered earlier than ours, so it runs between the two.
+    """
     with contextlib.ExitStack() as hooks:
         with _apart_from_the_users_hooks():
             for leaf in leaves_of_graph(loss)[0]:
@@ -76,7 +83,10 @@ def around_each_gradient(
 
 
 def before_each_gradient(model: Any, callback: Callable[[], None]) -> None:
-    """For a DDP wrapper. The hooks are on the nodes that it holds, and end with it."""
+    """Calls `callback` before each gradient of a DDP wrapper is accumulated.
+
+    The hooks are on the autograd nodes that the wrapper holds, so they are freed with it.
+    """
     with _apart_from_the_users_hooks():
         for each in model.parameters():
             if each.requires_grad:
@@ -86,7 +96,7 @@ def before_each_gradient(model: Any, callback: Callable[[], None]) -> None:
 
 @contextlib.contextmanager
 def _apart_from_the_users_hooks() -> Iterator[None]:
-    """With numbers of the usual count, the user's hooks would get other keys on each rank."""
+    """Gives our hooks ids from a separate range, or the user's hook ids would differ by rank."""
     global _next_own_hook
     users, RemovableHandle.next_id = RemovableHandle.next_id, _next_own_hook
     try:
@@ -116,7 +126,7 @@ def _remove_top_mode(mode: Any) -> bool:
     _remove_top_mode,
 )
 def remove_function_mode(mode: Any) -> bool:
-    """From wherever it is in this thread's stack of modes. Returns whether it was there."""
+    """Removes the mode from anywhere in this thread's stack. Returns whether it was there."""
     overrides: Any = torch.overrides
     pop, push = overrides._pop_mode, overrides._push_mode
     stack = [pop() for _ in range(torch._C._len_torch_function_stack())]
@@ -128,15 +138,17 @@ def remove_function_mode(mode: Any) -> bool:
 
 @uses("torch._disable_dynamo", "A pool starts more slowly.", torch.compiler.disable)
 def uncompiled(function: Any) -> Any:
-    """As `torch.compiler.disable`, which would import the compiler at once."""
+    """Like `torch.compiler.disable`, but without importing the compiler at once."""
     return torch._disable_dynamo(function)
 
 
 @uses(f"{_DYNAMO}.eval_frame.skip_code torch._C._dynamo.eval_frame.set_eval_frame", _NO_NOISE_AUDIT)
 def hide_from_compiler(code: Any) -> Any:
-    """Dynamo compiles every function that runs below a compiled one, even a profiler's.
+    """Tells dynamo to skip this code.
 
-    Returns the function that sets dynamo's callback and gives the one before, or else None.
+    Dynamo compiles every function that runs below a compiled one, even a profile function. Returns
+    the function that sets dynamo's callback and returns the previous one, or None if torch lacks
+    it.
     """
     importlib.import_module(f"{_DYNAMO}.eval_frame").skip_code(code)
     return torch._C._dynamo.eval_frame.set_eval_frame
@@ -147,7 +159,10 @@ def hide_from_compiler(code: Any) -> Any:
     "Under `--auto`, compiling a model with BatchNorm or `cross_entropy` may fail.",
 )
 def fix_compilers_rules() -> None:
-    """Dynamo finds torch's functions by name, once. It would put a later patch into its graphs."""
+    """Makes dynamo look up torch's functions now, before they are patched.
+
+    Dynamo looks them up by name, only once, and would put a patch that it found into its graphs.
+    """
     importlib.import_module(f"{_DYNAMO}.trace_rules").get_torch_obj_rule_map()
 
 
@@ -164,12 +179,12 @@ WAITING_PARTS = (
 
 @uses("torch._C._nn._parse_to", "In a rehearsal, move a model with `.to(device)`.")
 def parser_of_moves() -> Any:
-    """What a mode sees of `Module.to`, before any tensor is moved."""
+    """The function that a function mode sees in a call to `Module.to`, before any tensor moves."""
     return torch._C._nn._parse_to
 
 
 def leaves_of_graph(loss: Any, stops: Container[Any] = ()) -> tuple[list[Any], list[Any]]:
-    """The leaves of its graph, and the nodes among `stops` that it did not go past."""
+    """The leaves of the loss's graph, and the nodes in `stops` at which the search stopped."""
     leaves, reached = [], []
     todo, seen = [loss.grad_fn], {loss.grad_fn, None}
     while todo and (node := todo.pop()) is not None:

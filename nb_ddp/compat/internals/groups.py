@@ -46,7 +46,7 @@ USERS_NAMES = {
 
 @uses(*_WORLD)
 def tables() -> Any:
-    """None if torch has none that we know."""
+    """torch's tables of process groups, or None if this release keeps them in an unknown place."""
     world: Any = c10d._world
     return world
 
@@ -64,19 +64,22 @@ def name_of(group: Any) -> str | None:
 def members(group: Any) -> tuple[int, ...]:
     try:
         return tuple(dist.get_process_group_ranks(group))
-    except (KeyError, ValueError):  # it is being made, or has been destroyed
+    except (KeyError, ValueError):  # the group is still being made, or has been destroyed
         return ()
 
 
 def register(group: Any, backend: str, store: Any, ranks: tuple[int, ...]) -> None:
-    """As torch does, a moment later. `backend` is what `get_backend` will say."""
+    """Enters a new group in torch's tables, a moment before torch itself would.
+
+    `backend` is what `get_backend` will return for the group.
+    """
     if world := tables():
         world.pg_map[group] = backend, store
         world.pg_group_ranks[group] = {rank: place for place, rank in enumerate(ranks)}
 
 
 def made_so_far() -> int:
-    """It names the next group."""
+    """How many groups torch has counted so far. The next group is named after this count."""
     return int(world.group_count) if (world := tables()) else 0
 
 
@@ -92,7 +95,7 @@ def make(**recipe: Any) -> Any:
 
 @uses(*_BACKEND)
 def _backend(group: Any, device: torch.device) -> Any:
-    with contextlib.suppress(RuntimeError):  # it has none for that device
+    with contextlib.suppress(RuntimeError):  # the group has no backend for that device
         return group._get_backend(device)
 
 
@@ -107,7 +110,7 @@ def cpu_backend(group: Any) -> Any:
 
 
 def is_nccl2(backend: Any) -> bool:
-    """The backend that is the default since torch 2.15. It has one communicator for everything."""
+    """Whether this is the default backend since torch 2.15, which has a single communicator."""
     return type(backend).__name__ == "ProcessGroupNCCL2"
 
 
@@ -118,7 +121,10 @@ def waits_at_a_future() -> bool:
 
 @uses("torch._C._distributed_c10d.Backend._get_sequence_number_for_group", UNPROVEN)
 def operations_issued(backend: Any) -> int | None:
-    """The backend's count, of calls from C++ too. gloo includes sends and receives."""
+    """The backend's count of operations, even those from C++.
+
+    gloo counts sends and receives too.
+    """
     try:
         return int(backend._get_sequence_number_for_group())
     except RuntimeError:
@@ -136,7 +142,7 @@ def can_count(world: Any) -> bool:
     lambda _: False,
 )
 def time_collectives(group: Any) -> bool:
-    """Then the flight recorder tells a kernel that has started from one that is queued."""
+    """Turns timing on, so the flight recorder can tell a started kernel from a queued one."""
     group._enable_collectives_timing()
     return True
 
@@ -155,15 +161,16 @@ def close_batch(group: Any, device: torch.device) -> None:
     since="2.8",
 )
 def end_kernels(backend: Any) -> bool:
-    """Makes the kernels of its collectives give up, and frees nothing. False if it cannot.
+    """Makes the backend's NCCL kernels give up, and frees nothing. Returns False if it cannot.
 
-    No thread may be inside NCCL when a communicator is freed. Within a group, ncclCommAbort only
-    sets the flag that kernels watch, and leaves the rest to the group's end. This group never ends,
-    so call this from a thread that is not used again, and `backend.abort()` later.
+    No thread may be inside NCCL when a communicator is freed. After ncclGroupStart, ncclCommAbort
+    only sets the flag that the kernels watch, and leaves the rest to ncclGroupEnd. That is never
+    called here, so call this from a thread that is not used again, and `backend.abort()` later.
     """
     version = ctypes.c_int()
     try:
-        nccl = ctypes.CDLL("libtorch_cuda.so", os.RTLD_NOLOAD)  # so it is the one that torch uses
+        # This finds the NCCL that torch itself uses.
+        nccl = ctypes.CDLL("libtorch_cuda.so", os.RTLD_NOLOAD)
         if not hasattr(nccl, "ncclGetVersion") or nccl.ncclGetVersion(ctypes.byref(version)):
             return False
         communicator = ctypes.c_void_p(backend._comm_ptr())
@@ -174,7 +181,7 @@ def end_kernels(backend: Any) -> bool:
 
 
 def aborts_one_by_one() -> bool:
-    """Before torch 2.8, a backend aborts one communicator and waits, while another one hangs."""
+    """Before torch 2.8, a backend aborts its communicators in turn, and a hung one blocks that."""
     return not has_torch("2.8")
 
 
@@ -196,12 +203,16 @@ def barrier_ignores_gpu() -> bool:
 
 
 def events_end_with_their_thread() -> bool:
-    """In torch 2.6, a collective's events then go back into a cache that has been freed."""
+    """In torch 2.6, a collective's events return to a cache that is freed when its thread ends."""
     return not has_torch("2.7")
 
 
 def forget_failed_collectives() -> None:
-    """In torch 2.6, a capture waits for the watchdog to see each one end, even one that raised."""
+    """Resets torch's count of pending collectives, so that a graph capture can begin.
+
+    In torch 2.6, a capture waits until the watchdog has seen every collective end, even one that
+    raised.
+    """
     if has_torch("2.7"):
         return
     library = ctypes.CDLL("libtorch_cuda.so", os.RTLD_NOLOAD)
@@ -217,7 +228,10 @@ def forget_failed_collectives() -> None:
 
 
 def set_log_level(level: int) -> int:
-    """Of torch's C++. Returns the one before. Without that variable, a stop only prints more."""
+    """Sets the log level of torch's C++ code, and returns the previous level.
+
+    If torch lacks the flag, the only loss is that a stop prints more.
+    """
     try:
         flag = ctypes.c_int.in_dll(ctypes.CDLL("libc10.so", os.RTLD_NOLOAD), _LOG_LEVEL)
     except (OSError, ValueError):

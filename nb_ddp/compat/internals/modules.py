@@ -29,7 +29,7 @@ def own_parameters(module: Any) -> list[Any]:
     lambda module: dict(module.named_buffers(recurse=False)),
 )
 def buffer_table(module: Any) -> dict[str, Any]:
-    """Moving the module puts other tensors into the same table."""
+    """The module's dict of buffers. Moving the module puts new tensors into this same dict."""
     return module._buffers  # type: ignore[no-any-return]
 
 
@@ -39,7 +39,7 @@ def buffer_table(module: Any) -> dict[str, Any]:
     lambda: ("", ""),
 )
 def frame_names() -> tuple[str, str]:
-    """Those of the functions that call a module, and that move it."""
+    """The names of torch's functions that call a module and that move it, as frames show them."""
     return nn.Module._call_impl.__name__, nn.Module._apply.__name__
 
 
@@ -58,10 +58,10 @@ def _retire(wrapper: Any) -> None:
     _retire,
 )
 def rebuild_reducer(wrapper: Any) -> None:
-    """Give a DDP wrapper the reducer of a new one, without communicating.
+    """Give a DDP wrapper a fresh reducer, without communicating.
 
-    Resetting the old one is not enough: a stop while buckets are being reordered leaves ranks
-    with different layouts, and gradients would then be summed into the wrong parameters.
+    Resetting the old one is not enough: a stop while buckets are being reordered leaves ranks with
+    different layouts, and gradients would then be summed into the wrong parameters.
     """
     if wrapper.reducer is not None:
         wrapper.reducer._remove_autograd_hooks()
@@ -81,7 +81,10 @@ def rebuild_reducer(wrapper: Any) -> None:
 
 @uses(f"{_DDP}.{{_build_params_for_reducer,_pre_forward}}", "Unused parameters are not named.")
 def parameter_names(frame: Any) -> list[str] | None:
-    """If the frame is where DDP reports unused parameters: their names, by the indices given."""
+    """The parameters' names, in the order of the indices in DDP's error about unused parameters.
+
+    None unless the frame is the one in which DDP raises that error.
+    """
     if frame.f_code.co_name != DistributedDataParallel._pre_forward.__name__:
         return None
     if not isinstance(wrapper := frame.f_locals.get("self"), DistributedDataParallel):
@@ -101,6 +104,6 @@ def is_joining(wrapper: Any) -> bool:
     lambda _: ([], []),
 )
 def step_hooks(optimizer: Any) -> tuple[list[Any], list[Any]]:
-    """Those before its step, and those after."""
+    """The hooks that run before the optimizer's step, and those that run after it."""
     before, after = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
     return list(before.values()), list(after.values())

@@ -19,7 +19,7 @@ _SPELLINGS = {"all_to_all_single": "all_to_all"}
 
 
 def switch_on() -> None:
-    if not has_torch("2.8"):  # its size had another name then
+    if not has_torch("2.8"):  # the variable for the buffer's size had another name
         os.environ["TORCH_NCCL_TRACE_BUFFER_SIZE"] = os.environ["TORCH_FR_BUFFER_SIZE"]
 
 
@@ -52,8 +52,8 @@ def gloo() -> list[Entry]:
 def nccl(is_nccl2: bool, only_unfinished: bool) -> list[Entry] | None:
     """The latest operations, oldest first. None if there is no record.
 
-    For the first backend, this asks the GPU about each one, and holds the GIL meanwhile. For
-    nccl2, an operation is unfinished until a watchdog has seen it end, up to a second later.
+    For the original NCCL backend, this queries the GPU about each one, and holds the GIL meanwhile.
+    For nccl2, an operation is unfinished until a watchdog has seen it end, up to a second later.
     """
     read = functools.partial(_of_backend, backend="nccl2") if is_nccl2 else _of_first_nccl
     if (entries := read(onlyActive=only_unfinished)) is None:
@@ -74,7 +74,10 @@ def nccl(is_nccl2: bool, only_unfinished: bool) -> list[Entry] | None:
     since="2.10",
 )
 def forget_nccl() -> None:
-    """An entry that never ends keeps events which torch reuses, to a capture too."""
+    """Clears the record of NCCL operations.
+
+    An entry that never ends holds CUDA events which torch reuses, even inside a graph capture.
+    """
     _native._reset_fr_recording_nccl()
 
 
@@ -84,7 +87,7 @@ def forget_nccl() -> None:
     lambda *_: [],
 )
 def stack_at(time_ns: int, is_nccl2: bool) -> list[tuple[str, int, str]]:
-    """Where the unfinished NCCL operation of that moment was issued, innermost call first."""
+    """The stack of the unfinished NCCL operation issued at `time_ns`, innermost call first."""
     if is_nccl2:
         dumped = _native._dump_fr_trace(onlyActive=True, backend="nccl2")
     else:
@@ -100,7 +103,7 @@ def name_of(entry: Entry) -> str:
 
 
 def first_input(entry: Entry) -> tuple[tuple[int, ...], str] | None:
-    """Its shape and type. The recorder says `Float` where Python says `float32`."""
+    """The first input's shape and dtype. The recorder says `Float` where Python says `float32`."""
     if not entry["input_sizes"]:
         return None
     recorded = entry["input_dtypes"][0]

@@ -15,7 +15,7 @@ HOOK_TABLES = ("_backward_hooks", "_post_accumulate_grad_hooks")
 BUFFER_TABLE = "_buffers"
 MODULE_TABLES = ("_parameters", BUFFER_TABLE)
 COMPILED_CALL = "_compiled_call_impl"
-"""These three are keys of a module's attributes."""
+"""BUFFER_TABLE, MODULE_TABLES and COMPILED_CALL are keys in a module's `__dict__`."""
 SHARDING_MARKS = ("tensor_model_parallel", "_fsdp_flattened", "_ddp_ignored")
 
 
@@ -48,7 +48,7 @@ def writes(tensor: Any) -> int:
     lambda _: (None, None),
 )
 def hooks(tensor: Any) -> tuple[Any, Any]:
-    """Those of `HOOK_TABLES`. An empty table is None."""
+    """The tensor's dicts of hooks, in the order of `HOOK_TABLES`. An empty one is given as None."""
     return tensor._backward_hooks or None, tensor._post_accumulate_grad_hooks or None
 
 
@@ -78,7 +78,7 @@ def sparse_values(tensor: Any) -> Any:
 
 
 def local(tensor: Any) -> Any:
-    """A DTensor's shard, with no operation that would look at other ranks. Else the tensor."""
+    """A DTensor's local shard, read without involving other ranks. Other tensors pass through."""
     return _shard(tensor) if hasattr(type(tensor), "to_local") else tensor
 
 
@@ -104,7 +104,7 @@ def shard_place(tensor: Any) -> tuple[Any, Any] | None:
     lambda tensors: _torch().cat([each.flatten() for each in tensors]),
 )
 def joined(tensors: list[Any]) -> Any:
-    """As `torch.cat` of each one flattened, with no Python for each."""
+    """Flattens and concatenates the tensors, without running Python code for each one."""
     return _torch()._C._nn.flatten_dense_tensors(tensors)
 
 
@@ -147,6 +147,6 @@ def map_only(kind: Any, change: Callable[[Any], Any], value: Any) -> Any:
 
 @uses("torch._GLOBAL_DEVICE_CONTEXT", "The default device does not travel.")
 def default_device_type() -> str | None:
-    """`get_default_device` would start the GPU."""
+    """Reads the default device's type without `get_default_device`, which would start the GPU."""
     context = getattr(_torch()._GLOBAL_DEVICE_CONTEXT, "device_context", None)
     return str(context.device.type) if context else ""
