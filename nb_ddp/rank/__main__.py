@@ -1,4 +1,4 @@
-"""A rank's start. It reports to the kernel before the slow imports, so that no death is unseen."""
+"""A rank's entry point. It connects before the slow imports, so the kernel sees any early death."""
 
 import faulthandler
 import gc
@@ -50,7 +50,7 @@ def main() -> None:
         with collector.paused():
             from nb_ddp.rank.worker import Worker
 
-            gc.freeze()  # torch's own objects are no garbage, and would slow each collection
+            gc.freeze()  # torch's own objects never become garbage, and would slow each collection
 
         worker = Worker(channel, folder, backend, devices, directory, stacks)
     except Exception:

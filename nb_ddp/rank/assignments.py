@@ -16,7 +16,10 @@ class Assignments:
         return any(each is value for each in self._made.values())
 
     def repeat(self, reloaded: list[str]) -> None:
-        """Only new ones, so that a rank's own later assignment holds. A reload undoes them."""
+        """Repeats only new assignments, so that a rank's own later assignment is kept.
+
+        Reloading a module undoes its assignments, so those are repeated too.
+        """
         for name in [name for name in self._namespace if name.startswith(ASSIGNED)]:
             value, place = self._namespace[name], ModuleAttribute.of(name)
             if self._made.get(name, self) is not value or place.module in reloaded:

@@ -27,7 +27,7 @@ from nb_ddp.rank import gpu_names
 from nb_ddp.rank.import_guard import ImportGuard
 from nb_ddp.rank.notebook import display, frontend, helper
 
-# A spare one is harmless, whatever handler the user's code has given it.
+# An extra SIGWINCH is harmless, whatever handler the user's code has installed for it.
 _WAKE_SIGNAL = signal.SIGWINCH
 _WAKES = 25
 
@@ -64,23 +64,23 @@ class CellRunner:
         self._interrupted_at = time.monotonic()
 
     def insist(self) -> None:
-        """From another thread, for an interrupt that has not ended the cell.
+        """Call this from another thread when an interrupt has not ended the cell.
 
-        Python only notes a signal that another thread took, or that came just before a blocking
-        call. The main thread runs the handler once any signal has woken it.
+        If another thread took the signal, or it came just before a blocking call, Python only notes
+        it. The main thread runs the handler once any signal has woken it.
         """
         self.imports.lose_patience()
         self._wakes_owed = _WAKES
         self.wake_if_owed()
 
     def wake_if_owed(self) -> None:
-        """At each probe, since the other thread may be slow to take its signal."""
+        """Called at each probe, since the thread that got the signal may be slow to take it."""
         if self._wakes_owed and self.is_running:
             self._wakes_owed -= 1
             signal.pthread_kill(threading.main_thread().ident or 0, _WAKE_SIGNAL)
 
     def expect_cell(self, since: float) -> None:
-        """An interrupt from then on is meant for the coming cell."""
+        """An interrupt that arrives after `since` is meant for the coming cell."""
         self._expected_at, self._wakes_owed = since, 0
         self.imports.expect_cell()
 
@@ -110,7 +110,8 @@ class CellRunner:
         is_selected = int(self._launch["RANK"]) in cell.selected
         with self._naming_gpus(cell):
             error = self._interruptibly(cell, around) if is_selected else None
-        if isinstance(error, KeyboardInterrupt):  # it can strike between the halves of `no_grad`
+        # An interrupt can land between `no_grad` turning gradients off and on again.
+        if isinstance(error, KeyboardInterrupt):
             torch.set_grad_enabled(had_grad)
         self._take_signals()
         sys.argv = argv
@@ -167,11 +168,14 @@ class CellRunner:
 
 
 def _release_last_error() -> None:
-    """Its frames may hold GPU memory. The collector is slow, so it runs only for a cycle."""
+    """Drops the last cell's exception, whose frames may hold GPU memory.
+
+    The garbage collector is slow, so it runs only if a reference cycle keeps the exception alive.
+    """
     if (error := getattr(sys, "last_value", None)) is None:
         sys.last_value = None
         return
-    # Built-in exceptions take no weak reference, but what they hold does.
+    # A built-in exception cannot be weakly referenced, but an object that it holds can.
     is_alive = weakref.ref(vars(error).setdefault("_nb_ddp_witness", set()))
     sys.last_value = error = None
     if is_alive() is not None:
@@ -179,9 +183,10 @@ def _release_last_error() -> None:
 
 
 def _release_frames(error: BaseException) -> None:
-    """The error is kept for debugging, and must not keep a DataLoader's workers running.
+    """Clears the frames of the error that would keep a DataLoader's workers running.
 
-    Nor must it keep the activations that filled the GPU.
+    The error itself is kept for debugging. After running out of GPU memory, all of its frames are
+    cleared, since they hold the activations that filled the GPU.
     """
     links: list[BaseException] = []
     link: BaseException | None = error

@@ -1,4 +1,4 @@
-"""Writes the stack before the ways to die that give the fault handler no chance."""
+"""Writes the stack before `os._exit` or a SIGKILL to itself, which faulthandler cannot catch."""
 
 import faulthandler
 import os

@@ -27,7 +27,10 @@ _HAS_FORWARD_SYNC = "forward_sync_buffers" in inspect.signature(DistributedDataP
 
 
 def describe(error: BaseException) -> Failed:
-    """Any part may run the user's code and fail, which must cost only that part."""
+    """Each part of the description may run the user's code and fail.
+
+    Only that part is then lost.
+    """
     failed = Failed(time.time(), type(error).__name__, text.error(error), [], [], None, {})
     failed.text = text.message(error)[:_LONGEST_MESSAGE]
     mishaps: list[str] = []
@@ -36,7 +39,7 @@ def describe(error: BaseException) -> Failed:
             add(failed, error)
     failed.message += "".join(f"\n({words}.)" for words in mishaps[:1])
     with contextlib.suppress(BaseException):
-        # The notebook's own exception classes are named, so that `except` matches in the kernel.
+        # The notebook's exception classes go by name, so that `except` matches in the kernel.
         notebook = vars(sys.modules["__main__"])
         failed.exception = pack_copy("error", error, BufferWriter(inline=True), notebook)
     return failed

@@ -1,4 +1,4 @@
-"""For one cell, every GPU that code names means one device: the CPU in a rehearsal, or the rank's.
+"""For one cell, redirects every GPU that code names to the rank's device (in a rehearsal, the CPU).
 
 A torch function mode changes the arguments. torch's functions stay the same objects, because its
 own contexts and compilers know them by identity.
@@ -43,7 +43,7 @@ class _Redirect(TorchFunctionMode):
         kwargs, target = kwargs or {}, self.target
         if "device" in kwargs:
             kwargs = {**kwargs, "device": _stand_in(kwargs["device"])}
-        # Older compilers can trace neither a set of functions, nor the name of every one.
+        # Older releases of dynamo can trace neither a set of functions, nor every function's name.
         if func is _TO_GPU and target is not None:
             options = {key: value for key, value in kwargs.items() if key != "device"}
             return args[0].to(target, None, *args[2:], **options)
@@ -58,7 +58,7 @@ class _Redirect(TorchFunctionMode):
 
 _mode: Any = _Redirect()
 _paused: dict[int, bool] = {}
-"""By thread, during an optimizer's step: whether the mode was on."""
+"""For each thread that is inside an optimizer's step: whether the mode was on before the step."""
 
 
 def _stand_in(device: Any) -> Any:
@@ -91,7 +91,7 @@ def redirected_to(target: torch.device) -> Iterator[None]:
                 patches.CURRENT_GPU.wrapped(lambda _: int(os.environ["LOCAL_RANK"]))
             )
             stack.enter_context(events.DDP_INIT.subscribed(Order.DEVICES, _without_devices))
-        else:  # it would make a context on the card that it names
+        else:  # `mem_get_info` would create a CUDA context on the GPU that it is given
             stack.enter_context(patches.FREE_MEMORY.wrapped(_with_stand_ins))
         try:
             _mode.target = target
@@ -119,7 +119,7 @@ def _without_devices(init: Any, wrapper: Any, module: Any, *args: Any, **kwargs:
 @functools.cache
 def _hook_loading() -> None:
     def place(storage: Any, location: str) -> Any:
-        """None leaves it to torch."""
+        """Returning None lets torch choose the device."""
         device = _stand_in(location)
         return None if device is location else storage.to(device=device)
 
@@ -127,23 +127,26 @@ def _hook_loading() -> None:
 
 
 def _keep_fast_path(call: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
-    """Under any mode, torch's attention layers leave their fused path, which has other values."""
+    """Runs attention layers with the mode off, since any mode disables their fused path.
+
+    The fused path gives different values.
+    """
     if not (module.training or torch.compiler.is_compiling()) and has_torch_function((module,)):
         layers = module.modules()
         if all(type(each).__module__.startswith("torch.nn.") for each in layers):
-            # The mode calls it, and is off meanwhile.
+            # This makes the mode call the layer, and torch turns a mode off during its own calls.
             return handle_torch_function(call, (), module, *args, **kwargs)
     return call(module, *args, **kwargs)
 
 
 def _with_mode(run: Any, *args: Any, **kwargs: Any) -> Any:
-    """The mode is off inside `backward()`, where hooks and checkpointed layers run."""
+    """Turns the mode back on inside `backward()`, where hooks and checkpointed layers run."""
     with _mode:
         return run(*args, **kwargs)
 
 
 def _before_update(optimizer: Any, args: Any, kwargs: Any) -> None:
-    """torch's own optimizers name no GPU, and the mode would slow them by half."""
+    """Pauses the mode for torch's own optimizers. They name no GPU, and it slows them by half."""
     has_closure = len(args) > 1 or kwargs.get("closure")
     is_torchs = type(optimizer).__module__.startswith("torch.optim.")
     if is_torchs and not has_closure:
@@ -157,7 +160,10 @@ def _resume() -> None:
 
 @contextlib.contextmanager
 def _in_new_threads() -> Iterator[None]:
-    """A mode belongs to one thread. The profile function is Python's hook for a thread's start."""
+    """Turns the mode on in new threads too, since a mode applies to only one thread.
+
+    The profile function is Python's hook for the start of a thread.
+    """
     earlier = threading.getprofile()
 
     def enter(*_: object) -> None:
@@ -174,7 +180,7 @@ def _in_new_threads() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _warnings_at_their_lines() -> Iterator[None]:
-    """An operator's warning would name the mode as its caller."""
+    """Points an operator's warning at the calling line. It would otherwise name the mode."""
     show: Callable[..., None] = warnings.showwarning
 
     def relocate(message: Any, category: Any, file: str, line: int, *rest: Any) -> None:

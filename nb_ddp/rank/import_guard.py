@@ -28,10 +28,10 @@ class ImportGuard:
         self._is_patient, self._is_signal_ours = True, False
 
     def absorbs(self, top: FrameType | None) -> bool:
-        """For the signal handler: whether it must not raise."""
+        """Tells the signal handler whether to hold this interrupt back instead of raising it."""
         is_ours, self._is_signal_ours = self._is_signal_ours, False
         if is_ours and not self.awaited:
-            return True  # the import has ended since, and has raised
+            return True  # the import has ended meanwhile, and the interrupt was raised then
         loading = _outermost_library_import(top)
         if loading is None or not self._is_patient:
             self.release()
@@ -50,7 +50,7 @@ class ImportGuard:
         return self._raise_on_return
 
     def lose_patience(self) -> None:
-        """From another thread."""
+        """Stops holding interrupts back, and delivers a held one. Call this from another thread."""
         self._is_patient = False
         if self.awaited:
             self._is_signal_ours = True
@@ -63,7 +63,10 @@ class ImportGuard:
 
 
 def _outermost_library_import(top: FrameType | None) -> FrameType | None:
-    """Python's call that returns when that module is whole. The user's own may run for ever."""
+    """importlib's frame that returns when the outermost library import is complete.
+
+    Imports of the user's own modules do not count, since they may run for ever.
+    """
     found, is_in_library = None, False
     for frame in stacks.outward(top):
         code, caller = frame.f_code, frame.f_back

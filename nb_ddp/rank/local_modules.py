@@ -21,18 +21,21 @@ class LocalModules:
         sys.meta_path.insert(0, self)
 
     def expect_new_files(self) -> None:
-        """Most cells import nothing, so Python's listings of folders are dropped only at need."""
+        """Invalidates Python's cached folder listings at the next import. Most cells have none."""
         self._are_listings_old = True
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> None:
-        """Notes each import. Code that a library loads by hand, as torch.compile does, has none."""
+        """Notes each import.
+
+        Code that a library loads by hand, as torch.compile does, is not seen.
+        """
         self._imported_at[name] = time.time_ns()
         if self._are_listings_old:
             self._are_listings_old = False
             importlib.invalidate_caches()
 
     def versions(self) -> dict[str, tuple[str, int]]:
-        """Each one's file, and the time of the version that is loaded."""
+        """For each of the user's modules: its file, and the time of the version that is loaded."""
         # A module that is new since the last check may have been edited after its import.
         while self._imported_at:
             name, imported_at = self._imported_at.popitem()
@@ -55,7 +58,10 @@ class LocalModules:
         return stale
 
     def _with_dependents(self, edited: list[str]) -> list[str]:
-        """`from cfg import LR` has copied a value. Each comes after those that it imports."""
+        """The edited modules and those that import them, each after the modules that it imports.
+
+        An importer is stale too, because `from cfg import LR` has copied a value.
+        """
         loaded = {name: file for name, (file, _) in self._versions.items() if name in sys.modules}
         needs = {name: _imports(name, file) & loaded.keys() for name, file in loaded.items()}
         stale = set(edited)
@@ -79,7 +85,7 @@ class LocalModules:
 
         module, (file, _) = sys.modules[name], self._versions[name]
         version = _modified(file)
-        # Bytecode caches compare whole seconds and size, so a quick edit can pass for none.
+        # Bytecode caches compare whole seconds and size, so a quick edit can go unnoticed.
         with contextlib.suppress(OSError):
             os.remove(importlib.util.cache_from_source(file))
         linecache.cache.pop(file, None)

@@ -18,21 +18,24 @@ class Tools(NamedTuple):
 
     device: torch.device
     carrier: torch.device
-    """Where the tensors of a collective must be."""
+    """The device on which the tensors of a collective must be."""
     folder: Path
     gather: ObjectGather
     replicas: Replicas
     tracker: Tracker
     notify: Callable[[str], None]
     give_own_noise: Callable[[Execute], None]
-    """Hands the random numbers back to the core, for the rest of that cell."""
+    """Gives each rank its own random noise for the rest of the cell, as in a plain `%%ddp` cell."""
 
 
 class RankPart(Protocol):
-    """It is made for one cell, from the tools and that cell."""
+    """A feature's part in a rank.
+
+    It is constructed for one cell, from the `Tools` and that cell.
+    """
 
     def running(self) -> AbstractContextManager[None]:
-        """Around the user's code."""
+        """Returns the context in which the user's code runs."""
 
     def result(self) -> Any:
-        """For its part in the kernel."""
+        """Returns what is sent to the feature's part in the kernel."""

@@ -1,7 +1,7 @@
 """The rank's one audit hook.
 
-Python calls it for every `id()`, and so for every hash of a tensor. As a plain function it adds
-0.1 µs to each. A bound method adds five times that.
+Python calls the hook for every `id()`, and so for every hash of a tensor. A plain function adds 0.1
+µs to each call, and a bound method would add five times that.
 """
 
 import sys
@@ -13,7 +13,7 @@ _listeners: dict[str, Listener] = {}
 
 
 def listen(events: Iterable[str], listener: Listener) -> None:
-    """An event has one listener."""
+    """Each event has only one listener, so a later one replaces an earlier one."""
     if not _listeners:
         sys.addaudithook(_hear)
     _listeners.update(dict.fromkeys(events, listener))

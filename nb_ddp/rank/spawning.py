@@ -23,7 +23,7 @@ def install(folder: Path) -> None:
 
 
 def _reduce(pickler: Any, obj: Any) -> Any:
-    # Only while a process starts: afterwards both sides know the code by name.
+    # Code is sent by value only while a process starts. Afterwards both sides know it by name.
     is_code = isinstance(obj, type | types.FunctionType) and obj.__module__ == "__main__"
     if not is_code or context.get_spawning_popen() is None:
         return NotImplemented

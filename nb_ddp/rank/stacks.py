@@ -20,7 +20,11 @@ _returned: set[FrameType] = set()
 
 
 def tops() -> dict[int, FrameType]:
-    """Each thread's innermost frame. That includes this one, so a variable would make a cycle."""
+    """Each thread's innermost frame.
+
+    The calling thread is included, so keeping the result in a local variable makes a reference
+    cycle.
+    """
     return collector.without(_borrow_frames)
 
 
@@ -36,7 +40,11 @@ def _borrowing(frames: dict[int, FrameType]) -> dict[int, FrameType]:
 
 
 def _outside_tracing(top: FrameType) -> FrameType:
-    """A frame that is held keeps its tensors. torch then copies them, and a trace loses track."""
+    """Skips the frames inside torch's FX tracer.
+
+    Holding such a frame keeps its tensors alive. torch then copies them, and the trace loses track
+    of them.
+    """
     frame: FrameType | None = top
     while frame is not None:
         top, frame = frame if frame.f_code.co_filename.endswith(_TRACER) else top, frame.f_back
@@ -44,10 +52,10 @@ def _outside_tracing(top: FrameType) -> FrameType:
 
 
 def give_back() -> None:
-    """After a side thread has looked at the main one's frames.
+    """Call this after a side thread has looked at the main thread's frames.
 
-    One that has returned meanwhile would free its variables in that thread, and some of torch's
-    objects crash there. So the main thread lets go of it, as soon as it runs any Python.
+    A frame that has returned meanwhile would free its variables in the side thread, where some of
+    torch's objects crash. So the main thread releases the frames, as soon as it runs any Python.
     """
     while _borrowed:
         is_new = _borrowed[-1] not in _returned
@@ -55,11 +63,14 @@ def give_back() -> None:
         if is_new and len(_returned) == 1:
             api = ctypes.pythonapi
             if api.Py_AddPendingCall(api.PySet_Clear, ctypes.py_object(_returned)):
-                _returned.clear()  # its queue is full
+                _returned.clear()  # Python's queue of pending calls is full
 
 
 def await_giving_back() -> None:
-    """For the main thread, where it matters that its frames' variables are freed on return."""
+    """Waits until no side thread holds the main thread's frames.
+
+    The main thread calls this where it matters that a frame's variables are freed on return.
+    """
     deadline = time.monotonic() + _LOOK_MAY_TAKE
     while _borrowed and time.monotonic() < deadline:
         time.sleep(0.0005)
@@ -75,7 +86,10 @@ def variables(frame: FrameType) -> dict[str, Any]:
 
 
 def locals_of(frame: Any) -> dict[str, Any]:
-    """Before Python 3.13, the frame would keep its copy of them, and so a whole batch's graph."""
+    """A copy of the frame's local variables.
+
+    Before Python 3.13, the frame would keep a copy too, and with it a whole batch's graph.
+    """
     found = frame.f_locals
     copied = dict(found)
     if sys.version_info < (3, 13) and frame.f_code.co_flags & 1 and frame.f_trace is None:

@@ -70,7 +70,10 @@ class Worker:
         directory: str,
         stack_file: int,
     ) -> None:
-        """`devices` are those of this host's ranks. `directory` is empty beside the kernel."""
+        """`devices` are those of this host's ranks.
+
+        `directory` is empty on the kernel's machine.
+        """
         rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
         self._channel, self._rank = channel, rank
         self._stack_file = stack_file
@@ -120,7 +123,8 @@ class Worker:
         self._request_id = 0
         self._endings: list[protocol.Message] = []
         self._reported: set[str] = set()
-        patches.WORKER_START.is_whole()  # the agent has no way to tell the kernel
+        # The agent cannot tell the kernel that its patch's target is missing, so check it here.
+        patches.WORKER_START.is_whole()
         spawning.install(folder)
         self._link = frontend.install(channel)
         variables = VariableRequests(self._state, self._replicas, self._reply, self._ask_ranks)
@@ -153,7 +157,7 @@ class Worker:
             delivery.close()
 
     def _serve_briefly(self) -> None:
-        """While the cell is paused."""
+        """Serves one request, if one arrives soon, while the cell is paused."""
         cell_id = self._request_id
         try:
             if delivery := self._inbox.get(timeout=_RESUME_WITHIN):
@@ -169,7 +173,7 @@ class Worker:
             self._request_id = cell_id
 
     def _reply(self, message: protocol.Message, descriptors: Sequence[int] = ()) -> None:
-        """To the main thread's latest request."""
+        """Replies to the request that the main thread took last."""
         self._report_missing()
         message.request_id = self._request_id
         if isinstance(message, protocol.Failed | protocol.Finished):
@@ -217,7 +221,7 @@ class Worker:
                 with driver.without_collecting() if driver else contextlib.nullcontext():
                     self._obey(delivery)
             stacks.give_back()
-        if not self._is_idle:  # it may have replied just now
+        if not self._is_idle:  # the main thread may have replied just now
             time.sleep(_GOING_IDLE_MAY_TAKE)
         if not self._is_idle:
             os.kill(os.getpid(), signal.SIGKILL)
@@ -230,7 +234,7 @@ class Worker:
         self._channel.send(protocol.Notice(words))
 
     def _obey(self, delivery: Delivery) -> None:
-        """What cannot wait for the main thread is done here."""
+        """Handles the messages that cannot wait for the main thread, and queues the rest for it."""
         match order := delivery.message:
             case protocol.Probe():
                 self._cells.wake_if_owed()
@@ -260,7 +264,7 @@ class Worker:
             case protocol.Pause(None):
                 progress = self._steps.progress
                 if self._is_cell_due and (self._rank == 0 or progress.sharded_steps):
-                    # First, so that no step slips by between the count and the order.
+                    # Set this before reading the count, so that no step can pass in between.
                     self._pause.order = protocol.Pause(0)
                 step = progress.steps + 1 if self._pause.order else None
                 self._answer(order, protocol.Pausing(step))
@@ -280,7 +284,8 @@ class Worker:
                 self._cells.insist()
                 self._steps.boundary.insist()
             case protocol.Execute():
-                if order.preparation:  # here, so that it cannot undo a stop that follows
+                # Do this in the listener, so that it cannot undo a stop that arrives next.
+                if order.preparation:
                     self._expect_cell(order.sent_at)
                 self._is_cell_due = True
                 self._inbox.put(delivery)
@@ -288,7 +293,7 @@ class Worker:
                 self._inbox.put(delivery)
 
     def _before_interrupt(self) -> None:
-        """The user's handler may write a checkpoint. A queued step must be done, or taken back."""
+        """Finishes or takes back a queued step, since the user's handler may write a checkpoint."""
         if not self._is_aborted:
             self._steps.await_queued_steps()
         if self._is_aborted:
@@ -314,7 +319,7 @@ class Worker:
     def _exit(self) -> None:
         """Run exit handlers and close the user's files, without waiting for any thread."""
         atexit._run_exitfuncs()
-        # The collector may close a file before the buffer on top of it.
+        # The garbage collector may close a raw file before the buffer on top of it is flushed.
         for file in [each for each in gc.get_objects() if issubclass(type(each), _BUFFERED)]:
             with contextlib.suppress(Exception):
                 file.flush()
@@ -409,7 +414,7 @@ class Worker:
 
     def _collect(self, delivery: Delivery) -> None:
         request: protocol.Collect = delivery.message
-        if self._is_aborted:  # there was no recovery
+        if self._is_aborted:  # no recovery has run since the abort
             self._replicas.drop_gradients()
         optimizers = (*self._steps.optimizers, *self._steps.damaged)
         kept = optimizers if request.keeps_trained else ()

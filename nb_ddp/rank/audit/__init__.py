@@ -1,1 +1,1 @@
-"""Notes what a cell really does, for the mistakes that raise no error."""
+"""Records what a cell really does, to find the mistakes that raise no error."""

@@ -1,4 +1,4 @@
-"""Numbers that stand for tensors. Each stays on its tensor's device, so nothing waits."""
+"""Checksums of tensors. Each stays on its tensor's device, so the host never waits for the GPU."""
 
 from typing import Any
 
@@ -15,12 +15,12 @@ def is_dense(value: Any) -> bool:
     is_plain = type(value) in _PLAIN and value.layout is torch.strided
     if not is_plain or value.is_nested or value.is_meta or value.is_quantized:
         return False
-    # FSDP and offloading free a tensor's memory, and to read it then is a crash.
+    # FSDP and offloading free a tensor's memory, and reading it then crashes.
     return tensors.has_storage(value) and bool(value.untyped_storage().size() or not value.numel())
 
 
 def of_bits(tensor: Any) -> torch.Tensor | int | None:
-    """An exact sum, in one kernel and with no copy. 0 for a kind of tensor that has none."""
+    """An exact sum of the tensor's bits, in one kernel and with no copy. 0 if it is not dense."""
     if tensor is None:
         return None
     values = tensors.local(tensor)
@@ -35,7 +35,7 @@ def of_bits(tensor: Any) -> torch.Tensor | int | None:
 
 
 def of_sequence(values: torch.Tensor) -> torch.Tensor:
-    """It depends on the order too."""
+    """A checksum that also depends on the order of the values."""
     raw = values.detach().contiguous().view(-1)
     raw = raw.view(torch.int32 if raw.element_size() % 4 == 0 else torch.uint8)
     weights = torch.arange(1, min(len(raw), _WORDS_AT_ONCE) + 1, device=raw.device)
@@ -49,7 +49,7 @@ def of_sequence(values: torch.Tensor) -> torch.Tensor:
 
 
 def is_finite(tensor: Any) -> torch.Tensor | int:
-    """The extremes show a NaN or an infinity without a copy of the weights."""
+    """Checks the minimum and maximum, which show a NaN or an infinity without a copy."""
     values = tensors.local(tensor)
     if not (is_dense(values) and values.is_floating_point() and values.element_size() > 1):
         return 1

@@ -32,7 +32,7 @@ def drawn_from(sampler: Any, size: int) -> Sequence[int]:
 
 
 def base_of(dataset: Any, indices: Sequence[int] = ()) -> tuple[Any, Sequence[int]]:
-    """The data set under all Subsets, and what these indices are there."""
+    """The data set underneath any nested Subsets, and these indices translated to it."""
     while isinstance(dataset, data.Subset):
         chosen = _as_list(dataset.indices) if indices else []
         dataset, indices = dataset.dataset, [chosen[index] for index in indices]
@@ -45,7 +45,7 @@ def _as_list(indices: Any) -> Sequence[int]:
 
 
 def content(dataset: Any) -> bytes | None:
-    """From each container that has an item for every sample. Of a big one, some are taken."""
+    """A digest of the data set's containers that have one item per sample. Big ones are sampled."""
     size, digest, is_found = len(dataset), xxhash.xxh3_128(), False
     for column in _columns(dataset, size, depth=3):
         most = _MOST_BYTES * size // (column.nbytes + 1) if _is_array(column) else _MOST_ITEMS
@@ -87,7 +87,7 @@ def _digest(leaf: Any) -> int | None:
 
 
 def rows(batch: Any, is_batched: bool) -> tuple[list[int], int]:
-    """A digest for each sample, and the bytes that were read for them."""
+    """A digest of each sample in the batch, and the number of bytes that were read for them."""
     leaves = leaves_of(dict(batch) if isinstance(batch, Mapping) else batch)
     tensors = [it.contiguous() for it in leaves if checksums.is_dense(it) and it.is_cpu]
     count = next((len(it) for it in tensors if it.dim()), 1) if is_batched else 1

@@ -1,4 +1,4 @@
-"""Notes what the user's own collectives carry: weights, activations, or a graph that they cut."""
+"""Notes whether the user's collectives carry weights or activations, or cut the autograd graph."""
 
 from collections import Counter
 from typing import Any
@@ -17,7 +17,7 @@ _MOST_SIZES = 4096
 
 
 class ExchangeAudit:
-    """For one cell."""
+    """Watches the user's collectives during one cell."""
 
     def __init__(self, context: AuditContext) -> None:
         self._context = context
@@ -25,7 +25,7 @@ class ExchangeAudit:
 
     def see(self, kind: str, args: tuple[Any, ...], frame: Frame | None) -> None:
         context = self._context
-        # Within a backward pass, these are the business of DDP's hooks and of FSDP.
+        # Collectives inside a backward pass come from DDP's hooks and FSDP, not from the user.
         if not (context.checks and args) or is_in_backward():
             return
         given = args[1] if kind in _GATHERS and len(args) > 1 else args[0]
@@ -45,7 +45,10 @@ class ExchangeAudit:
                 self._follow(first, Cut(kind, frame, None))
 
     def _follow(self, tensor: torch.Tensor, cut: Cut) -> None:
-        """A gradient reaches it only if the loss uses the tensor itself, beside the copies."""
+        """Notes whether a gradient reaches a tensor that was gathered.
+
+        That happens only if the loss uses the tensor itself, and not just the gathered copies.
+        """
         context = self._context
 
         def note(gradient: torch.Tensor) -> None:

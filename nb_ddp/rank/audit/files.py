@@ -1,4 +1,4 @@
-"""Notes which files a cell reads and writes, and where its communication stood then."""
+"""Notes which files a cell reads and writes, and how far its communication had got each time."""
 
 import os
 import stat
@@ -18,16 +18,16 @@ from nb_ddp.rank.audit.context import AuditContext, is_sampled
 
 _MOST_FILES = 1000
 _IN_FULL = 32
-"""Of a line's further files, as in a data set, a thinning sample is taken."""
+"""How many of a line's file accesses are all noted. Later ones, as in a data set, are sampled."""
 _NO_DATA = (".py", ".pyc", ".so", ".lock")
 _SYSTEM = ("/proc/", "/sys/", "/dev/null", "/dev/tty", "/etc/")
 _DEEP = 8
-"""A library that writes this many calls below the user's line has its own reasons."""
+"""A file outside the working directory that is opened this many calls deep is a library's own."""
 _UNLOCK = 8
 
 
 class FileAudit:
-    """For one cell."""
+    """Watches the files that one cell opens."""
 
     def __init__(self, context: AuditContext, traffic: Callable[[], Traffic]) -> None:
         self._context, self._traffic = context, traffic
@@ -65,7 +65,7 @@ class FileAudit:
             self._locks[descriptor] = os.fstat(descriptor).st_ino
 
     def end_cell(self) -> dict[str, FileIdentity]:
-        """The files that it wrote in place."""
+        """Returns the files that the cell wrote in place."""
         for path in list(self._being_written):
             self._end_write(path)
         return system.file_identities(list(filter(_version, self._overwritten)))
@@ -75,7 +75,7 @@ class FileAudit:
             self._context.note(Written(serial, _version(path)))
 
     def _holds_lock(self) -> bool:
-        """Closing a file unlocks it too."""
+        """Whether the rank holds a file lock. Closing a file releases its lock too."""
         self._locks = {
             descriptor: inode
             for descriptor, inode in self._locks.items()
@@ -85,7 +85,7 @@ class FileAudit:
 
 
 def _caller() -> tuple[str, int, int] | None:
-    """The user's line, and the calls of libraries below it. None within an import."""
+    """The user's file and line, and the number of library calls below it. None during an import."""
     depth = 0
     for frame in stacks.outward(sys._getframe(1)):
         file = frame.f_code.co_filename
@@ -98,14 +98,17 @@ def _caller() -> tuple[str, int, int] | None:
 
 
 def _is_librarys_own(path: str, depth: int) -> bool:
-    """Its caches, locks and compiled code."""
+    """Whether the file is a library's own, such as a cache, a lock or compiled code."""
     parts = PurePath(os.path.relpath(path)).parts
     is_hidden = any(part.startswith((".", "__")) and part != os.pardir for part in parts)
     return is_hidden or not is_users_file(path) or (depth >= _DEEP and os.pardir in parts)
 
 
 def _version(file: str | int) -> Version:
-    """None unless it is a regular file. Another rank may be removing it just now."""
+    """The file's inode, size and modification time, or None unless it is a regular file.
+
+    Another rank may be removing the file at this moment.
+    """
     try:
         status = os.stat(file)
     except (OSError, ValueError):

@@ -18,7 +18,7 @@ from nb_ddp.rank.training.weights import is_sharded
 
 
 class Models:
-    """As they are at one optimizer step. It keeps none of them alive."""
+    """The models that the loop can see at one optimizer step. They are held by weak references."""
 
     def __init__(self, replicas: Replicas) -> None:
         self._replicas = replicas
@@ -34,7 +34,7 @@ class Models:
                     self._lone.setdefault(id(value), name)
         for model in replicas.trained:
             found.setdefault(id(model), (type(model).__name__, model))
-        # A layer that has a variable of its own is named as a part of its model.
+        # Largest first, so that a layer with a variable of its own is named as a part of its model.
         ordered = sorted(found.values(), key=lambda pair: -sum(1 for _ in pair[1].modules()))
         self._models = [(name, weakref.ref(model)) for name, model in ordered]
 
@@ -43,7 +43,7 @@ class Models:
         return ((name, model) for name, model in alive if model is not None)
 
     def places(self) -> dict[int, tuple[str, str, Any]]:
-        """Each parameter's model and name, and itself."""
+        """By each parameter's id: its model's name, its name in that model, and the parameter."""
         found: dict[int, tuple[str, str, Any]] = {}
         for holder, model in self:
             for name, parameter in model.named_parameters():
@@ -67,7 +67,7 @@ class Models:
         return described
 
     def have_fsdp_alone(self, tensors: list[Any]) -> bool:
-        """Whether they are sharded for data parallelism over all ranks, and for nothing else."""
+        """Whether FSDP shards these tensors over all ranks, with no other kind of parallelism."""
         fsdp = sys.modules.get("torch.distributed.fsdp")
         kinds = tuple(getattr(fsdp, n, bool) for n in ("FSDPModule", "FullyShardedDataParallel"))
         if not (fsdp and any(isinstance(m, kinds) for _, each in self for m in each.modules())):
@@ -83,7 +83,10 @@ class Models:
 
 
 def _scopes() -> Iterator[tuple[dict[str, Any], bool]]:
-    """The user's come first, from the outside in, for they have the best names."""
+    """The variables of the stack's frames, each with whether the frame is the user's.
+
+    The user's frames come first, from the outside in, because they have the best names.
+    """
     frames = list(stacks.outward(sys._getframe()))[::-1]
     yield dict(vars(sys.modules["__main__"])), True
     users = [each for each in frames if is_users_file(each.f_code.co_filename)]

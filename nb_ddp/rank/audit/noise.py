@@ -25,7 +25,7 @@ _MOST_DRAWS = 8
 
 
 class NoiseAudit:
-    """It watches calls as a profiler does, for one step, so that torch's functions stay its own."""
+    """Watches one step's calls with `sys.setprofile`, so that torch's functions need no patch."""
 
     def __init__(self) -> None:
         self.context: AuditContext | None = None
@@ -52,7 +52,10 @@ class NoiseAudit:
             sys.setprofile(None)
 
     def without_watching(self, call: Any, argument: Any) -> Any:
-        """Loading a batch has its own audit, and a forked worker would watch for ever."""
+        """Runs the call unwatched.
+
+        Loading has its own audit, and a forked worker would never stop.
+        """
         if sys.getprofile() is not self._watcher:
             return call(argument)
         sys.setprofile(None)
@@ -92,7 +95,7 @@ class NoiseAudit:
                     context.note(Draw(function, stacks.calling_line(), context.peers, digest))
 
     def _see_numpy(self) -> None:
-        """A profiler does not see its calls, so this measures how far its stream has moved."""
+        """Measures how far NumPy's stream has moved, since a profile function misses its calls."""
         context, old, self._numpy = self.context, self._numpy, None
         if context and context.has_loader and old and (new := _numpy_state()):
             words = new[1] - old[1] + _TWISTER_WORDS * (new[0] != old[0])
@@ -108,7 +111,10 @@ def _numpy_state() -> tuple[bytes, int] | None:
 
 
 def _is_input(frame: FrameType, function: str, context: AuditContext) -> bool:
-    """Dropout and initial weights are not. With no loader, a fresh tensor is made-up data."""
+    """Whether this draw is noise that goes into the model, and not dropout or initial weights.
+
+    In a cell with no DataLoader, a new random tensor is taken to be synthetic data.
+    """
     module, code = frame.f_globals.get("__name__", ""), frame.f_code
     is_torchs = module.startswith("torch.") and not module.startswith("torch.distributions")
     if is_torchs or "drop" in getattr(code, "co_qualname", code.co_name).lower():
@@ -122,7 +128,7 @@ def _states() -> tuple[bytes, ...]:
 
 
 def _is_one(before: bytes, after: bytes) -> bool:
-    """Whether the CPU's generator has moved as for one number of any kind."""
+    """Whether the CPU's generator has advanced as far as drawing a single number would take it."""
     generator = torch.Generator("cpu")
     for make, times in (torch.rand, 1), (torch.rand, 2), (torch.randn, 1):
         generator.set_state(torch.frombuffer(bytearray(before), dtype=torch.uint8))
@@ -133,9 +139,9 @@ def _is_one(before: bytes, after: bytes) -> bool:
 
 
 def augmentation_digest() -> Callable[[], bytes | None]:
-    """Call the result after loading a batch: it digests the random streams that were drawn from.
+    """Returns a function to call after loading a batch, which digests the random streams it used.
 
-    A sample may seed a stream from its index, so what counts is the seed that is there afterwards.
+    A sample may seed a stream from its index, so the digest uses the seed that is there afterwards.
     """
 
     def read() -> list[tuple[Any, Any]]:

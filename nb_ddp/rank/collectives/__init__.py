@@ -1,1 +1,1 @@
-"""Process groups, and what this rank has issued on them: all that a hang is proven from."""
+"""Process groups, and the record of what this rank has issued on them, which proves a hang."""

@@ -1,4 +1,7 @@
-"""Each rank's latest collective, in a file that outlives it and that its host's ranks can read."""
+"""Keeps each rank's latest collective in a file.
+
+The file outlives the rank, and the other ranks on its host can read it.
+"""
 
 import contextlib
 import os
@@ -28,7 +31,10 @@ class Board:
         os.pwrite(self._own, pickle.dumps(operation), 0)
 
     def require_agreement(self, operation: Operation, members: tuple[int, ...]) -> None:
-        """gloo would abort the process. Both post before they look, so the later one sees it."""
+        """Raises if a peer's call does not match this one, since gloo would abort the process.
+
+        Each rank posts its call before it reads the others', so the later one sees the mismatch.
+        """
         for rank in self._others.keys() & members:
             if self._clashes(rank, operation) and self._clashes(rank, operation):
                 raise CollectiveMismatch(
@@ -37,7 +43,7 @@ class Board:
                 )
 
     def _clashes(self, rank: int, operation: Operation) -> bool:
-        """A read that meets a write may be nonsense, so it takes two."""
+        """A read during a write may give nonsense, so the caller requires two clashes in a row."""
         with contextlib.suppress(Exception):
             theirs: Operation = pickle.loads(os.pread(self._others[rank], _LONGEST, 0))
             return theirs[:2] == operation[:2] and theirs.form != operation.form

@@ -1,4 +1,4 @@
-"""What process groups need on NCCL alone."""
+"""Connects and aborts NCCL's communicators. Only process groups on NCCL need this."""
 
 import contextlib
 import functools
@@ -44,13 +44,16 @@ class Communicators:
         self._log_level = None
 
     def adopt(self, group: Any) -> None:
-        group.bound_device_id = self.device  # or its barrier would be gloo's
+        group.bound_device_id = self.device  # otherwise the group's barrier would run on gloo
         if groups.nccl_backend(group):
             self._streams.is_timed = groups.time_collectives(group)
             self._streams.needs_marks = groups.is_nccl2(groups.nccl_backend(group))
 
     def connect(self, group: Any) -> None:
-        """With a collective. torch's eager mode would put all sends and receives in one queue."""
+        """Connects the group's communicator by running a collective on it.
+
+        torch's eager initialization would put all sends and receives in one queue.
+        """
         members = groups.members(group)
         if groups.nccl_backend(group) and len(members) > 1:
             self.meetings.hold(Operation(group.group_name, 0, "new_group"), members, members)
@@ -58,7 +61,7 @@ class Communicators:
                 dist.all_reduce(self._token, group=group)
 
     def _backend_of_pair(self, group: Any, peer: int) -> Any:
-        """Then each communicator has a backend of its own, and all can be aborted at once."""
+        """Gives each pair of ranks its own backend, so that all can be aborted at once."""
         if (group, peer) not in self._pairs:
             prefix = f"pair {group.group_name} {sorted((group.rank(), peer))}"
             store = dist.PrefixStore(prefix, self._tracker.store)
@@ -85,7 +88,8 @@ class Communicators:
         deadline = time.monotonic() + (_LEAVING_MAY_TAKE if any(ended) else _MOMENT)
         while self._streams.callers and time.monotonic() < deadline:
             time.sleep(_MOMENT / 10)
-        # One's abort waits for the kernels of all, and for every graph that holds it.
+        # Each abort waits for the kernels of all communicators, and for every CUDA graph that holds
+        # its own, so they must all run at once.
         self._at_once([*(functools.partial(_free, each) for each in backends), self._drop_graphs])
 
     def _drop_graphs(self) -> None:

@@ -1,8 +1,8 @@
-"""Calls the GPU's driver from a side thread, which may be left behind.
+"""Calls the GPU's driver from a side thread, which can be abandoned if the call blocks.
 
 A kernel's first launch waits for the whole GPU, and holds the context's lock meanwhile. Behind a
 collective that cannot end, that lasts until the abort. Every other call then blocks too, and some
-of torch's keep the GIL while they do.
+of torch's calls keep the GIL while they are blocked.
 """
 
 import contextlib
@@ -26,7 +26,7 @@ class Driver:
         self.device = device
         self.is_capturing = False
         self.outside_captures = threading.Lock()
-        """Asking about an event, from any thread, would break a capture."""
+        """Held while querying events, since a query from any thread would break a graph capture."""
         self._passed = torch.cuda.current_stream(device).record_event()
         self._answered = threading.Event()
         self._answered.set()
@@ -43,9 +43,10 @@ class Driver:
 
     @contextlib.contextmanager
     def without_collecting(self) -> Iterator[None]:
-        """For a side thread. Freeing garbage, such as an old DDP wrapper, can call the driver.
+        """Turns the garbage collector off while a side thread works.
 
-        The collector stays off until the driver is seen to answer, or `collect_again` is called.
+        Freeing garbage, such as an old DDP wrapper, can call the driver. The collector stays off
+        until the driver is seen to answer, or `collect_again` is called.
         """
         if (thresholds := gc.get_threshold())[0]:
             self._thresholds = thresholds
@@ -62,21 +63,24 @@ class Driver:
         self._thresholds = None
 
     def answers(self, within: float) -> bool:
-        """The time counts from the oldest question that is still open."""
+        """Whether the driver responds in that time, counted from the oldest unanswered query."""
         if self._answered.is_set():
             self._answered, self._asked_at = (answered := threading.Event()), time.monotonic()
 
             def ask() -> None:
                 with self.outside_captures, contextlib.suppress(RuntimeError):
                     if not self.is_capturing:
-                        self._passed.synchronize()  # it lets go of the GIL
+                        self._passed.synchronize()  # this call releases the GIL
                 answered.set()
 
             self.start(ask)
         return self._answered.wait(self._asked_at + within - time.monotonic())
 
     def run(self, job: Callable[[], _Result], within: float) -> _Result | None:
-        """None if the driver does not answer, or a graph is being captured."""
+        """Runs `job` in a side thread.
+
+        Returns None if the driver is blocked, or during a capture.
+        """
         results: list[_Result] = []
         errors: list[Exception] = []
 

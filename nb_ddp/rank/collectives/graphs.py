@@ -1,4 +1,4 @@
-"""CUDA graphs that hold NCCL's kernels. Those run at each replay, and not at the capture."""
+"""Tracks CUDA graphs that contain NCCL kernels, which run at each replay and not at the capture."""
 
 import dataclasses
 import functools
@@ -18,7 +18,8 @@ from nb_ddp.rank import stacks
 from nb_ddp.rank.collectives.streams import Launch, Streams, own_counter
 from nb_ddp.rank.collectives.tracker import Tracker
 
-# A peer that misses a replay misses its first operations. More would only slow the proof down.
+# A peer that misses a replay misses its first operations, so those are enough to prove a hang.
+# Keeping more would only slow the proof down.
 _STEPS_TO_PROVE_FROM = 32
 _DROPPED = (
     "this CUDA graph holds collectives of a process group that is gone: nb_ddp forms the groups "
@@ -31,7 +32,7 @@ class Contents:
     counts: dict[Counter, int]
     steps: list[Launch]
     firsts: list[Wait]
-    """These and the steps are numbered from 1."""
+    """The graph's first operation on each counter. These and `steps` are numbered from 1."""
 
 
 class Graphs:
@@ -60,14 +61,15 @@ class Graphs:
                     graph.reset()
 
     def forget_compiled(self) -> None:
-        """`torch.compile` must capture its own graphs again."""
+        """After graphs were dropped, makes `torch.compile` capture its own graphs again."""
         if self._has_dropped and autograd.may_have_compiled_graphs():
             torch.compiler.reset()
         self._has_dropped = False
 
     def _begin(self, begin: Any, graph: Any, *args: Any, **kwargs: Any) -> None:
         streams = self._streams
-        if streams.captured is not None:  # torch has an error for this, or it is another thread's
+        # A capture is under way. It is another thread's, or torch will raise its own error.
+        if streams.captured is not None:
             return begin(graph, *args, **kwargs)  # type: ignore[no-any-return]
         with streams.driver.outside_captures:
             recorder.forget_nccl()
@@ -81,7 +83,10 @@ class Graphs:
         self._contents.pop(graph, None)
 
     def _note_calls_from_cpp(self) -> None:
-        """Such as DDP's. They show only in the backend's count."""
+        """Adds the collectives that C++ issued, such as DDP's.
+
+        Only the backend's count shows them.
+        """
         traffic, steps = self._tracker.traffic(), self._streams.captured
         assert steps is not None
         self._noted |= {wait.counter: wait.goal for step in steps[-1:] for wait in step.waits}
@@ -132,7 +137,7 @@ class Graphs:
 
 
 def _replayed(contents: Contents, before: dict[Counter, int], line: Any) -> list[Launch]:
-    """The line to name is that of the replay."""
+    """The launches of one replay. They carry the line of the replay, not that of the capture."""
     steps = _renumbered(contents.steps, before)
     for step in steps:
         step.waits = [

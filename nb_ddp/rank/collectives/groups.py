@@ -28,15 +28,17 @@ from nb_ddp.rank.collectives.communicators import Communicators, world_unbound
 from nb_ddp.rank.collectives.tracker import Tracker
 from nb_ddp.state import swap_everywhere
 
-# Slow work is never killed. The store counts milliseconds in 32 bits, which is 24 days.
+# This timeout never kills slow work. The store counts milliseconds in 32 bits, which is 24 days.
 PATIENCE = timedelta(days=20)
-# A group with so short a timeout is left to run into it.
+# If a group's timeout is this short, a wait in gloo is left to time out, and is not reported as a
+# hang.
 _MEANT_TO_EXPIRE = timedelta(minutes=1)
-# gloo's event loop wakes every 10 ms, which is most of an idle pool's work. Closing a connection
-# waits for one such turn, so much more than this would slow a recovery down.
+# How late gloo's timers may fire. Its event loop wakes every 10 ms, which is most of an idle pool's
+# work. Closing a connection waits for one wake-up, so a much larger value would slow a recovery
+# down.
 _GLOO_LATENESS = 0.01
 _BOTH = "cpu:gloo,cuda:nccl"
-# It takes about a second, unless something that we cannot reach holds a communicator.
+# An abort takes about a second, unless something that we cannot reach holds a communicator.
 _ABORT_MAY_TAKE = 10.0
 
 
@@ -127,7 +129,7 @@ class Groups:
                 )
 
     def _make(self, make: Any, *args: Any, **kwargs: Any) -> Any:
-        """Every group is made here, by its members alone."""
+        """torch makes every group through this function. Only the members wait for each other."""
         recipe = _arguments(make, args, kwargs)
         ranks, name = tuple(recipe["global_ranks_in_group"]), recipe["group_name"]
         members, asked = ranks or tuple(range(self._size)), recipe["backend"]
@@ -154,7 +156,7 @@ class Groups:
         return group, store
 
     def _split(self, split: Any, *args: Any, **kwargs: Any) -> Any:
-        """torch's own would connect where nothing can stop it, and could not be done again."""
+        """Replaces `split_group`, which connects where no abort reaches, and cannot be repeated."""
         assert self._gpu
         asked = _arguments(split, args, kwargs)
         parent: Any = asked.get("parent_pg") or dist.group.WORLD
@@ -189,7 +191,7 @@ class Groups:
 
     @_without_greeting()
     def _form(self) -> None:
-        # A second init on the same keys would read the first one's addresses.
+        # Use a new prefix, or a second init would read the first one's addresses from the store.
         self._generation += 1
         with sockets.collecting(self._store_sockets):
             client = dist.TCPStore(*self._address, is_master=False, timeout=PATIENCE)
@@ -205,10 +207,10 @@ class Groups:
                 self._init(_BOTH if self._gpu else self._backend, store=store, **world)
             if self._gpu:
                 self._gpu.adopt(dist.group.WORLD)
-        sys.excepthook = excepthook  # each init wraps it once more
+        sys.excepthook = excepthook  # each init_process_group wraps the hook once more
 
     def prove(self, device: torch.device) -> None:
-        """An all-reduce whose result only a working group can give."""
+        """Checks the group with an all-reduce whose result only a working group can give."""
         total = torch.full((256,), self._rank + 1, device=device)
         dist.all_reduce(total)
         expected = self._size * (self._size + 1) // 2
@@ -230,7 +232,7 @@ class Groups:
     def _await_abort(self) -> None:
         deadline = time.monotonic() + _ABORT_MAY_TAKE
         if self._gpu and self._aborting:
-            self._gpu.graphs.drop()  # one may have been in capture when the abort began
+            self._gpu.graphs.drop()  # a graph may have been in capture when the abort began
         for thread in self._aborting:
             thread.join(max(0, deadline - time.monotonic()))
         self._aborting = [thread for thread in self._aborting if thread.is_alive()]

@@ -1,7 +1,8 @@
 """Which of a rank's NCCL kernels have not ended, and what each one holds up.
 
-The flight recorder knows best. Without it, or while the driver is locked, any of the latest
-launches may be unfinished. That proves a hang too: a kernel that a peer has not issued cannot end.
+The flight recorder is the best source. Without it, or while the driver is locked, all of the latest
+launches are treated as possibly unfinished. That is enough to prove a hang, because a kernel cannot
+end if a peer has not issued its part.
 """
 
 import bisect
@@ -23,18 +24,18 @@ from nb_ddp.rank.collectives.streams import Launch, Streams, own_counter
 _SUSPECTS = 32
 _DRIVER_MAY_TAKE = 0.1
 Started = list[tuple[Launch, list[Launch]]]
-"""Each launch with the kernels that it stands for, which are several for a graph."""
+"""Each started launch with its kernels. The replay of a CUDA graph has several."""
 
 
 @dataclass
 class Unfinished:
     running: list[Wait] = field(default_factory=list)
     awaited: list[Wait] = field(default_factory=list)
-    """Those of them that a stream of the user's waits for."""
+    """The running operations that one of the user's streams waits for."""
     recorded: list[Operation] = field(default_factory=list)
     """The backend's whole record, once a kernel has run for two probes."""
     is_idle: bool = False
-    """Nothing is queued at all."""
+    """True if no NCCL operation is queued or running."""
     seconds: float = 0
     """How long the oldest kernel has been seen to run. 0 if its start is not known."""
 
@@ -51,16 +52,16 @@ class Kernels:
         """The oldest unfinished launch, and since when only the other ranks have held it up."""
 
     def look(self, traffic: Traffic, is_done: bool) -> Unfinished:
-        """Only while the main thread stands still, or it might lock the driver meanwhile."""
+        """Call this only while the main thread is blocked or done, or it might lock the driver."""
         streams, moment = self._streams, (self._streams.formed_at, traffic.counters)
         if streams.captured is not None:
             return Unfinished()
         if self._idle_at == moment:
             return Unfinished(is_idle=True)
-        # An abort locks the driver at any moment, and the recorder would wait for it with the GIL.
+        # An abort may lock the driver at any time, and the recorder would wait holding the GIL.
         read = functools.partial(self._read, traffic, is_done)
         found = None if streams.is_aborted else streams.driver.run(read, _DRIVER_MAY_TAKE)
-        if found is None:  # whoever has the lock waits for the whole GPU
+        if found is None:  # the thread that holds the driver's lock waits for the whole GPU
             guessed = self._guess(traffic).running if streams.captured is None else []
             return Unfinished(guessed, guessed)
         self._idle_at = moment if found.is_idle else None
@@ -79,7 +80,7 @@ class Kernels:
             latest = [*self._streams.launches.copy()][-_SUSPECTS:]
             batches = [it for it in latest if it.waits[0].counter[0] != "collectives"]
             queued += [it for it in batches if it not in queued]
-        if self._is_nccl2:  # it does not say which have started
+        if self._is_nccl2:  # nccl2 does not record which kernels have started
             started += [(each, [each]) for each in queued[:_SUSPECTS]]
         self._add_replays(queued, started)
         for _, steps in started:
@@ -101,7 +102,7 @@ class Kernels:
     def _unfinished(
         self, entries: list[recorder.Entry], traffic: Traffic
     ) -> tuple[list[Launch], Started]:
-        """What is not known to have started, oldest first, and what has."""
+        """The launches that are not known to have started, oldest first, and those that have."""
         queued: dict[int, Launch] = {}
         started: Started = []
         launches = collections.defaultdict(list)
@@ -137,7 +138,7 @@ class Kernels:
     def _numbered(
         self, entries: list[recorder.Entry], traffic: Traffic
     ) -> Iterator[tuple[recorder.Entry, Operation]]:
-        """The entries of today's groups that were really launched, numbered as we count."""
+        """The current groups' entries that were really launched, with the tracker's numbers."""
         shifts = list(self._streams.shifts.copy())
         for entry, number in zip(entries, self._backends_numbers(entries), strict=True):
             group = entry["process_group"][0]
@@ -146,7 +147,10 @@ class Kernels:
                 yield entry, recorded_operation(entry, group, number - ahead.get(group, 0))
 
     def _backends_numbers(self, entries: list[recorder.Entry]) -> list[int]:
-        """nccl2's record counts gloo's calls too, so its numbers are counted back from the last."""
+        """Each entry's number in its backend.
+
+        nccl2's record counts gloo's calls too, so its numbers are counted back from the last entry.
+        """
         if not self._is_nccl2:
             return [entry["collective_seq_id"] for entry in entries]
         backends = {name: groups.nccl_backend(group) for name, group in groups.live().items()}
@@ -160,7 +164,7 @@ class Kernels:
         return numbers[::-1]
 
     def _whole_record(self, traffic: Traffic) -> list[Operation]:
-        """It is slow to read."""
+        """Every collective in the flight recorder. The result is cached, since reading is slow."""
         moment = self._streams.formed_at, traffic.counters
         if self._recorded[0] != moment:
             entries = recorder.nccl(self._is_nccl2, only_unfinished=False) or []
@@ -169,7 +173,11 @@ class Kernels:
         return self._recorded[1]
 
     def _add_line(self, launch: Launch, is_done: bool) -> None:
-        """The recorder's stacks are slow to read, so in a running cell only at a second look."""
+        """Fills in the user's line for a launch that has none.
+
+        The recorder's stacks are slow to read, so in a running cell this waits until the launch is
+        seen a second time.
+        """
         at = launch.issued_at
         if all(wait.operation.frame for wait in launch.waits):
             return
@@ -186,7 +194,11 @@ class Kernels:
         launch.waits = [_at_line(wait, self._lines[at]) for wait in launch.waits]
 
     def _guess(self, traffic: Traffic) -> Unfinished:
-        """The latest launches from Python, and the latest numbers that C++ must have used."""
+        """Without the recorder, assumes that the latest launches are all unfinished.
+
+        Those are the calls from Python, and the collectives that C++ must have issued to reach the
+        backend's count.
+        """
         streams = self._streams
         known = [*streams.launches.copy(), *(each.launch for each in streams.replays.copy())]
         latest = sorted(known, key=lambda each: each.issued_at)[-_SUSPECTS:]
@@ -235,7 +247,7 @@ def _described(started: Started, queued: list[Launch]) -> Unfinished:
 
 
 def _held_by(first: Launch, others: list[Launch]) -> tuple[list[Wait], bool]:
-    """What cannot start before `first` ends, and whether a stream of the user's is among it."""
+    """The operations that wait for `first` to end, and whether a user's stream waits for it too."""
     held: list[Wait] = []
     since = dict.fromkeys(first.communicators, first.issued_at)
     awaited_at, holds_all = first.awaited_at, first.is_from_cpp

@@ -1,8 +1,8 @@
 """Ranks meet at the store before NCCL connects them.
 
 NCCL connects inside the first call that needs a connection. That call blocks the host until the
-peers make theirs, and neither a signal nor an abort is sure to end it. A wait at the store ends
-with both, and is counted, so that a hang in it can be proven.
+peers make theirs, and neither a signal nor an abort is sure to end it. Either one ends a wait at
+the store, and such a wait is counted, so that a hang in it can be proven.
 """
 
 import time
@@ -33,7 +33,10 @@ class Meetings:
         self.is_aborted = False
 
     def hold(self, operation: Operation, members: tuple[int, ...], *purpose: Any) -> None:
-        """Returns when all members have come for the same purpose, and at once from then on."""
+        """Waits until all members have called this for the same purpose.
+
+        Later calls do not wait.
+        """
         self._hold_all([Wait(operation, members, ("connect", operation.group, *purpose), 1)])
 
     def _hold_all(self, waits: list[Wait]) -> None:
@@ -63,7 +66,7 @@ class Meetings:
         raise dist.DistBackendError("the NCCL communicator was aborted before it had connected")
 
     def _before_collective(self, call: Any, group: Any, *args: Any, **kwargs: Any) -> Any:
-        """NCCL makes these of sends and receives, and connects those only when first used."""
+        """NCCL builds these collectives from sends and receives, which connect at first use."""
         if name := self._about_to_launch(group, args):
             kind, root = users_name(call), getattr(args[-1], "rootRank", None)
             operation = Operation(name, self._tracker.launched(name) + 1, kind)
@@ -77,10 +80,10 @@ class Meetings:
         return call(group, *args, **kwargs)
 
     def _before_batch(self, batch: Any, p2p_op_list: Any) -> Any:
-        """NCCL's group call must not be left open, so the meeting comes before it begins."""
+        """Meets the peers before the batch, since NCCL's group call must not be left open."""
         is_valid = isinstance(p2p_op_list, list) and {*map(type, p2p_op_list)} == {dist.P2POp}
         if not is_valid or len({each.group for each in p2p_op_list}) > 1:
-            return batch(p2p_op_list)  # torch says what is wrong
+            return batch(p2p_op_list)  # torch raises its own error for this
         group: Any = p2p_op_list[0].group or dist.group.WORLD
         if not (name := self._about_to_launch(group, (p2p_op_list[0].tensor,))):
             return batch(p2p_op_list)
@@ -89,7 +92,7 @@ class Meetings:
         try:
             return batch(p2p_op_list)
         finally:
-            if self._tracker.is_coalescing(name):  # torch leaves it open after an exception
+            if self._tracker.is_coalescing(name):  # torch leaves the batch open after an exception
                 groups.close_batch(group, p2p_op_list[0].tensor.device)
 
     def _about_to_launch(self, group: Any, args: tuple[Any, ...]) -> str | None:
@@ -97,7 +100,7 @@ class Meetings:
         return name if name and is_on_gpu and not self._tracker.is_coalescing(name) else None
 
     def _pair(self, group: str, method: str, way: str, peer: int) -> list[Wait]:
-        """Each direction is connected by itself."""
+        """The meeting that one send or receive needs. NCCL connects each direction separately."""
         ends = (self._rank, peer) if method == "send" else (peer, self._rank)
         wait = Wait(Operation(group, 1, method), (peer,), ("connect", group, way, *ends), 1)
         return [] if peer == self._rank else [wait]

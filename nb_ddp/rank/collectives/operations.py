@@ -8,7 +8,7 @@ from nb_ddp.compat.internals import groups, recorder, tensors
 from nb_ddp.model.traffic import Operation
 from nb_ddp.rank import stacks
 
-# In these, every rank's first tensor has the same size.
+# In these collectives, every rank's first tensor has the same size.
 _EVEN = {"all_reduce", "broadcast", "reduce", "all_gather_into_tensor", "reduce_scatter_tensor"}
 _EVEN_INPUT = {"all_gather", "gather"}
 _EVEN_OUTPUT = {"scatter", "reduce_scatter"}
@@ -25,7 +25,7 @@ def recorded_operation(entry: recorder.Entry, group: str, number: int) -> Operat
 
 
 def bytes_in(args: tuple[Any, ...]) -> int:
-    """Those of its largest argument, which for a gather is the whole."""
+    """The bytes in a collective's largest argument, which for a gather is the whole result."""
     dense = ([it for it in tensors.leaves(each) if _is_dense(it)] for each in args)
     return max((sum(it.nbytes for it in each) for each in dense), default=0)
 
@@ -53,7 +53,7 @@ def called_operation(
 
 
 def is_for_cpu(args: Any) -> bool:
-    """By the first tensor, or by the device that a barrier's options name."""
+    """Whether a call is for the CPU, judged by its first tensor or a barrier's device option."""
     for value in args:
         while isinstance(value, list | tuple) and value:
             value = value[0]
@@ -64,6 +64,6 @@ def is_for_cpu(args: Any) -> bool:
 
 
 def is_uneven(args: Any) -> bool:
-    """An all_gather or reduce_scatter whose parts differ in size."""
+    """Whether this is an all_gather or reduce_scatter whose parts differ in size."""
     nested = (each[0] for each in args if isinstance(each, list) and each)
     return any(isinstance(parts, list) and len({p.shape for p in parts}) > 1 for parts in nested)

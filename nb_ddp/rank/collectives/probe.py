@@ -37,7 +37,7 @@ _FOR_THE_WHOLE_GPU = tuple(
 )
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _IDLE_CALL = re.compile(r"[\w.]*\b(sleep|input|acquire|system)\(")
-_PULSE = signal.SIGIO  # not the one that makes a rank write its stack
+_PULSE = signal.SIGIO  # this must differ from the signal that makes a rank write its stack
 
 
 class Prober:
@@ -49,14 +49,16 @@ class Prober:
         self._last: tuple[object, float, float] = (None, 0.0, 0.0)
         self._last_counters: object = None
         self._unheard: dict[int, object] = {}
-        self._hear = self._unheard.pop  # a handler in C, which `torch.compile` does not look at
+        # This handler is C code, which `torch.compile` does not trace.
+        self._hear = self._unheard.pop
         signal.signal(_PULSE, self._hear)
 
     def traffic(self) -> Traffic:
         return self._look_at_threads(None)[0]
 
     def _look_at_threads(self, top: FrameType | None) -> tuple[Traffic, list[Wait | None]]:
-        # The threads first: one that calls and ends in between must show in the counts.
+        # Read the threads first, so that one that makes a call and ends meanwhile shows in the
+        # counts.
         others, traffic = self._tracker.threads.look(top), self._tracker.traffic()
         traffic.has_threads, traffic.has_talker = others.exist, others.may_talk
         return traffic, others.calls
@@ -116,11 +118,11 @@ class Prober:
         on_gpu: list[Operation],
         running: list[Wait],
     ) -> tuple[list[Operation], list[Wait]]:
-        """The record, and what the threads wait for that the main thread waits for."""
+        """The recorded operations, and the waits of the threads that the main thread waits for."""
         recorded, unfinished = self._tracker.unfinished(traffic)
         waits = unfinished if None in calls else []
         for call in filter(None, calls):
-            # A kernel counts once it has started.
+            # A call on the GPU counts as a wait only once its kernel has started.
             started = [it for it in running if (it.counter, it.goal) == (call.counter, call.goal)]
             waits = waits + (started if call.is_on_gpu else [call])
         return on_gpu + recorded, waits
@@ -136,7 +138,10 @@ class Prober:
     def _waits_on_gpu(
         self, top: FrameType, traffic: Traffic, on_gpu: Unfinished, is_done: bool, is_asleep: bool
     ) -> tuple[list[Operation], list[Wait]]:
-        """The record, and what the main thread waits for. It is done, or in one long call."""
+        """The recorded operations, and what the main thread waits for.
+
+        Call this only if the main thread has finished the cell, or is inside one long call.
+        """
         current, recorded = self._tracker.current, on_gpu.recorded
         if current and not current.is_on_gpu:
             return recorded + self._tracker.unfinished(traffic)[0], [current]
@@ -146,12 +151,13 @@ class Prober:
             return recorded, []
         if current and on_gpu.is_idle:  # NCCL is connecting
             return recorded, [current]
-        if current:  # its queue is full
+        if current:  # the call blocks because the GPU's launch queue is full
             ahead = [it for it in on_gpu.running if it.counter == current.counter]
             return recorded, on_gpu.awaited + ahead
         # Any line can wait for the GPU: to read a tensor, or for room in the launch queue.
         file = top.f_code.co_filename.removeprefix(_TORCH)
-        # With no record, gloo's last call is always suspect, and would hide a wait for the GPU.
+        # Without a record of gloo's calls, the last one always looks unfinished, and would hide a
+        # wait for the GPU.
         may_be_gloo = recorder.sees_gloo() or not on_gpu.awaited
         if is_asleep and _is_in_wait(top) and "cuda" not in file and may_be_gloo:
             on_cpu, unfinished = self._tracker.unfinished(traffic)
@@ -159,12 +165,16 @@ class Prober:
         return recorded, on_gpu.awaited
 
     def _ran_no_python(self) -> bool:
-        """Since the last probe. Only running Python makes the main thread handle a signal."""
+        """Whether the main thread has run no Python since the last probe.
+
+        The main thread handles a signal only when it runs Python, so an unhandled one shows that.
+        """
         if signal.getsignal(_PULSE) is not self._hear:
             return True
         is_unheard = _PULSE in self._unheard
         self._unheard[_PULSE] = None
-        _thread.interrupt_main(_PULSE)  # no real signal, so it breaks off no system call
+        # This only simulates a signal, so it interrupts no system call.
+        _thread.interrupt_main(_PULSE)
         return is_unheard
 
     def _handles_interrupt(self) -> bool:
@@ -182,7 +192,7 @@ def is_in_torch(top: FrameType) -> bool:
 
 
 def _caller_of_mode(top: FrameType) -> FrameType:
-    """A function mode stands between a line and its operator."""
+    """Skips a function mode's frame, which stands between the calling line and its operator."""
     is_mode = top.f_code.co_name == "__torch_function__"
     return (is_mode and top.f_back) or top
 
@@ -197,7 +207,7 @@ def _waits_for_whole_gpu(top: FrameType) -> bool:
 
 
 def _is_idle(top: FrameType) -> bool:
-    """Whether the call is plainly no wait for the GPU, which may spin or sleep."""
+    """Whether the call is clearly not a wait for the GPU. Such a wait may either spin or sleep."""
     code = top.f_code
     if code.co_filename.startswith(_STANDARD_LIBRARY) and "-packages" not in code.co_filename:
         return True

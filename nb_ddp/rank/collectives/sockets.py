@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 
 def _open_sockets() -> dict[int, int]:
-    """Descriptors with their inodes, which tell a socket from a later one of the same number."""
+    """Each open socket's descriptor and inode. The inode shows if a descriptor has been reused."""
     found = {}
     for descriptor in map(int, os.listdir("/dev/fd")):
         with contextlib.suppress(OSError):
@@ -30,5 +30,5 @@ def collecting(into: dict[int, int]) -> Iterator[None]:
 def shut(sockets: dict[int, int]) -> None:
     for descriptor, _ in sockets.copy().items() & _open_sockets().items():
         with contextlib.suppress(OSError), socket.socket(fileno=os.dup(descriptor)) as connection:
-            connection.getpeername()  # a listening socket has none, and must stay as it is
+            connection.getpeername()  # this raises for a listening socket, which must stay open
             connection.shutdown(socket.SHUT_RDWR)

@@ -1,8 +1,8 @@
 """What a rank has queued for NCCL, and in which order it must run.
 
 An NCCL call returns at once. Its kernel starts after the earlier ones of its communicator, and
-after all that its stream waited for when it was issued. The order comes from watching the calls
-that make a stream wait. kernels.py finds out how far the GPU has got.
+after everything that its stream was waiting for when it was issued. The order comes from watching
+the calls that make a stream wait. kernels.py finds out how far the GPU has got.
 """
 
 import collections
@@ -34,7 +34,7 @@ _MARK_EVERY = 64
 _MOST_CALLERS = 256
 Communicator = tuple[Any, ...]
 Clock = dict[Communicator, int]
-"""For each communicator, when the latest operation that something waits for was issued."""
+"""What a stream or launch waits for: by communicator, when the latest such operation was issued."""
 
 
 @dataclass
@@ -46,13 +46,13 @@ class Launch:
     after: Clock = field(default_factory=dict)
     returned_at: float = math.inf
     awaited_at: float = math.inf
-    """When a stream of the user's began to wait for it."""
+    """When one of the user's streams began to wait for this kernel."""
     is_from_cpp: bool = False
-    """Then we cannot see who waits for it, and take it that every stream does."""
+    """If so, we cannot see which streams wait for the kernel, and assume that all of them do."""
     counts: dict[str, int] = field(default_factory=dict)
-    """Each group's collectives before it. They place it among those from C++."""
+    """Each group's count of collectives before this launch, to order it among those from C++."""
     ready: Any = None
-    """For a backend that does not say what has started: an event after the work that it needs."""
+    """An event after the work that the kernel needs, for backends that do not report its start."""
 
     def __post_init__(self) -> None:
         self.communicators = set(map(_communicator, self.waits))
@@ -64,10 +64,10 @@ class Launch:
 
 @dataclass
 class Replay:
-    """The recorder sees nothing of a CUDA graph, so events of our own stand around it."""
+    """One replay of a CUDA graph. The recorder cannot see it, so our own events surround it."""
 
     launch: Launch
-    """It has the graph's first operation of each counter."""
+    """This launch holds the graph's first operation on each counter."""
     steps: Callable[[], list[Launch]]
     start: Any
     end: Any
@@ -88,7 +88,7 @@ class Streams:
             else None
         )
         self.callers: list[None] = []
-        """One for each call in progress that may be inside NCCL."""
+        """Has one item for each call in progress that may be inside NCCL."""
         self._backwards: collections.deque[tuple[int, Frame | None]] = _log()
         self.reset()
         patches.EVENT_RECORD.wrap(self._record_event)
@@ -107,7 +107,7 @@ class Streams:
         self.launches: collections.deque[Launch] = _log()
         self.replays: collections.deque[Replay] = _log()
         self._passes: collections.deque[tuple[range, Any]] = _log()
-        """For collectives that C++ has issued in that time: an event after all that they need."""
+        """Time spans, each with an event after all the work that its collectives from C++ need."""
         self._gradients: collections.deque[tuple[int, Any]] = _log()
         self.shifts: collections.deque[tuple[int, dict[str, int] | None]] = _log()
         self.shifts.append((self.formed_at, {}))
@@ -115,7 +115,7 @@ class Streams:
         self._works: weakref.WeakKeyDictionary[Any, Launch] = weakref.WeakKeyDictionary()
 
     def require_communicators(self) -> None:
-        """They are freed a moment after an abort has begun."""
+        """Raises once an abort has begun, since the communicators are freed a moment later."""
         if self.is_aborted:
             raise dist.DistBackendError("the NCCL communicator was aborted")
 
@@ -127,7 +127,10 @@ class Streams:
             self.callers.pop()
 
     def launch(self, waits: list[Wait], call: Callable[[], Any], blocks: bool = False) -> Any:
-        """`blocks` is for a call that returns only when its kernel has ended."""
+        """Makes an NCCL call and notes it.
+
+        `blocks` means that it returns only when its kernel ends.
+        """
         if self.captured is not None:
             self.before_capturing()
         elif self._is_old or waits[0].counter[0] != "collectives":
@@ -144,16 +147,17 @@ class Streams:
             work = self._inside_nccl(call)
         finally:
             launch.returned_at = time.time_ns()
-        if work is None:  # it went on the current stream
+        if work is None:  # the kernel was queued on the current stream
             self._await(launch)
         else:
             self._works[work] = launch
         return work
 
     def _leave_room(self) -> None:
-        """A full queue must not block a thread inside NCCL where only a freeing abort gets it out.
+        """Waits for the GPU now and then, so that a full launch queue blocks no thread inside NCCL.
 
-        That is so for single sends and receives, and for everything before torch 2.8.
+        For single sends and receives, and for everything before torch 2.8, only an abort that frees
+        the communicator could get such a thread out.
         """
         self._unmarked += 1
         if self._unmarked >= _MARK_EVERY:
@@ -173,7 +177,10 @@ class Streams:
         self.replays.append(replay)
 
     def shift(self, uncounted: dict[str, int] | None) -> None:
-        """From now on, the recorder's numbers are this far ahead. None begins a capture."""
+        """Notes how far ahead of ours the recorder's numbers now are.
+
+        None means a capture begins.
+        """
         self.shifts.append((time.time_ns(), uncounted))
 
     def wait_for(self, work: Any) -> None:
@@ -197,7 +204,8 @@ class Streams:
 
     def _record_event(self, record: Any, event: Any, stream: Any = None) -> None:
         record(event, stream)
-        # No weak reference: older torch frees an event without clearing those, and then crashes.
+        # This is an attribute, since older torch frees an event without clearing its weak
+        # references, and then crashes.
         event.nb_ddp_clock = self._clocks.get(_stream_id(stream), {})
 
     def _wait_for_event(self, wait: Any, event: Any, stream: Any = None) -> None:
@@ -211,7 +219,7 @@ class Streams:
         return get_future(work)
 
     def _backward(self, run: Any, losses: Any, *args: Any, **kwargs: Any) -> Any:
-        """Autograd's thread issues DDP's collectives, and has no line of the user's."""
+        """Notes the user's line for DDP's collectives, which autograd's own thread issues."""
         self.require_communicators()
         self._backwards.append((began := time.time_ns(), stacks.calling_line()))
         if not self.needs_marks or not autograd.may_use_tensors():
@@ -225,7 +233,7 @@ class Streams:
             return self._inside_nccl(run, losses, *args, **kwargs)
 
     def _prepare_forward(self, call: Any, wrapper: Any, *args: Any, **kwargs: Any) -> Any:
-        """There DDP broadcasts the model's buffers."""
+        """Records an event before DDP's forward pass, which broadcasts the model's buffers."""
         if not (self.needs_marks and autograd.may_use_tensors()):
             return call(wrapper, *args, **kwargs)
         began, event = time.time_ns(), runtime.mark(torch, self.driver.device)
@@ -235,7 +243,10 @@ class Streams:
             self._passes.append((range(began, time.time_ns()), event))
 
     def _mark_gradients(self, init: Any, wrapper: Any, *args: Any, **kwargs: Any) -> None:
-        """Where the stream waits for each bucket, a pass's end comes after its all-reduces."""
+        """Records an event before each gradient, for releases whose stream waits for each bucket.
+
+        There, an event at the end of the backward pass would come after the pass's all-reduces.
+        """
 
         def mark() -> None:
             if self.needs_marks and autograd.may_use_tensors():
@@ -254,13 +265,16 @@ class Streams:
         return bool(event and event.query())
 
     def line_of_backward(self, time_ns: int) -> Frame | None:
-        """That of the last backward pass that had begun by then."""
+        """The user's line of the last backward pass that had begun by `time_ns`."""
         earlier = (line for began, line in reversed(self._backwards.copy()) if began <= time_ns)
         return next(earlier, None)
 
 
 def own_counter(wait: Wait) -> Counter:
-    """A wait names the counter of its peers. For a send, that is their count of receives."""
+    """This rank's own counter for the operation.
+
+    `wait.counter` is the peers' counter, which for a send is their count of receives.
+    """
     if wait.counter[0] == "collectives":
         return wait.counter
     return wait.operation.name, *wait.counter[1:3], wait.peers[0]

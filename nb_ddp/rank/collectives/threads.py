@@ -1,8 +1,8 @@
 """The user's other threads: whether they may still communicate, and to which cell they belong.
 
-A thread counts if it has called a collective, or if what it runs leads to one. A thread that
-outlives its cell is late. Its calls first meet their peers at the store, where only other late
-calls come, so they cannot pair with a later cell's.
+A thread may communicate if it has called a collective, or if its code leads to one. A thread that
+outlives its cell is called late. A late call first waits for its peers at the store, where only
+other late calls wait, so it cannot pair with a later cell's collective.
 """
 
 import collections
@@ -40,14 +40,17 @@ class Others(NamedTuple):
     exist: bool
     may_talk: bool
     calls: list[Wait | None]
-    """If the main thread waits for threads that are all blocked: in what. None is a collective."""
+    """The calls that block the threads which the main thread waits for, if all of them are blocked.
+
+    None stands for a collective.
+    """
 
 
 class Threads:
     def __init__(self, store: Callable[[], Any]) -> None:
         self._store = store
         self.inside: dict[int | None, Wait | None] = {}
-        """By thread, while it is in a call that communicates: what it waits for, if known."""
+        """For each thread that is in a communicating call: what it waits for, if that is known."""
         self.late_calls: collections.Counter[Counter] = collections.Counter()
         self._main = threading.main_thread().ident
         self._callers: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -57,12 +60,12 @@ class Threads:
         self._round = self._generation = 0
 
     def reset(self) -> None:
-        """The groups are new, so a call that waits at the store is given up."""
+        """Called when the groups are formed again. A call that waits at the store then fails."""
         self._generation += 1
         self.late_calls.clear()
 
     def settle(self, is_open: bool, request_id: int) -> None:
-        """Makes every thread late, or none. Afterwards, no call is half issued."""
+        """Marks every thread as late, or none if `is_open`. Afterwards, no call is half issued."""
         self._leads.clear()
         if is_open:
             self._late.clear()
@@ -76,7 +79,7 @@ class Threads:
 
     @contextlib.contextmanager
     def calling(self, operation: Operation, members: tuple[int, ...]) -> Iterator[bool]:
-        """Around a call from a thread other than the main one. Gives whether it is late."""
+        """Wraps a call from any thread but the main one, and yields whether the call is late."""
         ident, job = threading.get_ident(), _job(threading.current_thread(), sys._getframe())
         self._callers.add(job)
         self._issuing.add(ident)
@@ -123,7 +126,8 @@ class Threads:
         if awaited and all(map(is_blocked, awaited)):
             calls = [inside[ident] for ident in jobs if ident in inside]
             return Others(True, not all(map(is_blocked, talkers)), calls)
-        # A call may end, and its thread go on. One that is held at the store cannot help this cell.
+        # A thread's call may end, and the thread then go on communicating. A late thread that waits
+        # at the store cannot help this cell.
         is_in_call = any(not _is_held(inside[ident]) for ident in talkers if ident in inside)
         return Others(bool(jobs), is_in_call or not all(map(is_blocked, talkers)), [])
 
@@ -180,7 +184,10 @@ def _awaited(top: FrameType, jobs: dict[int, tuple[Any, FrameType]]) -> list[int
 
 
 def _leads_to_peers(job: Any) -> bool:
-    """Whether the objects that its code names include torch's communication. Names do not count."""
+    """Whether the job's code can reach one of torch's communicating functions.
+
+    This follows the objects that the code refers to, and does not judge by what they are called.
+    """
     todo, met = collections.deque([(job, frozenset({"run"}))]), set[object]()
     while todo and len(met) < _MOST_STEPS:
         value, words = todo.popleft()
@@ -202,7 +209,7 @@ def _communicates(value: Any, words: frozenset[str]) -> bool:
 
 
 def _named_by(value: Any, words: frozenset[str]) -> list[tuple[Any, frozenset[str]]]:
-    """What code with these words can reach from the value, found without running any."""
+    """What code that uses these names can reach from the value, found without running any code."""
     cls = type(value)
     if cls is FunctionType:
         own = _words(value.__code__)

@@ -50,16 +50,16 @@ class Tracker:
             streams.count_collectives = lambda: {it: self.launched(it) for it in groups.live()}
         self.threads = Threads(lambda: self.store)
         self.store: Any = None
-        """That of today's groups."""
+        """The store of the current process groups."""
         self.is_on = False
-        """Without torch's own counts, no call is followed."""
+        """False if torch does not provide its own counts, in which case no call is tracked."""
         self.carrier: Callable[[Any, int], Any] = lambda group, peer: group
-        """What takes a single send or receive on the GPU."""
+        """Returns the group or backend that carries an unbatched send or receive on the GPU."""
         self.on_call: Callable[[str, tuple[Any, ...], Frame | None], None] = lambda *_: None
-        """It gets the kind, the arguments and the line of each call that is made from Python."""
+        """Called with the kind, the arguments and the line of each call made from Python."""
         self.impatient_groups: set[str] = set()
         self._timed: set[int] = set()
-        """Threads in a call that has a timeout of the user's."""
+        """The threads that are in a call for which the user has given a timeout."""
         self.reset()
         patches.COLLECTIVES.wrap(self._collective)
         patches.UNCOUNTED.wrap(self._uncounted_call)
@@ -70,7 +70,7 @@ class Tracker:
 
     @property
     def current(self) -> Wait | None:
-        """What the main thread is inside of, where the backend's record would not show it."""
+        """The call that the main thread is inside, which the backend's record may not show."""
         return self.threads.inside.get(self._main)
 
     def will_time_out(self, waits: list[Wait]) -> bool:
@@ -128,12 +128,12 @@ class Tracker:
         return (backend and groups.operations_issued(backend)) or 0
 
     def launched(self, name: str) -> int:
-        """How many collectives NCCL has taken for a group."""
+        """How many collectives this rank has issued on a group's NCCL backend."""
         group = groups.live().get(name)
         return self.collectives(name, group) if group and groups.nccl_backend(group) else 0
 
     def count(self, more: dict[Counter, int]) -> dict[Counter, int]:
-        """For what no call of a backend shows. Returns the counts before."""
+        """Counts operations that no call to a backend shows. Returns the previous counts."""
         before = {}
         for counter, count in more.items():
             kind, group, *rest = counter
@@ -148,7 +148,7 @@ class Tracker:
         return before
 
     def renumber(self) -> None:
-        """After a capture or a replay, which the backend's numbers know nothing of."""
+        """Call this after a graph's capture or replay, which the backend's numbers ignore."""
         if self.streams:
             self.streams.shift(dict(self._uncounted))
 
@@ -272,7 +272,7 @@ class Tracker:
         parts = self._coalescing.pop(name, [])
         waits = [wait for wait in parts if wait.counter[0] != "collectives"]
         if first := next((wait for wait in parts if wait.counter[0] == "collectives"), None):
-            number = self.collectives(name, group)  # they share one
+            number = self.collectives(name, group)  # the collectives of a batch share one number
             operation = first.operation._replace(number=number)
             waits.append(dataclasses.replace(first, operation=operation, goal=number))
         issue = functools.partial(end, group, device)
@@ -314,7 +314,7 @@ class Tracker:
     def _transfer_on_gpu(
         self, method: str, name: str, members: tuple[int, ...], args: tuple[Any, ...], issue: Any
     ) -> Any:
-        # NCCL ignores tags. But what is in a batch travels on another communicator than the rest.
+        # NCCL ignores tags, but batched and unbatched transfers use different communicators.
         has_only_one = groups.is_nccl2(groups.nccl_backend(issue.args[0]))
         way = "batch" if name in self._coalescing or has_only_one else "single"
         wait = self._describe(method, name, members, (*args[:2], way))
@@ -383,7 +383,10 @@ class Tracker:
         return operations, waits
 
     def _latest(self, traffic: Traffic) -> list[Wait]:
-        """With no record, each group's last collective is suspect. A peer's count may clear it."""
+        """Without a record, assumes that each group's last collective is unfinished.
+
+        The peers' counts may then show that it is no hang.
+        """
         known, waits = {(it.group, it.number): it for it in traffic.journal}, []
         for group, members in traffic.members.items():
             number = traffic.counters.get(counter := ("collectives", group), 0)
@@ -416,7 +419,10 @@ def _timeout(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 
 def _in_thread(call: Any) -> Any:
-    """Nothing frees gloo's receive from any rank, so a thread waits, and can be left behind."""
+    """Makes the call in a thread that can be abandoned.
+
+    Nothing aborts gloo's any-source receive.
+    """
     answers: queue.SimpleQueue[tuple[Any, Exception | None]] = queue.SimpleQueue()
 
     def work() -> None:

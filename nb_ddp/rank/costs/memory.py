@@ -1,4 +1,4 @@
-"""Finds what holds a GPU's memory, while the frames of the error that says it is full exist."""
+"""Finds what holds a GPU's memory, while the frames of an out-of-memory error still exist."""
 
 import gc
 import re
@@ -30,7 +30,7 @@ _OPAQUE = (type, types.ModuleType, types.FunctionType, types.FrameType, str, int
 
 
 class _Storages:
-    """Each counts for the first that claims it."""
+    """Adds up tensors' memory. A storage counts only for the first caller that claims it."""
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._claimed = device, set[int]()
@@ -49,7 +49,7 @@ class _Storages:
 def survey(error: BaseException) -> GpuMemory:
     device = torch.device(runtime.device_name(torch.accelerator.current_device_index()))
     free, total, reserved, allocated = runtime.memory(torch, device)
-    # Unwinding has freed some of it.
+    # Unwinding the stack has freed some memory, so the figure in the error's text may be higher.
     allocated = max(allocated, _amount(error, rf"{_AMOUNT} is allocated by"))
     found = GpuMemory(total, free, reserved, allocated, _amount(error, rf"allocate {_AMOUNT}"))
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
@@ -87,7 +87,10 @@ def _size(tensors: Iterable[Any]) -> int:
 
 
 def _variables(frames: list[types.FrameType], storages: _Storages) -> dict[str, int]:
-    """A tensor with a graph is an activation, unless a container keeps it."""
+    """The bytes that each variable holds.
+
+    A tensor with a `grad_fn` counts as an activation instead, unless a container keeps it.
+    """
     variables = list(vars(sys.modules["__main__"]).items())
     for frame in frames:
         if is_users_file(frame.f_code.co_filename) and frame.f_locals is not frame.f_globals:
@@ -114,7 +117,7 @@ def _tensors_in(value: Any) -> Iterator[Any]:
 def _project(
     found: GpuMemory, frames: list[types.FrameType], held: dict[int, Any], optimizers: list[Any]
 ) -> None:
-    """What the step would have gone on to need."""
+    """Estimates the memory that the rest of the step would have needed."""
     locals_ = [locals_of(frame) for frame in frames]
     calling, moving_name = module_internals.frame_names()
     entered = [

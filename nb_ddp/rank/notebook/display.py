@@ -97,7 +97,7 @@ def clear_output(wait: bool = False) -> None:
 
 
 def _as_json(data: dict[str, Any]) -> dict[str, Any]:
-    """No object of the user's, and no text that UTF-8 cannot hold, may reach the kernel."""
+    """Converts to plain JSON. No user object, and no invalid UTF-8, may reach the kernel."""
 
     def spell(value: Any) -> str:
         return base64.b64encode(value).decode() if isinstance(value, bytes) else str(value)

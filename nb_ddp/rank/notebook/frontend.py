@@ -1,4 +1,4 @@
-"""Makes a rank act as a notebook does, towards `display`, `input`, tqdm and matplotlib."""
+"""Makes `display`, `input`, tqdm and matplotlib work in a rank as they do in a notebook."""
 
 import builtins
 import sys

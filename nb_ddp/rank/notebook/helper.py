@@ -16,7 +16,7 @@ from nb_ddp.rank.notebook.prompts import post_mortem as post_mortem
 
 run_script = scripts.run
 trained: list[Any] = []
-"""The models that the last cell trained. `%ddp pull` gets those that no variable brings back."""
+"""The models that the last cell trained. `%ddp pull` fetches those that no variable holds."""
 
 
 def feature(name: str) -> Any:
@@ -66,7 +66,7 @@ def _run(command: str, **streams: Any) -> str:
 
 
 def os_system(original: Any, command: Any) -> int:
-    """The C library's version ignores interrupts while it waits."""
+    """Replaces `os.system`, because the C library's version ignores interrupts while it waits."""
     code, _ = _shell("/bin/sh", command)
     return code << 8 if code >= 0 else -code
 

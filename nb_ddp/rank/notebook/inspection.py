@@ -21,12 +21,15 @@ def describe(question: Describe, namespace: dict[str, Any]) -> Described:
         if question.detail is None:
             return Described(type(value).__name__, dir(value))
         return Described(_text(question, value))
-    except Exception:  # any of it may be the user's code
+    except Exception:  # any of these steps may run the user's code
         return Described()
 
 
 def _find(node: ast.expr, namespace: dict[str, Any]) -> Any:
-    """It calls no property and loads no sample: those may communicate, or draw random numbers."""
+    """Evaluates the expression without calling a property or loading a sample.
+
+    Either might communicate with other ranks, or draw random numbers.
+    """
     match node:
         case ast.Name(name):
             return namespace[name]

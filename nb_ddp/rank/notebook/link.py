@@ -1,4 +1,4 @@
-"""How the user's code reaches the notebook: by asking, or by logging numbers."""
+"""The connection through which the user's code sends the notebook requests and logged numbers."""
 
 import itertools
 import operator
@@ -47,7 +47,7 @@ class Link:
             del self._waiting[request.ticket]
 
     def log_for_item(self, item: int | None) -> None:
-        """What is logged from now on is that item's."""
+        """Attributes whatever is logged from now on to that item of a map."""
         if self._next_step:
             self.end_cell()
         self._item = item
@@ -66,7 +66,7 @@ class Link:
         self._points.append((name, step, value))
 
     def send_points(self) -> None:
-        """Points leave in batches, with the answers to probes, so that logging costs no I/O."""
+        """Sends the logged points. They go with the answers to probes, so logging costs no I/O."""
         with self._sending:
             if points := [self._points.popleft() for _ in range(len(self._points))]:
                 self._channel.send(protocol.Logged(points, self._item))
@@ -86,7 +86,7 @@ def connect(channel: Channel) -> Link:
 
 
 def current() -> Link | None:
-    """None in a rank's child, such as a DataLoader's worker."""
+    """The rank's link, or None in a child process of the rank, such as a DataLoader's worker."""
     return _link if _link and _link.pid == os.getpid() else None
 
 

@@ -1,4 +1,4 @@
-"""Training scripts silence the ranks other than 0, and expect their process to end afterwards."""
+"""Training scripts often silence the ranks other than 0 and never undo it, expecting to exit."""
 
 import builtins
 import contextlib
@@ -11,7 +11,7 @@ _PRINT = builtins.print
 
 @contextlib.contextmanager
 def undone() -> Iterator[None]:
-    """Around a script."""
+    """Restores `print`, the standard streams and logging after a script has run."""
     before = builtins.print, sys.stdout, sys.stderr, logging.root.manager.disable
     try:
         yield
@@ -21,7 +21,10 @@ def undone() -> Iterator[None]:
 
 
 def notice(from_kernel: Container[object]) -> str | None:
-    """What a cell has replaced stays so, since a later cell may count on it."""
+    """A warning if an earlier cell has replaced `print` or `sys.stdout`.
+
+    The replacement stays in place, since a later cell may rely on it.
+    """
     if builtins.print is not _PRINT and builtins.print not in from_kernel:
         what = "`builtins.print`"
     elif not _reaches_the_kernel():

@@ -11,7 +11,7 @@ _LONGEST_SIDE = 1600
 
 
 def scaled(data: dict[str, Any]) -> dict[str, Any]:
-    """`data` is a display's, with images in base64."""
+    """`data` is the MIME bundle of a display, with its images in base64."""
     pictures = [data[kind] for kind in _KINDS if isinstance(data.get(kind), str)]
     if sum(map(len, pictures)) > _MOST_CHARACTERS:
         # What Pillow cannot read goes as it is, and the kernel says so if that is too large.
@@ -22,7 +22,7 @@ def scaled(data: dict[str, Any]) -> dict[str, Any]:
 
 
 def _smaller(encoded: bytes) -> dict[str, str]:
-    from PIL import Image, ImageOps  # few ranks need it
+    from PIL import Image, ImageOps  # imported here, since few ranks need it
 
     picture = ImageOps.exif_transpose(Image.open(io.BytesIO(encoded)))
     picture.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))

@@ -22,12 +22,12 @@ def getpass(prompt: str = "Password: ", stream: object = None, **_: object) -> s
     return ask(prompt, is_secret=True)
 
 
-# So that a reference to it means the original in the kernel.
+# This makes a pickled reference to our function resolve to the real `getpass` in the kernel.
 getpass.__module__ = "getpass"
 
 
 class _Console(io.StringIO):
-    """What the debugger says goes with its next prompt, so that the two appear together."""
+    """Sends the debugger's output with its next prompt, so that the two appear together."""
 
     def take(self) -> str:
         said = self.getvalue()
@@ -45,12 +45,12 @@ class _Console(io.StringIO):
 def set_up_debugger(
     original: Any, debugger: Any, completekey: str = "tab", *rest: Any, **options: Any
 ) -> None:
-    """Around `Pdb.__init__`, which every way into a debugger passes."""
+    """Wraps `Pdb.__init__`, which every way of starting the debugger calls."""
     options |= dict(zip(("stdin", "stdout", "skip", "nosigint", "readrc"), rest, strict=False))
     if not (options.get("stdin") or options.get("stdout")):
         console, skip = _Console(), [*(options.get("skip") or ()), "nb_ddp", "nb_ddp.*"]
         options |= {"stdin": console, "stdout": console, "skip": skip, "nosigint": True}
-        options.pop("mode", None)  # with it, Python 3.14's `q` ends the process
+        options.pop("mode", None)  # with `mode` set, `q` ends the process in Python 3.14
     original(debugger, completekey, **options)
 
 

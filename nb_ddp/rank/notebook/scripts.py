@@ -49,7 +49,7 @@ def run(words: list[str]) -> None:
             raise
     finally:
         sys.modules["__main__"], sys.argv = notebook, argv
-        # It stays on the path, last, so that the kernel can rebuild what its modules have made.
+        # The folder stays last on the path, so the kernel can rebuild objects from its modules.
         sys.path[:] = [each for each in sys.path if each != folder] + [folder]
         own = HOUSEKEEPING | RANK_NAMES | {"__file__"}
         vars(notebook).update({k: v for k, v in vars(main).items() if k not in own})
@@ -66,7 +66,7 @@ def _main_of(name: str) -> importlib.machinery.ModuleSpec:
 
 
 def _forget_namesakes(folder: str) -> None:
-    """Another script's `utils` must not stand in for this one's."""
+    """Unloads the user's modules that would shadow this script's, such as another one's `utils`."""
     for name, module in list(sys.modules.items()):
         file = getattr(module, "__dict__", {}).get("__file__")
         if isinstance(file, str) and is_users_file(file) and not file.startswith(folder + os.sep):

@@ -23,10 +23,11 @@ from nb_ddp.rank.randomness.peers import Peers
 from nb_ddp.rank.randomness.purposes import Kind, Purpose, Purposes
 from nb_ddp.rank.randomness.streams import NumpyStream, PythonStream, Stream, TorchStream
 
-with contextlib.suppress(ImportError):  # before any cell, so that no rank seeds it by itself
+# NumPy is imported before any cell runs, so that no rank gives it a seed of its own.
+with contextlib.suppress(ImportError):
     import numpy.random  # noqa: F401
 
-# The other random functions, such as `randn`, end in these. Dropout on a GPU does not.
+# torch's other random functions, such as `randn`, call these operators. Dropout on a GPU does not.
 _OPERATORS = """normal_ uniform_ random_ random_.from random_.to randperm.generator_out multinomial
     bernoulli_.Tensor bernoulli_.float exponential_ cauchy_ log_normal_ geometric_ poisson
     normal.Tensor_float normal.float_Tensor normal.Tensor_Tensor"""
@@ -47,7 +48,10 @@ _MOST_WORKERS = 1 << 16
 
 
 class _Function:
-    """For `random.choice` and the like. torch's compiler would trace a function, and fail."""
+    """Replaces `random.choice` and the like.
+
+    torch.compile would trace a plain function, and fail.
+    """
 
     def __init__(
         self, original: Any, stream: Stream, purpose_of: Callable[[FrameType, Kind], Purpose]
@@ -81,7 +85,8 @@ class Draws:
         self._tensors = {"cpu": TorchStream(torch.default_generator)}
         if device.type != "cpu":
             self._tensors[device.type] = TorchStream(runtime.generator(torch))
-            self._streams["gpu random"] = self._tensors[device.type]  # it begins from the CPU's
+            # This must precede the CPU's stream, since its seed derives from the CPU's state.
+            self._streams["gpu random"] = self._tensors[device.type]
         self._streams["torch random"] = self._tensors["cpu"]
         self._device = device
         self._peers = Peers(rank, namespace, self._join_peers)
@@ -111,7 +116,7 @@ class Draws:
             stream.begin(self._peers.number)
 
     def end_cell(self) -> list[str]:
-        """The streams that the kernel must move on, so that the next cell gets other noise."""
+        """Returns the streams that the kernel must advance for the next cell to get new noise."""
         self._shared_at.clear()
         self._held.catch_up()
         self._peers.end_cell()
@@ -131,7 +136,7 @@ class Draws:
         return _Function(original, stream, self._purpose_in_a_hot_loop)
 
     def _follow_scipy(self, _: Any) -> None:
-        """It takes NumPy's global generator itself, past the functions that we follow."""
+        """SciPy uses NumPy's global generator directly, bypassing the functions that we patch."""
 
         @patches.SCIPY_DRAWS.wrap
         def draw(rvs: Any, distribution: Any, *args: Any, **options: Any) -> Any:
@@ -144,7 +149,7 @@ class Draws:
             return call(distribution, self._in_place_of(distribution) if given is None else given)
 
     def _in_place_of(self, distribution: Any) -> Any:
-        """The generator for a draw from it. None for its own."""
+        """The generator to use for a draw from this distribution, or None to use its own."""
         stream = self._streams["numpy random"]
         if not (stream.is_split and random_streams.is_numpys(distribution.random_state)):
             return None
@@ -152,7 +157,10 @@ class Draws:
         return None if purpose == "shared" else stream.generator(purpose)
 
     def _purpose_in_a_hot_loop(self, frame: FrameType, kind: Kind) -> Purpose:
-        """Making a data set can take millions of draws, each quicker than a look at the stack."""
+        """Finds a draw's purpose, but rechecks only now and then at a line whose draws are shared.
+
+        Making a data set can take millions of draws, each quicker than a look at the stack.
+        """
         caller = frame.f_back or frame
         place = id(frame.f_code), frame.f_lasti, id(caller.f_code), caller.f_lasti
         times = self._shared_at[place] = self._shared_at.get(place, 0) + 1
@@ -172,7 +180,8 @@ class Draws:
             stream.note_set([*args, *kwargs.values()][0])
         elif _caller().f_code.co_name != "_worker_loop":
             stream.note_seed()
-        elif stream.is_split:  # a loader's worker starts from a seed that is none of the user's
+        # This is a loader's worker seeding itself, which does not count as a seed of the user's.
+        elif stream.is_split:
             stream.begin(self._peers.number)
         return result
 
@@ -183,7 +192,7 @@ class Draws:
         self._library = torch.library.Library("aten", "IMPL")
         for name, operator in _operators():
             kernel = functools.partial(self._draw_tensor, operator, _KINDS.get(name, "many"))
-            # There it sees real tensors alone, below every mode and tensor subclass.
+            # This key is below every mode and tensor subclass, so only real tensors arrive.
             self._library.impl(operator, kernel, "BackendSelect", with_keyset=True)
         wrapt.register_post_import_hook(self._hide_from_compiler, "torch._dynamo")
 
@@ -201,7 +210,7 @@ class Draws:
             is_part_of_a_draw = frame is None or frame.f_code.co_name == "redispatch"
             if not (frame and stream and stream.is_split) or is_part_of_a_draw:
                 return operator.redispatch(keys.remove(_KEY), *args, **kwargs)
-            is_given = isinstance(args[-1], torch.Generator)  # by position, as for `poisson`
+            is_given = isinstance(args[-1], torch.Generator)  # passed by position, as for `poisson`
             if not is_given and stream.is_global(kwargs.get("generator")):
                 kwargs["generator"] = self._generator_for(stream, target, frame, kind)
             result = operator.redispatch(keys.remove(_KEY), *args, **kwargs)
@@ -213,7 +222,7 @@ class Draws:
                 set_compiler(compiler)
 
     def _generator_for(self, stream: TorchStream, target: Any, frame: FrameType, kind: Kind) -> Any:
-        """None for the global one."""
+        """The generator to use for this draw, or None to use the global one."""
         is_elsewhere = not target.is_cpu and target.device != self._device
         if frame.f_code.co_name == "dropout" or is_elsewhere or not autograd.may_use_tensors():
             return None
@@ -238,7 +247,10 @@ def _operators() -> Iterator[tuple[str, Any]]:
 
 
 def _seeds_workers(frame: FrameType) -> bool:
-    """Each rank's get other seeds, unless they shuffle one stream and each take a part of it."""
+    """Whether this draw is the base seed of a loader's workers, and should differ between ranks.
+
+    It stays equal for an iterable data set, whose ranks may shuffle alike and each take a part.
+    """
     if frame.f_code.co_qualname != "_BaseDataLoaderIter.__init__":
         return False
     return not isinstance(frame.f_locals["loader"].dataset, IterableDataset)
@@ -256,5 +268,5 @@ def _caller() -> FrameType:
 
 
 def seed_alike(pool: str) -> None:
-    """For the streams of libraries that the kernel has not loaded."""
+    """Seeds all ranks alike, for the streams of libraries that the kernel has not loaded."""
     random_streams.seed(xxhash.xxh3_64_intdigest(pool.encode()))

@@ -20,12 +20,15 @@ class Peers:
     def __init__(self, rank: int, namespace: dict[str, Any], on_change: Callable[[], None]) -> None:
         self._rank, self._namespace, self._on_change = rank, namespace, on_change
         self._split_models: weakref.WeakKeyDictionary[Any, int | None] = weakref.WeakKeyDictionary()
-        """Each with this rank's replica of it, or None during a cell that uses it."""
+        """Models that are split across ranks, each with the number of this rank's replica.
+
+        The number is None during a cell that uses the model.
+        """
         self._is_split = False
         self._replica = 0
-        """This rank's place among those that DDP or FSDP gives different data."""
+        """This rank's index among the ranks to which DDP or FSDP gives different data."""
         self.code: list[CodeType] = []
-        """The cell's, and that of the notebook's functions which it leads to."""
+        """The cell's code, and the code of the notebook's functions that the cell can reach."""
         self._made: frozenset[str] = frozenset()
         register_module_parameter_registration_hook(self._note_parameter)
         events.DDP_INIT.subscribe(Order.RANDOMNESS, self._wrap)
@@ -35,7 +38,7 @@ class Peers:
 
     @property
     def number(self) -> int:
-        """Ranks with the same one draw the same noise."""
+        """Ranks with the same number draw the same noise."""
         return self._replica if self._is_split else self._rank
 
     def begin_cell(self, code: CodeType) -> None:
@@ -58,7 +61,7 @@ class Peers:
         return [each for each in parts.values() if isinstance(each, torch.nn.Module)]
 
     def _follow(self, cell: CodeType) -> tuple[list[CodeType], set[str]]:
-        """With the globals that all of it reads."""
+        """The code of the cell and of the functions that it reaches, and the globals they read."""
         found, reads = [cell], set[str]()
         for code in found:
             reads |= (new := names.usage(code).reads - reads)

@@ -1,4 +1,4 @@
-"""Tells from the stack what a draw of random numbers is for. In doubt, the ranks share it."""
+"""Infers from the stack what a random draw is for. If that is unclear, all ranks draw the same."""
 
 import functools
 import os
@@ -14,9 +14,10 @@ from nb_ddp.base.sources import is_users_file
 from nb_ddp.rank.randomness import sites
 
 Purpose = str
-"""`shared`, `own`, or the place of a decision, such as whether to skip a layer.
+"""`shared`, `own`, or the place in the code of a random decision, such as whether to skip a layer.
 
-Decisions are the same on all ranks too. Some ranks may take more, so each place has a stream.
+Decisions are the same on all ranks too. Some ranks may make more of them than others, so each place
+has its own stream.
 """
 Kind = Literal["order", "sample", "one", "many"]
 """A permutation, a draw from given probabilities, one number, or any other."""
@@ -61,7 +62,7 @@ def _roles(frame: FrameType | None) -> Iterator[tuple[FrameType, _Role]]:
 
 
 class Purposes:
-    """For one cell, since it depends on what the cell's names stand for."""
+    """An instance serves one cell, since its findings depend on what the cell's names refer to."""
 
     def __init__(self) -> None:
         self._uses: dict[tuple[str, CodeType, int], sites.Use] = {}
@@ -94,7 +95,9 @@ class Purposes:
                     return use == "work" or is_sampling
                 inner = frame
             elif kind != "order":
-                # A library's pipeline, for example. The user's own function may set up weights.
+                # With gradients off, a library's draw counts as sampling, as in a pipeline. A draw
+                # in the user's own function does not, since that function may be initializing
+                # weights.
                 is_inference = not (inner or torch.is_grad_enabled())
                 is_sampling |= role == "sampling" or is_inference
         return is_sampling

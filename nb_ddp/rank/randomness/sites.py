@@ -27,9 +27,9 @@ def around(frame: FrameType) -> list[ast.AST]:
 
 
 def is_compared(nodes: list[ast.AST]) -> bool:
-    """As in `if random() < 0.5`, at once or through a variable."""
+    """Whether the draw is compared, as in `if random() < 0.5`, directly or through a variable."""
     if any(isinstance(node, ast.ListComp | ast.GeneratorExp) for node in nodes):
-        return False  # it makes a mask
+        return False  # a comprehension makes a mask, not a single decision
     name, uses = _later_uses(nodes)
     tests = [it for use in uses[:1] for it in ast.walk(use) if isinstance(it, ast.Compare)]
     is_at_once = any(isinstance(node, ast.Compare) for node in nodes)
@@ -37,7 +37,7 @@ def is_compared(nodes: list[ast.AST]) -> bool:
 
 
 def is_cut_short(nodes: list[ast.AST]) -> bool:
-    """As in `randperm(n)[:size]`, which picks a few."""
+    """Whether only the start of the result is used, as in `randperm(n)[:size]`."""
     match nodes:
         case [_, ast.Subscript(slice=ast.Slice(None, ast.expr(), None)), *_]:
             return True
@@ -45,13 +45,13 @@ def is_cut_short(nodes: list[ast.AST]) -> bool:
 
 
 def use_of(frame: FrameType, is_from_generator: bool) -> Use:
-    """None if this frame does not tell."""
+    """What this frame uses the random numbers for, or None if its source does not show that."""
     nodes, scope = around(frame), frame.f_globals | locals_of(frame)
     loops = [
         node
         for inner, node in itertools.pairwise([None, *nodes])
         if isinstance(node, _LOOPS)
-        # What a loop goes through is made before it, unless a generator makes it on the way.
+        # A loop's iterable is made before the loop, unless it is a generator that draws as it goes.
         and (is_from_generator or inner is not getattr(node, "iter", node))
     ]
     statement = next((node for node in nodes if isinstance(node, ast.stmt | ast.Lambda)), None)
@@ -69,7 +69,10 @@ def use_of(frame: FrameType, is_from_generator: bool) -> Use:
 
 
 def _goes_into_a_model(nodes: list[ast.AST], scope: Mapping[str, Any]) -> bool:
-    """Whole, and before anything else is made of it. A data set is cut up or trained on."""
+    """Whether the value goes into a model whole, before anything else is made from it.
+
+    A data set does not: it is cut up, or trained on.
+    """
     name, uses = _later_uses(nodes)
     if not uses or _Actions.of(uses[:1], scope).has_runs:
         return False
@@ -103,7 +106,7 @@ def _words(node: ast.AST) -> set[str]:
 
 
 def _value(node: ast.AST, scope: Mapping[str, Any]) -> Any:
-    """None if it is not known. This runs none of the user's code."""
+    """The value of a name or attribute, or None if unknown. This runs none of the user's code."""
     match node:
         case ast.Name(name):
             return scope.get(name)
@@ -117,7 +120,7 @@ def _value(node: ast.AST, scope: Mapping[str, Any]) -> Any:
 
 
 def _is_model(called: ast.AST, scope: Mapping[str, Any]) -> bool:
-    """A module, or a method that its class has added, such as `decode`."""
+    """Whether this is an `nn.Module`, or a method that its class has added, such as `decode`."""
     match called:
         case ast.Attribute(owner, name) if not hasattr(torch.nn.Module, name):
             if _is_model(owner, scope):
@@ -127,12 +130,12 @@ def _is_model(called: ast.AST, scope: Mapping[str, Any]) -> bool:
 
 @dataclass
 class _Actions:
-    """What some code does, with the user's functions that it calls."""
+    """What some code does, including the user's functions that it calls."""
 
     trains: bool = False
     calls_model: bool = False
     has_runs: bool = False
-    """It makes a model or has a training loop inside, as a loop over epochs or folds does."""
+    """Whether it makes a model or contains a training loop, as a loop over epochs or folds does."""
 
     @classmethod
     def of(cls, nodes: Iterable[ast.AST], scope: Mapping[str, Any]) -> "_Actions":

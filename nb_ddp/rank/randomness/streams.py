@@ -1,4 +1,4 @@
-"""One library's global generator, and those that stand beside it for a cell."""
+"""One library's global generator, and the extra generators that are used with it during a cell."""
 
 import pickle
 import random
@@ -21,7 +21,10 @@ class Stream(ABC):
     def __init__(self) -> None:
         self.is_split = False
         self.is_seeded = False
-        """A cell has seeded it. It is then as under torchrun, until the kernel sets it."""
+        """Whether a cell has seeded it.
+
+        It then acts as under torchrun, until the kernel sets it.
+        """
         self.has_drawn_own = False
         self._is_in_cell = False
         self._cells = 0
@@ -47,7 +50,7 @@ class Stream(ABC):
         return pickle.dumps(state)
 
     def note_written(self) -> None:
-        """By the kernel."""
+        """Notes that the kernel has set the global generator's state."""
         self.is_seeded, self._cells = False, 0
 
     def begin(self, peer: int) -> None:
@@ -59,7 +62,7 @@ class Stream(ABC):
         self._is_in_cell = self.is_split = False
 
     def join(self, peer: int) -> None:
-        """From now on, it draws the noise of the ranks with that number."""
+        """From now on, draws the same noise as the other ranks with that peer number."""
         self._peer = peer
         self._generators.pop("own", None)
 
@@ -78,7 +81,7 @@ class Stream(ABC):
             self.is_seeded, self.is_split = True, False
 
     def note_read(self, state: Any) -> None:
-        """Whoever sets that state again expects the same draws, whatever they are for."""
+        """Saves the extra generators too, since restoring this state must repeat every draw."""
         if self._is_in_cell:
             others = {name: self._read(each) for name, each in self._generators.items()}
             self._handed_out.appendleft((state, self.is_seeded, others))
@@ -101,7 +104,7 @@ class Stream(ABC):
 
 
 class PythonStream(Stream):
-    """The global generator is the shared one."""
+    """Python's global generator serves the draws that all ranks share."""
 
     def _global_state(self) -> bytes:
         return pickle.dumps(random.getstate())
@@ -117,7 +120,7 @@ class PythonStream(Stream):
 
 
 class NumpyStream(Stream):
-    """The global generator is the shared one, which scikit-learn draws from directly."""
+    """NumPy's global generator serves the shared draws, since scikit-learn uses it directly."""
 
     def __init__(self, module: Any) -> None:
         super().__init__()
@@ -140,7 +143,7 @@ class NumpyStream(Stream):
 
 
 class TorchStream(Stream):
-    """During a cell the global generator is the rank's own, since fused kernels take no other."""
+    """In a cell, the global generator gives the rank's own noise, as fused kernels use no other."""
 
     def __init__(self, default: torch.Generator) -> None:
         super().__init__()
@@ -192,11 +195,14 @@ class TorchStream(Stream):
         super().end()
 
     def is_global(self, generator: Any) -> bool:
-        """torch hands its kernels another object for it."""
+        """Compares states, since torch passes kernels another object for the same generator."""
         return generator is None or self._as_bytes(generator.get_state()) == self._own_state()
 
     def for_a_shard(self) -> Any:
-        """DTensor has moved the GPU's generator to this shard's place in a shared stream."""
+        """The generator for a draw that fills this rank's shard of a DTensor.
+
+        On a GPU, DTensor has moved the global generator to the shard's offset in a shared stream.
+        """
         shared = self.generator("shared")
         if self.default.device.type == "cpu":
             return shared

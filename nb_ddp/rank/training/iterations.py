@@ -9,13 +9,16 @@ from nb_ddp.rank import stacks
 
 
 class NextIteration:
-    """For the main thread."""
+    """Use this only from the main thread."""
 
     def __init__(self) -> None:
         self._callbacks: dict[Callable[[FrameType], None], None] = {}
 
     def call_at_next(self, caller: FrameType, callback: Callable[[FrameType], None]) -> None:
-        """The first of these frames to jump backwards has the loop. Never under a debugger."""
+        """Calls `callback` when `caller`, or a frame that called it, next jumps backwards.
+
+        The first frame to do so holds the training loop. Under a debugger, this does nothing.
+        """
         if not self._callbacks:
             if sys.gettrace() is not None:
                 return

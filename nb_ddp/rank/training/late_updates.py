@@ -31,7 +31,7 @@ _SKIPPED += (ModuleType, FunctionType, type)
 
 
 def find(variables: dict[str, Any], parameters: Iterable[Any]) -> dict[str, Any]:
-    """By path: scalers, and whatever holds a tensor of its own for each of these parameters."""
+    """Finds scalers, and objects with their own tensor for each trained parameter, by path."""
     trained = [each for each in parameters if each.requires_grad]
     shapes, places = Counter(each.shape for each in trained), set(map(_place, trained))
     found: dict[str, Any] = {}
@@ -53,7 +53,8 @@ def find(variables: dict[str, Any], parameters: Iterable[Any]) -> dict[str, Any]
                 search(f"{path}.{key}", inner, depth - 1)
 
     for name, value in list(variables.items()):
-        with contextlib.suppress(Exception):  # any object may be there
+        # A variable may hold any object, and inspecting it may raise.
+        with contextlib.suppress(Exception):
             search(name, value, _DEPTH - 1)
     return found
 
@@ -80,7 +81,7 @@ def tensors_of(value: Any, depth: int = 2) -> list[Any]:
 
 
 class LateUpdates:
-    """For one cell."""
+    """The scalers and weight averages that one cell's training loop updates."""
 
     def __init__(self) -> None:
         self._names: set[str] = set()
@@ -92,7 +93,7 @@ class LateUpdates:
         return bool(self._names)
 
     def look(self, parameters: list[Any]) -> None:
-        """During a step."""
+        """Searches the loop's variables for scalers and averages. Call this during a step."""
         frames = stacks.outward(sys._getframe())
         own = [each for each in frames if sources.is_users_file(each.f_code.co_filename)]
         self._steps |= {each.f_code: each.f_lasti for each in own}
@@ -104,15 +105,15 @@ class LateUpdates:
                     self._scalers.append(each)
 
     def catch_up(self, error: BaseException, has_weights: bool) -> None:
-        """Runs their updates, if the cell has ended between a step and those."""
+        """Runs the loop's pending updates, if the cell ended after a step but before them."""
         frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
         if has_weights and self._names:
-            with contextlib.suppress(Exception):  # the cell's own error is the one to tell
+            with contextlib.suppress(Exception):  # the cell's own error is the one to report
                 self._finish_iteration(frames, _offsets(error))
         for scaler in self._scalers:
             try:
                 copy.copy(scaler)
-            except AssertionError:  # it is in the middle of a step, which has been given up
+            except AssertionError:  # the scaler is in the middle of a step that was abandoned
                 with contextlib.suppress(RuntimeError):  # the GPU has failed
                     scaler.update(scaler.get_scale())
         self._scalers = []
@@ -156,7 +157,7 @@ def _offsets(error: BaseException) -> list[int]:
 
 
 def _rest_of(path: list[Any], loop: ast.AST | None, here: Any) -> Iterator[ast.stmt]:
-    """The statements that follow both a step and this place, up to the end of the iteration."""
+    """The statements after both the optimizer's step and `here`, up to the end of the iteration."""
     for inner, holder in itertools.pairwise(path):
         for _, block in ast.iter_fields(holder):
             if isinstance(inner, ast.stmt) and isinstance(block, list) and inner in block:

@@ -1,4 +1,4 @@
-"""Objects from rank to rank. The process group trusts the network, so each pickle is signed."""
+"""Sends objects between ranks. The process group trusts the network, so each pickle is signed."""
 
 import hmac
 import pickle
@@ -13,7 +13,7 @@ _DIGEST, _DIGEST_SIZE = "sha256", 32
 
 
 class ObjectGather:
-    """It uses CPU tensors, since the GPU may have just run out of memory."""
+    """Gathers objects through CPU tensors, since the GPU may have just run out of memory."""
 
     def __init__(self, secret: bytes) -> None:
         self._secret = secret

@@ -27,7 +27,7 @@ class Pause:
         serve_briefly: Callable[[], None],
         tell: Callable[[protocol.Message, protocol.Message], None],
     ) -> None:
-        """`serve_briefly` serves a request, if one comes soon."""
+        """`serve_briefly` serves one request from the kernel, if one arrives soon."""
         self._namespace, self._serve_briefly, self._tell = namespace, serve_briefly, tell
         self.order: protocol.Pause | None = None
         self._frame: FrameType | None = None
@@ -48,7 +48,10 @@ class Pause:
             self.look_at(None)
 
     def look_at(self, expression: str | None) -> None:
-        """Gives it a name, by which every rank finds its shards. A function's variables count."""
+        """Binds the expression's value to a hidden variable, by which every rank finds its shards.
+
+        The expression may use the local variables of the user's functions on the stack.
+        """
         self._namespace.pop(names.PEEKED, None)
         if expression is not None:
             frames = (it for it in stacks.outward(self._frame) if _is_users_function(it))

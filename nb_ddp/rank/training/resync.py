@@ -1,6 +1,6 @@
 """Copies one group's best replica to its other ranks.
 
-It goes tensor by tensor and in place, since the GPU may have just run out of memory.
+It copies tensor by tensor and in place, since the GPU may have just run out of memory.
 """
 
 import sys
@@ -18,12 +18,12 @@ from nb_ddp.model.protocol import Progress
 from nb_ddp.rank.training import late_updates
 
 Key = tuple[Any, ...]
-"""Names an optimizer or a scheduler alike on every rank: its class and its parameters' places."""
+"""Identifies an optimizer or scheduler on every rank, by its class and its parameters' indices."""
 
 
 @dataclass
 class Slot:
-    """In an outline, a tensor that follows by broadcast."""
+    """Stands in an optimizer's pickled outline for a tensor that is broadcast afterwards."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
@@ -31,7 +31,10 @@ class Slot:
 
 @dataclass
 class _Small:
-    """A tensor inside an outline. Pickled on a GPU, it would open that GPU in every receiver."""
+    """A tensor inside an outline, held on the CPU.
+
+    Unpickling a GPU tensor would initialize that GPU in every receiver.
+    """
 
     value: torch.Tensor
     was_on_cpu: bool
@@ -60,7 +63,7 @@ class Copier:
             owned = [self._places.get(id(p), -1) for p in training.parameters_of(optimizer)]
             if max(owned, default=-1) >= 0:
                 alike[type(stepper).__name__, *owned].append((stepper, optimizer))
-        # Where several are alike, only one that has stepped in this cell can be told apart.
+        # If several have the same key, only one that has stepped in this cell can be identified.
         chosen = {
             key: [it for it, optimizer in pairs if len(pairs) == 1 or optimizer in stepped]
             for key, pairs in alike.items()
@@ -71,7 +74,7 @@ class Copier:
         self._late_updates = {(path, *_shapes(each)): each for path, each in held.items()}
 
     def offer(self) -> dict[Key, Any]:
-        """This rank's optimizers and schedulers. The source adds an outline of each."""
+        """Lists this rank's optimizers and schedulers. The source rank adds an outline of each."""
         counts = {key: _counts(each) for key, each in self._late_updates.items()}
         return counts | {
             k: self._outline(it) if self._is_source else None for k, it in self._steppers.items()
@@ -128,7 +131,7 @@ class Copier:
                     self._broadcast(state[key], device)
 
     def _broadcast(self, tensor: torch.Tensor, device: torch.device) -> None:
-        """A framework that tore down on some ranks has moved their tensors to the CPU."""
+        """Goes through `device`, since a framework's teardown may have moved tensors to the CPU."""
         carrier = tensor.to(device).contiguous()
         dist.broadcast(carrier, self.source, self._group)
         if carrier is not tensor:
@@ -157,7 +160,7 @@ def _assign(entries: dict[str, Any], values: dict[str, Any], device: torch.devic
         old: Any = entries.get(key)
         if not isinstance(value, Slot):
             new = _placed(value, device)
-            if _is_like(old, new):  # a captured graph has its address
+            if _is_like(old, new):  # copy in place, since a captured CUDA graph holds its address
                 old.copy_(new)
             else:
                 entries[key] = new

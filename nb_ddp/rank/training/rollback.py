@@ -7,9 +7,10 @@ each copies that out on a stream of its own, and afterwards puts it back.
 The host's side of a step (counts, learning rates, schedulers) is noted as the step begins. One note
 for each optimizer is enough, since a step first waits until the GPU has finished the one before.
 
-The copy needs host memory, and a driver that is not locked (see collectives/driver.py). A peer's
-replica makes up for the second. Where neither is sure, a step waits for its own gradients instead,
-so there is nothing to take back. So does one that a scaler or an average follows.
+The copy needs host memory, and a driver that is not locked (see collectives/driver.py). If the
+driver is locked, a peer's replica can replace the copy. Where host memory may be short or there is
+no replica, a step waits for its own gradients instead, so there is nothing to take back. So does a
+step that is followed by the update of a scaler or of a weight average.
 """
 
 import threading
@@ -28,7 +29,8 @@ from nb_ddp.compat.internals import modules, tensors
 from nb_ddp.model.protocol import Progress
 from nb_ddp.rank.collectives.driver import Driver
 
-# torch deals out each priority's 32 streams in turn, and NCCL and FSDP use priorities 0 and -1.
+# torch hands out each priority's 32 streams in turn, so a stream is ours alone only at a priority
+# that nothing else uses. NCCL and FSDP use 0 and -1.
 _OWN_PRIORITY = -3
 _COPY_MAY_TAKE = 5.0
 _UPDATE_MAY_TAKE = 0.5
@@ -36,20 +38,23 @@ _STILL_FOR = 0.1
 _DRIVER_MAY_TAKE = 0.5
 _QUEUE_MAY_TAKE = 20.0
 _FIRST_STEPS = 2
-"""They load their kernels, which locks the driver, and waits for the GPU anyway."""
+"""A cell's first steps load their kernels, which locks the driver and waits for the GPU anyway."""
 _MEASURE_EVERY = 1.0
 _SLOWEST_COPY = 1 << 29  # bytes a second
 
 
 class Table:
-    """A parameter group, or one parameter's optimizer state, as a step found it."""
+    """A parameter group, or one parameter's optimizer state, as it was when a step began."""
 
     def __init__(self, entries: dict[str, Any]) -> None:
         self.entries = entries
         self._plain: dict[str, Any] = {}
         self._numbers: dict[str, Any] = {}
         self.tensors: dict[str, int] = {}
-        """By id, since a reference would double the state of an optimizer that makes new ones."""
+        """The tensors' ids.
+
+        References would double the memory of an optimizer that makes new tensors at each step.
+        """
         for key, value in entries.items():
             if not isinstance(value, torch.Tensor):
                 self._plain[key] = value
@@ -73,12 +78,15 @@ class Table:
 
 @dataclass
 class QueuedStep:
-    """It must not lead to its optimizer, which the cell may want to free."""
+    """A step that is queued on the GPU.
+
+    It must not keep its optimizer alive: the cell may free it.
+    """
 
     progress: Progress
     tables: list[Table]
     began: Any
-    """An event ahead of the step's kernels. `ended` is behind them."""
+    """An event recorded before the step's kernels. `ended` is recorded after them."""
     ended: Any = None
     schedulers: weakref.WeakKeyDictionary[Any, dict[str, Any]] = field(
         default_factory=weakref.WeakKeyDictionary
@@ -95,13 +103,13 @@ class QueuedStep:
 
 
 Entry = tuple[dict[Any, Any], Any]
-"""A dict and a key. A framework that tears down puts other tensors there, on the CPU."""
+"""A tensor's place, as a dict and a key. A framework's teardown puts new CPU tensors there."""
 
 
 @dataclass
 class Saved:
     steps: dict[Any, QueuedStep] = field(default_factory=dict)
-    """By optimizer: those that had not begun."""
+    """By optimizer: the queued steps that the GPU had not begun."""
     values: list[tuple[Entry, torch.Tensor]] = field(default_factory=list)
     damaged: list[Any] = field(default_factory=list)
     """Optimizers whose step cannot be taken back."""
@@ -132,7 +140,7 @@ class Rollback:
         is_replicated: Callable[[Any], bool],
         counters: Callable[[], object],
     ) -> None:
-        """`counters` change when the rank communicates. They are None if that is not known."""
+        """The value of `counters()` changes when the rank communicates, and is None if unknown."""
         self._driver, self._device = driver, driver.device
         self._gpu = torch.get_device_module(driver.device)
         self._stream = self._gpu.Stream(driver.device, priority=_OWN_PRIORITY)
@@ -146,11 +154,14 @@ class Rollback:
         self._risks: weakref.WeakKeyDictionary[Any, _Risk] = weakref.WeakKeyDictionary()
         self._newest: Any = None
         self._saving: threading.Event | None = None
-        """There once saving has begun, and set when it has ended."""
+        """None until saving begins. The event is set when saving has ended."""
         self._saved: Saved | None = None
 
     def await_turn(self, optimizer: Any, has_late_updates: bool) -> None:
-        """Before a step: for its gradients if it could not be taken back, else for the last."""
+        """Waits before a step until the GPU has finished the previous step.
+
+        If the new step could not be taken back, this waits for its gradients instead.
+        """
         if self._gpu.is_current_stream_capturing():
             return
         is_alone = torch.distributed.get_world_size() == 1
@@ -176,7 +187,10 @@ class Rollback:
         return int(0.9 * system.free_memory() / self._ranks_here)
 
     def await_last_step(self, optimizer: Any) -> None:
-        """A forward and a backward pass are queued behind that step, so the GPU stays busy."""
+        """Waits for the last step.
+
+        A forward and a backward pass are queued, so the GPU stays busy.
+        """
         last = self._queued.get(optimizer)
         if last and last.ended and not self._gpu.is_current_stream_capturing():
             last.ended.synchronize()
@@ -189,7 +203,7 @@ class Rollback:
         elif _is_on_gpu(optimizer):
             self._newest = self._gpu.current_stream().record_event()
             self._queued[optimizer] = QueuedStep(progress, _tables(optimizer), self._newest)
-        if self._saving:  # it began just now, and may have missed this step
+        if self._saving:  # saving began just now, and may have missed this step
             raise KeyboardInterrupt
 
     def after_step(self, optimizer: Any) -> None:
@@ -203,7 +217,7 @@ class Rollback:
             step.schedulers[scheduler] = {k: v for k, v in attributes if not _is_link(v)}
 
     def begin_saving(self, models: list[Any], has_trained: bool, then: Callable[[], None]) -> None:
-        """From the listener's thread. `models` are the replicas that this cell has trained."""
+        """Called from the listener thread. `models` are the replicas that this cell has trained."""
         self._saving = has_ended = threading.Event()
 
         def save() -> None:
@@ -224,7 +238,7 @@ class Rollback:
         return Saved(damaged=unseen, uncopied_at=time.monotonic())
 
     def _save(self, models: list[Any], deadline: float) -> Saved | None:
-        """None if no copy can be made."""
+        """Copies what the queued steps would change to the host. None if no copy can be made."""
         if time.monotonic() > deadline or not self._driver.answers(_DRIVER_MAY_TAKE):
             return None
         queued = dict(self._queued)
@@ -257,7 +271,7 @@ class Rollback:
         return Saved(waiting, values, halfway)
 
     def _stands_still(self, values: list[tuple[Entry, torch.Tensor]]) -> bool | None:
-        """None if a second copy could not be made."""
+        """Whether a second copy equals the first, or None if a second copy could not be made."""
         time.sleep(_STILL_FOR)
         for place, earlier in values:  # one at a time, since the host may have no room for two
             if not (again := self._copy_out(iter([place]))):
@@ -282,7 +296,7 @@ class Rollback:
         return copies if len(copies) == len(on_gpu) else None
 
     def restore(self) -> Saved:
-        """From the main thread, once nothing holds the GPU up any more."""
+        """Puts the saved values back. Call this from the main thread, once the GPU is unblocked."""
         if self._saving:
             self._saving.wait()
         saved, self._saved = self._saved or Saved(), None
@@ -296,7 +310,8 @@ class Rollback:
                     _local(place).copy_(value)
                 for optimizer, step in saved.steps.items():
                     step.go_back(optimizer)
-        except (RuntimeError, AttributeError, KeyError):  # the GPU, or the user's own handler
+        # The GPU has failed, or the user's own handler has changed the state.
+        except (RuntimeError, AttributeError, KeyError):
             return Saved(
                 damaged=[*saved.damaged, *(self._queued if saved.uncopied_at else saved.steps)]
             )
@@ -311,7 +326,7 @@ class Rollback:
 
 
 def _is_link(value: Any) -> bool:
-    """From a scheduler to its optimizer, or to other schedulers."""
+    """Whether a scheduler's attribute refers to its optimizer, or to other schedulers."""
     first = value[0] if isinstance(value, list | tuple) and value else value
     return isinstance(first, torch.optim.Optimizer | torch.optim.lr_scheduler.LRScheduler)
 

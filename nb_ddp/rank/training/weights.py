@@ -32,7 +32,7 @@ def summarize(
     covered: set[int] = set()
     models = _models({name: namespace.get(name) for name in names})
     layers = {path: list(model.modules()) for path, model in models}
-    # A layer or an alias of a model that is already there would only repeat its warning.
+    # A layer or an alias of a model that is already summarized would only repeat its warning.
     for path, model in sorted(models, key=lambda pair: -len(layers[pair[0]])):
         if id(model) not in covered:
             covered.update(map(id, layers[path]))
@@ -48,7 +48,7 @@ def _models(variables: dict[str, Any]) -> list[tuple[str, torch.nn.Module]]:
 
 
 def is_sharded(tensor: Any) -> bool:
-    """Such weights are tensor subclasses, or marked, and are meant to differ."""
+    """Sharded weights are tensor subclasses or carry a mark, and are meant to differ by rank."""
     is_plain = type(tensor) in (torch.nn.Parameter, torch.Tensor) and tensor.layout is torch.strided
     return not is_plain or tensor.is_meta or any(map(vars(tensor).get, tensors.SHARDING_MARKS))
 
@@ -68,7 +68,7 @@ def _summary(parameters: list[Any]) -> Weights:
 
 
 def _joined(parameters: list[Any]) -> list[Any]:
-    """Small ones are copied together, since each tensor costs several calls, or GPU kernels."""
+    """Concatenates the small parameters, since each tensor costs several calls or GPU kernels."""
     blocks, small, room = [], defaultdict(list), _JOINED_BYTES
     for each in parameters:
         if (size := each.nbytes) <= min(_SMALL_BYTES, room) and each.dtype in _JOINABLE:
@@ -80,7 +80,7 @@ def _joined(parameters: list[Any]) -> list[Any]:
 
 
 def _are_finite(parameters: list[torch.Tensor]) -> bool:
-    """The extremes show a NaN or an infinity without a copy of the weights."""
+    """Checks the minimum and maximum, which show a NaN or an infinity without a copy."""
     extremes: dict[object, list[torch.Tensor]] = defaultdict(list)
     for each in parameters:
         if each.dtype.is_floating_point and each.dtype.itemsize > 1 and each.numel():
