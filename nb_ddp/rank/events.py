@@ -2,18 +2,22 @@
 
     torch -> an event -> its subscribers, in the order of `Order`
 
-A `Call` is a function of torch's. A subscriber gets the rest of the chain as its first argument,
-and must call it. A `Signal` only tells. torch is hooked while an event has subscribers.
+A `Call` wraps one of torch's functions: each subscriber gets the next one as its first argument,
+and must call it. A `Signal` only notifies. torch stays hooked while an event has subscribers.
+
+Each subscriber adds about a microsecond to a step, because torch has pushed its code out of the
+CPU's caches. So one that needs only some steps turns its subscription off for the others.
 """
 
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from enum import IntEnum, auto
 from typing import Any
 
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 from torch.nn.modules import module as modules
 from torch.optim import optimizer as optimizers
 
@@ -25,7 +29,7 @@ Handler = Callable[..., Any]
 
 
 class Order(IntEnum):
-    """The first hears first that something begins, and last that it has ended."""
+    """Subscribers are told of a beginning in this order, and of an end in the reverse order."""
 
     FEATURE = auto()
     DEVICES = auto()
@@ -37,37 +41,51 @@ class Order(IntEnum):
     TIMING = auto()
 
 
+@dataclass(eq=False)
+class Subscription:
+    signal: "Signal"
+    order: Order
+    handler: Handler
+    is_on: bool = True
+
+    def turn(self, is_on: bool) -> None:
+        if is_on != self.is_on:
+            self.is_on = is_on
+            self.signal.arrange()
+
+
 class Signal:
     def __init__(
         self, hook: Callable[[], AbstractContextManager[Any]] | None = None, is_end: bool = False
     ) -> None:
-        """`hook` connects it to torch. Without one, the core sends it."""
-        self.handlers: tuple[Handler, ...] = ()
+        """`hook` connects the signal to torch. Without a hook, our own code calls `send`."""
+        self.handlers: list[Handler] = []
         self._hook, self._is_end = hook, is_end
-        self._subscribers: list[tuple[Order, Handler]] = []
+        self._subscribers: list[Subscription] = []
         self._hooked = contextlib.ExitStack()
 
-    def subscribe(self, order: Order, handler: Handler) -> None:
-        """For the rank's life."""
+    def subscribe(self, order: Order, handler: Handler) -> Subscription:
+        """The subscription lasts as long as the rank."""
         if self._hook and not self._subscribers:
             self._hooked.enter_context(self._hook())
-        self._subscribers.append((order, handler))
-        self._arrange()
+        self._subscribers.append(made := Subscription(self, order, handler))
+        self._subscribers.sort(key=lambda each: each.order, reverse=self._is_end)
+        self.arrange()
+        return made
 
     @contextlib.contextmanager
     def subscribed(self, order: Order, handler: Handler) -> Iterator[None]:
-        self.subscribe(order, handler)
+        made = self.subscribe(order, handler)
         try:
             yield
         finally:
-            self._subscribers.remove((order, handler))
-            self._arrange()
+            self._subscribers.remove(made)
+            self.arrange()
             if not self._subscribers:
                 self._hooked.close()
 
-    def _arrange(self) -> None:
-        ordered = sorted(self._subscribers, key=lambda each: each[0], reverse=self._is_end)
-        self.handlers = tuple(handler for _, handler in ordered)
+    def arrange(self) -> None:
+        self.handlers = [each.handler for each in self._subscribers if each.is_on]
 
     def send(self, *args: Any) -> None:
         for handler in self.handlers:
@@ -91,25 +109,25 @@ class Call(Signal):
 
         return patched
 
-    def _arrange(self) -> None:
-        super()._arrange()
+    def arrange(self) -> None:
+        super().arrange()
         for original, chain in self._chains.items():
             joined = original
             for handler in reversed(self.handlers):
                 joined = functools.partial(handler, joined)
             chain[0] = joined
-        if not self.handlers:  # whoever still holds a patched function now gets the original
+        if not self._subscribers:  # whoever still holds a patched function now gets the original
             self._chains = {}
 
 
 def _before_step(optimizer: Any, args: Any, kwargs: Any) -> Any:
-    for handler in () if is_compiling() else BEFORE_STEP.handlers:
+    for handler in () if is_dynamo_compiling() else BEFORE_STEP.handlers:
         args, kwargs = handler(optimizer, args, kwargs) or (args, kwargs)
     return args, kwargs
 
 
 def _after_step(optimizer: Any, _args: Any, _kwargs: Any) -> None:
-    for handler in () if is_compiling() else AFTER_STEP.handlers:
+    for handler in () if is_dynamo_compiling() else AFTER_STEP.handlers:
         handler(optimizer)
 
 
@@ -133,19 +151,21 @@ BEFORE_STEP = Signal(lambda: optimizers.register_optimizer_step_pre_hook(_before
 """Any optimizer's `step`, unless it is compiled. A subscriber may return other arguments for it."""
 AFTER_STEP = Signal(lambda: optimizers.register_optimizer_step_post_hook(_after_step), is_end=True)
 
-# rank/training/steps.py makes these from the ones above, for the main thread.
+# rank/training/steps.py derives these from the events above, on the main thread.
 UPDATE_BEGINS = Signal()
 """An optimizer has its gradients, and will change the weights. Not for one inside another."""
 UPDATE_ENDS = Signal(is_end=True)
 SCHEDULING = Signal()
 """A scheduler, with its optimizer, is about to step."""
+OTHER_OPTIMIZER = Signal()
+"""An optimizer is about to step, on any thread, and it is not the one that stepped last."""
 STEP_ENDS = Signal(is_end=True)
 """The last optimizer of a training step has updated."""
 STEP_BEGINS = Signal()
 
 
 def watch_modules(before: Handler, after: Handler) -> Callable[[], None]:
-    """Every module's call, which slows a step down. Call the result to stop."""
+    """Hooks every module's call, which slows a step down. Returns a function that unhooks."""
     hooks = contextlib.ExitStack()
     hooks.enter_context(modules.register_module_forward_pre_hook(before))
     hooks.enter_context(modules.register_module_forward_hook(after, always_call=True))

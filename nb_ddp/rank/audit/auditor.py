@@ -50,7 +50,7 @@ class Auditor:
         self.begin_cell(frozenset())
         events.DDP_FORWARD.subscribe(Order.AUDIT, self._before_forward)
         events.UPDATE_BEGINS.subscribe(Order.AUDIT, self._before_update)
-        events.UPDATE_ENDS.subscribe(Order.AUDIT, self._after_update)
+        self._update_ends = events.UPDATE_ENDS.subscribe(Order.AUDIT, self._after_update)
         events.SCHEDULING.subscribe(Order.AUDIT, self._before_scheduling)
         events.BACKWARD.subscribe(Order.AUDIT, self._before_backward)
         register_module_module_registration_hook(self._note_data_parallel)
@@ -72,13 +72,13 @@ class Auditor:
         self._is_watching_noise = False
 
     def patches(self) -> Iterator[AbstractContextManager[None]]:
-        """Those that only this cell's checks need."""
+        """The patches that are needed only while this cell's checks run."""
         yield from self.data.patches_for(self.context.checks)
         if self.context.checks & _FILE_CHECKS:
             yield patches.SAVE.wrapped(self._opener(0, "w"))
 
     def end_training(self, is_sound: bool) -> None:
-        """While the cell's models still exist, and before its GPU is waited for."""
+        """Call this while the cell's models still exist, and before waiting for the GPU."""
         self._noise.end()
         with self.context.guard():
             self.data.end_cell()
@@ -107,9 +107,11 @@ class Auditor:
         context.steps += 1
         if context.checks:
             self.data.before_update()
-            self._steps.before_update(optimizer)
+            if self._steps.before_update(optimizer) or context.waiting:
+                self._update_ends.turn(True)
 
     def _after_update(self, optimizer: Any) -> None:
+        self._update_ends.turn(False)
         context = self.context
         steps = self._steps.after_update(optimizer)
         if steps == 1 and not self._is_watching_noise:
@@ -175,7 +177,7 @@ class Auditor:
         self._has_data_parallel |= isinstance(holder, torch.nn.DataParallel)
 
     def _opener(self, place: int, mode: str) -> Callable[..., Any]:
-        """For native code, whose files Python's audit events do not show."""
+        """Reports a file that native code opens, for which Python sends no audit event."""
 
         def opener(call: Any, *args: Any, **kwargs: Any) -> Any:
             for target in args[place : place + 1]:

@@ -14,7 +14,7 @@ from nb_ddp.model.notes import Peers
 
 
 def is_sampled(number: int) -> bool:
-    """1, 2, 4, 8 and so on: enough to tell, and free in a long run."""
+    """Steps 1, 2, 4, 8 and so on are enough to find a fault, and cost nothing in a long run."""
     return number & (number - 1) == 0
 
 
@@ -60,7 +60,7 @@ class AuditContext:
         self._ready.append(note)
 
     def note_later(self, values: list[Any], make: Callable[[list[Any]], object]) -> None:
-        """`make` gets the values with a number in place of each tensor, once that costs no wait."""
+        """Calls `make` with each tensor replaced by its number, once the GPU has computed them."""
         places: dict[torch.device, list[int]] = defaultdict(list)
         for place, value in enumerate(values):
             if isinstance(value, torch.Tensor):
@@ -77,7 +77,7 @@ class AuditContext:
             self.settle()
 
     def settle(self) -> None:
-        """For the main thread. What a GPU computes after an abort is no result."""
+        """Makes the notes that are ready, on the main thread. After an abort they are dropped."""
         while self.waiting and may_use_tensors():
             if not all(event.query() for event in self.waiting[0].events):
                 return
@@ -89,7 +89,7 @@ class AuditContext:
                 self.note(make(values))
 
     def drain(self) -> list[object]:
-        """For any thread."""
+        """Safe to call from any thread."""
         notes = []
         try:
             while True:

@@ -27,7 +27,7 @@ _EARLY_NOTE_AT = 32
 _MOST_INDICES = 1 << 16
 _MOST_ROWS, _MOST_ROW_BYTES = 1024, 64 << 20
 _MOST_PASSES = 8
-"""For each kind of data set. A loader is audited once in a cell."""
+"""The limit holds for each class of data set. Each loader is audited only once in a cell."""
 _DIGEST_SIZE = 16
 _OVERDUE = 1.0
 
@@ -47,7 +47,7 @@ class _Pass:
     rows: list[int] = field(default_factory=list)
     row_bytes: int = 0
     augmentation: mmap.mmap | None = None
-    """A forked worker writes to it."""
+    """Shared memory, so that a forked worker can write the digest of its random state."""
     facts: Epoch | None = None
     """What was read from the loader, which may be gone by the end."""
     dataset: Any = None
@@ -61,15 +61,14 @@ class DataAudit:
         self._training_samplers: weakref.WeakSet[Any] = weakref.WeakSet()
         self._first_fetches: dict[int, mmap.mmap] = {}
         events.PASS_START.subscribe(Order.AUDIT, self._start)
-        events.NEXT_INDICES.subscribe(Order.AUDIT, self._next_index)
+        self._indices = events.NEXT_INDICES.subscribe(Order.AUDIT, self._next_index)
+        self._fetches = events.FETCH.subscribe(Order.AUDIT, self._fetch)
         events.NEXT_BATCH.subscribe(Order.AUDIT, self._next)
         self._sees_indices = events.NEXT_INDICES.is_available()
 
     def patches_for(self, checks: frozenset[str]) -> Iterator[AbstractContextManager[None]]:
         if "sampler_epoch" in checks:
             yield events.SAMPLER_START.subscribed(Order.AUDIT, self._sample)
-        if checks & {"data", "noise"}:
-            yield events.FETCH.subscribed(Order.AUDIT, self._fetch)
 
     def begin_cell(self, context: AuditContext) -> None:
         self._context = context
@@ -95,7 +94,7 @@ class DataAudit:
         return latest.batches if latest.has_ended else latest.length
 
     def awaited_worker(self) -> str | None:
-        """For the thread that answers probes."""
+        """Names the worker whose batch is overdue. The thread that answers probes calls this."""
         iterator, now = self._loading, time.monotonic()
         awaited = None if iterator is None else loaders.awaited_batch(iterator)
         if self._awaited[0] != (key := (id(iterator), awaited)):
@@ -105,7 +104,7 @@ class DataAudit:
         return f"DataLoader worker {awaited[1]} (pid {awaited[2]}, no batch for {waited:.0f} s)"
 
     def before_update(self) -> None:
-        """The pass that gave the latest batch is one that trains."""
+        """Counts a training step for the pass that gave the latest batch."""
         if (latest := self._latest) is None:
             return
         self._latest, self._trained_on, latest.steps = None, latest, latest.steps + 1
@@ -118,12 +117,14 @@ class DataAudit:
                 latest.is_noted_early = self._note(latest, is_whole=False)
 
     def _start(self, start: Any, iterator: Any, loader: Any, *is_first: bool, **named: bool) -> Any:
-        """A persistent iterator is reset for each pass. Its first reset follows its making."""
+        """A persistent iterator is reset for each pass. The first reset is part of its creation."""
         result = start(iterator, loader, *is_first, **named)
         if self._context.checks and not any([*is_first, *named.values()]):
             with self._context.guard():
                 self._note_passes(is_last=False)
                 self._open[iterator] = self._begin(loader)
+            self._indices.turn(bool(self._unnoted))
+            self._fetches.turn(bool(self._first_fetches))
         return result
 
     def _begin(self, loader: Any) -> _Pass:
@@ -209,8 +210,8 @@ class DataAudit:
 
     def _fetch(self, fetch: Any, fetcher: Any, index: Any) -> Any:
         """This runs in a worker, if the loader has any."""
-        # Even `id` takes time, for it is an audit event.
-        slot = self._first_fetches.pop(id(fetcher.dataset), None) if self._first_fetches else None
+        slot = self._first_fetches.pop(id(fetcher.dataset), None)
+        self._fetches.turn(bool(self._first_fetches))
         if slot is None or ((worker := data.get_worker_info()) and worker.id):
             return fetch(fetcher, index)
         digest = augmentation_digest()
@@ -219,7 +220,7 @@ class DataAudit:
         return batch
 
     def _note_passes(self, is_last: bool) -> None:
-        """Not as soon as a pass ends: a framework that reads ahead has yet to train on its end."""
+        """Reports ended passes late, since a framework that reads ahead still trains on them."""
         live = [id(each) for each in self._open.values()]
         for each in list(self._unnoted):
             is_whole = each.has_ended or each.batches == each.length

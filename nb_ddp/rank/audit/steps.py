@@ -20,7 +20,7 @@ from nb_ddp.rank.audit.models import Models
 from nb_ddp.rank.training.replicas import Replicas
 
 _ALIKE_IN_FULL = 8
-"""Of further optimizers with the same shapes, as in an inner loop, a thinning sample is taken."""
+"""So many optimizers with equal shapes are audited. Of more, as in an inner loop, only some are."""
 _MOST_OPTIMIZERS = 64
 _SEEK_HOLDERS_AT = 16
 
@@ -70,7 +70,7 @@ class _History:
 
 
 class StepAudit:
-    """For one cell."""
+    """Each cell has its own."""
 
     def __init__(self, context: AuditContext, replicas: Replicas) -> None:
         self._context, self._replicas = context, replicas
@@ -81,7 +81,8 @@ class StepAudit:
         self._stepped: set[int] = set()
         self._held: set[int] | None = None
 
-    def before_update(self, optimizer: Any) -> None:
+    def before_update(self, optimizer: Any) -> bool:
+        """Returns whether this update is a sampled one, and so needs `after_update`."""
         context, history = self._context, self._latest
         if history is None or history.optimizer() is not optimizer:
             history = self._histories.get(id(optimizer))
@@ -99,9 +100,12 @@ class StepAudit:
         history.unsynced += context.is_unsynced
         history.unwrapped += history.passes == context.passes
         history.passes, history.opening = context.passes, None
-        if is_sampled(history.steps) and history.is_audited and may_use_tensors():
+        if not is_sampled(history.steps):
+            return False
+        if history.is_audited and may_use_tensors():
             with context.guard():
                 self._open_sample(history, training.parameters_of(optimizer))
+        return True
 
     def after_update(self, optimizer: Any) -> int:
         """Returns the optimizer's steps in this cell, or 0 if it is not audited."""
@@ -128,7 +132,7 @@ class StepAudit:
                 self._context.note(Schedule(history.frame, history.steps, count, *shape))
 
     def end_cell(self) -> None:
-        """What began after the last sample shows in the weights that still exist."""
+        """Samples the final weights, to catch a fault that began after the last sampled step."""
         for history in self._audited:
             if history.models is None:
                 continue
@@ -219,7 +223,7 @@ class StepAudit:
         context.note_later(values, fill)
 
     def _strays(self, history: _History, gradients: list[Any]) -> list[Any]:
-        """A model that is no optimizer's concern, such as a teacher, may collect gradients."""
+        """Finds parameters that get gradients but have no optimizer. A teacher model is exempt."""
         assert history.models is not None
         own, wrapped = {each.key for each in history.parameters}, self._replicas.trained
         is_idle = all(each is None for each in gradients)
@@ -231,7 +235,7 @@ class StepAudit:
         return [each for each in found.values() if _gradient(each) is not None]
 
     def _is_held(self, tensor: Any, steps: int) -> bool:
-        """The search for optimizers takes a while, so a short run does without."""
+        """Whether any optimizer holds the tensor. The search is slow, so a short run assumes so."""
         if self._held is None and steps >= _SEEK_HOLDERS_AT:
             optimizers = training.all_optimizers()
             self._held = {id(it) for each in optimizers for it in training.parameters_of(each)}
@@ -243,7 +247,7 @@ def _gradient(tensor: Any) -> Any:
 
 
 def _settings(group: dict[str, Any]) -> dict[str, Any]:
-    """Those that are numbers on the host."""
+    """The hyper-parameters that can be read as numbers without waiting for a GPU."""
 
     def plain(value: Any) -> Any:
         if isinstance(value, tuple):

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import os
 import threading
 import time
@@ -12,6 +13,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 from nb_ddp.base import system
 from nb_ddp.compat.accelerators import runtime
@@ -22,8 +24,9 @@ from nb_ddp.rank import events
 from nb_ddp.rank.events import Order
 
 _WARM_UP = 2
-# Timing a step costs some microseconds, so of shorter steps than this only some are timed.
+# Timing a step costs some microseconds, so only about one step in this many seconds is timed.
 _SAMPLE_EVERY = 0.04
+_HASH = 0x9E3779B1
 _inherited: list[object] = []
 
 
@@ -32,7 +35,7 @@ class _TimedStep:
     number: int
     stride: int
     marks: list[Any]
-    """Its beginning, then the beginning and the end of each wait, then its end."""
+    """The times of the step's beginning, of each wait's beginning and end, and of its end."""
     data_before: float
     is_data: list[bool] = field(default_factory=list)
     depth: int = 0
@@ -47,16 +50,19 @@ class Stopwatch:
         self._main, self._cores = threading.main_thread().ident, system.usable_cores()
         self._waits_for_buckets = self._is_on_gpu and groups.waits_at_a_future()
         self._sizes: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
-        self.begin_cell()
-        events.DDP_FORWARD.subscribe(Order.TIMING, self._prepare_forward)
         events.STEP_ENDS.subscribe(Order.TIMING, self._end_step)
-        events.STEP_BEGINS.subscribe(Order.TIMING, self._begin_step)
         events.NEXT_BATCH.subscribe(Order.TIMING, self._load)
-        events.BACKWARD.subscribe(Order.TIMING, self._backward)
+        self._beginning = events.STEP_BEGINS.subscribe(Order.TIMING, self._begin_step)
+        self._in_timed_steps = [
+            events.DDP_FORWARD.subscribe(Order.TIMING, self._prepare_forward),
+            events.BACKWARD.subscribe(Order.TIMING, self._backward),
+        ]
+        self.begin_cell()
         os.register_at_fork(after_in_child=self._leave_alone)
 
     def begin_cell(self) -> None:
         self.timed: _TimedStep | None = None
+        self._next_timed, self._choose_by = _WARM_UP, 0.0
         self._steps = self._workers = 0
         self._sizes.clear()
         self._began = self._data = 0.0
@@ -66,7 +72,7 @@ class Stopwatch:
         self._samples: deque[Sample] = deque(maxlen=4096)
 
     def end_cell(self, is_sound: bool) -> None:
-        """Once the GPU has finished."""
+        """Call this only after the GPU has finished the cell's work."""
         if is_sound:
             self._read_marks()
         self._turn_off()
@@ -76,12 +82,12 @@ class Stopwatch:
         self._unread = deque()
 
     def _leave_alone(self) -> None:
-        """In a fork, such as a loader's worker, which would abort if it freed a GPU's event."""
+        """A forked child, such as a loader's worker, would abort if it freed a GPU event."""
         _inherited.append((self.timed, self._unread))
         self._turn_off()
 
     def timings(self) -> Timings | None:
-        """For any thread."""
+        """Safe to call from any thread."""
         samples = []
         with contextlib.suppress(IndexError):
             while True:
@@ -90,12 +96,18 @@ class Stopwatch:
         return Timings(*totals, samples, self._workers, self._cores) if totals[0] else None
 
     def _end_step(self) -> None:
-        now, timed = time.perf_counter(), self.timed
+        now = time.perf_counter()
         steps = self._steps = self._steps + 1
-        if steps <= _WARM_UP:
+        if steps > _WARM_UP:
+            self._totals = steps - _WARM_UP, now - self._began, self._data
+        else:
             self._began, self._data = now, 0.0
-        self._totals = max(0, steps - _WARM_UP), now - self._began, self._data
-        if timed and self._mark():
+        if steps >= self._next_timed or now > self._choose_by:
+            self._keep_sample()
+            self._beginning.turn(True)
+
+    def _keep_sample(self) -> None:
+        if (timed := self.timed) and self._mark():
             timed.is_in_doubt = timed.is_in_doubt and _has_passed(timed.marks[-3])
             timed.data_on_host = self._data - timed.data_before
             self._unread.append(timed)
@@ -103,16 +115,25 @@ class Stopwatch:
         self.timed = None
 
     def _begin_step(self) -> None:
-        if (steps := self._steps) >= _WARM_UP:
-            # A power of two, so that ranks whose clocks disagree still have steps in common.
-            per_sample = int(_SAMPLE_EVERY * (steps - _WARM_UP) / (self._totals[1] + 1e-9))
-            stride = 1 << (per_sample >> 1).bit_length()
-            if not (steps * 0x9E3779B1 & 0xFFFFFFFF) * stride >> 32:  # in no rhythm of the loop's
-                self.timed = _TimedStep(steps, stride, [], self._data)
-                self._mark()
+        """Chooses the next step to time, and starts timing if that is this one."""
+        if (steps := self._steps) < _WARM_UP:
+            return
+        # A power of two, so that ranks whose clocks disagree still have steps in common.
+        per_sample = int(_SAMPLE_EVERY * (steps - _WARM_UP) / (self._totals[1] + 1e-9))
+        stride = 1 << (per_sample >> 1).bit_length()
+        # A hash picks the steps, so that they fall into no rhythm of the loop's.
+        chosen = (n for n in itertools.count(steps) if not (n * _HASH & 0xFFFFFFFF) * stride >> 32)
+        self._next_timed = next(chosen)
+        self._choose_by = time.perf_counter() + 2 * _SAMPLE_EVERY  # in case the steps slow down
+        self._beginning.turn(False)
+        for each in self._in_timed_steps:
+            each.turn(self._next_timed == steps)
+        if self._next_timed == steps:
+            self.timed = _TimedStep(steps, stride, [], self._data)
+            self._mark()
 
     def _mark(self) -> bool:
-        """False if the step cannot be timed after all."""
+        """Records the time. Returns False if the step can no longer be timed."""
         if (timed := self.timed) and not self._is_on_gpu:
             timed.marks.append(time.perf_counter())
         elif timed and may_use_tensors():
@@ -156,7 +177,7 @@ class Stopwatch:
 
     @contextlib.contextmanager
     def waiting(self) -> Iterator[None]:
-        """For other ranks. A stream beside the step's holds nothing up."""
+        """Times a wait for other ranks. A wait on a side stream does not delay the step."""
         if not (timed := self.timed) or (self._is_on_gpu and runtime.is_aside(torch, self._device)):
             yield
             return
@@ -171,7 +192,7 @@ class Stopwatch:
             self.timed.sent += size
 
     def _load(self, call: Any, iterator: Any) -> Any:
-        if torch.compiler.is_compiling() or self._is_loading or threading.get_ident() != self._main:
+        if is_dynamo_compiling() or self._is_loading or threading.get_ident() != self._main:
             return call(iterator)
         if timed := self.timed:
             self._workers = loaders.worker_count(iterator)

@@ -112,6 +112,7 @@ class Draws:
     def begin_cell(self, code: CodeType) -> None:
         self._purposes = Purposes()
         self._peers.begin_cell(code)
+        self._held.begin_cell()
         for stream in self._streams.values():
             stream.begin(self._peers.number)
 

@@ -25,11 +25,15 @@ class HeldGenerators:
     def __init__(
         self, sent: dict[int, generators.Sent], peers: Peers, is_split: Callable[[], bool]
     ) -> None:
-        """`sent` stays the caller's, who keeps it up to date."""
+        """The caller keeps `sent` up to date as generators arrive from the kernel."""
         self._sent, self._peers, self._is_split = sent, peers, is_split
-        events.FETCH.subscribe(Order.RANDOMNESS, self._fetch)
-        events.FETCH_FROM_STREAM.subscribe(Order.RANDOMNESS, self._fetch)
+        fetches = events.FETCH, events.FETCH_FROM_STREAM
+        self._fetches = [each.subscribe(Order.RANDOMNESS, self._fetch) for each in fetches]
         os.register_at_fork(before=self.catch_up)
+
+    def begin_cell(self) -> None:
+        for each in self._fetches:
+            each.turn(bool(self._sent))
 
     def catch_up(self) -> None:
         """A seed and a draw both change a generator. The cell's code tells which it was."""
@@ -63,9 +67,9 @@ class HeldGenerators:
 
 
 def _used_without_shuffling(stream: Any) -> set[int]:
-    """The ids of what the user's code in it can reach.
+    """Returns the ids of the objects that the user's code in an iterable data set can reach.
 
-    There are none if that code shuffles: each rank may then take its part of one order.
+    It returns none if that code shuffles, since each rank may then take its part of one order.
     """
     seen, todo = set(), [stream]
     while todo:

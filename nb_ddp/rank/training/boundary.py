@@ -4,7 +4,7 @@
     StopAt  the kernel names the last step, which no rank has passed
 
 An exact stop comes at the start of the iteration after that step, so the scheduler and the
-rest of the loop's body have run. Otherwise it comes at the first moment that tears no update.
+rest of the loop's body have run. Otherwise it comes as soon as no optimizer is updating weights.
 """
 
 import contextlib
@@ -22,7 +22,7 @@ _LOOK_EVERY = 0.005
 
 
 class StepBoundary:
-    """Lasts for one cell, and sends it one SIGINT at most."""
+    """Each cell has its own boundary, which sends that cell at most one SIGINT."""
 
     def __init__(
         self,
@@ -35,23 +35,26 @@ class StepBoundary:
         self._progress = progress
         self._is_updating = is_updating
         self._may_owe_updates = may_owe_updates
-        self._order: StopAt | None = None
+        self.order: StopAt | None = None
+        self._is_held = False
         self._is_free = threading.Event()
         self._is_free.set()
         self._unsent = [signal.SIGINT]  # whichever thread pops it, sends it
         self._timer: threading.Thread | None = None
 
-    # From the listener's thread
+    # The listener's thread calls these.
 
     def hold(self) -> int:
         self._is_free.clear()
+        self._is_held = True
         return self._progress.steps
 
     def release(self) -> None:
+        self._is_held = False
         self._is_free.set()
 
     def stop_at(self, order: StopAt) -> None:
-        self._order = order
+        self.order = order
         if order.steps is None:
             self._unsent.clear()
         elif not order.is_exact:
@@ -60,7 +63,7 @@ class StepBoundary:
 
     def insist(self) -> None:
         with contextlib.suppress(IndexError):
-            if self._order:
+            if self.order:
                 os.kill(os.getpid(), self._unsent.pop())
 
     def _await_safe_moment(self, order: StopAt) -> None:
@@ -72,20 +75,20 @@ class StepBoundary:
             else:
                 time.sleep(_LOOK_EVERY)
 
-    # From the main thread
+    # The main thread calls these.
 
     @property
     def is_due(self) -> bool:
-        order = self._order
+        order = self.order
         return bool(order and order.steps is not None and self._progress.steps >= order.steps)
 
     def admit_step(self) -> None:
         # Counted first: either `hold` sees this step, or this step sees the hold.
         self._progress.steps += 1
-        if self._order or not self._is_free.is_set():
+        if self.order or self._is_held:
             try:
                 self._is_free.wait()
-                order = self._order
+                order = self.order
                 is_last = order and not order.is_exact and not self._is_updating()
                 if order and is_last and self._progress.steps > (order.steps or 0):
                     self._interrupt()
@@ -94,13 +97,13 @@ class StepBoundary:
                 raise
 
     def stop_here(self, _frame: FrameType) -> None:
-        """At the start of the next iteration."""
+        """Runs at the start of the loop's next iteration."""
         if self._unsent:
             self.stopped_after = self._progress.steps
             self._interrupt()
 
     def _interrupt(self) -> None:
-        """As a signal, so that a handler of the user's runs."""
+        """Raises a real signal, so that the user's own handler runs."""
         try:
             number = self._unsent.pop()
         except IndexError:

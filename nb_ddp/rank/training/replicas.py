@@ -25,7 +25,7 @@ class Replica(NamedTuple):
 
     group: str
     number: int
-    """Members of a group build their wrappers together, so this names one on them all."""
+    """The ranks of a group build their wrappers in one order, so the number is the same on all."""
     members: tuple[int, ...]
     ignored: frozenset[str]
 
@@ -56,7 +56,7 @@ class Replicas:
         events.DDP_INIT.subscribe(Order.RECOVERY, self._wrap_once)
         events.DDP_FORWARD.subscribe(Order.RECOVERY, self._note_training)
         patches.COMPILE.wrap(_compile_once)
-        events.BEFORE_STEP.subscribe(Order.RECOVERY, self._before_step)
+        events.OTHER_OPTIMIZER.subscribe(Order.RECOVERY, self._note_optimizer)
 
     def begin_cell(self) -> None:
         self._trained.clear()
@@ -79,7 +79,7 @@ class Replicas:
         empty()
 
     def end_cell(self) -> list[Any]:
-        """The models that it has trained, and that still exist. Sharded ones come first."""
+        """Returns the models that the cell has trained and that still exist, sharded ones first."""
         sharded = [model for each in self._sharded if (model := each()) is not None]
         trained, self._latest = [*sharded, *self.trained], None
         return trained
@@ -90,7 +90,7 @@ class Replicas:
         return list(self._trained)
 
     def shared_with(self, rank: int) -> list[Any]:
-        """Those of them that have a replica on that rank."""
+        """The trained models that have a replica on that rank."""
         return [m for m in self._trained if m in self._models and rank in self._models[m].members]
 
     def _wrap_once(self, init: Any, wrapper: Any, module: Any, *args: Any, **kwargs: Any) -> None:
@@ -103,7 +103,7 @@ class Replicas:
         self._note(wrapper.module, wrapper.process_group, frozenset(wrapper.parameters_to_ignore))
 
     def adopt(self, model: Any) -> None:
-        """`--auto` trains it, with no wrapper."""
+        """Follows a model whose gradients a feature averages without a DDP wrapper."""
         self._note(model, torch.distributed.group.WORLD, frozenset())
         self._trained.add(model)
         self._latest = model
@@ -141,7 +141,7 @@ class Replicas:
             known = self._stepped[optimizer] = not lone
         return known
 
-    def _before_step(self, optimizer: Any, args: Any, kwargs: Any) -> None:
+    def _note_optimizer(self, optimizer: Any) -> None:
         if optimizer in self._stepped:
             return
         self._stepped[optimizer] = None
@@ -156,7 +156,7 @@ class Replicas:
                 tensor.data = tensor.data.to(parameter.device)
 
     def _note_sharded(self, optimizer: Any) -> None:
-        """No wrapper tells of its model, so that is looked for in the training loop's variables."""
+        """A sharded model has no DDP wrapper, so it is looked for in the loop's variables."""
         owned = set(map(id, training.parameters_of(optimizer)))
         frames = (
             it for it in stacks.outward(sys._getframe()) if is_users_file(it.f_code.co_filename)
@@ -172,7 +172,7 @@ class Replicas:
             self._latest = model
 
     def drop_gradients(self) -> bool:
-        """Those of a step that was given up would be added to the next step's."""
+        """The gradients of an abandoned step would otherwise be added to the next step's."""
         held = [
             p for part in (*self._trained, *self._stepped) for p in training.parameters_of(part)
         ]
@@ -240,7 +240,7 @@ def _rebuild_when_it_fits(wrapper: Any) -> None:
 
 
 def _compile_once(compile: Any, model: Any = None, *args: Any, **options: Any) -> Any:
-    """The kernel has the plain model, and torch would make a function of one compiled twice."""
+    """Unwraps a compiled model first: compiling it again would return a bare function."""
     if isinstance(model, torch.nn.Module) and type(model).__name__ == "OptimizedModule":
         model = wrappers.unwrap_once(model, wrappers.wrapper_types())
     return compile(model, *args, **options)

@@ -33,6 +33,7 @@ _TRAINING_IF_WITHIN = 3.0
 class _OptimizerUse:
     """How the training loop uses one optimizer."""
 
+    optimizer: weakref.ref[Any]
     is_sharded: bool
     ends_a_step: bool = True
     """False once another optimizer has followed it with no forward pass in between."""
@@ -42,7 +43,7 @@ class _OptimizerUse:
 
 class Steps:
     def __init__(self, rollback: Rollback | None, pause: Pause) -> None:
-        """`rollback` is for a backend whose calls return before they are done."""
+        """`rollback` is given on GPUs, where a call returns before its work is done."""
         self._rollback, self._pause = rollback, pause
         self._iteration = NextIteration()
         self._has_peers = torch.distributed.get_world_size() > 1
@@ -62,11 +63,12 @@ class Steps:
         """Optimizers that were left with half a step, or with one on unreduced gradients."""
         self._uses: weakref.WeakKeyDictionary[Any, _OptimizerUse] = weakref.WeakKeyDictionary()
         self._updating: dict[Any, _OptimizerUse] = {}
-        self._latest: tuple[_OptimizerUse, object] | None = None
+        self._latest: _OptimizerUse | None = None
+        self._forward_mark: object = None
         self._passes = 0
         self._stepped_at = -_TRAINING_IF_WITHIN
         self._ends: deque[tuple[float, int]] = deque([(time.monotonic(), 0)], maxlen=3)
-        """When the last steps ended, and the count of backward passes by then."""
+        """For each of the last steps: when it ended, and the number of backward passes by then."""
 
     def begin_saving(self, models: list[Any], then: Callable[[], None]) -> None:
         assert self._rollback is not None
@@ -74,7 +76,7 @@ class Steps:
 
     @property
     def optimizers(self) -> list[Any]:
-        """Those that have stepped in this cell."""
+        """The optimizers that have stepped in this cell."""
         return list(self._uses)
 
     @property
@@ -88,9 +90,9 @@ class Steps:
 
     @property
     def step_seconds(self) -> float:
-        """The longer of the last two, since a host that runs ahead sees one as short.
+        """The longer of the last two steps, since a CPU that runs ahead sees one as too short.
 
-        0 for steps that accumulate gradients: their ends are too far apart to wait for.
+        It is 0 if the loop accumulates gradients: such steps are too far apart to wait for.
         """
         pairs = list(itertools.pairwise(self._ends.copy()))
         if any(later[1] - earlier[1] > 1 for earlier, later in pairs):
@@ -105,7 +107,7 @@ class Steps:
         return bool(self._updating)
 
     def _owes_scheduler(self) -> bool:
-        use = self._latest and self._latest[0]
+        use = self._latest
         return bool(use and use.is_scheduled_each_step and use.steps_since_scheduler == 1)
 
     def _owes_anything(self) -> bool:
@@ -115,11 +117,14 @@ class Steps:
         return not torch.compiler.is_compiling() and threading.get_ident() == self._main
 
     def _before_step(self, optimizer: Any, args: Any, kwargs: Any) -> Any:
+        if (use := self._latest) is None or use.optimizer() is not optimizer:
+            events.OTHER_OPTIMIZER.send(optimizer)
+            use = None
         if threading.get_ident() != self._main:
             return None
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
         if not callable(closure):
-            self._begin_update(optimizer)
+            self._begin_update(optimizer, use)
             return None
         closure = self._then_update(closure, optimizer)
         if len(args) > 1:
@@ -127,33 +132,37 @@ class Steps:
         return args, kwargs | {"closure": closure}
 
     def _then_update(self, closure: Callable[..., Any], optimizer: Any) -> Callable[..., Any]:
-        """Lightning runs forward and backward inside `step`. Nothing changes until they end."""
+        """Lightning runs forward and backward inside `step`. No weight changes until they end."""
 
         def compute(*args: Any, **kwargs: Any) -> Any:
             loss = closure(*args, **kwargs)
             if optimizer not in self._updating:
-                self._begin_update(optimizer)
+                self._begin_update(optimizer, None)
             return loss
 
         return compute
 
-    def _begin_update(self, optimizer: Any) -> None:
+    def _begin_update(self, optimizer: Any, use: _OptimizerUse | None) -> None:
         if not self._updating:
             events.UPDATE_BEGINS.send(optimizer)
-        if self._has_peers and (count := self.progress.steps + 1) & (count - 1) == 0:
+        progress, rollback = self.progress, self._rollback
+        if (progress.steps + 1) & progress.steps == 0 and self._has_peers:  # steps 1, 2, 4, 8...
             self._late_updates.look(training.parameters_of(optimizer))
-        if self._rollback:
-            self._rollback.await_turn(optimizer, has_late_updates=bool(self._late_updates))
+        if rollback:
+            rollback.await_turn(optimizer, has_late_updates=bool(self._late_updates))
         self.boundary.admit_step()
+        use = use or self._use_of(optimizer)
+        if rollback:
+            rollback.before_step(optimizer, replace(progress, steps=progress.steps - 1))
+        self._updating[optimizer] = use
+        progress.sharded_steps += use.is_sharded
+        self._stepped_at = time.monotonic()
+
+    def _use_of(self, optimizer: Any) -> _OptimizerUse:
         if (use := self._uses.get(optimizer)) is None:
             kinds = {type(p).__name__ for group in optimizer.param_groups for p in group["params"]}
-            use = self._uses[optimizer] = _OptimizerUse("DTensor" in kinds)
-        if self._rollback:
-            earlier = replace(self.progress, steps=self.progress.steps - 1)
-            self._rollback.before_step(optimizer, earlier)
-        self._updating[optimizer] = use
-        self.progress.sharded_steps += use.is_sharded
-        self._stepped_at = time.monotonic()
+            use = self._uses[optimizer] = _OptimizerUse(weakref.ref(optimizer), "DTensor" in kinds)
+        return use
 
     def _after_step(self, optimizer: Any) -> None:
         is_main = threading.get_ident() == self._main
@@ -162,19 +171,22 @@ class Steps:
         if self._rollback:
             self._rollback.after_step(optimizer)
         if self._updating:
-            return  # it is a part of another optimizer
+            return  # another optimizer's `step` has called this one
         use.steps_since_scheduler += 1
         forward_mark = autograd.forward_mark()
-        if self._latest and self._latest[0] is not use and self._latest[1] == forward_mark:
-            self._latest[0].ends_a_step = False
-        self._latest = use, forward_mark
-        events.UPDATE_ENDS.send(optimizer)
+        if self._latest is not use and self._latest and self._forward_mark == forward_mark:
+            self._latest.ends_a_step = False
+        self._latest, self._forward_mark = use, forward_mark
+        for handler in events.UPDATE_ENDS.handlers:  # cheaper than `send`
+            handler(optimizer)
         if not use.ends_a_step:
             return
         self._ends.append((time.monotonic(), self._passes))
-        events.STEP_ENDS.send()
-        events.STEP_BEGINS.send()
-        if self.boundary.is_due:
+        for handler in events.STEP_ENDS.handlers:
+            handler()
+        for handler in events.STEP_BEGINS.handlers:
+            handler()
+        if self.boundary.order and self.boundary.is_due:
             self._iteration.call_at_next(sys._getframe(3), self.boundary.stop_here)
         elif self._pause.order and self._pause.is_due(self.progress.steps):
             self._iteration.call_at_next(sys._getframe(3), self._pause_here)
@@ -202,14 +214,14 @@ class Steps:
         return result
 
     def await_queued_steps(self) -> None:
-        """Unless all ranks have stopped after the same step, which is then sure to end."""
+        """Waits for the GPU's last step. That is needless if all ranks stopped after that step."""
         if self._rollback and self.boundary.stopped_after is None:
             with contextlib.suppress(RuntimeError):  # the GPU has failed
                 for optimizer in self.optimizers:
                     self._rollback.await_last_step(optimizer)
 
     def undo_aborted_steps(self) -> None:
-        """After an abort, go back to where the GPU had got."""
+        """After an abort, restores the state of the last step that the GPU had finished."""
         if self._rollback:
             saved = self._rollback.restore()
             self.damaged += saved.damaged
@@ -219,7 +231,7 @@ class Steps:
                 self._latest = None
 
     def end_cell(self, error: BaseException | None) -> Progress:
-        """Once the GPU has finished."""
+        """Call this only after the GPU has finished the cell's work."""
         self.undo_aborted_steps()
         progress, frames = self.progress, _codes_of(error)
         progress.owes_scheduler = self._owes_scheduler()
@@ -241,7 +253,7 @@ class Steps:
         return progress
 
     def take_over(self, source: Progress, copied: set[int]) -> None:
-        """The parameters with these ids, and their optimizers, are now another rank's."""
+        """The parameters with these ids, and their optimizers, have been copied from a peer."""
         self.damaged = [
             optimizer
             for optimizer in self.damaged
@@ -260,5 +272,5 @@ def _codes_of(error: BaseException | None) -> set[object]:
 
 
 def _ran_any(codes: set[object], hooks: list[Any]) -> bool:
-    """The user's hooks run inside ours, and are no part of the update."""
+    """The user's step hooks run between ours, but they are not part of the update."""
     return any(getattr(hook, "__code__", None) in codes for hook in hooks)
