@@ -37,7 +37,8 @@ def notebook_launcher(
     if num_nodes != 1 or node_rank != 0:
         raise PreflightError(
             f"one notebook drives every host, so it cannot be node {node_rank} of {num_nodes}. "
-            "Run `%ddp start --hosts a,b` first, and leave out num_processes and those two."
+            "Run `%ddp start --hosts a,b` first, and leave out num_processes, num_nodes and "
+            "node_rank."
         )
     precision = str(mixed_precision).lower()
     if precision not in _PRECISIONS:

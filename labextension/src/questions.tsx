@@ -20,7 +20,7 @@ function dialogFor({ request, held }: Question, name: string): Dialog<unknown> {
   const verb = request === "stop" ? "Stop" : "Restart";
   const body = (
     <div className="nb-ddp-question">
-      <p>These cannot come into the kernel, and would be lost:</p>
+      <p>These cannot be copied to the kernel, and would be lost:</p>
       <ul>
         {held.map(({ name, obstacle }) => (
           <li key={name}>

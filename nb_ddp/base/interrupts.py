@@ -55,7 +55,9 @@ def guarded() -> Iterator[None]:
         is_noted = take()
         _noted.clear()
     if is_noted and previous is signal.default_int_handler:
-        raise without_frames(KeyboardInterrupt("the command had finished."))
+        raise without_frames(
+            KeyboardInterrupt("the interrupt came after the command had finished.")
+        )
     if is_noted:
         signal.raise_signal(signal.SIGINT)
 

@@ -16,7 +16,7 @@ from nb_ddp.compat.patching import Patch
 _DIST = "torch.distributed"
 _TRAINER = "lightning.pytorch|pytorch_lightning"
 _FABRIC = "lightning.fabric|lightning_fabric"
-_UNPROVEN = "A hang in it may not be proven."
+_UNPROVEN = "A hang in that call may not be detected."
 _ONCE = "Running such a cell again may need `--fresh`."
 _DEVICES = "Lightning may not use the pool's devices."
 
@@ -86,7 +86,7 @@ COLLECTIVES = Patch(
         "reduce_scatter_tensor_coalesced|reduce_scatter_single_coalesced"
     ),
     "Notes each one's line and sizes.",
-    "A mismatch in it may not be named.",
+    "If the ranks call that collective differently, the error may not say how.",
 )
 UNCOUNTED = Patch(
     _DIST,
@@ -139,7 +139,7 @@ EMPTY_CACHE = Patch(
     "torch",
     "cuda.empty_cache",
     "Lets go of the trained model that is kept for `%ddp pull`.",
-    "Its memory may be freed late.",
+    "`empty_cache()` may not free the last trained model's memory.",
 )
 COMPILE = Patch(
     "torch", "compile", "Unwraps a compiled model, and allows graph breaks under `--auto`.", _ONCE
@@ -198,7 +198,10 @@ TENSORS_WRITE = Patch("safetensors.torch", "serialize_file", *_IN_RUST)
 
 # Random numbers, with several ranks. torch's own draws need no patch, since they have a public
 # hook.
-_DRAWS = "Noise comes from the rank's own stream.", "The ranks draw the same noise from it."
+_DRAWS = (
+    "Noise comes from the rank's own stream.",
+    "That function gives every rank the same numbers.",
+)
 PYTHON_DRAWS = Patch(
     "random",
     "random uniform randint randrange getrandbits choice choices sample shuffle gauss "
@@ -249,7 +252,7 @@ AUTO_COMPILED = Patch(
 AUTO_SAVE = Patch("torch", "save", "One rank writes.", "Under `--auto`, every rank saves.")
 
 # During a cell in a rehearsal, or with --auto on GPUs
-_NO_MODE = "A function mode does not see it.", "There, name the device by `device`."
+_NO_MODE = "A function mode does not see it.", "Pass it the variable `device`, not a GPU's name."
 GPU_CONTROLS = Patch(
     "torch", "cuda.set_device cuda.synchronize cuda.reset_peak_memory_stats", *_NO_MODE
 )
@@ -272,12 +275,19 @@ WORKER_START = Patch(
 )
 
 # The rank's process, and making it act like a notebook
-EXIT = Patch("os", "_exit", "Writes the stack first.", "Such an exit has no line.")
+EXIT = Patch(
+    "os", "_exit", "Writes the stack first.", "The error for an `os._exit` cannot show its line."
+)
 SYSTEM = Patch("os", "system", "It ignores interrupts.", "A stop in it kills the rank.")
 _PROMPT = "It cannot be answered in the notebook."
 INPUT = Patch("builtins", "input", "A rank has no terminal.", _PROMPT)
 GETPASS = Patch("getpass", "getpass", "A rank has no terminal.", _PROMPT)
-DEBUGGER = Patch("pdb", "Pdb.__init__", "A rank has no terminal.", "Answers may come late.")
+DEBUGGER = Patch(
+    "pdb",
+    "Pdb.__init__",
+    "A rank has no terminal.",
+    "The debugger's output may come after its next prompt.",
+)
 DISPLAY = Patch(
     _home_of_display(),
     "display publish_display_data clear_output",
@@ -291,7 +301,7 @@ START_PROCESSES = Patch(
     "torch.multiprocessing.spawn",
     "start_processes",
     "A script on the ranks must not start ranks of its own.",
-    "Such a script is not told what to do.",
+    "A script that spawns processes on the ranks gets no explanation.",
 )
 SPAWN = Patch(
     "multiprocessing.reduction",
@@ -389,7 +399,7 @@ REDIRECTION = Patch(
     _TRAINER,
     "strategies.strategy._ForwardRedirection.__call__",
     "Each step replaces `forward` for a while.",
-    "After an interrupt, `forward` may call a step.",
+    "After an interrupt, `forward` may still call `training_step`.",
 )
 FABRIC_SETUP = Patch(
     _FABRIC,

@@ -49,7 +49,7 @@ def advice(snapshots: dict[int, Snapshot], clash: Mismatch | None, lines: Lines)
         f"{'is' if len(inside) == 1 else 'are'} still in ({_at(frame, loop, lines)})."
     )
     if not exits:
-        return f"{words} {uneven or 'Every rank must make the same number of turns.'}"
+        return f"{words} {uneven or 'Every rank must run the same number of iterations.'}"
     ways = [f"`{type(it).__name__.lower()}` ({_at(at, it, lines)})" for at, _, it in exits[:3]]
     return f"{words} The likely cause is {' or '.join(ways)}. {_TOGETHER}"
 

@@ -124,7 +124,7 @@ class Checks:
         self._require_peers()
         took = self._stopped(HangError, "never join", FAULTY_STEP, then="launch_behind_a_hang")
         recovery = self._recovered(FAULTY_STEP, FAULTY_STEP)
-        return f"a hang with a first launch behind it was named in {took:.1f} s; {recovery}"
+        return f"a hang followed by a kernel's first launch was named in {took:.1f} s; {recovery}"
 
     def transfer(self) -> str:
         last = self._require_peers() - 1

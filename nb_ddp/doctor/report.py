@@ -93,7 +93,7 @@ def _examine_patches(pool: PoolRecord | None) -> list[Finding]:
         except subprocess.SubprocessError:
             return [Finding("warning", "patches", "They could not be checked: an import failed.")]
         missing = json.loads(printed.stdout.splitlines()[-1])
-    healthy = Finding("ok", "patches", "All apply, in torch and the libraries imported so far")
+    healthy = Finding("ok", "patches", "All fit torch and the libraries imported so far")
     lacks = [private.describe(name, loss) for name, loss in missing.items()]
     return [Finding("warning", "patches", it) for it in lacks] or [healthy]
 
@@ -123,7 +123,9 @@ def check_up(
 ) -> tuple[str, bool]:
     """The report on this machine or on the request's hosts, and whether it has a problem."""
     if request.for_one_host() != Request():
-        raise BadOption("doctor takes --json, and --hosts or --nodes. A size goes with --selftest.")
+        raise BadOption(
+            "doctor takes --json, and --hosts or --nodes. A number of ranks needs --selftest."
+        )
     own = snapshot(with_gpus=request == Request())
     if request == Request():
         more = [*(_examine_patches(pool) if own.torch else ()), *_examine_front_end()]

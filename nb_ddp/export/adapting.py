@@ -22,8 +22,8 @@ _LIGHTNING = re.compile(r"(lightning|pytorch_lightning|lightning_fabric)\.(.*\.)
 _PROVIDED = {*vars(builtins), *names.RANK_NAMES, "__file__", "__annotations__"}
 _PROVIDED |= {"display", "nb_ddp", "os", "write_file"}
 _OWN_COPY = (
-    "In the notebook this saw {} as the kernel had it: rank 0's value, unwrapped and on the "
-    "kernel's device. Here each rank has its own, as its %%ddp cell left it."
+    "In the notebook, this cell read rank 0's {}, unwrapped and on the kernel's device. "
+    "In the script, each rank reads its own value, as the %%ddp cell left it."
 )
 
 
@@ -109,13 +109,13 @@ def _adapt_call(cell: Cell, call: ast.Call, runs_now: bool) -> None:
         (path in (*_GENERATORS, "random.seed", "numpy.random.seed") and is_bare)
         or (runs_now and _VOLATILE.fullmatch(path))
     ):
-        cell.note(line, f"`{path}()` gives each rank another result. The kernel had only one.")
+        cell.note(line, f"`{path}()` differs between ranks. In the notebook it ran only once.")
     elif path in ("sys.exit", "exit", "quit"):
         cell.note(line, f"`{path}` ends the whole script, not only this cell.")
     elif path in ("input", "breakpoint", "getpass.getpass", "pdb.set_trace"):
         cell.note(line, f"`{path}` needs a terminal, which the ranks of a job do not have.")
     elif path.endswith("multiprocessing.spawn"):
-        cell.note(line, "Every rank would start processes of its own here. torchrun does that.")
+        cell.note(line, "Every rank would spawn processes here. torchrun starts the ranks.")
 
 
 def _adapt_lightning(cell: Cell, call: ast.Call, is_in_kernel: bool) -> None:

@@ -45,7 +45,7 @@ def _sweep(
         elif not (cell.uses_ranks or cell.has_effects or is_read):
             reason = "nothing depends on it"
         elif cell in outdated and not is_read:
-            reason = "it worked on a training that was then started over"
+            reason = "it only used the results of a training that was later restarted"
         rerun = again.get(cell)
         cell.was_run_again = bool(rerun and (cell.failure or rerun.replaces(after, wanted)))
         if cell.was_run_again:

@@ -69,7 +69,7 @@ def _ending(rank: int, log: Log, budget: int) -> str:
 
 
 def _losses(log: Log) -> str:
-    words = ". Older cells' text made room for newer" * log.has_restarted
+    words = ". The output of older cells was deleted to make room" * log.has_restarted
     if log.lost:
         words += f". The last {text.size(log.lost)} did not fit (the cap is {text.size(log.cap)})"
     return words

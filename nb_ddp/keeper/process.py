@@ -253,7 +253,7 @@ class Keeper:
 
     def _unstored(self) -> list[str]:
         why = self._why_not_stored
-        words = f"The results could not be stored, and will not outlive a kernel: {why}."
+        words = f"The results could not be stored, so they exist only in memory: {why}."
         return [words] if why else []
 
     def _describe(self) -> messages.Status | None:

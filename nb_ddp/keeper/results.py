@@ -41,7 +41,7 @@ def gather(execution: Execution, wanted: tuple[str, ...] | None) -> tuple[Ending
                 if absent := {rank for rank, each in digests.items() if name not in each}:
                     ending.parts.absent[name] = absent
             remarks += _add_parts(exchange, ending.parts, reply.message, same, differing)
-            remarks += ["The weights may hold half a step."] * (0 in recovered.damaged)
+            remarks += ["An optimizer step may be only half applied."] * (0 in recovered.damaged)
         except StateError as error:
             remarks.append(f"The results are lost: {error}")
     # Finish a copy: the kernel that started the run may still take it back and add its own remarks.

@@ -129,7 +129,7 @@ class _Rewriter(ast.NodeTransformer):
                 magic = ("%" if kind == "run_line_magic" else "%%") + name
                 raise BadOption(
                     f"`{magic}` (line {node.lineno}) cannot run on the ranks. Put it in an "
-                    "ordinary cell (after `%ddp on`, one of magics alone). "
+                    "ordinary cell (after `%ddp on`, one with only magics). "
                     "A %%ddp cell takes `%time`, `%%time`, `%run` and `!command`."
                 )
             case _:

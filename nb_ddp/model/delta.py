@@ -104,7 +104,7 @@ class Held:
         if self.why == "size":
             return f"{self.detail}; fetched when a cell reads it"
         if self.why == "damaged":
-            return "it may hold half a step; `%ddp pull` fetches it"
+            return "an optimizer step may be only half applied to it; `%ddp pull` fetches it"
         return self.detail if self.why == "stuck" else "not asked for; `%ddp pull` fetches it"
 
 

@@ -106,7 +106,7 @@ class Options:
     timeout: float | None = _keyword(None, "--timeout", "stop after S seconds", "S", float)
     fresh: bool = _keyword(False, "--fresh", "start a new pool first")
     discard: bool = _keyword(
-        False, "--discard", "if the pool is replaced, give up what cannot come into the kernel"
+        False, "--discard", "if the pool is replaced, drop what cannot be copied to the kernel"
     )
     plain: bool = _keyword(False, "--plain", "`[rank N]` text lines in place of widgets")
     everywhere: bool = _flag(

@@ -228,7 +228,7 @@ class Worker:
         self._inbox.put(None)
 
     def _report_mishap(self, words: str) -> None:
-        self._give_notice(f"{words}. A hang may go unnoticed, or a stop be slow.")
+        self._give_notice(f"{words}. A hang may go unnoticed, and an interrupt may be slow.")
 
     def _give_notice(self, words: str) -> None:
         self._channel.send(protocol.Notice(words))

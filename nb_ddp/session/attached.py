@@ -35,7 +35,7 @@ _REPLACED = "before_attach"
 def choose(name: str | None) -> Folder:
     if name is not None:
         if (run := listing.find(name).run) is None:
-            raise BadOption(f"{name} is a pool, and no detached run.")
+            raise BadOption(f"{name} is a pool, not a detached run.")
         return run
     own = listing.of_this_notebook()
     choices = [each for each in own if not each.is_collected] or own[-1:]

@@ -10,7 +10,7 @@ from nb_ddp.model.options import Options, Request
 from nb_ddp.session.pools import Pools
 from nb_ddp.state import can_travel
 
-_DROPPED = "is a set-up cell that failed in the new pool. It is dropped until you run it again."
+_DROPPED = "failed in the new pool. It is skipped until you run it again."
 
 
 class SetUpCells:
@@ -33,7 +33,9 @@ class SetUpCells:
                 except (RankError, HangError, StateError) as error:
                     del self.cells[key]
                     first_line = cell.source.strip().partition("\n")[0]
-                    error.args = (f"{error}\nThe one that begins `{first_line}` {_DROPPED}",)
+                    error.args = (
+                        f"{error}\nThe set-up cell that begins `{first_line}` {_DROPPED}",
+                    )
                     raise
                 # The kernel's variables already have this cell's changes. Overwrite the ranks'
                 # copies, which have had them twice.

@@ -23,7 +23,7 @@ class WouldLose(StateError):
             f"\n  {why if name in why else f'{name}: {why}'}" for name, why in obstacles.items()
         )
         super().__init__(
-            f"ending the pool would lose what cannot come into the kernel.{rows}\nThe pool is "
+            f"ending the pool would lose what cannot be copied to the kernel.{rows}\nThe pool is "
             "still up. Save what you need in a %%ddp cell, and `del` it there. To give it "
             "up, add `--discard`, as in `%ddp stop --discard`."
         )

@@ -237,7 +237,7 @@ class Run:
             # A call's arguments cannot be pulled later, so the next call must start from the
             # kernel's copies.
             if not (self.cell.in_notebook or pool.damage):
-                pool.retired_because = "the ranks' weights were given up"
+                pool.retired_because = "the ranks' weights may be partly updated"
             end.remarks.append(recovery.describe_damage(damaged, bool(pool.damage)))
         state.note_local(assigned)
         self._pools.kept.drop(assigned)

@@ -150,7 +150,8 @@ class Session:
         if interrupts.take() or run.is_cancelled:  # interrupted while going to the background
             ending = self.cancel()
             self._news.clear()
-            raise ending or without_frames(KeyboardInterrupt("the cell had finished."))
+            late = KeyboardInterrupt("the interrupt came after the cell had finished.")
+            raise ending or without_frames(late)
 
     @interrupts.guarded()
     def execute_in_background(self, cell: Cell, options: Options) -> "Future[list[Any]]":

@@ -59,7 +59,7 @@ class Transfer:
         self._pools.has_variables = True
         self._pools.kept.drop(due)
         if shown := footer.worth_naming(due, namespace):
-            self._record.notices.append(f"Each rank has its own {text.listing(shown, 8)} back.")
+            self._record.notices.append(f"Restored each rank's own {text.listing(shown, 8)}.")
         self.raise_interrupt()
 
     def _plan(self, used: names.Usage, also: Collection[str]) -> Outgoing:

@@ -25,7 +25,7 @@ from nb_ddp.state.kinds.memory import Memory
 from nb_ddp.state.nodes import REWRITTEN, Links, Node, Shape
 
 _BYTES_PER_PART = 8
-_BESIDE = " -> a record that was in one list with it -> "
+_BESIDE = " -> another item of the same list -> "
 FAULT = "nb_ddp failed to pack it"
 
 

@@ -227,8 +227,8 @@ class ProcessSettings:
                 self._apply(name, value, load)
             except OSError as error:
                 if load:
-                    raise OSError(f"it cannot follow the kernel's {name} ({error})") from None
-                failures.append(f"The kernel cannot follow rank 0's {name} ({error}).")
+                    raise OSError(f"it cannot switch to the kernel's {name} ({error})") from None
+                failures.append(f"The kernel cannot switch to rank 0's {name} ({error}).")
                 self.agree({name: _read(self._settings[name])})
         return failures
 

@@ -104,7 +104,7 @@ class _Builder:
     def __init__(self, delta: Delta, objects: dict[int, Any], receiver: Receiver) -> None:
         self.result = Unpacked()
         self._records: dict[int, Any] = {}
-        self._why_absent = "the receiver no longer has an object that it holds"
+        self._why_absent = "it refers to an object that the receiver no longer has"
         try:
             self._records = stored_names.loads(delta.records) if delta.records else {}
         except Exception as error:
@@ -222,7 +222,7 @@ class _Builder:
     def finish(self, known: Iterable[Any]) -> None:
         for tasks in self._schedule.waiting.values():
             for uid, _ in tasks:
-                self._failed[uid] = "it holds itself in a way that cannot be rebuilt"
+                self._failed[uid] = "it has a circular reference that cannot be rebuilt"
         self._refuse_holders()
         self._place_optimizer_state(known)
         if moved := self._receiver.placement.moved:

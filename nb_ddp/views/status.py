@@ -35,7 +35,7 @@ def whereabouts(record: RunRecord) -> list[str]:
         return []
     place = f"detached as {record.detached_as}" if record.detached_as else "in the background"
     is_asking = any(each.prompt for each in record.outputs)
-    return [place, *["a rank asks: answer it in %ddp wait"] * is_asking]
+    return [place, *["a rank waits for input: run %ddp wait to answer"] * is_asking]
 
 
 def of_session(record: SessionRecord) -> str:

@@ -423,7 +423,7 @@ def test_what_cannot_be_exported_is_named_in_both_places(export, cell, line, wor
 
 def test_an_ordinary_cell_that_reads_a_ranks_result_is_named(export):
     _, said = export(SETUP, "%%ddp --cpus 2\nloss = train(model)", "model.lr = loss / 2", TRAIN)
-    assert "cell 3, line 1: In the notebook this saw `loss` as the kernel had it" in said
+    assert "cell 3, line 1: In the notebook, this cell read rank 0's `loss`" in said
 
 
 def test_lightning_is_told_the_size_of_the_job(export):

@@ -45,9 +45,17 @@ def train(width, batch, room, remedy=""):
         opt.zero_grad()
 
 
-def report(*job, gpus=1):
+def train_two_with_views():
+    models = [nn.Linear(2048, 2048, bias=False).cuda() for _ in range(2)]  # 16 MiB each
+    nets = [DistributedDataParallel(each, gradient_as_bucket_view=True) for each in models]
+    for net in nets:
+        net(torch.ones(1, 2048, device="cuda")).sum().backward()
+    torch.empty(1 << 40, device="cuda")
+
+
+def report(*job, gpus=1, work=train):
     with pytest.raises(nb_ddp.RankError) as caught:
-        nb_ddp.run(train, *job, gpus=gpus)
+        nb_ddp.run(work, *job, gpus=gpus)
     words = str(caught.value)
     assert nb_ddp.run(lambda: torch.cuda.empty_cache() or torch.cuda.memory_reserved())[0] < 1 << 30
     rows = re.findall(r"^ +([\d.]+) ([KMG])iB  (.*)$", words, re.M)
@@ -64,6 +72,13 @@ def test_activations():
     for remedy in ("mixed precision", "activation checkpointing"):
         assert remedy in enough, words
         nb_ddp.run(train, 16, batch, 240, remedy)
+
+
+def test_gradients_that_are_views_of_buckets_count_once_with_two_models():
+    words, sizes, _ = report(work=train_two_with_views)
+    assert sizes["gradients"] == pytest.approx(32, abs=1), words
+    assert "DDP's copy of the gradients" not in sizes, words
+    assert sizes.get("activations and temporaries", 0) < 24, words
 
 
 @pytest.mark.slow_on_gpus

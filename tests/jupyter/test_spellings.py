@@ -81,7 +81,7 @@ def test_the_switch(switched, ranks):
     nb.run("%%writefile note.txt\ntext")
     nb.run("pwd")
     nb.fails("for", "SyntaxError")
-    assert "magics alone" in nb.fails("%env A=1\nx = 1", "UsageError").text
+    assert "only magics" in nb.fails("%env A=1\nx = 1", "UsageError").text
     assert "Did you mean" in nb.fails("%ddp on --gpu 2", "UsageError").text
     assert runs_on_ranks(nb, WHERE)
     assert "CPU time" in nb.run("%%time\npass").lines(1)[0]

@@ -76,7 +76,7 @@ def test_torn_weights_stay_on_the_ranks_until_they_are_asked_for(nb):
     assert "no rank has a clean copy" in interrupt(nb, TRAIN).traceback
     nb.run("%%ddp\nunrelated = 1")
     cell = nb.run("assert torch.equal(model.weight, before) and steps(opt) == []")
-    assert "it may hold half a step" in cell.text
+    assert "an optimizer step may be only half applied to it" in cell.text
     nb.run("%ddp pull")
     assert nb.value("model.weight.tolist(), steps(opt)") == ([[7] * 4], [3, 3])
 

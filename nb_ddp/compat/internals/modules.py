@@ -45,7 +45,7 @@ def frame_names() -> tuple[str, str]:
 
 def _retire(wrapper: Any) -> None:
     def refuse(*_: object) -> None:
-        raise RuntimeError(f"this wrapper has not outlived the last cell. {_WRAP_AGAIN}")
+        raise RuntimeError(f"this DDP wrapper could not be repaired after a stop. {_WRAP_AGAIN}")
 
     wrapper.reducer = wrapper.logger = None
     wrapper.register_forward_pre_hook(refuse)
@@ -100,7 +100,7 @@ def is_joining(wrapper: Any) -> bool:
 
 @uses(
     "torch.optim.Optimizer.{_optimizer_step_pre_hooks,_optimizer_step_post_hooks}",
-    "An error in an optimizer's hook counts as half a step.",
+    "After an error in an optimizer's hook, the weights count as partly updated.",
     lambda _: ([], []),
 )
 def step_hooks(optimizer: Any) -> tuple[list[Any], list[Any]]:

@@ -25,7 +25,7 @@ def _torch() -> Any:
 
 @uses(
     "torch._C.DisableTorchFunctionSubclass",
-    "A subclass of Tensor sees the calls with which it is sent.",
+    "A Tensor subclass's `__torch_function__` also runs while the tensor is copied.",
     contextlib.nullcontext,
 )
 def as_plain_tensors() -> Any:
@@ -35,7 +35,7 @@ def as_plain_tensors() -> Any:
 
 @uses(
     "torch.Tensor._version",
-    "Writing the values that a tensor has already does not reach the other ranks.",
+    "An in-place write that leaves a tensor's values unchanged is not sent to the other ranks.",
     lambda _: 0,
 )
 def writes(tensor: Any) -> int:

@@ -28,7 +28,7 @@ def holders(memory: GpuMemory) -> list[str]:
         ("activations and temporaries", memory.activations),
         *((f"`{name}`", size) for name, size in named[:_MOST_NAMES]),
         ("other variables", sum(size for _, size in named[_MOST_NAMES:])),
-        ("torch's cache, in pieces too small", memory.reserved - memory.allocated),
+        ("reserved by torch but unused", memory.reserved - memory.allocated),
         ("the driver and its libraries", context),
         ("the notebook's kernel", memory.kernel),
         ("other processes" + " and the driver" * (not is_apart), outside - context),

@@ -122,7 +122,8 @@ class Map:
     def values(self, parts: dict[str, RunPart]) -> list[Any]:
         self._take(cast(WorkQueue, parts["map"]))
         if lacking := [index for index in range(len(self.items)) if index not in self.done]:
-            raise self.explain(RankError(f"items[{lacking[0]}] has ended its rank's part."), parts)
+            words = f"items[{lacking[0]}] has no result: its rank left the map without an error."
+            raise self.explain(RankError(words), parts)
         self._keep(is_finished=True)
         return [self.done[index] for index in range(len(self.items))]
 

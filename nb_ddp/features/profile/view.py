@@ -44,7 +44,7 @@ def as_text(profile: Profile) -> str:
 
 
 def _whereabouts(profile: Profile) -> str:
-    return f"All ranks are in `{profile.file}`, which ui.perfetto.dev opens."
+    return f"The trace of all ranks is in `{profile.file}`. Open it at ui.perfetto.dev."
 
 
 def picture(profile: Profile) -> str:

@@ -88,7 +88,7 @@ class Bridge:
         except TimeoutError:
             return f"was silent for {self._tunnel.patience:g} s (`%config DDP.link_timeout`)"
         except OSError as error:
-            return f"could not be heard ({error})"
+            return f"could not be read from ({error})"
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(1)
         ending = f"{self._order.host.via} {Death(0, self._process.returncode)}"

@@ -89,7 +89,7 @@ class Connection:
         return reply
 
     def _read(self, readers: Readers) -> None:
-        with reporting("listener", lambda words: self.hang_up(f"was let go, since {words}")):
+        with reporting("listener", lambda words: self.hang_up(f"was disconnected, since {words}")):
             while readers.await_data(self._channel.connection):
                 if not self._pass_on():
                     break
@@ -114,7 +114,7 @@ class Connection:
             self._report(delivery)
         return True
 
-    def hang_up(self, reason: str = "was let go") -> None:
+    def hang_up(self, reason: str = "was disconnected") -> None:
         self._reason = reason
         self._channel.close()
 

@@ -106,8 +106,8 @@ class Threads:
                 time.sleep(_PAUSE)
                 if generation != self._generation:
                     raise RuntimeError(
-                        f"this {operation.name} comes from a thread of an earlier cell, and not "
-                        "every rank has one that makes the same call"
+                        f"this {operation.name} comes from a thread of an earlier cell, and some "
+                        "ranks have no such thread that makes the same call"
                     )
         finally:
             del self.inside[ident]

@@ -70,8 +70,10 @@ def survey(error: BaseException) -> GpuMemory:
     )
     for each in modules:
         if isinstance(each, DistributedDataParallel) and getattr(each, "reducer", None):
-            found.buckets += _size(it for it in each.parameters() if it.requires_grad)
-            found.buckets -= found.gradients * each.gradient_as_bucket_view
+            # A gradient that is a view of its bucket has been counted already.
+            are_views = each.gradient_as_bucket_view
+            trained = (it for it in each.parameters() if it.requires_grad)
+            found.buckets += _size(it for it in trained if not (are_views and it.grad is not None))
     found.variables = _variables(frames, storages)
     _project(found, frames, held, optimizers)
     return found

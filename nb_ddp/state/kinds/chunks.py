@@ -379,7 +379,7 @@ class Row(Kind):
 
 def require_all(rows: list[Any]) -> list[Any]:
     if any(map(is_, rows, repeat(None))):
-        raise LookupError("the receiver no longer has an object that it holds")
+        raise LookupError("it refers to an object that the receiver no longer has")
     return rows
 
 

@@ -20,7 +20,7 @@ from nb_ddp.state.kinds import tensors
 from nb_ddp.state.kinds.base import CannotTravel, Capture, Content, Geometry
 from nb_ddp.state.receiver import Receiver
 
-NOT_WHOLE = "it is sharded, and one shard is not the whole"
+NOT_WHOLE = "it is sharded, and this rank has only its own shard"
 _edits = itertools.count(1)
 _wholes: Any = WeakIdKeyDictionary()
 
@@ -78,7 +78,7 @@ def piece(tensor: Any) -> tuple[Box, torch.Tensor]:
     if getattr(local, "completed", False):  # the result of a collective
         local = local.elem
     if type(local) not in (torch.Tensor, torch.nn.Parameter) or local.is_meta:
-        raise CannotTravel("it is sharded, and its shards hold no plain values yet")
+        raise CannotTravel("it is sharded, and its shards are meta tensors or of a subclass")
     if tensor.device_mesh.get_coordinate() is None:
         return (), local.detach()
     if (place := internals.shard_place(tensor)) is None:

@@ -47,7 +47,7 @@ def kind_of(tensor: torch.Tensor) -> Kind | None:
     """Returns None for tensors that torch's own pickling must describe: sparse, quantized, meta."""
     cls = type(tensor)
     if cls.__name__ == "ShardedTensor":
-        raise CannotTravel("it is sharded, and one shard is not the whole")
+        raise CannotTravel("it is sharded, and this rank has only its own shard")
     if cls.__name__ == "AsyncCollectiveTensor" and not tensor.completed:  # type: ignore[attr-defined]
         raise CannotTravel("its collective may not have finished; `wait()` gives the tensor")
     if cls.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:

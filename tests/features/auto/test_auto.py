@@ -251,7 +251,7 @@ def test_what_is_no_mean_is_refused_before_it_harms(nb, ranks, case):
 )
 def test_a_step_whose_batch_is_not_known_is_refused(nb, ranks, batches, words):
     cell = on(nb, ranks, f"import itertools\nfit(model.to(where), sgd(model), {batches}, epochs=1)")
-    assert words in cell.traceback and "half a step" not in cell.text
+    assert words in cell.traceback and "half applied" not in cell.text
 
 
 def test_a_backward_pass_that_only_a_part_takes_is_refused(nb, ranks):

@@ -100,10 +100,10 @@ def test_folders_and_paths_follow_the_notebook(nb, cluster):
     assert nb.value("os.getcwd()") == str(nb.folder)
 
     nb.run("os.mkdir('desk-only'); os.chdir('desk-only')")
-    assert "cannot follow the kernel's directory" in nb.fails("%%ddp\n1", "StateError").traceback
+    assert "cannot switch to the kernel's directory" in nb.fails("%%ddp\n1", "StateError").traceback
     nb.run("os.chdir('..')")
     (warning,) = nb.run("%%ddp\nos.makedirs('theirs', exist_ok=True); os.chdir('theirs')").warnings
-    assert "The kernel cannot follow rank 0's directory" in warning
+    assert "The kernel cannot switch to rank 0's directory" in warning
     nb.run("%%ddp\nos.chdir('..')")
 
 
