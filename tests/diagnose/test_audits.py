@@ -221,7 +221,7 @@ MISTAKES = {
         train(DDP(mlp().to(device)), loader=sharded(Jittered(X, Y), num_workers=1))
         """,
         "noise",
-        "augmented alike",
+        "get the same augmentation",
     ),
     "one seed for each pair of ranks": (
         WRAPPED + "torch.manual_seed(rank // 2)\n"

@@ -400,7 +400,7 @@ def test_a_cell_that_only_looks_is_left_out_and_named(export, cell):
         ("x = 1\n!wget \\\n  data.zip\n%run other.py", 4, "`%run` is not exported"),
         ("if model:\n    !pip install x", 2, "`!pip install x` is not exported"),
         ("%%bash\nmake data", 1, "`%%bash` is not exported"),
-        ("import time\nmodel.tag = time.time()", 2, "`time.time()` gives each rank another"),
+        ("import time\nmodel.tag = time.time()", 2, "`time.time()` differs between ranks"),
         ("\nasync with model: pass", 2, "This is not exported"),
         ("model.to('cuda:0')", 1, "Every rank would use cuda:0"),
         ("torch.save(model, 'a.pt')", 1, "This writes files"),

@@ -87,7 +87,7 @@ def test_what_cannot_be_joined_is_named_and_stays(nb):
     assert nb.value("columns.tolist(), everywhere.tolist()") == ([[1, 2], [1, 2]],) * 2
     assert "partial sum" in cell.text and "has only its own shard" in cell.text
     assert nb.value("{'partial', 'lonely', 'in_flight'} & set(dir()) == set()")
-    assert "not the whole" in nb.fails("nb_ddp.gather('columns')", "StateError").traceback
+    assert "has only its own shard" in nb.fails("nb_ddp.gather('columns')", "StateError").traceback
 
 
 @pytest.mark.parametrize("name", ["fsdp", "tensor_parallel", "zero", "subgroup"])

@@ -119,7 +119,7 @@ class TestOnOnePage:
         ranks = ranks_of(page)
         button(page, "Stop the pool").click()
         expect(dialog(page).locator("code")).to_have_text("stream")
-        expect(output).to_contain_text("You pressed Stop: the sidebar tells what becomes")
+        expect(output).to_contain_text("You pressed Stop: the sidebar shows what happens")
         expect(output).not_to_contain_text("the pool is ready")
         page.look("question")
         dialog(page).get_by_role("button", name="Cancel").press("Escape")
