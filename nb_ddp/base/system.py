@@ -140,8 +140,7 @@ def oom_kills() -> int:
 
 
 def _cgroup_counter(v2_file: str, v1_file: str, *keys: str) -> int:
-    membership = _membership()
-    paths = _cgroup_paths(membership, "memory", v1_file) + _cgroup_paths(membership, "", v2_file)
+    paths = _cgroup_paths("memory", v1_file) + _cgroup_paths("", v2_file)
     rows = map(str.split, next(filter(None, map(_read, paths)), "").splitlines())
     return sum(int(row[1]) for row in rows if row[0] in keys)
 
@@ -151,23 +150,18 @@ def _cgroup_files(controller: str, name: str) -> list[str]:
 
     An empty `controller` means cgroup v2.
     """
-    paths = _cgroup_paths(_membership(), controller, name)
-    return [text for path in paths if (text := _read(path))]
-
-
-def _membership() -> str:
-    return _read("/proc/self/cgroup") if LINUX else ""
+    return [text for path in _cgroup_paths(controller, name) if (text := _read(path))]
 
 
 @cache
-def _cgroup_paths(membership: str, controller: str, name: str) -> list[str]:
+def _cgroup_paths(controller: str, name: str) -> list[str]:
     paths = []
-    for line in membership.splitlines():
+    for line in _read("/proc/self/cgroup").splitlines() if LINUX else ():
         _, controllers, group = line.split(":", 2)
         if controller in controllers.split(","):
             own = Path(group.lstrip("/"))
             paths += [str(_CGROUPS / controllers / level / name) for level in (own, *own.parents)]
-    return paths
+    return list(filter(os.path.exists, paths))
 
 
 def _read(path: str) -> str:

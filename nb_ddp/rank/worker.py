@@ -369,7 +369,7 @@ class Worker:
             name: features.module(name, "rank").Part(self._tools, cell) for name in cell.features
         }
         self._stopwatch.begin_cell()
-        around = [*self._auditor.patches(), *(part.running() for part in parts.values())]
+        around = [part.running() for part in parts.values()]
         if cell.has_own_noise:
             self._split_streams(cell)
         assigned = self._cells.run(cell, lambda error: self._reply(failure.describe(error)), around)

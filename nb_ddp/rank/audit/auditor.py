@@ -3,8 +3,7 @@
 import contextlib
 import os
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -53,6 +52,7 @@ class Auditor:
         self._update_ends = events.UPDATE_ENDS.subscribe(Order.AUDIT, self._after_update)
         events.SCHEDULING.subscribe(Order.AUDIT, self._before_scheduling)
         events.BACKWARD.subscribe(Order.AUDIT, self._before_backward)
+        patches.SAVE.wrap(self._opener(0, "w"))
         register_module_module_registration_hook(self._note_data_parallel)
         wrapt.register_post_import_hook(self._hear_safetensors, patches.TENSORS_READ.module)
         os.register_at_fork(after_in_child=self._turn_off)
@@ -70,12 +70,6 @@ class Auditor:
         """The wrapper of the last forward pass, if that was outside `no_sync`."""
         self._has_data_parallel = False
         self._is_watching_noise = False
-
-    def patches(self) -> Iterator[AbstractContextManager[None]]:
-        """The patches that are needed only while this cell's checks run."""
-        yield from self.data.patches_for(self.context.checks)
-        if self.context.checks & _FILE_CHECKS:
-            yield patches.SAVE.wrapped(self._opener(0, "w"))
 
     def end_training(self, is_sound: bool) -> None:
         """Call this while the cell's models still exist, and before waiting for the GPU."""

@@ -7,7 +7,6 @@ import time
 import weakref
 from collections import Counter
 from collections.abc import Iterator, Sized
-from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -63,12 +62,9 @@ class DataAudit:
         events.PASS_START.subscribe(Order.AUDIT, self._start)
         self._indices = events.NEXT_INDICES.subscribe(Order.AUDIT, self._next_index)
         self._fetches = events.FETCH.subscribe(Order.AUDIT, self._fetch)
+        events.SAMPLER_START.subscribe(Order.AUDIT, self._sample)
         events.NEXT_BATCH.subscribe(Order.AUDIT, self._next)
         self._sees_indices = events.NEXT_INDICES.is_available()
-
-    def patches_for(self, checks: frozenset[str]) -> Iterator[AbstractContextManager[None]]:
-        if "sampler_epoch" in checks:
-            yield events.SAMPLER_START.subscribed(Order.AUDIT, self._sample)
 
     def begin_cell(self, context: AuditContext) -> None:
         self._context = context
