@@ -122,7 +122,7 @@ def notebook(tmp_path_factory):
 
 
 def run_cells(nb, flag):
-    """Trains, fails, hangs and trains on. Returns all that the cells have said."""
+    """Trains, fails, hangs, trains on and stops. Returns all that the cells have said."""
     nb.run(
         """
         parts, alone, twin = steps.problem(), steps.problem()[:2], steps.problem()[:2]
@@ -130,7 +130,7 @@ def run_cells(nb, flag):
         odd = torch._neg_view(torch.ones(1)), torch.ones(1).as_subclass(Tagged)
         """
     )
-    cells = [nb.run(f"%%ddp {flag} --fresh\nsteps.train(*parts, 4)"), nb.run(SUNDRIES)]
+    cells = [nb.run(f"%%ddp {flag}\nsteps.train(*parts, 4)"), nb.run(SUNDRIES)]
     pids = nb.on_ranks("os.getpid()")
     cells.append(nb.fails(IN_AN_OPTIMIZERS_HOOK, "RankError"))
     assert "raised ZeroDivisionError" in cells[-1].traceback
@@ -154,6 +154,8 @@ def run_cells(nb, flag):
     assert "raised KeyError" in cells[-1].traceback, cells[-1].traceback
     cells.append(nb.run("%%ddp\nassert steps.assert_whole(steps.kept_state()) == 3"))
     cells.append(nb.run(f"%%ddp\nassert os.getpid() == {pids}[rank]"))
+    cells.append(stop := nb.attempt("%ddp stop"))
+    assert not stop.error or "does not say where its shards lie" in stop.traceback, stop.traceback
     said = "\n".join(each.text for each in cells)
     assert "Traceback" not in said, said
     return said
@@ -167,7 +169,7 @@ def without(nb, paths, flag):
     try:
         said = run_cells(nb, flag)
     finally:
-        nb.run("for _each in _undo[::-1]: _each()")
+        nb.run("for _each in _undo[::-1]: _each()\n%ddp stop --discard")
     return NOTICE.findall(said), set(log.read_text().split())
 
 
