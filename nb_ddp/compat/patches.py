@@ -228,6 +228,12 @@ GPU_STATE = Patch(
     " ".join(f"random.{it} {it}" for it in (*_STATE, "seed_all", "manual_seed_all")),
     *_SEEDS,
 )
+GPU_SEED = Patch(
+    "torch.cuda",
+    "random.initial_seed initial_seed",
+    "In a cell, the GPU's generator has a seed of the rank's own, and not the notebook's.",
+    "`torch.cuda.initial_seed()` differs between ranks.",
+)
 
 OTHER_PROFILER = Patch(
     "torch.autograd.profiler",

@@ -188,8 +188,9 @@ class Draws:
 
     def _follow_operators(self) -> None:
         patches.TORCH_STATE.wrap(functools.partial(self._use_state, self._tensors["cpu"]))
-        if on_gpu := self._streams.get("gpu random"):
+        if isinstance(on_gpu := self._streams.get("gpu random"), TorchStream):
             patches.GPU_STATE.wrap(functools.partial(self._use_state, on_gpu))
+            patches.GPU_SEED.wrap(lambda call: on_gpu.shared_seed() if on_gpu.is_split else call())
         self._library = torch.library.Library("aten", "IMPL")
         for name, operator in _operators():
             kernel = functools.partial(self._draw_tensor, operator, _KINDS.get(name, "many"))

@@ -194,6 +194,9 @@ class TorchStream(Stream):
             self.default.set_state(self.generator("shared").get_state())
         super().end()
 
+    def shared_seed(self) -> int:
+        return int(self.generator("shared").initial_seed())
+
     def is_global(self, generator: Any) -> bool:
         """Compares states, since torch passes kernels another object for the same generator."""
         return generator is None or self._as_bytes(generator.get_state()) == self._own_state()
