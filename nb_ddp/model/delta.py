@@ -94,6 +94,8 @@ class Held:
     """The globals that notebook functions inside the value read."""
     stale: list[int] = field(default_factory=list)
     """The numbers of the kernel's objects that lack rank 0's changes to this value."""
+    replaced: list[int] = field(default_factory=list)
+    """The numbers of the kernel's objects inside this value that rank 0 no longer has in it."""
     is_rebound: bool = False
     """On the ranks, the name no longer leads to the object that the kernel has."""
     is_work: bool = True

@@ -146,6 +146,9 @@ class KernelState(Side):
         gone = bound.keys() - staying.keys() | self._names(lambda it: it.must_unbind)
         unbound = sorted(gone - bindings.keys())
         pending = graph.pending()
+        # Rank 0 would write to the old object, and the other ranks to the one now in its place.
+        replaced = {uid: n for n, it in held.items() if n != VALUE for uid in it.replaced}
+        stuck |= (outdated := {node for node in pending if node.uid in replaced})
         with self._naming_faults(staying):
             sending = Packing(graph, [node for node in pending if node not in stuck], bindings)
         patched = graph.ancestors(sending.patches)
@@ -161,11 +164,16 @@ class KernelState(Side):
             cell.writes - cell.direct,
         )
         plan.constants = {constant for used in code for constant in used.strings}
-        behind = graph.ancestors(stuck.intersection(pending, graph.changed))
+        behind = graph.ancestors(stuck.intersection(pending, graph.changed) - outdated)
         plan.notices = [
             f"The ranks keep an older `{name}`: {packing.explain(name, node)}."
             for name, node in staying.items()
             if node in behind
+        ]
+        plan.notices += [
+            f"Your change to `{name}` has not reached the ranks, which had replaced that part of "
+            f"it. Run `%ddp pull {name}`, and then make the change again."
+            for name in sorted({replaced[node.uid] for node in outdated & graph.changed})
         ]
         cut = graph.ancestors(node for node in sending if _has_graph(node))
         plan.notices += [

@@ -124,7 +124,7 @@ class FirstRank(Side):
             held[name].is_rebound = bound.get(name) is not roots[name]
             held[name].is_partial = held[name].why == "stuck" and not held[name].is_rebound
             held[name].is_work = not holds_no_work(roots[name].obj)
-            self._describe(held[name], roots[name], ahead)
+            self._describe(held[name], roots[name], ahead, named)
 
         delta = sending.delta(out)
         delta.unbound = unbound
@@ -197,11 +197,13 @@ class FirstRank(Side):
         with_strays = self._pack(fitting, strays, stuck)
         return with_strays if with_strays.size <= budget else self._pack(fitting, [], stuck)
 
-    def _describe(self, held: Held, root: Node, ahead: set[Node]) -> None:
+    def _describe(self, held: Held, root: Node, ahead: set[Node], named: set[Node]) -> None:
         inside = list(walk([root]))
         functions = [node.obj for node in inside if reads_notebook(node.obj)]
         held.reads = frozenset().union(*(usage(f.__code__).reads for f in functions))
         held.stale = [node.uid for node in inside if node in ahead and node.base]
+        agreed = walk([root], lambda node: [it for _, it in node.base.links] if node.base else ())
+        held.replaced = [node.uid for node in agreed if node not in named]
 
 
 def _model_in(obj: Any) -> str | None:

@@ -20,6 +20,24 @@ def test_out_and_no_out_and_pull(nb):
     assert "no variable `zzz`" in nb.fails("%ddp pull zzz", "StateError").traceback
 
 
+@pytest.mark.parametrize("edit", ["weight.data.fill_(3)", "weight.data = torch.full((4, 4), 3.0)"])
+@pytest.mark.parametrize(
+    "replacing",
+    ["model[0].weight = nn.Parameter(torch.ones(4, 4))", "fsdp.fully_shard(model)"],
+    ids=["assigned", "sharded"],
+)
+def test_an_edit_of_a_part_that_the_ranks_have_replaced_reaches_none_of_them(nb, replacing, edit):
+    nb.run("model = nn.Sequential(nn.Linear(4, 4)); nn.init.ones_(model[0].weight)")
+    nb.run(f"%%ddp --no-out\nfrom torch.distributed import fsdp\n{replacing}")
+    nb.run(f"model[0].{edit}")
+    assert "Run `%ddp pull model`" in nb.run("%%ddp --no-out\nmodel;").text
+    look = "%%ddp --no-out\nassert model[0].weight.detach().eq({}).all()"
+    nb.run(look.format(1))
+    nb.run("%ddp pull model")
+    nb.run("model[0].weight.data.fill_(3)")
+    assert "pull model" not in nb.run(look.format(3)).text
+
+
 def test_gather(nb):
     nb.run("%%ddp\nclass Box: pass\nbox = Box(); box.t = torch.ones(2) * rank\nif rank: lone = 1")
     assert nb.value("[(type(b) is Box, b.t.sum().item()) for b in nb_ddp.gather('box')]") == [
