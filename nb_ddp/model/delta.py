@@ -119,6 +119,8 @@ class Results:
     """Names that were asked for, but that rank 0 has no variable for."""
     sharded: list[int] = field(default_factory=list)
     """The delta's objects whose bytes are sharded across the ranks."""
+    without_work: list[str] = field(default_factory=list)
+    """The returned variables that may end with the pool, if the kernel cannot rebuild them."""
     settings: dict[str, Any] = field(default_factory=dict)
     """The process settings that changed."""
     unclaimed: dict[int, str] = field(default_factory=dict)

@@ -275,6 +275,8 @@ class KernelState(Side):
             behind = self.graph.ancestors(patches)
             why = Held("stuck", f"the kernel cannot apply its changes: {reasons[0]}")
             refused |= {name: why for name, node in bound.items() if node in behind}
+        for name in refused.keys() & results.without_work:
+            refused[name] = replace(refused[name], is_work=False)
         refusals.names = {name: held.detail for name, held in refused.items()}
         for name in (*results.returned, *results.delta.unbound):
             self.variables[name].unshadow()

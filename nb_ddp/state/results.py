@@ -136,7 +136,9 @@ class FirstRank(Side):
         self._last_roots, self._held, self._in_flight = roots, held, (sending, unbound, kept)
         unknown = [n for n in wanted.only or () if n not in self.namespace and n not in deleted]
         returned = [name for name in sendable if name not in held]
-        return Results(delta, returned, held, unknown, [n.uid for n in sharded if n in sending])
+        joined = [node.uid for node in sharded if node in sending]
+        without_work = [name for name in returned if holds_no_work(roots[name].obj)]
+        return Results(delta, returned, held, unknown, joined, without_work)
 
     def unclaimed(self, objects: Collection[Any]) -> set[int]:
         """Returns the ids of the objects that the kernel lacks, and that no variable can bring."""

@@ -75,3 +75,9 @@ def test_a_killed_rank_costs_only_its_own_part(nb, ranks):
     nb.fails("%%ddp\nif rank == 1: os.kill(os.getpid(), 9)", "RankError")
     assert nb.value("precious") == 42
     assert "rank 1 was lost" in nb.fails("nb_ddp.gather('share')", "StateError").traceback
+
+
+def test_a_module_that_the_kernel_cannot_import_does_not_hold_up_a_stop(nb):
+    (nb.folder / "for_ranks.py").write_text("import os\nrank = os.environ['RANK']\n")
+    assert "stayed on the ranks: for_ranks" in nb.run("%%ddp\nimport for_ranks").text
+    assert "Lost" not in nb.run("%ddp stop").text

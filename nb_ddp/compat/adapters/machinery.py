@@ -17,6 +17,7 @@ ADAPTER = Adapter(
 _WITHOUT_WORK = {"ProcessGroup", "DeviceMesh", "Work", "DataLoader", "_BaseDataLoaderIter", "tqdm"}
 _WITHOUT_WORK |= {"Accelerator", "PartialState", "Fabric", "TrainingArguments", "SummaryWriter"}
 _WITHOUT_WORK |= {"_IOBase"}  # a rank closes its files as it ends
+_WITHOUT_WORK |= {"module"}  # one that only another host has cannot come back
 
 
 def holds_no_work(value: object) -> bool:
