@@ -12,7 +12,7 @@ from stopwatch import PATIENCE, kernel, row
 
 from nb_ddp.settings import CHECKS
 
-TURNS, STEPS, SHORT_CELLS = 2000, 3, 40
+TURNS, STEPS, SHORT_CELLS = 400, 16, 40
 SETUP = """
 import inspect, itertools, random, statistics, sys, timeit
 from nb_ddp.compat import patches
