@@ -389,6 +389,7 @@ def check_collectives(rank, is_blocking=True):
     if rank != 1:
         dist.all_reduce(own, group=pair)
         assert own.equal(2 * long + 2)
+    meet("ended")  # rank 1 gets here while the pair may still be joining
     dist.destroy_process_group()
     assert not [name for name in os.listdir(os.environ["SIMULATED_MACHINE"]) if "nccl" in name]
 
