@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from nb_ddp.base import interrupts
+from nb_ddp.jupyter import hooks
 from nb_ddp.views import jupyter
 
 if TYPE_CHECKING:
@@ -16,8 +17,7 @@ class BetweenCells:
         self._outermost: Any = None
         """The outermost running cell. `%%capture` runs another cell inside it."""
         self._is_watched = jupyter.has_front_end()
-        shell.events.register("pre_run_cell", self._begin)
-        shell.events.register("post_run_cell", self._end)
+        hooks.of(shell).around(self._begin, self._end)
 
     def _begin(self, info: Any) -> None:
         if self._outermost is None or info.store_history:

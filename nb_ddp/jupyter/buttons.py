@@ -5,8 +5,10 @@ import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from nb_ddp.base import interrupts
 from nb_ddp.base.threads import reporting
 from nb_ddp.errors import DDPError
+from nb_ddp.jupyter import hooks
 from nb_ddp.model.options import Request
 
 if TYPE_CHECKING:
@@ -30,8 +32,7 @@ class Buttons:
         self._pending: Press | None = None
         self._under_way: Press | None = None
         self._question: dict[str, Any] | None = None
-        shell.events.register("pre_run_cell", self._act)
-        shell.events.register("post_run_cell", self._act_when_idle)
+        hooks.of(shell).around(self._act, self._act_when_idle)
 
     def state(self, pool_id: float | None) -> dict[str, Any]:
         press, question = self._under_way or self._pending, self._question
@@ -121,9 +122,11 @@ class Buttons:
         with reporting(press.request, mishaps.append):
             try:
                 if press.request == "doctor":
-                    return commands.check_up(session, Request(), False)
+                    with interrupts.abortable():
+                        return commands.check_up(session, Request(), False)
                 if session.background:  # the press has already interrupted that run
-                    session.background.has_ended.wait()
+                    with interrupts.abortable():
+                        session.background.has_ended.wait()
                     session.settle()
                 if press.request == "stop":
                     return "\n".join(session.stop(press.given_up))

@@ -8,7 +8,7 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from nb_ddp.base import interrupts
-from nb_ddp.jupyter import waiting
+from nb_ddp.jupyter import hooks, waiting
 from nb_ddp.jupyter.between import BetweenCells
 from nb_ddp.jupyter.buttons import Buttons
 from nb_ddp.jupyter.history import History
@@ -48,7 +48,9 @@ def session() -> "Session":
 def attach(shell: Any) -> BetweenCells:
     between = BetweenCells(shell, lambda: opened)
     if hasattr(jupyter.kernel(), "iopub_socket"):
-        sidebar.Feed(shell, _record, functools.partial(Buttons, shell, session), waiting.sentences)
+        buttons = functools.partial(Buttons, shell, session)
+        feed = sidebar.Feed(shell, _record, buttons, waiting.sentences)
+        hooks.of(shell).around(feed.begin_cell, feed.end_cell)
     return between
 
 

@@ -4,6 +4,7 @@ import traceback
 from typing import Any
 
 from nb_ddp.base import sources
+from nb_ddp.jupyter import hooks
 from nb_ddp.model import spellings
 from nb_ddp.model.lines import Origin
 
@@ -23,8 +24,7 @@ class History:
             number: {"source": source, "error": errors.get(number, {}).get("ename")}
             for number, source in enumerate(getattr(shell.history_manager, "input_hist_raw", ()))
         }
-        shell.events.register("pre_run_cell", self._begin)
-        shell.events.register("post_run_cell", self._record)
+        hooks.of(shell).around(self._begin, self._record)
 
     @classmethod
     def of(cls, shell: Any) -> "History":

@@ -9,7 +9,7 @@ from IPython.core.magic import Magics, cell_magic, line_magic, magics_class
 
 from nb_ddp.base import interrupts
 from nb_ddp.errors import CellSyntaxError
-from nb_ddp.jupyter import current, routing, waiting
+from nb_ddp.jupyter import current, hooks, routing, waiting
 from nb_ddp.jupyter.completion import Assistant
 from nb_ddp.jupyter.history import History
 from nb_ddp.jupyter.ordinary import OrdinaryCells
@@ -40,12 +40,7 @@ class DDPMagics(Magics):
         self.history = History.of(shell)
         self.switch = routing.Switch(shell)
         self.assistant = Assistant(shell, self.switch)
-        ordinary = self.ordinary = OrdinaryCells(shell, self.switch)
-        self.events = [
-            ("pre_run_cell", self.switch.before),
-            ("pre_run_cell", ordinary.before),
-            ("post_run_cell", ordinary.after),
-        ]
+        self.ordinary = OrdinaryCells(shell, self.switch)
 
     @cell_magic("ddp")  # type: ignore[arg-type]
     def run_cell(self, line: str, cell: str) -> Any:
@@ -161,9 +156,9 @@ def install(shell: Any) -> None:
     shell.configurables.append(current.settings)
     shell.input_transformers_cleanup.append(routing.marker_as_magic)
     shell.input_transformers_post.append(routing.allow_empty_body)
-    shell.ast_transformers += [magics.switch, magics.ordinary]
-    for event in magics.events:
-        shell.events.register(*event)
+    shell.ast_transformers.append(magics.switch)
+    hooks.of(shell).before.append(magics.switch.before)
+    hooks.of(shell).around(magics.ordinary.before, magics.ordinary.after)
     shell.user_ns.setdefault("nb_ddp", sys.modules["nb_ddp"])  # messages suggest `nb_ddp.…` calls
     waiting.mention()
 
@@ -177,8 +172,8 @@ def uninstall(shell: Any) -> None:
     shell.input_transformers_cleanup.remove(routing.marker_as_magic)
     shell.input_transformers_post.remove(routing.allow_empty_body)
     shell.ast_transformers.remove(magics.switch)
-    shell.ast_transformers.remove(magics.ordinary)
-    for event in magics.events:
-        shell.events.unregister(*event)
+    hooks.of(shell).before.remove(magics.switch.before)
+    hooks.of(shell).before.remove(magics.ordinary.before)
+    hooks.of(shell).after.remove(magics.ordinary.after)
     for kind in ("line", "cell"):
         shell.magics_manager.magics[kind].pop("ddp", None)

@@ -26,21 +26,16 @@ class OrdinaryCells:
     def __init__(self, shell: Any, switch: Switch) -> None:
         self._shell, self._switch = shell, switch
         self._is_switched = False
-        self._refusal: BaseException | None = None
 
     def before(self, info: Any) -> None:
-        self._is_switched, self._refusal = self._switch.is_armed, None
+        self._is_switched = self._switch.is_armed
         if (session := current.opened) is None:
             return
         is_ours = self._is_ours(info.raw_cell or "")
         if not is_ours and "differs" in session.settings.checks:
             self._note_sharded(info.raw_cell or "", session.pools.differences.sharded_loaders)
-        if (
-            not is_ours
-            and session.background
-            and not self._has_waited(session, info.raw_cell or "")
-        ):
-            return
+        if not is_ours and session.background:
+            self._wait_if_needed(session, info.raw_cell or "")
         if not session.held.keys() - {names.VALUE} or is_ours or session.running:
             return
         reads = self._reads(info.raw_cell)
@@ -66,27 +61,15 @@ class OrdinaryCells:
                 file=sys.stderr,
             )
 
-    def _has_waited(self, session: "Session", source: str) -> bool:
-        """Waits for the background run if the cell needs it. False means the cell must not run."""
+    def _wait_if_needed(self, session: "Session", source: str) -> None:
+        """Waits for the background run if the cell reads what that changes."""
         run, source = session.background, _PEEK.sub("peek(", source)
-        try:
-            reads = {*self._reads(source), *re.findall(r"\w+", " ".join(_BY_NAME.findall(source)))}
-            tree = sources.parse(source)
-            if run and (stale := run.changes.read_by(reads, tree, run.kernel_edits.assigned)):
-                way = f'`nb_ddp.peek("{stale[0]}")`' if stale[0].isidentifier() else "`nb_ddp.peek`"
-                shown = text.listing((f"`{name}`" for name in stale), 4)
-                session.wait(True, f"It is changing {shown}. {way} gives a copy with no wait. ")
-        except (DDPError, KeyboardInterrupt) as error:
-            self._refusal = error
-        return self._refusal is None
-
-    def visit(self, tree: ast.Module) -> ast.Module:
-        """Makes a refused cell raise its error. Raised in a hook, it would not stop the cell."""
-        refusal, self._refusal = self._refusal, None
-        if refusal is None:
-            return tree
-        self._shell._nb_ddp_refusal = refusal
-        return ast.parse("raise vars(get_ipython()).pop('_nb_ddp_refusal')")
+        reads = {*self._reads(source), *re.findall(r"\w+", " ".join(_BY_NAME.findall(source)))}
+        tree = sources.parse(source)
+        if run and (stale := run.changes.read_by(reads, tree, run.kernel_edits.assigned)):
+            way = f'`nb_ddp.peek("{stale[0]}")`' if stale[0].isidentifier() else "`nb_ddp.peek`"
+            shown = text.listing((f"`{name}`" for name in stale), 4)
+            session.wait(True, f"It is changing {shown}. {way} gives a copy with no wait. ")
 
     def _note_sharded(self, source: str, loaders: dict[str, int]) -> None:
         reads, seen = self._reads(source) if loaders else set(), set[str]()

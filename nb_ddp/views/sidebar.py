@@ -66,17 +66,15 @@ class Feed:
         self._kernel.comm_manager.register_comm(self)
         self._list_comms = self._kernel.control_handlers["comm_info_request"]
         self._kernel.control_handlers["comm_info_request"] = self._hear
-        shell.events.register("pre_run_cell", self._begin_cell)
-        shell.events.register("post_run_cell", self._end_cell)
         transcripts.listen(self._kernel)
-        self._begin_cell(None)
+        self.begin_cell(None)
 
-    def _begin_cell(self, info: Any) -> None:
+    def begin_cell(self, info: Any) -> None:
         self._is_busy = True
         if self._thread is None and jupyter.has_front_end():
             self._thread = in_background(self._follow)
 
-    def _end_cell(self, result: Any) -> None:
+    def end_cell(self, result: Any) -> None:
         self._is_busy = False
 
     def _follow(self) -> None:

@@ -113,6 +113,34 @@ def test_an_interrupt_at_any_line(nb, ranks, name):
         attempt(at)
 
 
+def test_an_interrupt_at_every_line_around_an_ordinary_cell(nb):
+    cell = "lines_before = _tripwire.lines"
+    lines = interrupted(nb, cell, None)
+    before = nb.value("lines_before")
+    assert 2 < before < lines
+    for at in range(2, lines + 1):  # the first line is the `try` that catches it
+        nb.run("lines_before = None")
+        interrupted(nb, cell, at)
+        assert nb.value("lines_before") == (None if at <= before else before), at
+
+
+@pytest.mark.any_pool
+def test_a_cell_does_not_run_if_the_fetch_of_its_value_is_interrupted(nb, ranks, request):
+    def attempt(at):
+        nb.run("late = seen = 'old'")
+        nb.run(f"%%ddp {ranks.flag}\nlate = 'new' * 10_000")
+        interrupted(nb, "seen, lines_before = late, _tripwire.lines", at)
+        return nb.value("seen[:3], late[:3]")
+
+    limit = nb.value("nb_ddp.jupyter.current.settings.return_limit")
+    request.addfinalizer(lambda: nb.run(f"%config DDP.return_limit = {limit}"))
+    nb.run("%config DDP.return_limit = 10_000")
+    for _ in range(2):  # the first imports
+        assert attempt(None) == ("new", "new")
+    for at in points("fetch", nb.value("lines_before") // 2):
+        assert attempt(at + 1) == ("old", "new"), at
+
+
 def test_an_interrupt_at_any_line_of_attaching(new_notebook, nb):
     first = new_notebook()
     name = run_id(first.run("%%ddp --detach --cpus 2\nshare = [rank]"))
