@@ -441,8 +441,8 @@ def test_an_abort_lets_later_kernels_run_on_unreduced_data(rank):
     assert x[0].item() == 10
 
 
-@in_processes(2, **LOADED)
 @pytest.mark.before_torch_2_15
+@in_processes(2, **LOADED)
 def test_an_abort_waits_for_other_groups_kernels(rank):
     join_nccl()
     groups = [dist.new_group(), dist.new_group()]
@@ -473,16 +473,16 @@ def test_a_graph_replays_collectives_and_holds_up_an_abort(rank):
     aborting.result()
 
 
-@in_processes(2)
 @pytest.mark.before_torch_2_15
+@in_processes(2)
 def test_two_ranks_on_one_card_are_refused(rank):
     join_nccl(device=0)
     with pytest.raises(dist.DistBackendError, match="Duplicate GPU detected"):
         dist.all_reduce(torch.ones(1, device="cuda"))
 
 
-@in_processes(2, **LOADED)
 @pytest.mark.before_torch_2_15
+@in_processes(2, **LOADED)
 def test_a_network_error_is_reported_by_the_work(rank):
     join_nccl()
     dist.barrier()
