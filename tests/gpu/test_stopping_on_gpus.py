@@ -1,6 +1,7 @@
 """Stops that meet a slow step, a locked driver, or a host with no memory to spare."""
 
 import contextlib
+import gc
 
 import pytest
 import torch
@@ -52,10 +53,13 @@ def pids(identities):
     return [pid for pid, _ in identities]
 
 
+def unused_operator():
+    """Its kernel has never run in this process."""
+    return getattr(torch, KEPT.setdefault("operators", RARE_OPERATORS.split()).pop())
+
+
 def first_launch():
-    """Of a kernel that this process has never run."""
-    unused = KEPT.setdefault("operators", RARE_OPERATORS.split())
-    getattr(torch, unused.pop())(torch.empty(1, device="cuda"))
+    unused_operator()(torch.empty(1, device="cuda"))
 
 
 def slow_from(first_step, readers=()):
@@ -140,6 +144,24 @@ def lone_all_reduce():
         first_launch()
 
 
+def lone_all_reduce_with_garbage():
+    """A collection is due at the next allocation, and freeing its event would call the driver."""
+    if dist.get_rank() == 0:
+        operator, value = unused_operator(), torch.ones(1, device="cuda")
+        event, thresholds = torch.cuda.current_stream().record_event(), gc.get_threshold()
+        dist.all_reduce(value)
+        gc.disable()
+        cycle = [event]
+        cycle.append(cycle)
+        del cycle, event
+        try:
+            gc.set_threshold(1)
+            gc.enable()
+            operator(value)
+        finally:
+            gc.set_threshold(*thresholds)
+
+
 def crossed_groups():
     groups, value = [None, dist.new_group()], torch.ones(1, device="cuda")
     for group in groups if dist.get_rank() else groups[::-1]:
@@ -166,11 +188,12 @@ def against_ddp(is_crossed):
     ("function", "words"),
     [
         (lone_all_reduce, "rank 1 will never join"),
+        (lone_all_reduce_with_garbage, "rank 1 will never join"),
         (crossed_groups, "wait for each other"),
         (lambda: against_ddp(is_crossed=True), "wait for each other"),
         (lambda: against_ddp(is_crossed=False), "wait for each other"),
     ],
-    ids=["alone", "crossed", "crossed with DDP", "alone before DDP"],
+    ids=["alone", "garbage", "crossed", "crossed with DDP", "alone before DDP"],
 )
 def test_a_hang_behind_a_first_launch_is_named_and_spares_earlier_steps(pool, function, words):
     parts = problem()

@@ -9,7 +9,7 @@ import contextlib
 import gc
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import TypeVar
 
 import torch
@@ -41,21 +41,19 @@ class Driver:
 
         return in_background(on_device)
 
-    @contextlib.contextmanager
-    def without_collecting(self) -> Iterator[None]:
-        """Turns the garbage collector off while a side thread works.
+    def stop_collecting(self) -> None:
+        """Turns the garbage collector off. A side thread calls this before it makes any object.
 
-        Freeing garbage, such as an old DDP wrapper, can call the driver. The collector stays off
-        until the driver is seen to answer, or `collect_again` is called.
+        Freeing garbage, such as an old DDP wrapper, can call the driver. This is no context manager
+        because making one could start a collection.
         """
         if (thresholds := gc.get_threshold())[0]:
             self._thresholds = thresholds
             gc.set_threshold(0)
-        try:
-            yield
-        finally:
-            if self.answers(_USUAL_ANSWER):
-                self.collect_again()
+
+    def collect_if_it_answers(self) -> None:
+        if self.answers(_USUAL_ANSWER):
+            self.collect_again()
 
     def collect_again(self) -> None:
         if self._thresholds and not gc.get_threshold()[0]:
