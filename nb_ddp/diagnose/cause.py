@@ -144,7 +144,10 @@ def _error_of(
 
 def _places(outcome: Outcome, lines: Lines) -> list[str]:
     stacks = {rank: each.stack for rank, each in outcome.deaths.items()} | outcome.stacks
-    stacks |= {r: each.stack for r, each in outcome.failures.items() if user_frame(each.stack)}
+    # A rank that holds the GIL answers no probe, so only its end shows where it was.
+    killed = {rank: each for rank, each in outcome.deaths.items() if each.by_us}
+    ends: dict[int, Death | Failed] = {**killed, **outcome.failures}
+    stacks |= {rank: each.stack for rank, each in ends.items() if user_frame(each.stack)}
     rows = {rank: lines.innermost(stack) for rank, stack in stacks.items() if user_frame(stack)}
     for rank, snapshot in outcome.snapshots.items():
         if rank in rows and snapshot.awaited_worker:

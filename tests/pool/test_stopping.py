@@ -199,6 +199,13 @@ def test_a_rank_that_does_not_react_is_killed(nb, body):
     assert nb.on_ranks("rank") == [0, 1]
 
 
+def test_a_timeout_names_the_line_at_which_a_rank_holds_the_gil(nb):
+    nb.run("%config DDP.kill_after = 1")
+    cell = nb.attempt("%%ddp --timeout 3\ntime.sleep(1.5)\nrank and sum(range(10**15))")
+    assert cell.error == "HangError" and "line 3: rank and sum(" in cell.traceback
+    assert "time.sleep" not in cell.traceback
+
+
 def test_a_rank_that_is_slow_to_write_its_stack_is_waited_for(tmp_path, monkeypatch):
     monkeypatch.setattr(process, "_STACK_MAY_TAKE", 60)  # so that the machine's speed plays no part
     dump = f'Thread 1\n  File "cell", line 7 in f\n  File "{process.__file__}", line 1 in serve\n'
