@@ -95,11 +95,6 @@ class Channel:
             self.connection.sendall(header + delivery.message)
         delivery.close()
 
-    def wait(self) -> None:
-        """Blocks until `receive` has something to read, and starts no garbage collection then."""
-        with contextlib.suppress(OSError):  # `receive` reports it
-            self.connection.recv(1, socket.MSG_PEEK)
-
     def receive(self) -> Delivery | None:
         """The next message, or None once either end has closed."""
         descriptors: list[int] = []

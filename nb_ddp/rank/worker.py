@@ -192,8 +192,6 @@ class Worker:
 
     def _next_request(self) -> Delivery | None:
         self._is_idle = True
-        if self._driver:
-            self._driver.collect_again()
         patience = _RELEASE_GPU_MEMORY_AFTER if self._gpu else None
         while True:
             try:
@@ -215,28 +213,15 @@ class Worker:
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
         while True:
             with reporting("listener in a rank", self._report_mishap):
-                if not self._take_message():
+                if (delivery := self._channel.receive()) is None:
                     break
+                self._obey(delivery)
             stacks.give_back()
         if not self._is_idle:  # the main thread may have replied just now
             time.sleep(_GOING_IDLE_MAY_TAKE)
         if not self._is_idle:
             os.kill(os.getpid(), signal.SIGKILL)
         self._inbox.put(None)
-
-    def _take_message(self) -> bool:
-        """Returns False once the channel has closed."""
-        if self._driver:
-            self._channel.wait()
-        if driver := None if self._is_idle else self._driver:
-            driver.stop_collecting()
-        try:
-            if delivery := self._channel.receive():
-                self._obey(delivery)
-        finally:
-            if driver:
-                driver.collect_if_it_answers()
-        return delivery is not None
 
     def _report_mishap(self, words: str) -> None:
         self._give_notice(f"{words}. A hang may go unnoticed, and an interrupt may be slow.")

@@ -6,7 +6,6 @@ of torch's calls keep the GIL while they are blocked.
 """
 
 import contextlib
-import gc
 import threading
 import time
 from collections.abc import Callable
@@ -14,11 +13,11 @@ from typing import TypeVar
 
 import torch
 
+from nb_ddp.base import collector
 from nb_ddp.base.threads import in_background
 
 _Result = TypeVar("_Result")
 _JOB_MAY_TAKE = 2.0
-_USUAL_ANSWER = 0.02
 
 
 class Driver:
@@ -31,7 +30,7 @@ class Driver:
         self._answered = threading.Event()
         self._answered.set()
         self._asked_at = 0.0
-        self._thresholds: tuple[int, int, int] | None = None
+        collector.free_nothing_in_our_threads()  # freeing a DDP wrapper calls the driver
 
     def start(self, job: Callable[[], object]) -> threading.Thread:
         def on_device() -> None:
@@ -40,25 +39,6 @@ class Driver:
             job()
 
         return in_background(on_device)
-
-    def stop_collecting(self) -> None:
-        """Turns the garbage collector off. A side thread calls this before it makes any object.
-
-        Freeing garbage, such as an old DDP wrapper, can call the driver. This is no context manager
-        because making one could start a collection.
-        """
-        if (thresholds := gc.get_threshold())[0]:
-            self._thresholds = thresholds
-            gc.set_threshold(0)
-
-    def collect_if_it_answers(self) -> None:
-        if self.answers(_USUAL_ANSWER):
-            self.collect_again()
-
-    def collect_again(self) -> None:
-        if self._thresholds and not gc.get_threshold()[0]:
-            gc.set_threshold(*self._thresholds)
-        self._thresholds = None
 
     def answers(self, within: float) -> bool:
         """Whether the driver responds in that time, counted from the oldest unanswered query."""
