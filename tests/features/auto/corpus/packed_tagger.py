@@ -1,14 +1,12 @@
 """A bidirectional LSTM tagger on packed sequences of different lengths."""
 
-import random
-
 import torch
 from sklearn.metrics import f1_score
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence, pad_sequence
 from torch.utils.data import DataLoader
 
-sentences = [torch.randint(1, 16, (random.randint(2, 9),)) for _ in range(55)]
+sentences = [torch.randint(1, 16, (n,)) for n in torch.randint(2, 10, (55,)).tolist()]
 
 
 def collate(batch):
