@@ -115,7 +115,8 @@ BACKWARD = Patch(
     "Notes each backward pass's line and time, and keeps a function mode on inside it.",
     "A hang in a backward pass may lack its line, the wait for gradients counts as computing, and "
     "a misplaced `no_sync` goes unnoticed. "
-    "In a rehearsal and under `--auto`, hooks and checkpointed layers must use `device`.",
+    "In a rehearsal, hooks and checkpointed layers must use `device`. Under `--auto`, every rank "
+    "runs the whole cell.",
 )
 _REPLAYS = "A graph's collectives are issued at each replay."
 CAPTURE_BEGIN = Patch("torch", "cuda.CUDAGraph.capture_begin", _REPLAYS, _UNPROVEN)
@@ -141,9 +142,7 @@ EMPTY_CACHE = Patch(
     "Lets go of the trained model that is kept for `%ddp pull`.",
     "`empty_cache()` may not free the last trained model's memory.",
 )
-COMPILE = Patch(
-    "torch", "compile", "Unwraps a compiled model, and allows graph breaks under `--auto`.", _ONCE
-)
+COMPILE = Patch("torch", "compile", "Unwraps a compiled model.", _ONCE)
 SCHEDULERS = Patch(
     "torch.optim.lr_scheduler",
     "LRScheduler.step SequentialLR.step ChainedScheduler.step ReduceLROnPlateau.step "
@@ -158,7 +157,7 @@ SAMPLER = Patch(
     "A missing `set_epoch` goes unnoticed.",
 )
 _ITERATOR = "_BaseDataLoaderIter"
-_UNSPLIT = "Under `--auto`, every rank runs the whole cell."
+_UNSPLIT = "Under `--auto`, every rank loads whole batches."
 _UNAUDITED = (
     f"Samples that are repeated or left out go unnoticed, and `nb_ddp.collect` fails. {_UNSPLIT}"
 )
@@ -244,18 +243,63 @@ OTHER_PROFILER = Patch(
 
 # During a cell with --auto
 _NO_AUTO = "Do not use `--auto`."
-USERS_BACKWARD = Patch("torch", "autograd.backward", "Averages the gradients.", _NO_AUTO)
-_WHOLE = "It must use the whole batch's statistics.", _NO_AUTO
-AUTO_BATCH_NORM = Patch("torch.nn.functional", "batch_norm", *_WHOLE)
-AUTO_TARGET_MEANS = Patch("torch.nn.functional", "cross_entropy nll_loss", *_WHOLE)
-AUTO_PLATEAU = Patch("torch.optim.lr_scheduler", "ReduceLROnPlateau.step", *_WHOLE)
-AUTO_COMPILED = Patch(
-    "torch._dynamo",
-    "eval_frame.OptimizedModule.__call__",
-    "The layers that use the whole batch's statistics fit in no whole graph.",
-    "Under `--auto`, compile a model inside the cell.",
+MODULE_CALL = Patch("torch.nn", "Module.__call__", "The call is split among the ranks.", _NO_AUTO)
+WHOLE_BATCH = Patch(
+    "torch.nn.functional",
+    "batch_norm cross_entropy nll_loss mse_loss l1_loss smooth_l1_loss huber_loss "
+    "binary_cross_entropy binary_cross_entropy_with_logits",
+    "Inside a split call, it must cover the whole batch.",
+    "Under `--auto`, a module that uses it runs whole.",
 )
-AUTO_SAVE = Patch("torch", "save", "One rank writes.", "Under `--auto`, every rank saves.")
+_ALONE = "The cell sees one device, and no group.", "Under `--auto`, code sees the other ranks."
+HAS_GROUP = Patch(_DIST, "is_initialized", *_ALONE)
+GPU_COUNT = Patch("torch.cuda", "device_count", *_ALONE)
+_SAME = "Every rank gets the same value.", "Under `--auto`, it differs between ranks."
+CLOCK = Patch(
+    "time", "time time_ns perf_counter perf_counter_ns monotonic monotonic_ns process_time", *_SAME
+)
+DEFAULT_TIMER = Patch("timeit", "default_timer", *_SAME)
+URANDOM = Patch("os", "urandom", *_SAME)
+UUID = Patch("uuid", "uuid4", *_SAME)
+NUMPY_ENTROPY = Patch("numpy.random.bit_generator", "randbits", *_SAME)
+PYTHON_SEED = Patch("random", "seed", *_SAME)
+GENERATOR_SEED = Patch("random", "Random.seed", *_SAME)
+TORCH_ENTROPY = Patch("torch", "seed", *_SAME)
+_ONE_RANK = "One rank does it for all.", "Under `--auto`, every rank does it."
+OPEN = Patch("builtins", "open", *_ONE_RANK)
+IO_OPEN = Patch("io", "open", *_ONE_RANK)
+TAR_OPEN = Patch("tarfile", "bltn_open", *_ONE_RANK)
+FILE_CHANGES = Patch(
+    "os", "rename replace remove unlink mkdir makedirs rmdir link symlink truncate", *_ONE_RANK
+)
+FILE_COPIES = Patch(
+    "shutil", "copy copy2 copyfile copytree move rmtree make_archive unpack_archive", *_ONE_RANK
+)
+TORCH_SAVE = Patch("torch", "save", *_ONE_RANK)
+IMAGE_WRITE = Patch("cv2", "imwrite", *_ONE_RANK)
+TABLE_WRITE = Patch("numpy", "savetxt", *_ONE_RANK)
+PARQUET_WRITE = Patch("pyarrow.parquet", "write_table", *_ONE_RANK)
+TOKENIZER_SAVE = Patch(
+    "transformers.tokenization_utils_base", "PreTrainedTokenizerBase.save_pretrained", *_ONE_RANK
+)
+COMMANDS = Patch("subprocess", "run call", *_ONE_RANK)
+LOG_FILE = Patch("logging", "FileHandler.emit", *_ONE_RANK)
+WANDB_INIT = Patch("wandb", "init", *_ONE_RANK)
+MLFLOW = Patch(
+    "mlflow",
+    "set_experiment start_run end_run log_metric log_metrics log_param log_params set_tag set_tags "
+    "log_artifact log_artifacts log_dict log_text log_figure log_image",
+    *_ONE_RANK,
+)
+FILE_STATUS = Patch(
+    "os", "stat", "Waits for the writer.", "Under `--auto`, a new file may look short."
+)
+TEMPORARY_FILES = Patch(
+    "tempfile",
+    "mkdtemp mkstemp NamedTemporaryFile",
+    "Such a file is the rank's own.",
+    "Under `--auto`, only rank 0's temporary files are written.",
+)
 
 # During a cell in a rehearsal, or with --auto on GPUs
 _NO_MODE = "A function mode does not see it.", "Pass it the variable `device`, not a GPU's name."

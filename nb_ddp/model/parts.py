@@ -16,6 +16,10 @@ class RunPart:
     def answer(self, rank: int, request: Any) -> Any:
         """Answers a request from the feature's `RankPart`. Called in a reader thread."""
 
+    def mutes(self, rank: int) -> bool:
+        """Whether to leave out what that rank shows from now on. Its log still gets its text."""
+        return False
+
     def progress(self) -> tuple[str, float] | None:
         """Returns the text that the view should show, and the fraction that is done."""
         return None

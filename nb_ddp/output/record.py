@@ -94,12 +94,19 @@ class Output:
 
     def write(self, data: bytes) -> None:
         with self._lock:
-            self._clear_if_due()
             self.tail = (self.tail + data)[-_TAIL:]
-            self._terminal.write(data)
-            self.version += 1
+            if not self.is_muted:
+                self._clear_if_due()
+                self._terminal.write(data)
+                self.version += 1
+
+    @property
+    def is_muted(self) -> bool:
+        return any(each.mutes(self.rank) for each in self.parts.values())
 
     def show(self, display: Display) -> None:
+        if self.is_muted:
+            return
         content = json.dumps(display.data).encode()
         size, digest = len(content), xxhash.xxh3_64_intdigest(content)
         if size > MOST_RICH_OUTPUT_BYTES:  # replace it, or it would push out the other displays
@@ -170,7 +177,8 @@ class Output:
                 self.show(Display(item["data"], item["metadata"]))
 
     def add_points(self, points: list[tuple[str, int, float]], item: int | None) -> None:
-        self._metrics.add(source_of(self.rank, item), points)
+        if not self.is_muted:
+            self._metrics.add(source_of(self.rank, item), points)
 
     def read(self, since: int = 0, first: int = 0, last: int | None = None) -> "Screen":
         with self._lock:

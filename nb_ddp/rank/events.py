@@ -74,10 +74,10 @@ class Signal:
         return made
 
     @contextlib.contextmanager
-    def subscribed(self, order: Order, handler: Handler) -> Iterator[None]:
+    def subscribed(self, order: Order, handler: Handler) -> Iterator[Subscription]:
         made = self.subscribe(order, handler)
         try:
-            yield
+            yield made
         finally:
             self._subscribers.remove(made)
             self.arrange()
@@ -142,8 +142,8 @@ NEXT_BATCH = Call(patches.LOADER_NEXT)
 DDP_INIT = Call(patches.DDP_INIT)
 DDP_FORWARD = Call(patches.DDP_FORWARD, autograd.uncompiled)
 """DDP prepares a forward pass. Compiled code calls the subscribers, and does not trace them."""
-USERS_BACKWARD = Call(patches.USERS_BACKWARD)
-"""`backward()`, with the arguments as the user has given them."""
+MODULE_CALL = Call(patches.MODULE_CALL)
+"""Any module's call. For one that only watches, see `watch_modules`."""
 BACKWARD = Call(patches.BACKWARD)
 """Any backward pass, `torch.autograd.grad` included."""
 SCHEDULER_STEP = Call(patches.SCHEDULERS)

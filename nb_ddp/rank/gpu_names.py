@@ -87,9 +87,8 @@ def redirected_to(target: torch.device) -> Iterator[None]:
         ):
             stack.enter_context(each)
         if target.type == "cpu":
-            stack.enter_context(
-                patches.CURRENT_GPU.wrapped(lambda _: int(os.environ["LOCAL_RANK"]))
-            )
+            place = int(os.environ["LOCAL_RANK"])
+            stack.enter_context(patches.CURRENT_GPU.wrapped(lambda _: place))
             stack.enter_context(events.DDP_INIT.subscribed(Order.DEVICES, _without_devices))
         else:  # `mem_get_info` would create a CUDA context on the GPU that it is given
             stack.enter_context(patches.FREE_MEMORY.wrapped(_with_stand_ins))
@@ -126,11 +125,12 @@ def _hook_loading() -> None:
     torch.serialization.register_package(_BEFORE_TORCHS_OWN, lambda _: None, place)
 
 
-def _keep_fast_path(call: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
+def _keep_fast_path(_: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
     """Runs attention layers with the mode off, since any mode disables their fused path.
 
     The fused path gives different values.
     """
+    call = torch.nn.Module.__call__  # with any hook that has been added since
     if not (module.training or torch.compiler.is_compiling()) and has_torch_function((module,)):
         layers = module.modules()
         if all(type(each).__module__.startswith("torch.nn.") for each in layers):

@@ -18,7 +18,7 @@ from nb_ddp.state.outgoing import Outgoing
 from nb_ddp.state.parts import unpack as unpack_part
 from nb_ddp.state.rank_state import RankState
 from nb_ddp.state.reachable import reach
-from nb_ddp.state.references import swap_everywhere
+from nb_ddp.state.references import swap, swap_everywhere
 from nb_ddp.state.rescue import load_weights
 from nb_ddp.state.standalone import unpack as unpack_standalone
 
@@ -33,6 +33,7 @@ __all__ = [
     "load_weights",
     "pack_copy",
     "reach",
+    "swap",
     "swap_everywhere",
     "tensor_digest",
     "unpack_copy",

@@ -278,6 +278,61 @@ std::tuple<Tensor, Tensor, Tensor> batch_norm_backward(
                                         saved_inverse_std, true, eps, {true, true, true});
 }
 
+// The five kernels of SyncBatchNorm have no version for the CPU, so plain operators stand in.
+Tensor by_channel(const Tensor& values) {
+  auto exact = at::promoteTypes(values.scalar_type(), at::kFloat);
+  return values.to(exact).movedim(1, -1).reshape({-1, values.size(1)});
+}
+
+Tensor shaped_as(const Tensor& table, const Tensor& values) {
+  return table.view(values.movedim(1, -1).sizes()).movedim(-1, 1).to(values.scalar_type()).contiguous();
+}
+
+bool is_given(Maybe tensor) { return tensor && tensor->defined(); }
+
+std::tuple<Tensor, Tensor> norm_stats(const Tensor& input, double eps) {
+  Tensor values = by_channel(input), mean = values.mean(0);
+  return {mean, values.sub(mean).square().mean(0).add(eps).rsqrt()};
+}
+
+std::tuple<Tensor, Tensor> norm_gather(const Tensor&, const Tensor& means, const Tensor& inverses,
+                                       Maybe running_mean, Maybe running_var, double momentum,
+                                       double eps, const Tensor& counts) {
+  TORCH_CHECK(!is_given(running_mean) || counts.scalar_type() == running_mean->scalar_type(),
+              "the counts must have the type of the running statistics");
+  Tensor total = counts.sum(), shares = counts.div(total).unsqueeze(1), mean = means.mul(shares).sum(0);
+  Tensor variance = inverses.pow(-2).sub(eps).add(means.sub(mean).square()).mul(shares).sum(0);
+  if (is_given(running_mean)) running_mean->mul_(1 - momentum).add_(mean, momentum);
+  if (is_given(running_var))
+    running_var->mul_(1 - momentum).add_(variance.mul(total).div(total.sub(1)), momentum);
+  return {mean, variance.add(eps).rsqrt()};
+}
+
+Tensor norm_elements(const Tensor& input, Maybe weight, Maybe bias, const Tensor& mean,
+                     const Tensor& inverse, double) {
+  Tensor result = by_channel(input).sub(mean).mul(is_given(weight) ? inverse.mul(*weight) : inverse);
+  return shaped_as(is_given(bias) ? result.add(*bias) : result, input);
+}
+
+std::tuple<Tensor, Tensor, Tensor, Tensor> norm_backward_sums(
+    const Tensor& gradient, const Tensor& input, const Tensor& mean, const Tensor& inverse,
+    Maybe weight, bool for_input, bool for_weight, bool for_bias) {
+  Tensor values = by_channel(gradient), sum = values.sum(0), none;
+  Tensor tilt = values.mul(by_channel(input).sub(mean)).sum(0);
+  return {for_input ? sum : none, for_input ? tilt : none,
+          for_weight ? tilt.mul(inverse).to(weight->scalar_type()) : none,
+          for_bias ? sum.clone().to(weight->scalar_type()) : none};
+}
+
+Tensor norm_backward_elements(const Tensor& gradient, const Tensor& input, const Tensor& mean,
+                              const Tensor& inverse, Maybe weight, const Tensor& sum,
+                              const Tensor& tilt, const Tensor& counts) {
+  TORCH_CHECK(counts.scalar_type() == at::kInt, "the counts must be 32-bit integers");
+  Tensor pull = by_channel(input).sub(mean).mul(inverse.square()).mul(tilt).add(sum).div(counts.sum());
+  Tensor scale = is_given(weight) ? inverse.mul(*weight) : inverse;
+  return shaped_as(by_channel(gradient).sub(pull).mul(scale), input);
+}
+
 // These launch nothing, or make kinds of tensor that are not plain memory.
 bool keeps_its_own(const OperatorHandle& op) {
   auto is_view = [](auto& result) { return result.alias_info() && !result.alias_info()->isWrite(); };
@@ -318,6 +373,11 @@ extern "C" void replace_kernels() {
   aten.impl("native_dropout", dropout);
   aten.impl("cudnn_batch_norm", batch_norm);
   aten.impl("cudnn_batch_norm_backward", batch_norm_backward);
+  aten.impl("batch_norm_stats", norm_stats);
+  aten.impl("batch_norm_gather_stats_with_counts", norm_gather);
+  aten.impl("batch_norm_elemt", norm_elements);
+  aten.impl("batch_norm_backward_reduce", norm_backward_sums);
+  aten.impl("batch_norm_backward_elemt", norm_backward_elements);
   at::native::_fused_sdp_choice_stub.set_cuda_dispatch_ptr(attention_from_plain_operators);
   aten.impl("_fused_sdp_choice", attention_from_plain_operators);
 }

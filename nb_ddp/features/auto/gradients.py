@@ -1,19 +1,22 @@
-"""Averages gradients in buckets while the backward pass goes on, each rank by its weight.
+"""Averages gradients in buckets while the backward pass goes on.
 
 Unlike DDP it wraps no model, so a step may have any number of models, and of passes through each.
 """
 
+import contextlib
 import functools
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.nn.parameter import is_lazy
 
 from nb_ddp.compat.internals.groups import cpu_backend
 from nb_ddp.compat.internals.tensors import copy_all
-from nb_ddp.features.auto.refusal import NotSplittable
+from nb_ddp.features.auto import joining
+from nb_ddp.features.auto.ranks import as_bytes, ranks
 
 _FIRST_BUCKET, _BUCKET = 1 << 20, 25 << 20
 
@@ -27,50 +30,43 @@ class _Bucket:
         """A gradient grew after it had left, as under reentrant checkpointing."""
         self._carrier, self._count = carrier, count
         self._parts: list[torch.Tensor] = []
-        self._sent: tuple[Any, list[Any]] | None = None
+        self._sent: tuple[Any, list[Any], list[Any]] | None = None
 
     def _allocate(self, parameters: list[Any]) -> None:
-        """After the gradients, a number for each that says whether any rank has it."""
-        sizes = [*(each.numel() for each in parameters), len(parameters)]
-        self._flat = torch.empty(sum(sizes), dtype=parameters[0].dtype, device=self._carrier)
-        *parts, self._marks = self._flat.split(sizes)
-        self._parts = [it.view(p.shape) for it, p in zip(parts, parameters, strict=True)]
+        sizes = [each.numel() for each in parameters]
+        self._flat = torch.zeros(sum(sizes), dtype=parameters[0].dtype, device=self._carrier)
+        parts = zip(self._flat.split(sizes), parameters, strict=True)
+        self._parts = [part.view(each.shape) for part, each in parts]
         # On gloo it goes past our notes of each call, as DDP's do. They cost a small model a fifth.
         self._gloo = cpu_backend(dist.group.WORLD) if self._flat.is_cpu else None
 
-    def send(self, weight: float) -> None:
+    def send(self) -> None:
+        """The ranks run the same graph, so a gradient that one of them lacks, all do."""
         if self._sent:
             self._sent[0].wait()
         parameters: list[Any] = [each() for each in self.members]
         if not self._parts:
             self._allocate(parameters)
-        self._marks.fill_(1)
-        gradients = [each.grad for each in parameters]
-        for place, each in enumerate(gradients):
-            if each is None:
-                gradients[place], self._marks[place] = torch.zeros_like(self._parts[place]), 0
-            elif each.is_sparse:
-                raise NotSplittable("Sparse gradients cannot be averaged here. Use `sparse=False`.")
-        copy_all(self._parts, _without_graphs(gradients))
-        flat = self._flat.mul_(weight) if weight else self._flat.zero_()
+        gradients = [parameters[place].grad for place in sorted(self.ready)]
+        pairs = zip(gradients, map(self._parts.__getitem__, sorted(self.ready)), strict=True)
+        used = [(it, part) for it, part in pairs if it is not None and not it.is_sparse]
+        self._sent, self.is_stale = None, False
+        if not used:
+            return
+        gradients, parts = map(list, zip(*used, strict=True))
+        copy_all(parts, gradients)
+        flat = self._flat.div_(ranks.count)
+        ranks.collectives += 1
         if self._gloo:
             self._count(self.size)
         work = self._gloo.allreduce([flat]) if self._gloo else dist.all_reduce(flat, async_op=True)
-        self._sent, self.is_stale = (work, parameters), False
+        self._sent = work, gradients, parts
 
     def receive(self) -> None:
-        assert self._sent
-        work, parameters = self._sent
-        work.wait()
-        self._sent, gradients, parts = None, [], []
-        for place, parameter in enumerate(parameters):
-            if (gradient := parameter.grad) is None and self._marks[place]:
-                gradient = parameter.grad = torch.empty_like(parameter)
-            if gradient is not None:
-                gradients.append(gradient)
-                parts.append(self._parts[place])
-        if gradients:
-            copy_all(_without_graphs(gradients), parts)
+        if self._sent:
+            (work, gradients, parts), self._sent = self._sent, None
+            work.wait()
+            copy_all(gradients, parts)
 
     def forget(self) -> None:
         if self._sent:  # the sum may still be writing there
@@ -78,14 +74,15 @@ class _Bucket:
         self.ready, self._sent, self.is_stale = set(), None, False
 
 
-def _without_graphs(gradients: list[Any]) -> list[Any]:
-    return [each.data if each.requires_grad else each for each in gradients]
-
-
 class _Hook(functools.partial[None]):
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of the model, as from `peek`, gets a hook that does nothing."""
         return getattr, ({}, "get")
+
+
+def is_hooked(tables: tuple[Any, Any]) -> bool:
+    """Whether one of a tensor's hooks is the user's."""
+    return any(type(each) is not _Hook for table in tables if table for each in table.values())
 
 
 class _Group:
@@ -106,42 +103,60 @@ class Gradients:
         self._groups: list[_Group] = []
         self._known: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._active: dict[_Group, None] = {}
-        self._weight: float | None = None
+        self._is_listening = self._has_graph = False
 
     def knows(self, parameter: Any) -> bool:
         return self._known.get(id(parameter)) is parameter
 
-    def whole_groups(self) -> list[list[Any]]:
-        """Each group's weights, or none if some of them are gone."""
-        groups: list[list[Any]] = [[each() for each in group.members] for group in self._groups]
-        return [[] if any(p is None for p in it) else [p.detach() for p in it] for it in groups]
+    def equalize(self, model: Any) -> None:
+        """An earlier cell may have left each rank its own statistics, as DDP does."""
+        sparse = [it.weight for it in model.modules() if getattr(it, "sparse", None) is True]
+        self.adopt(it for it in model.parameters() if not any(it is each for each in sparse))
+        self._copy_from_rank_0(model.buffers())
 
-    def adopt(self, parameters: Iterable[Any]) -> bool:
+    def adopt(self, parameters: Iterable[Any]) -> None:
         """Those that are new get rank 0's values."""
-        if new := [each for each in parameters if not self.knows(each)]:
+        ready = (each for each in parameters if not (self.knows(each) or is_lazy(each)))
+        if new := [each for each in ready if each.grad is None or not each.grad.is_sparse]:
             self._known |= {id(each): each for each in new}
             self._groups.append(_Group(new))
-            self.copy_from_rank_0(new)
-        return bool(new)
+            self._copy_from_rank_0(each for each in new if each.requires_grad)
 
-    def copy_from_rank_0(self, tensors: Iterable[Any]) -> None:
-        for tensor in tensors:
-            carried = tensor.data.to(self._carrier).contiguous()
-            dist.broadcast(carried, 0)
-            if carried.data_ptr() != tensor.data_ptr():
-                tensor.data.copy_(carried)
+    def _copy_from_rank_0(self, tensors: Iterable[Any]) -> None:
+        for each in tensors:
+            is_plain = (
+                type(each) in (torch.Tensor, torch.nn.Parameter) and each.layout == torch.strided
+            )
+            if is_plain and each.numel() and not each.is_meta and 0 not in each.stride():
+                own = each.data
+                carried = own.to(own.device if own.is_cpu else self._carrier).contiguous()
+                dist.broadcast(as_bytes(carried), 0)
+                if carried.data_ptr() != own.data_ptr():
+                    own.copy_(carried)
 
-    def begin(self, weight: float) -> None:
+    @contextlib.contextmanager
+    def averaging(self, has_graph: bool) -> Iterator[None]:
+        """Wraps a backward pass. With `has_graph`, the gradients stay differentiable."""
         for group in self._groups:
             living = [each() for each in group.members]
             wanted = [
-                each is not None and each.requires_grad and (each.dtype, each.shape)
+                each is not None and each.requires_grad and (each.dtype, each.shape, each.device)
                 for each in living
             ]
             if wanted != group.planned_for:
                 group.planned_for = wanted
                 self._plan(group, [it for it, form in zip(living, wanted, strict=True) if form])
-        self._weight = weight
+        try:
+            self._is_listening, self._has_graph = True, has_graph
+            yield
+            with torch.set_grad_enabled(has_graph):
+                self._finish()
+        finally:
+            for group in self._active:
+                group.sent = 0
+                for bucket in group.buckets:
+                    bucket.forget()
+            self._active, self._is_listening = {}, False
 
     def _plan(self, group: _Group, parameters: list[Any]) -> None:
         for hook in group.hooks:
@@ -160,37 +175,32 @@ class Gradients:
             group.hooks.append(parameter.register_post_accumulate_grad_hook(note))
 
     def _note_ready(self, group: _Group, bucket: _Bucket, place: int, _parameter: Any) -> None:
-        if self._weight is None:
+        if not self._is_listening:
             return
         self._active[group] = None
         bucket.is_stale |= len(bucket.ready) == len(bucket.members)
         bucket.ready.add(place)
-        if len(bucket.ready) < len(bucket.members):
+        if len(bucket.ready) < len(bucket.members) or self._has_graph:
             return
         for each in group.buckets[group.sent :]:
             if len(each.ready) < len(each.members):
                 break
-            each.send(self._weight)
+            each.send()
             group.sent += 1
 
-    def finish(self) -> None:
-        assert self._weight is not None
+    def _finish(self) -> None:
         groups = [each for each in self._groups if each in self._active]
         for group in groups:
             for place, bucket in enumerate(group.buckets):
-                if place >= group.sent or bucket.is_stale:
-                    bucket.send(self._weight)
+                if self._has_graph:
+                    parameters: list[Any] = [bucket.members[at]() for at in sorted(bucket.ready)]
+                    for each in parameters:
+                        each.grad = each.grad if each.grad.is_sparse else joining.average(each.grad)
+                elif bucket.ready and (place >= group.sent or bucket.is_stale):
+                    bucket.send()
         for group in groups:
             for bucket in group.buckets:
                 bucket.receive()
-
-    def end(self) -> None:
-        """After a backward pass, however it has ended."""
-        for group in self._active:
-            group.sent = 0
-            for bucket in group.buckets:
-                bucket.forget()
-        self._active, self._weight = {}, None
 
     def close(self) -> None:
         for group in self._groups:

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 class Outcome:
     is_left_alone: bool = False
     split: int = 0
-    untrained: int = 0
-    losses: set[str] = field(default_factory=set)
-    """What the trials have found them to be."""
-    unchecked: str = ""
+    """The number of calls of a model that were split, in whole or in part."""
+    loaded: int = 0
+    """The number of batches of which each rank loaded a part."""
+    whole: list[str] = field(default_factory=list)
+    """The names of the modules that ran whole, and of which the user was told."""

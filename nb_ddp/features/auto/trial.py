@@ -1,205 +1,342 @@
-"""Measures whether a loss is the mean of its parts.
+"""Finds out whether a call's rows are independent, by running it on five of them, and on fewer.
 
-Rank 0 takes the step on the whole batch, as one device would. The others then compute the loss of
-its first half, from rank 0's own last activations, so that dropout does not matter. For a mean,
-the gradients at those activations are rank 0's, but for the share of the batch.
+A trial leaves nothing behind: no change, no draw, no activation. So it costs the same for a batch
+of any size, and on any number of ranks.
 """
 
+import contextlib
+import gc
+import itertools
+import math
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, NamedTuple
 
 import torch
-from torch import nn
-from torch.autograd.graph import get_gradient_edge
 
+from nb_ddp.base import text
 from nb_ddp.compat import random_streams
-from nb_ddp.compat.internals import modules
-from nb_ddp.compat.internals.autograd import leaves_of_graph
-from nb_ddp.compat.internals.tensors import writes
-from nb_ddp.features.auto.watching import Watch
+from nb_ddp.compat.internals import tensors as tensor_internals
+from nb_ddp.features.auto import effects, gradients, joining, operators, whole_batch
+from nb_ddp.features.auto.ranks import Rows, ranks
+from nb_ddp.features.auto.refusal import NotSplittable, Objection
+from nb_ddp.features.auto.trees import Tree
+from nb_ddp.rank import stacks
 
-Key = tuple[int, int]
-"""The number of a module's call, and of a tensor in its output."""
-_TOLERANCES = {torch.float64: 1e-6, torch.float32: 2e-3, torch.float16: 2e-2, torch.bfloat16: 4e-2}
-
-
-@dataclass
-class Evidence:
-    """Rank 0's."""
-
-    activations: dict[Key, torch.Tensor] = field(default_factory=dict)
-    gradients: dict[Key, torch.Tensor] = field(default_factory=dict)
-    divisors: list[float] = field(default_factory=list)
-    counts_targets: bool = False
-    is_noisy: bool = False
-    is_model_exact: bool = True
-    """It has no randomness, and no BatchNorm."""
-    reaches_parameters: bool = False
-    """The loss does, past the activations, as a weight penalty does."""
-    obstacle: str = ""
+_ROWS, _PARTS = 5, (2, 3)
+_MOST_ATTEMPTS, _MOST_CHOICES = 12, 1000
+_HOOK_OWN_MODELS = ("torch.", "transformers.", "peft.", "accelerate.")
+"""Their hooks are part of a model. Any other is there to look at its batch."""
+NO_WEIGHTS_YET = "has no weights yet"
+TOO_FEW = "gets fewer rows than there are ranks"
+CHANGES_ARGUMENT = "changes an object among its arguments"
+DIFFERENT = (
+    "The ranks have come to hold different {}, so their rows cannot be joined. Under --auto every "
+    "rank must compute the same. Look for a value that differs between processes, such as "
+    "`datetime.now()`, or a variable that an earlier %%ddp cell left different on each rank."
+)
+Dims = tuple[int | None, ...]
+"""For each tensor, the dimension that has the rows, or None if every rank needs all of it."""
 
 
 @dataclass
-class Verdict:
-    kind: Literal["mean", "sum", "again", "unchecked", "refused"]
-    words: str = ""
+class Plan:
+    """How to split a call."""
+
+    lead: int
+    """The place of the tensor whose rows are the batch's."""
+    inputs: Dims
+    outputs: Dims
+    least: int
+    """The fewest rows that a rank may get."""
+    covers_whole_batch: bool
+    draws: set[torch.device]
+    leaves: list[Any]
+    inner: dict[int, bool]
+    """Has the id of each module that the call uses."""
 
 
-class Trial(Watch):
-    def __init__(self, evidence: Evidence | None) -> None:
-        """With no evidence, it gathers that."""
-        super().__init__()
-        self.is_gathering, self.evidence = evidence is None, evidence or Evidence()
-        self._outputs: dict[Key, tuple[torch.Tensor, int, Any]] = {}
-        self._streams = random_streams.read() if self.is_gathering else None
-        self._difference: float | None = None
-        self._dtypes: set[torch.dtype] = set()
+class _Run(NamedTuple):
+    recorder: operators.Recorder
+    result: Tree
+    """Its tensors are copies."""
+    of_rows: list[bool]
+    """Whether each of them derives from the rows."""
+    changes: Any
+    modules: set[int]
 
-    def _has_drawn(self) -> bool:
-        before, self._streams = self._streams, random_streams.read()
-        self.evidence.is_model_exact &= before == self._streams
-        return before != self._streams
 
-    def enter(self, module: Any) -> None:
-        if self.is_gathering and _is_a_layer(module):
-            self.evidence.is_noisy |= self._has_drawn()
+def lead_of(tensors: list[Any]) -> int | None:
+    """The place of the tensor whose sizes are taken for the batch's."""
+    for test in (joining.is_lazy, lambda it: it.ndim and len(it) >= ranks.count, torch.Tensor.dim):
+        if (place := next((at for at, it in enumerate(tensors) if test(it)), None)) is not None:
+            return place
+    return None
 
-    def leave(self, module: Any, number: int, tensors: list[Any], is_outermost: bool) -> None:
-        if self.is_gathering and _is_a_layer(module):
-            self._has_drawn()
-        if not (is_outermost or modules.own_parameters(module)):
-            return
-        for place, tensor in enumerate(tensors):
-            if not (tensor.grad_fn and tensor.ndim and tensor.is_floating_point()):
+
+def row_dims(lead: Any) -> tuple[int, ...]:
+    """Where it may have the rows. An earlier layer may have split it along a sequence instead."""
+    own = (lead.rows.dim,) if joining.is_lazy(lead) else ()
+    return tuple(dict.fromkeys((*own, *(0, 1)[: lead.ndim])))
+
+
+def sizes_of(lead: Any, dim: int | None) -> tuple[int, ...]:
+    """How many of the batch's rows each rank gets."""
+    is_divided = joining.is_lazy(lead) and lead.rows.dim == dim
+    return lead.rows.sizes if is_divided else ranks.divide(lead.shape[dim])
+
+
+class Trial:
+    def __init__(
+        self, function: Callable[..., Any], module: Any, arguments: Tree, lead: int
+    ) -> None:
+        """`function` calls `module`, unless that is None."""
+        self._function, self._arguments, self._lead = function, arguments, lead
+        self._modules = [] if module is None else list(module.modules())
+        self.conditions = effects.Conditions()
+        self._totals: list[float] = []
+        self._slack = 0.0
+
+    def verdict(self) -> Plan | str:
+        """A plan, or why the call must run whole. All ranks come to the same verdict."""
+        with ranks.apart(), _undisturbed():
+            found = self._objection_to_module() or self._search()
+        brief = found if isinstance(found, str) else (found.inputs, found.outputs, found.least)
+        briefs, totals = zip(*ranks.share((brief, self._totals)), strict=True)
+        if len(set(briefs)) > 1:
+            return next((it for it in briefs if isinstance(it, str)), operators.MIXES)
+        for versions in () if isinstance(found, str) else zip(*totals, strict=True):
+            if not math.isclose(min(versions), max(versions), rel_tol=self._slack):
+                raise NotSplittable(DIFFERENT.format("weights or batches"))
+        return found
+
+    def _objection_to_module(self) -> str:
+        for each in self._modules:
+            state = vars(each)
+            hooks = [*state.get("_forward_hooks", {}).values()]
+            hooks += state.get("_forward_pre_hooks", {}).values()
+            is_lazy = getattr(each, "has_uninitialized_params", bool)()
+            is_foreign = any(
+                not str(getattr(it, "__module__", "")).startswith(_HOOK_OWN_MODELS) for it in hooks
+            )
+            if (
+                is_lazy
+                or is_foreign
+                or state.get("_backward_hooks")
+                or state.get("_backward_pre_hooks")
+            ):
+                self.conditions.add(snapshot := self._snapshot(), effects.Follower(snapshot), ())
+                return NO_WEIGHTS_YET if is_lazy else "has a hook, which must see the whole batch"
+        return ""
+
+    def _snapshot(self) -> effects.Snapshot:
+        made = effects.Snapshot()
+        for each in reversed(self._modules):  # a parent would reach its children with no depth left
+            made.add(each)
+        return made
+
+    def _search(self) -> Plan | str:
+        tensors, objections = self._arguments.tensors, []
+        for dim in row_dims(tensors[self._lead])[: None if self._modules else 1]:
+            size = tensors[self._lead].shape[dim]
+            if size < ranks.count:
+                objections.append(TOO_FEW)
                 continue
-            self._dtypes.add(tensor.dtype)
-            if self.is_gathering:
-                self._outputs[number, place] = tensor, writes(tensor), get_gradient_edge(tensor)
-                continue
-            whole = self.evidence.activations.get((number, place))
-            if whole is not None and (part := _cropped(whole, tensor)) is not None:
-                if self._difference is None:
-                    self._difference = _distance(tensor.detach(), part)
-                tensor.data.copy_(part)
-                self._outputs[number, place] = tensor, 0, get_gradient_edge(tensor)
+            choices = [_choices(each, size, dim) for each in tensors]
+            choices[self._lead] = [dim]
+            failure = ""
+            for dims in _likeliest(choices):
+                try:
+                    return self._try(dims)
+                except Objection as objection:
+                    failure = failure or str(objection)
+                    if all(len(each) <= 2 for each in choices):  # no size is there twice
+                        break
+                except Exception as error:
+                    words = text.error(error).partition("\n")[0][:120]
+                    failure = failure or f"fails on a part of the batch ({words})"
+            objections.append(failure)
+        return objections[0]
 
-    def gather(self, loss: torch.Tensor) -> Evidence:
-        evidence = self.evidence
-        evidence.is_noisy |= self._has_drawn()
-        layers = [each for model in self.models for each in model.modules() if each.training]
-        evidence.is_model_exact &= not any(isinstance(each, modules.BatchNorm) for each in layers)
-        unchanged = {key: it for key, it in self._outputs.items() if writes(it[0]) == it[1]}
-        by_node: dict[Any, dict[int, Key]] = {}
-        for key, (_, _, edge) in unchanged.items():
-            by_node.setdefault(edge.node, {}).setdefault(edge.output_nr, key)
-        leaves, reached = leaves_of_graph(loss, by_node)
-        evidence.reaches_parameters = any(isinstance(each, nn.Parameter) for each in leaves)
-        self._outputs = {key: unchanged[key] for node in reached for key in by_node[node].values()}
-        evidence.activations = {key: it[0].detach().cpu() for key, it in self._outputs.items()}
-        evidence.gradients = self._gradients(loss)
-        return evidence
+    def _try(self, dims: Dims) -> Plan:
+        sample = self._sample(dims)
+        whole = self._run(sample, dims, 0, _ROWS, None)
+        first = self._run(sample, dims, 0, _PARTS[0], whole.recorder)
+        second = self._run(sample, dims, _PARTS[0], _PARTS[1], whole.recorder)
+        self._slack = slack = operators.tolerance(whole.recorder, sample[self._lead].device)
+        operators.compare(whole.recorder, (first.recorder, second.recorder), _PARTS, slack)
+        if not whole.changes == first.changes == second.changes:
+            raise Objection("keeps something that depends on the size of the batch")
+        if any(_form(each) != _form(whole) for each in (first, second)):
+            raise Objection("returns something that depends on the size of the batch")
+        results = zip(*(each.result.tensors for each in (whole, first, second)), strict=True)
+        outputs = tuple(_dim_of_rows(a, b, c, slack) for a, b, c in results)
+        if any(dim is None and is_own for dim, is_own in zip(outputs, whole.of_rows, strict=True)):
+            raise Objection(operators.MIXES)
+        if not (whole.recorder.covers_whole_batch or any(it is not None for it in outputs)):
+            raise Objection("returns nothing for each row")
+        leaves = [each for ref in whole.recorder.leaves.values() if (each := ref()) is not None]
+        if any(gradients.is_hooked(tensor_internals.hooks(each)) for each in leaves):
+            raise Objection("has a hook on a gradient, which must see the whole batch's")
+        self._totals = [step.total for step in whole.recorder.steps if math.isfinite(step.total)]
+        self._totals = [*self._totals[:1], *self._totals[-1:], sum(self._totals)]
+        least = 1 if self._takes_one_row(sample, dims, whole, outputs) else _PARTS[0]
+        inner = dict.fromkeys(whole.modules - set(map(id, self._modules[:1])), True)
+        facts = whole.recorder.covers_whole_batch, whole.recorder.draws
+        return Plan(self._lead, dims, outputs, least, *facts, leaves, inner)
 
-    def _gradients(self, loss: torch.Tensor) -> dict[Key, torch.Tensor]:
-        """What reaches each activation straight from the loss, and not through another."""
-        edges = {key: each[2] for key, each in self._outputs.items()}
-        if not edges:
-            self.evidence.obstacle = "no layer's output leads to the loss"
-            return {}
-        nodes = {each.node for each in edges.values()}
-        hooks = [
-            it.register_hook(lambda inputs, _: tuple(g if g is None else g * 0 for g in inputs))
-            for it in nodes
-        ]
+    def _takes_one_row(self, sample: list[Any], dims: Dims, whole: _Run, outputs: Dims) -> bool:
+        """A `squeeze()` would drop its dimension."""
         try:
-            found = torch.autograd.grad(
-                loss, [*edges.values()], retain_graph=True, allow_unused=True
+            one = self._run(sample, dims, 0, 1, whole.recorder)
+        except (Exception, Objection):
+            return False
+        results = zip(one.result.tensors, whole.result.tensors, outputs, strict=False)
+        return _form(one) == _form(whole) and all(
+            _is_close(
+                own, it if dim is None else it.narrow(dim, 0, it.shape[dim] // _ROWS), self._slack
             )
-        except RuntimeError as error:
-            self.evidence.obstacle = f"a second backward pass failed ({str(error)[:80]})"
-            return {}
-        finally:
-            for hook in hooks:
-                hook.remove()
-        return {key: it.cpu() for key, it in zip(edges, found, strict=True) if it is not None}
-
-    def judge(self, loss: torch.Tensor, share: float) -> Verdict:
-        """`share` is this rank's, of the batch."""
-        evidence = self.evidence
-        own = {} if evidence.obstacle else self._gradients(loss)
-        if evidence.obstacle or own.keys() != evidence.gradients.keys():
-            return Verdict(
-                "unchecked", evidence.obstacle or "a part takes another path through the model"
-            )
-        pairs = [
-            (part.double(), _cropped(whole, part).double())
-            for key, part in own.items()
-            if (whole := evidence.gradients[key]).shape != part.shape
-        ]
-        if not pairs:
-            return Verdict("unchecked", "no activation has the batch as a dimension")
-        parts, wholes = (
-            torch.cat([it.flatten() for it in each]) for each in zip(*pairs, strict=True)
+            for own, it, dim in results
         )
-        if not (
-            parts.isfinite().all() and wholes.isfinite().all() and parts.any() and wholes.any()
-        ):
-            return Verdict("again")
-        tolerance = max(_TOLERANCES.get(each, 0.1) for each in self._dtypes)
-        if evidence.is_model_exact and (self._difference or 0) > max(5 * tolerance, 1e-2):
-            return Verdict("refused", _MIXES)
-        ratio = float(wholes.norm() / parts.norm())
-        is_sum = ratio > (1 + share) / 2
-        if all(
-            _distance(part * (1 if is_sum else share), whole) <= tolerance for part, whole in pairs
-        ):
-            if is_sum and evidence.reaches_parameters:
-                return Verdict("refused", _SUM_AND_MORE)
-            return Verdict("sum" if is_sum else "mean")
-        if evidence.is_noisy:
-            return Verdict("refused", _NOISY_SUM) if is_sum else Verdict("unchecked", _NOISY)
-        if all(
-            _distance(part * whole.norm() / part.norm(), whole) <= tolerance
-            for part, whole in pairs
-        ):
-            return Verdict("refused", _OTHER_DIVISOR.format(ratio=ratio, share=share))
-        return Verdict("refused", _ACROSS)
+
+    def _sample(self, dims: Dims) -> list[Any]:
+        """A few rows of each tensor, the same on all ranks. Each rank has some of them already."""
+        sizes = sizes_of(self._arguments.tensors[self._lead], dims[self._lead])
+        taken = tuple(min(each, -(-_ROWS // ranks.count)) for each in sizes)
+        starts = [0, *itertools.accumulate(sizes)]
+        places = [
+            start + at for start, count in zip(starts, taken, strict=False) for at in range(count)
+        ]
+        found = []
+        for each, dim_of_rows in zip(self._arguments.tensors, dims, strict=True):
+            known, data = places, each
+            if joining.is_lazy(each) and each.rows == (dim_of_rows, sizes):
+                own = each.own.narrow(each.rows.dim, 0, taken[ranks.rank])
+                data, known = ranks.join(own, Rows(each.rows.dim, taken)), list(range(len(places)))
+                data = data if each.scale == 1 else data * each.scale
+            elif type(each) is joining.Pending:
+                data = each.data_of_all()
+            data = data.detach()
+            if dim_of_rows is not None:
+                chosen = itertools.islice(itertools.cycle(known), _ROWS)
+                data = torch.cat([data.narrow(dim_of_rows, at, 1) for at in chosen], dim_of_rows)
+            found.append(data)
+        return found
+
+    def _run(
+        self,
+        sample: list[Any],
+        dims: Dims,
+        start: int,
+        count: int,
+        first: operators.Recorder | None,
+    ) -> _Run:
+        inputs = [
+            (
+                it
+                if dim is None
+                else it.narrow(dim, start, count).clone(memory_format=torch.contiguous_format)
+            )
+            .detach()
+            .requires_grad_(real.requires_grad)
+            for it, dim, real in zip(sample, dims, self._arguments.tensors, strict=True)
+        ]
+        args, kwargs = self._arguments.rebuilt(inputs)
+        rows = [each for each, dim in zip(inputs, dims, strict=True) if dim is not None]
+        recorder, snapshot = operators.Recorder(rows, inputs, first), self._snapshot()
+        given, follower = effects.Snapshot(), effects.Follower(snapshot, recorder)
+        given.add((args, kwargs), depth=6)
+        streams, changes = random_streams.read(), dict[Any, Any]()
+        try:
+            with whole_batch.patched(recorder), recorder, follower.following():
+                result = Tree(whole_batch.current(self._function)(*args, **kwargs))
+            changes, after = snapshot.changes(), random_streams.read()
+            kept, changed = effects.summary(changes)
+            if given.changes():
+                raise Objection(CHANGES_ARGUMENT)
+            if any(map(recorder.has_rows, kept)):
+                raise Objection("keeps something of the batch in an attribute or a global")
+            is_torchs = all(
+                it == after[name]
+                for name, it in streams.items()
+                if "torch" not in name and "gpu" not in name
+            )
+            if snapshot.has_drawn() or given.has_drawn() or not is_torchs:
+                raise Objection("draws from a generator of Python, NumPy or its own")
+        except Exception:
+            if recorder.objection:  # TorchScript reports it as an error of its own
+                raise recorder.objection from None
+            raise
+        finally:
+            self.conditions.add(snapshot, follower, set(snapshot.changes()))
+            for each in (recorder, given, snapshot):
+                each.restore()
+            random_streams.write(streams)
+            torch.clear_autocast_cache()
+        of_rows = [recorder.has_rows(each) and each.numel() > 0 for each in result.tensors]
+        result = Tree(result.rebuilt([each.detach().clone() for each in result.tensors]))
+        modules = follower.modules
+        del inputs, rows, args, kwargs, given, kept, changes, follower, snapshot
+        if recorder.from_rows:
+            stacks.await_giving_back()
+            gc.collect()
+        if recorder.from_rows:
+            raise Objection("keeps something of the batch")
+        return _Run(recorder, result, of_rows, changed, modules)
 
 
-_NOISY = "the step draws random numbers outside its dropout layers"
-_MIXES = (
-    "The model's output for a sample depends on the rest of its batch: through statistics of its "
-    "own, or padding that is not masked. Or the ranks have made different data."
-)
-_SUM_AND_MORE = (
-    "The loss adds a sum over the batch to a term of the weights alone, which every rank would "
-    "count. Take the mean over the batch, or use the optimizer's `weight_decay`."
-)
-_NOISY_SUM = (
-    "The loss seems to be a sum over the batch, and its random numbers prevent a proof. Divide "
-    "it by the batch's own length, as in `loss / len(x)`."
-)
-_OTHER_DIVISOR = (
-    "The loss is not a mean over the samples: part of the batch counts {ratio:.3f} in the whole, "
-    "and has {share:.3f} of its samples. It may divide by a number of tokens, or mix a sum with a "
-    "mean. For tokens, use `F.cross_entropy` with `ignore_index`, which is counted across ranks."
-)
-_ACROSS = (
-    "A sample's loss depends on the other samples of its batch, as a contrastive loss does. Use "
-    "DDP by hand, with `torch.distributed.nn.functional.all_gather` on the embeddings."
-)
+@contextlib.contextmanager
+def _undisturbed() -> Iterator[None]:
+    """Keeps no activations. No fused layer hides its operators, and cuDNN tunes and seeds nothing."""
+    had_fast_path, had_cudnn = torch.backends.mha.get_fastpath_enabled(), torch.backends.cudnn.enabled
+    dropping: Any = torch.autograd.graph.saved_tensors_hooks
+    try:
+        torch.clear_autocast_cache()
+        torch.backends.mha.set_fastpath_enabled(False)
+        torch.backends.cudnn.enabled = False
+        with dropping(lambda _: None, lambda _: None):
+            yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(had_fast_path)
+        torch.backends.cudnn.enabled = had_cudnn
 
 
-def _is_a_layer(module: Any) -> bool:
-    return next(module.children(), None) is None or isinstance(module, nn.MultiheadAttention)
+def _choices(tensor: Any, size: int, leads_dim: int) -> list[int | None]:
+    """Where a tensor may have its rows, the likeliest first."""
+    dims = [dim for dim, each in enumerate(tensor.shape) if each == size]
+    likeliest = tensor.rows.dim if joining.is_lazy(tensor) else leads_dim
+    return [*sorted(dims, key=lambda dim: dim != likeliest)[:2], None]
 
 
-def _cropped(whole: torch.Tensor, like: torch.Tensor) -> Any:
-    """The first samples, on whichever dimension, and with no more padding than theirs."""
-    if whole.ndim != like.ndim or any(a < b for a, b in zip(whole.shape, like.shape, strict=True)):
+def _likeliest(choices: list[list[int | None]]) -> list[Dims]:
+    """The combinations that depart from the fewest first choices."""
+    found = itertools.islice(itertools.product(*choices), _MOST_CHOICES)
+    departures = lambda dims: sum(it != first[0] for it, first in zip(dims, choices, strict=True))  # noqa: E731
+    return sorted(found, key=departures)[:_MOST_ATTEMPTS]
+
+
+def _form(run: _Run) -> Any:
+    return run.result.form, repr(run.result.numbers)
+
+
+def _is_close(actual: Any, expected: Any, slack: float) -> bool:
+    if actual.shape != expected.shape or actual.dtype != expected.dtype:
+        return False
+    if not (actual.is_floating_point() or actual.is_complex()):
+        return torch.equal(actual, expected)
+    exact = torch.promote_types(actual.dtype, torch.float32)
+    actual, expected = (each.to(exact).nan_to_num(0, 0, 0) for each in (actual, expected))
+    return bool((actual - expected).abs().sum() <= slack * expected.abs().sum())
+
+
+def _dim_of_rows(whole: Any, first: Any, second: Any, slack: float) -> int | None:
+    if _is_close(first, whole, slack) and _is_close(second, whole, slack):
         return None
-    return whole[tuple(map(slice, like.shape))].to(like.device)
-
-
-def _distance(one: torch.Tensor, other: torch.Tensor) -> float:
-    one, other = one.double(), other.double()
-    return float((one - other).norm() / max(float(one.norm()), float(other.norm()), 1e-300))
+    shapes = list(zip(whole.shape, first.shape, second.shape, strict=False))
+    dims = [dim for dim, sizes in enumerate(shapes) if len(set(sizes)) > 1]
+    if len(dims) == 1 and whole.ndim == first.ndim == second.ndim:
+        each = whole.shape[dims[0]] // _ROWS
+        is_in_proportion = shapes[dims[0]] == (each * _ROWS, *(each * it for it in _PARTS))
+        if is_in_proportion and _is_close(torch.cat([first, second], dims[0]), whole, slack):
+            return dims[0]
+    raise Objection(operators.MIXES)

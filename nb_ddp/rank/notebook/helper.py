@@ -1,13 +1,14 @@
 """What a compiled cell calls for the syntax that is not plain Python."""
 
 import contextlib
+import functools
 import os
 import shlex
 import signal
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from nb_ddp.model import features
@@ -71,7 +72,18 @@ def os_system(original: Any, command: Any) -> int:
     return code << 8 if code >= 0 else -code
 
 
-def _shell(shell: str, command: Any, **streams: Any) -> tuple[int, str | None]:
+@contextlib.contextmanager
+def around_shell(wrapper: Callable[..., Any]) -> Iterator[None]:
+    """Inside the block, each shell command is run by `wrapper(run, *args, **kwargs)`."""
+    global _shell
+    try:
+        _shell = functools.partial(wrapper, _run_in_shell)
+        yield
+    finally:
+        _shell = _run_in_shell
+
+
+def _run_in_shell(shell: str, command: Any, **streams: Any) -> tuple[int, str | None]:
     options: dict[str, Any] = {"text": True, "errors": "replace", "process_group": 0, **streams}
     with subprocess.Popen([shell, "-c", command], **options) as child:
         try:
@@ -82,3 +94,6 @@ def _shell(shell: str, command: Any, **streams: Any) -> tuple[int, str | None]:
                 child.wait()
             raise
     return child.returncode, output
+
+
+_shell: Callable[..., tuple[int, str | None]] = _run_in_shell

@@ -3,11 +3,11 @@
 import ast
 import contextlib
 import inspect
-import os
 from functools import cached_property
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from nb_ddp.model.protocol import Describe, Described
 
@@ -46,7 +46,7 @@ def _find(node: ast.expr, namespace: dict[str, Any]) -> Any:
 
 
 def _text(question: Describe, value: Any) -> str:
-    rows = {"On": f"rank {os.environ['RANK']}", "Type": type(value).__name__}
+    rows = {"On": f"rank {dist.get_rank()}", "Type": type(value).__name__}
     with contextlib.suppress(TypeError, ValueError):
         rows["Signature"] = f"{question.expression}{inspect.signature(value)}"
     if isinstance(value, torch.Tensor):

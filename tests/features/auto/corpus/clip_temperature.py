@@ -8,7 +8,8 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 captions = torch.randint(12, (45, 4))
-pictures = torch.randn(12, 1, 4, 4)[captions].mean(1) + 0.1 * torch.randn(45, 1, 4, 4)
+captions[:, 0] = torch.arange(12, 57)  # equal captions would tie, and rounding would decide
+pictures = torch.randn(57, 1, 4, 4)[captions].mean(1) + 0.1 * torch.randn(45, 1, 4, 4)
 loader = DataLoader(TensorDataset(pictures, captions), batch_size=12, shuffle=True)
 
 
@@ -16,7 +17,7 @@ class CLIP(nn.Module):
     def __init__(self):
         super().__init__()
         self.visual = nn.Sequential(nn.Flatten(), nn.Linear(16, 8))
-        self.words = nn.Embedding(12, 6)
+        self.words = nn.Embedding(57, 6)
         self.projection = nn.Parameter(torch.randn(6, 8) * 0.4)
         self.logit_scale = nn.Parameter(torch.ones([]) * math.log(5))
 

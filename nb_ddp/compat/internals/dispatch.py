@@ -1,0 +1,52 @@
+"""torch's dispatcher, for code that watches operators or makes a tensor whose data comes later."""
+
+import importlib
+from typing import Any, NamedTuple
+
+import torch
+
+from nb_ddp.compat.private import uses
+
+
+class Dispatch(NamedTuple):
+    mode: Any
+    """The base class of a mode that sees every operator."""
+    count_modes: Any
+    is_transforming: Any
+    """Whether `vmap`, or another transform of `torch.func`, is running."""
+    make_wrapper: Any
+    swap_contents: Any
+    without_subclasses: Any
+    """A context in which no subclass's `__torch_function__` is called."""
+
+
+@uses(
+    "torch.utils._python_dispatch.TorchDispatchMode torch.Tensor._make_wrapper_subclass "
+    "torch._C.{_len_torch_dispatch_stack,_are_functorch_transforms_active,_swap_tensor_impl}",
+    "Under `--auto`, every rank runs the whole cell.",
+)
+def find() -> Dispatch | None:
+    return Dispatch(
+        importlib.import_module("torch.utils._python_dispatch").TorchDispatchMode,
+        torch._C._len_torch_dispatch_stack,
+        torch._C._are_functorch_transforms_active,
+        torch.Tensor._make_wrapper_subclass,
+        torch._C._swap_tensor_impl,
+        torch._C.DisableTorchFunctionSubclass,
+    )
+
+
+def require() -> Dispatch:
+    """For a module that is imported only once `find` has succeeded."""
+    found = find()
+    assert found
+    return found
+
+
+def schema_of(operator: Any) -> Any:
+    return vars(operator)["_schema"]
+
+
+def sequence_number(node: Any) -> int:
+    """Autograd numbers a thread's nodes in the order in which they are made."""
+    return int(getattr(node, "_sequence_nr", lambda: -1)())

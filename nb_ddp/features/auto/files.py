@@ -1,0 +1,227 @@
+"""One rank changes files and runs commands. The others wait for it, and get its result or error.
+
+A rank's temporary files, and libraries' caches, stay each rank's own affair.
+"""
+
+import contextlib
+import os
+import pickle
+import re
+import shutil
+import sys
+import tempfile
+import threading
+from collections.abc import Callable
+from pathlib import PurePath
+from typing import Any, Literal
+
+from nb_ddp.base import text
+from nb_ddp.base.sources import is_users_file
+from nb_ddp.compat import patches
+from nb_ddp.compat.internals import autograd
+from nb_ddp.features.auto import joining, stand_ins
+from nb_ddp.features.auto.ranks import ranks
+from nb_ddp.rank import stacks
+from nb_ddp.rank.notebook import helper
+
+_HAS_OWN_LOCKS = re.compile(
+    r"/(huggingface_hub(?!/(repocard|hub_mixin|serialization))|datasets/(builder|arrow_|load|utils)"
+    r"|(filelock|triton|joblib|numba|wandb|multiprocessing|torch/_inductor|torch/_dynamo)/)"
+)
+"""A rank that waited for the others while it held such a lock would wait for ever."""
+_WRITE_WHEN_DUE = ("/tensorboard/", "/tensorboardX/", "/logging/handlers.py")
+"""These write at moments that differ between ranks."""
+_TAKE_TWO_PATHS = frozenset(
+    {"rename", "replace", "link", "symlink", "move", "unpack_archive"}
+    | {"copy", "copy2", "copyfile", "copytree"}
+)
+_Who = Literal["each", "one", "one at once"]
+
+
+class Files:
+    def __init__(self, cell_id: int) -> None:
+        self._cell_id = cell_id
+        self._temporary: set[str] = set()
+        self._opened: set[str] = set()
+        self._host_size = int(os.environ["LOCAL_WORLD_SIZE"])
+        self._writes_in: dict[str, bool] = {}
+
+    def install(self, patched: stand_ins.StandIns) -> None:
+        for each in (patches.OPEN, patches.IO_OPEN, patches.TAR_OPEN):
+            patched.replace(each, self._open)
+        for each in (patches.FILE_CHANGES, patches.FILE_COPIES, patches.IMAGE_WRITE, patches.TABLE_WRITE):
+            patched.replace(each, self._change)
+        for each in (patches.TENSORS_WRITE, patches.PARQUET_WRITE, patches.TOKENIZER_SAVE):
+            patched.replace(each, self._change)
+        patched.replace(patches.FILE_STATUS, self._read)
+        patched.replace(patches.TORCH_SAVE, self._save)
+        patched.replace(patches.TEMPORARY_FILES, self._note_temporary)
+        patched.replace(patches.COMMANDS, self._run_command)
+        patched.replace(patches.INPUT, self._do_once)
+        patched.replace(patches.GETPASS, self._do_once)
+        patched.replace(patches.MLFLOW, self._do_once)
+        patched.enter_context(helper.around_shell(self._do_once))
+        if ranks.rank:
+            patched.replace(
+                patches.WANDB_INIT, lambda init, *a, **k: init(*a, **k | {"mode": "disabled"})
+            )
+            patched.replace(patches.LOG_FILE, lambda _, handler, record: handler.format(record))
+
+    def _who(self, path: str) -> _Who:
+        """Who changes that file: each rank, one while the others wait, or one without waiting."""
+        folders = PurePath(os.path.relpath(path)).parts[:-1] if path else ()
+        if path and (path.startswith(("/dev/", "/proc/")) or self._is_temporary(path)):
+            return "each"
+        is_hidden = any(each.startswith((".", "__")) and each != os.pardir for each in folders)
+        depth, is_due = 0, False
+        for frame in stacks.outward(sys._getframe(1)):
+            if is_users_file(file := frame.f_code.co_filename):
+                break
+            if file.startswith("<frozen importlib") or _HAS_OWN_LOCKS.search(file):
+                return "each"
+            is_due |= any(each in file for each in _WRITE_WHEN_DUE)
+            depth += "/site-packages/" in file or "/dist-packages/" in file
+        else:
+            if not is_due:
+                return "each"
+        if (
+            (is_hidden and depth and not is_due)
+            or ranks.is_working_apart()
+            or autograd.is_in_backward()
+        ):
+            return "each"
+        return "one" if ranks.are_in_step() and not is_due else "one at once"
+
+    def _is_temporary(self, path: str) -> bool:
+        return not self._temporary.isdisjoint((path, *map(str, PurePath(path).parents)))
+
+    def _note_temporary(self, make: Any, *args: Any, **kwargs: Any) -> Any:
+        with ranks.apart() if ranks.are_together() else contextlib.nullcontext():
+            made = make(*args, **kwargs)
+        name = made[1] if isinstance(made, tuple) else getattr(made, "name", made)
+        self._temporary.add(_absolute(name))
+        return made
+
+    def _is_writer(self, path: str) -> bool:
+        """Rank 0, and the first rank of any other host that does not share its folder."""
+        if self._host_size == ranks.count or not path:
+            return ranks.rank == 0
+        folder = next(
+            str(it) for it in PurePath(path).parents if ranks.first_ranks(os.path.isdir(it))
+        )
+        if folder not in self._writes_in:
+            leaders = range(0, ranks.count, self._host_size)
+            marks = {it: f"{folder}/.nb_ddp-{self._cell_id}-{it}" for it in leaders}
+            own = marks.get(ranks.rank)
+            with ranks.apart(), contextlib.suppress(OSError):
+                os.close(os.open(own, os.O_CREAT | os.O_WRONLY)) if own else None
+            ranks.wait_for_all()
+            earlier = [mark for rank, mark in marks.items() if rank < ranks.rank]
+            self._writes_in[folder] = bool(own) and not any(map(os.path.exists, earlier))
+            ranks.wait_for_all()
+            with ranks.apart(), contextlib.suppress(OSError):
+                os.remove(own) if own else None
+        return self._writes_in[folder]
+
+    def _once(
+        self, path: str, work: Callable[[], Any], instead: Callable[[], Any] | None = None
+    ) -> Any:
+        """The other ranks call `instead`. Without it, they return the writer's result."""
+        if (who := self._who(path)) == "each":
+            return work()
+        if who == "one at once":
+            is_writer = ranks.rank % self._host_size == 0
+            with ranks.apart() if ranks.are_together() else contextlib.nullcontext():
+                return work() if is_writer else instead and instead()
+        is_writer = self._is_writer(path)
+        ranks.wait_for_all()  # the others may still be looking at the files as they were
+        result, failure = None, None
+        try:
+            with ranks.apart():
+                result = work() if is_writer else instead and instead()
+        except Exception as error:
+            failure = error
+        answers = ranks.share(_picklable(None if instead else result, failure))
+        if failure := failure or next((it for _, it in answers if it is not None), None):
+            raise failure
+        return result if is_writer or instead else answers[0][0]
+
+    def _do_once(self, call: Any, *args: Any, **kwargs: Any) -> Any:
+        return self._once("", lambda: call(*args, **kwargs))
+
+    def _run_command(self, run: Any, *args: Any, **kwargs: Any) -> Any:
+        files = (each.f_code.co_filename for each in stacks.outward(stand_ins.caller()))
+        is_users = is_users_file(next(it for it in files if not it.endswith("/subprocess.py")))
+        return self._do_once(run, *args, **kwargs) if is_users else run(*args, **kwargs)
+
+    def _change(self, call: Any, *args: Any, **kwargs: Any) -> Any:
+        """Of two paths, the second is the one that is made."""
+        paths = [_absolute(it) for it in (*args[:2], *kwargs.values()) if _is_path(it)][:2]
+        if not paths or any(kwargs.get(it) is not None for it in ("dir_fd", "src_dir_fd")):
+            return call(*args, **kwargs)
+        if call.__name__ not in _TAKE_TWO_PATHS:
+            paths = paths[:1]
+        joining.join_any((args, kwargs))
+        is_moved = call.__name__ in ("rename", "replace", "move") and len(paths) == 2
+        self._opened.update(paths[1:] if paths[0] in self._opened else ())
+        result = self._once(paths[-1], lambda: call(*args, **kwargs))
+        if is_moved and self._is_temporary(paths[0]) and os.path.lexists(paths[0]):
+            (shutil.rmtree if os.path.isdir(paths[0]) else os.remove)(paths[0])
+        return result
+
+    def _save(self, save: Any, obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
+        if not _is_path(f):
+            save(obj, f, *args, **kwargs)
+            return
+        if ranks.are_in_step():
+            joining.join_all()
+        self._once(_absolute(f), lambda: save(obj, f, *args, **kwargs))
+
+    def _open(self, plain: Any, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
+        if not (isinstance(mode, str) and {*mode} & {*"wax+"}):
+            return self._read(plain, file, mode, *args, **kwargs)
+        if not _is_path(file):
+            return plain(file, mode, *args, **kwargs)
+        path = _absolute(file)
+
+        def open_a_scratch_file() -> Any:
+            descriptor, name = tempfile.mkstemp()
+            os.close(descriptor)
+            if "+" in mode and "w" not in mode and os.path.isfile(path):
+                shutil.copyfile(path, name)
+            made = plain(name, mode.replace("x", "w"), *args, **kwargs)
+            os.remove(name)
+            buffered = getattr(made, "buffer", made)
+            getattr(buffered, "raw", buffered).name = os.fspath(file)
+            return made
+
+        if self._who(path) != "each":
+            self._opened.add(path)
+        return self._once(path, lambda: plain(file, mode, *args, **kwargs), open_a_scratch_file)
+
+    def _read(self, read: Any, path: Any, *args: Any, **kwargs: Any) -> Any:
+        """The writer may not have closed the file yet."""
+        is_ours = self._opened and _is_path(path) and (known := _absolute(path)) in self._opened
+        if (
+            is_ours
+            and threading.current_thread() is threading.main_thread()
+            and self._who(known) == "one"
+        ):
+            ranks.wait_for_all()
+        return read(path, *args, **kwargs)
+
+
+def _is_path(value: Any) -> bool:
+    return isinstance(value, str | bytes | os.PathLike)
+
+
+def _absolute(path: Any) -> str:
+    return os.path.abspath(os.fsdecode(path))
+
+
+def _picklable(result: Any, failure: Exception | None) -> tuple[Any, Exception | None]:
+    try:
+        pickle.loads(pickle.dumps((result, failure)))
+    except Exception:
+        return None, failure and RuntimeError(text.error(failure))
+    return result, failure

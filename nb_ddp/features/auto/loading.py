@@ -1,0 +1,219 @@
+"""Each rank loads its part of a DataLoader's batch, and the parts are joined before the loop.
+
+The sampler and `collate_fn` see the whole batch, as they do on one device.
+"""
+
+import contextlib
+import copy
+import io
+import multiprocessing
+import pickle
+import sys
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils import data
+
+from nb_ddp.base.raw import bytes_at
+from nb_ddp.compat import generators, random_streams
+from nb_ddp.compat.internals import loaders
+from nb_ddp.features.auto import effects, joining
+from nb_ddp.features.auto.ranks import Rows, ranks
+from nb_ddp.features.auto.trees import Tree
+
+_IN_MEMORY = (data.TensorDataset, torch.Tensor, list, tuple, range, dict)
+_DEPTH, _ATTEMPTS = 6, 2
+"""A data set that changes in so many batches running is not just opening its files."""
+
+
+class _Share(list[int]):
+    """This rank's indices. They may go to a worker."""
+
+    whole: list[int]
+    seed: tuple[int, int]
+    is_watched: bool
+
+
+class _Loaded(NamedTuple):
+    whole: list[int]
+    seed: tuple[int, int]
+    printed: str = ""
+    collated: Any = None
+    pickled: bytes = b""
+    trouble: str = ""
+
+
+@dataclass
+class _Pass:
+    loader: Any
+    failures: int = 0
+    is_watched: bool = True
+
+
+class Loading:
+    def __init__(self, notify: Callable[[str], None]) -> None:
+        self._notify = notify
+        self._passes: weakref.WeakKeyDictionary[Any, _Pass] = weakref.WeakKeyDictionary()
+        self._generators: dict[int, list[Any]] = {}
+        """By the id of a data set: the random generators that it holds."""
+        self._said: set[str] = set()
+        self._count = 0
+        self.split = 0
+
+    def begin_pass(self, iterator: Any, loader: Any) -> None:
+        is_light = _is_in_memory(loader.dataset) or isinstance(loader.dataset, data.IterableDataset)
+        if loader.num_workers or not is_light:
+            joining.join_all()  # a rank that loads alone could not join them
+        if is_light or loader.batch_sampler is None:
+            return
+        context = loader.multiprocessing_context or multiprocessing.get_context()
+        if loader.num_workers and loader.collate_fn is not data.default_collate:
+            self._say("its workers run a `collate_fn`, which needs the whole batch")
+        elif loader.num_workers and context.get_start_method() != "fork":
+            self._say("its workers are not forked")
+        elif getattr(loader, "in_order", True):
+            self._passes[iterator] = _Pass(loader)
+            (snapshot := effects.Snapshot()).add(loader.dataset, _DEPTH)
+            self._generators[id(loader.dataset)] = snapshot.generators
+
+    def _say(self, why: str) -> None:
+        if why not in self._said:
+            self._said.add(why)
+            self._notify(
+                f"--auto: every rank loads a DataLoader's whole batches, because {why}. More ranks "
+                "do not speed up that loading."
+            )
+
+    def next_indices(self, call: Any, iterator: Any) -> Any:
+        indices, run = call(iterator), self._passes.get(iterator)
+        if not (run and run.failures < _ATTEMPTS and ranks.are_together()):
+            return indices
+        if not isinstance(indices, list | tuple) or len(indices) < ranks.count:
+            return indices
+        sizes, self._count = ranks.divide(len(indices)), self._count + 1
+        own = _Share(indices[sum(sizes[: ranks.rank]) :][: sizes[ranks.rank]])
+        own.whole, own.seed = list(indices), (loaders.seed_of_pass(iterator), self._count)
+        own.is_watched = run.is_watched and not run.loader.num_workers
+        return own
+
+    def fetch(self, fetch: Any, fetcher: Any, indices: Any) -> Any:
+        """This runs in a worker, if the loader has any."""
+        if type(indices) is not _Share:
+            return fetch(fetcher, indices)
+        loaded, dataset = _Loaded(indices.whole, indices.seed), fetcher.dataset
+        uncollated, snapshot = copy.copy(fetcher), effects.Snapshot(is_users_only=True)
+        uncollated.collate_fn = list
+        watching = (
+            effects.Follower(snapshot).following if indices.is_watched else contextlib.nullcontext
+        )
+        snapshot.add(dataset if indices.is_watched else None, _DEPTH)
+        try:
+            seeded, printed = self._seeded(dataset, *indices.seed, ranks.rank), io.StringIO()
+            with seeded, ranks.apart(), contextlib.redirect_stdout(printed), watching():
+                samples = fetch(uncollated, list(indices))
+            if snapshot.changes():
+                snapshot.restore()
+                return loaded._replace(trouble="its data set changes as it is read")
+            loaded = loaded._replace(printed=printed.getvalue())
+            if fetcher.collate_fn is data.default_collate and not _has_text(samples[0]):
+                return loaded._replace(collated=data.default_collate(samples))
+            return loaded._replace(pickled=_pickled(samples))
+        except Exception:  # every rank then loads the batch, and gets the error if it is real
+            snapshot.restore()
+            return loaded._replace(trouble="its samples cannot be loaded apart and then joined")
+
+    @contextlib.contextmanager
+    def _seeded(self, dataset: Any, *ingredients: int) -> Iterator[None]:
+        """Augmentation draws from streams of its own, which leaves the ranks' shared ones equal."""
+        own = self._generators.get(id(dataset), [])
+        streams, restorers = random_streams.read(), [generators.saved(each) for each in own]
+        try:
+            random_streams.seed(*ingredients)
+            for place, each in enumerate(own):
+                generators.seed(each, hash((*ingredients, place)))
+            yield
+        finally:
+            random_streams.write(streams)
+            for restore in restorers:
+                restore()
+
+    def next_batch(self, call: Any, iterator: Any) -> Any:
+        loaded = call(iterator)
+        if type(loaded) is not _Loaded:
+            return loaded
+        run = self._passes[iterator]
+        if not ranks.are_together():  # another thread has taken over the iterator
+            return _load_whole(run.loader, loaded.whole)
+        tree = Tree(loaded.collated)
+        form = repr((tree.form, [(each.dtype, each.shape[1:]) for each in tree.tensors]))
+        told = ranks.share((loaded.trouble, form, loaded.printed, loaded.pickled))
+        troubles, forms, printed, parts = zip(*told, strict=True)
+        if any(troubles) or len(set(forms)) > 1:
+            batch = _load_whole(run.loader, loaded.whole)
+            run.failures += 1
+            if run.failures == _ATTEMPTS:
+                self._say(max(troubles) or "its samples differ in form")
+            return batch
+        run.failures, run.is_watched = 0, False
+        self.split += 1
+        sys.stdout.write("".join(printed))
+        if loaded.pickled:
+            return run.loader.collate_fn([each for part in parts for each in pickle.loads(part)])
+        rows = Rows(0, ranks.divide(len(loaded.whole)))
+        return tree.rebuilt([joining.join(each, rows) for each in tree.tensors])
+
+
+def _load_whole(loader: Any, indices: list[int]) -> Any:
+    with ranks.apart():
+        many = getattr(loader.dataset, "__getitems__", None)
+        samples = many(indices) if many else [loader.dataset[each] for each in indices]
+    return loader.collate_fn(samples)
+
+
+def _is_in_memory(dataset: Any) -> bool:
+    """Indexing such a data set is quicker than sending its samples."""
+    if type(dataset) is data.Subset:
+        return _is_in_memory(dataset.dataset)
+    if type(dataset) in (data.ConcatDataset, data.StackDataset):
+        parts = dataset.datasets
+        return all(map(_is_in_memory, parts.values() if isinstance(parts, dict) else parts))
+    return type(dataset) in _IN_MEMORY or type(dataset).__name__ == "ndarray"
+
+
+def _has_text(sample: Any) -> bool:
+    if isinstance(sample, Mapping | list | tuple):
+        return any(map(_has_text, sample.values() if isinstance(sample, Mapping) else sample))
+    return isinstance(sample, str | bytes)
+
+
+def _tensor(content: bytearray, dtype: torch.dtype, shape: Any, kind: Any, state: Any) -> Any:
+    flat = (
+        torch.frombuffer(content, dtype=dtype)
+        if content
+        else torch.empty(0, dtype=dtype, device="cpu")
+    )
+    made = flat.view(shape) if kind is torch.Tensor else flat.view(shape).as_subclass(kind)
+    vars(made).update(state)
+    return made
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        """torch's own pickle of a row would hold the whole tensor that it is a view of."""
+        if not isinstance(value, torch.Tensor) or value.layout != torch.strided:
+            return NotImplemented
+        if not value.is_cpu or value.requires_grad:
+            raise pickle.PicklingError("this tensor belongs to its rank")
+        dense = value.contiguous()
+        content = (
+            bytearray(bytes_at(dense.data_ptr(), dense.nbytes)) if dense.numel() else bytearray()
+        )
+        return _tensor, (content, value.dtype, tuple(value.shape), type(value), vars(value))
+
+
+def _pickled(samples: list[Any]) -> bytes:
+    _Pickler(file := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(samples)
+    return file.getvalue()

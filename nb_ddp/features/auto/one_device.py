@@ -1,0 +1,107 @@
+"""Makes a rank look like a lone process with one device, and gives all ranks the same surprises.
+
+The clock, and the seed of a generator that has none, would otherwise make the ranks take different
+branches.
+"""
+
+import os
+import random
+import sys
+import types
+from collections import Counter
+from typing import Any
+
+import torch
+
+from nb_ddp.base.sources import OWN_FOLDER, is_users_file
+from nb_ddp.compat import patches
+from nb_ddp.features.auto import stand_ins
+from nb_ddp.features.auto.ranks import ranks
+from nb_ddp.rank import stacks
+
+_OF_LAUNCHER = (
+    *("RANK", "LOCAL_RANK", "GROUP_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"),
+    *("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID"),
+)
+_ALONE = {"rank": 0, "local_rank": 0, "world_size": 1}
+_KNOW_BETTER = (
+    OWN_FOLDER,
+    *(os.path.dirname(it.__file__ or "") for it in (torch.distributed, torch.cuda)),
+)
+
+
+def hide_the_group(patched: stand_ins.StandIns, namespace: dict[str, Any]) -> None:
+    real = {
+        "rank": ranks.rank,
+        "local_rank": int(os.environ["LOCAL_RANK"]),
+        "world_size": ranks.count,
+    }
+    own = [
+        name
+        for name, it in real.items()
+        if type(namespace.get(name)) is int and namespace[name] == it
+    ]
+    for name in set(own).intersection(*ranks.share(own)):
+        namespace[name] = _ALONE[name]
+        patched.callback(_put_back, namespace, name, real[name])
+    hidden = {name: os.environ[name] for name in _OF_LAUNCHER if name in os.environ}
+    patched.callback(os.environ.update, hidden)
+    for name in hidden:
+        del os.environ[name]
+    patched.replace(patches.HAS_GROUP, _is_initialized)
+    patched.replace(patches.GPU_COUNT, _count_gpus)
+
+
+def _put_back(namespace: dict[str, Any], name: str, value: int) -> None:
+    if namespace.get(name) is _ALONE[name]:
+        namespace[name] = value
+
+
+def _is_initialized(ask: Any) -> bool:
+    return stand_ins.caller().f_code.co_filename.startswith(_KNOW_BETTER) and ask()
+
+
+def _count_gpus(count: Any) -> int:
+    file = stand_ins.caller().f_code.co_filename
+    is_exempt = file.startswith((OWN_FOLDER, os.path.dirname(torch.__file__) + os.sep))
+    return int(count() if is_exempt else min(count(), 1))
+
+
+def follow_rank_0(patched: stand_ins.StandIns) -> None:
+    for each in (patches.CLOCK, patches.DEFAULT_TIMER, patches.URANDOM, patches.UUID):
+        patched.replace(each, _as_on_rank_0)
+    secret, counts = ranks.first_ranks(os.urandom(16).hex()), Counter[Any]()
+
+    def entropy(bits: int) -> int | None:
+        """Counted by the user's line, so that a library's use on one rank shifts no other."""
+        for frame in stacks.outward(sys._getframe()) if ranks.are_together() else ():
+            file = frame.f_code.co_filename
+            if file.startswith("<frozen importlib") or file.endswith("/tempfile.py"):
+                break
+            if is_users_file(file):
+                counts[place := (frame.f_code.co_name, frame.f_lineno)] += 1
+                return random.Random(f"{secret} {place} {counts[place]}").getrandbits(bits)
+        return None
+
+    def seed_python(seed: Any, *args: Any, **kwargs: Any) -> None:
+        given = args[
+            isinstance(seed, types.FunctionType)
+            and bool(args)
+            and isinstance(args[0], random.Random) :
+        ]
+        if not kwargs and all(each is None for each in given):
+            args = (*args[: len(args) - len(given)], entropy(128))
+        seed(*args, **kwargs)
+
+    def seed_torch(seed: Any) -> int:
+        return int(torch.manual_seed(found).initial_seed() if (found := entropy(63)) else seed())
+
+    patched.replace(patches.NUMPY_ENTROPY, lambda draw, bits: entropy(bits) or draw(bits))
+    patched.replace(patches.PYTHON_SEED, seed_python)
+    patched.replace(patches.GENERATOR_SEED, seed_python)
+    patched.replace(patches.TORCH_ENTROPY, seed_torch)
+
+
+def _as_on_rank_0(read: Any, *args: Any) -> Any:
+    is_followed = is_users_file(stand_ins.caller().f_code.co_filename) and ranks.are_in_step()
+    return ranks.first_ranks(read(*args)) if is_followed else read(*args)

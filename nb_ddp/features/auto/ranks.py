@@ -1,0 +1,119 @@
+"""The collectives of `--auto`, and whether the running code may take part in one.
+
+Every rank runs the cell's code on the same values, so they all reach the same collectives. That
+does not hold for other threads and processes, or for work that each rank does for itself.
+"""
+
+import contextlib
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from nb_ddp.compat.internals import autograd
+
+
+class Rows(NamedTuple):
+    """How a tensor is divided: along which dimension, and how many rows each rank has."""
+
+    dim: int
+    sizes: tuple[int, ...]
+
+    def own(self, whole: torch.Tensor) -> torch.Tensor:
+        return whole.narrow(self.dim, sum(self.sizes[: ranks.rank]), self.sizes[ranks.rank])
+
+
+class Ranks:
+    rank, count = 0, 1
+    carrier = torch.device("cpu")
+    share: Callable[[Any], list[Any]]
+    """Returns every rank's value of any picklable object."""
+    is_apart = False
+    """Whether each rank is doing work of its own, such as loading its samples."""
+    collectives = 0
+
+    def begin_cell(self, carrier: torch.device, share: Callable[[Any], list[Any]]) -> None:
+        self.rank, self.count = dist.get_rank(), dist.get_world_size()
+        self.carrier, self.share, self.is_apart, self.collectives = carrier, share, False, 0
+        self._pid, self._thread = os.getpid(), threading.get_ident()
+
+    def is_cells_thread(self) -> bool:
+        """A GPU's backward pass has a thread of its own, for which the cell's thread waits."""
+        is_own = threading.get_ident() == self._thread or autograd.is_in_backward()
+        return is_own and os.getpid() == self._pid
+
+    def are_together(self) -> bool:
+        return not self.is_apart and self.is_cells_thread()
+
+    def is_working_apart(self) -> bool:
+        """Also true in a loader's worker, and false in a thread of the user's."""
+        return os.getpid() != self._pid or (self.is_apart and self.is_cells_thread())
+
+    def are_in_step(self) -> bool:
+        """Not in a handler for an interrupt or a GPU's error, which may have hit only this rank."""
+        is_stopping = isinstance(sys.exception(), KeyboardInterrupt | RuntimeError)
+        return self.are_together() and not is_stopping
+
+    def end_cell(self) -> None:
+        self._pid = 0
+
+    @contextlib.contextmanager
+    def apart(self) -> Iterator[None]:
+        was, self.is_apart = self.is_apart, True
+        try:
+            yield
+        finally:
+            self.is_apart = was
+
+    def divide(self, rows: int) -> tuple[int, ...]:
+        least, more = divmod(rows, self.count)
+        return (least + 1,) * more + (least,) * (self.count - more)
+
+    def _carried(self, tensor: torch.Tensor) -> torch.Tensor:
+        self.collectives += 1
+        return (tensor if tensor.is_cpu else tensor.to(self.carrier)).contiguous()
+
+    def add_up(self, tensor: torch.Tensor) -> torch.Tensor:
+        """The sum over the ranks. It may overwrite `tensor`."""
+        dist.all_reduce(carried := self._carried(tensor))
+        return carried.to(tensor.device)
+
+    def stack(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Every rank's tensor, along a new first dimension. It travels as bytes, for any dtype."""
+        own = as_bytes(self._carried(tensor))
+        table = own.new_empty(self.count, len(own))
+        if len(own):
+            dist.all_gather(list(table), own)
+        return table.view(-1).view(tensor.dtype).view(self.count, *tensor.shape).to(tensor.device)
+
+    def join(self, own: torch.Tensor, rows: Rows) -> torch.Tensor:
+        """A new tensor with every rank's rows."""
+        if missing := max(rows.sizes) - own.shape[rows.dim]:
+            own = torch.cat([own, own.new_empty(resized(own, rows.dim, missing))], rows.dim)
+        parts = zip(self.stack(own), rows.sizes, strict=True)
+        return torch.cat(
+            [it.narrow(rows.dim, 0, size) for it, size in parts], rows.dim
+        ).contiguous()
+
+    def wait_for_all(self) -> None:
+        """On the CPU, so that it does not wait for the GPU."""
+        self.add_up(torch.zeros(1, device="cpu"))
+
+    def first_ranks(self, value: Any) -> Any:
+        return self.share(None if self.rank else value)[0]
+
+
+def as_bytes(dense: torch.Tensor) -> torch.Tensor:
+    """A single number counts as contiguous with any stride, which `view` would refuse."""
+    return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
+
+
+def resized(tensor: torch.Tensor, dim: int, size: int) -> tuple[int, ...]:
+    return *tensor.shape[:dim], size, *tensor.shape[dim + 1 :]
+
+
+ranks = Ranks()

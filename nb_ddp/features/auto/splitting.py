@@ -1,0 +1,163 @@
+"""Connects the parts of `--auto` to the rank's events, for one cell."""
+
+import contextlib
+import functools
+import time
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.nn.parallel import DataParallel, DistributedDataParallel
+
+from nb_ddp import state
+from nb_ddp.base import text
+from nb_ddp.compat import training
+from nb_ddp.compat.internals import autograd
+from nb_ddp.features.auto import functions, joining, whole_batch
+from nb_ddp.features.auto.calls import Calls
+from nb_ddp.features.auto.gradients import Gradients
+from nb_ddp.features.auto.loading import Loading
+from nb_ddp.features.auto.outcome import Outcome
+from nb_ddp.features.auto.ranks import ranks
+from nb_ddp.features.auto.refusal import NotSplittable
+from nb_ddp.features.auto.trees import Tree
+from nb_ddp.features.auto.whole_parts import WholeParts
+from nb_ddp.rank import events
+from nb_ddp.rank.events import Order
+from nb_ddp.rank.parts import Tools
+
+_OTHERS_STOP_WITHIN = 0.5
+
+
+class Splitting:
+    def __init__(self, tools: Tools, cell_id: int, leave_alone: Callable[[], None]) -> None:
+        self._tools, self._cell_id, self._leave_alone = tools, cell_id, leave_alone
+        self._notify: Callable[[str], None] = (lambda _: None) if ranks.rank else tools.notify
+        self._gradients = Gradients(tools.carrier, tools.tracker.stopwatch.count)
+        self._whole = WholeParts(tools.device, self._notify)
+        self._loading = Loading(self._notify)
+        self._calls = Calls(self._gradients, self._whole, lambda is_on: self._modules.turn(is_on))
+        self._calls.on_model = self._note_model
+        self._called: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._trained: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
+
+    def install(self, stack: contextlib.ExitStack) -> None:
+        whole_batch.prepare()
+        joining.begin_cell(functools.partial(functions.apply, self._calls))
+        stack.callback(self._gradients.close)
+        # Compiled code could not be split at the modules inside it. A split call compiles as usual.
+        stack.enter_context(torch.compiler.set_stance("force_eager"))
+        self._modules = stack.enter_context(
+            events.MODULE_CALL.subscribed(Order.FEATURE, self._call)
+        )
+        autograd.hide_from_compiler(torch.nn.Module.__call__.__code__)
+        for event, handler in (
+            (events.BACKWARD, self._backward),
+            (events.BEFORE_STEP, self._before_step),
+            (events.PASS_START, self._begin_pass),
+            (events.NEXT_INDICES, self._loading.next_indices),
+            (events.FETCH, self._loading.fetch),
+            (events.NEXT_BATCH, self._loading.next_batch),
+        ):
+            is_for_loading = event not in (events.BACKWARD, events.BEFORE_STEP, events.PASS_START)
+            if not is_for_loading or _can_split_loading():
+                stack.enter_context(event.subscribed(Order.FEATURE, handler))
+
+    def outcome(self) -> Outcome:
+        return Outcome(False, self._calls.split_models, self._loading.split, self._whole.names())
+
+    def _call(self, call: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
+        if not ranks.are_together():
+            return call(module, *args, **kwargs)
+        if isinstance(module, DistributedDataParallel) or hasattr(type(module), "unshard"):
+            self._leave_alone()
+            return call(module, *args, **kwargs)
+        if isinstance(module, DataParallel):  # on one device, it only moves its arguments there
+            tree, first = Tree((args, kwargs)), next(module.parameters(), None)
+            args, kwargs = tree.rebuilt(
+                it if first is None else it.to(first.device) for it in tree.tensors
+            )
+            return module.module(*args, **kwargs)
+        return self._calls.call_module(call, module, args, kwargs)
+
+    def _note_model(self, model: Any) -> None:
+        if torch.is_grad_enabled() and id(model) not in self._trained:
+            self._called[id(model)] = model
+
+    def _begin_pass(self, start: Any, iterator: Any, loader: Any, *args: Any, **kwargs: Any) -> Any:
+        if ranks.are_together() and training.shards_of(loader) > 1:
+            self._leave_alone()
+        elif ranks.are_together():
+            self._loading.begin_pass(iterator, loader)
+        return start(iterator, loader, *args, **kwargs)
+
+    def _backward(self, run: Any, outputs: Any, *args: Any, **kwargs: Any) -> Any:
+        if autograd.is_in_backward() or not ranks.are_together():
+            return run(outputs, *args, **kwargs)
+        gradients, keeps, has_graph, inputs, *rest = args
+        args = gradients, keeps, has_graph, tuple(map(joining.origin, inputs)), *rest
+        if not kwargs.get("accumulate_grad"):
+            with torch.set_grad_enabled(has_graph):
+                return tuple(map(self._true_gradient, inputs, run(outputs, *args, **kwargs)))
+        self._require_a_split()
+        with self._gradients.averaging(has_graph):
+            result = run(outputs, *args, **kwargs)
+        for key, model in list(self._called.items()) if self._called else ():
+            self._trained[key] = self._called.pop(key)
+            if any(each.grad is not None for each in model.parameters()):
+                self._tools.replicas.adopt(model)
+        return result
+
+    def _true_gradient(self, source: Any, gradient: Any) -> Any:
+        if type(gradient) is joining.Pending:
+            return gradient.read()
+        is_own = gradient is not None and self._gradients.knows(source) and not gradient.is_sparse
+        return joining.average(gradient) if is_own else gradient
+
+    def _before_step(self, optimizer: Any, args: Any, kwargs: Any) -> None:
+        if optimizer not in self._optimizers and ranks.are_together():
+            parameters = training.parameters_of(optimizer)
+            if any(each.grad is not None for each in parameters):
+                self._require_a_split()
+            self._optimizers.add(optimizer)
+            # A GPU's atomic additions could let weights that no split call uses drift apart.
+            self._gradients.adopt(parameters)
+
+    def _require_a_split(self) -> None:
+        if self._calls.has_split or self._loading.split:
+            return
+        why = self._whole.first_reason or "no `nn.Module` with weights has been called on a batch"
+        raise NotSplittable(
+            f"--auto found nothing that it could split: {why}. No weight has changed. More ranks "
+            "would not make this cell faster, so run it without the magic."
+        )
+
+    def join_after_stop(self) -> None:
+        """Joins what is left, if all ranks have stopped at one place, as for a plain error."""
+        if not joining.waiting():
+            return
+        store, key = self._tools.tracker.store, f"nb_ddp/auto/{self._cell_id}"
+        place, due = f"{key}/{ranks.collectives}", time.monotonic() + _OTHERS_STOP_WITHIN
+        with contextlib.suppress(RuntimeError):  # the group has been aborted
+            store.add(place, 1)
+            while (
+                not (are_all_here := store.add(place, 0) == ranks.count) and time.monotonic() < due
+            ):
+                time.sleep(0.005)
+            if store.compare_set(key, "", place if are_all_here else "apart") == place.encode():
+                joining.join_all()
+
+    def drop_unjoined(self, namespace: dict[str, Any]) -> None:
+        if left := list(joining.waiting().values()):
+            names = [f"`{name}`" for name, it in namespace.items() if type(it) is joining.Pending]
+            state.swap([(each, None) for each in left], namespace)
+            self._notify(
+                "--auto: the ranks stopped before they had joined their rows of "
+                f"{text.listing(names) or 'a batch or its output'}, so None stands in its place."
+            )
+
+
+def _can_split_loading() -> bool:
+    return all(it.is_available() for it in (events.NEXT_INDICES, events.FETCH, events.NEXT_BATCH))

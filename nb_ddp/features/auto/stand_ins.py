@@ -1,0 +1,82 @@
+"""Patches that last for one cell, and that also reach the notebook's own names for a function."""
+
+import contextlib
+import functools
+import pkgutil
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import wrapt
+
+from nb_ddp.compat.patching import Patch
+
+_on_import: dict[str, list[Callable[[], None]]] = {}
+
+
+class _StandIn:
+    """Like the built-in function that it replaces, it does not become a method in a class."""
+
+    def __init__(self, wrapper: Callable[..., Any], path: str, original: Any) -> None:
+        functools.update_wrapper(self, original, updated=())
+        self.wrapper: Callable[..., Any] | None = wrapper
+        self.path, self.original = path, original
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self.wrapper is None:
+            return self.original(*args, **kwargs)
+        return self.wrapper(self.original, *args, **kwargs)
+
+    def __reduce__(self) -> Any:
+        return pkgutil.resolve_name, (self.path,)
+
+
+def caller() -> FrameType:
+    """For a wrapper: the frame that has called the stand-in."""
+    return sys._getframe(3)
+
+
+class StandIns(contextlib.ExitStack):
+    def __init__(self, namespace: dict[str, Any]) -> None:
+        super().__init__()
+        self._namespace = namespace
+
+    def replace(self, patch: Patch, wrapper: Callable[..., Any]) -> None:
+        """`wrapper` gets the original first. A library is patched as soon as it is imported."""
+        for name in patch.module.split("|"):
+            if name not in _on_import:
+                _on_import[name] = []
+                wrapt.register_post_import_hook(functools.partial(_announce, name), name)
+            apply = functools.partial(self._apply, patch, name, wrapper)
+            if name in sys.modules:
+                apply()
+            else:
+                _on_import[name].append(apply)
+                self.callback(_on_import[name].clear)
+
+    def _apply(self, patch: Patch, module: str, wrapper: Callable[..., Any]) -> None:
+        patch = patch.within(sys.modules[module])
+        if any(isinstance(holder, type) for holder, _ in patch.targets()):
+            self.enter_context(patch.wrapped(wrapper))
+            return
+        for holder, name in patch.targets():
+            made = _StandIn(wrapper, f"{holder.__name__}:{name}", getattr(holder, name))
+            self.callback(self._undo, holder, name, made)
+            setattr(holder, name, made)
+            self._rebind(made.original, made)
+
+    def _undo(self, holder: Any, name: str, made: _StandIn) -> None:
+        made.wrapper = None
+        if getattr(holder, name) is made:
+            setattr(holder, name, made.original)
+        self._rebind(made, made.original)
+
+    def _rebind(self, old: Any, new: Any) -> None:
+        """As after `from time import time`."""
+        self._namespace.update({name: new for name, it in self._namespace.items() if it is old})
+
+
+def _announce(name: str, _module: Any) -> None:
+    for apply in _on_import[name]:
+        apply()

@@ -1,0 +1,198 @@
+"""Runs a cell without the magic and with it, and compares all that a user could see.
+
+The tests import this, and so do their kernels and ranks.
+"""
+
+import array
+import collections
+import io
+import json
+import os
+import pickle
+import random
+import re
+import sys
+import textwrap
+import types
+from pathlib import Path
+
+import numpy as np
+import torch
+
+_NUMBER = re.compile(r"(-?\d+\.\d+(?:e[-+]\d+)?)")
+_NOT_COMPARED = (type, types.ModuleType, types.FunctionType, types.MethodType, torch.device, io.IOBase)
+_STAY = re.compile("tqdm|_csv")
+"""A bar and a CSV writer belong to the process that made them."""
+_OURS = ("oracle", "where", "In", "Out", "exit", "quit", "open", "get_ipython")
+work = array.array("q", [0, 0])
+"""The numbers that have gone into layers with weights: in inference, and in training."""
+_hooks = []
+_expected = {}
+
+
+def _count(module, args):
+    is_trial = torch._C._len_torch_dispatch_stack()
+    if module._parameters and args and torch.is_tensor(args[0]) and not is_trial:
+        work[torch.is_grad_enabled()] += args[0].numel()
+
+
+def count_work(is_on=True):
+    while _hooks:
+        _hooks.pop().remove()
+    if is_on:
+        _hooks.append(torch.nn.modules.module.register_module_forward_pre_hook(_count))
+    done, work[0], work[1] = list(work), 0, 0
+    return done
+
+
+def begin(folder, dtype):
+    os.makedirs(folder)
+    os.chdir(folder)
+    torch.set_default_dtype(dtype)
+    torch.manual_seed(0), np.random.seed(0), random.seed(0)
+
+
+def plain(value, depth=0):
+    """A deep copy, as numbers, text, tensors, lists and dicts."""
+    if isinstance(value, torch.Tensor):
+        data = value.detach().cpu().to_dense().clone()
+        has_gradient = value.is_leaf and value.grad is not None
+        return {"data": data, "grad": plain(value.grad)} if has_gradient else data
+    if isinstance(value, np.ndarray | np.generic):
+        return plain(value.tolist(), depth)
+    if isinstance(value, bool | int | float | str | None):
+        return value
+    if isinstance(value, _NOT_COMPARED) or depth > 7:
+        return None
+    if isinstance(value, torch.nn.Module):
+        own = {k: v for k, v in vars(value).items() if k[0] != "_" and k != "device_ids"}
+        own.pop("output_device", None)
+        value = own | value._parameters | value._buffers | value._modules
+    elif isinstance(value, torch.optim.Optimizer):
+        value = value.state_dict()
+    elif hasattr(value, "columns"):
+        value = value.to_dict("list")
+    if isinstance(value, collections.abc.Mapping):
+        return {str(key): plain(each, depth + 1) for key, each in value.items()}
+    if isinstance(value, list | tuple | collections.deque):
+        return [plain(each, depth + 1) for each in value]
+    if type(value).__module__ == "__main__" or isinstance(value, torch.distributions.Distribution):
+        return plain(vars(value), depth + 1)
+    return type(value).__name__
+
+
+def _content(path):
+    if path.suffix in (".pt", ".pth"):
+        return plain(torch.load(path, weights_only=False, map_location="cpu"))
+    if path.suffix == ".safetensors":
+        return plain(sys.modules["safetensors.torch"].load_file(path))
+    if path.suffix == ".npy":
+        return plain(np.load(path))
+    if path.suffix == ".pkl":
+        return plain(pickle.loads(path.read_bytes()))
+    if path.suffix == ".json":
+        return json.loads(path.read_text())
+    return path.read_bytes().hex() if path.suffix == ".png" else path.read_text()
+
+
+def _everything(namespace):
+    variables = {k: v for k, v in namespace.items() if k[0] != "_" and k not in _OURS}
+    variables = {k: v for k, v in variables.items() if not _STAY.match(type(v).__module__)}
+    files = {str(it): _content(it) for it in Path().rglob("*") if it.is_file()}
+    draws = [torch.rand(()).item(), np.random.rand()]
+    return {"variables": plain(variables), "files": files, "next draws": draws}
+
+
+def note(namespace):
+    _expected.update(_everything(namespace))
+
+
+def compare(namespace, tolerance):
+    return list(differences(_everything(namespace), _expected, tolerance))[:10]
+
+
+def differences(actual, expected, tolerance, path=""):
+    if type(actual) is not type(expected):
+        yield f"{path}: {actual!r:.80} is not {expected!r:.80}"
+    elif isinstance(actual, dict | list):
+        keys = [it.keys() if type(it) is dict else range(len(it)) for it in (actual, expected)]
+        if keys[0] != keys[1]:
+            yield f"{path}: only one has {set(keys[0]) ^ set(keys[1])}"
+        for key in keys[0] if keys[0] == keys[1] else ():
+            yield from differences(actual[key], expected[key], tolerance, f"{path}/{key}")
+    elif isinstance(actual, str):
+        if not is_same_text(actual, expected, tolerance):
+            yield f"{path}: {actual!r:.300} is not {expected!r:.300}"
+    else:
+        try:
+            torch.testing.assert_close(
+                actual, expected, atol=tolerance, rtol=tolerance, equal_nan=True
+            )
+        except AssertionError as error:
+            yield f"{path}: {' '.join(str(error).split())[:200]}"
+
+
+def is_same_text(actual, expected, tolerance):
+    """A number may be rounded the other way in its last digit."""
+    pieces = _NUMBER.split(actual), _NUMBER.split(expected)
+    if len(pieces[0]) != len(pieces[1]) or pieces[0][::2] != pieces[1][::2]:
+        return False
+    for own, other in zip(pieces[0][1::2], pieces[1][1::2], strict=True):
+        digits, _, power = other.partition(".")[2].partition("e")
+        last_digit = 1.01 * 10.0 ** (int(power or 0) - len(digits))
+        if abs(float(own) - float(other)) > max(last_digit, tolerance * (1 + abs(float(other)))):
+            return False
+    return True
+
+
+PRELUDE = f"""
+%load_ext nb_ddp
+import sys; sys.path.insert(0, {str(Path(__file__).parent)!r})
+import oracle, torch
+"""
+Compared = collections.namedtuple("Compared", "cell shares notices")
+_runs = iter(range(10**6))
+
+
+def _printed(cell):
+    """Without our own lines, and those that libraries write on stderr."""
+    sent = [each["content"] for each in cell.messages]
+    lines = "".join(each["text"] for each in sent if each.get("name") == "stdout").splitlines()
+    lines = [each.removeprefix("[rank 0] ").rstrip() for each in lines]
+    return "\n".join(it for it in lines if it and not re.search(r"^\[(ddp|transf)|it/s", it))
+
+
+def run_both(nb, ranks, before, source, tolerance=1e-8, dtype="float64", extra="", lazy=False):
+    """Asserts that `--auto` gives what an ordinary cell does. Only the ranks run `extra`.
+
+    With `lazy`, even the smallest output waits to be joined, as a large one does.
+    """
+    before, source = textwrap.dedent(before), textwrap.dedent(source).strip("\n")
+    where, counts = "cuda:0" if ranks.kind == "gpu" else "cpu", not extra
+
+    def begin_in(where):
+        nb.clear()
+        folder = str(nb.folder / f"run{next(_runs)}")
+        nb.run(f"oracle.begin({folder!r}, torch.{dtype}); where = {where!r}\n{before}")
+
+    begin_in("cpu")
+    nb.run(f"oracle.count_work({counts})")
+    alone = nb.run(source)
+    whole = nb.value("oracle.count_work(False)")
+    nb.run("oracle.note(globals())")
+
+    begin_in(where)
+    nb.run(
+        f"%%ddp {ranks.flag}\noracle.count_work({counts})\n"
+        f"__import__('nb_ddp.features.auto.joining').features.auto.joining.LAZY_FROM = "
+        f"{0 if lazy else 256 << 10}"
+    )
+    cell = nb.attempt(f"%%ddp --auto\n{extra}{source}")
+    assert cell.error is None and cell.warnings == [], cell.text + cell.traceback
+    differences = nb.value(f"oracle.compare(globals(), {tolerance})")
+    assert not differences, "\n".join(differences)
+    assert is_same_text(_printed(cell), _printed(alone), tolerance), cell.text + alone.text
+    assert not re.search(r"differs? between ranks|\[rank [1-9]", cell.text), cell.text
+    own = nb.on_ranks("oracle.count_work(False)")[0]
+    shares = [done / total for done, total in zip(own, whole, strict=True) if total]
+    return Compared(cell, shares, re.findall(r"^\[ddp\] --auto: (.*runs whole.*)$", cell.text, re.M))
