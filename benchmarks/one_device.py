@@ -1,6 +1,6 @@
-"""`--auto` against the same job written with DDP, and `nb_ddp.map` against a plain loop.
+"""`--auto` against one core and against hand-written DDP, and `nb_ddp.map` against a plain loop.
 
-.venv/bin/python benchmarks/one_device.py [auto] [mapping]
+.venv/bin/python benchmarks/one_device.py [one_core] [ddp] [mapping]
 """
 
 import functools
@@ -11,22 +11,72 @@ import time
 from stopwatch import PATIENCE, kernel
 
 SETUP = """
+import numpy as np, torch.nn.functional as F
+from torch.distributed.nn.functional import all_reduce
 from torch.utils.data import TensorDataset
-def job(model, shape, steps, is_by_hand):
-    data = TensorDataset(torch.randn(steps * shape[0], *shape[1:]))
-    sampler = DistributedSampler(data) if is_by_hand else None
-    loader = DataLoader(data, shape[0] // (1 + is_by_hand), not is_by_hand, sampler)
-    net, opt = DDP(model) if is_by_hand else model, torch.optim.SGD(model.parameters(), 1e-3)
+torch.set_num_threads(1)
+
+class SyncBatchNorm(nn.BatchNorm2d):
+    "torch's own runs only on GPUs."
+    def forward(self, x):
+        moments = torch.stack([x.mean((0, 2, 3)), x.square().mean((0, 2, 3))])
+        mean, square = all_reduce(moments) / dist.get_world_size()
+        variance = square - mean.square()
+        self.running_mean.lerp_(mean.detach(), 0.1); self.running_var.lerp_(variance.detach(), 0.1)
+        scale = self.weight * (variance + self.eps).rsqrt()
+        return torch.addcmul((self.bias - mean * scale)[:, None, None], x, scale[:, None, None])
+
+class Language(nn.Module):
+    def __init__(self, words):
+        super().__init__()
+        layer = nn.TransformerEncoderLayer(128, 4, 512, batch_first=True)
+        self.embed, self.body = nn.Embedding(words, 128), nn.TransformerEncoder(layer, 2)
+        self.head = nn.Linear(128, words)
+    def forward(self, ids):
+        mask = nn.Transformer.generate_square_subsequent_mask(ids.shape[1])
+        return self.head(self.body(self.embed(ids), mask, is_causal=True))
+
+class Recordings(Dataset):
+    def __len__(self): return 1280
+    def __getitem__(self, index):
+        spectrum = np.abs(np.fft.rfft(np.random.randn(64, 2048)))
+        return torch.from_numpy(spectrum[:, :1024].reshape(64, -1).mean(1)).float(), index % 10
+
+def small(): return nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 10))
+def mlp(_): return small(), TensorDataset(torch.randn(32000, 64), torch.randint(10, (32000,))), 64
+def loading(_): return small(), Recordings(), 64
+def cnn(norm):
+    block = lambda a, b: [nn.Conv2d(a, b, 3, padding=1), norm(b), nn.ReLU(), nn.MaxPool2d(2)]
+    layers = [*block(3, 32), *block(32, 64), *block(64, 128), nn.Flatten(), nn.Linear(2048, 10)]
+    data = TensorDataset(torch.randn(2560, 3, 32, 32), torch.randint(10, (2560,)))
+    return nn.Sequential(*layers), data, 128
+def language(_):
+    ids = torch.randint(32000, (160, 65))
+    return Language(32000), TensorDataset(ids[:, :-1], ids[:, 1:]), 16
+
+def job(make, is_by_hand=False, validates=False, norm=nn.BatchNorm2d):
+    model, data, size = make(norm)
+    held_out = torch.utils.data.Subset(data, range(len(data) // 4))
     began = time.perf_counter()
+    sampler = DistributedSampler(data) if is_by_hand else None
+    loader = DataLoader(data, size // (1 + is_by_hand), not is_by_hand, sampler)
+    net, opt = DDP(model) if is_by_hand else model, torch.optim.SGD(model.parameters(), 1e-3)
     for epoch in range(2):
         if sampler: sampler.set_epoch(epoch)
-        for (x,) in loader:
-            opt.zero_grad(); net(x).square().mean().backward(); opt.step()
+        model.train()
+        running = right = 0
+        for x, y in loader:
+            out = net(x)
+            loss = F.cross_entropy(out.view(-1, out.shape[-1]), y.view(-1))
+            opt.zero_grad(); loss.backward(); opt.step()
+            running += loss.item() * len(x)
+        model.eval()
+        with torch.no_grad():
+            for x, y in DataLoader(held_out, size) if validates else ():
+                out = model(x)
+                running += F.cross_entropy(out.view(-1, out.shape[-1]), y.view(-1)).item()
+                right += (out.argmax(-1) == y).sum().item()
     return time.perf_counter() - began
-def mlp(): return nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 10)), (64, 64), 250
-def transformer():
-    layer = nn.TransformerEncoderLayer(64, 4, 128, batch_first=True)
-    return nn.TransformerEncoder(layer, 2), (16, 32, 64), 250
 def trivial(n): return n + 1
 def heavy(n): return sum(range(20_000_000))
 """
@@ -54,15 +104,28 @@ def in_turns(turns, theirs, ours):
     return ratios
 
 
-def auto(nb):
-    for model, turns in ("mlp", 16), ("transformer", 5):
+def compare(nb, name, theirs, ours, turns):
+    """Each cell returns its own seconds, so that moving variables does not count."""
+    theirs, ours = (lambda it=it: float(nb.run(it, PATIENCE).result) for it in (theirs, ours))
+    theirs(), ours()
+    report(name, in_turns(turns, theirs, ours))
 
-        def train(flag, model=model):
-            return float(nb.run(f"%%ddp {flag}\njob(*{model}(), {not flag})", PATIENCE).result)
 
-        train(""), train("--auto")
-        ratios = in_turns(turns, lambda: train(""), lambda: train("--auto"))
-        report(f"--auto's speed over DDP's, {model}", ratios)
+def one_core(nb):
+    for model in "cnn", "language", "loading":
+        cell = f"job({model}, validates=True)"
+        compare(nb, f"--auto's speed over one core's, {model}", cell, f"%%ddp --auto\n{cell}", 3)
+
+
+def ddp(nb):
+    jobs = [
+        ("cnn", "SyncBatchNorm"),
+        *((it, "nn.BatchNorm2d") for it in ("cnn", "language", "mlp")),
+    ]
+    for model, norm in jobs:
+        name = f"--auto's speed over DDP's, {model}" + f" with {norm}" * (model == "cnn")
+        by_hand = f"%%ddp\njob({model}, is_by_hand=True, norm={norm})"
+        compare(nb, name, by_hand, f"%%ddp --auto\njob({model})", 3)
 
 
 def mapping(nb):
@@ -87,7 +150,7 @@ def main():
     with kernel() as nb:
         nb.run(SETUP)
         nb.run("%%ddp --cpus 2\npass")
-        for name in sys.argv[1:] or ("auto", "mapping"):
+        for name in sys.argv[1:] or ("one_core", "ddp", "mapping"):
             globals()[name](nb)
 
 

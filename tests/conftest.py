@@ -168,7 +168,7 @@ def _group(item):
     if item.path.stem == "test_hosted":  # they share a wheel and Colab's environment
         return "test_views"
     is_on_shared_gpus = item.config.getoption("gpus") and "nb" in item.fixturenames
-    return "notebook" if is_on_shared_gpus and item.path.stem != "test_auto" else item.path.stem
+    return "notebook" if is_on_shared_gpus else item.path.stem
 
 
 @pytest.hookimpl(wrapper=True)

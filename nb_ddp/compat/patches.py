@@ -284,6 +284,7 @@ TOKENIZER_SAVE = Patch(
 )
 COMMANDS = Patch("subprocess", "run call", *_ONE_RANK)
 LOG_FILE = Patch("logging", "FileHandler.emit", *_ONE_RANK)
+EVENT_FILE = Patch("torch.utils.tensorboard.writer", "FileWriter", *_ONE_RANK)
 WANDB_INIT = Patch("wandb", "init", *_ONE_RANK)
 MLFLOW = Patch(
     "mlflow",
@@ -387,7 +388,7 @@ PARALLELIZE = Patch(
 )
 TENSORBOARD = Patch(
     "torch.utils.tensorboard",
-    "SummaryWriter.__init__",
+    "FileWriter.__init__",
     "Notes each writer, to flush it.",
     "Events may be written late.",
 )

@@ -45,6 +45,10 @@ def is_loose(obj: Any) -> bool:
     return any(test(obj) for adapter in ADAPTERS for test in _entries(type(obj), adapter.loose))
 
 
+def stand_in(cls: type) -> type | None:
+    return next((it for adapter in ADAPTERS for it in _entries(cls, adapter.stand_ins)), None)
+
+
 def has_view(cls: type) -> bool:
     """Whether the adapters' views replace all of the class's own pickling methods."""
     methods = ("__getstate__", "__setstate__", "__reduce__", "__reduce_ex__")

@@ -63,6 +63,8 @@ class Adapter:
     """Objects that stay in the process that made them, and why."""
     loose: Mapping[ClassName, Callable[[Any], bool]] = field(default_factory=dict)
     """An instance of a class in `bound` that passes this test still travels, as a plain object."""
+    stand_ins: Mapping[ClassName, type] = field(default_factory=dict)
+    """For the kernel's instance of a class in `bound`, a rank gets an instance of this class."""
     views: Mapping[ClassName, View] = field(default_factory=dict)
     """Reduces an object's attributes to those that travel. The others stay in each process."""
 

@@ -1,12 +1,12 @@
-"""TensorBoard, wandb and tqdm: a writer belongs to the one process that made it."""
+"""TensorBoard, wandb and tqdm: what writes belongs to the one process that made it."""
 
+import contextlib
+import sys
 import weakref
 from typing import Any
 
 from nb_ddp.compat import patches
-from nb_ddp.compat.adapters.base import Adapter, Hooks, RankInfo
-
-_WRITERS = [("torch", "SummaryWriter"), ("wandb", "Run"), ("tqdm", "tqdm")]
+from nb_ddp.compat.adapters.base import Adapter, Hooks, RankInfo, blanking
 
 
 class _TensorBoard(Hooks):
@@ -22,11 +22,29 @@ class _TensorBoard(Hooks):
 
     def end_cell(self, failed: bool) -> None:
         for writer in self._writers:
-            writer.flush()
+            with contextlib.suppress(OSError):  # it is closed
+                writer.flush()
+
+
+class KernelsRun:
+    """Stands in a rank for the kernel's wandb run, to which `--auto` attaches the rank."""
+
+    def __getattr__(self, name: str) -> Any:
+        if (run := getattr(sys.modules.get("wandb"), "run", None)) is None or name[0] == "_":
+            raise AttributeError(
+                "This wandb run belongs to the kernel, and only a cell with `--auto` can use it. "
+                "In other %%ddp cells, call `wandb.init` under `if rank == 0:`."
+            )
+        return getattr(run, name)
 
 
 ADAPTER = Adapter(
     hooks={"torch.utils.tensorboard": _TensorBoard},
-    bound=dict.fromkeys(_WRITERS, "it writes for the process that made it"),
+    bound=dict.fromkeys(
+        [("wandb", "Run"), ("tqdm", "tqdm")], "it writes for the process that made it"
+    ),
     loose={("tqdm", "tqdm"): lambda bar: "fp" not in vars(bar)},  # made with `disable=True`
+    stand_ins={("wandb", "Run"): KernelsRun},
+    # A writer without these opens a new file in its folder, which TensorBoard reads as one run.
+    views={("torch", "SummaryWriter"): blanking(file_writer=None, all_writers=None)},
 )

@@ -291,7 +291,10 @@ def _require_equal(given: list[Any]) -> None:
 @contextlib.contextmanager
 def _own_noise(devices: set[torch.device]) -> Iterator[None]:
     """Seeds this rank's dropout from the stream that all ranks share, and then advances that."""
-    own = {it: runtime.generator(torch) if it.type != "cpu" else torch.default_generator for it in devices}
+    own = {
+        it: runtime.generator(torch) if it.type != "cpu" else torch.default_generator
+        for it in devices
+    }
     states = {device: generator.get_state() for device, generator in own.items()}
     try:
         for device, state in states.items():

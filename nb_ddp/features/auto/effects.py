@@ -149,6 +149,7 @@ class Follower:
             yield
         finally:
             sys.setprofile(earlier if callable(earlier) else None)
+            getattr(earlier, "enable", bool)()  # cProfile's is not a function
 
     def _see(self, frame: types.FrameType, event: str, builtin: Any) -> None:
         if event == "call":

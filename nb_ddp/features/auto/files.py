@@ -49,7 +49,12 @@ class Files:
     def install(self, patched: stand_ins.StandIns) -> None:
         for each in (patches.OPEN, patches.IO_OPEN, patches.TAR_OPEN):
             patched.replace(each, self._open)
-        for each in (patches.FILE_CHANGES, patches.FILE_COPIES, patches.IMAGE_WRITE, patches.TABLE_WRITE):
+        for each in (
+            patches.FILE_CHANGES,
+            patches.FILE_COPIES,
+            patches.IMAGE_WRITE,
+            patches.TABLE_WRITE,
+        ):
             patched.replace(each, self._change)
         for each in (patches.TENSORS_WRITE, patches.PARQUET_WRITE, patches.TOKENIZER_SAVE):
             patched.replace(each, self._change)
@@ -61,11 +66,6 @@ class Files:
         patched.replace(patches.GETPASS, self._do_once)
         patched.replace(patches.MLFLOW, self._do_once)
         patched.enter_context(helper.around_shell(self._do_once))
-        if ranks.rank:
-            patched.replace(
-                patches.WANDB_INIT, lambda init, *a, **k: init(*a, **k | {"mode": "disabled"})
-            )
-            patched.replace(patches.LOG_FILE, lambda _, handler, record: handler.format(record))
 
     def _who(self, path: str) -> _Who:
         """Who changes that file: each rank, one while the others wait, or one without waiting."""

@@ -5,11 +5,13 @@ So a language model's logits can be reshaped, sliced and turned into a loss wher
 
 import functools
 import math
+import re
 import sys
 from typing import Any
 
 import torch
 
+from nb_ddp.base.sources import OWN_FOLDER
 from nb_ddp.compat.internals import dispatch
 from nb_ddp.features.auto import calls, joining
 from nb_ddp.features.auto.joining import Pending
@@ -18,6 +20,7 @@ from nb_ddp.features.auto.trees import Tree
 from nb_ddp.rank import stacks
 
 _torch = dispatch.require()
+_HANDS_ON = re.compile(r"/auto/(functions|joining)\.py|/gpu_names\.py|/torch/overrides\.py")
 _DATA_ATTRIBUTES = frozenset({"T", "mT", "H", "mH", "data", "real", "imag"})
 _FORM = frozenset(
     {"size", "dim", "ndimension", "numel", "nelement", "element_size", "stride", "get_device"}
@@ -41,6 +44,8 @@ def apply(splitter: calls.Calls, func: Any, args: Any, kwargs: Any) -> Any:
     if is_attribute or name in _FORM:
         with _torch.without_subclasses():
             return func(*args, **kwargs)
+    if name in ("data_ptr", "untyped_storage") and not _may_be_users_call():
+        return func(args[0].own)  # the rank is looking through the loop's variables
     if name == "register_hook":
         pending, hook = args
         pending.redo = None
@@ -65,6 +70,11 @@ def apply(splitter: calls.Calls, func: Any, args: Any, kwargs: Any) -> Any:
         if type(each) is Pending:
             each.become_ordinary()
     return func(*args, **kwargs)
+
+
+def _may_be_users_call() -> bool:
+    files = (each.f_code.co_filename for each in stacks.outward(sys._getframe()))
+    return not next(it for it in files if not _HANDS_ON.search(it)).startswith(OWN_FOLDER)
 
 
 def _may_split() -> bool:

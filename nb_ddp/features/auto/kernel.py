@@ -1,11 +1,11 @@
 """Decides whether `--auto` applies to a cell, and says what it has done."""
 
 import marshal
-from typing import Any
 
 from nb_ddp.base import text
 from nb_ddp.errors import HangError
-from nb_ddp.features.auto.outcome import Outcome
+from nb_ddp.features.auto import trackers
+from nb_ddp.features.auto.outcome import Outcome, Request
 from nb_ddp.features.auto.words import is_distributed
 from nb_ddp.model import names
 from nb_ddp.model.layout import Layout
@@ -30,11 +30,12 @@ class Part(RunPart):
         if self._is_on:
             cell.features.append("auto")
             cell.checks -= UNAUDITED
+            self._wandb_run = trackers.kernels_wandb_run()
             cell.has_one_device, cell.has_own_noise = True, False
 
-    def answer(self, rank: int, request: Any) -> None:
-        """A rank has found that the code is distributed."""
-        self._is_on = False
+    def answer(self, rank: int, request: Request) -> trackers.WandbRun | None:
+        self._is_on &= request != "leave alone"
+        return self._wandb_run
 
     def mutes(self, rank: int) -> bool:
         return self._is_on and rank > 0

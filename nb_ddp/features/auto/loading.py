@@ -25,6 +25,7 @@ from nb_ddp.features.auto.ranks import Rows, ranks
 from nb_ddp.features.auto.trees import Tree
 
 _IN_MEMORY = (data.TensorDataset, torch.Tensor, list, tuple, range, dict)
+_SMALL = 32 << 10
 _DEPTH, _ATTEMPTS = 6, 2
 """A data set that changes in so many batches running is not just opening its files."""
 
@@ -149,7 +150,17 @@ class Loading:
             return _load_whole(run.loader, loaded.whole)
         tree = Tree(loaded.collated)
         form = repr((tree.form, [(each.dtype, each.shape[1:]) for each in tree.tensors]))
-        told = ranks.share((loaded.trouble, form, loaded.printed, loaded.pickled))
+        # Small tensors travel with the message, which saves a collective for each.
+        is_small = [
+            it.is_cpu and not it.requires_grad and it[0].nbytes * len(loaded.whole) < _SMALL
+            for it in tree.tensors
+        ]
+        small = [
+            it if is_sent else None for it, is_sent in zip(tree.tensors, is_small, strict=True)
+        ]
+        told = ranks.share(
+            (loaded.trouble, form, loaded.printed, loaded.pickled or _pickled(small))
+        )
         troubles, forms, printed, parts = zip(*told, strict=True)
         if any(troubles) or len(set(forms)) > 1:
             batch = _load_whole(run.loader, loaded.whole)
@@ -163,7 +174,11 @@ class Loading:
         if loaded.pickled:
             return run.loader.collate_fn([each for part in parts for each in pickle.loads(part)])
         rows = Rows(0, ranks.divide(len(loaded.whole)))
-        return tree.rebuilt([joining.join(each, rows) for each in tree.tensors])
+        sent = zip(*map(pickle.loads, parts), strict=True)
+        return tree.rebuilt(
+            joining.join(own, rows) if pieces[0] is None else torch.cat(pieces)
+            for own, pieces in zip(tree.tensors, sent, strict=True)
+        )
 
 
 def _load_whole(loader: Any, indices: list[int]) -> Any:

@@ -247,6 +247,10 @@ def _total(tensor: Any) -> float:
     if not tensor.is_floating_point():
         return float(tensor.sum())
     exact = torch.promote_types(tensor.dtype, torch.float32)
+    if tensor.dtype == exact and tensor.ndim and tensor.numel():  # this makes no copy
+        total = float(torch.linalg.vector_norm(tensor, 1, -1).sum())
+        if math.isfinite(total):
+            return total
     return float(tensor.abs().nan_to_num_(0, 0).sum(dtype=exact))
 
 

@@ -1,6 +1,9 @@
-"""What `--auto` has done in a rank."""
+"""What `--auto` has done in a rank, and what a rank asks of the kernel."""
 
 from dataclasses import dataclass, field
+from typing import Literal
+
+Request = Literal["wandb run", "leave alone"]
 
 
 @dataclass

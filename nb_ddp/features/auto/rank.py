@@ -12,7 +12,8 @@ import torch
 from nb_ddp.base.sources import is_users_file
 from nb_ddp.compat import patches, random_streams
 from nb_ddp.compat.internals import dispatch
-from nb_ddp.features.auto.outcome import Outcome
+from nb_ddp.features.auto import trackers
+from nb_ddp.features.auto.outcome import Outcome, Request
 from nb_ddp.features.auto.ranks import ranks
 from nb_ddp.features.auto.stand_ins import StandIns
 from nb_ddp.features.auto.words import MAKE_REPLICAS
@@ -42,9 +43,14 @@ class Part(RankPart):
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        if len(self._cell.selected) == 1:
-            yield
-            return
+        with self._patched:
+            if run := _ask("wandb run"):
+                trackers.use_wandb_run(run, torch.distributed.get_rank(), self._patched)
+            with self._on_all_ranks() if len(self._cell.selected) > 1 else contextlib.nullcontext():
+                yield
+
+    @contextlib.contextmanager
+    def _on_all_ranks(self) -> Iterator[None]:
         ranks.begin_cell(self._tools.carrier, self._tools.gather.all_gather)
         self._own_streams = random_streams.read()
         random_streams.write(ranks.first_ranks(self._own_streams))
@@ -55,15 +61,15 @@ class Part(RankPart):
         # These modules derive classes from torch's private ones.
         from nb_ddp.features.auto import files, joining, one_device, splitting
 
-        made = self._splitting = splitting.Splitting(
-            self._tools, self._cell.request_id, self._leave_alone
-        )
+        made = self._splitting = splitting.Splitting(self._tools, self._cell, self._leave_alone)
         self._join_all = joining.join_all
         try:
             with self._patched as patched:
                 made.install(patched)
                 files.Files(self._cell.request_id).install(patched)
                 one_device.follow_rank_0(patched)
+                if ranks.rank:
+                    trackers.silence(patched)
                 if not _may_distribute(marshal.loads(self._cell.code), self._namespace):
                     one_device.hide_the_group(patched, self._namespace)
                 self._watch_for_distributed_code(patched)
@@ -101,11 +107,15 @@ class Part(RankPart):
         self._is_left_alone = True
         self._join_all()
         self._patched.close()
-        if notebook := link.current():
-            notebook.request("auto", None)
+        _ask("leave alone")
         if torch.initial_seed() == self._seed:
             random_streams.write(self._own_streams)
         self._tools.give_own_noise(self._cell)
+
+
+def _ask(request: Request) -> Any:
+    notebook = link.current()
+    return notebook and notebook.request("auto", request)
 
 
 def _may_distribute(cell: types.CodeType, namespace: dict[str, Any]) -> bool:

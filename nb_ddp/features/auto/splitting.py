@@ -23,6 +23,7 @@ from nb_ddp.features.auto.ranks import ranks
 from nb_ddp.features.auto.refusal import NotSplittable
 from nb_ddp.features.auto.trees import Tree
 from nb_ddp.features.auto.whole_parts import WholeParts
+from nb_ddp.model.protocol import Execute
 from nb_ddp.rank import events
 from nb_ddp.rank.events import Order
 from nb_ddp.rank.parts import Tools
@@ -31,12 +32,12 @@ _OTHERS_STOP_WITHIN = 0.5
 
 
 class Splitting:
-    def __init__(self, tools: Tools, cell_id: int, leave_alone: Callable[[], None]) -> None:
-        self._tools, self._cell_id, self._leave_alone = tools, cell_id, leave_alone
+    def __init__(self, tools: Tools, cell: Execute, leave_alone: Callable[[], None]) -> None:
+        self._tools, self._cell_id, self._leave_alone = tools, cell.request_id, leave_alone
         self._notify: Callable[[str], None] = (lambda _: None) if ranks.rank else tools.notify
         self._gradients = Gradients(tools.carrier, tools.tracker.stopwatch.count)
-        self._whole = WholeParts(tools.device, self._notify)
-        self._loading = Loading(self._notify)
+        advise = self._notify if "auto" in cell.checks else lambda _: None
+        self._whole, self._loading = WholeParts(tools.device, advise), Loading(advise)
         self._calls = Calls(self._gradients, self._whole, lambda is_on: self._modules.turn(is_on))
         self._calls.on_model = self._note_model
         self._called: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()

@@ -9,7 +9,7 @@ import gc
 import itertools
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -24,7 +24,7 @@ from nb_ddp.features.auto.trees import Tree
 from nb_ddp.rank import stacks
 
 _ROWS, _PARTS = 5, (2, 3)
-_MOST_ATTEMPTS, _MOST_CHOICES = 12, 1000
+_MOST_ATTEMPTS, _MOST_CHOICES, _MOST_COMPARED = 12, 1000, 1 << 17
 _HOOK_OWN_MODELS = ("torch.", "transformers.", "peft.", "accelerate.")
 """Their hooks are part of a model. Any other is there to look at its batch."""
 NO_WEIGHTS_YET = "has no weights yet"
@@ -287,8 +287,11 @@ class Trial:
 
 @contextlib.contextmanager
 def _undisturbed() -> Iterator[None]:
-    """Keeps no activations. No fused layer hides its operators, and cuDNN tunes and seeds nothing."""
-    had_fast_path, had_cudnn = torch.backends.mha.get_fastpath_enabled(), torch.backends.cudnn.enabled
+    """Keeps no activations. No fused layer hides its operators, and cuDNN tunes nothing."""
+    had_fast_path, had_cudnn = (
+        torch.backends.mha.get_fastpath_enabled(),
+        torch.backends.cudnn.enabled,
+    )
     dropping: Any = torch.autograd.graph.saved_tensors_hooks
     try:
         torch.clear_autocast_cache()
@@ -325,7 +328,10 @@ def _is_close(actual: Any, expected: Any, slack: float) -> bool:
     if not (actual.is_floating_point() or actual.is_complex()):
         return torch.equal(actual, expected)
     exact = torch.promote_types(actual.dtype, torch.float32)
-    actual, expected = (each.to(exact).nan_to_num(0, 0, 0) for each in (actual, expected))
+    step = actual.numel() // _MOST_COMPARED | 1
+    actual, expected = (
+        each.reshape(-1)[::step].to(exact).nan_to_num(0, 0, 0) for each in (actual, expected)
+    )
     return bool((actual - expected).abs().sum() <= slack * expected.abs().sum())
 
 
@@ -337,6 +343,7 @@ def _dim_of_rows(whole: Any, first: Any, second: Any, slack: float) -> int | Non
     if len(dims) == 1 and whole.ndim == first.ndim == second.ndim:
         each = whole.shape[dims[0]] // _ROWS
         is_in_proportion = shapes[dims[0]] == (each * _ROWS, *(each * it for it in _PARTS))
-        if is_in_proportion and _is_close(torch.cat([first, second], dims[0]), whole, slack):
+        expected = whole.split([each * it for it in _PARTS], dims[0]) if is_in_proportion else ()
+        if expected and all(map(_is_close, (first, second), expected, (slack, slack))):
             return dims[0]
     raise Objection(operators.MIXES)

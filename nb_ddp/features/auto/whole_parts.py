@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -79,7 +79,10 @@ class WholeParts:
             if model.calls < _TIMED_CALLS.stop and not count_splits():
                 model.whole[_name(module, self._root)] = why
             if seconds is not None:
-                whole, split = seconds["all"] - seconds["split"], seconds["split"] - seconds["trial"]
+                whole, split = (
+                    seconds["all"] - seconds["split"],
+                    seconds["split"] - seconds["trial"],
+                )
                 model.costs.append((whole, whole / (whole + ranks.count * split)))
                 self._tell(model, _name(module, module), why)
         finally:
@@ -94,7 +97,9 @@ class WholeParts:
         model.is_told = True
         if model.whole:
             (name, why), *others = model.whole.items()
-            also = f", as {'do' if others[1:] else 'does'} {text.count(len(others), 'other module')}"
+            also = (
+                f", as {'do' if others[1:] else 'does'} {text.count(len(others), 'other module')}"
+            )
             part = f"{name} runs whole on every rank{also * bool(others)}, because it {why}."
         else:
             part = (

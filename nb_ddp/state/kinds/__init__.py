@@ -21,7 +21,7 @@ from nb_ddp.base import raw
 from nb_ddp.compat import adapters
 from nb_ddp.model import stored_names
 from nb_ddp.state.kinds import adapted, chunks, classes, code, containers, reduced, sealed
-from nb_ddp.state.kinds.base import FEW, Bound, CannotTravel, Geometry, Kind
+from nb_ddp.state.kinds.base import FEW, CannotTravel, Geometry, Kind
 
 VALUE = containers.Value()
 REDUCED = reduced.Reduced()
@@ -120,7 +120,7 @@ class Classifier:
         if cls is reduced.CACHED:
             return lambda obj: _CACHED if obj.__module__ == "__main__" else REDUCED
         if why := adapters.why_bound(cls):
-            return functools.partial(_bound, why)
+            return functools.partial(adapted.kind_of_bound, why)
         rule = _torch_rule(cls) or _numpy_rule(cls) or adapted.kind_for(cls)
         if rule is not None:
             return rule
@@ -260,12 +260,6 @@ def _torch_rule(cls: type) -> Rule | None:
     if cls.__name__ in ("ProcessGroup", "DeviceMesh", "Work"):
         return _bound_to_ranks
     return None
-
-
-def _bound(why: str, obj: Any) -> Kind:
-    if adapters.is_loose(obj):
-        return INSTANCE
-    raise Bound(why)
 
 
 def _bound_to_ranks(obj: Any) -> Kind:

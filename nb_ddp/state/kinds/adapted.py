@@ -9,6 +9,7 @@ from nb_ddp.compat.adapters.base import ONE_PROCESS
 from nb_ddp.compat.adapters.sharding import plain_class
 from nb_ddp.state.kinds.base import Bound, Capture, Content, Kind
 from nb_ddp.state.kinds.containers import Instance
+from nb_ddp.state.kinds.reduced import Reduced
 from nb_ddp.state.receiver import Receiver
 
 _ABSENT = object()
@@ -57,6 +58,19 @@ class TrainingArguments(Adapted):
         _ = obj.device
 
 
+class StoodFor(Reduced):
+    def recipe(self, obj: Any) -> tuple[Any, ...]:
+        return adapters.stand_in(type(obj)), ()
+
+
+def kind_of_bound(why: str, obj: Any) -> Kind:
+    if adapters.is_loose(obj):
+        return _PLAIN
+    if adapters.stand_in(type(obj)) and not _is_rank():
+        return _STOOD_FOR
+    raise Bound(why)
+
+
 def kind_for(cls: type) -> Kind | None:
     if not adapters.has_view(cls):
         return None
@@ -65,3 +79,4 @@ def kind_for(cls: type) -> Kind | None:
 
 
 _ADAPTED, _TRAINING_ARGUMENTS = Adapted(), TrainingArguments()
+_PLAIN, _STOOD_FOR = Instance(), StoodFor()

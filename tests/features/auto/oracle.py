@@ -20,14 +20,21 @@ import numpy as np
 import torch
 
 _NUMBER = re.compile(r"(-?\d+\.\d+(?:e[-+]\d+)?)")
-_NOT_COMPARED = (type, types.ModuleType, types.FunctionType, types.MethodType, torch.device, io.IOBase)
+_NOT_COMPARED = (
+    type,
+    types.ModuleType,
+    types.FunctionType,
+    types.MethodType,
+    torch.device,
+    io.IOBase,
+)
 _STAY = re.compile("tqdm|_csv")
 """A bar and a CSV writer belong to the process that made them."""
 _OURS = ("oracle", "where", "In", "Out", "exit", "quit", "open", "get_ipython")
 work = array.array("q", [0, 0])
 """The numbers that have gone into layers with weights: in inference, and in training."""
 _hooks = []
-_expected = {}
+_expected, _usual = {}, {}
 
 
 def _count(module, args):
@@ -43,6 +50,13 @@ def count_work(is_on=True):
         _hooks.append(torch.nn.modules.module.register_module_forward_pre_hook(_count))
     done, work[0], work[1] = list(work), 0, 0
     return done
+
+
+def make_lazy(is_lazy):
+    from nb_ddp.features.auto import joining
+
+    usual = _usual.setdefault("size", joining.LAZY_FROM)
+    joining.LAZY_FROM = 0 if is_lazy else usual
 
 
 def begin(folder, dtype):
@@ -150,7 +164,7 @@ PRELUDE = f"""
 import sys; sys.path.insert(0, {str(Path(__file__).parent)!r})
 import oracle, torch
 """
-Compared = collections.namedtuple("Compared", "cell shares notices")
+Compared = collections.namedtuple("Compared", "cell shares")
 _runs = iter(range(10**6))
 
 
@@ -162,37 +176,49 @@ def _printed(cell):
     return "\n".join(it for it in lines if it and not re.search(r"^\[(ddp|transf)|it/s", it))
 
 
-def run_both(nb, ranks, before, source, tolerance=1e-8, dtype="float64", extra="", lazy=False):
+def begin_in(nb, ranks, before, dtype="float64"):
+    """Runs a notebook's first cell, with fixed seeds and in an empty folder."""
+    folder, where = str(nb.folder / f"run{next(_runs)}"), "cuda:0" if ranks.kind == "gpu" else "cpu"
+    nb.run(f"oracle.begin({folder!r}, torch.{dtype}); where = {where!r}\n{textwrap.dedent(before)}")
+
+
+def run_both(nb, ranks, before, source, tolerance=1e-8, extra="", lazy=False):
     """Asserts that `--auto` gives what an ordinary cell does. Only the ranks run `extra`.
 
-    With `lazy`, even the smallest output waits to be joined, as a large one does.
+    With `lazy`, even the smallest output waits to be joined, as a large one does. Returns the cell,
+    and rank 0's share of the work in inference and in training.
     """
-    before, source = textwrap.dedent(before), textwrap.dedent(source).strip("\n")
-    where, counts = "cuda:0" if ranks.kind == "gpu" else "cpu", not extra
-
-    def begin_in(where):
-        nb.clear()
-        folder = str(nb.folder / f"run{next(_runs)}")
-        nb.run(f"oracle.begin({folder!r}, torch.{dtype}); where = {where!r}\n{before}")
-
-    begin_in("cpu")
+    source, counts = textwrap.dedent(source).strip("\n"), not extra
+    nb.clear(), begin_in(nb, ranks, before)
     nb.run(f"oracle.count_work({counts})")
     alone = nb.run(source)
-    whole = nb.value("oracle.count_work(False)")
-    nb.run("oracle.note(globals())")
+    whole = nb.value("oracle.count_work(False), oracle.note(globals())")[0]
 
-    begin_in(where)
-    nb.run(
-        f"%%ddp {ranks.flag}\noracle.count_work({counts})\n"
-        f"__import__('nb_ddp.features.auto.joining').features.auto.joining.LAZY_FROM = "
-        f"{0 if lazy else 256 << 10}"
-    )
+    nb.clear(), begin_in(nb, ranks, before)
+    nb.run(f"%%ddp {ranks.flag}\noracle.count_work({counts}); oracle.make_lazy({lazy})")
     cell = nb.attempt(f"%%ddp --auto\n{extra}{source}")
+    own = nb.on_ranks("oracle.count_work(False), oracle.make_lazy(False)")[0][0]
     assert cell.error is None and cell.warnings == [], cell.text + cell.traceback
     differences = nb.value(f"oracle.compare(globals(), {tolerance})")
     assert not differences, "\n".join(differences)
     assert is_same_text(_printed(cell), _printed(alone), tolerance), cell.text + alone.text
     assert not re.search(r"differs? between ranks|\[rank [1-9]", cell.text), cell.text
-    own = nb.on_ranks("oracle.count_work(False)")[0]
-    shares = [done / total for done, total in zip(own, whole, strict=True) if total]
-    return Compared(cell, shares, re.findall(r"^\[ddp\] --auto: (.*runs whole.*)$", cell.text, re.M))
+    return Compared(cell, [done / total for done, total in zip(own, whole, strict=True) if total])
+
+
+def gap_in_16_bits(nb, ranks, before, source):
+    """How far the weights are from an ordinary cell's, as a share of the distance that they moved."""
+    kind = "cuda" if ranks.kind == "gpu" else "cpu"
+    context = f"with torch.autocast({kind!r}, torch.bfloat16, cache_enabled=False):\n"
+    for magic in "", f"%%ddp --auto {ranks.flag}\n":
+        nb.clear(), begin_in(nb, ranks, before, "float32")
+        nb.run("_models = [it for it in globals().values() if isinstance(it, torch.nn.Module)]")
+        nb.run("_start = oracle.weights(_models)")
+        cell = nb.run(magic + context + textwrap.indent(source, "    "))
+        nb.run(f"_moved{len(magic[:1])} = oracle.weights(_models) - _start")
+    assert "split among" in cell.text and "ran whole" not in cell.text, cell.text
+    return nb.value("float((_moved1 - _moved0).norm() / _moved0.norm())")
+
+
+def weights(models):
+    return torch.cat([it.detach().cpu().flatten() for each in models for it in each.parameters()])

@@ -1,390 +1,381 @@
-"""`--auto`. The oracle is the same cell in the kernel, with no magic."""
+"""What `--auto` promises beyond equal numbers. The oracle is the same cell with no magic."""
 
+import re
 import textwrap
+from pathlib import Path
 
+import oracle
 import pytest
-from notebook_driver import Notebook
 
 pytestmark = pytest.mark.any_pool
 
 BEFORE = """
-import copy, random, numpy as np, torch.nn.functional as F
-from torch.utils.data import TensorDataset
-torch.manual_seed(0); random.seed(0); np.random.seed(0)
-X, Y = torch.randn(49, 6).double(), torch.randint(3, (49,))
-train, val = TensorDataset(X, Y), TensorDataset(X[:11] + 1, Y[:11])
-loader, val_loader = DataLoader(train, 8, shuffle=True), DataLoader(val, 4)
+import copy, itertools, os, random, time, numpy as np, torch.distributed as dist, nb_ddp
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.data import DataLoader, Dataset, TensorDataset
+X, Y = torch.randn(49, 6), torch.randint(3, (49,))
+train = TensorDataset(X, Y)
+loader = DataLoader(train, 8, shuffle=True)
 def make(*middle):
-    return nn.Sequential(nn.Linear(6, 5), *middle, nn.Tanh(), nn.Linear(5, 3)).double()
+    return nn.Sequential(nn.Linear(6, 5), *middle, nn.Tanh(), nn.Linear(5, 3)).to(where)
 model = make()
 def sgd(net): return torch.optim.SGD(net.parameters(), 0.1, momentum=0.9, weight_decay=0.01)
-def fit(net, opt, loader, loss=F.cross_entropy, epochs=2):
+def fit(net, opt, loader, epochs=1):
     for epoch in range(epochs):
         for x, y in loader:
             opt.zero_grad()
-            loss(net(x.to(where)), y.to(where)).backward()
+            F.cross_entropy(net(x.to(where)), y.to(where)).backward()
             opt.step()
-extra = None
+class Rows(Dataset):
+    def __len__(self): return 48
+    def __getitem__(self, index): return train[index]
 """
-STATE = "copy.deepcopy([model.state_dict(), opt.state_dict()['state'], extra, torch.rand(1)])"
 SAME = {
-    "validation, schedulers, clipping, early stopping, BatchNorm and a checkpoint": """
-        model = make(nn.BatchNorm1d(5)).to(where)
-        opt = torch.optim.AdamW(model.parameters(), 0.05, eps=1e-4)
-        plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(opt, patience=0, threshold=0.1)
-        extra, best = [], 9
-        for epoch in range(20):
-            model.train()
-            for x, y in loader:
-                if len(x) == 1: continue
-                opt.zero_grad()
-                F.cross_entropy(model(x.to(where)), y.to(where)).backward()
-                nn.utils.clip_grad_norm_(model.parameters(), 0.3)
-                opt.step()
-            model.eval()
-            total = 0
-            for x, y in val_loader:
-                with torch.no_grad():
-                    out = model(x.to(where))
-                total += F.cross_entropy(out, y.to(where), reduction="sum").item()
-            extra.append(total / len(val))
-            plateau.step(extra[-1])
-            if extra[-1] < best:
-                best = extra[-1]
-                torch.save(model.state_dict(), "best.pt")
-            if opt.param_groups[0]["lr"] < 1e-4: break
-        model.load_state_dict(torch.load("best.pt"))
+    "batches from anywhere": """
+        kept, other = list(loader), DataLoader(Rows(), 12)
+        for batches in (
+            itertools.islice(itertools.cycle(loader), 9), kept, zip(X.split(9), Y.split(9)),
+            (first for first, _ in zip(other, loader)), (it for it, _ in itertools.pairwise(other)),
+        ):
+            fit(model, sgd(model), batches)
+        del batches
         """,
-    "a function, and a last batch of one": "opt = sgd(model.to(where)); fit(model, opt, loader)",
-    "accumulation, a frozen layer and workers": """
-        model.to(where)[0].requires_grad_(False)
-        opt = sgd(model)
-        own = DataLoader(train, 7, shuffle=True, num_workers=1, persistent_workers=True)
-        for epoch in range(3):
-            model[0].requires_grad_(epoch == 2)
-            for i, (x, y) in enumerate(own):
-                (F.cross_entropy(model(x.to(where)), y.to(where)) / 3).backward()
-                if i % 3 == 2: opt.step(); opt.zero_grad()
-            opt.step(); opt.zero_grad()
-        del own
-        """,
-    "two optimizers": """
-        critic = nn.Linear(3, 1).double().to(where)
-        opt, other = sgd(model.to(where)), sgd(critic)
-        for x, y in loader:
-            made = model(x.to(where))
-            other.zero_grad()
-            (critic(made.detach()).mean() + critic(x[:, :3].to(where)).square().mean()).backward()
-            other.step()
-            opt.zero_grad(); critic(made).square().mean().backward(); opt.step()
-        extra = critic.state_dict()
-        """,
-    "a summed loss": """
-        opt = sgd(model.to(where))
-        fit(model, opt, loader, nn.CrossEntropyLoss(reduction="sum"), epochs=1)
-        """,
-    "class weights": """
-        opt = sgd(model.to(where))
-        fit(model, opt, loader, nn.CrossEntropyLoss(torch.tensor([1., 5, 2]).double().to(where)))
-        """,
-    "dict batches of tokens, with the loss in the model": """
-        class Tagger(nn.Module):
-            def __init__(self):
-                super().__init__()
-                self.embed, self.head = nn.Embedding(9, 4), nn.Linear(4, 9)
-            def forward(self, ids, labels):
-                return F.cross_entropy(self.head(self.embed(ids)).flatten(0, 1), labels.flatten())
-        def collate(rows):
-            pad = lambda value: nn.utils.rnn.pad_sequence(rows, True, value)
-            return {"ids": pad(0), "labels": pad(-100)}
-        rows = [torch.randint(9, (random.randint(1, 9),)) for _ in range(45)]
-        model = Tagger().double().to(where)
-        opt = sgd(model)
-        for batch in DataLoader(rows, 10, shuffle=True, collate_fn=collate):
-            opt.zero_grad()
-            model(**{k: v.to(where) for k, v in batch.items()}).backward()
-            opt.step()
-        """,
-    "a compiled model": """
-        model = make(nn.BatchNorm1d(5)).to(where)
-        opt = sgd(model)
-        compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
-        fit(compiled, opt, DataLoader(train, 10))
-        """,
-    "a scaler": """
-        opt = sgd(model.to(where))
-        scaler = torch.amp.GradScaler(torch.device(where).type)
-        for x, y in DataLoader(train, 10):
+    "a scaler, and a layer that thaws": """
+        model[0].requires_grad_(False)
+        opt, scaler = sgd(model), torch.amp.GradScaler(torch.device(where).type)
+        for step, (x, y) in enumerate(loader):
+            model[0].requires_grad_(step > 2)
             opt.zero_grad()
             scaler.scale(F.cross_entropy(model(x.to(where)), y.to(where))).backward()
             scaler.unscale_(opt); scaler.step(opt); scaler.update()
         """,
-    "a model for each rate, and a step that breaks off": """
-        extra = []
-        for rate in (0.1, 0.3):
-            model = make().to(where)
-            opt = torch.optim.SGD(model.parameters(), rate)
-            for step, (x, y) in enumerate(loader):
-                if step == 4: break
-                opt.zero_grad(); F.cross_entropy(model(x.to(where)), y.to(where)).backward()
-                opt.step()
-            extra.append(model.state_dict())
+    "hooks on gradients, from the start and later": """
+        model[0].weight.register_hook(lambda gradient: gradient.clamp(-0.01, 0.01))
+        fit(model, sgd(model), loader)
+        model = make(nn.Linear(5, 5))
+        fit(model, sgd(model), loader)
+        model[1].weight.register_hook(torch.sign)
+        fit(model, sgd(model), loader)
         """,
-    "phases in one loop, and an evaluation on the training set": """
-        opt, extra = sgd(model.to(where)), []
-        for phase, data in [("train", loader), ("val", val_loader), ("val", loader)] * 2:
-            model.train(phase == "train")
-            right = 0
-            for x, y in data:
-                with torch.set_grad_enabled(phase == "train"):
-                    out = model(x.to(where))
-                    if phase == "train":
-                        opt.zero_grad(); F.cross_entropy(out, y.to(where)).backward(); opt.step()
-                right += (out.argmax(1).cpu() == y).sum().item()
-            extra += [right] * (phase == "val")
+    "a lazy layer, and a new head": """
+        model = make(nn.LazyLinear(5))
+        model(X.to(where))
+        fit(model, sgd(model), loader)
+        model[-1] = nn.Linear(5, 3).to(where)
+        fit(model, sgd(model), loader)
         """,
-    "a head that only some samples use": """
-        class Routed(nn.Module):
-            def __init__(self):
-                super().__init__()
-                self.main, self.rare, self.never = make(), make(), make()
-            def forward(self, x):
-                out, chosen = self.main(x), x[:, 0] > 1.2
-                return out + self.rare(x) * chosen[:, None] if chosen.any() else out
-        model = Routed().to(where)
-        opt = sgd(model); fit(model, opt, loader)
+    "learning to learn": """
+        opt = sgd(model)
+        for x, y in DataLoader(train, 12):
+            x, y, fast = x.to(where), y.to(where), dict(model.named_parameters())
+            for inner in range(2):
+                out = torch.func.functional_call(model, fast, x)
+                found = torch.autograd.grad(F.cross_entropy(out, y), [*fast.values()], create_graph=True)
+                fast = {name: it - 0.1 * step for (name, it), step in zip(fast.items(), found)}
+            opt.zero_grad()
+            F.cross_entropy(torch.func.functional_call(model, fast, x + 1), y).backward()
+            opt.step()
         """,
+    "a reentrant checkpoint around BatchNorm": """
+        from torch.utils.checkpoint import checkpoint
+        class Saving(nn.Sequential):
+            def forward(self, x): return checkpoint(self[1], self[0](x), use_reentrant=True)
+        model = Saving(nn.Linear(6, 6).to(where), make(nn.BatchNorm1d(5)))
+        fit(model, sgd(model), DataLoader(train, 10))
+        fit(lambda x: checkpoint(model[1], model[0](x), use_reentrant=True), sgd(model), DataLoader(train, 10))
+        """,
+    "a gradient for a large output, and for its input": """
+        wide, seen = nn.Linear(6, 3000).to(where), []
+        x = X[:12].to(where).requires_grad_()
+        hooked, out = wide(x), wide(x + 1)
+        hooked.register_hook(seen.append)
+        loss = F.cross_entropy(hooked + out, Y[:12].to(where))
+        found = torch.autograd.grad(loss, [out, x])
+        with torch.inference_mode():
+            last = wide(X.to(where))[:, -5:].numpy(force=True)
+        """,
+    "a data set that fills a cache, and one that prints": """
+        class Cached(Rows):
+            cache = {}
+            def __getitem__(self, index): return self.cache.setdefault(index, train[index])
+        class Loud(Rows):
+            def __getitem__(self, index): print(index); return train[index]
+        fit(model, sgd(model), DataLoader(Cached(), 8)); fit(model, sgd(model), DataLoader(Loud(), 8))
+        cached = sorted(Cached.cache)
+        """,
+    "a sample that fails": """
+        class Broken(Rows):
+            def __getitem__(self, index): return train[index] if index != 15 else {}["bad"]
+        try:
+            fit(model, sgd(model), DataLoader(Broken(), 8))
+        except KeyError as error:
+            print("skipped", error)
+        """,
+    "files and commands": """
+        import json, logging, pathlib, shutil, subprocess, tarfile, tempfile
+        fit(model, sgd(model), loader)
+        os.mkdir("out")
+        for step in range(5):
+            if not os.path.exists("out/log.csv"): open("out/log.csv", "x").close()
+            with open("out/log.csv", "a") as file: print(step, file=file)
+            print(os.path.getsize("out/log.csv"), open("out/log.csv").read().split())
+            torch.save(model.state_dict(), "ck.tmp"); os.replace("ck.tmp", f"{step}.pt")
+            if step: os.remove(f"{step - 1}.pt")
+        with tempfile.NamedTemporaryFile("w", dir=".", delete=False) as file: json.dump([1], file)
+        os.rename(file.name, "atomic.json"); shutil.copy("atomic.json", "out")
+        with tarfile.open("all.tar", "w") as file: file.add("out")
+        print(tarfile.open("all.tar").getnames()); pathlib.Path("all.tar").unlink()
+        del file
+        os.system("echo once >> shell.txt"); subprocess.run("echo too >> shell.txt", shell=True)
+        !echo thrice >> shell.txt
+        try: os.rmdir("out")
+        except OSError as error: print(error)
+        logger = logging.Logger("own"); logger.addHandler(logging.FileHandler("own.log"))
+        logger.error("said"); del logger
+        """,
+    "no group, and one device": """
+        from torch.distributed import is_initialized
+        def total(value):
+            if dist.is_initialized(): dist.all_reduce(value)
+            return value
+        fit(model, sgd(model), loader)
+        print(total(torch.ones(1)), is_initialized(), os.environ.get("WORLD_SIZE"))
+        """,
+    "DataParallel": "fit(nn.DataParallel(model, [0] if where != 'cpu' else None), sgd(model), loader)",
 }
-LOOP = "for x, y in loader:\n    x, y = x.to(where), y.to(where); opt.zero_grad()\n"
-REFUSED = {
-    "contrastive": (
-        "z = model(x); F.cross_entropy(z @ z.T, torch.arange(len(x), device=where)).backward()",
-        "depends on the other samples",
-    ),
-    "a mean over a mask": (
-        "mask = x[:, :3].exp(); ((model(x).square() * mask).sum() / mask.sum()).backward()",
-        "not a mean over the samples",
-    ),
-    "a sum and a penalty": (
-        "(model(x).square().sum() + model[0].weight.square().sum()).backward()",
-        "a term of the weights alone",
-    ),
-    "statistics by hand": ("model(x - x.mean(0)).square().mean().backward()", "rest of its batch"),
-    "short batches are skipped": (
-        "if len(x) < 8: continue\n    model(x).square().mean().backward()",
-        "`drop_last=True`",
-    ),
-    "a fixed batch size": ("model(x.view(8, 6)).square().mean().backward()", "this batch of 8"),
-}
 
 
-@pytest.fixture(scope="module")
-def shared_notebook(tmp_path_factory):
-    """Its own, for the oracle's optimizers start CUDA in the kernel."""
-    notebook = Notebook(tmp_path_factory.mktemp("auto"))
-    yield notebook
-    notebook.close()
+@pytest.fixture
+def nb(auto_notebook, ranks):
+    auto_notebook.clear()
+    oracle.begin_in(auto_notebook, ranks, BEFORE)
+    auto_notebook.run(f"%ddp start {ranks.flag}")
+    return auto_notebook
 
 
-def on(nb, ranks, source, flags=""):
-    where = "cuda:0" if ranks.kind == "gpu" else "cpu"
-    nb.run(f"{BEFORE}\nwhere = {where!r}")
+def auto(nb, source, flags=""):
     return nb.attempt(f"%%ddp --auto {flags}\n{textwrap.dedent(source)}")
 
 
-def expect_the_same(nb, ranks, source, flags=""):
-    nb.run(f"{BEFORE}\nwhere = 'cpu'\n{textwrap.dedent(source)}\n_expected = {STATE}")
-    cell = on(nb, ranks, source, flags)
+def succeeds(nb, source):
+    cell = auto(nb, source)
     assert cell.error is None and cell.warnings == [], cell.text + cell.traceback
-    assert "batches split among" in cell.text and "NOT" not in cell.text
-    nb.run(f"torch.testing.assert_close({STATE}, _expected, atol=1e-9, rtol=1e-7)")
+    return cell
 
 
 @pytest.mark.parametrize("case", SAME)
-@pytest.mark.slow("a compiled")
-def test_it_gives_what_one_device_gives(nb, ranks, case):
-    expect_the_same(nb, ranks, SAME[case])
+@pytest.mark.slow_on_gpus("a data set", "a sample", "learning", "a lazy", "batches")
+def test_it_gives_what_one_device_gives(auto_notebook, ranks, case):
+    found = oracle.run_both(auto_notebook, ranks, BEFORE, SAME[case])
+    assert min(found.shares) < 0.95 and "split among" in found.cell.text
 
 
-def test_under_autocast_it_agrees_as_far_as_16_bits_do(nb, ranks):
-    source = """
-        start = copy.deepcopy(model.float().state_dict())
-        opt = sgd(model.to(where))
-        for x, y in loader:
-            with torch.autocast(torch.device(where).type, torch.bfloat16):
-                loss = F.cross_entropy(model(x.float().to(where)), y.to(where))
-            opt.zero_grad(); loss.backward(); opt.step()
-        moved = torch.cat([(it.cpu() - start[k]).flatten() for k, it in model.state_dict().items()])
-        """
-    nb.run(f"{BEFORE}\nwhere = 'cpu'\n{textwrap.dedent(source)}\n_expected = moved")
-    assert "batches split among" in on(nb, ranks, source).text
-    assert nb.value("float((moved - _expected).norm() / _expected.norm())") < 0.02
-
-
-@pytest.mark.parametrize("count", [3, 4])
 @pytest.mark.slow
-def test_on_more_ranks(new_notebook, ranks, count):
-    nb = new_notebook()
-    for source in SAME.values():
-        expect_the_same(nb, ranks, source, f"--{ranks.kind}s {count}")
+@pytest.mark.parametrize("options", ["backend='aot_eager', fullgraph=True", "backend='aot_eager'"])
+def test_compiled_models_and_steps(auto_notebook, ranks, options):
+    source = f"""
+        model = make(nn.BatchNorm1d(5))
+        fit(torch.compile(model, {options}), sgd(model), DataLoader(train, 10))
+        fit(earlier, sgd(earlier), DataLoader(train, 10))
+        fit(torch.compile(lambda x: model(x) * 2, {options}), sgd(model), DataLoader(train, 10))
+        """
+    before = f"{BEFORE}\nearlier = torch.compile(make(nn.BatchNorm1d(5)), {options})"
+    found = oracle.run_both(auto_notebook, ranks, before, source, extra="pass\n")
+    assert "15 model calls split" in found.cell.text
 
 
-@pytest.mark.parametrize("case", REFUSED)
-def test_what_is_no_mean_is_refused_before_it_harms(nb, ranks, case):
-    step, words = REFUSED[case]
-    source = f"opt = sgd(model.to(where))\n{LOOP}    {step}\n    opt.step()"
-    nb.run(
-        f"{BEFORE}\nwhere = 'cpu'\n{source}; break\n_expected = copy.deepcopy(model.state_dict())"
+def test_a_split_call_runs_compiled_and_is_not_compiled_again(nb):
+    nb.run("def backend(graph, _): oracle.work[0] += 1; return graph")
+    succeeds(nb, "oracle.count_work(False); model.compile(backend=backend, dynamic=True)")
+    for _ in range(2):
+        succeeds(nb, "fit(model, sgd(model), DataLoader(Rows(), 8))")
+        assert set(nb.on_ranks("oracle.work[0]")) == {1}
+
+
+def test_a_model_of_an_earlier_cell_under_data_parallel_is_split(nb, ranks):
+    nb.run("twin, wrapped = copy.deepcopy(model), nn.DataParallel(model)")
+    cell = succeeds(nb, "fit(wrapped, sgd(model), DataLoader(train, 10)); seen = torch.cuda.device_count()")
+    assert "5 model calls split" in cell.text and nb.value("seen") == (ranks.kind == "gpu")
+    nb.run("fit(twin, sgd(twin), DataLoader(train, 10))")
+    nb.run("torch.testing.assert_close(model.state_dict(), twin.state_dict(), check_device=False)")
+
+
+def test_each_rank_loads_its_part_and_noise_is_its_own_but_repeats(nb, ranks):
+    nb.run("""
+        class Noisy(Dataset):
+            def __init__(self): self.own = np.random.default_rng(0)
+            def __len__(self): return 48
+            def __getitem__(self, index):
+                return torch.tensor([os.getpid(), random.random(), np.random.rand(), self.own.random()])
+        dropping = nn.Sequential(nn.Linear(1, 64), nn.Dropout()).to(where)
+    """)
+    source = """
+        torch.manual_seed(1)
+        samples = [torch.cat([*DataLoader(Noisy(), 12, num_workers=n)]) for n in (0, 1)]
+        masks = torch.cat([dropping(torch.ones(8, 1, device=where)) == 0 for _ in range(2)])
+        """
+    assert "the loading of 8 batches" in succeeds(nb, source).text
+    for each in nb.value("[it.T.tolist() for it in samples]"):
+        assert [len(set(column)) for column in each] == [ranks.count, 48, 48, 48]
+    assert nb.value("len(masks.unique(dim=0))") == 16
+    drawn = "[it[:, 1:].tolist() for it in samples], masks.tolist()"
+    first = nb.value(drawn)
+    succeeds(nb, source)
+    assert nb.value(drawn) == first
+
+
+def test_the_clock_and_unseeded_generators_follow_rank_0(nb, ranks):
+    nb.run("from time import perf_counter")
+    cell = succeeds(
+        nb,
+        """
+        began, steps, opt = time.time(), 0, sgd(model)
+        while time.time() - began < 0.3:
+            chosen = np.random.default_rng().choice(49, 8)
+            fit(model, opt, [train[chosen]]); steps += 1
+        random.seed(); torch.seed()
+        values = steps, perf_counter(), random.Random().random(), random.random(), torch.rand(1).item()
+        """,
     )
-    cell = on(nb, ranks, source)
-    assert cell.error == "RankError" and words in cell.traceback, cell.text + cell.traceback
-    nb.run("torch.testing.assert_close(model.state_dict(), _expected)")
+    assert len(set(nb.on_ranks("values"))) == 1 and "between ranks" not in cell.text
+    assert nb.value("perf_counter is time.perf_counter")
 
 
 @pytest.mark.parametrize(
-    ("batches", "words"),
+    ("source", "error", "words"),
     [
-        ("itertools.islice(itertools.cycle(loader), 20)", "straight from a DataLoader"),
-        ("(first for first, _ in itertools.pairwise(loader))", "several batches before"),
-        ("(first for first, _ in zip(loader, DataLoader(train, 8)))", "two DataLoaders"),
+        ("fit(model, opt, [(X + os.getpid() % 97, Y)])", "RankError", "different weights or batches"),
+        ("fit(model, opt, loader, 1 + dist.get_rank())", "HangError", "must take the same branches"),
     ],
 )
-def test_a_step_whose_batch_is_not_known_is_refused(nb, ranks, batches, words):
-    cell = on(nb, ranks, f"import itertools\nfit(model.to(where), sgd(model), {batches}, epochs=1)")
-    assert words in cell.traceback and "half applied" not in cell.text
-
-
-def test_a_backward_pass_that_only_a_part_takes_is_refused(nb, ranks):
-    skips = "if next(count) and len(x) == 8: continue"
-    step = "F.cross_entropy(model(x), y).backward(); opt.step()"
-    start = "opt, count = sgd(model.to(where)), iter(range(99))"
-    assert (
-        "half a batch but not" in on(nb, ranks, f"{start}\n{LOOP}    {skips}\n    {step}").traceback
-    )
-
-
-def test_gradients_that_are_set_by_hand_are_refused(nb, ranks):
-    step = "model[0].bias.grad, = torch.autograd.grad(model(x).mean(), model[0].bias); opt.step()"
-    cell = on(nb, ranks, f"opt = sgd(model.to(where))\n{LOOP}    {step}")
-    assert "`torch.autograd.grad`" in cell.traceback
-
-
-def test_a_break_on_the_training_loss_is_explained(nb, ranks):
-    step = "F.cross_entropy(model(x), y).backward(); opt.step(); seen += 1"
-    leaves = "if seen > 2 and x[0, 0] > 0.5: break"
-    cell = on(nb, ranks, f"opt, seen = sgd(model.to(where)), 0\n{LOOP}    {step}\n    {leaves}")
-    assert cell.error == "HangError" and "Under --auto" in cell.traceback, cell.traceback
-
-
-def test_it_runs_in_the_background_and_can_be_peeked_at(nb, ranks):
-    on(nb, ranks, "fit(model.to(where), sgd(model), loader, epochs=10**9)", "--background")
-    looks = "[nb_ddp.peek('model').cpu().state_dict() for _ in range(2)]"
-    nb.run(f"first, second = {looks}")
-    assert nb.value("[key for key in first if torch.equal(first[key], second[key])]") == []
-    nb.run("%ddp cancel")
+def test_ranks_that_part_stop_with_the_cause_and_equal_weights(nb, source, error, words):
+    cell = auto(nb, f"opt = sgd(model)\n{source}")
+    assert cell.error == error and words in cell.traceback, cell.text + cell.traceback
     assert len(set(map(str, nb.on_ranks("[it.tolist() for it in model.parameters()]")))) == 1
 
 
-def test_batches_cut_by_hand_are_refused(nb, ranks):
-    source = "opt = sgd(model.to(where)); fit(model, opt, zip(X.split(8), Y.split(8)))"
-    assert "did not come straight from a DataLoader" in on(nb, ranks, source).traceback
-    nb.run("torch.manual_seed(0); torch.randn(49, 6); torch.randint(3, (49,))")
-    nb.run("torch.testing.assert_close(model.state_dict(), make().state_dict())")
-
-
-def test_each_rank_loads_its_part_and_draws_its_own_noise(nb, ranks):
-    cell = on(
-        nb,
-        ranks,
+def test_what_runs_whole_is_said_early_with_its_cost(nb):
+    source = """
+        class Mixing(nn.Linear):
+            def forward(self, x): return super().forward(x - x.mean(0))
+        model = make(Mixing(5, 5))
+        fit(model, sgd(model), DataLoader(Rows(), 24))
+        while not os.path.exists("seen"): pass
         """
-        class Counted(Dataset):
-            def __len__(self): return 48
-            def __getitem__(self, index): loaded.append(index); return train[index]
-        loaded, noise, running = [], [], 0
-        model = make(nn.Dropout(0.5)).to(where)
-        opt, own = sgd(model), DataLoader(Counted(), 12, shuffle=True)
-        for epoch in range(2):
-            loaded.clear()
-            for x, y in own:
-                with torch.autocast(torch.device(where).type, torch.bfloat16):
-                    loss = F.cross_entropy(model.float()(x.float().to(where)), y.to(where))
-                opt.zero_grad(); loss.backward(); opt.step()
-                running += loss.item()
-                noise.append(F.dropout(torch.ones(64, device=where)).tolist())
+    cell = nb.wait(nb.start(f"%%ddp --auto\n{textwrap.dedent(source)}"), until="do not speed up")
+    nb.interrupt(), nb.wait(cell)
+    said = "`Sequential.1` runs whole on every rank, because it combines the rows of a batch (`def"
+    assert said in cell.text and re.search(r"about \d+% of the model's forward", cell.text)
+
+
+@pytest.mark.parametrize("case", ["one at a time", "no module"])
+def test_if_nothing_can_be_split_no_weight_changes(nb, case):
+    before, source = Path(__file__).with_name("one_at_a_time.py").read_text().split("# %%\n")
+    words = "`RNN` gets fewer rows than there are ranks"
+    if case == "no module":
+        source = "fit(lambda x: x[:, :1] * rnn.h2o.bias.repeat(2), sgd(rnn), loader)"
+        words = "no `nn.Module` with weights"
+    nb.run(f"{before}\nstart = copy.deepcopy(rnn.state_dict())")
+    cell = auto(nb, source)
+    assert "found nothing that it could split" in cell.traceback and words in cell.traceback
+    nb.run("torch.testing.assert_close(rnn.state_dict(), start, atol=0, rtol=0, check_device=False)")
+
+
+def test_one_voice_for_displays_bars_and_logged_numbers(nb):
+    cell = succeeds(
+        nb,
+        """
+        import matplotlib.pyplot as plt, tqdm
+        for step in tqdm.trange(2, desc="bar"): nb_ddp.log(loss=step)
+        plt.plot([1, 2]); plt.show()
         """,
     )
-    assert cell.error is None and cell.warnings == [], cell.text + cell.traceback
-    assert "checked to be a mean" in cell.text
-    assert "running" in cell.text.partition("only rank 0's part of the training batches")[2]
-    parts = nb.on_ranks("loaded")
-    assert sorted(index for part in parts for index in part) == list(range(48))
-    assert len(parts[0]) == 48 // ranks.count
-    assert len({str(each) for each in nb.on_ranks("noise[-1]")}) == ranks.count
+    pictures = [it for it in cell.messages if "image/png" in it["content"].get("data", ())]
+    assert len(pictures) == 1 and cell.text.count("bar: 100%") == 1
+    assert nb.value("len(nb_ddp.history())") == 2
+    assert len(nb.on_ranks("1")) > 1  # the next cell has all its voices
 
 
-def test_a_check_that_cannot_be_made_is_told(nb, ranks):
-    # In twelve numbers of pure noise, a mean looks like a sum for some seeds, and is refused.
-    step = "F.mse_loss(model(x), 5 + torch.randn(3, len(x), device=where).T.double()).backward()"
-    cell = on(nb, ranks, f"opt = sgd(model.to(where))\n{LOOP}    {step}\n    opt.step()")
-    assert "could not check" in "".join(cell.warnings), cell.text + cell.traceback
-    assert "NOT checked" in cell.text
+@pytest.mark.slow_on_gpus
+def test_trackers_get_one_run_wherever_they_were_made(nb):
+    makes = "writer, run = SummaryWriter('{0}'), wandb.init(mode='offline', dir='{0}', config={{'rate': 7}})"
+    logs = """
+        for step in range(3):
+            writer.add_scalar("loss", wandb.config["rate"] + step, step); wandb.log({"marker": step})
+        run.log({"marker": 3})
+        """
+    nb.run("import glob, wandb; from torch.utils.tensorboard import SummaryWriter")
+    nb.run("from tensorboard.backend.event_processing.event_accumulator import EventAccumulator")
+    nb.run(makes.format("before"))
+    succeeds(nb, logs)
+    nb.run("writer.add_scalar('loss', 10, 3); writer.close(); run.finish()")
+    nb.run("%ddp restart")
+    succeeds(nb, f"{makes.format('inside')}{textwrap.dedent(logs)}run.finish()")
+    nb.run("writer.add_scalar('loss', 10, 3); writer.close()")
+    for folder in "before", "inside":
+        events = f"EventAccumulator('{folder}').Reload().Scalars('loss')"
+        assert sorted(nb.value(f"[it.value for it in {events}]")) == [7, 8, 9, 10]
+        (log,) = Path(nb.value("os.getcwd()"), folder).glob("wandb/offline-run-*/*.wandb")
+        assert log.read_bytes().count(b"marker") == 4
 
 
 def test_distributed_code_is_left_alone(nb, ranks):
     nb.run("""
         def distributed():
-            net = DDP(model.to(device))
-            own = DataLoader(train, 4, sampler=DistributedSampler(train))
-            for x, y in own:
-                sizes.append(len(x)); net(x.to(device)).sum().backward()
-        sizes = []
+            own = torch.utils.data.DistributedSampler(train, world_size, int(os.environ["RANK"]))
+            net = nn.parallel.DistributedDataParallel(model.to(device))
+            for x, y in DataLoader(train, 4, sampler=own):
+                net(x.to(device)).sum().backward()
+            print(rank, len(own))
     """)
-    cell = on(nb, ranks, "distributed()")
-    assert "left alone" in cell.text and nb.value("sizes[:3]") == [4] * 3, cell.traceback
-    assert "left alone" in on(nb, ranks, "net = DDP(model.to(device))").text
+    cell = succeeds(nb, "distributed()")
+    assert "left alone" in cell.text and cell.lines(1) == [f"1 {-(-49 // ranks.count)}"]
+    assert "left alone" in succeeds(nb, "dist.all_reduce(torch.ones(1, device=device))").text
     assert "--auto" in nb.fails("%ddp export", "UsageError").text
 
 
+WIDE = """
+model = nn.Sequential(make(), nn.Linear(3, 5000).to(where))
+opt = sgd(model)
+for step, (x, y) in enumerate(itertools.cycle(DataLoader(Rows(), 8))):
+    opt.zero_grad()
+    logits = model(x.to(where))
+    F.cross_entropy(logits, y.to(where)).backward()
+    opt.step()
+    if step == 3: {}
+"""
+
+
+def test_after_an_error_a_large_output_is_whole(nb):
+    assert auto(nb, WIDE.format("1 / 0")).error == "RankError"
+    assert nb.value("type(logits) is torch.Tensor, len(logits.unique(dim=0))") == (True, 8)
+    cell = auto(nb, WIDE.format("dist.get_rank() or 1 / 0"))
+    assert "joined their rows of `logits`" in cell.text and nb.value("logits") is None
+
+
 def test_an_interrupt_leaves_equal_replicas_that_train_on(nb, ranks):
-    where = "cuda" if ranks.kind == "gpu" else "cpu"
-    nb.run(f"{BEFORE}\nwhere = {where!r}")
-    source = "%%ddp --auto\nopt = sgd(model.to(where)); fit(model, opt, loader); print('on')\n"
-    cell = nb.wait(nb.start(source + "fit(model, opt, loader, epochs=10**9)"), until="on")
+    cell = nb.wait(nb.start("%%ddp --auto" + WIDE.format("print('on')")), until="on")
     nb.interrupt()
     assert nb.wait(cell).error == "KeyboardInterrupt"
-    weights = "[p.tolist() for p in model.parameters()]"
+    weights = "[p.sum().item() for p in copy.deepcopy(model).cpu().parameters()]"
     assert nb.on_ranks(weights) == [nb.value(weights)] * ranks.count
-    assert nb.run(source).warnings == []
+    succeeds(nb, "fit(model, opt, loader)")
 
 
-def test_a_break_is_seen_at_once_though_the_stack_is_being_looked_at(nb, ranks):
-    source = """
-        from nb_ddp.rank import stacks
-        import os, threading, time
-        class Watched(TensorDataset):
-            def __getitem__(self, index):
-                if os.environ.get("RANK") == "1" and step == 3:
-                    taken = threading.Event()
-                    def look():
-                        stacks.of_main_thread(); taken.set(); time.sleep(0.05); stacks.give_back()
-                    threading.Thread(target=look).start(); taken.wait()
-                return super().__getitem__(index)
-        for _ in range(2):
-            model, step = make().to(where), 0
-            opt = sgd(model)
-            for step, (x, y) in enumerate(DataLoader(Watched(X, Y), 8, shuffle=True)):
-                if step == 4: break
-                opt.zero_grad(); F.cross_entropy(model(x.to(where)), y.to(where)).backward()
-                opt.step()
-    """
-    expect_the_same(nb, ranks, source)
+def test_a_handler_for_an_interrupt_saves(nb):
+    loop = textwrap.indent(WIDE.format("print('on')"), "    ")
+    source = f"%%ddp --auto\ntry:{loop}except KeyboardInterrupt:\n    torch.save(step, 'last.pt')"
+    cell = nb.wait(nb.start(source), until="on")
+    nb.interrupt(), nb.wait(cell)
+    assert nb.value("torch.load('last.pt') == step") and cell.warnings == []
 
 
-def test_a_model_that_an_earlier_cell_compiled_as_a_whole_graph_trains(nb, ranks):
-    made = "model = make(nn.BatchNorm1d(5)); opt = sgd(model)"
-    training = "fit(compiled.to(where), opt, DataLoader(train, 10))"
-    nb.run(f"{BEFORE}\n{made}\nwhere, compiled = 'cpu', model\n{training}\n_expected = model")
-    nb.run(f"{BEFORE}\n{made}\ncompiled = torch.compile(model, backend='eager', fullgraph=True)")
-    cell = nb.run(f"%%ddp --auto\nwhere = {ranks.device_type!r}\n{training}")
-    assert "batches split among" in cell.text
-    nb.run("torch.testing.assert_close(model.state_dict(), _expected.state_dict())")
+def test_it_runs_in_the_background_and_can_be_peeked_at(nb):
+    auto(nb, WIDE.format("pass"), "--background")
+    nb.run("while 1:\n    try: nb_ddp.peek('logits')\n    except Exception as e:\n        if 'no variable' not in str(e): _said = str(e); break")
+    assert "each rank holds some rows" in nb.value("_said")
+    nb.run("first, second = [nb_ddp.peek('model').cpu().state_dict() for _ in range(2)]")
+    assert nb.value("[key for key in first if torch.equal(first[key], second[key])]") == []
+    nb.run("%ddp cancel")
+    assert len(set(map(str, nb.on_ranks("[it.sum().item() for it in model.parameters()]")))) == 1

@@ -1,9 +1,82 @@
+"""Notebooks in the shapes that public ones have. The oracle is the same cells with no magic."""
+
 from pathlib import Path
-import oracle, pytest
+
+import oracle
+import pytest
+from simulator import faults
+
 pytestmark = pytest.mark.any_pool
-CORPUS = {it.stem: it.read_text().split("# %%\n") for it in sorted(Path(__file__).with_name("corpus").glob("*.py"))}
-@pytest.mark.parametrize("lazy", [False, True])
+
+FILES = sorted(Path(__file__).with_name("corpus").glob("*.py"))
+CORPUS = {each.stem: each.read_text().split("# %%\n") for each in FILES}
+PARTLY_WHOLE = {
+    "sparse_recommender": "`Recommender.user`, `Recommender.item` and `Recommender.tags` ran whole",
+    "gpt2_lora": "`GPT2LMHeadModel` ran whole",  # when it generates
+}
+PREDICT_ONE_AT_A_TIME = ("seq2seq_attention", "iterable_stream", "gpt2_lora")
+LOSS_IN_SINGLE_PRECISION = ("gpt2_lora",)
+QUICK_ON_GPUS = ("cifar_cnn", "dcgan", "wgan_gp", "tiny_gpt", "accumulation", "word_language")
+SLOW_ON_GPUS = [name for name in CORPUS if not name.startswith(QUICK_ON_GPUS)]
+IN_16_BITS = ("cifar_cnn", "tiny_gpt", "transformer_masks", "simclr", "bert_classifier", "swa")
+COMPILE = """
+for _each in list(globals().values()):
+    if isinstance(_each, torch.nn.Module) and [*_each.parameters()]:
+        _each.compile(backend="aot_eager")
+"""
+
+
+def cells_of(name):
+    before, source = CORPUS[name]
+    # The simulator has none of cuDNN's recurrent kernels.
+    has_cudnn = not (faults.is_simulated() and any(it in before for it in ("LSTM", "GRU")))
+    return f"torch.backends.cudnn.enabled = {has_cudnn}\n{before}", source
+
+
+def check(nb, ranks, name, **options):
+    tolerance = 1e-5 if name in LOSS_IN_SINGLE_PRECISION else 1e-8
+    found = oracle.run_both(nb, ranks, *cells_of(name), tolerance, **options)
+    summary = found.cell.text.splitlines()[-1]
+    assert f"split among {ranks.count} ranks" in summary
+    assert summary.partition("; ")[2] == PARTLY_WHOLE.get(name, "")
+    if not options.get("extra"):
+        # A batch may not divide evenly, and a short one stays whole.
+        most = 0.8 if name in PARTLY_WHOLE else 1 / ranks.count + 0.3
+        assert max(found.shares[name in PREDICT_ONE_AT_A_TIME :]) < most, found.shares
+
+
+def test_it_has_forty_notebooks_of_which_a_tenth_may_run_partly_whole():
+    assert len(CORPUS) >= 40 and len(PARTLY_WHOLE) <= len(CORPUS) / 10
+
+
 @pytest.mark.parametrize("name", CORPUS)
-def test_it(auto_notebook, ranks, name, lazy):
-    found = oracle.run_both(auto_notebook, ranks, *CORPUS[name], lazy=lazy, tolerance=1e-5 if name=="gpt2_lora" else 1e-8)
-    with open("/tmp/shares", "a") as f: print(name, lazy, [round(s,2) for s in found.shares], found.notices, file=f)
+@pytest.mark.slow_on_gpus(*SLOW_ON_GPUS)
+def test_it_is_equal_and_divided(auto_notebook, ranks, name):
+    check(auto_notebook, ranks, name)
+
+
+@pytest.mark.parametrize("name", CORPUS)
+@pytest.mark.slow
+def test_when_every_output_waits_to_be_joined(auto_notebook, ranks, name):
+    check(auto_notebook, ranks, name, lazy=True)
+
+
+@pytest.mark.parametrize("name", IN_16_BITS)
+@pytest.mark.slow(*IN_16_BITS[1:])
+def test_under_autocast_it_agrees_as_far_as_16_bits_do(auto_notebook, ranks, name):
+    gap = oracle.gap_in_16_bits(auto_notebook, ranks, *cells_of(name))
+    assert 0 <= gap < 0.1
+
+
+@pytest.mark.parametrize("name", CORPUS)
+@pytest.mark.slow
+@pytest.mark.timeout(400)
+def test_compiled(auto_notebook, ranks, name):
+    auto_notebook.run(f"%%ddp {ranks.flag}\ntorch.compiler.reset()")
+    check(auto_notebook, ranks, name, extra=COMPILE)
+
+
+@pytest.mark.parametrize("name", CORPUS)
+@pytest.mark.slow
+def test_on_three_ranks(auto_notebook, ranks, name):
+    check(auto_notebook, ranks._replace(count=3), name)

@@ -1,0 +1,58 @@
+"""A tracker gets one run, from rank 0, whether the run was made in the cell or in the kernel."""
+
+import contextlib
+import importlib
+import io
+import os
+import sys
+from typing import Any, NamedTuple
+
+from nb_ddp.compat import patches
+from nb_ddp.features.auto.stand_ins import StandIns
+
+_SERVICE = "WANDB_SERVICE"
+
+
+class WandbRun(NamedTuple):
+    service: str
+    """The address of the helper process to which the kernel sends its logs."""
+    facts: dict[str, Any]
+
+
+def kernels_wandb_run() -> WandbRun | None:
+    if (run := getattr(sys.modules.get("wandb"), "run", None)) is None:
+        return None
+    facts = {"id": run.id, "name": run.name, "project": run.project, "config": run.config.as_dict()}
+    return WandbRun("" if run.disabled else os.environ.get(_SERVICE, ""), facts)
+
+
+def use_wandb_run(run: WandbRun, rank: int, patched: StandIns) -> None:
+    """The other ranks get a run that has the same settings, and sends nothing."""
+    wandb: Any = importlib.import_module("wandb")
+    if rank or not run.service:
+        with contextlib.redirect_stderr(io.StringIO()):
+            patched.callback(wandb.init(mode="disabled", reinit=True, **run.facts).finish)
+    elif getattr(wandb.run, "id", None) != run.facts["id"]:
+        os.environ[_SERVICE] = run.service
+        vars(wandb)["_attach"](run.facts["id"])  # as a run does that is unpickled in a child
+
+
+class _Silent:
+    """Stands for TensorBoard's `FileWriter`."""
+
+    def __init__(self, log_dir: Any) -> None:
+        self.get_logdir = lambda: log_dir
+
+    def __getattr__(self, name: str) -> Any:
+        return lambda *_, **__: None
+
+
+def silence(patched: StandIns) -> None:
+    """For every rank but the first."""
+    patched.replace(patches.EVENT_FILE, lambda _, log_dir, *args, **kwargs: _Silent(log_dir))
+    patched.replace(
+        patches.WANDB_INIT,
+        lambda init, *args, **kwargs: init(*args, **kwargs | {"mode": "disabled"}),
+    )
+    # A message may read a tensor that is not joined yet, which takes all ranks.
+    patched.replace(patches.LOG_FILE, lambda _, handler, record: handler.format(record))
