@@ -59,7 +59,7 @@ def before_waiting_for_gradients(losses: Any, callback: Callable[[], None]) -> I
     if root is None or is_in_backward() or is_backward_compiled():
         yield False
         return
-    with _apart_from_the_users_hooks():
+    with apart_from_the_users_hooks():
         hook = root.register_prehook(lambda _: call_after_backward(callback))
     with hook:
         yield True
@@ -74,7 +74,7 @@ def around_each_gradient(
     DDP's hook was registered earlier than ours, so it runs between the two.
     """
     with contextlib.ExitStack() as hooks:
-        with _apart_from_the_users_hooks():
+        with apart_from_the_users_hooks():
             for leaf in leaves_of_graph(loss)[0]:
                 node = torch.autograd.graph.get_gradient_edge(leaf).node
                 hooks.enter_context(leaf.register_post_accumulate_grad_hook(lambda _: before()))
@@ -87,7 +87,7 @@ def before_each_gradient(model: Any, callback: Callable[[], None]) -> None:
 
     The hooks are on the autograd nodes that the wrapper holds, so they are freed with it.
     """
-    with _apart_from_the_users_hooks():
+    with apart_from_the_users_hooks():
         for each in model.parameters():
             if each.requires_grad:
                 node = torch.autograd.graph.get_gradient_edge(each).node
@@ -95,7 +95,7 @@ def before_each_gradient(model: Any, callback: Callable[[], None]) -> None:
 
 
 @contextlib.contextmanager
-def _apart_from_the_users_hooks() -> Iterator[None]:
+def apart_from_the_users_hooks() -> Iterator[None]:
     """Gives our hooks ids from a separate range, or the user's hook ids would differ by rank."""
     global _next_own_hook
     users, RemovableHandle.next_id = RemovableHandle.next_id, _next_own_hook

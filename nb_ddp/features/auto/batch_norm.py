@@ -21,6 +21,20 @@ def _dense(values: torch.Tensor) -> torch.Tensor:
     return values if last and values.is_contiguous(memory_format=last) else values.contiguous()
 
 
+def _statistics(values: torch.Tensor, count: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each channel's mean and variance, on the CPU."""
+    exact = torch.promote_types(values.dtype, torch.float32)
+    if values.ndim > 2 and values.dtype == exact and values.is_contiguous():
+        # Five times as fast as BatchNorm's kernel, and as exact unless the mean dwarfs the spread.
+        planes = values.flatten(2)
+        mean = planes.sum(2).sum(0) / count
+        square = torch.linalg.vector_norm(planes, dim=2).square_().sum(0) / count
+        if (mean.square() <= 0.9 * square).all():
+            return mean, square - mean.square()
+    spare = values.new_zeros(2, values.shape[1], dtype=exact)  # they set the results' precision
+    return torch.batch_norm_update_stats(values, spare[0], spare[1], 0)
+
+
 def _affine(values: Any, weight: Any, bias: Any, mean: Any, variance: Any, eps: float) -> Any:
     """One pass of the CPU's kernel for BatchNorm, with these statistics."""
     weight, bias = (None if it is None else it.to(mean.dtype) for it in (weight, bias))
@@ -52,9 +66,7 @@ class _Normalize(torch.autograd.Function):
             )
             ctx.save_for_backward(values, weight, bias, mean, inverse, table[:, -1].int())
             return torch.batch_norm_elemt(dense, weight, bias, mean, inverse, eps)
-        exact = torch.promote_types(values.dtype, torch.float32)
-        spare = values.new_zeros(2, channels, dtype=exact)  # they set the statistics' precision
-        mean, variance = torch.batch_norm_update_stats(dense, spare[0], spare[1], 0)
+        mean, variance = _statistics(dense, count)
         table = ranks.stack(torch.stack([mean, variance, torch.full_like(mean, count)]))
         means, variances, counts = table.unbind(1)
         ctx.count = total = sum(counts[:, 0].tolist())

@@ -263,7 +263,7 @@ def _pattern(given: list[Any], lead: int) -> Any:
         (it.dtype, it.is_cpu, joining.is_lazy(it) and it.rows.dim + 1, *map(kinds.get, it.shape))
         for it in given
     ]
-    return lead, *[size < ranks.count for size in batch], *forms
+    return lead, *[(size < ranks.count, size < trial.ROWS) for size in batch], *forms
 
 
 def _share_memory(first: Any, second: Any) -> bool:

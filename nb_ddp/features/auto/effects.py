@@ -63,6 +63,8 @@ class Snapshot:
             is_users |= home == "__main__" or home.startswith("torch.utils.data.")
             if is_users or not self._is_users_only:
                 self.add(vars(value), depth)
+                for each in type(value).__mro__:
+                    self.add(each, depth)
         for each in held[:_WIDEST] if depth else ():
             self.add(each, depth - 1)
 

@@ -60,9 +60,8 @@ def apply(splitter: calls.Calls, func: Any, args: Any, kwargs: Any) -> Any:
     is_in_place |= bool(kwargs.get("inplace")) or kwargs.get("out") is not None
     if not (is_in_place or name in _NEED_THE_TENSOR):
         may_split = name not in _NEED_ALL and all(map(joining.is_lazy, pendings)) and _may_split()
-        if may_split and name in ("view", "reshape") and (found := _reshaped(func, args, kwargs)):
-            return found[0]
-        if may_split and (found := splitter.call_function(func, arguments)):
+        split = _reshaped if name in ("view", "reshape") else splitter.call_function
+        if may_split and (found := split(func, arguments)):
             return found[0]
         if found := _from_copies_of_views(func, arguments, pendings):
             return found[0]
@@ -84,8 +83,9 @@ def _may_split() -> bool:
     return ranks.are_together() and calls.can_split_now() and not is_in_checkpoint
 
 
-def _reshaped(func: Any, args: Any, kwargs: Any) -> tuple[Any] | None:
+def _reshaped(func: Any, arguments: Tree) -> tuple[Any] | None:
     """The new shape names the whole batch's size, so no trial on a few rows could follow it."""
+    args, kwargs = arguments.value
     whole = args[0] if args else None
     if type(whole) is not Pending or any(isinstance(each, torch.dtype) for each in args):
         return None

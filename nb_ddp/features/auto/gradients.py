@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torch.nn.parameter import is_lazy
 
+from nb_ddp.compat.internals.autograd import apart_from_the_users_hooks
 from nb_ddp.compat.internals.groups import cpu_backend
 from nb_ddp.compat.internals.tensors import copy_all
 from nb_ddp.features.auto import joining
@@ -172,7 +173,8 @@ class Gradients:
             note = _Hook(self._note_ready, group, bucket, len(bucket.members))
             bucket.members.append(weakref.ref(parameter))
             bucket.size += parameter.nbytes
-            group.hooks.append(parameter.register_post_accumulate_grad_hook(note))
+            with apart_from_the_users_hooks():
+                group.hooks.append(parameter.register_post_accumulate_grad_hook(note))
 
     def _note_ready(self, group: _Group, bucket: _Bucket, place: int, _parameter: Any) -> None:
         if not self._is_listening:

@@ -59,5 +59,4 @@ def summary(outcome: Outcome, ranks: int) -> str:
         outcome.loaded
     )
     words = f"{' and '.join(done)} split among {ranks} ranks" if done else "nothing was split"
-    whole = outcome.whole[:3] + ["others"] * (len(outcome.whole) > 3)
-    return f"--auto: {words}" + f"; {text.listing(whole)} ran whole" * bool(whole)
+    return f"--auto: {words}" + f"; {text.listing(outcome.whole, 3)} ran whole" * bool(outcome.whole)

@@ -1,13 +1,14 @@
 """Records what a call's operators do with its rows, in a trial on a few of them.
 
 If the rows are independent, then a batch and its two parts run the same operators, and the size
-and the absolute sum of each result add up. That holds however the rows are laid out, and it shows
-a mixing of rows that a layer of zeros would still hide from the output.
+and the absolute sum of each result add up, however the rows are laid out. And no operator works
+along a dimension whose size changes with the rows, which shows even while a layer is all zeros.
 """
 
 import linecache
 import math
 import os
+import re
 import sys
 import weakref
 from collections.abc import Callable
@@ -28,6 +29,15 @@ _DRAWS_FOR_ALL = "draws a random number for the whole batch"
 _KEEPS = "keeps something of the batch"
 _CUTS = frozenset({"slice", "slice_scatter"})
 _ONLY_ARRANGE = frozenset({"permute", "unsqueeze", "unsqueeze_", "squeeze", "squeeze_", "stack"})
+_WORK_ACROSS = {
+    "attention|triu|tril": slice(-2, None),
+    "convolution|pool|upsample|_pad|grid_sampler|im2col|col2im|batch_norm": slice(2, None),
+    "group_norm": slice(1, None),
+    "layer_norm|rms_norm": slice(-1, None),
+    "rnn": slice(1),
+}
+"""For operators that take no `dim`: the dimensions of their input along which they combine values."""
+_OPERAND = "operand"
 _DROPOUT = ("dropout", "dropout_p")
 _TRUSTED = ("/transformers/", "/torch/nn/")
 """They test a whole mask only to check it, or to choose a faster kernel with the same result."""
@@ -132,6 +142,16 @@ class Recorder(_Mode):  # type: ignore[misc]
         elif is_random and (name == "randperm" or given.get("generator") is not None):
             raise self.object(_DRAWS_FOR_ALL)
         same = _sizes_along_dims(name, given, tensors) if has_rows else ()
+        if has_rows and isinstance(given.get("indices"), list):
+            # Rows may be indexed only in their own order, as in `x[torch.arange(len(x)), y]`.
+            pairs = _indices(name, given, tensors)
+            same = tuple(size for it, size in pairs if self.has_rows(it) or not _counts_to(it, size))
+        if has_rows and torch.Tag.pointwise in func.tags:
+            # The rows may be zeros for now, and would then hide a factor such as `len(x)`.
+            same = tuple(Tree((args, kwargs)).numbers)
+            for each in tensors:
+                if each.untyped_storage() in self._made and not self.has_rows(each):
+                    self._record(_OPERAND, (), each.numel(), _total(each), MIXES)
         result = func(*args, **kwargs)
         results = Tree(result).tensors
         self._note_results(results, tensors, has_rows)
@@ -237,6 +257,10 @@ def _is_mask(tensor: Any) -> bool:
     return tensor.dtype in (torch.bool, torch.uint8)
 
 
+def _counts_to(index: Any, size: int) -> bool:
+    return bool(index.flatten().tolist() == list(range(size)))
+
+
 def _dropout_in(given: dict[str, Any]) -> str | None:
     return next((each for each in _DROPOUT if each in given), None)
 
@@ -256,6 +280,10 @@ def _total(tensor: Any) -> float:
 
 def _sizes_along_dims(name: str, given: dict[str, Any], tensors: list[Any]) -> tuple[int, ...]:
     """The sizes of the dimensions along which the operator works. None may be the rows'."""
+    for words, across in _WORK_ACROSS.items():
+        if re.search(words, name) and name != "constant_pad_nd":
+            is_over_first = "batch_norm" in name and given.get("training")
+            return *tensors[0].shape[across], *tensors[0].shape[: bool(is_over_first)]
     dims = given.get("dim", given.get("dims"))
     takes_all = (
         name in _CUTS and not given["start"] and (given["end"] or sys.maxsize) >= sys.maxsize
@@ -295,6 +323,8 @@ def tolerance(recorder: Recorder, device: torch.device) -> float:
 def compare(whole: Recorder, parts: tuple[Recorder, Recorder], sizes: Any, slack: float) -> None:
     """Raises an objection unless the parts, which have these numbers of rows, add up."""
     for step, first, second in zip(whole.steps, *(each.steps for each in parts), strict=False):
+        if step.operator == _OPERAND and step[:4] == first[:4] == second[:4]:
+            continue
         is_alike = step.operator == first.operator == second.operator
         is_alike &= str(step.same) == str(first.same) == str(second.same)
         is_alike &= step.size == first.size + second.size

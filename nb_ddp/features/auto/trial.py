@@ -23,7 +23,7 @@ from nb_ddp.features.auto.refusal import NotSplittable, Objection
 from nb_ddp.features.auto.trees import Tree
 from nb_ddp.rank import stacks
 
-_ROWS, _PARTS = 5, (2, 3)
+ROWS, _PARTS = 5, (2, 3)
 _MOST_ATTEMPTS, _MOST_CHOICES, _MOST_COMPARED = 12, 1000, 1 << 17
 _HOOK_OWN_MODELS = ("torch.", "transformers.", "peft.", "accelerate.")
 """Their hooks are part of a model. Any other is there to look at its batch."""
@@ -160,7 +160,7 @@ class Trial:
 
     def _try(self, dims: Dims) -> Plan:
         sample = self._sample(dims)
-        whole = self._run(sample, dims, 0, _ROWS, None)
+        whole = self._run(sample, dims, 0, ROWS, None)
         first = self._run(sample, dims, 0, _PARTS[0], whole.recorder)
         second = self._run(sample, dims, _PARTS[0], _PARTS[1], whole.recorder)
         self._slack = slack = operators.tolerance(whole.recorder, sample[self._lead].device)
@@ -194,7 +194,7 @@ class Trial:
         results = zip(one.result.tensors, whole.result.tensors, outputs, strict=False)
         return _form(one) == _form(whole) and all(
             _is_close(
-                own, it if dim is None else it.narrow(dim, 0, it.shape[dim] // _ROWS), self._slack
+                own, it if dim is None else it.narrow(dim, 0, it.shape[dim] // ROWS), self._slack
             )
             for own, it, dim in results
         )
@@ -202,7 +202,7 @@ class Trial:
     def _sample(self, dims: Dims) -> list[Any]:
         """A few rows of each tensor, the same on all ranks. Each rank has some of them already."""
         sizes = sizes_of(self._arguments.tensors[self._lead], dims[self._lead])
-        taken = tuple(min(each, -(-_ROWS // ranks.count)) for each in sizes)
+        taken = tuple(min(each, -(-ROWS // ranks.count)) for each in sizes)
         starts = [0, *itertools.accumulate(sizes)]
         places = [
             start + at for start, count in zip(starts, taken, strict=False) for at in range(count)
@@ -218,7 +218,7 @@ class Trial:
                 data = each.data_of_all()
             data = data.detach()
             if dim_of_rows is not None:
-                chosen = itertools.islice(itertools.cycle(known), _ROWS)
+                chosen = itertools.islice(itertools.cycle(known), ROWS)
                 data = torch.cat([data.narrow(dim_of_rows, at, 1) for at in chosen], dim_of_rows)
             found.append(data)
         return found
@@ -341,9 +341,17 @@ def _dim_of_rows(whole: Any, first: Any, second: Any, slack: float) -> int | Non
     shapes = list(zip(whole.shape, first.shape, second.shape, strict=False))
     dims = [dim for dim, sizes in enumerate(shapes) if len(set(sizes)) > 1]
     if len(dims) == 1 and whole.ndim == first.ndim == second.ndim:
-        each = whole.shape[dims[0]] // _ROWS
-        is_in_proportion = shapes[dims[0]] == (each * _ROWS, *(each * it for it in _PARTS))
+        each = whole.shape[dims[0]] // ROWS
+        is_in_proportion = shapes[dims[0]] == (each * ROWS, *(each * it for it in _PARTS))
         expected = whole.split([each * it for it in _PARTS], dims[0]) if is_in_proportion else ()
         if expected and all(map(_is_close, (first, second), expected, (slack, slack))):
-            return dims[0]
+            if each == 1 or _shows_its_order(first, expected[0], dims[0]):
+                return dims[0]
     raise Objection(operators.MIXES)
+
+
+def _shows_its_order(actual: Any, expected: Any, dim: int) -> bool:
+    """Where a sample has several rows, they may be interleaved. Nearly equal rows would hide that."""
+    step = actual.numel() // actual.shape[dim] // 64 + 1
+    actual, expected = (it.movedim(dim, 0).reshape(it.shape[dim], -1)[:, ::step].float() for it in (actual, expected))
+    return bool((actual - expected).abs().nansum() < 0.3 * (expected - expected.mean(0)).abs().nansum())

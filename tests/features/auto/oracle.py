@@ -79,8 +79,7 @@ def plain(value, depth=0):
     if isinstance(value, _NOT_COMPARED) or depth > 7:
         return None
     if isinstance(value, torch.nn.Module):
-        own = {k: v for k, v in vars(value).items() if k[0] != "_" and k != "device_ids"}
-        own.pop("output_device", None)
+        own = {k: v for k, v in vars(value).items() if k[0] != "_" and not callable(v)}
         value = own | value._parameters | value._buffers | value._modules
     elif isinstance(value, torch.optim.Optimizer):
         value = value.state_dict()

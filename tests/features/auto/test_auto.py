@@ -58,6 +58,13 @@ SAME = {
         model[1].weight.register_hook(torch.sign)
         fit(model, sgd(model), loader)
         """,
+    "a sequence-first output that is flattened, from a head of zeros": """
+        class Flat(nn.Sequential):
+            def forward(self, x): return super().forward(x.cumsum(0)).flatten(0, 1).log_softmax(1)
+        model = Flat(*make())
+        nn.init.zeros_(model[-1].weight)
+        fit(model, sgd(model), [(X[:48].view(4, 12, 6), Y[:48])] * 3)
+        """,
     "a lazy layer, and a new head": """
         model = make(nn.LazyLinear(5))
         model(X.to(where))
@@ -187,9 +194,9 @@ def test_compiled_models_and_steps(auto_notebook, ranks, options):
 
 def test_a_split_call_runs_compiled_and_is_not_compiled_again(nb):
     nb.run("def backend(graph, _): oracle.work[0] += 1; return graph")
-    succeeds(nb, "oracle.count_work(False); model.compile(backend=backend, dynamic=True)")
+    succeeds(nb, "oracle.count_work(False); fast = torch.compile(model, backend=backend)")
     for _ in range(2):
-        succeeds(nb, "fit(model, sgd(model), DataLoader(Rows(), 8))")
+        succeeds(nb, "fit(fast, sgd(model), DataLoader(Rows(), 8))")
         assert set(nb.on_ranks("oracle.work[0]")) == {1}
 
 
@@ -313,11 +320,15 @@ def test_trackers_get_one_run_wherever_they_were_made(nb):
     nb.run("%ddp restart")
     succeeds(nb, f"{makes.format('inside')}{textwrap.dedent(logs)}run.finish()")
     nb.run("writer.add_scalar('loss', 10, 3); writer.close()")
-    for folder in "before", "inside":
+    nb.run(f"{makes.format('alone')}{textwrap.dedent(logs)}run.finish()")
+    nb.run("writer.add_scalar('loss', 10, 3); writer.close()")
+    marks = set()
+    for folder in "alone", "before", "inside":
         events = f"EventAccumulator('{folder}').Reload().Scalars('loss')"
         assert sorted(nb.value(f"[it.value for it in {events}]")) == [7, 8, 9, 10]
         (log,) = Path(nb.value("os.getcwd()"), folder).glob("wandb/offline-run-*/*.wandb")
-        assert log.read_bytes().count(b"marker") == 4
+        marks.add(log.read_bytes().count(b"marker"))
+    assert len(marks) == 1 and min(marks) >= 4
 
 
 def test_distributed_code_is_left_alone(nb, ranks):

@@ -46,13 +46,15 @@ class Reverse(torch.autograd.Function):
 def norm(**options):
     layer = nn.BatchNorm1d(6, **options)
     return Lambda(lambda self, x: self.inner(x.transpose(1, 2)).transpose(1, 2), layer)
-def attend(self, x): return x + self.inner(x, x, x, need_weights=False)[0]
+def attend(self, x): return x + self.inner(x, x, x, need_weights=is_differentiated_twice)[0]
 results = []
 """
 LAYERS = [
     "nn.Linear(6, 6)",
-    "nn.Tanh()",
+    "nn.GELU()",
     "nn.LayerNorm(6)",
+    *["Lambda(lambda self, x: self.gate * self.inner(x))"] * 3,  # it gives the next layer zeros
+    "Lambda(lambda self, x: self.inner(x.permute(1, 2, 0)).permute(2, 0, 1), nn.Conv1d(6, 6, 3, 1, 1))",
     "norm()",
     "norm(momentum=None, affine=False)",
     "nn.utils.spectral_norm(nn.Linear(6, 6))",
@@ -87,7 +89,7 @@ LOSSES = [
     "1 - (out.sigmoid() * x).sum() / (out.sigmoid().sum() + x.abs().sum())",
     "F.cross_entropy(out[:, 0] @ model(x + 1)[:, 0].T / 4, torch.arange(len(x)).to(where))",
     "out.square().sum() / 99 + sum(each.square().sum() for each in model.parameters()) / 99",
-    "(out[y > 2] - 1).square().mean() + F.smooth_l1_loss(out.clamp_(-1, 1), x)",
+    "(out[y != y.min() - 1 + step % 2] - 1).square().mean() + F.smooth_l1_loss(out.clamp_(-1, 1), x)",
     "torch.autograd.grad(out.tanh().sum(), x, create_graph=True)[0].square().mean()",
 ]
 STEPS = [
@@ -99,7 +101,7 @@ STEPS = [
 ]
 PROGRAM = """
 model = nn.Sequential(nn.Linear(6, 6), {layers}).to(where)
-weights = list(model.parameters())
+weights, is_differentiated_twice = list(model.parameters()), {is_twice}
 opt, losses = torch.optim.SGD(weights, 0.03, momentum=0.5), []
 for step, rows in enumerate({sizes}):
     phase = step > 1
@@ -119,7 +121,8 @@ def program(seed):
         layers=", ".join(choose.choices(LAYERS, k=choose.randint(1, 4))),
         sizes=[choose.randint(4, 13), *(choose.randint(2, 13) for _ in range(3))],
         length=choose.randint(3, 6),
-        loss=choose.choice(LOSSES),
+        loss=(loss := choose.choice(LOSSES)),
+        is_twice="create_graph" in loss,
         step=textwrap.indent(choose.choice(STEPS), "    "),
     )
 
@@ -131,3 +134,11 @@ def test_eight_programs(auto_notebook, ranks, seed):
     source = "".join(program(8 * seed + each) for each in range(8))
     found = oracle.run_both(auto_notebook, ranks, PARTS, source, 1e-7, lazy=bool(seed % 2))
     assert max(found.shares) < 0.9
+
+
+@pytest.mark.slow_on_gpus
+def test_no_layer_hides_behind_zeros(auto_notebook, ranks):
+    first, rest = "Lambda(lambda self, x: self.gate * x), ", {"loss": LOSSES[0], "is_twice": False}
+    rest |= {"sizes": [9, 9, 9], "length": 4, "step": f"    {STEPS[0]}"}
+    source = "".join(PROGRAM.format(layers=first + each, **rest) for each in dict.fromkeys(LAYERS))
+    oracle.run_both(auto_notebook, ranks, PARTS, source, 1e-9)
