@@ -35,7 +35,9 @@ def test_training_errors_interrupts_and_output(name, hosted_python, new_notebook
 
     quickstart = json.loads((hosted.CHECKOUT / "examples/quickstart.ipynb").read_text())["cells"]
     sources = ["".join(each["source"]) for each in quickstart if each["cell_type"] == "code"]
-    cells = [nb.run(each.replace("--gpus 2", "--cpus 2")) for each in sources]
+    cells = [
+        nb.run(each.replace("--gpus 2", "--cpus 2").replace(".cuda()", "")) for each in sources
+    ]
     assert float(re.search(r"held-out images: ([\d.]+)%", cells[-1].text)[1]) > 95
     assert any("widget-view" in str(each.messages) for each in cells)
 

@@ -31,7 +31,7 @@ def test_the_quickstart(tmp_path, source, request):
 
     notebook = shutil.copy(CHECKOUT / "examples/quickstart.ipynb", tmp_path)
     shown = call(python, CHECKOUT / "scripts/run_notebook.py", notebook, **elsewhere)
-    assert "[rank 0] epoch 9" in shown and "[rank 1] epoch 9" in shown and "Warning" not in shown
+    assert shown.count("epoch 9") == 1 and "split among 2 ranks" in shown and "Warning" not in shown
     assert float(re.search(r"held-out images: ([\d.]+)%", shown)[1]) > 95
 
 

@@ -41,8 +41,6 @@ class DifferenceRules:
     scratch: list[str] = field(default_factory=list)
     """Temporary variables that are not results of the cell, such as its loop variables."""
     skips_weights: bool = False
-    label: str = ""
-    """What a difference means, if a feature knows. It replaces the advice to merge or gather."""
 
 
 @dataclass
@@ -50,6 +48,8 @@ class RunReport:
     pool: str = ""
     """A description of the pool, such as `2 CPU ranks (gloo)`."""
     is_rehearsal: bool = False
+    has_one_voice: bool = False
+    """Only rank 0's output is kept, so it is shown with no rank's name."""
     selected: tuple[int, ...] = ()
     seconds: float = 0
     """The run's duration. It is set when the run ends."""

@@ -44,8 +44,6 @@ def describe(
         if rules.is_wanted and not (name.startswith("_") or name in rules.scratch)
         if not (is_machinery(value) or (rules.skips_weights and training.holds_weights(value)))
     }
-    if rules.label:
-        return [f"{rules.label}: {text.listing(results, 8)}"] if results else []
     small = [n for n, it in results.items() if _size(it, size) * ranks <= _MOST_FETCHED]
     in_parts = [name for name in small[:_MOST_TRIED] if _is_in_parts(name, fetch)]
     lines = []

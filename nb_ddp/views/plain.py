@@ -127,15 +127,15 @@ class PlainView:
             for each in screen.rich_outputs
             if each.number <= end and place.rich_outputs.get(each.key) != each.digest
         ]
-        label = f"[rank {output.rank}]"
+        label = self._label(output.rank)
         items: list[Line | RichOutput] = [*rich_outputs, *lines]
         for item in sorted(items, key=lambda each: each.number):
             if isinstance(item, RichOutput):
                 self._rich_output(output.rank, place, item, pending)
                 continue
             if item.number > place.next:
-                pending.append(f"{label} {rows.omission(item.number - place.next)}\n")
-            pending.append(f"{label} {item.text}\n")
+                pending.append(f"{label}{rows.omission(item.number - place.next)}\n")
+            pending.append(f"{label}{item.text}\n")
             place.next, place.printed_at = item.number + 1, time.monotonic()
         # A progress bar has no line break until it ends, so print it now and then as a sign of
         # life.
@@ -144,8 +144,11 @@ class PlainView:
             newest = screen.lines[-1]
             if newest.number >= place.next and newest.text != place.sign:
                 self._signs += self._is_notebook
-                pending.append(f"{label} {unstyled(newest.text)[:200]}\n")
+                pending.append(f"{label}{unstyled(newest.text)[:200]}\n")
             place.sign, place.printed_at = newest.text, time.monotonic()
+
+    def _label(self, rank: int) -> str:
+        return "" if self._record.has_one_voice else f"[rank {rank}] "
 
     def _affordable(self, place: _Cursor, lines: list[Line], is_last: bool) -> list[Line]:
         """In a notebook, keeps lines until the budget is spent, and the last lines at the end."""
@@ -173,7 +176,7 @@ class PlainView:
             jupyter.publish(display.data, name, is_update, display.metadata)
         else:
             words = str(display.data.get("text/plain", ""))
-            pending += [f"[rank {rank}] {line}\n" for line in words.splitlines()]
+            pending += [f"{self._label(rank)}{line}\n" for line in words.splitlines()]
 
     def _withdraw(self, rank: int, place: _Cursor, kept: list[RichOutput]) -> None:
         """Blanks the displays that the rank has cleared. Printed lines cannot be taken back."""

@@ -168,10 +168,13 @@ class RichView:
             is_rich = isinstance(row.content, RichOutput)
             return [f"{rank}:{row.key}", is_rich, markup.piece(row, refer)]
 
+        def margin(ranks: list[int]) -> list[object]:
+            return [*markup.margin(ranks, len(record.ranks)), text.ranks(ranks)]
+
         by_rank = saved.windows(record, _LIVE_BUDGET)
         tabs = {str(rank): [spell(row, rank) for row in own] for rank, own in by_rank.items()}
         tabs["all"] = [
-            [*spell(row, ranks[0]), *markup.margin(ranks, len(record.ranks)), text.ranks(ranks)]
+            spell(row, ranks[0]) + ([] if record.has_one_voice else margin(ranks))
             for ranks, row in rows.merge(by_rank, is_live=True)
         ]
         return {"tabs": tabs, "rich_outputs": rich_outputs, "charts": chart.charts(record.metrics)}

@@ -58,9 +58,7 @@ def unfinished(record: RunRecord, name: str, holdups: str, has_widget: bool) -> 
             return markup.rich_output(rich_output.display)
         return markup.pre("(a display, kept for the end of the run)", f"color:{markup.GREY}")
 
-    output = _bounded(
-        markup.merged(merged, len(record.ranks), draw), len(merged) + 20 * len(newest)
-    )
+    output = _bounded(_merged(record, merged, draw), len(merged) + 20 * len(newest))
     output += markup.banner(holdups, is_loud=True) if holdups else ""
     age = status.duration(time.monotonic() - record.started)
     when = f"{time.strftime('%H:%M:%S %Z')}, after {age}"
@@ -99,7 +97,10 @@ def _assembled(
     ]
     plain = [
         *(f"[ddp] {each}" for each in record.all_notices),
-        *(f"[{text.ranks(ranks)}] {_as_text(row)}" for ranks, row in merged),
+        *(
+            f"[{text.ranks(ranks)}] " * (not record.has_one_voice) + _as_text(row)
+            for ranks, row in merged
+        ),
         *(f"[ddp] {chart.describe(each)}" for each in record.metrics.summaries(chart.MOST_CHARTS)),
         *(f"[ddp] Warning: {each}" for each in record.warnings),
         *filter(None, [error]),
@@ -111,6 +112,14 @@ def _assembled(
     classes = f"tex2jax_ignore mathjax_ignore {name}".rstrip()
     html = f'<div class="{classes}" style="padding-left:7px">{"".join(parts)}</div>'
     return {"text/html": html, "text/plain": "\n".join(plain)}
+
+
+def _merged(
+    record: RunRecord, content: list[tuple[list[int], Row]], draw: Callable[[RichOutput], str]
+) -> str:
+    if record.has_one_voice:
+        return markup.rows((row for _, row in content), draw)
+    return markup.merged(content, len(record.ranks), draw)
 
 
 def _output(
@@ -129,7 +138,7 @@ def _output(
         return markup.rich_output(rich_output.display)
 
     def labelled(content: list[tuple[list[int], Row]], how: Callable[[RichOutput], str]) -> str:
-        return _bounded(markup.merged(content, len(record.ranks), how), len(content))
+        return _bounded(_merged(record, content, how), len(content))
 
     if all(ranks == list(by_rank) for ranks, _ in merged):
         return labelled(merged, draw)

@@ -22,7 +22,7 @@ from nb_ddp.export.notebook import Entry
 from nb_ddp.model.options import BadOption
 
 pytestmark = pytest.mark.timeout(150)
-QUICKSTART = Path(__file__).parents[2] / "examples" / "quickstart.ipynb"
+EXAMPLE = Path(__file__).parents[2] / "examples" / "ddp.ipynb"
 TRAIN = "%%ddp --cpus 2\ntrain(model)"
 LOOP = "%%ddp --cpus 2\nfor x in data:\n    loss = train(model, x)\nprint(loss)"
 BOOK = {
@@ -132,13 +132,13 @@ def run_as(nb, cell_id, code):
     return nb.wait(Cell(message["header"]["msg_id"]))
 
 
-def test_the_quickstart_reaches_the_same_weights(nb, tmp_path):
+def test_the_ddp_example_reaches_the_same_weights(nb, tmp_path):
     script = tmp_path / "train.py"
-    tool = [Path(sys.executable).with_name("nb-ddp"), "export", QUICKSTART, script]
+    tool = [Path(sys.executable).with_name("nb-ddp"), "export", EXAMPLE, script]
     said = subprocess.run(tool, capture_output=True, text=True, timeout=60, check=True).stdout
     assert "Exported: cell 2, cell 3, cell 4." in said
     assert "cell 5 (model.eval()): it comes after" in said
-    cells = json.loads(QUICKSTART.read_text())["cells"]
+    cells = json.loads(EXAMPLE.read_text())["cells"]
     cells = ["".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"]
     assert set(map(str.strip, cells[2].splitlines())) <= {*map(str.strip, script.open())}
     with script.open("a") as file:

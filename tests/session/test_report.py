@@ -36,7 +36,7 @@ CELLS = {
 }
 EXPECTED = {
     "warnings": ("Several ranks wrote", "its own part of parts", "steps/s", "check: drift"),
-    "auto": ("batches split among", "part of the training batches: seen", "steps/s"),
+    "auto": ("60 model calls split among", "trained on 0", "steps/s"),
     "error": ("ZeroDivisionError", "`share` differs"),
 }
 REPORT = "nb_ddp.jupyter.current.session().last_run.report().as_json()"

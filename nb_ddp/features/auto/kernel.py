@@ -27,6 +27,7 @@ class Part(RunPart):
     def prepare(self, cell: Execute, report: RunReport) -> None:
         # The ranks notice a distributed cell that its names do not give away.
         self._is_on = not is_distributed(names.usage(marshal.loads(cell.code)).words)
+        self._report, report.has_one_voice = report, self._is_on
         if self._is_on:
             cell.features.append("auto")
             cell.checks -= UNAUDITED
@@ -34,7 +35,8 @@ class Part(RunPart):
             cell.has_one_device, cell.has_own_noise = True, False
 
     def answer(self, rank: int, request: Request) -> trackers.WandbRun | None:
-        self._is_on &= request != "leave alone"
+        if request == "leave alone":
+            self._is_on = self._report.has_one_voice = False
         return self._wandb_run
 
     def mutes(self, rank: int) -> bool:
@@ -59,4 +61,6 @@ def summary(outcome: Outcome, ranks: int) -> str:
         outcome.loaded
     )
     words = f"{' and '.join(done)} split among {ranks} ranks" if done else "nothing was split"
-    return f"--auto: {words}" + f"; {text.listing(outcome.whole, 3)} ran whole" * bool(outcome.whole)
+    return f"--auto: {words}" + f"; {text.listing(outcome.whole, 3)} ran whole" * bool(
+        outcome.whole
+    )

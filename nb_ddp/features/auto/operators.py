@@ -145,7 +145,9 @@ class Recorder(_Mode):  # type: ignore[misc]
         if has_rows and isinstance(given.get("indices"), list):
             # Rows may be indexed only in their own order, as in `x[torch.arange(len(x)), y]`.
             pairs = _indices(name, given, tensors)
-            same = tuple(size for it, size in pairs if self.has_rows(it) or not _counts_to(it, size))
+            same = tuple(
+                size for it, size in pairs if self.has_rows(it) or not _counts_to(it, size)
+            )
         if has_rows and torch.Tag.pointwise in func.tags:
             # The rows may be zeros for now, and would then hide a factor such as `len(x)`.
             same = tuple(Tree((args, kwargs)).numbers)

@@ -353,5 +353,10 @@ def _dim_of_rows(whole: Any, first: Any, second: Any, slack: float) -> int | Non
 def _shows_its_order(actual: Any, expected: Any, dim: int) -> bool:
     """Where a sample has several rows, they may be interleaved. Nearly equal rows would hide that."""
     step = actual.numel() // actual.shape[dim] // 64 + 1
-    actual, expected = (it.movedim(dim, 0).reshape(it.shape[dim], -1)[:, ::step].float() for it in (actual, expected))
-    return bool((actual - expected).abs().nansum() < 0.3 * (expected - expected.mean(0)).abs().nansum())
+    actual, expected = (
+        it.movedim(dim, 0).reshape(it.shape[dim], -1)[:, ::step].float()
+        for it in (actual, expected)
+    )
+    return bool(
+        (actual - expected).abs().nansum() < 0.3 * (expected - expected.mean(0)).abs().nansum()
+    )

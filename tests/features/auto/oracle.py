@@ -171,7 +171,7 @@ def _printed(cell):
     """Without our own lines, and those that libraries write on stderr."""
     sent = [each["content"] for each in cell.messages]
     lines = "".join(each["text"] for each in sent if each.get("name") == "stdout").splitlines()
-    lines = [each.removeprefix("[rank 0] ").rstrip() for each in lines]
+    lines = [each.rstrip() for each in lines]
     return "\n".join(it for it in lines if it and not re.search(r"^\[(ddp|transf)|it/s", it))
 
 
@@ -201,7 +201,7 @@ def run_both(nb, ranks, before, source, tolerance=1e-8, extra="", lazy=False):
     differences = nb.value(f"oracle.compare(globals(), {tolerance})")
     assert not differences, "\n".join(differences)
     assert is_same_text(_printed(cell), _printed(alone), tolerance), cell.text + alone.text
-    assert not re.search(r"differs? between ranks|\[rank [1-9]", cell.text), cell.text
+    assert not re.search(r"differs? between ranks|\[rank ", cell.text), cell.text
     return Compared(cell, [done / total for done, total in zip(own, whole, strict=True) if total])
 
 

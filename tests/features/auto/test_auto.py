@@ -202,7 +202,9 @@ def test_a_split_call_runs_compiled_and_is_not_compiled_again(nb):
 
 def test_a_model_of_an_earlier_cell_under_data_parallel_is_split(nb, ranks):
     nb.run("twin, wrapped = copy.deepcopy(model), nn.DataParallel(model)")
-    cell = succeeds(nb, "fit(wrapped, sgd(model), DataLoader(train, 10)); seen = torch.cuda.device_count()")
+    cell = succeeds(
+        nb, "fit(wrapped, sgd(model), DataLoader(train, 10)); seen = torch.cuda.device_count()"
+    )
     assert "5 model calls split" in cell.text and nb.value("seen") == (ranks.kind == "gpu")
     nb.run("fit(twin, sgd(twin), DataLoader(train, 10))")
     nb.run("torch.testing.assert_close(model.state_dict(), twin.state_dict(), check_device=False)")
@@ -252,8 +254,16 @@ def test_the_clock_and_unseeded_generators_follow_rank_0(nb, ranks):
 @pytest.mark.parametrize(
     ("source", "error", "words"),
     [
-        ("fit(model, opt, [(X + os.getpid() % 97, Y)])", "RankError", "different weights or batches"),
-        ("fit(model, opt, loader, 1 + dist.get_rank())", "HangError", "must take the same branches"),
+        (
+            "fit(model, opt, [(X + os.getpid() % 97, Y)])",
+            "RankError",
+            "different weights or batches",
+        ),
+        (
+            "fit(model, opt, loader, 1 + dist.get_rank())",
+            "HangError",
+            "must take the same branches",
+        ),
     ],
 )
 def test_ranks_that_part_stop_with_the_cause_and_equal_weights(nb, source, error, words):
@@ -286,7 +296,9 @@ def test_if_nothing_can_be_split_no_weight_changes(nb, case):
     nb.run(f"{before}\nstart = copy.deepcopy(rnn.state_dict())")
     cell = auto(nb, source)
     assert "found nothing that it could split" in cell.traceback and words in cell.traceback
-    nb.run("torch.testing.assert_close(rnn.state_dict(), start, atol=0, rtol=0, check_device=False)")
+    nb.run(
+        "torch.testing.assert_close(rnn.state_dict(), start, atol=0, rtol=0, check_device=False)"
+    )
 
 
 def test_one_voice_for_displays_bars_and_logged_numbers(nb):
@@ -384,7 +396,9 @@ def test_a_handler_for_an_interrupt_saves(nb):
 
 def test_it_runs_in_the_background_and_can_be_peeked_at(nb):
     auto(nb, WIDE.format("pass"), "--background")
-    nb.run("while 1:\n    try: nb_ddp.peek('logits')\n    except Exception as e:\n        if 'no variable' not in str(e): _said = str(e); break")
+    nb.run(
+        "while 1:\n    try: nb_ddp.peek('logits')\n    except Exception as e:\n        if 'no variable' not in str(e): _said = str(e); break"
+    )
     assert "each rank holds some rows" in nb.value("_said")
     nb.run("first, second = [nb_ddp.peek('model').cpu().state_dict() for _ in range(2)]")
     assert nb.value("[key for key in first if torch.equal(first[key], second[key])]") == []

@@ -18,7 +18,14 @@ PREDICT_ONE_AT_A_TIME = ("seq2seq_attention", "iterable_stream", "gpt2_lora")
 LOSS_IN_SINGLE_PRECISION = ("gpt2_lora",)
 QUICK_ON_GPUS = ("cifar_cnn", "dcgan", "wgan_gp", "tiny_gpt", "accumulation", "word_language")
 SLOW_ON_GPUS = [name for name in CORPUS if not name.startswith(QUICK_ON_GPUS)]
-IN_16_BITS = ("cifar_cnn", "tiny_gpt", "transformer_masks", "bert_bi_encoder", "domain_adaptation", "swa")
+IN_16_BITS = (
+    "cifar_cnn",
+    "tiny_gpt",
+    "transformer_masks",
+    "bert_bi_encoder",
+    "domain_adaptation",
+    "swa",
+)
 COMPILE = """
 for _each in list(globals().values()):
     if isinstance(_each, torch.nn.Module) and [*_each.parameters()]:

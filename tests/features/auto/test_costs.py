@@ -45,7 +45,13 @@ x, y = torch.randn(12, 3, 4, 4).cuda(), torch.randint(3, (12,)).cuda()
     events = events_of(auto_notebook, ranks, source)
     names = [name for name, _ in events]
     fused = ["stats", "gather_stats_with_counts", "elemt", "backward_reduce", "backward_elemt"]
-    assert [it for it in names if "aten::batch_norm" in it] == [f"aten::batch_norm_{it}" for it in fused]
+    assert [it for it in names if "aten::batch_norm" in it] == [
+        f"aten::batch_norm_{it}" for it in fused
+    ]
+    assert (
+        "synchronizing"
+        in auto_notebook.attempt("%%ddp\nwith forbidding_waits(): x.cuda().sum().item()").traceback
+    )
     # As with DDP and SyncBatchNorm, and one more that joins the output.
     assert collectives(events) == ["allgather", "allgather", "allreduce", "allreduce"]
 

@@ -10,7 +10,7 @@ from cluster import FABRIC
 from random_notebooks import assert_same_as_plain
 
 POOL = "--hosts a,b --cpus 2"
-QUICKSTART = Path(__file__).parents[3] / "examples/quickstart.ipynb"
+EXAMPLES = Path(__file__).parents[3] / "examples"
 
 
 @pytest.fixture(scope="module")
@@ -218,15 +218,30 @@ def test_recovery_unpickles_nothing_from_a_rank_without_the_pools_secret(nb):
 
 
 @pytest.mark.slow
-def test_the_quickstart_trains_as_on_four_local_ranks(nb, cluster):
-    cells = json.loads(QUICKSTART.read_text())["cells"]
+@pytest.mark.parametrize(
+    "name", ["ddp", pytest.param("quickstart", marks=pytest.mark.feature("auto"))]
+)
+def test_an_example_trains_as_on_four_local_ranks(nb, cluster, name):
+    cells = json.loads((EXAMPLES / f"{name}.ipynb").read_text())["cells"]
     _, data, model, train, score = ("".join(c["source"]) for c in cells if c["cell_type"] == "code")
     nb.run(data)
     nb.run("%env OMP_NUM_THREADS=1\nweights = []")
     for flags in (POOL, "--cpus 4"):
         nb.run(model)
-        assert nb.run(train.replace("--gpus 2", flags)).warnings == []
+        assert nb.run(train.replace("--gpus 2", flags).replace(".cuda()", "")).warnings == []
         assert float(re.search(r"([\d.]+)%", nb.run(score).text)[1]) > 95
         nb.run("weights.append(torch.cat([p.detach().flatten() for p in model.parameters()]))")
     assert nb.value("torch.equal(*weights)")
     assert cluster.pool_processes() == []
+
+
+@pytest.mark.feature("auto")
+def test_under_auto_each_folder_gets_a_file_once(nb, cluster):
+    nb.run("""
+        %%ddp --auto
+        for path in "own.log", f"/dev/shm/both-{os.urandom(8).hex()}.log":
+            with open(path, "a") as file: file.write("once")
+            seen = [*globals().get("seen", ()), open(path).read()]
+            os.remove(path)
+    """)
+    assert nb.on_ranks("seen") == [["once", "once"]] * 4

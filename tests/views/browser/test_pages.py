@@ -1,10 +1,12 @@
 """The installed wheel in JupyterLab and Notebook 7, as a user sees it."""
 
+import json
 import re
 import shlex
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from jupyter_driver import DEADLINE, SETUP, are_gone, button, ranks_of
@@ -268,3 +270,21 @@ def check_saved(cell):
     assert chart.evaluate("image => image.decode().then(() => image.naturalWidth)") > 0
     output.get_by_text("rank 0", exact=True).first.click()
     expect(output.get_by_text("</script> from 0").last).to_be_visible()
+
+
+@pytest.mark.feature("auto")
+def test_the_quickstart_prints_like_an_ordinary_cell(open_page):
+    example = json.loads((Path(__file__).parents[3] / "examples/quickstart.ipynb").read_text())
+    sources = ["".join(it["source"]) for it in example["cells"] if it["cell_type"] == "code"]
+    page = open_page("quickstart.ipynb", *sources)
+    for index in range(3):
+        page.run(index)
+    output = page.start(3)
+    expect(output).to_contain_text("epoch 1", timeout=120_000)
+    page.look("quickstart-running")
+    page.wait(3)
+    expect(output).to_contain_text("230 model calls split among 2 ranks")
+    assert output.inner_text().count("epoch 9") == 1
+    expect(output.locator("[title='rank 0']")).to_have_count(0)
+    page.run(4)
+    page.look("quickstart")
