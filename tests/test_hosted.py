@@ -33,11 +33,9 @@ def test_training_errors_interrupts_and_output(name, hosted_python, new_notebook
     assert nb.value("IPython.__version__") == "7.34.0" and "/env/" in nb.value("nb_ddp.__file__")
     assert nb.value("importlib.util.find_spec('comm') is None") == (name != "kaggle")
 
-    quickstart = json.loads((hosted.CHECKOUT / "examples/quickstart.ipynb").read_text())["cells"]
-    sources = ["".join(each["source"]) for each in quickstart if each["cell_type"] == "code"]
-    cells = [
-        nb.run(each.replace("--gpus 2", "--cpus 2").replace(".cuda()", "")) for each in sources
-    ]
+    example = json.loads((hosted.CHECKOUT / "examples/ddp.ipynb").read_text())["cells"]
+    sources = ["".join(each["source"]) for each in example if each["cell_type"] == "code"]
+    cells = [nb.run(each.replace("--gpus 2", "--cpus 2")) for each in sources]
     assert float(re.search(r"held-out images: ([\d.]+)%", cells[-1].text)[1]) > 95
     assert any("widget-view" in str(each.messages) for each in cells)
 

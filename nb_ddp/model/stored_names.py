@@ -53,6 +53,7 @@ _NAMES = """
 46 state.kinds.tensors Tensor
 47 state.kinds.tensors Module
 48 state.kinds.tensors Optimizer
+49 state.kinds.adapted StoodFor
 60 state.kinds.reduced _bind
 61 state.kinds.reduced _view
 62 state.kinds.reduced _cache
@@ -60,6 +61,7 @@ _NAMES = """
 64 state.kinds.reduced _be_own_dict
 65 state.kinds.reduced _dead_reference
 66 state.kinds.reduced _look_up
+67 compat.adapters.trackers KernelsRun
 """
 """Each line has a number, a module and a name, then the old module in format 1 if it has moved."""
 

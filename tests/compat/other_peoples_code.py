@@ -294,7 +294,7 @@ def loaders(gpu):
 @case
 def training(gpu):
     model, x, y = small(gpu)
-    optimizer = torch.optim.AdamW(model.parameters(), 0.1)
+    optimizer = torch.optim.AdamW(model.parameters(), 0.1, eps=0.01)  # one bias has no gradient
     scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=0)
     average, losses = torch.optim.swa_utils.AveragedModel(model), []
     for inputs, targets in DataLoader(TensorDataset(x.cpu(), y.cpu()), 3):

@@ -27,6 +27,15 @@ def notebook(tmp_path_factory, ranks):
     made.close()
 
 
+def but_for_rounding(value):
+    """A split call adds its numbers up in another order."""
+    if isinstance(value, dict):
+        return {key: but_for_rounding(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return type(value)(map(but_for_rounding, value))
+    return pytest.approx(value, rel=1e-4, abs=1e-5) if isinstance(value, float) else value
+
+
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize("name", other_peoples_code.CASES)
 @pytest.mark.slow(
@@ -35,11 +44,17 @@ def notebook(tmp_path_factory, ranks):
 def test_one_rank_gives_the_same(notebook, ranks, name):
     notebook.run(f"expected = outcome({name}, {ranks.device_type!r})", deadline=400)
     expected = notebook.value("expected")
+    # Under `--auto`, a compiled function that is no module's `forward` makes no graph.
+    under_auto = [expected[0], 0, *expected[2:]] if name == "compiled" else expected
     for flags in ON_GPUS if ranks.kind == "gpu" else ON_CPUS:
         gpu = "cuda" if "--gpus" in flags else "cpu"
         cell = notebook.run(f"%%ddp {flags} --out seen\nseen = outcome({name}, {gpu!r})")
         assert LEFT_ALONE not in cell.text and "back: seen" in cell.text, cell.text
-        assert notebook.value("globals().pop('seen')") == expected, flags
+        seen = notebook.value("globals().pop('seen')")
+        if "--auto" in flags:
+            assert seen == but_for_rounding(under_auto), flags
+        else:
+            assert seen == expected, flags
 
 
 def test_looking_at_a_ranks_stack_does_not_disturb_a_trace(nb):

@@ -12,6 +12,8 @@ class Dispatch(NamedTuple):
     mode: Any
     """The base class of a mode that sees every operator."""
     count_modes: Any
+    function_modes: Any
+    """Returns the function modes that are on."""
     is_transforming: Any
     """Whether `vmap`, or another transform of `torch.func`, is running."""
     make_wrapper: Any
@@ -22,6 +24,7 @@ class Dispatch(NamedTuple):
 
 @uses(
     "torch.utils._python_dispatch.TorchDispatchMode torch.Tensor._make_wrapper_subclass "
+    "torch.overrides._get_current_function_mode_stack "
     "torch._C.{_len_torch_dispatch_stack,_are_functorch_transforms_active,_swap_tensor_impl}",
     "Under `--auto`, every rank runs the whole cell.",
 )
@@ -29,6 +32,7 @@ def find() -> Dispatch | None:
     return Dispatch(
         importlib.import_module("torch.utils._python_dispatch").TorchDispatchMode,
         torch._C._len_torch_dispatch_stack,
+        torch.overrides._get_current_function_mode_stack,
         torch._C._are_functorch_transforms_active,
         torch.Tensor._make_wrapper_subclass,
         torch._C._swap_tensor_impl,

@@ -27,10 +27,13 @@ from nb_ddp.features.auto.refusal import NotSplittable
 from nb_ddp.features.auto.trees import Tree
 from nb_ddp.features.auto.trial import Plan
 from nb_ddp.features.auto.whole_parts import WholeParts
+from nb_ddp.rank import gpu_names
 
 _torch = dispatch.require()
 _jit: Any = torch.jit
 _PLAIN = (torch.Tensor, torch.nn.Parameter, joining.Pending)
+_PLACE_TENSORS = (gpu_names.__name__, "torch.utils._device")
+"""The modules of the function modes that only choose a device."""
 _FREE_TRIALS, _CALLS_PER_TRIAL, _KEPT_VERDICTS = 12, 50, 8
 """A module gets so many trials because a number has changed, and then one in so many calls."""
 _MOST_TRIALS = 64
@@ -83,7 +86,7 @@ class Calls:
             with self._on_own_rows(True, True) if is_split else self._unreported():
                 return function(*args, **kwargs)
         self._inner.pop(id(module), None)
-        if next(module.parameters(), None) is None or not can_split_now():
+        if not can_split_now() or next(module.parameters(), None) is None:
             return function(*args, **kwargs)
         if id(module) not in self._histories:
             self._histories[id(module)] = _History()
@@ -252,6 +255,9 @@ class Calls:
 def can_split_now() -> bool:
     """A tracer, a transform or a counter of operators must see the whole call."""
     is_watched = _torch.count_modes() or _torch.is_transforming() or _jit.is_tracing()
+    is_watched = is_watched or any(
+        type(it).__module__ not in _PLACE_TENSORS for it in _torch.function_modes()
+    )
     return not is_watched and autograd.may_use_tensors()
 
 

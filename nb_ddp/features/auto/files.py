@@ -29,6 +29,7 @@ _HAS_OWN_LOCKS = re.compile(
     r"|(filelock|triton|joblib|numba|wandb|multiprocessing|torch/_inductor|torch/_dynamo)/)"
 )
 """A rank that waited for the others while it held such a lock would wait for ever."""
+_NO_FILE = re.compile(r"/proc/|/dev/(?!shm/)")
 _WRITE_WHEN_DUE = ("/tensorboard/", "/tensorboardX/", "/logging/handlers.py")
 """These write at moments that differ between ranks."""
 _TAKE_TWO_PATHS = frozenset(
@@ -70,7 +71,7 @@ class Files:
     def _who(self, path: str) -> _Who:
         """Who changes that file: each rank, one while the others wait, or one without waiting."""
         folders = PurePath(os.path.relpath(path)).parts[:-1] if path else ()
-        if path and (path.startswith(("/dev/", "/proc/")) or self._is_temporary(path)):
+        if path and (_NO_FILE.match(path) or self._is_temporary(path)):
             return "each"
         is_hidden = any(each.startswith((".", "__")) and each != os.pardir for each in folders)
         depth, is_due = 0, False

@@ -36,7 +36,7 @@ _WORK_ACROSS = {
     "layer_norm|rms_norm": slice(-1, None),
     "rnn": slice(1),
 }
-"""For operators that take no `dim`: the dimensions of their input along which they combine values."""
+"""For operators that take no `dim`: the dimensions along which they combine their input."""
 _OPERAND = "operand"
 _DROPOUT = ("dropout", "dropout_p")
 _TRUSTED = ("/transformers/", "/torch/nn/")

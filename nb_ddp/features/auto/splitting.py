@@ -15,7 +15,7 @@ from nb_ddp.base import text
 from nb_ddp.compat import training
 from nb_ddp.compat.internals import autograd
 from nb_ddp.features.auto import functions, joining, whole_batch
-from nb_ddp.features.auto.calls import Calls
+from nb_ddp.features.auto.calls import Calls, can_split_now
 from nb_ddp.features.auto.gradients import Gradients
 from nb_ddp.features.auto.loading import Loading
 from nb_ddp.features.auto.outcome import Outcome
@@ -70,7 +70,7 @@ class Splitting:
         return Outcome(False, self._calls.split_models, self._loading.split, self._whole.names())
 
     def _call(self, call: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
-        if not ranks.are_together():
+        if torch.compiler.is_compiling() or not ranks.are_together():  # as in `torch.export`
             return call(module, *args, **kwargs)
         if isinstance(module, DistributedDataParallel) or hasattr(type(module), "unshard"):
             self._leave_alone()
@@ -102,7 +102,8 @@ class Splitting:
         if not kwargs.get("accumulate_grad"):
             with torch.set_grad_enabled(has_graph):
                 return tuple(map(self._true_gradient, inputs, run(outputs, *args, **kwargs)))
-        self._require_a_split()
+        if can_split_now():
+            self._require_a_split()
         with self._gradients.averaging(has_graph):
             result = run(outputs, *args, **kwargs)
         for key, model in list(self._called.items()) if self._called else ():

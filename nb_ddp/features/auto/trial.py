@@ -343,15 +343,15 @@ def _dim_of_rows(whole: Any, first: Any, second: Any, slack: float) -> int | Non
     if len(dims) == 1 and whole.ndim == first.ndim == second.ndim:
         each = whole.shape[dims[0]] // ROWS
         is_in_proportion = shapes[dims[0]] == (each * ROWS, *(each * it for it in _PARTS))
-        expected = whole.split([each * it for it in _PARTS], dims[0]) if is_in_proportion else ()
-        if expected and all(map(_is_close, (first, second), expected, (slack, slack))):
-            if each == 1 or _shows_its_order(first, expected[0], dims[0]):
-                return dims[0]
+        expected = whole.split([each * it for it in _PARTS], dims[0]) if is_in_proportion else []
+        adds_up = expected and all(map(_is_close, (first, second), expected, (slack, slack)))
+        if adds_up and (each == 1 or _shows_its_order(first, expected[0], dims[0])):
+            return dims[0]
     raise Objection(operators.MIXES)
 
 
 def _shows_its_order(actual: Any, expected: Any, dim: int) -> bool:
-    """Where a sample has several rows, they may be interleaved. Nearly equal rows would hide that."""
+    """A sample's rows may be interleaved with others', which nearly equal rows would hide."""
     step = actual.numel() // actual.shape[dim] // 64 + 1
     actual, expected = (
         it.movedim(dim, 0).reshape(it.shape[dim], -1)[:, ::step].float()

@@ -206,7 +206,7 @@ def run_both(nb, ranks, before, source, tolerance=1e-8, extra="", lazy=False):
 
 
 def gap_in_16_bits(nb, ranks, before, source):
-    """How far the weights are from an ordinary cell's, as a share of the distance that they moved."""
+    """How far the weights are from an ordinary cell's, as a share of how far those moved."""
     kind = "cuda" if ranks.kind == "gpu" else "cpu"
     context = f"with torch.autocast({kind!r}, torch.bfloat16, cache_enabled=False):\n"
     for magic in "", f"%%ddp --auto {ranks.flag}\n":

@@ -78,7 +78,8 @@ SAME = {
             x, y, fast = x.to(where), y.to(where), dict(model.named_parameters())
             for inner in range(2):
                 out = torch.func.functional_call(model, fast, x)
-                found = torch.autograd.grad(F.cross_entropy(out, y), [*fast.values()], create_graph=True)
+                loss = F.cross_entropy(out, y)
+                found = torch.autograd.grad(loss, [*fast.values()], create_graph=True)
                 fast = {name: it - 0.1 * step for (name, it), step in zip(fast.items(), found)}
             opt.zero_grad()
             F.cross_entropy(torch.func.functional_call(model, fast, x + 1), y).backward()
@@ -90,7 +91,7 @@ SAME = {
             def forward(self, x): return checkpoint(self[1], self[0](x), use_reentrant=True)
         model = Saving(nn.Linear(6, 6).to(where), make(nn.BatchNorm1d(5)))
         fit(model, sgd(model), DataLoader(train, 10))
-        fit(lambda x: checkpoint(model[1], model[0](x), use_reentrant=True), sgd(model), DataLoader(train, 10))
+        fit(model.forward, sgd(model), DataLoader(train, 10))  # now the checkpoint is outside
         """,
     "a gradient for a large output, and for its input": """
         wide, seen = nn.Linear(6, 3000).to(where), []
@@ -108,7 +109,8 @@ SAME = {
             def __getitem__(self, index): return self.cache.setdefault(index, train[index])
         class Loud(Rows):
             def __getitem__(self, index): print(index); return train[index]
-        fit(model, sgd(model), DataLoader(Cached(), 8)); fit(model, sgd(model), DataLoader(Loud(), 8))
+        fit(model, sgd(model), DataLoader(Cached(), 8))
+        fit(model, sgd(model), DataLoader(Loud(), 8))
         cached = sorted(Cached.cache)
         """,
     "a sample that fails": """
@@ -149,7 +151,7 @@ SAME = {
         fit(model, sgd(model), loader)
         print(total(torch.ones(1)), is_initialized(), os.environ.get("WORLD_SIZE"))
         """,
-    "DataParallel": "fit(nn.DataParallel(model, [0] if where != 'cpu' else None), sgd(model), loader)",
+    "DataParallel": "fit(nn.DataParallel(model, [0]), sgd(model), loader)",
 }
 
 
@@ -216,7 +218,8 @@ def test_each_rank_loads_its_part_and_noise_is_its_own_but_repeats(nb, ranks):
             def __init__(self): self.own = np.random.default_rng(0)
             def __len__(self): return 48
             def __getitem__(self, index):
-                return torch.tensor([os.getpid(), random.random(), np.random.rand(), self.own.random()])
+                draws = random.random(), np.random.rand(), self.own.random()
+                return torch.tensor([os.getpid(), *draws])
         dropping = nn.Sequential(nn.Linear(1, 64), nn.Dropout()).to(where)
     """)
     source = """
@@ -244,7 +247,8 @@ def test_the_clock_and_unseeded_generators_follow_rank_0(nb, ranks):
             chosen = np.random.default_rng().choice(49, 8)
             fit(model, opt, [train[chosen]]); steps += 1
         random.seed(); torch.seed()
-        values = steps, perf_counter(), random.Random().random(), random.random(), torch.rand(1).item()
+        values = steps, perf_counter(), random.Random().random(), random.random()
+        values += (torch.rand(1).item(),)
         """,
     )
     assert len(set(nb.on_ranks("values"))) == 1 and "between ranks" not in cell.text
@@ -318,10 +322,12 @@ def test_one_voice_for_displays_bars_and_logged_numbers(nb):
 
 @pytest.mark.slow_on_gpus
 def test_trackers_get_one_run_wherever_they_were_made(nb):
-    makes = "writer, run = SummaryWriter('{0}'), wandb.init(mode='offline', dir='{0}', config={{'rate': 7}})"
+    makes = "writer = SummaryWriter('{0}')\n"
+    makes += "run = wandb.init(mode='offline', dir='{0}', config={{'rate': 7}})"
     logs = """
         for step in range(3):
-            writer.add_scalar("loss", wandb.config["rate"] + step, step); wandb.log({"marker": step})
+            writer.add_scalar("loss", wandb.config["rate"] + step, step)
+            wandb.log({"marker": step})
         run.log({"marker": 3})
         """
     nb.run("import glob, wandb; from torch.utils.tensorboard import SummaryWriter")
@@ -396,9 +402,11 @@ def test_a_handler_for_an_interrupt_saves(nb):
 
 def test_it_runs_in_the_background_and_can_be_peeked_at(nb):
     auto(nb, WIDE.format("pass"), "--background")
-    nb.run(
-        "while 1:\n    try: nb_ddp.peek('logits')\n    except Exception as e:\n        if 'no variable' not in str(e): _said = str(e); break"
-    )
+    nb.run("""
+        while "no variable" in globals().get("_said", "no variable"):
+            try: _said = str(nb_ddp.peek("logits"))
+            except Exception as error: _said = str(error)
+    """)
     assert "each rank holds some rows" in nb.value("_said")
     nb.run("first, second = [nb_ddp.peek('model').cpu().state_dict() for _ in range(2)]")
     assert nb.value("[key for key in first if torch.equal(first[key], second[key])]") == []

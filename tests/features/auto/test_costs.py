@@ -6,6 +6,7 @@ import pytest
 BEFORE = """
 import contextlib, torch.nn.functional as F
 from torch import nn
+ON_THE_HOST = [torch.profiler.ProfilerActivity.CPU]
 def step(model, x, y):
     model.zero_grad()
     out = model(x)
@@ -19,7 +20,7 @@ def forbidding_waits():
 def steady_step(*parts):
     "The profiler's events, for a step at which no check is due."
     for _ in range(9): step(*parts)
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True) as seen:
+    with torch.profiler.profile(activities=ON_THE_HOST, record_shapes=True) as seen:
         with forbidding_waits(): step(*parts)
     return [(it.name, it.input_shapes) for it in seen.events()]
 """
@@ -39,7 +40,8 @@ def collectives(events):
 @pytest.mark.gpu_pool
 def test_batch_norm_uses_the_fused_kernels_and_nothing_waits(auto_notebook, ranks):
     source = """
-model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.Dropout(), nn.Flatten(), nn.Linear(16, 3)).cuda()
+layers = nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.Dropout(), nn.Flatten(), nn.Linear(16, 3)
+model = nn.Sequential(*layers).cuda()
 x, y = torch.randn(12, 3, 4, 4).cuda(), torch.randint(3, (12,)).cuda()
 """
     events = events_of(auto_notebook, ranks, source)

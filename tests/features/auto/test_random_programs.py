@@ -46,6 +46,7 @@ class Reverse(torch.autograd.Function):
 def norm(**options):
     layer = nn.BatchNorm1d(6, **options)
     return Lambda(lambda self, x: self.inner(x.transpose(1, 2)).transpose(1, 2), layer)
+def slides_over_the_batch(self, x): return self.inner(x.permute(1, 2, 0)).permute(2, 0, 1)
 def attend(self, x): return x + self.inner(x, x, x, need_weights=is_differentiated_twice)[0]
 results = []
 """
@@ -54,7 +55,7 @@ LAYERS = [
     "nn.GELU()",
     "nn.LayerNorm(6)",
     *["Lambda(lambda self, x: self.gate * self.inner(x))"] * 3,  # it gives the next layer zeros
-    "Lambda(lambda self, x: self.inner(x.permute(1, 2, 0)).permute(2, 0, 1), nn.Conv1d(6, 6, 3, 1, 1))",
+    "Lambda(slides_over_the_batch, nn.Conv1d(6, 6, 3, 1, 1))",
     "norm()",
     "norm(momentum=None, affine=False)",
     "nn.utils.spectral_norm(nn.Linear(6, 6))",
@@ -89,12 +90,13 @@ LOSSES = [
     "1 - (out.sigmoid() * x).sum() / (out.sigmoid().sum() + x.abs().sum())",
     "F.cross_entropy(out[:, 0] @ model(x + 1)[:, 0].T / 4, torch.arange(len(x)).to(where))",
     "out.square().sum() / 99 + sum(each.square().sum() for each in model.parameters()) / 99",
-    "(out[y != y.min() - 1 + step % 2] - 1).square().mean() + F.smooth_l1_loss(out.clamp_(-1, 1), x)",
+    "(out[y >= y.median()] - 1).square().mean() + F.smooth_l1_loss(out.clamp_(-1, 1), x)",
     "torch.autograd.grad(out.tanh().sum(), x, create_graph=True)[0].square().mean()",
 ]
 STEPS = [
     "opt.zero_grad(); loss.backward(); opt.step()",
-    "loss.backward()\nif step % 2: nn.utils.clip_grad_norm_(weights, 0.5); opt.step(); opt.zero_grad()",
+    "loss.backward()\n"
+    "if step % 2: nn.utils.clip_grad_norm_(weights, 0.5); opt.step(); opt.zero_grad()",
     "opt.zero_grad(); loss.backward(retain_graph=True); (loss * loss / 9).backward(); opt.step()",
     "found = torch.autograd.grad(loss, weights, allow_unused=True)\n"
     "for each, gradient in zip(weights, found): each.grad = gradient\nopt.step()",
@@ -105,7 +107,8 @@ weights, is_differentiated_twice = list(model.parameters()), {is_twice}
 opt, losses = torch.optim.SGD(weights, 0.03, momentum=0.5), []
 for step, rows in enumerate({sizes}):
     phase = step > 1
-    x, y = torch.randn(rows, {length}, 6).to(where).requires_grad_(), torch.randint(6, (rows, {length})).to(where)
+    x = torch.randn(rows, {length}, 6).to(where).requires_grad_()
+    y = torch.randint(6, (rows, {length})).to(where)
     out = model(x)
     loss = {loss}
     losses.append(loss.item())

@@ -281,6 +281,7 @@ def test_the_quickstart_prints_like_an_ordinary_cell(open_page):
         page.run(index)
     output = page.start(3)
     expect(output).to_contain_text("epoch 1", timeout=120_000)
+    output.scroll_into_view_if_needed()
     page.look("quickstart-running")
     page.wait(3)
     expect(output).to_contain_text("230 model calls split among 2 ranks")
