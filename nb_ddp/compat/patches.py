@@ -288,8 +288,8 @@ EVENT_FILE = Patch("torch.utils.tensorboard.writer", "FileWriter", *_ONE_RANK)
 WANDB_INIT = Patch("wandb", "init", *_ONE_RANK)
 MLFLOW = Patch(
     "mlflow",
-    "set_experiment start_run end_run log_metric log_metrics log_param log_params set_tag set_tags "
-    "log_artifact log_artifacts log_dict log_text log_figure log_image",
+    "set_experiment start_run active_run end_run log_metric log_metrics log_param log_params "
+    "set_tag set_tags log_artifact log_artifacts log_dict log_text log_figure log_image",
     *_ONE_RANK,
 )
 FILE_STATUS = Patch(

@@ -1,7 +1,7 @@
 """TensorBoard, wandb and tqdm: what writes belongs to the one process that made it."""
 
 import contextlib
-import sys
+import importlib
 import weakref
 from typing import Any
 
@@ -30,7 +30,7 @@ class KernelsRun:
     """Stands in a rank for the kernel's wandb run, to which `--auto` attaches the rank."""
 
     def __getattr__(self, name: str) -> Any:
-        if (run := getattr(sys.modules.get("wandb"), "run", None)) is None or name[0] == "_":
+        if name[0] == "_" or (run := importlib.import_module("wandb").run) is None:
             raise AttributeError(
                 "This wandb run belongs to the kernel, and only a cell with `--auto` can use it. "
                 "In other %%ddp cells, call `wandb.init` under `if rank == 0:`."

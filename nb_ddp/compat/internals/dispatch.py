@@ -1,6 +1,7 @@
 """torch's dispatcher, for code that watches operators or makes a tensor whose data comes later."""
 
 import importlib
+import operator
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +19,10 @@ class Dispatch(NamedTuple):
     """Whether `vmap`, or another transform of `torch.func`, is running."""
     make_wrapper: Any
     swap_contents: Any
+    schema_of: Any
+    next_node_number: Any
+    """Autograd numbers a thread's nodes in the order in which they are made."""
+    node_number: Any
     without_subclasses: Any
     """A context in which no subclass's `__torch_function__` is called."""
 
@@ -25,6 +30,8 @@ class Dispatch(NamedTuple):
 @uses(
     "torch.utils._python_dispatch.TorchDispatchMode torch.Tensor._make_wrapper_subclass "
     "torch.overrides._get_current_function_mode_stack "
+    "torch._ops.OpOverload._schema torch.autograd._get_sequence_nr "
+    "torch.autograd.graph.Node._sequence_nr "
     "torch._C.{_len_torch_dispatch_stack,_are_functorch_transforms_active,_swap_tensor_impl}",
     "Under `--auto`, every rank runs the whole cell.",
 )
@@ -36,6 +43,9 @@ def find() -> Dispatch | None:
         torch._C._are_functorch_transforms_active,
         torch.Tensor._make_wrapper_subclass,
         torch._C._swap_tensor_impl,
+        torch.ops.aten.add.Tensor._schema and operator.attrgetter("_schema"),
+        torch.autograd._get_sequence_nr,  # type: ignore[attr-defined]
+        operator.methodcaller(torch.autograd.graph.Node._sequence_nr.__name__),
         torch._C.DisableTorchFunctionSubclass,
     )
 
@@ -45,12 +55,3 @@ def require() -> Dispatch:
     found = find()
     assert found
     return found
-
-
-def schema_of(operator: Any) -> Any:
-    return vars(operator)["_schema"]
-
-
-def sequence_number(node: Any) -> int:
-    """Autograd numbers a thread's nodes in the order in which they are made."""
-    return int(getattr(node, "_sequence_nr", lambda: -1)())

@@ -122,9 +122,7 @@ class Calls:
 
     def _run_whole(self, function: Any, module: Any, arguments: Tree, why: str) -> Any:
         args, kwargs = arguments.value
-        is_short = why == trial.TOO_FEW and any(map(torch.is_tensor, (*args, *kwargs.values())))
-        # When a model generates with a cache, a collective for each layer and token gains nothing.
-        if is_short or (why == trial.CHANGES_ARGUMENT and not torch.is_grad_enabled()):
+        if why == trial.TOO_FEW and any(map(torch.is_tensor, (*args, *kwargs.values()))):
             if torch.is_grad_enabled():
                 self._inner.update(dict.fromkeys(map(id, module.modules()), False))
                 del self._inner[id(module)]
@@ -198,15 +196,21 @@ class Calls:
             joining.enter(each) if dim is None else joining.split(each, Rows(dim, sizes))
             for each, dim in zip(given, plan.inputs, strict=True)
         ]
-        args, kwargs = arguments.rebuilt(inputs)
-        with _own_noise(plan.draws):
-            result = Tree(self._run(plan, function, history, args, kwargs))
+        args, kwargs = arguments.rebuilt(inputs, plan.changes_arguments)
+        unchanged = dict(zip(map(id, inputs), given, strict=True))
+        try:
+            with _own_noise(plan.draws):
+                returned = self._run(plan, function, history, args, kwargs)
+        except BaseException:
+            left = Tree((args, kwargs) if plan.changes_arguments else ())
+            left.rebuilt([unchanged.get(id(each), each) for each in left.tensors], in_place=True)
+            raise
+        result = Tree((returned, args, kwargs) if plan.changes_arguments else returned)
         if len(result.tensors) != len(plan.outputs):
             raise NotSplittable(
                 "A split call has returned other tensors than in its trial, so the ranks' rows "
                 "cannot be joined. Its result must not depend on the size of the batch."
             )
-        unchanged = dict(zip(map(id, inputs), given, strict=True))
         joined = []
         for place, (own, dim) in enumerate(zip(result.tensors, plan.outputs, strict=True)):
             if dim is None or id(own) in unchanged:
@@ -221,8 +225,10 @@ class Calls:
                 again = functools.partial(_nth_result, function, arguments, place)
                 joined.append(joining.view_of(base, own, rows, again))
             else:
-                joined.append(joining.join(own, rows))
-        return result.rebuilt(joined)
+                # Most of a cache only goes back into the next call.
+                joined.append(joining.join(own, rows, must_wait=plan.changes_arguments))
+        returned = result.rebuilt(joined, plan.changes_arguments)
+        return returned[0] if plan.changes_arguments else returned
 
     def _run(self, plan: Plan, function: Any, history: _History, args: Any, kwargs: Any) -> Any:
         try:
@@ -283,14 +289,15 @@ def _nth_result(function: Any, arguments: Tree, place: int) -> Any:
 
 def _require_equal(given: list[Any]) -> None:
     """This waits for the device, so it is done for few calls."""
-    plain = [each.detach() for each in given if type(each) is not joining.Pending]
-    totals = [
-        float(it.abs().nan_to_num(0, 0).sum(dtype=torch.float32))
+    plain = [each.detach().flatten() for each in given if type(each) is not joining.Pending]
+    own = [
+        it[:: len(it) // 64 | 1][:64].abs().double().nan_to_num(0, 0).tolist()
         for it in plain
         if it.dtype != torch.bool
     ]
-    for versions in zip(*ranks.share(totals), strict=False):
-        if not math.isclose(min(versions), max(versions), rel_tol=1e-3):
+    for first, *others in zip(*ranks.share(own), strict=False):
+        gaps = [math.dist(first, it) if len(it) == len(first) else math.inf for it in others]
+        if max(gaps) > 0.02 * math.hypot(*first):  # a GPU's sums may round in another way
             raise NotSplittable(trial.DIFFERENT.format("batches"))
 
 

@@ -26,7 +26,7 @@ from nb_ddp.rank.notebook import helper
 
 _HAS_OWN_LOCKS = re.compile(
     r"/(huggingface_hub(?!/(repocard|hub_mixin|serialization))|datasets/(builder|arrow_|load|utils)"
-    r"|(filelock|triton|joblib|numba|wandb|multiprocessing|torch/_inductor|torch/_dynamo)/)"
+    r"|(filelock|triton|joblib|numba|wandb|mlflow|multiprocessing|torch/_inductor|torch/_dynamo)/)"
 )
 """A rank that waited for the others while it held such a lock would wait for ever."""
 _NO_FILE = re.compile(r"/proc/|/dev/(?!shm/)")

@@ -65,10 +65,13 @@ class Loading:
         self.split = 0
 
     def begin_pass(self, iterator: Any, loader: Any) -> None:
-        is_light = _is_in_memory(loader.dataset) or isinstance(loader.dataset, data.IterableDataset)
-        if loader.num_workers or not is_light:
-            joining.join_all()  # a rank that loads alone could not join them
-        if is_light or loader.batch_sampler is None:
+        if _is_in_memory(loader.dataset) and not loader.num_workers:
+            return
+        joining.join_all()  # a rank that loads alone could not join them
+        if isinstance(loader.dataset, data.IterableDataset):
+            self._say("an `IterableDataset` has no indices to divide")
+            return
+        if _is_in_memory(loader.dataset) or loader.batch_sampler is None:
             return
         context = loader.multiprocessing_context or multiprocessing.get_context()
         if loader.num_workers and loader.collate_fn is not data.default_collate:
@@ -182,9 +185,8 @@ class Loading:
 
 
 def _load_whole(loader: Any, indices: list[int]) -> Any:
-    with ranks.apart():
-        many = getattr(loader.dataset, "__getitems__", None)
-        samples = many(indices) if many else [loader.dataset[each] for each in indices]
+    many = getattr(loader.dataset, "__getitems__", None)
+    samples = many(indices) if many else [loader.dataset[each] for each in indices]
     return loader.collate_fn(samples)
 
 

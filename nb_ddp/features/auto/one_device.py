@@ -4,14 +4,21 @@ The clock, and the seed of a generator that has none, would otherwise make the r
 branches.
 """
 
+import contextlib
+import ctypes
+import datetime
+import gc
 import os
 import random
 import sys
+import time
 import types
 from collections import Counter
+from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch.utils.data import get_worker_info
 
 from nb_ddp.base.sources import OWN_FOLDER, is_users_file
 from nb_ddp.compat import patches
@@ -70,16 +77,19 @@ def _count_gpus(count: Any) -> int:
 def follow_rank_0(patched: stand_ins.StandIns) -> None:
     for each in (patches.CLOCK, patches.DEFAULT_TIMER, patches.URANDOM, patches.UUID):
         patched.replace(each, _as_on_rank_0)
+    patched.enter_context(_dates_of_rank_0())
     secret, counts = ranks.first_ranks(os.urandom(16).hex()), Counter[Any]()
 
     def entropy(bits: int) -> int | None:
         """Counted by the user's line, so that a library's use on one rank shifts no other."""
-        for frame in stacks.outward(sys._getframe()) if ranks.are_together() else ():
+        worker = get_worker_info()
+        is_shared = not ranks.is_apart and (worker or ranks.is_cells_thread())
+        for frame in stacks.outward(sys._getframe()) if is_shared else ():
             file = frame.f_code.co_filename
             if file.startswith("<frozen importlib") or file.endswith("/tempfile.py"):
                 break
             if is_users_file(file):
-                counts[place := (frame.f_code.co_name, frame.f_lineno)] += 1
+                counts[place := (worker and worker.seed, frame.f_code.co_name, frame.f_lineno)] += 1
                 return random.Random(f"{secret} {place} {counts[place]}").getrandbits(bits)
         return None
 
@@ -105,3 +115,26 @@ def follow_rank_0(patched: stand_ins.StandIns) -> None:
 def _as_on_rank_0(read: Any, *args: Any) -> Any:
     is_followed = is_users_file(stand_ins.caller().f_code.co_filename) and ranks.are_in_step()
     return ranks.first_ranks(read(*args)) if is_followed else read(*args)
+
+
+@contextlib.contextmanager
+def _dates_of_rank_0() -> Iterator[None]:
+    """`datetime` reads the clock in C, and its attributes can be set only in its own dict."""
+    (table,) = gc.get_referents(vars(datetime.datetime))
+    plain = table["now"]
+
+    def now(cls: Any, tz: Any = None) -> Any:
+        is_followed = is_users_file(sys._getframe(1).f_code.co_filename) and ranks.are_in_step()
+        return (
+            cls.fromtimestamp(ranks.first_ranks(time.time()), tz) if is_followed else plain(cls, tz)
+        )
+
+    def put(method: Any) -> None:
+        table["now"] = method
+        ctypes.pythonapi.PyType_Modified(ctypes.py_object(datetime.datetime))
+
+    try:
+        put(classmethod(now))
+        yield
+    finally:
+        put(plain)

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import torch
 
 from nb_ddp.base.sources import OWN_FOLDER
-from nb_ddp.compat.internals import autograd, dispatch
+from nb_ddp.compat.internals import dispatch
 from nb_ddp.features.auto.joining import Pending
 from nb_ddp.features.auto.refusal import Objection
 from nb_ddp.features.auto.trees import Tree
@@ -42,7 +42,8 @@ _DROPOUT = ("dropout", "dropout_p")
 _TRUSTED = ("/transformers/", "/torch/nn/")
 """They test a whole mask only to check it, or to choose a faster kernel with the same result."""
 _TORCH = os.path.dirname(torch.__file__) + os.sep
-_Mode: Any = dispatch.require().mode
+_torch = dispatch.require()
+_Mode: Any = _torch.mode
 
 
 class Step(NamedTuple):
@@ -72,16 +73,14 @@ class Recorder(_Mode):  # type: ignore[misc]
         self._overwritten: list[tuple[Any, Any]] = []
         self._answers: list[Any] = []
         self._repeated = iter(first._answers if first else ())
-        self._began_at: Any = autograd.forward_mark()
+        self._began_at: Any = _torch.next_node_number()
         self._is_paused = False
 
     def has_rows(self, tensor: Any) -> bool:
         return tensor.layout == torch.strided and tensor.untyped_storage() in self.from_rows
 
-    def of_whole_batch(self, source: Any, compute: Callable[[], Any]) -> Any:
+    def of_whole_batch(self, compute: Callable[[], Any]) -> Any:
         """A value that the ranks will compute together. The parts of the trial get the whole's."""
-        if not self.has_rows(source):
-            raise self.object(MIXES)
         self.covers_whole_batch = self._is_paused = True
         try:
             with torch.no_grad():
@@ -116,7 +115,7 @@ class Recorder(_Mode):  # type: ignore[misc]
             sys.setprofile(profile)
 
     def _run(self, func: Any, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
-        declared = dispatch.schema_of(func).arguments
+        declared = _torch.schema_of(func).arguments
         given = {it.name: it.default_value for it in declared}
         given |= dict(zip(given, args, strict=False)) | kwargs
         tensors = Tree((args, kwargs)).tensors
@@ -134,7 +133,7 @@ class Recorder(_Mode):  # type: ignore[misc]
         self._check_operator(func, name, given, tensors, has_rows)
         is_random = torch.Tag.nondeterministic_seeded in func.tags
         if is_random and (rate := "p" if name == "native_dropout" else _dropout_in(given)):
-            if given[rate]:
+            if given[rate] and given.get("train") is not False:
                 self.draws.add(tensors[0].device)
                 place = list(given).index(rate)
                 (args if place < len(args) else kwargs)[place if place < len(args) else rate] = 0.0  # type: ignore[index]
@@ -184,7 +183,7 @@ class Recorder(_Mode):  # type: ignore[misc]
         storage = tensor.untyped_storage()
         if storage in self._made or storage in self._inputs:
             return
-        if not tensor.is_leaf and dispatch.sequence_number(tensor.grad_fn) < self._began_at:
+        if not tensor.is_leaf and _torch.node_number(tensor.grad_fn) < self._began_at:
             raise self.object("uses a computed tensor that is not among its arguments")
         if tensor.is_leaf and (tensor.requires_grad or isinstance(tensor, torch.nn.Parameter)):
             self.leaves[id(tensor)] = weakref.ref(tensor)

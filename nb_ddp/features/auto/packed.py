@@ -33,7 +33,7 @@ def call(function: Any, module: Any, args: Any, split: Callable[[Plan, Any, Tree
     inputs = (1, 0, *[1] * (len(arguments.tensors) - 2))
     outputs = (1,) * (3 if type(module) is torch.nn.LSTM else 2)
     draws = {padded.device} if module.training and module.dropout else set()
-    plan = Plan(0, inputs, outputs, 1, False, draws, [], {})
+    plan = Plan(0, inputs, outputs, 1, False, False, draws, [], {})
     output, last = split(plan, on_own_rows, arguments)
     if batch.sorted_indices is not None:
         output = output.index_select(1, batch.sorted_indices)

@@ -45,7 +45,8 @@ class Part(RankPart):
     def running(self) -> Iterator[None]:
         with self._patched:
             if run := _ask("wandb run"):
-                trackers.use_wandb_run(run, torch.distributed.get_rank(), self._patched)
+                facts = run, torch.distributed.get_rank(), self._patched
+                self._patched.when_imported("wandb", lambda: trackers.use_wandb_run(*facts))
             with self._on_all_ranks() if len(self._cell.selected) > 1 else contextlib.nullcontext():
                 yield
 

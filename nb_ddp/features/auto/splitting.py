@@ -45,7 +45,7 @@ class Splitting:
         self._optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
 
     def install(self, stack: contextlib.ExitStack) -> None:
-        whole_batch.prepare()
+        stack.enter_context(whole_batch.for_a_cell())
         joining.begin_cell(functools.partial(functions.apply, self._calls))
         stack.callback(self._gradients.close)
         # Compiled code could not be split at the modules inside it. A split call compiles as usual.

@@ -45,15 +45,17 @@ class StandIns(contextlib.ExitStack):
     def replace(self, patch: Patch, wrapper: Callable[..., Any]) -> None:
         """`wrapper` gets the original first. A library is patched as soon as it is imported."""
         for name in patch.module.split("|"):
-            if name not in _on_import:
-                _on_import[name] = []
-                wrapt.register_post_import_hook(functools.partial(_announce, name), name)
-            apply = functools.partial(self._apply, patch, name, wrapper)
-            if name in sys.modules:
-                apply()
-            else:
-                _on_import[name].append(apply)
-                self.callback(_on_import[name].clear)
+            self.when_imported(name, functools.partial(self._apply, patch, name, wrapper))
+
+    def when_imported(self, module: str, apply: Callable[[], None]) -> None:
+        if module not in _on_import:
+            _on_import[module] = []
+            wrapt.register_post_import_hook(functools.partial(_announce, module), module)
+        if module in sys.modules:
+            apply()
+        else:
+            _on_import[module].append(apply)
+            self.callback(_on_import[module].clear)
 
     def _apply(self, patch: Patch, module: str, wrapper: Callable[..., Any]) -> None:
         patch = patch.within(sys.modules[module])

@@ -1,7 +1,6 @@
 """A tracker gets one run, from rank 0, whether the run was made in the cell or in the kernel."""
 
 import contextlib
-import importlib
 import io
 import os
 import sys
@@ -28,13 +27,16 @@ def kernels_wandb_run() -> WandbRun | None:
 
 def use_wandb_run(run: WandbRun, rank: int, patched: StandIns) -> None:
     """The other ranks get a run that has the same settings, and sends nothing."""
-    wandb: Any = importlib.import_module("wandb")
+    wandb: Any = sys.modules["wandb"]
     if rank or not run.service:
         with contextlib.redirect_stderr(io.StringIO()):
             patched.callback(wandb.init(mode="disabled", reinit=True, **run.facts).finish)
-    elif getattr(wandb.run, "id", None) != run.facts["id"]:
+    else:
         os.environ[_SERVICE] = run.service
-        vars(wandb)["_attach"](run.facts["id"])  # as a run does that is unpickled in a child
+        own = vars(wandb)["_attach"](run.facts["id"])  # as for a run that is unpickled in a child
+        # A later `wandb.init` in this rank must not take it for its own.
+        patched.callback(wandb.sdk.lib.module.unset_globals)
+        patched.callback(getattr(wandb.setup(), "remove_active_run", id), own)
 
 
 class _Silent:

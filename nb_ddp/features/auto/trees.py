@@ -59,31 +59,26 @@ class Tree:
             return kind
         return kind, *[(key, self._describe(each, depth + 1)) for key, each in parts]
 
-    def rebuilt(self, tensors: Iterable[Any]) -> Any:
-        """The value with these tensors in place of its own. Whatever holds one is copied."""
-        return self._rebuilt(self.value, dict(zip(self._places, tensors, strict=True)), 0)
+    def rebuilt(self, tensors: Iterable[Any], in_place: bool = False) -> Any:
+        """The value with these tensors for its own. Their holders are copied, by default."""
+        new = dict(zip(self._places, tensors, strict=True))
+        return self._rebuild(self.value, new, in_place, 0)
 
-    def _rebuilt(self, value: Any, new: dict[int, Any], depth: int) -> Any:
+    def _rebuild(self, value: Any, new: dict[int, Any], in_place: bool, depth: int) -> Any:
         if isinstance(value, torch.Tensor):
             return new.get(id(value), value)
-        if depth == _DEEPEST or (parts := _parts(value, self._widest)) is None:
-            return value
-        changes = {
-            key: it for key, old in parts if (it := self._rebuilt(old, new, depth + 1)) is not old
-        }
-        if not changes:
+        parts = None if depth == _DEEPEST else _parts(value, self._widest)
+        pairs = [
+            (key, old, self._rebuild(old, new, in_place, depth + 1)) for key, old in parts or ()
+        ]
+        if not (changes := {key: each for key, old, each in pairs if each is not old}):
             return value
         if isinstance(value, tuple):
-            items = [changes.get(place, each) for place, each in enumerate(value)]
+            items = [each for _, _, each in pairs]
             return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-        made = copy.copy(value)
-        if isinstance(value, list | dict):
-            for key, each in changes.items():
-                made[key] = each
-        else:
-            vars(made).update(changes)
-        if isinstance(value, dict) and hasattr(
-            value, "__dict__"
-        ):  # a field may be an attribute too
-            vars(made).update(self._rebuilt(vars(value), new, depth + 1))
+        made = value if in_place else copy.copy(value)
+        for key, each in changes.items():
+            (made if isinstance(made, list | dict) else vars(made))[key] = each
+        if isinstance(value, dict) and hasattr(value, "__dict__"):  # items may be attributes
+            vars(made).update(self._rebuild(vars(value), new, in_place, depth + 1))
         return made

@@ -24,16 +24,16 @@ from nb_ddp.features.auto.trees import Tree
 from nb_ddp.rank import stacks
 
 ROWS, _PARTS = 5, (2, 3)
-_MOST_ATTEMPTS, _MOST_CHOICES, _MOST_COMPARED = 12, 1000, 1 << 17
+_MOST_ATTEMPTS, _MOST_COMPARED = 12, 1 << 17
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _HOOK_OWN_MODELS = ("torch.", "transformers.", "peft.", "accelerate.")
 """Their hooks are part of a model. Any other is there to look at its batch."""
 NO_WEIGHTS_YET = "has no weights yet"
 TOO_FEW = "gets fewer rows than there are ranks"
-CHANGES_ARGUMENT = "changes an object among its arguments"
 DIFFERENT = (
     "The ranks have come to hold different {}, so their rows cannot be joined. Under --auto every "
     "rank must compute the same. Look for a value that differs between processes, such as "
-    "`datetime.now()`, or a variable that an earlier %%ddp cell left different on each rank."
+    "`os.getpid()`, or a variable that an earlier %%ddp cell left different on each rank."
 )
 Dims = tuple[int | None, ...]
 """For each tensor, the dimension that has the rows, or None if every rank needs all of it."""
@@ -49,6 +49,8 @@ class Plan:
     outputs: Dims
     least: int
     """The fewest rows that a rank may get."""
+    changes_arguments: bool
+    """It fills a cache, or a dict. Then `outputs` is for the result and the arguments together."""
     covers_whole_batch: bool
     draws: set[torch.device]
     leaves: list[Any]
@@ -58,11 +60,13 @@ class Plan:
 
 class _Run(NamedTuple):
     recorder: operators.Recorder
-    result: Tree
-    """Its tensors are copies."""
+    form: Any
+    tensors: list[Any]
+    """Copies of those in the result."""
     of_rows: list[bool]
     """Whether each of them derives from the rows."""
     changes: Any
+    changes_arguments: bool
     modules: set[int]
 
 
@@ -111,23 +115,9 @@ class Trial:
         return found
 
     def _objection_to_module(self) -> str:
-        for each in self._modules:
-            state = vars(each)
-            hooks = [*state.get("_forward_hooks", {}).values()]
-            hooks += state.get("_forward_pre_hooks", {}).values()
-            is_lazy = getattr(each, "has_uninitialized_params", bool)()
-            is_foreign = any(
-                not str(getattr(it, "__module__", "")).startswith(_HOOK_OWN_MODELS) for it in hooks
-            )
-            if (
-                is_lazy
-                or is_foreign
-                or state.get("_backward_hooks")
-                or state.get("_backward_pre_hooks")
-            ):
-                self.conditions.add(snapshot := self._snapshot(), effects.Follower(snapshot), ())
-                return NO_WEIGHTS_YET if is_lazy else "has a hook, which must see the whole batch"
-        return ""
+        if found := next(filter(None, map(_objection_to, self._modules)), ""):
+            self.conditions.add(snapshot := self._snapshot(), effects.Follower(snapshot), ())
+        return found
 
     def _snapshot(self) -> effects.Snapshot:
         made = effects.Snapshot()
@@ -145,7 +135,7 @@ class Trial:
             choices = [_choices(each, size, dim) for each in tensors]
             choices[self._lead] = [dim]
             failure = ""
-            for dims in _likeliest(choices):
+            for dims in itertools.islice(_likeliest(choices), _MOST_ATTEMPTS):
                 try:
                     return self._try(dims)
                 except Objection as objection:
@@ -154,7 +144,10 @@ class Trial:
                         break
                 except Exception as error:
                     words = text.error(error).partition("\n")[0][:120]
-                    failure = failure or f"fails on a part of the batch ({words})"
+                    is_one_sample = len(tensors) == tensors[0].ndim == 1
+                    failure = failure or (
+                        TOO_FEW if is_one_sample else f"fails on a part of the batch ({words})"
+                    )
             objections.append(failure)
         return objections[0]
 
@@ -167,9 +160,9 @@ class Trial:
         operators.compare(whole.recorder, (first.recorder, second.recorder), _PARTS, slack)
         if not whole.changes == first.changes == second.changes:
             raise Objection("keeps something that depends on the size of the batch")
-        if any(_form(each) != _form(whole) for each in (first, second)):
+        if any(each.form != whole.form for each in (first, second)):
             raise Objection("returns something that depends on the size of the batch")
-        results = zip(*(each.result.tensors for each in (whole, first, second)), strict=True)
+        results = zip(*(each.tensors for each in (whole, first, second)), strict=True)
         outputs = tuple(_dim_of_rows(a, b, c, slack) for a, b, c in results)
         if any(dim is None and is_own for dim, is_own in zip(outputs, whole.of_rows, strict=True)):
             raise Objection(operators.MIXES)
@@ -182,7 +175,7 @@ class Trial:
         self._totals = [*self._totals[:1], *self._totals[-1:], sum(self._totals)]
         least = 1 if self._takes_one_row(sample, dims, whole, outputs) else _PARTS[0]
         inner = dict.fromkeys(whole.modules - set(map(id, self._modules[:1])), True)
-        facts = whole.recorder.covers_whole_batch, whole.recorder.draws
+        facts = whole.changes_arguments, whole.recorder.covers_whole_batch, whole.recorder.draws
         return Plan(self._lead, dims, outputs, least, *facts, leaves, inner)
 
     def _takes_one_row(self, sample: list[Any], dims: Dims, whole: _Run, outputs: Dims) -> bool:
@@ -191,8 +184,8 @@ class Trial:
             one = self._run(sample, dims, 0, 1, whole.recorder)
         except (Exception, Objection):
             return False
-        results = zip(one.result.tensors, whole.result.tensors, outputs, strict=False)
-        return _form(one) == _form(whole) and all(
+        results = zip(one.tensors, whole.tensors, outputs, strict=False)
+        return one.form == whole.form and all(
             _is_close(
                 own, it if dim is None else it.narrow(dim, 0, it.shape[dim] // ROWS), self._slack
             )
@@ -249,11 +242,12 @@ class Trial:
         streams, changes = random_streams.read(), dict[Any, Any]()
         try:
             with whole_batch.patched(recorder), recorder, follower.following():
-                result = Tree(whole_batch.current(self._function)(*args, **kwargs))
+                result = whole_batch.current(self._function)(*args, **kwargs)
+            filled = given.changes()
+            result = Tree((result, args, kwargs) if filled else result)
             changes, after = snapshot.changes(), random_streams.read()
             kept, changed = effects.summary(changes)
-            if given.changes():
-                raise Objection(CHANGES_ARGUMENT)
+            changed = changed, effects.summary(filled)[1][:2]  # without the tensors' shapes
             if any(map(recorder.has_rows, kept)):
                 raise Objection("keeps something of the batch in an attribute or a global")
             is_torchs = all(
@@ -274,34 +268,53 @@ class Trial:
             random_streams.write(streams)
             torch.clear_autocast_cache()
         of_rows = [recorder.has_rows(each) and each.numel() > 0 for each in result.tensors]
-        result = Tree(result.rebuilt([each.detach().clone() for each in result.tensors]))
-        modules = follower.modules
-        del inputs, rows, args, kwargs, given, kept, changes, follower, snapshot
+        copies, form = (
+            [it.detach().clone() for it in result.tensors],
+            (result.form, repr(result.numbers)),
+        )
+        run = _Run(recorder, form, copies, of_rows, changed, bool(filled), follower.modules)
+        del inputs, rows, args, kwargs, result, given, filled, kept, changes, follower, snapshot
         if recorder.from_rows:
             stacks.await_giving_back()
             gc.collect()
         if recorder.from_rows:
             raise Objection("keeps something of the batch")
-        return _Run(recorder, result, of_rows, changed, modules)
+        return run
+
+
+def _objection_to(module: Any) -> str:
+    if getattr(module, "has_uninitialized_params", bool)():
+        return NO_WEIGHTS_YET
+    tables = {name: it for name, it in vars(module).items() if name in _HOOKS}
+    homes = [
+        str(getattr(hook, "__module__", "")) * name.startswith("_forward")
+        for name, table in tables.items()
+        for hook in table.values()
+    ]
+    is_watched = not all(each.startswith(_HOOK_OWN_MODELS) for each in homes)
+    return "has a hook, which must see the whole batch" * is_watched
 
 
 @contextlib.contextmanager
 def _undisturbed() -> Iterator[None]:
-    """Keeps no activations. No fused layer hides its operators, and cuDNN tunes nothing."""
-    had_fast_path, had_cudnn = (
-        torch.backends.mha.get_fastpath_enabled(),
-        torch.backends.cudnn.enabled,
-    )
+    """Keeps no activations, and lets cuDNN tune nothing.
+
+    A fused layer would hide its operators, and so would inference mode, in which torch does not
+    break the composite ones down.
+    """
+    mha, cudnn, has_grad = torch.backends.mha, torch.backends.cudnn, torch.is_grad_enabled()
+    had_fast_path, had_cudnn = mha.get_fastpath_enabled(), cudnn.enabled
     dropping: Any = torch.autograd.graph.saved_tensors_hooks
+    saving_nothing = dropping(lambda _: None, lambda _: None)
     try:
         torch.clear_autocast_cache()
-        torch.backends.mha.set_fastpath_enabled(False)
-        torch.backends.cudnn.enabled = False
-        with dropping(lambda _: None, lambda _: None):
+        mha.set_fastpath_enabled(False)
+        cudnn.enabled = False
+        with torch.inference_mode(False), torch.set_grad_enabled(has_grad), saving_nothing:
             yield
     finally:
-        torch.backends.mha.set_fastpath_enabled(had_fast_path)
-        torch.backends.cudnn.enabled = had_cudnn
+        mha.set_fastpath_enabled(had_fast_path)
+        cudnn.enabled = had_cudnn
 
 
 def _choices(tensor: Any, size: int, leads_dim: int) -> list[int | None]:
@@ -311,15 +324,13 @@ def _choices(tensor: Any, size: int, leads_dim: int) -> list[int | None]:
     return [*sorted(dims, key=lambda dim: dim != likeliest)[:2], None]
 
 
-def _likeliest(choices: list[list[int | None]]) -> list[Dims]:
-    """The combinations that depart from the fewest first choices."""
-    found = itertools.islice(itertools.product(*choices), _MOST_CHOICES)
-    departures = lambda dims: sum(it != first[0] for it, first in zip(dims, choices, strict=True))  # noqa: E731
-    return sorted(found, key=departures)[:_MOST_ATTEMPTS]
-
-
-def _form(run: _Run) -> Any:
-    return run.result.form, repr(run.result.numbers)
+def _likeliest(choices: list[list[int | None]]) -> Iterator[Dims]:
+    """The combinations, from those that depart from the fewest first choices."""
+    open_places = [place for place, each in enumerate(choices) if each[1:]]
+    for count in range(len(open_places) + 1):
+        for places in itertools.combinations(open_places, count):
+            options = (each[1:] if at in places else each[:1] for at, each in enumerate(choices))
+            yield from itertools.product(*options)
 
 
 def _is_close(actual: Any, expected: Any, slack: float) -> bool:

@@ -15,7 +15,7 @@ import torch
 from nb_ddp.compat import patches
 from nb_ddp.compat.internals import autograd
 from nb_ddp.features.auto import batch_norm, joining
-from nb_ddp.features.auto.operators import Recorder
+from nb_ddp.features.auto.operators import MIXES, Recorder
 from nb_ddp.features.auto.ranks import ranks
 from nb_ddp.features.auto.refusal import Objection
 from nb_ddp.rank import stacks
@@ -37,7 +37,7 @@ def _normalize(plain: Any, given: dict[str, Any]) -> Any:
         variance, mean = torch.var_mean(values.float(), batch_norm.across(values), correction=0)
         return mean.to(dtype), (variance + 0.01).to(dtype)  # a few rows may have hardly any
 
-    return plain(values, *_recorder.of_whole_batch(values, statistics), weight, bias)
+    return plain(values, *_recorder.of_whole_batch(statistics), weight, bias)
 
 
 def _reduce(plain: Any, given: dict[str, Any]) -> Any:
@@ -55,7 +55,7 @@ def _reduce(plain: Any, given: dict[str, Any]) -> Any:
         return torch.stack([total, total.new_full((), losses.numel())])
 
     if _recorder:
-        total, count = _recorder.of_whole_batch(losses, sums).clone()
+        total, count = _recorder.of_whole_batch(sums).clone()
     else:
         total, count = joining.enter(joining.average(sums())) * ranks.count
     return (total / count if given["reduction"] == "mean" else total.clone()).to(losses.dtype)
@@ -81,8 +81,15 @@ def _patch(plain: Any) -> Any:
         is_weighted = plain.__name__ in ("mse_loss", "l1_loss", "huber_loss")
         is_reduced = given.get("reduction") in ("mean", "sum") and not is_old_style
         is_reduced &= not (is_weighted and given.get("weight") is not None)
-        if not ((is_reduced or given.get("training")) and ranks.is_cells_thread()):
+        if not (
+            (is_reduced or given.get("training")) and ranks.is_apart and ranks.is_cells_thread()
+        ):
             return plain(*args, **kwargs)
+        if _recorder and not _recorder.has_rows(given["input"]):
+            # As on standardized weights. Counting every rank's copy changes no mean or variance.
+            if given.get("reduction") != "sum" and given.get("running_mean") is None:
+                return plain(*args, **kwargs)
+            raise _recorder.object(MIXES)
         if _recorder:
             _require_a_module_in_any_checkpoint()
         return (_reduce if is_reduced else _normalize)(plain, given)
@@ -96,8 +103,15 @@ def _patches() -> dict[str, Any]:
     return {name: _patch(getattr(*it)) for it in patches.WHOLE_BATCH.targets() for name in it[1:]}
 
 
-def prepare() -> None:
-    _patches()
+@contextlib.contextmanager
+def for_a_cell() -> Iterator[None]:
+    """An interrupt may come just as a patch is being taken off."""
+    table = vars(torch.nn.functional)
+    before = {name: table[name] for name in _patches()}
+    try:
+        yield
+    finally:
+        table.update(before)
 
 
 def current(function: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import re
 import textwrap
+import time
 from pathlib import Path
 
 import oracle
@@ -101,6 +102,7 @@ SAME = {
         loss = F.cross_entropy(hooked + out, Y[:12].to(where))
         found = torch.autograd.grad(loss, [out, x])
         with torch.inference_mode():
+            same = nn.Sequential(wide, nn.Dropout().eval())(X.to(where)).sum()
             last = wide(X.to(where))[:, -5:].numpy(force=True)
         """,
     "a data set that fills a cache, and one that prints": """
@@ -238,7 +240,7 @@ def test_each_rank_loads_its_part_and_noise_is_its_own_but_repeats(nb, ranks):
 
 
 def test_the_clock_and_unseeded_generators_follow_rank_0(nb, ranks):
-    nb.run("from time import perf_counter")
+    nb.run("from time import perf_counter; from datetime import datetime")
     cell = succeeds(
         nb,
         """
@@ -248,11 +250,15 @@ def test_the_clock_and_unseeded_generators_follow_rank_0(nb, ranks):
             fit(model, opt, [train[chosen]]); steps += 1
         random.seed(); torch.seed()
         values = steps, perf_counter(), random.Random().random(), random.random()
-        values += (torch.rand(1).item(),)
+        values += torch.rand(1).item(), datetime.now().isoformat()
+        class Stream(torch.utils.data.IterableDataset):
+            def __iter__(self): return iter(np.random.default_rng().random(4))
+        values += tuple(*(it.tolist() for it in DataLoader(Stream(), 4, num_workers=1)))
         """,
     )
     assert len(set(nb.on_ranks("values"))) == 1 and "between ranks" not in cell.text
-    assert nb.value("perf_counter is time.perf_counter")
+    assert nb.value("perf_counter is time.perf_counter") and "has no indices" in cell.text
+    assert len(set(nb.on_ranks("datetime.now().isoformat()"))) > 1
 
 
 @pytest.mark.parametrize(
@@ -335,7 +341,6 @@ def test_trackers_get_one_run_wherever_they_were_made(nb):
     nb.run(makes.format("before"))
     succeeds(nb, logs)
     nb.run("writer.add_scalar('loss', 10, 3); writer.close(); run.finish()")
-    nb.run("%ddp restart")
     succeeds(nb, f"{makes.format('inside')}{textwrap.dedent(logs)}run.finish()")
     nb.run("writer.add_scalar('loss', 10, 3); writer.close()")
     nb.run(f"{makes.format('alone')}{textwrap.dedent(logs)}run.finish()")
@@ -362,6 +367,68 @@ def test_distributed_code_is_left_alone(nb, ranks):
     assert "left alone" in cell.text and cell.lines(1) == [f"1 {-(-49 // ranks.count)}"]
     assert "left alone" in succeeds(nb, "dist.all_reduce(torch.ones(1, device=device))").text
     assert "--auto" in nb.fails("%ddp export", "UsageError").text
+
+
+TRAINERS = {
+    "transformers": """
+        from transformers import Trainer, TrainingArguments
+        class Scored(nn.Sequential):
+            def forward(self, x, labels): return (F.cross_entropy(super().forward(x), labels),)
+        model, rows = Scored(*model), [{"x": x, "labels": y} for x, y in Rows()][:48]
+        settings = TrainingArguments("out", max_steps=2, report_to=[])
+        Trainer(model, settings, train_dataset=rows).train()
+        """,
+    "lightning": """
+        import lightning as L
+        class Task(L.LightningModule):
+            def training_step(self, batch): return F.cross_entropy(self.net(batch[0]), batch[1])
+            def configure_optimizers(self): return sgd(self)
+        task = Task(); task.net = model
+        L.Trainer(max_steps=2, logger=False, enable_checkpointing=False).fit(task, loader)
+        """,
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", TRAINERS)
+def test_a_frameworks_trainer_is_left_alone(nb, ranks, name):
+    nb.run("start = model[0].bias.tolist()")
+    cell = auto(nb, TRAINERS[name], f"--fresh {ranks.flag}")
+    assert cell.error is None and "left alone" in cell.text, cell.text + cell.traceback
+    biases = nb.on_ranks("model[0].bias.tolist()")
+    assert biases == biases[:1] * ranks.count and biases[0] != nb.value("start")
+
+
+@pytest.mark.slow
+def test_an_interrupt_at_any_moment_leaves_a_step_that_one_device_reaches(nb):
+    source = """
+        model, path = make(nn.BatchNorm1d(5)), []
+        opt, wide = sgd(model), nn.Linear(3, 5000).to(where)
+        print("on")
+        for steps in range({}):
+            x, y = next(iter(DataLoader(Rows(), 8)))
+            opt.zero_grad()
+            F.cross_entropy(wide(model(x.to(where))), y.to(where)).backward()
+            opt.step()
+            {}
+        """
+    saves = 'torch.save(time.time(), "last.pt")'
+    nb.run(
+        "torch.manual_seed(0)"
+        + textwrap.dedent(source.format(300, "path.append(model[0].weight.detach().clone())"))
+    )
+    nb.run("_path = torch.stack(path)")
+    for moment in range(12):
+        nb.run("torch.manual_seed(0)")
+        cell = nb.start("%%ddp --auto" + textwrap.dedent(source.format(10**9, saves)))
+        nb.wait(cell, until="on")
+        time.sleep(0.02 * moment)
+        nb.interrupt()
+        assert nb.wait(cell).error == "KeyboardInterrupt", cell.traceback
+        assert "the pool is ready" in cell.traceback, cell.traceback
+        assert len(set(map(str, nb.on_ranks("model[0].weight.tolist()")))) == 1
+        gaps = "(_path.cpu() - model[0].weight.cpu()).abs().amax((1, 2))"
+        assert nb.value(f"not opt.state or float({gaps}.min()) < 1e-9")
 
 
 WIDE = """

@@ -12,9 +12,8 @@ FILES = sorted(Path(__file__).with_name("corpus").glob("*.py"))
 CORPUS = {each.stem: each.read_text().split("# %%\n") for each in FILES}
 PARTLY_WHOLE = {
     "sparse_recommender": "`Recommender.user`, `Recommender.item`, `Recommender.tags` ran whole",
-    "gpt2_lora": "`GPT2LMHeadModel` ran whole",  # when it generates
 }
-PREDICT_ONE_AT_A_TIME = ("seq2seq_attention", "iterable_stream", "gpt2_lora")
+PREDICT_ONE_AT_A_TIME = ("seq2seq_attention", "iterable_stream")
 LOSS_IN_SINGLE_PRECISION = ("gpt2_lora",)
 QUICK_ON_GPUS = ("cifar_cnn", "dcgan", "wgan_gp", "tiny_gpt", "accumulation", "word_language")
 SLOW_ON_GPUS = [name for name in CORPUS if not name.startswith(QUICK_ON_GPUS)]

@@ -47,6 +47,12 @@ def norm(**options):
     layer = nn.BatchNorm1d(6, **options)
     return Lambda(lambda self, x: self.inner(x.transpose(1, 2)).transpose(1, 2), layer)
 def slides_over_the_batch(self, x): return self.inner(x.permute(1, 2, 0)).permute(2, 0, 1)
+def standardizes(self, x):
+    return x @ F.batch_norm(self.inner.weight[None], None, None, training=True)[0] / 3
+def adds_an_entry(self, batch): batch["seen"].append(self.inner(batch["x"]))
+def fills_a_dict(self, x):
+    self.inner(batch := {"x": x, "seen": []}); self.inner(batch)
+    return batch["seen"][0] * batch["seen"][1].mean(0)
 def attend(self, x): return x + self.inner(x, x, x, need_weights=is_differentiated_twice)[0]
 results = []
 """
@@ -54,6 +60,8 @@ LAYERS = [
     "nn.Linear(6, 6)",
     "nn.GELU()",
     "nn.LayerNorm(6)",
+    "nn.Sequential(norm(), Lambda(standardizes))",
+    "Lambda(fills_a_dict, Lambda(adds_an_entry))",
     *["Lambda(lambda self, x: self.gate * self.inner(x))"] * 3,  # it gives the next layer zeros
     "Lambda(slides_over_the_batch, nn.Conv1d(6, 6, 3, 1, 1))",
     "norm()",
@@ -113,7 +121,7 @@ for step, rows in enumerate({sizes}):
     loss = {loss}
     losses.append(loss.item())
 {step}
-with torch.no_grad():
+with torch.inference_mode():
     results.append([losses, model.eval()(x), x.grad, model, opt])
 """
 
