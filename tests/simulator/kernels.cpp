@@ -333,6 +333,25 @@ Tensor norm_backward_elements(const Tensor& gradient, const Tensor& input, const
   return shaped_as(by_channel(gradient).sub(pull).mul(scale), input);
 }
 
+// The cells of recurrent layers without cuDNN. Autograd sees their plain operators.
+std::vector<Tensor> gates(const Tensor& sums, Maybe bias, int count) {
+  return (is_given(bias) ? sums.add(*bias) : sums).chunk(count, 1);
+}
+
+std::tuple<Tensor, Tensor, Tensor> lstm_cell(const Tensor& input, const Tensor& hidden,
+                                             const Tensor& cell, Maybe input_bias, Maybe bias) {
+  auto own = gates(input.add(is_given(input_bias) ? hidden.add(*input_bias) : hidden), bias, 4);
+  Tensor next = own[1].sigmoid().mul(cell).add(own[0].sigmoid().mul(own[2].tanh()));
+  return {own[3].sigmoid().mul(next.tanh()), next, input.detach()};
+}
+
+std::tuple<Tensor, Tensor> gru_cell(const Tensor& input, const Tensor& hidden, const Tensor& state,
+                                    Maybe input_bias, Maybe bias) {
+  auto x = gates(input, input_bias, 3), h = gates(hidden, bias, 3);
+  Tensor fresh = x[2].add(x[0].add(h[0]).sigmoid().mul(h[2])).tanh();
+  return {fresh.add(x[1].add(h[1]).sigmoid().mul(state.sub(fresh))), input.detach()};
+}
+
 // These launch nothing, or make kinds of tensor that are not plain memory.
 bool keeps_its_own(const OperatorHandle& op) {
   auto is_view = [](auto& result) { return result.alias_info() && !result.alias_info()->isWrite(); };
@@ -370,6 +389,10 @@ extern "C" void replace_kernels() {
     aten.impl(name, boxed<softmax_backward>());
   auto& autograd = *new torch::Library(torch::Library::IMPL, "aten", c10::DispatchKey::AutogradCUDA, __FILE__, 0);
   autograd.impl("_fused_rms_norm", boxed<decompose>());
+  for (auto* library : {&aten, &autograd}) {
+    library->impl("_thnn_fused_lstm_cell", lstm_cell);
+    library->impl("_thnn_fused_gru_cell", gru_cell);
+  }
   aten.impl("native_dropout", dropout);
   aten.impl("cudnn_batch_norm", batch_norm);
   aten.impl("cudnn_batch_norm_backward", batch_norm_backward);

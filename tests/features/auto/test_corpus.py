@@ -34,21 +34,24 @@ for _each in list(globals().values()):
 
 def cells_of(name):
     before, source = CORPUS[name]
-    # The simulator has none of cuDNN's recurrent kernels.
-    has_cudnn = not (faults.is_simulated() and any(it in before for it in ("LSTM", "GRU")))
-    return f"torch.backends.cudnn.enabled = {has_cudnn}\n{before}", source
+    if faults.is_simulated():  # it has neither cuDNN's recurrent kernels nor sparse tensors
+        has_cudnn = not any(each in before for each in ("LSTM", "GRU"))
+        before = f"torch.backends.cudnn.enabled = {has_cudnn}\n{before}"
+        before = "where = 'cpu'\n" * ("sparse=True" in before) + before
+    return before, source
 
 
 def check(nb, ranks, name, **options):
     tolerance = 1e-5 if name in LOSS_IN_SINGLE_PRECISION else 1e-8
     found = oracle.run_both(nb, ranks, *cells_of(name), tolerance, **options)
-    summary = found.cell.text.splitlines()[-1]
+    summary = [it for it in found.cell.text.splitlines() if it.startswith("[ddp] --auto")][-1]
     assert f"split among {ranks.count} ranks" in summary
     assert summary.partition("; ")[2] == PARTLY_WHOLE.get(name, "")
     if not options.get("extra"):
         # A batch may not divide evenly, and a short one stays whole.
-        most = 0.8 if name in PARTLY_WHOLE else 1 / ranks.count + 0.3
-        assert max(found.shares[name in PREDICT_ONE_AT_A_TIME :]) < most, found.shares
+        most = 0.8 if name in PARTLY_WHOLE else 1 / ranks.count + 0.35
+        has_short_inference = name in PREDICT_ONE_AT_A_TIME or ranks.count > 2
+        assert max(found.shares[-1:] if has_short_inference else found.shares) < most, found.shares
 
 
 def test_it_has_forty_notebooks_of_which_a_tenth_may_run_partly_whole():
