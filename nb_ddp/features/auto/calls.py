@@ -232,7 +232,9 @@ class Calls:
 
     def _run(self, plan: Plan, function: Any, history: _History, args: Any, kwargs: Any) -> Any:
         try:
-            with self._on_own_rows(plan.covers_whole_batch, not history.needs_eager):
+            with self._on_own_rows(
+                plan.covers_whole_batch, plan.may_compile and not history.needs_eager
+            ):
                 return whole_batch.current(function)(*args, **kwargs)
         except Exception as error:
             # `fullgraph=True` cannot hold the collectives. It fails before anything has run.

@@ -140,6 +140,8 @@ class Follower:
         """`recorder` gets the objections to what cannot be undone."""
         self._snapshot, self._recorder = snapshot, recorder
         self.modules: set[int] = set()
+        self.makes_a_loss = False
+        """The compiler puts such a loss into its graph as it is, which no collective survives."""
         self.names = {"training"}
         self.globals: dict[int, set[str]] = {}
 
@@ -175,6 +177,7 @@ class Follower:
         variables = stacks.variables(frame)
         if is_module := isinstance(variables.get("self"), torch.nn.Module):
             self.modules.add(id(variables["self"]))
+            self.makes_a_loss |= code is torch.nn.CrossEntropyLoss.__init__.__code__
         if not (is_users or is_module):
             return
         own, others, rebinds = _read_by(code)

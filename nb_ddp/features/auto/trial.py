@@ -56,6 +56,7 @@ class Plan:
     leaves: list[Any]
     inner: dict[int, bool]
     """Has the id of each module that the call uses."""
+    may_compile: bool = True
 
 
 class _Run(NamedTuple):
@@ -68,6 +69,7 @@ class _Run(NamedTuple):
     changes: Any
     changes_arguments: bool
     modules: set[int]
+    may_compile: bool
 
 
 def lead_of(tensors: list[Any]) -> int | None:
@@ -176,7 +178,7 @@ class Trial:
         least = 1 if self._takes_one_row(sample, dims, whole, outputs) else _PARTS[0]
         inner = dict.fromkeys(whole.modules - set(map(id, self._modules[:1])), True)
         facts = whole.changes_arguments, whole.recorder.covers_whole_batch, whole.recorder.draws
-        return Plan(self._lead, dims, outputs, least, *facts, leaves, inner)
+        return Plan(self._lead, dims, outputs, least, *facts, leaves, inner, whole.may_compile)
 
     def _takes_one_row(self, sample: list[Any], dims: Dims, whole: _Run, outputs: Dims) -> bool:
         """A `squeeze()` would drop its dimension."""
@@ -272,7 +274,16 @@ class Trial:
             [it.detach().clone() for it in result.tensors],
             (result.form, repr(result.numbers)),
         )
-        run = _Run(recorder, form, copies, of_rows, changed, bool(filled), follower.modules)
+        run = _Run(
+            recorder,
+            form,
+            copies,
+            of_rows,
+            changed,
+            bool(filled),
+            follower.modules,
+            not follower.makes_a_loss,
+        )
         del inputs, rows, args, kwargs, result, given, filled, kept, changes, follower, snapshot
         if recorder.from_rows:
             stacks.await_giving_back()

@@ -99,13 +99,13 @@ def _patch(plain: Any) -> Any:
 
 @functools.cache
 def _patches() -> dict[str, Any]:
-    autograd.fix_compilers_rules()
     return {name: _patch(getattr(*it)) for it in patches.WHOLE_BATCH.targets() for name in it[1:]}
 
 
 @contextlib.contextmanager
 def for_a_cell() -> Iterator[None]:
     """An interrupt may come just as a patch is being taken off."""
+    autograd.fix_compilers_rules()  # torch forgets them whenever a group is made
     table = vars(torch.nn.functional)
     before = {name: table[name] for name in _patches()}
     try:

@@ -172,7 +172,9 @@ def _printed(cell):
     sent = [each["content"] for each in cell.messages]
     lines = "".join(each["text"] for each in sent if each.get("name") == "stdout").splitlines()
     lines = [each.rstrip() for each in lines]
-    return "\n".join(it for it in lines if it and not re.search(r"^\[(ddp|transf)|it/s", it))
+    return "\n".join(
+        it for it in lines if it and not re.search(r"^\[(ddp|transf)|^W\d{4} |it/s", it)
+    )
 
 
 def begin_in(nb, ranks, before, dtype="float64"):
@@ -181,13 +183,13 @@ def begin_in(nb, ranks, before, dtype="float64"):
     nb.run(f"oracle.begin({folder!r}, torch.{dtype}); where = {where!r}\n{textwrap.dedent(before)}")
 
 
-def run_both(nb, ranks, before, source, tolerance=1e-8, extra="", lazy=False):
-    """Asserts that `--auto` gives what an ordinary cell does. Only the ranks run `extra`.
+def run_both(nb, ranks, before, source, tolerance=1e-8, counts=True, lazy=False):
+    """Asserts that `--auto` gives what an ordinary cell does.
 
     With `lazy`, even the smallest output waits to be joined, as a large one does. Returns the cell,
     and rank 0's share of the work in inference and in training.
     """
-    source, counts = textwrap.dedent(source).strip("\n"), not extra
+    source = textwrap.dedent(source).strip("\n")
     nb.clear(), begin_in(nb, ranks, before)
     nb.run(f"oracle.count_work({counts})")
     alone = nb.run(source)
@@ -195,7 +197,7 @@ def run_both(nb, ranks, before, source, tolerance=1e-8, extra="", lazy=False):
 
     nb.clear(), begin_in(nb, ranks, before)
     nb.run(f"%%ddp {ranks.flag}\noracle.count_work({counts}); oracle.make_lazy({lazy})")
-    cell = nb.attempt(f"%%ddp --auto\n{extra}{source}")
+    cell = nb.attempt(f"%%ddp --auto\n{source}")
     own = nb.on_ranks("oracle.count_work(False), oracle.make_lazy(False)")[0][0]
     assert cell.error is None and cell.warnings == [], cell.text + cell.traceback
     differences = nb.value(f"oracle.compare(globals(), {tolerance})")

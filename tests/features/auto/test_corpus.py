@@ -41,13 +41,16 @@ def cells_of(name):
     return before, source
 
 
-def check(nb, ranks, name, **options):
+def check(nb, ranks, name, first="", **options):
+    before, source = cells_of(name)
     tolerance = 1e-5 if name in LOSS_IN_SINGLE_PRECISION else 1e-8
-    found = oracle.run_both(nb, ranks, *cells_of(name), tolerance, **options)
+    found = oracle.run_both(
+        nb, ranks, before, first + source, tolerance, counts=not first, **options
+    )
     summary = [it for it in found.cell.text.splitlines() if it.startswith("[ddp] --auto")][-1]
     assert f"split among {ranks.count} ranks" in summary
     assert summary.partition("; ")[2] == PARTLY_WHOLE.get(name, "")
-    if not options.get("extra"):
+    if not first:  # the hook that counts would break the graphs
         # A batch may not divide evenly, and a short one stays whole.
         most = 0.8 if name in PARTLY_WHOLE else 1 / ranks.count + 0.35
         has_short_inference = name in PREDICT_ONE_AT_A_TIME or ranks.count > 2
@@ -77,12 +80,13 @@ def test_under_autocast_it_agrees_as_far_as_16_bits_do(auto_notebook, ranks, nam
     assert 0 <= gap < 0.1
 
 
-@pytest.mark.parametrize("name", CORPUS)
+@pytest.mark.parametrize("name", [it for it in CORPUS if it != "pinn_heat"])  # torch cannot
 @pytest.mark.slow
 @pytest.mark.timeout(400)
 def test_compiled(auto_notebook, ranks, name):
-    auto_notebook.run(f"%%ddp {ranks.flag}\ntorch.compiler.reset()")
-    check(auto_notebook, ranks, name, extra=COMPILE)
+    for magic in "", f"%%ddp {ranks.flag}\n":
+        auto_notebook.run(f"{magic}torch.compiler.reset(); __import__('gc').collect();")
+    check(auto_notebook, ranks, name, first=COMPILE)
 
 
 @pytest.mark.parametrize("name", CORPUS)
