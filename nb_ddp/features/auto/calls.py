@@ -160,6 +160,8 @@ class Calls:
             if isinstance(each.found, Plan) and any(map(_users_hooks, each.found.leaves)):
                 continue
             is_final = isinstance(each.found, str) or history.trials >= _FREE_TRIALS + spare
+            if each.conditions.tests_arguments and each.numbers != numbers:
+                continue
             if (holds and each.numbers == numbers) or (holds is not False and is_final):
                 found = each.found
                 break

@@ -5,10 +5,11 @@ import contextlib
 import dis
 import functools
 import operator
+import re
 import sys
 import types
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -19,6 +20,7 @@ from nb_ddp.rank import stacks
 
 _DEPTH, _WIDEST, _LARGEST_ARRAY = 3, 200, 1 << 20
 _TABLES = ("_modules", "_parameters", "_forward_hooks", "_forward_pre_hooks", "_backward_hooks")
+_TESTS = re.compile("COMPARE_OP|CONTAINS_OP|JUMP.*IF")
 _SEQUENCES = (list, set, collections.deque)
 _SKIPPED = (torch.Tensor, types.ModuleType, types.FunctionType, str, int, float, type(None))
 _UNREPEATABLE = {
@@ -123,14 +125,28 @@ def _table(holder: Any) -> Any:
     return vars(holder) if isinstance(holder, type) else holder
 
 
+class _Reads(NamedTuple):
+    globals: frozenset[str]
+    others: frozenset[str]
+    tested: frozenset[str]
+    """The names on the lines that compare or branch."""
+    rebinds: bool
+    """Whether the code assigns to a `nonlocal` variable."""
+
+
 @functools.lru_cache(maxsize=1024)
-def _read_by(code: types.CodeType) -> tuple[frozenset[str], frozenset[str], bool]:
-    """The globals that the code uses, its other names, and whether it assigns to a `nonlocal`."""
+def _read_by(code: types.CodeType) -> _Reads:
     steps = list(dis.get_instructions(code))
-    own = frozenset(each.argval for each in steps if each.opname.endswith("_GLOBAL"))
-    others = frozenset({*code.co_names, *(it for it in code.co_consts if type(it) is str)})
-    rebinds = any(it.opname == "STORE_DEREF" and it.argval in code.co_freevars for it in steps)
-    return own, others, rebinds
+    lines = [each.positions and each.positions.lineno for each in steps]
+    testing = {at for it, at in zip(steps, lines, strict=True) if _TESTS.search(it.opname)}
+    tested = (it.argval for it, at in zip(steps, lines, strict=True) if at in testing)
+    tested = (name for it in tested for name in (it if type(it) is tuple else [it]))
+    return _Reads(
+        frozenset(each.argval for each in steps if each.opname.endswith("_GLOBAL")) - {"len"},
+        frozenset({*code.co_names, *(it for it in code.co_consts if type(it) is str)}),
+        frozenset(each for each in tested if type(each) is str),
+        any(it.opname == "STORE_DEREF" and it.argval in code.co_freevars for it in steps),
+    )
 
 
 class Follower:
@@ -142,6 +158,8 @@ class Follower:
         self.modules: set[int] = set()
         self.makes_a_loss = False
         """The compiler puts such a loss into its graph as it is, which no collective survives."""
+        self.has_own_backward = self.tests_arguments = False
+        self.tested: set[str] = set()
         self.names = {"training"}
         self.globals: dict[int, set[str]] = {}
 
@@ -180,11 +198,16 @@ class Follower:
             self.makes_a_loss |= code is torch.nn.CrossEntropyLoss.__init__.__code__
         if not (is_users or is_module):
             return
-        own, others, rebinds = _read_by(code)
+        own, others, tested, rebinds = _read_by(code)
         self.names |= others
         if is_users:
             if rebinds and self._recorder:
                 raise self._recorder.object("assigns to a `nonlocal` variable")
+            self.tested |= tested
+            self.tests_arguments |= any(type(variables.get(it)) in (int, float) for it in tested)
+            self.has_own_backward |= code.co_name == "forward" and isinstance(
+                variables.get(next(iter(code.co_varnames), "")), torch.autograd.function.FunctionCtx
+            )
             self.globals.setdefault(id(frame.f_globals), set()).update(own)
             self._snapshot.add_names(frame.f_globals, own)
             for name in variables.keys() & {"self", *code.co_freevars}:
@@ -197,13 +220,19 @@ class Conditions:
     def __init__(self) -> None:
         self._entries: dict[tuple[int, Any], tuple[Any, Any, Any]] = {}
         self._tables: dict[int, Any] = {}
+        self._tested: set[str] = set()
+        self.tests_arguments = False
+        """Whether a branch may depend on a number among the call's arguments."""
 
     def add(self, snapshot: Snapshot, follower: Follower, changed: Any) -> None:
+        self._tested |= follower.tested
+        self.tests_arguments |= follower.tests_arguments
         for place, (holder, was) in enumerate(snapshot.tables):
             for key in was.keys() & follower.globals.get(id(holder), follower.names):
                 is_tensor = isinstance(was[key], torch.Tensor)
                 is_data = is_tensor and not (was[key].requires_grad and was[key].is_leaf)
-                if not (is_data or (place, key) in changed):
+                is_counter = type(was[key]) is int and key in self._tested
+                if is_counter or not (is_data or (place, key) in changed):
                     self._entries[id(holder), key] = _table(holder).get, key, was[key]
             for table in (was[it] for it in _TABLES if it in was and "_modules" in was):
                 self._tables[id(table)] = table
@@ -215,7 +244,7 @@ class Conditions:
         self._sizes = list(map(len, self._tables.values()))
 
     def compare(self) -> bool | None:
-        """True if they hold, None if only numbers have changed, and False otherwise."""
+        """True if they hold, None if only numbers that no branch tests have changed."""
         if not self._entries:
             return True
         if list(map(len, self._tables.values())) != self._sizes:
@@ -224,12 +253,14 @@ class Conditions:
         if all(map(operator.is_, now, self._values)):
             return True
         holds: bool | None = True
-        for new, old in zip(now, self._values, strict=True):
+        for key, new, old in zip(self._keys, now, self._values, strict=True):
             if new is old or (
                 type(new) is type(old) and type(new) in (str, int, float) and new == old
             ):
                 continue
-            if not all(isinstance(it, int | float) and type(it) is not bool for it in (new, old)):
+            if key in self._tested or not all(
+                isinstance(it, int | float) and type(it) is not bool for it in (new, old)
+            ):
                 return False
             holds = None
         return holds

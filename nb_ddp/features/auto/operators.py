@@ -126,7 +126,10 @@ class Recorder(_Mode):  # type: ignore[misc]
         changed = [given[it.name] for it in declared if it.alias_info and it.alias_info.is_write]
         changed = [it for it in Tree(changed).tensors if it.untyped_storage() not in self._made]
         self._prepare_change(changed, has_rows)
-        if has_rows and torch.Tag.data_dependent_output in func.tags:
+        if not has_rows and torch.Tag.data_dependent_output in func.tags and not _is_trusted():
+            if tensors[0].untyped_storage() not in self._inputs:
+                raise self.object("reads a tensor's value into Python, on which it may branch")
+        elif has_rows and torch.Tag.data_dependent_output in func.tags:
             if not ((name == "equal" or args[0].dtype == torch.bool) and _is_trusted()):
                 raise self.object(READS)
             return self._answer(lambda: func(*args, **kwargs))

@@ -4,27 +4,25 @@ A trial leaves nothing behind: no change, no draw, no activation. So it costs th
 of any size, and on any number of ranks.
 """
 
-import contextlib
-import gc
 import itertools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from nb_ddp.base import text
-from nb_ddp.compat import random_streams
 from nb_ddp.compat.internals import tensors as tensor_internals
-from nb_ddp.features.auto import effects, gradients, joining, operators, whole_batch
+from nb_ddp.features.auto import effects, gradients, joining, operators
+from nb_ddp.features.auto.on_rows import OnRows, Run, snapshot_of, undisturbed
 from nb_ddp.features.auto.ranks import Rows, ranks
 from nb_ddp.features.auto.refusal import NotSplittable, Objection
 from nb_ddp.features.auto.trees import Tree
-from nb_ddp.rank import stacks
 
 ROWS, _PARTS = 5, (2, 3)
 _MOST_ATTEMPTS, _MOST_COMPARED = 12, 1 << 17
+_LARGER = 64
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _HOOK_OWN_MODELS = ("torch.", "transformers.", "peft.", "accelerate.")
 """Their hooks are part of a model. Any other is there to look at its batch."""
@@ -57,19 +55,6 @@ class Plan:
     inner: dict[int, bool]
     """Has the id of each module that the call uses."""
     may_compile: bool = True
-
-
-class _Run(NamedTuple):
-    recorder: operators.Recorder
-    form: Any
-    tensors: list[Any]
-    """Copies of those in the result."""
-    of_rows: list[bool]
-    """Whether each of them derives from the rows."""
-    changes: Any
-    changes_arguments: bool
-    modules: set[int]
-    may_compile: bool
 
 
 def lead_of(tensors: list[Any]) -> int | None:
@@ -105,7 +90,7 @@ class Trial:
 
     def verdict(self) -> Plan | str:
         """A plan, or why the call must run whole. All ranks come to the same verdict."""
-        with ranks.apart(), _undisturbed():
+        with ranks.apart(), undisturbed():
             found = self._objection_to_module() or self._search()
         brief = found if isinstance(found, str) else (found.inputs, found.outputs, found.least)
         briefs, totals = zip(*ranks.share((brief, self._totals)), strict=True)
@@ -118,14 +103,9 @@ class Trial:
 
     def _objection_to_module(self) -> str:
         if found := next(filter(None, map(_objection_to, self._modules)), ""):
-            self.conditions.add(snapshot := self._snapshot(), effects.Follower(snapshot), ())
+            snapshot = snapshot_of(self._modules)
+            self.conditions.add(snapshot, effects.Follower(snapshot), ())
         return found
-
-    def _snapshot(self) -> effects.Snapshot:
-        made = effects.Snapshot()
-        for each in reversed(self._modules):  # a parent would reach its children with no depth left
-            made.add(each)
-        return made
 
     def _search(self) -> Plan | str:
         tensors, objections = self._arguments.tensors, []
@@ -155,11 +135,18 @@ class Trial:
 
     def _try(self, dims: Dims) -> Plan:
         sample = self._sample(dims)
-        whole = self._run(sample, dims, 0, ROWS, None)
-        first = self._run(sample, dims, 0, _PARTS[0], whole.recorder)
-        second = self._run(sample, dims, _PARTS[0], _PARTS[1], whole.recorder)
+        on_rows = OnRows(
+            self._function, self._modules, self._arguments, sample, dims, self.conditions
+        )
+        whole = on_rows.run(0, ROWS)
+        first, second = on_rows.run(0, _PARTS[0]), on_rows.run(*_PARTS)
         self._slack = slack = operators.tolerance(whole.recorder, sample[self._lead].device)
         operators.compare(whole.recorder, (first.recorder, second.recorder), _PARTS, slack)
+        # Another dimension may have the size of one run's rows, but not of two.
+        if (whole.tested & first.tested) | (whole.tested ^ first.tested) & second.tested:
+            raise Objection("tests the size of its batch")
+        if whole.has_own_backward and torch.is_grad_enabled():
+            _require_linear_gradients(on_rows, slack)
         if not whole.changes == first.changes == second.changes:
             raise Objection("keeps something that depends on the size of the batch")
         if any(each.form != whole.form for each in (first, second)):
@@ -175,15 +162,15 @@ class Trial:
             raise Objection("has a hook on a gradient, which must see the whole batch's")
         self._totals = [step.total for step in whole.recorder.steps if math.isfinite(step.total)]
         self._totals = [*self._totals[:1], *self._totals[-1:], sum(self._totals)]
-        least = 1 if self._takes_one_row(sample, dims, whole, outputs) else _PARTS[0]
+        least = 1 if self._takes_one_row(on_rows, whole, outputs) else _PARTS[0]
         inner = dict.fromkeys(whole.modules - set(map(id, self._modules[:1])), True)
         facts = whole.changes_arguments, whole.recorder.covers_whole_batch, whole.recorder.draws
         return Plan(self._lead, dims, outputs, least, *facts, leaves, inner, whole.may_compile)
 
-    def _takes_one_row(self, sample: list[Any], dims: Dims, whole: _Run, outputs: Dims) -> bool:
+    def _takes_one_row(self, on_rows: OnRows, whole: Run, outputs: Dims) -> bool:
         """A `squeeze()` would drop its dimension."""
         try:
-            one = self._run(sample, dims, 0, 1, whole.recorder)
+            one = on_rows.run(0, 1)
         except (Exception, Objection):
             return False
         results = zip(one.tensors, whole.tensors, outputs, strict=False)
@@ -218,79 +205,15 @@ class Trial:
             found.append(data)
         return found
 
-    def _run(
-        self,
-        sample: list[Any],
-        dims: Dims,
-        start: int,
-        count: int,
-        first: operators.Recorder | None,
-    ) -> _Run:
-        inputs = [
-            (
-                it
-                if dim is None
-                else it.narrow(dim, start, count).clone(memory_format=torch.contiguous_format)
-            )
-            .detach()
-            .requires_grad_(real.requires_grad)
-            for it, dim, real in zip(sample, dims, self._arguments.tensors, strict=True)
-        ]
-        args, kwargs = self._arguments.rebuilt(inputs)
-        rows = [each for each, dim in zip(inputs, dims, strict=True) if dim is not None]
-        recorder, snapshot = operators.Recorder(rows, inputs, first), self._snapshot()
-        given, follower = effects.Snapshot(), effects.Follower(snapshot, recorder)
-        given.add((args, kwargs), depth=6)
-        streams, changes = random_streams.read(), dict[Any, Any]()
-        try:
-            with whole_batch.patched(recorder), recorder, follower.following():
-                result = whole_batch.current(self._function)(*args, **kwargs)
-            filled = given.changes()
-            result = Tree((result, args, kwargs) if filled else result)
-            changes, after = snapshot.changes(), random_streams.read()
-            kept, changed = effects.summary(changes)
-            changed = changed, effects.summary(filled)[1][:2]  # without the tensors' shapes
-            if any(map(recorder.has_rows, kept)):
-                raise Objection("keeps something of the batch in an attribute or a global")
-            is_torchs = all(
-                it == after[name]
-                for name, it in streams.items()
-                if "torch" not in name and "gpu" not in name
-            )
-            if snapshot.has_drawn() or given.has_drawn() or not is_torchs:
-                raise Objection("draws from a generator of Python, NumPy or its own")
-        except Exception:
-            if recorder.objection:  # TorchScript reports it as an error of its own
-                raise recorder.objection from None
-            raise
-        finally:
-            self.conditions.add(snapshot, follower, set(snapshot.changes()))
-            for each in (recorder, given, snapshot):
-                each.restore()
-            random_streams.write(streams)
-            torch.clear_autocast_cache()
-        of_rows = [recorder.has_rows(each) and each.numel() > 0 for each in result.tensors]
-        copies, form = (
-            [it.detach().clone() for it in result.tensors],
-            (result.form, repr(result.numbers)),
-        )
-        run = _Run(
-            recorder,
-            form,
-            copies,
-            of_rows,
-            changed,
-            bool(filled),
-            follower.modules,
-            not follower.makes_a_loss,
-        )
-        del inputs, rows, args, kwargs, result, given, filled, kept, changes, follower, snapshot
-        if recorder.from_rows:
-            stacks.await_giving_back()
-            gc.collect()
-        if recorder.from_rows:
-            raise Objection("keeps something of the batch")
-        return run
+
+def _require_linear_gradients(on_rows: OnRows, slack: float) -> None:
+    """A rank's rows have larger gradients than on one device, which a `clamp` would notice."""
+    whole = on_rows.run(0, ROWS, scale=1 / _LARGER).gradients
+    first, second = (on_rows.run(*it, _LARGER).gradients for it in ((0, _PARTS[0]), _PARTS))
+    for (dim, expected), (_, one), (_, other) in zip(whole, first, second, strict=True):
+        both = one + other if dim is None else torch.cat([one, other], dim)
+        if not _is_close(both / _LARGER, expected * _LARGER, slack):
+            raise Objection("has a `backward` of its own that needs the whole batch's gradient")
 
 
 def _objection_to(module: Any) -> str:
@@ -304,28 +227,6 @@ def _objection_to(module: Any) -> str:
     ]
     is_watched = not all(each.startswith(_HOOK_OWN_MODELS) for each in homes)
     return "has a hook, which must see the whole batch" * is_watched
-
-
-@contextlib.contextmanager
-def _undisturbed() -> Iterator[None]:
-    """Keeps no activations, and lets cuDNN tune nothing.
-
-    A fused layer would hide its operators, and so would inference mode, in which torch does not
-    break the composite ones down.
-    """
-    mha, cudnn, has_grad = torch.backends.mha, torch.backends.cudnn, torch.is_grad_enabled()
-    had_fast_path, had_cudnn = mha.get_fastpath_enabled(), cudnn.enabled
-    dropping: Any = torch.autograd.graph.saved_tensors_hooks
-    saving_nothing = dropping(lambda _: None, lambda _: None)
-    try:
-        torch.clear_autocast_cache()
-        mha.set_fastpath_enabled(False)
-        cudnn.enabled = False
-        with torch.inference_mode(False), torch.set_grad_enabled(has_grad), saving_nothing:
-            yield
-    finally:
-        mha.set_fastpath_enabled(had_fast_path)
-        cudnn.enabled = had_cudnn
 
 
 def _choices(tensor: Any, size: int, leads_dim: int) -> list[int | None]:

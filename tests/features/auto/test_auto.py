@@ -66,6 +66,24 @@ SAME = {
         nn.init.zeros_(model[-1].weight)
         fit(model, sgd(model), [(X[:48].view(4, 12, 6), Y[:48])] * 3)
         """,
+    "rows that are mixed only from a late step on": """
+        class Late(nn.Sequential):
+            def __init__(self, *layers):
+                super().__init__(*layers)
+                self.calls, self.count = 0, nn.Buffer(torch.zeros(()))
+            def forward(self, x, step=0):
+                self.calls += 1
+                is_due = step > 20 or self.calls > 75 or STEP > 30
+                return super().forward(x - x.mean(0) if is_due else x)
+        class Counted(Late):
+            def forward(self, x):
+                return nn.Sequential.forward(self, x.flip(0) if self.count.add_(1) > 3 else x)
+        batch, STEP = [train[:8]], 0
+        models = [Late(*make()), Late(*make()), Late(*make()), Counted(*make()).to(where)]
+        fit(models[0], sgd(models[0]), batch, 80); fit(models[3], sgd(models[3]), batch, 5)
+        for step in range(25): fit(lambda x: models[1](x, step), sgd(models[1]), batch)
+        for STEP in range(35): fit(models[2], sgd(models[2]), batch)
+        """,
     "a lazy layer, and a new head": """
         model = make(nn.LazyLinear(5))
         model(X.to(where))
@@ -176,7 +194,7 @@ def succeeds(nb, source):
 
 
 @pytest.mark.parametrize("case", SAME)
-@pytest.mark.slow_on_gpus("a data set", "a sample", "learning", "a lazy", "batches")
+@pytest.mark.slow_on_gpus("a data set", "a sample", "rows that", "learning", "a lazy", "batches")
 def test_it_gives_what_one_device_gives(auto_notebook, ranks, case):
     found = oracle.run_both(auto_notebook, ranks, BEFORE, SAME[case])
     assert min(found.shares) < 0.95 and "split among" in found.cell.text

@@ -43,6 +43,9 @@ class Reverse(torch.autograd.Function):
     def forward(ctx, x): return x.view_as(x)
     @staticmethod
     def backward(ctx, gradient): return -0.5 * gradient
+class Clip(Reverse):
+    @staticmethod
+    def backward(ctx, gradient): return gradient.clamp(-0.003, 0.003)
 def norm(**options):
     layer = nn.BatchNorm1d(6, **options)
     return Lambda(lambda self, x: self.inner(x.transpose(1, 2)).transpose(1, 2), layer)
@@ -60,6 +63,9 @@ LAYERS = [
     "nn.Linear(6, 6)",
     "nn.GELU()",
     "nn.LayerNorm(6)",
+    "Lambda(lambda self, x: self.inner(x) * (2 if len(x) > 7 else 1))",
+    "Lambda(lambda self, x: self.inner(x) + min(x.shape[0], 8) // 7)",
+    "Lambda(lambda self, x: Clip.apply(self.inner(x)) * 1)",
     "nn.Sequential(norm(), Lambda(standardizes))",
     "Lambda(fills_a_dict, Lambda(adds_an_entry))",
     *["Lambda(lambda self, x: self.gate * self.inner(x))"] * 3,  # it gives the next layer zeros
@@ -84,7 +90,7 @@ LAYERS = [
     "Lambda(lambda self, x: self.inner(x) + x[torch.randperm(len(x))])",
     "Lambda(lambda self, x: self.inner(x) + torch.randn(6).to(x))",
     "Lambda(lambda self, x: self.inner(x) + torch.arange(len(x)).to(x)[:, None, None] / 9)",
-    "Lambda(lambda self, x: Reverse.apply(self.inner(x)))",
+    "Lambda(lambda self, x: Reverse.apply(self.inner(x)) * 1)",
     "Lambda(lambda self, x: checkpoint(self.inner, x, use_reentrant=False), norm())",
     "Lambda(lambda self, x: self.inner(x).relu_() - 0.3)",
     "Lambda(lambda self, x: self.inner(x) * F.mse_loss(x, x.detach().sin()))",
