@@ -79,15 +79,19 @@ class Calls:
     def has_split(self) -> bool:
         return self._splits > 0
 
+    def is_run_again(self, module: Any) -> bool:
+        """Whether a checkpoint is repeating a call that was inside another's."""
+        if id(module) in self._inner and autograd.is_in_backward():
+            return True
+        self._inner.pop(id(module), None)
+        return False
+
+    def run_again(self, call: Any, module: Any, args: Any, kwargs: Any) -> Any:
+        with self._on_own_rows(True, True) if self._inner[id(module)] else self._unreported():
+            return call(module, *args, **kwargs)
+
     def call_module(self, call: Any, module: Any, args: Any, kwargs: Any) -> Any:
         function = functools.partial(call, module)
-        if id(module) in self._inner and autograd.is_in_backward():  # a checkpoint runs again
-            is_split = self._inner[id(module)]
-            with self._on_own_rows(True, True) if is_split else self._unreported():
-                return function(*args, **kwargs)
-        self._inner.pop(id(module), None)
-        if not can_split_now() or next(module.parameters(), None) is None:
-            return function(*args, **kwargs)
         if id(module) not in self._histories:
             self._histories[id(module)] = _History()
             weakref.finalize(module, self._histories.pop, id(module), None).atexit = False

@@ -72,14 +72,18 @@ class Splitting:
     def _call(self, call: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or not ranks.are_together():  # as in `torch.export`
             return call(module, *args, **kwargs)
-        if isinstance(module, DistributedDataParallel) or hasattr(type(module), "unshard"):
+        if self._calls.is_run_again(module):
+            return self._calls.run_again(call, module, args, kwargs)
+        if not can_split_now():
+            return call(module, *args, **kwargs)
+        kind = type(first := next(module.parameters(), None)).__name__
+        if is_distributed := isinstance(module, DistributedDataParallel) or kind == "DTensor":
             self._leave_alone()
+        if is_distributed or first is None or first.is_meta or kind == "FakeTensor":
             return call(module, *args, **kwargs)
         if isinstance(module, DataParallel):  # on one device, it only moves its arguments there
-            tree, first = Tree((args, kwargs)), next(module.parameters(), None)
-            args, kwargs = tree.rebuilt(
-                it if first is None else it.to(first.device) for it in tree.tensors
-            )
+            tree = Tree((args, kwargs))
+            args, kwargs = tree.rebuilt(each.to(first.device) for each in tree.tensors)
             return module.module(*args, **kwargs)
         return self._calls.call_module(call, module, args, kwargs)
 

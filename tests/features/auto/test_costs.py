@@ -4,7 +4,8 @@ import oracle
 import pytest
 
 BEFORE = """
-import contextlib, torch.nn.functional as F
+import contextlib, torch.distributed as dist, torch.nn.functional as F
+from unittest import mock
 from torch import nn
 ON_THE_HOST = [torch.profiler.ProfilerActivity.CPU]
 def step(model, x, y):
@@ -18,11 +19,19 @@ def forbidding_waits():
     finally:
         if where != "cpu": torch.cuda.set_sync_debug_mode("default")
 def steady_step(*parts):
-    "The profiler's events, for a step at which no check is due."
+    "The operators and the collectives of a step at which no check is due."
     for _ in range(9): step(*parts)
-    with torch.profiler.profile(activities=ON_THE_HOST, record_shapes=True) as seen:
-        with forbidding_waits(): step(*parts)
-    return [(it.name, it.input_shapes) for it in seen.events()]
+    with contextlib.ExitStack() as stack:
+        spies = [
+            stack.enter_context(mock.patch.object(dist, name, wraps=getattr(dist, name)))
+            for name in ("all_gather", "all_reduce")
+        ]
+        seen = torch.profiler.profile(activities=ON_THE_HOST, record_shapes=True)
+        stack.enter_context(seen)
+        stack.enter_context(forbidding_waits())
+        step(*parts)
+    sent = [[call.args[-1].nbytes for call in spy.call_args_list] for spy in spies]
+    return [(it.name, it.input_shapes) for it in seen.events()], *sent
 """
 
 
@@ -33,10 +42,6 @@ def events_of(nb, ranks, source):
     return nb.value("events")
 
 
-def collectives(events):
-    return [name.split("::")[1].strip("_") for name, _ in events if name.startswith("c10d::")]
-
-
 @pytest.mark.gpu_pool
 def test_batch_norm_uses_the_fused_kernels_and_nothing_waits(auto_notebook, ranks):
     source = """
@@ -44,7 +49,7 @@ layers = nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.Dropout(), nn.Flatten(), nn.L
 model = nn.Sequential(*layers).cuda()
 x, y = torch.randn(12, 3, 4, 4).cuda(), torch.randint(3, (12,)).cuda()
 """
-    events = events_of(auto_notebook, ranks, source)
+    events, gathered, reduced = events_of(auto_notebook, ranks, source)
     names = [name for name, _ in events]
     fused = ["stats", "gather_stats_with_counts", "elemt", "backward_reduce", "backward_elemt"]
     assert [it for it in names if "aten::batch_norm" in it] == [
@@ -55,7 +60,8 @@ x, y = torch.randn(12, 3, 4, 4).cuda(), torch.randint(3, (12,)).cuda()
         in auto_notebook.attempt("%%ddp\nwith forbidding_waits(): x.cuda().sum().item()").traceback
     )
     # As with DDP and SyncBatchNorm, and one more that joins the output.
-    assert collectives(events) == ["allgather", "allgather", "allreduce", "allreduce"]
+    statistics, scores, sums, weights = 2 * 4 + 1, 12 // ranks.count * 3, 2 * 4, 112 + 8 + 51
+    assert (gathered, reduced) == ([4 * statistics, 4 * scores], [4 * sums, 4 * weights])
 
 
 @pytest.mark.any_pool
@@ -64,8 +70,8 @@ def test_a_language_models_logits_are_never_joined_in_a_step(auto_notebook, rank
 model = nn.Sequential(nn.Embedding(5000, 4), nn.Linear(4, 5000)).to(where)
 x = y = torch.randint(5000, (8, 16)).to(where)
 """
-    events = events_of(auto_notebook, ranks, source)
-    assert set(collectives(events)) == {"allreduce"}
+    events, gathered, reduced = events_of(auto_notebook, ranks, source)
+    assert gathered == [] and reduced[:2] == [8, 8]  # the loss and its count, there and back
     softmax = [shapes[0] for name, shapes in events if name == "aten::_log_softmax"]
     assert softmax == [[8 * 16 // ranks.count, 5000]]
 
