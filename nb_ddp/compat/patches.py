@@ -244,6 +244,12 @@ OTHER_PROFILER = Patch(
 # During a cell with --auto
 _NO_AUTO = "Do not use `--auto`."
 MODULE_CALL = Patch("torch.nn", "Module.__call__", "The call is split among the ranks.", _NO_AUTO)
+EXPORT = Patch(
+    "torch.export",
+    "export",
+    "It needs the compiler, and the whole call.",
+    "Export in an ordinary cell.",
+)
 WHOLE_BATCH = Patch(
     "torch.nn.functional",
     "batch_norm cross_entropy nll_loss mse_loss l1_loss smooth_l1_loss huber_loss "

@@ -90,6 +90,10 @@ class Calls:
         with self._on_own_rows(True, True) if self._inner[id(module)] else self._unreported():
             return call(module, *args, **kwargs)
 
+    def run_unsplit(self, function: Any, *args: Any, **kwargs: Any) -> Any:
+        with self._unreported(), torch.compiler.set_stance("default"):
+            return function(*args, **kwargs)
+
     def call_module(self, call: Any, module: Any, args: Any, kwargs: Any) -> Any:
         function = functools.partial(call, module)
         if id(module) not in self._histories:

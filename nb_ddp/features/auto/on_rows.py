@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from nb_ddp.compat import random_streams
+from nb_ddp.compat.accelerators import runtime
 from nb_ddp.features.auto import effects, whole_batch
 from nb_ddp.features.auto.operators import Recorder
 from nb_ddp.features.auto.refusal import Objection
@@ -16,6 +18,7 @@ from nb_ddp.features.auto.sizes import Sizes
 from nb_ddp.features.auto.trees import Tree
 from nb_ddp.rank import stacks
 
+_PATIENCE = (0, 0.005, 0.05, 0)
 _NOT_TORCHS = ("random", "numpy random")
 
 
@@ -58,12 +61,15 @@ class OnRows:
         """With a `scale`, it also takes a backward pass, from gradients of about that size."""
         found = self._run(start, count, scale)
         self.first = self.first or found.recorder
-        if found.recorder.from_rows:
+        for patience in _PATIENCE:
+            if not found.recorder.from_rows:
+                return found
+            # The thread that answers the kernel's probes may hold a frame of the call for a moment.
+            time.sleep(patience)
             stacks.await_giving_back()
+            runtime.synchronize(torch, self.sample[0].device)
             gc.collect()
-        if found.recorder.from_rows:
-            raise Objection("keeps something of the batch")
-        return found
+        raise Objection("keeps something of the batch")
 
     def _inputs(self, start: int, count: int) -> Iterator[Any]:
         for each, dim, real in zip(self.sample, self.dims, self.arguments.tensors, strict=True):

@@ -12,7 +12,7 @@ from torch.nn.parallel import DataParallel, DistributedDataParallel
 
 from nb_ddp import state
 from nb_ddp.base import text
-from nb_ddp.compat import training
+from nb_ddp.compat import patches, training
 from nb_ddp.compat.internals import autograd
 from nb_ddp.features.auto import functions, joining, whole_batch
 from nb_ddp.features.auto.calls import Calls, can_split_now
@@ -21,6 +21,7 @@ from nb_ddp.features.auto.loading import Loading
 from nb_ddp.features.auto.outcome import Outcome
 from nb_ddp.features.auto.ranks import ranks
 from nb_ddp.features.auto.refusal import NotSplittable
+from nb_ddp.features.auto.stand_ins import StandIns
 from nb_ddp.features.auto.trees import Tree
 from nb_ddp.features.auto.whole_parts import WholeParts
 from nb_ddp.model.protocol import Execute
@@ -44,7 +45,7 @@ class Splitting:
         self._trained: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
 
-    def install(self, stack: contextlib.ExitStack) -> None:
+    def install(self, stack: StandIns) -> None:
         stack.enter_context(whole_batch.for_a_cell())
         joining.begin_cell(functools.partial(functions.apply, self._calls))
         stack.callback(self._gradients.close)
@@ -54,6 +55,7 @@ class Splitting:
             events.MODULE_CALL.subscribed(Order.FEATURE, self._call)
         )
         autograd.hide_from_compiler(torch.nn.Module.__call__.__code__)
+        stack.replace(patches.EXPORT, self._calls.run_unsplit)
         for event, handler in (
             (events.BACKWARD, self._backward),
             (events.BEFORE_STEP, self._before_step),
@@ -70,7 +72,7 @@ class Splitting:
         return Outcome(False, self._calls.split_models, self._loading.split, self._whole.names())
 
     def _call(self, call: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or not ranks.are_together():  # as in `torch.export`
+        if torch.compiler.is_compiling() or not ranks.are_together():
             return call(module, *args, **kwargs)
         if self._calls.is_run_again(module):
             return self._calls.run_again(call, module, args, kwargs)

@@ -91,15 +91,7 @@ class Trial:
     def verdict(self) -> Plan | str:
         """A plan, or why the call must run whole. All ranks come to the same verdict."""
         with ranks.apart(), undisturbed():
-            found = self._objection_to_module() or self._search()
-        brief = found if isinstance(found, str) else (found.inputs, found.outputs, found.least)
-        briefs, totals = zip(*ranks.share((brief, self._totals)), strict=True)
-        if len(set(briefs)) > 1:
-            return next((it for it in briefs if isinstance(it, str)), operators.MIXES)
-        for versions in () if isinstance(found, str) else zip(*totals, strict=True):
-            if not math.isclose(min(versions), max(versions), rel_tol=self._slack):
-                raise NotSplittable(DIFFERENT.format("weights or batches"))
-        return found
+            return self._objection_to_module() or self._search()
 
     def _objection_to_module(self) -> str:
         if found := next(filter(None, map(_objection_to, self._modules)), ""):
@@ -118,23 +110,36 @@ class Trial:
             choices[self._lead] = [dim]
             failure = ""
             for dims in itertools.islice(_likeliest(choices), _MOST_ATTEMPTS):
-                try:
-                    return self._try(dims)
-                except Objection as objection:
-                    failure = failure or str(objection)
-                    if all(len(each) <= 2 for each in choices):  # no size is there twice
-                        break
-                except Exception as error:
-                    words = text.error(error).partition("\n")[0][:120]
-                    is_one_sample = len(tensors) == tensors[0].ndim == 1
-                    failure = failure or (
-                        TOO_FEW if is_one_sample else f"fails on a part of the batch ({words})"
-                    )
+                found, has_raised = self._try_on_all_ranks(dims)
+                if isinstance(found, Plan):
+                    return found
+                failure = failure or found
+                if not has_raised and all(len(each) <= 2 for each in choices):
+                    break  # no size is there twice, so the rows can be nowhere else
             objections.append(failure)
         return objections[0]
 
-    def _try(self, dims: Dims) -> Plan:
-        sample = self._sample(dims)
+    def _try_on_all_ranks(self, dims: Dims) -> tuple[Plan | str, bool]:
+        """Also returns whether the call has raised an error."""
+        sample, plan, failure, has_raised = self._sample(dims), None, "", False
+        try:
+            plan = self._try(sample, dims)
+        except Objection as objection:
+            failure = str(objection)
+        except Exception as error:
+            words, has_raised = text.error(error).partition("\n")[0][:120], True
+            is_one_sample = len(sample) == sample[0].ndim == 1
+            failure = TOO_FEW if is_one_sample else f"fails on a part of the batch ({words})"
+        told = ranks.share((failure, has_raised, plan and (plan.outputs, plan.least), self._totals))
+        failures, errors, forms, totals = zip(*told, strict=True)
+        if plan is None or len(set(forms)) > 1:
+            return max(failures) or operators.MIXES, any(errors)
+        for versions in zip(*totals, strict=True):
+            if not math.isclose(min(versions), max(versions), rel_tol=self._slack):
+                raise NotSplittable(DIFFERENT.format("weights or batches"))
+        return plan, False
+
+    def _try(self, sample: list[Any], dims: Dims) -> Plan:
         on_rows = OnRows(
             self._function, self._modules, self._arguments, sample, dims, self.conditions
         )
