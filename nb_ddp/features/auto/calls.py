@@ -6,6 +6,7 @@ that it calls are tried in turn.
 
 import contextlib
 import functools
+import gc
 import math
 import operator
 import weakref
@@ -78,6 +79,12 @@ class Calls:
     @property
     def has_split(self) -> bool:
         return self._splits > 0
+
+    def close(self) -> None:
+        """Trials hold objects' `__dict__`s, which would then travel as if the user held them."""
+        if self._histories:
+            self._histories.clear()
+            gc.collect()
 
     def is_run_again(self, module: Any) -> bool:
         """Whether a checkpoint is repeating a call that was inside another's."""
