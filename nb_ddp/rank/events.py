@@ -18,7 +18,6 @@ from enum import IntEnum, auto
 from typing import Any
 
 from torch.compiler import is_dynamo_compiling
-from torch.nn.modules import module as modules
 from torch.optim import optimizer as optimizers
 
 from nb_ddp.compat import patches
@@ -143,7 +142,6 @@ DDP_INIT = Call(patches.DDP_INIT)
 DDP_FORWARD = Call(patches.DDP_FORWARD, autograd.uncompiled)
 """DDP prepares a forward pass. Compiled code calls the subscribers, and does not trace them."""
 MODULE_CALL = Call(patches.MODULE_CALL)
-"""Any module's call. For one that only watches, see `watch_modules`."""
 BACKWARD = Call(patches.BACKWARD)
 """Any backward pass, `torch.autograd.grad` included."""
 SCHEDULER_STEP = Call(patches.SCHEDULERS)
@@ -162,11 +160,3 @@ OTHER_OPTIMIZER = Signal()
 STEP_ENDS = Signal(is_end=True)
 """The last optimizer of a training step has updated."""
 STEP_BEGINS = Signal()
-
-
-def watch_modules(before: Handler, after: Handler) -> Callable[[], None]:
-    """Hooks every module's call, which slows a step down. Returns a function that unhooks."""
-    hooks = contextlib.ExitStack()
-    hooks.enter_context(modules.register_module_forward_pre_hook(before))
-    hooks.enter_context(modules.register_module_forward_hook(after, always_call=True))
-    return hooks.close

@@ -3,7 +3,7 @@
 import contextlib
 import importlib
 import sys
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -75,7 +75,7 @@ def around_each_gradient(
     """
     with contextlib.ExitStack() as hooks:
         with apart_from_the_users_hooks():
-            for leaf in leaves_of_graph(loss)[0]:
+            for leaf in _leaves_of_graph(loss):
                 node = torch.autograd.graph.get_gradient_edge(leaf).node
                 hooks.enter_context(leaf.register_post_accumulate_grad_hook(lambda _: before()))
                 hooks.enter_context(node.register_hook(lambda *_: after()))
@@ -183,17 +183,13 @@ def parser_of_moves() -> Any:
     return torch._C._nn._parse_to
 
 
-def leaves_of_graph(loss: Any, stops: Container[Any] = ()) -> tuple[list[Any], list[Any]]:
-    """The leaves of the loss's graph, and the nodes in `stops` at which the search stopped."""
-    leaves, reached = [], []
-    todo, seen = [loss.grad_fn], {loss.grad_fn, None}
+def _leaves_of_graph(loss: Any) -> list[Any]:
+    leaves, todo, seen = [], [loss.grad_fn], {loss.grad_fn, None}
     while todo and (node := todo.pop()) is not None:
-        if node in stops:
-            reached.append(node)
-        elif hasattr(node, "variable"):
+        if hasattr(node, "variable"):
             leaves.append(node.variable)
         else:
             new = dict.fromkeys(each for each, _ in node.next_functions if each not in seen)
             seen.update(new)
             todo += new
-    return leaves, reached
+    return leaves

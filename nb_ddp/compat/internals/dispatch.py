@@ -31,7 +31,7 @@ class Dispatch(NamedTuple):
     "torch.utils._python_dispatch.TorchDispatchMode torch.Tensor._make_wrapper_subclass "
     "torch.overrides._get_current_function_mode_stack "
     "torch._ops.OpOverload._schema torch.autograd._get_sequence_nr "
-    "torch._C._FunctionBase._sequence_nr "
+    "torch.autograd.function.BackwardCFunction._sequence_nr "
     "torch._C.{_len_torch_dispatch_stack,_are_functorch_transforms_active,_swap_tensor_impl}",
     "Under `--auto`, every rank runs the whole cell.",
 )
@@ -45,7 +45,7 @@ def find() -> Dispatch | None:
         torch._C._swap_tensor_impl,
         torch.ops.aten.add.Tensor._schema and operator.attrgetter("_schema"),
         torch.autograd._get_sequence_nr,  # type: ignore[attr-defined]
-        operator.methodcaller(torch._C._FunctionBase._sequence_nr.__name__),
+        operator.methodcaller(torch.autograd.function.BackwardCFunction._sequence_nr.__name__),
         torch._C.DisableTorchFunctionSubclass,
     )
 

@@ -10,8 +10,9 @@ import multiprocessing
 import pickle
 import sys
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -52,6 +53,8 @@ class _Pass:
     loader: Any
     failures: int = 0
     is_watched: bool = True
+    ordered: deque[_Share | None] = field(default_factory=deque)
+    """What the workers have been asked for. None stands for a whole batch."""
 
 
 class Loading:
@@ -93,6 +96,12 @@ class Loading:
 
     def next_indices(self, call: Any, iterator: Any) -> Any:
         indices, run = call(iterator), self._passes.get(iterator)
+        own = self._divided(indices, iterator, run)
+        if run and run.loader.num_workers:
+            run.ordered.append(own if type(own) is _Share else None)
+        return own
+
+    def _divided(self, indices: Any, iterator: Any, run: _Pass | None) -> Any:
         if not (run and run.failures < _ATTEMPTS and ranks.are_together()):
             return indices
         if not isinstance(indices, list | tuple) or len(indices) < ranks.count:
@@ -145,10 +154,16 @@ class Loading:
                 restore()
 
     def next_batch(self, call: Any, iterator: Any) -> Any:
+        if (run := self._passes.get(iterator)) is None:
+            return call(iterator)
+        asked = run.ordered.popleft() if run.ordered else None
         loaded = call(iterator)
+        if asked is not None and type(loaded) is not _Loaded:
+            loaded = _Loaded(
+                asked.whole, asked.seed, trouble="an earlier cell has started its workers"
+            )
         if type(loaded) is not _Loaded:
             return loaded
-        run = self._passes[iterator]
         if not ranks.are_together():  # another thread has taken over the iterator
             return _load_whole(run.loader, loaded.whole)
         tree = Tree(loaded.collated)

@@ -93,22 +93,18 @@ def follow_rank_0(patched: stand_ins.StandIns) -> None:
                 return random.Random(f"{secret} {place} {counts[place]}").getrandbits(bits)
         return None
 
-    def seed_python(seed: Any, *args: Any, **kwargs: Any) -> None:
-        given = args[
-            isinstance(seed, types.FunctionType)
-            and bool(args)
-            and isinstance(args[0], random.Random) :
-        ]
-        if not kwargs and all(each is None for each in given):
-            args = (*args[: len(args) - len(given)], entropy(128))
-        seed(*args, **kwargs)
+    def seed_python(seed: Any, a: Any = None, *args: Any, **kwargs: Any) -> None:
+        seed(entropy(128) if a is None else a, *args, **kwargs)
+
+    def seed_generator(seed: Any, generator: Any, *args: Any, **kwargs: Any) -> None:
+        seed_python(types.MethodType(seed, generator), *args, **kwargs)
 
     def seed_torch(seed: Any) -> int:
         return int(torch.manual_seed(found).initial_seed() if (found := entropy(63)) else seed())
 
     patched.replace(patches.NUMPY_ENTROPY, lambda draw, bits: entropy(bits) or draw(bits))
     patched.replace(patches.PYTHON_SEED, seed_python)
-    patched.replace(patches.GENERATOR_SEED, seed_python)
+    patched.replace(patches.GENERATOR_SEED, seed_generator)
     patched.replace(patches.TORCH_ENTROPY, seed_torch)
 
 

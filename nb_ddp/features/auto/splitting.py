@@ -114,8 +114,8 @@ class Splitting:
         with self._gradients.averaging(has_graph):
             result = run(outputs, *args, **kwargs)
         for key, model in list(self._called.items()) if self._called else ():
-            self._trained[key] = self._called.pop(key)
             if any(each.grad is not None for each in model.parameters()):
+                self._trained[key] = self._called.pop(key)
                 self._tools.replicas.adopt(model)
         return result
 

@@ -257,6 +257,12 @@ def test_each_rank_loads_its_part_and_noise_is_its_own_but_repeats(nb, ranks):
     assert nb.value(drawn) == first
 
 
+def test_workers_that_an_earlier_cell_has_started_give_whole_batches(nb):
+    nb.run("%%ddp\nown = DataLoader(Rows(), 8, num_workers=1, persistent_workers=True); list(own);")
+    cell = succeeds(nb, "seen = torch.cat([x for x, _ in own]); del own")
+    assert nb.value("torch.equal(seen, X[:48])") and "has started its workers" in cell.text
+
+
 def test_the_clock_and_unseeded_generators_follow_rank_0(nb, ranks):
     nb.run("from time import perf_counter; from datetime import datetime")
     cell = succeeds(
