@@ -6,6 +6,7 @@ The tests import this, and so do their kernels and ranks.
 import array
 import collections
 import io
+import itertools
 import json
 import os
 import pickle
@@ -171,7 +172,10 @@ def _printed(cell):
     """Without our own lines, and those that libraries write on stderr."""
     sent = [each["content"] for each in cell.messages]
     lines = "".join(each["text"] for each in sent if each.get("name") == "stdout").splitlines()
-    lines = [each.rstrip() for each in lines]
+    # The footer comes last, and its advice on speed has lines with no prefix.
+    lines = itertools.takewhile(
+        lambda it: not it.startswith("[ddp] sent: "), map(str.rstrip, lines)
+    )
     return "\n".join(
         it for it in lines if it and not re.search(r"^\[(ddp|transf)|^W\d{4} |it/s", it)
     )
