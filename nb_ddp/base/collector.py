@@ -40,6 +40,10 @@ def without(read: Callable[..., T], *arguments: object) -> T:
         gc.enable()
 
 
+_spared: set[bool] = set()
+"""No lock guards it, since a collection can start while its own thread holds one."""
+
+
 class _Phases(threading.local):
     """The collector reads `start` and `stop`, which call what the collecting thread has set."""
 
@@ -57,6 +61,8 @@ class _Phases(threading.local):
         if self.flags is not None:
             gc.set_debug(self.flags)
             self.flags = None
+            if len(gc.garbage) > self.kept:
+                _spared.add(True)
             del gc.garbage[self.kept :]  # its cycles keep it alive
 
 
@@ -68,3 +74,10 @@ def free_nothing_in_our_threads() -> None:
     phases = _Phases()
     vars(phases).update(on_start=int, on_stop=int)
     gc.callbacks.append(functools.partial(getattr, phases))
+
+
+def free_spared_garbage() -> None:
+    """Call this from the main thread. Such garbage has aged, so Python would keep it for long."""
+    if _spared:
+        _spared.clear()
+        gc.collect()

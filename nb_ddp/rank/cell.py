@@ -19,7 +19,7 @@ from typing import Any
 
 import torch
 
-from nb_ddp.base import interrupts, sources
+from nb_ddp.base import collector, interrupts, sources
 from nb_ddp.compat import environment, patches
 from nb_ddp.model import names
 from nb_ddp.model.protocol import AFTERWARDS, Execute
@@ -106,6 +106,7 @@ class CellRunner:
         if cell.filename != AFTERWARDS:
             helper.trained.clear()
             _release_last_error()
+            collector.free_spared_garbage()
         had_grad, argv = torch.is_grad_enabled(), list(sys.argv)
         is_selected = int(self._launch["RANK"]) in cell.selected
         with self._naming_gpus(cell):
