@@ -498,7 +498,7 @@ class Collected(Message):
 @dataclass
 class Pausing(Message):
     steps: int | None
-    """The step after which the rank will pause. None if it need not pause, or runs no cell."""
+    """The step after which the rank will pause. None if it runs no cell."""
 
 
 @dataclass

@@ -22,10 +22,12 @@ def aside(pool: Pool) -> Exchange:
     return Exchange(pool, RunRecord(lines=Lines("")), lambda: None, _UNHURRIED, is_aside=True)
 
 
-def copy_from_rank_0(exchange: Exchange, request: protocol.Copy) -> Delivery:
+def copy_from_rank_0(
+    exchange: Exchange, request: protocol.Copy, relay: ShardRelay | None = None
+) -> Delivery:
     """Returns rank 0's copy, a `Standalone`, together with the other ranks' shards of it."""
     exchange.request([0], request)
-    relay = ShardRelay(exchange)
+    relay = relay or ShardRelay(exchange)
     if (reply := relay.reply_of_rank_0()) is None:
         raise StateError(f"rank 0 {exchange.pool.deaths.get(0)}.")
     if isinstance(reply.message, protocol.Trouble):
@@ -90,27 +92,41 @@ def peek(
     the ranks are already idle.
     """
     exchange = aside(pool)
-    try:
-        if (ranks := _pause(exchange, is_over, is_wanted)) is None:
-            return None
-        if 0 not in pool.living:
-            raise StateError(f"rank 0 {pool.deaths.get(0)}.")
-        troubles = exchange.ask(ranks, protocol.LookAt(expression), protocol.Trouble)
-        if 0 in troubles:
-            raise StateError(f"on rank 0, {troubles[0].text}.")
-        return copy_from_rank_0(exchange, protocol.Copy(frozenset({names.PEEKED}), known))
-    finally:
-        exchange.order(pool.living, protocol.Resume())
+
+    def look(wanted: Collection[int]) -> tuple[Delivery | None, bool]:
+        try:
+            if (ranks := _pause(exchange, wanted, is_over, is_wanted)) is None:
+                return None, False
+            if 0 not in pool.living:
+                raise StateError(f"rank 0 {pool.deaths.get(0)}.")
+            troubles = exchange.ask(ranks, protocol.LookAt(expression), protocol.Trouble)
+            if 0 in troubles:
+                raise StateError(f"on rank 0, {troubles[0].text}.")
+            relay = ShardRelay(exchange, busy=set(pool.living) - set(ranks))
+            request = protocol.Copy(frozenset({names.PEEKED}), known)
+            return copy_from_rank_0(exchange, request, relay), relay.needs_busy_ranks
+        finally:
+            exchange.order(pool.living, protocol.Resume())
+
+    # Other ranks may take fewer steps than rank 0, or none, so they pause only for their shards.
+    copy, is_partial = look([0])
+    if copy and is_partial:
+        copy.close()
+        copy, _ = look(pool.living)
+    return copy
 
 
 def _pause(
-    exchange: Exchange, is_over: Callable[[], bool], is_wanted: Callable[[], bool]
+    exchange: Exchange,
+    ranks: Collection[int],
+    is_over: Callable[[], bool],
+    is_wanted: Callable[[], bool],
 ) -> Collection[int] | None:
     """Returns the ranks that are paused or idle, or None if the peek is no longer wanted."""
     pool = exchange.pool
     if is_over():
         return pool.living
-    offers = exchange.ask(pool.living, protocol.Pause(None), protocol.Pausing)
+    offers = exchange.ask(ranks, protocol.Pause(None), protocol.Pausing)
     steps = {rank: each.steps for rank, each in offers.items() if each.steps is not None}
     waiting = set(steps)
     exchange.request(waiting, protocol.Pause(max(steps.values(), default=0)))
@@ -122,7 +138,7 @@ def _pause(
             return pool.living
         elif not is_wanted():
             return None
-    return steps.keys()
+    return offers.keys()
 
 
 def describe_wait(record: RunRecord) -> str:

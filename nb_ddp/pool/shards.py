@@ -1,7 +1,7 @@
 """The kernel's part in state/sharding.py: it asks all ranks for shards, and collects them."""
 
 import contextlib
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from nb_ddp.base.buffers import BufferReader
 from nb_ddp.base.channel import Delivery
@@ -11,8 +11,10 @@ from nb_ddp.pool.exchange import Exchange
 
 
 class ShardRelay:
-    def __init__(self, exchange: Exchange) -> None:
-        self._exchange = exchange
+    def __init__(self, exchange: Exchange, busy: Collection[int] = ()) -> None:
+        """The `busy` ranks are inside a cell, where they would not answer."""
+        self._exchange, self._busy = exchange, busy
+        self.needs_busy_ranks = False
         self._findings: dict[int, Findings] = {}
 
     def reply_of_rank_0(self) -> Delivery | None:
@@ -21,7 +23,9 @@ class ShardRelay:
         reply = exchange.replies([0], has_results=True).get(0)
         if reply is None or not isinstance(reply.message, protocol.FindShards):
             return reply
-        found = exchange.ask(exchange.pool.living, reply.message, protocol.FoundShards)
+        self.needs_busy_ranks = bool(self._busy)
+        free = [rank for rank in exchange.pool.living if rank not in self._busy]
+        found = exchange.ask(free, reply.message, protocol.FoundShards)
         self._findings = {rank: each.findings[0] for rank, each in found.items()}
         if len(self._findings) < exchange.pool.layout.size:
             self._findings = {}  # otherwise the kernel's model would mix new and old shards

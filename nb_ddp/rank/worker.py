@@ -258,11 +258,10 @@ class Worker:
             case protocol.StopAt():
                 self._steps.boundary.stop_at(order)
             case protocol.Pause(None):
-                progress = self._steps.progress
-                if self._is_cell_due and (self._rank == 0 or progress.sharded_steps):
+                if self._is_cell_due:
                     # Set this before reading the count, so that no step can pass in between.
                     self._pause.order = protocol.Pause(0)
-                step = progress.steps + 1 if self._pause.order else None
+                step = self._steps.progress.steps + 1 if self._pause.order else None
                 self._answer(order, protocol.Pausing(step))
             case protocol.Pause():
                 self._pause.order = order

@@ -71,6 +71,27 @@ def test_a_peek_gathers_a_sharded_model(nb):
     assert weights(nb) == undisturbed
 
 
+@pytest.mark.any_pool
+def test_a_peek_gathers_shards_that_no_optimizer_has_stepped(nb):
+    nb.run(NET + "import copy; teacher = copy.deepcopy(model); taught = copy.deepcopy(model)")
+    nb.run("""%%ddp --background
+        from torch.distributed.fsdp import fully_shard
+        from torch.distributed.device_mesh import init_device_mesh
+        fully_shard(teacher.to(device), mesh=init_device_mesh(device.type, (world_size,)))
+        optimizer = torch.optim.SGD(model.to(device).parameters(), lr=0.1)
+        for step in range(100):
+            optimizer.zero_grad()
+            model(torch.ones(8, 4, device=device)).square().mean().backward()
+            optimizer.step()
+            torch.distributed.barrier()
+            time.sleep(0 if os.path.exists('go') else 0.3)
+        """)
+    assert weights(nb, "nb_ddp.peek('teacher')") == weights(nb, "taught")
+    assert "in the background" in nb.run("%ddp status").text
+    go(nb)
+    nb.run("%ddp wait")
+
+
 def test_interrupting_a_wait_or_a_peek_leaves_the_run_alone(nb):
     nb.run(f"%%ddp --background\nanswer = 1\n{UNTIL_GO}\nanswer = 42")
     for source, announcement, ending in [

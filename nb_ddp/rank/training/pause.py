@@ -4,7 +4,7 @@
     Pause(steps)   after that step instead: no rank has passed it
     Resume
 
-Only rank 0 pauses, unless the weights are sharded.
+Only rank 0 pauses, unless the value is sharded.
 """
 
 import ast
