@@ -20,6 +20,11 @@ def socket_path(folder: Path) -> Path:
     return folder / "socket"
 
 
+def neighbour_socket(folder: Path, rank: int) -> Path:
+    """Its name is no longer than that of `socket_path`, which is known to fit."""
+    return folder / f"n{rank}"
+
+
 def agent_log(folder: Path) -> Path:
     return folder / "agent.log"
 

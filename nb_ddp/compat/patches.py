@@ -282,12 +282,27 @@ FILE_COPIES = Patch(
     "shutil", "copy copy2 copyfile copytree move rmtree make_archive unpack_archive", *_ONE_RANK
 )
 TORCH_SAVE = Patch("torch", "save", *_ONE_RANK)
-IMAGE_WRITE = Patch("cv2", "imwrite", *_ONE_RANK)
-TABLE_WRITE = Patch("numpy", "savetxt", *_ONE_RANK)
-PARQUET_WRITE = Patch("pyarrow.parquet", "write_table", *_ONE_RANK)
-TOKENIZER_SAVE = Patch(
-    "transformers.tokenization_utils_base", "PreTrainedTokenizerBase.save_pretrained", *_ONE_RANK
-)
+NATIVE_WRITES = [
+    Patch(module, paths, *_ONE_RANK)
+    for module, paths in {
+        "cv2": "imwrite",
+        "faiss": "write_index",
+        "lightgbm": "Booster.save_model",
+        "numpy": "savetxt",
+        "polars": " ".join(f"DataFrame.write_{it}" for it in ("csv", "parquet", "ipc", "ndjson")),
+        "pyarrow.csv": "write_csv",
+        "pyarrow.feather": "write_feather",
+        "pyarrow.parquet": "write_table",
+        "soundfile": "write",
+        "torch.jit": "RecursiveScriptModule.save",
+        "torchvision.io.image": "write_file",
+        "transformers.tokenization_utils_base": "PreTrainedTokenizerBase.save_pretrained",
+        "xgboost": "Booster.save_model",
+    }.items()
+]
+"""They write a whole file, where no hook of Python's sees it."""
+SQLITE_OPEN = Patch("sqlite3|sqlite3.dbapi2", "connect", *_ONE_RANK)
+HDF5_OPEN = Patch("h5py", "File.__init__", *_ONE_RANK)
 COMMANDS = Patch("subprocess", "run call", *_ONE_RANK)
 LOG_FILE = Patch("logging", "FileHandler.emit", *_ONE_RANK)
 EVENT_FILE = Patch("torch.utils.tensorboard.writer", "FileWriter", *_ONE_RANK)
@@ -465,7 +480,7 @@ FABRIC_SETUP = Patch(
     _ONCE,
 )
 
-ALL = [value for value in list(globals().values()) if isinstance(value, Patch)]
+ALL = [value for value in list(globals().values()) if isinstance(value, Patch)] + NATIVE_WRITES
 MODULES = {name for patch in ALL for name in patch.module.split("|")}
 
 

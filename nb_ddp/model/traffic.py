@@ -23,6 +23,13 @@ Counter = tuple[Any, ...]
 class CollectiveMismatch(RuntimeError):
     """Raised before a collective when a rank sees that a peer has called a different one."""
 
+    @classmethod
+    def between(cls, peer: int, own: "Operation") -> "CollectiveMismatch":
+        return cls(
+            f"The ranks disagree on a collective: rank {peer}'s call does not match this "
+            f"{own.name}."
+        )
+
 
 ON_CPU = ":cpu"
 """Suffix for the name of the gloo half of a group that also has NCCL. It is counted separately."""

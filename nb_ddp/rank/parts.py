@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from nb_ddp.model.protocol import Execute
+from nb_ddp.rank.collectives.neighbours import Neighbours
 from nb_ddp.rank.collectives.tracker import Tracker
 from nb_ddp.rank.training.object_gather import ObjectGather
 from nb_ddp.rank.training.replicas import Replicas
@@ -20,6 +21,7 @@ class Tools(NamedTuple):
     carrier: torch.device
     """The device on which the tensors of a collective must be."""
     folder: Path
+    neighbours: Neighbours
     gather: ObjectGather
     replicas: Replicas
     tracker: Tracker

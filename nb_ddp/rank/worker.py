@@ -36,6 +36,7 @@ from nb_ddp.rank.cell import CellRunner
 from nb_ddp.rank.collectives.board import Board
 from nb_ddp.rank.collectives.driver import Driver
 from nb_ddp.rank.collectives.groups import Groups
+from nb_ddp.rank.collectives.neighbours import Neighbours
 from nb_ddp.rank.collectives.probe import Prober, is_in_torch
 from nb_ddp.rank.collectives.streams import Streams
 from nb_ddp.rank.collectives.tracker import Tracker
@@ -87,7 +88,8 @@ class Worker:
         self._driver = Driver(self._device) if backend == "nccl" else None
         streams = Streams(self._driver) if self._driver else None
         self._tracker = Tracker(rank, streams, Board(folder, rank), self._stopwatch)
-        self._groups = Groups(backend, self._tracker)
+        neighbours = Neighbours(self._tracker, folder)
+        self._groups = Groups(backend, self._tracker, neighbours)
         channel.send(protocol.Joined())
         self._groups.prove(self._device)
 
@@ -102,7 +104,7 @@ class Worker:
         self._draws = draws.Draws(rank, self._device, self._namespace, sent) if size > 1 else None
         self._replicas = Replicas(gather, carrier)
         services = gather, self._replicas, self._tracker, self._give_notice, self._split_streams
-        self._tools = Tools(self._device, carrier, folder, *services)
+        self._tools = Tools(self._device, carrier, folder, neighbours, *services)
         for name, feature in features.declared().items():
             if feature.is_always_on:
                 features.module(name, "rank").install(self._tools)

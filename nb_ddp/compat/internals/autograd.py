@@ -166,6 +166,11 @@ def fix_compilers_rules() -> None:
     importlib.import_module(f"{_DYNAMO}.trace_rules").get_torch_obj_rule_map()
 
 
+def is_compiled_call(code: Any) -> bool:
+    """Whether this is the code that `torch.compile` puts around a function."""
+    return bool(code.co_qualname.startswith("_TorchDynamoContext.__call__."))
+
+
 def may_have_compiled_graphs() -> bool:
     return "torch._inductor.cudagraph_trees" in sys.modules
 

@@ -9,6 +9,7 @@ import functools
 import gc
 import math
 import operator
+import sys
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -28,7 +29,7 @@ from nb_ddp.features.auto.refusal import NotSplittable
 from nb_ddp.features.auto.trees import Tree
 from nb_ddp.features.auto.trial import Plan
 from nb_ddp.features.auto.whole_parts import WholeParts
-from nb_ddp.rank import gpu_names
+from nb_ddp.rank import gpu_names, stacks
 
 _torch = dispatch.require()
 _jit: Any = torch.jit
@@ -120,10 +121,24 @@ class Calls:
             elif isinstance(found := self._verdict(history, function, module, arguments), Plan):
                 self._inner.update(found.inner)
                 result = self._split(found, function, arguments, history)
+                if history.calls == 1 and not self.depth:
+                    self._say_if_uncompiled(module, found, history)
         if isinstance(found, str):
             result = self._run_whole(function, module, arguments, found)
         self.split_models += not self.depth and self._splits > before
         return result
+
+    def _say_if_uncompiled(self, module: Any, plan: Plan, history: _History) -> None:
+        codes = (each.f_code for each in stacks.outward(sys._getframe()))
+        if any(map(autograd.is_compiled_call, codes)):
+            why = "a compiled function calls it. Compile the model in its place"
+        elif history.needs_eager:
+            why = "`fullgraph=True` leaves no room to join BatchNorm's or a loss's sums"
+        elif not plan.may_compile and type(module).__name__ == "OptimizedModule":
+            why = "its `forward` makes an `nn.CrossEntropyLoss`. Use `F.cross_entropy`"
+        else:
+            return
+        self._whole.say_uncompiled(module, why)
 
     def call_function(self, function: Any, arguments: Tree) -> tuple[Any] | None:
         """For a torch function that has got a `Pending`. None if it needs the whole tensor."""

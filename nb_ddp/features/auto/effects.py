@@ -234,7 +234,8 @@ class Conditions:
                 is_counter = type(was[key]) is int and key in self._tested
                 if is_counter or not (is_data or (place, key) in changed):
                     self._entries[id(holder), key] = _table(holder).get, key, was[key]
-            for table in (was[it] for it in _TABLES if it in was and "_modules" in was):
+            tables = (was[it] for it in _TABLES if it in was and "_modules" in was)
+            for table in (it for it in tables if isinstance(it, dict)):  # TorchScript's are fixed
                 self._tables[id(table)] = table
                 self._entries |= {
                     (id(table), key): (table.get, key, it) for key, it in table.items()

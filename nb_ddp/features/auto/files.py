@@ -12,14 +12,16 @@ import sys
 import tempfile
 import threading
 from collections.abc import Callable
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from typing import Any, Literal
+from urllib.parse import quote, unquote, urlsplit
 
 from nb_ddp.base import text
 from nb_ddp.base.sources import is_users_file
 from nb_ddp.compat import patches
 from nb_ddp.compat.internals import autograd
 from nb_ddp.features.auto import joining, stand_ins
+from nb_ddp.features.auto.copies import Copies
 from nb_ddp.features.auto.ranks import ranks
 from nb_ddp.rank import stacks
 from nb_ddp.rank.notebook import helper
@@ -36,29 +38,27 @@ _TAKE_TWO_PATHS = frozenset(
     {"rename", "replace", "link", "symlink", "move", "unpack_archive"}
     | {"copy", "copy2", "copyfile", "copytree"}
 )
+_OPEN = patches.OPEN, patches.IO_OPEN, patches.TAR_OPEN
+_CHANGE = patches.FILE_CHANGES, patches.FILE_COPIES, patches.TENSORS_WRITE, *patches.NATIVE_WRITES
 _Who = Literal["each", "one", "one at once"]
 
 
 class Files:
-    def __init__(self, cell_id: int) -> None:
-        self._cell_id = cell_id
+    def __init__(self, cell_id: int, folder: Path) -> None:
+        self._cell_id, self._copies = cell_id, Copies(folder / f"copies{ranks.rank}")
         self._temporary: set[str] = set()
         self._opened: set[str] = set()
         self._host_size = int(os.environ["LOCAL_WORLD_SIZE"])
         self._writes_in: dict[str, bool] = {}
 
     def install(self, patched: stand_ins.StandIns) -> None:
-        for each in (patches.OPEN, patches.IO_OPEN, patches.TAR_OPEN):
+        patched.callback(self._copies.remove_unused)  # once the patches are off
+        for each in _OPEN:
             patched.replace(each, self._open)
-        for each in (
-            patches.FILE_CHANGES,
-            patches.FILE_COPIES,
-            patches.IMAGE_WRITE,
-            patches.TABLE_WRITE,
-        ):
+        for each in _CHANGE:
             patched.replace(each, self._change)
-        for each in (patches.TENSORS_WRITE, patches.PARQUET_WRITE, patches.TOKENIZER_SAVE):
-            patched.replace(each, self._change)
+        patched.replace(patches.SQLITE_OPEN, self._open_sqlite)
+        patched.replace(patches.HDF5_OPEN, self._open_hdf5)
         patched.replace(patches.FILE_STATUS, self._read)
         patched.replace(patches.TORCH_SAVE, self._save)
         patched.replace(patches.TEMPORARY_FILES, self._note_temporary)
@@ -157,14 +157,18 @@ class Files:
 
     def _change(self, call: Any, *args: Any, **kwargs: Any) -> Any:
         """Of two paths, the second is the one that is made."""
-        paths = [_absolute(it) for it in (*args[:2], *kwargs.values()) if _is_path(it)][:2]
-        if not paths or any(kwargs.get(it) is not None for it in ("dir_fd", "src_dir_fd")):
+        given = *args[:2], *kwargs.values()
+        paths = [_absolute(it) for it in given if _is_path(it)][:2]
+        is_open = any(hasattr(type(it), "write") for it in given)  # and any text is an option
+        is_open |= any(kwargs.get(it) is not None for it in ("dir_fd", "src_dir_fd"))
+        if is_open or not paths:
             return call(*args, **kwargs)
         if call.__name__ not in _TAKE_TWO_PATHS:
             paths = paths[:1]
         joining.join_any((args, kwargs))
         is_moved = call.__name__ in ("rename", "replace", "move") and len(paths) == 2
         self._opened.update(paths[1:] if paths[0] in self._opened else ())
+        self._copies.forget(paths[-1])
         result = self._once(paths[-1], lambda: call(*args, **kwargs))
         if is_moved and self._is_temporary(paths[0]) and os.path.lexists(paths[0]):
             (shutil.rmtree if os.path.isdir(paths[0]) else os.remove)(paths[0])
@@ -199,6 +203,48 @@ class Files:
         if self._who(path) != "each":
             self._opened.add(path)
         return self._once(path, lambda: plain(file, mode, *args, **kwargs), open_a_scratch_file)
+
+    def _open_sqlite(self, connect: Any, database: Any, *args: Any, **kwargs: Any) -> Any:
+        name, mark, options = os.fsdecode(database), "", ""
+        if is_uri := name.startswith("file:") and kwargs.get("uri"):
+            name, mark, options = name.partition("?")
+            name = unquote(urlsplit(name).path)
+        if name in ("", ":memory:") or "mode=memory" in options:
+            return connect(database, *args, **kwargs)
+
+        def open_at(path: str | None) -> Any:
+            other = path and (f"file:{quote(path)}{mark}{options}" if is_uri else path)
+            return connect(other or database, *args, **kwargs)
+
+        return self._open_database(_absolute(name), open_at, "r" if "mode=ro" in options else "a")
+
+    def _open_hdf5(
+        self, init: Any, file: Any, name: Any, mode: str = "r", *args: Any, **kwargs: Any
+    ) -> Any:
+        def open_at(path: str | None) -> Any:
+            return init(file, path or name, mode, *args, **kwargs)
+
+        if not _is_path(name):
+            return open_at(None)
+        return self._open_database(_absolute(name), open_at, mode)
+
+    def _open_database(self, path: str, open_at: Callable[[str | None], Any], mode: str) -> Any:
+        """Native code reads and changes such a file bit by bit, so the other ranks get a copy.
+
+        `open_at` takes the copy's path, or None for the file itself.
+        """
+        is_read_only = mode == "r" or (os.path.exists(path) and not os.access(path, os.W_OK))
+        if (who := self._who(path)) == "each":
+            return open_at(None)
+        if is_read_only:
+            return self._read(lambda _: open_at(self._copies.find(path)), path)
+        self._opened.add(path)
+        is_writer = self._is_writer(path) if who == "one" else ranks.rank % self._host_size == 0
+        if who == "one":
+            ranks.wait_for_all()  # the writer has done all that comes before
+        with ranks.apart() if ranks.are_together() else contextlib.nullcontext():
+            copy = None if is_writer else self._copies.make(path, is_empty=mode == "w")
+        return self._once(path, lambda: open_at(None), lambda: open_at(copy))
 
     def _read(self, read: Any, path: Any, *args: Any, **kwargs: Any) -> Any:
         """The writer may not have closed the file yet."""

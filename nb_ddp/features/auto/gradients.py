@@ -43,7 +43,7 @@ class _Bucket:
 
     def send(self) -> None:
         """The ranks run the same graph, so a gradient that one of them lacks, all do."""
-        if self._sent:
+        if self._sent and self._sent[0]:
             self._sent[0].wait()
         parameters: list[Any] = [each() for each in self.members]
         if not self._parts:
@@ -57,6 +57,10 @@ class _Bucket:
         gradients, parts = map(list, zip(*used, strict=True))
         copy_all(parts, gradients)
         flat = self._flat.div_(ranks.count)
+        if ranks.is_for_neighbours(flat):
+            ranks.add_up(flat)
+            self._sent = None, gradients, parts
+            return
         ranks.collectives += 1
         if self._gloo:
             self._count(self.size)
@@ -66,7 +70,8 @@ class _Bucket:
     def receive(self) -> None:
         if self._sent:
             (work, gradients, parts), self._sent = self._sent, None
-            work.wait()
+            if work:
+                work.wait()
             copy_all(gradients, parts)
 
     def forget(self) -> None:

@@ -5,6 +5,7 @@ The sampler and `collate_fn` see the whole batch, as they do on one device.
 
 import contextlib
 import copy
+import functools
 import io
 import multiprocessing
 import pickle
@@ -24,6 +25,8 @@ from nb_ddp.compat.internals import loaders
 from nb_ddp.features.auto import effects, joining
 from nb_ddp.features.auto.ranks import Rows, ranks
 from nb_ddp.features.auto.trees import Tree
+from nb_ddp.rank import events
+from nb_ddp.rank.events import Order
 
 _IN_MEMORY = (data.TensorDataset, torch.Tensor, list, tuple, range, dict)
 _SMALL = 32 << 10
@@ -57,6 +60,20 @@ class _Pass:
     """What the workers have been asked for. None stands for a whole batch."""
 
 
+_outliving: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+"""The iterators, with their loaders, whose workers were still loading parts when a cell ended."""
+
+
+@functools.cache
+def _watch_outliving() -> None:
+    def next_batch(call: Any, iterator: Any) -> Any:
+        loaded = call(iterator)
+        is_part = type(loaded) is _Loaded and iterator in _outliving
+        return _load_whole(_outliving[iterator], loaded.whole) if is_part else loaded
+
+    events.NEXT_BATCH.subscribe(Order.FEATURE, next_batch)
+
+
 class Loading:
     def __init__(self, notify: Callable[[str], None]) -> None:
         self._notify = notify
@@ -67,7 +84,14 @@ class Loading:
         self._count = 0
         self.split = 0
 
+    def close(self) -> None:
+        for iterator, run in self._passes.items():
+            if any(run.ordered):
+                _outliving[iterator] = run.loader
+                _watch_outliving()
+
     def begin_pass(self, iterator: Any, loader: Any) -> None:
+        _outliving.pop(iterator, None)  # persistent workers keep their iterator
         if _is_in_memory(loader.dataset) and not loader.num_workers:
             return
         joining.join_all()  # a rank that loads alone could not join them

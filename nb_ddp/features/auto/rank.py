@@ -52,7 +52,7 @@ class Part(RankPart):
 
     @contextlib.contextmanager
     def _on_all_ranks(self) -> Iterator[None]:
-        ranks.begin_cell(self._tools.carrier, self._tools.gather.all_gather)
+        ranks.begin_cell(self._tools)
         self._own_streams = random_streams.read()
         random_streams.write(ranks.first_ranks(self._own_streams))
         self._seed = torch.initial_seed()
@@ -67,7 +67,7 @@ class Part(RankPart):
         try:
             with self._patched as patched:
                 made.install(patched)
-                files.Files(self._cell.request_id).install(patched)
+                files.Files(self._cell.request_id, self._tools.folder).install(patched)
                 one_device.follow_rank_0(patched)
                 if ranks.rank:
                     trackers.silence(patched)

@@ -5,16 +5,23 @@ does not hold for other threads and processes, or for work that each rank does f
 """
 
 import contextlib
+import functools
 import os
+import pickle
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
+from nb_ddp.base.raw import bytes_at
 from nb_ddp.compat.internals import autograd
+from nb_ddp.rank.parts import Tools
+
+_MOST_TO_NEIGHBOURS = 2 << 20
+"""For more bytes gloo is as fast, and needs no copy of each rank's tensor."""
 
 
 class Rows(NamedTuple):
@@ -30,15 +37,14 @@ class Rows(NamedTuple):
 class Ranks:
     rank, count = 0, 1
     carrier = torch.device("cpu")
-    share: Callable[[Any], list[Any]]
-    """Returns every rank's value of any picklable object."""
     is_apart = False
     """Whether each rank is doing work of its own, such as loading its samples."""
     collectives = 0
 
-    def begin_cell(self, carrier: torch.device, share: Callable[[Any], list[Any]]) -> None:
+    def begin_cell(self, tools: Tools) -> None:
         self.rank, self.count = dist.get_rank(), dist.get_world_size()
-        self.carrier, self.share, self.is_apart, self.collectives = carrier, share, False, 0
+        self.carrier, self.is_apart, self.collectives = tools.carrier, False, 0
+        self._neighbours, self._gather = tools.neighbours, tools.gather
         self._pid, self._thread = os.getpid(), threading.get_ident()
 
     def is_cells_thread(self) -> bool:
@@ -75,20 +81,41 @@ class Ranks:
 
     def _carried(self, tensor: torch.Tensor) -> torch.Tensor:
         self.collectives += 1
-        return (tensor if tensor.is_cpu else tensor.to(self.carrier)).contiguous()
+        carried = tensor if tensor.is_cpu else tensor.to(self.carrier)
+        return carried.resolve_conj().resolve_neg().contiguous()
+
+    def is_for_neighbours(self, tensor: torch.Tensor) -> bool:
+        is_small = tensor.is_cpu and 0 < tensor.nbytes * (self.count - 1) <= _MOST_TO_NEIGHBOURS
+        return is_small and self._neighbours.is_available
+
+    def _from_neighbours(self, name: str, own: torch.Tensor) -> list[torch.Tensor]:
+        parts = self._neighbours.gather(name, bytes_at(own.data_ptr(), own.nbytes), own)
+        return [torch.frombuffer(each, dtype=own.dtype).view(own.shape) for each in parts]
 
     def add_up(self, tensor: torch.Tensor) -> torch.Tensor:
-        """The sum over the ranks. It may overwrite `tensor`."""
-        dist.all_reduce(carried := self._carried(tensor))
-        return carried.to(tensor.device)
+        """The sum over the ranks. It overwrites `tensor`, if that is dense and on the carrier."""
+        if not self.is_for_neighbours(carried := self._carried(tensor)):
+            dist.all_reduce(carried)
+            return carried.to(tensor.device)
+        *firsts, last = self._from_neighbours("all_reduce", carried)
+        return torch.add(functools.reduce(torch.Tensor.add_, firsts), last, out=carried)
 
     def stack(self, tensor: torch.Tensor) -> torch.Tensor:
         """Every rank's tensor, along a new first dimension. It travels as bytes, for any dtype."""
-        own = as_bytes(self._carried(tensor))
+        if self.is_for_neighbours(carried := self._carried(tensor)):
+            return torch.stack(self._from_neighbours("all_gather", carried))
+        own = as_bytes(carried)
         table = own.new_empty(self.count, len(own))
         if len(own):
             dist.all_gather(list(table), own)
         return table.view(-1).view(tensor.dtype).view(self.count, *tensor.shape).to(tensor.device)
+
+    def share(self, value: Any) -> list[Any]:
+        """Returns every rank's value of any picklable object."""
+        if not self._neighbours.is_available:
+            return self._gather.all_gather(value)
+        own = memoryview(pickle.dumps(value, pickle.HIGHEST_PROTOCOL))
+        return list(map(pickle.loads, self._neighbours.gather("all_gather_object", own)))
 
     def join(self, own: torch.Tensor, rows: Rows) -> torch.Tensor:
         """A new tensor with every rank's rows."""

@@ -50,6 +50,7 @@ class Splitting:
         joining.begin_cell(functools.partial(functions.apply, self._calls))
         stack.callback(self._gradients.close)
         stack.callback(self._calls.close)
+        stack.callback(self._loading.close)
         # Compiled code could not be split at the modules inside it. A split call compiles as usual.
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         self._modules = stack.enter_context(

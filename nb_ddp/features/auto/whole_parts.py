@@ -40,10 +40,17 @@ class WholeParts:
         self._models: defaultdict[tuple[type, str], _Model] = defaultdict(_Model)
         self._root: Any = None
         self._seconds: dict[str, float] | None = None
+        self._said: set[str] = set()
         self.first_reason = ""
 
     def names(self) -> list[str]:
         return list({name: None for each in self._models.values() for name in each.whole})
+
+    def say_uncompiled(self, module: Any, why: str) -> None:
+        words = f"--auto: {_name(module, module)} is split, but runs uncompiled, because {why}."
+        if words not in self._said:
+            self._said.add(words)
+            self._notify(words)
 
     def timing_a_split(self) -> Any:
         return _NOTHING if self._seconds is None else self._timing(self._seconds, "split")

@@ -37,10 +37,7 @@ class Board:
         """
         for rank in self._others.keys() & members:
             if self._clashes(rank, operation) and self._clashes(rank, operation):
-                raise CollectiveMismatch(
-                    f"The ranks disagree on a collective: rank {rank}'s call does not match this "
-                    f"{operation.name}."
-                )
+                raise CollectiveMismatch.between(rank, operation)
 
     def _clashes(self, rank: int, operation: Operation) -> bool:
         """A read during a write may give nonsense, so the caller requires two clashes in a row."""

@@ -25,6 +25,7 @@ from nb_ddp.compat.private import has_torch
 from nb_ddp.model.traffic import Operation
 from nb_ddp.rank.collectives import sockets
 from nb_ddp.rank.collectives.communicators import Communicators, world_unbound
+from nb_ddp.rank.collectives.neighbours import Neighbours
 from nb_ddp.rank.collectives.tracker import Tracker
 from nb_ddp.state import swap_everywhere
 
@@ -61,8 +62,8 @@ def _without_greeting() -> Iterator[None]:
 
 
 class Groups:
-    def __init__(self, backend: str, tracker: Tracker) -> None:
-        self._backend = backend
+    def __init__(self, backend: str, tracker: Tracker, neighbours: Neighbours) -> None:
+        self._backend, self._neighbours = backend, neighbours
         self._tracker = tracker
         self._rank, self._size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
         self._address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
@@ -208,6 +209,8 @@ class Groups:
             if self._gpu:
                 self._gpu.adopt(dist.group.WORLD)
         sys.excepthook = excepthook  # each init_process_group wraps the hook once more
+        with sockets.collecting(self._sockets):
+            self._neighbours.connect()
 
     def prove(self, device: torch.device) -> None:
         """Checks the group with an all-reduce whose result only a working group can give."""

@@ -47,9 +47,13 @@ def called_operation(
         group, number, name, frame=stacks.calling_line(), root=root, is_late=is_late
     )
     if isinstance(first, torch.Tensor):
-        dtype = str(first.dtype).removeprefix("torch.")
-        return operation._replace(shape=tuple(first.shape), dtype=dtype)
+        shape, dtype = form_of(first)
+        return operation._replace(shape=shape, dtype=dtype)
     return operation
+
+
+def form_of(tensor: torch.Tensor) -> tuple[tuple[int, ...], str]:
+    return tuple(tensor.shape), str(tensor.dtype).removeprefix("torch.")
 
 
 def is_for_cpu(args: Any) -> bool:

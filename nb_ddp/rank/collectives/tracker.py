@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+import os
 import queue
 import sys
 import threading
@@ -23,6 +24,7 @@ from nb_ddp.rank.collectives.board import Board
 from nb_ddp.rank.collectives.operations import (
     bytes_in,
     called_operation,
+    form_of,
     is_for_cpu,
     is_uneven,
     recorded_operation,
@@ -34,6 +36,7 @@ from nb_ddp.rank.costs.stopwatch import Stopwatch
 
 _RECORD_LIFETIME = 1.0
 _HISTORY = 512
+_NEIGHBOURS = "neighbours"
 _NO_TIMEOUT = timedelta(days=1)
 
 
@@ -42,7 +45,7 @@ class Tracker:
         self, rank: int, streams: Streams | None, board: Board, stopwatch: Stopwatch
     ) -> None:
         self.stopwatch = stopwatch
-        self._rank = rank
+        self._rank, self._everyone = rank, tuple(range(int(os.environ["WORLD_SIZE"])))
         self._board = board
         self._main = threading.main_thread().ident
         self.streams = streams
@@ -161,6 +164,9 @@ class Tracker:
         if self.is_on:
             counters |= {("collectives", n): self.collectives(n, g) for n, g in live.items()}
         members = {name: groups.members(group) for name, group in live.items()}
+        if self.is_on:
+            counters.setdefault(("collectives", _NEIGHBOURS), 0)
+            members[_NEIGHBOURS] = self._everyone
         journal, count = list(self._journal), groups.made_so_far()
         return Traffic(counters, members, journal, group_count=count, is_counted=self.is_on)
 
@@ -207,6 +213,19 @@ class Tracker:
         number = self._counters[counter]
         return Wait(Operation(group, number, kind), members, counter, number)
 
+    def among_neighbours(self, kind: str, tensor: Any) -> Wait:
+        """Counts a collective of `neighbours.py`."""
+        self._counters[counter := ("collectives", _NEIGHBOURS)] += 1
+        number, frame = self._counters[counter], stacks.calling_line()
+        shape, dtype = (None, "") if tensor is None else form_of(tensor)
+        self._note(operation := Operation(_NEIGHBOURS, number, kind, shape, dtype, frame))
+        return Wait(operation, self._everyone, counter, number)
+
+    def _note(self, operation: Operation) -> None:
+        self._journal.append(operation)
+        if sys.exc_info()[0] is None:
+            (self._first if len(self._first) < _HISTORY else self._last).append(operation)
+
     def _collective(self, call: Any, group: Any, *args: Any, **kwargs: Any) -> Any:
         given = (*args, *kwargs.values())
         if self.streams and call.__name__ == "barrier" and groups.barrier_ignores_gpu():
@@ -232,9 +251,7 @@ class Tracker:
             self.stopwatch.count(bytes_in(args))
         is_captured = is_on_gpu and self.streams and self.streams.captured is not None
         if not is_captured and name not in self._coalescing:
-            self._journal.append(operation)
-            if sys.exc_info()[0] is None:
-                (self._first if len(self._first) < _HISTORY else self._last).append(operation)
+            self._note(operation)
             self._board.post(operation)
             if not (is_on_gpu or is_late):
                 self._board.require_agreement(operation, groups.members(group))

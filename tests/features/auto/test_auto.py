@@ -7,6 +7,7 @@ from pathlib import Path
 
 import oracle
 import pytest
+import torch
 
 pytestmark = pytest.mark.any_pool
 
@@ -163,6 +164,35 @@ SAME = {
         logger = logging.Logger("own"); logger.addHandler(logging.FileHandler("own.log"))
         logger.error("said"); del logger
         """,
+    "databases that native code writes": """
+        import contextlib, sqlite3, h5py
+        fit(model, sgd(model), loader)
+        def store():
+            for round in range(3):
+                own = sqlite3.connect("runs.db"); own.execute("pragma journal_mode=wal")
+                other = sqlite3.connect("file:runs.db?mode=rw", uri=True)
+                with own: own.execute("create table if not exists runs (n)")
+                with own: own.execute("insert into runs values (?)", [round])
+                rows = other.execute("select * from runs").fetchall()
+                own.close(), other.close()
+                with h5py.File("found.h5", "a") as file: file[f"round{round}"] = rows
+                with h5py.File("found.h5") as file: yield {it: file[it][:].tolist() for it in file}
+                if round == 1: os.remove("runs.db")
+            os.remove("found.h5"), os.rename("runs.db", "kept.db")
+            with contextlib.closing(sqlite3.connect("kept.db")) as own:
+                yield own.execute("select * from runs").fetchall()
+            os.remove("kept.db")
+        stored = list(store())
+        """,
+    "files that native code writes, and a buffer in their place": """
+        import io, pyarrow, pyarrow.csv
+        fit(model, sgd(model), loader)
+        for step in range(20):
+            pyarrow.csv.write_csv(pyarrow.table({"n": range(step, 999)}), "rows.csv")
+            print(len(pyarrow.csv.read_csv("rows.csv")))
+        np.savetxt(buffer := io.StringIO(), Y, fmt="%d")
+        torch.manual_seed(len(buffer.getvalue())); fit(model, sgd(model), loader)
+        """,
     "no group, and one device": """
         from torch.distributed import is_initialized
         def total(value):
@@ -212,6 +242,21 @@ def test_compiled_models_and_steps(auto_notebook, ranks, options):
     before = f"{BEFORE}\nearlier = torch.compile(make(nn.BatchNorm1d(5)), {options})"
     found = oracle.run_both(auto_notebook, ranks, before, source, counts=False)
     assert "15 model calls split" in found.cell.text
+    assert "uncompiled, because a compiled function calls it" in found.cell.text
+    assert ("because `fullgraph=True`" in found.cell.text) == ("fullgraph" in options)
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no TorchScript")
+def test_a_model_that_torchscript_has_saved_and_loaded_is_split(auto_notebook, ranks):
+    source = """
+        def scores():
+            torch.jit.trace(model, X.to(where)).save("model.ts")
+            loaded = torch.jit.load("model.ts"); os.remove("model.ts")
+            return loaded(X.to(where)).tolist()
+        found = scores()
+        """
+    found = oracle.run_both(auto_notebook, ranks, BEFORE, source, counts=False)
+    assert "model calls split" in found.cell.text and "whole" not in found.cell.text
 
 
 def test_a_split_call_runs_compiled_and_is_not_compiled_again(nb):
@@ -261,6 +306,13 @@ def test_workers_that_an_earlier_cell_has_started_give_whole_batches(nb):
     nb.run("%%ddp\nown = DataLoader(Rows(), 8, num_workers=1, persistent_workers=True); list(own);")
     cell = succeeds(nb, "seen = torch.cat([x for x, _ in own]); del own")
     assert nb.value("torch.equal(seen, X[:48])") and "has started its workers" in cell.text
+
+
+@pytest.mark.parametrize("magic", ["%%ddp", "%%ddp --auto"])
+def test_workers_that_outlive_their_cell_give_whole_batches(nb, magic):
+    succeeds(nb, "batches = iter(DataLoader(Rows(), 8, num_workers=1)); first = next(batches)[0]")
+    nb.run(f"{magic}\nseen = torch.cat([first, *(x for x, _ in batches)]); del batches")
+    assert nb.value("torch.equal(seen, X[:48])")
 
 
 def test_the_clock_and_unseeded_generators_follow_rank_0(nb, ranks):

@@ -64,7 +64,7 @@ x, y = torch.randn(12, 3, 4, 4).cuda(), torch.randint(3, (12,)).cuda()
     assert (gathered, reduced) == ([4 * statistics, 4 * scores], [4 * sums, 4 * weights])
 
 
-@pytest.mark.any_pool
+@pytest.mark.gpu_pool
 def test_a_language_models_logits_are_never_joined_in_a_step(auto_notebook, ranks):
     source = """
 model = nn.Sequential(nn.Embedding(5000, 4), nn.Linear(4, 5000)).to(where)
