@@ -239,6 +239,7 @@ def test_compiled_models_and_steps(auto_notebook, ranks, options):
         fit(earlier, sgd(earlier), DataLoader(train, 10))
         fit(torch.compile(lambda x: model(x) * 2, {options}), sgd(model), DataLoader(train, 10))
         """
+    auto_notebook.run("%ddp restart")  # a pool gives each notice once
     before = f"{BEFORE}\nearlier = torch.compile(make(nn.BatchNorm1d(5)), {options})"
     found = oracle.run_both(auto_notebook, ranks, before, source, counts=False)
     assert "15 model calls split" in found.cell.text
