@@ -313,6 +313,12 @@ MLFLOW = Patch(
     "set_tag set_tags log_artifact log_artifacts log_dict log_text log_figure log_image",
     *_ONE_RANK,
 )
+_BY_TURNS = (
+    "The ranks divide a step's batches.",
+    "`--auto` needs a sample in a batch for each rank.",
+)
+TRAINER_BATCHES = Patch("transformers.trainer", "Trainer.get_batch_samples", *_BY_TURNS)
+TRAINER_STEP = Patch("transformers.trainer", "Trainer.training_step", *_BY_TURNS)
 FILE_STATUS = Patch(
     "os", "stat", "Waits for the writer.", "Under `--auto`, a new file may look short."
 )
@@ -439,6 +445,20 @@ P2P_CHECK = Patch(
     "state.check_cuda_p2p_ib_support",
     "The pool has tried an all-reduce already.",
     "accelerate may refuse RTX 4000 cards.",
+)
+
+ACCELERATOR_USE = Patch(
+    "accelerate",
+    "Accelerator.backward",
+    "The kernel's Accelerator is for one device.",
+    "Without `--auto`, each rank may train a copy of its own.",
+)
+_FROM_KERNEL = "The kernel's is for one device.", "Without `--auto`, make the Trainer in the cell."
+TRAINER_RUNS = Patch(
+    "transformers.trainer", "Trainer.train Trainer.evaluate Trainer.predict", *_FROM_KERNEL
+)
+LIGHTNING_RUNS = Patch(
+    _TRAINER, "Trainer.fit Trainer.validate Trainer.test Trainer.predict", *_FROM_KERNEL
 )
 
 _BOTH = f"{_TRAINER}|{_FABRIC}"

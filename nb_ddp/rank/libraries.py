@@ -1,16 +1,35 @@
 """Starts each adapter's hooks when its library is imported, in the middle of a cell too."""
 
+import contextlib
 import functools
+import os
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
 import wrapt
 
 from nb_ddp.compat import adapters
-from nb_ddp.compat.adapters.base import Hooks, RankInfo
+from nb_ddp.compat.adapters.base import Hooks, RankInfo, mode
+
+_OF_LAUNCHER = (
+    *("RANK", "LOCAL_RANK", "GROUP_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"),
+    *("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID"),
+)
+
+
+@contextlib.contextmanager
+def without_launcher() -> Iterator[None]:
+    """Hides the variables by which a library knows that it is one of several ranks."""
+    hidden = {name: os.environ[name] for name in _OF_LAUNCHER if name in os.environ}
+    try:
+        for name in hidden:
+            del os.environ[name]
+        yield
+    finally:
+        os.environ.update(hidden)
 
 
 class Libraries(Hooks):
@@ -25,6 +44,7 @@ class Libraries(Hooks):
         try:
             if hooks := start(module, self._place):
                 self._active.append(hooks)
+                hooks.switch()
         except AttributeError as error:
             print(
                 f"[ddp] nb_ddp does not know this version of {module.__name__} ({error}). It will "
@@ -35,6 +55,19 @@ class Libraries(Hooks):
     def begin_cell(self) -> None:
         for hooks in self._active:
             hooks.begin_cell()
+
+    def set_mode(self, is_alone: bool, leave: Callable[[], None] = lambda: None) -> None:
+        mode.is_alone, mode.leave = is_alone, leave
+        for hooks in self._active:
+            hooks.switch()
+        # Setting up a Trainer's arguments resets accelerate's singletons, so it comes first.
+        for hooks in sorted(self._active, key=lambda it: not it.is_first):
+            hooks.follow_mode()
+
+    @contextlib.contextmanager
+    def with_the_group(self) -> Iterator[None]:
+        self.set_mode(is_alone=False)
+        yield
 
     def end_cell(self, failed: bool) -> None:
         for hooks in self._active:

@@ -10,6 +10,7 @@ import torch
 from nb_ddp.model.protocol import Execute
 from nb_ddp.rank.collectives.neighbours import Neighbours
 from nb_ddp.rank.collectives.tracker import Tracker
+from nb_ddp.rank.libraries import Libraries
 from nb_ddp.rank.training.object_gather import ObjectGather
 from nb_ddp.rank.training.replicas import Replicas
 
@@ -22,6 +23,7 @@ class Tools(NamedTuple):
     """The device on which the tensors of a collective must be."""
     folder: Path
     neighbours: Neighbours
+    libraries: Libraries
     gather: ObjectGather
     replicas: Replicas
     tracker: Tracker

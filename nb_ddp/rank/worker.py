@@ -41,7 +41,7 @@ from nb_ddp.rank.collectives.probe import Prober, is_in_torch
 from nb_ddp.rank.collectives.streams import Streams
 from nb_ddp.rank.collectives.tracker import Tracker
 from nb_ddp.rank.costs.stopwatch import Stopwatch
-from nb_ddp.rank.libraries import Libraries
+from nb_ddp.rank.libraries import Libraries, without_launcher
 from nb_ddp.rank.local_modules import LocalModules
 from nb_ddp.rank.notebook import frontend, helper, muting
 from nb_ddp.rank.parts import RankPart, Tools
@@ -104,7 +104,8 @@ class Worker:
         self._draws = draws.Draws(rank, self._device, self._namespace, sent) if size > 1 else None
         self._replicas = Replicas(gather, carrier)
         services = gather, self._replicas, self._tracker, self._give_notice, self._split_streams
-        self._tools = Tools(self._device, carrier, folder, neighbours, *services)
+        self._libraries = Libraries(RankInfo(rank, size, tuple(devices.split(","))))
+        self._tools = Tools(self._device, carrier, folder, neighbours, self._libraries, *services)
         for name, feature in features.declared().items():
             if feature.is_always_on:
                 features.module(name, "rank").install(self._tools)
@@ -121,7 +122,6 @@ class Worker:
         self._inbox: queue.SimpleQueue[Delivery | None] = queue.SimpleQueue()
         self._is_idle = True
         self._is_cell_due = False
-        self._libraries = Libraries(RankInfo(rank, size, tuple(devices.split(","))))
         self._request_id = 0
         self._endings: list[protocol.Message] = []
         self._reported: set[str] = set()
@@ -343,11 +343,13 @@ class Worker:
 
     def _catch_up(self, request: protocol.Prepare, descriptors: Sequence[int]) -> protocol.Prepared:
         self._modules.expect_new_files()
-        self._state.follow_settings(request.settings)
-        if self._draws:
-            self._draws.note_settings(request.settings)
-        reloaded = self._modules.reload_edited()
-        refusals = self._state.receive(request.delta, descriptors, request.is_second_try)
+        # Some libraries read their rank only once, as they are imported.
+        with without_launcher() if request.has_one_device else contextlib.nullcontext():
+            self._state.follow_settings(request.settings)
+            if self._draws:
+                self._draws.note_settings(request.settings)
+            reloaded = self._modules.reload_edited()
+            refusals = self._state.receive(request.delta, descriptors, request.is_second_try)
         self._assignments.repeat(reloaded)
         return protocol.Prepared(refusals, reloaded)
 
@@ -367,6 +369,7 @@ class Worker:
         }
         self._stopwatch.begin_cell()
         around = [part.running() for part in parts.values()]
+        around += [] if cell.has_one_device else [self._libraries.with_the_group()]
         if cell.has_own_noise:
             self._split_streams(cell)
         assigned = self._cells.run(cell, lambda error: self._reply(failure.describe(error)), around)

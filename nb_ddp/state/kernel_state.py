@@ -12,6 +12,7 @@ from typing import Any
 
 from nb_ddp.base import collector
 from nb_ddp.base.buffers import BufferWriter
+from nb_ddp.compat import adapters
 from nb_ddp.errors import StateError
 from nb_ddp.model import replay
 from nb_ddp.model.delta import Delta, Held, Pieces, Refusals, Results
@@ -288,6 +289,7 @@ class KernelState(Side):
         self.note_local(self.held)
         if results.delta.forgotten:
             self._collect_garbage()
+        adapters.after_results()
         return refusals
 
     def take_replicas(

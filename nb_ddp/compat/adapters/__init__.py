@@ -16,7 +16,7 @@ from nb_ddp.compat.adapters import (
     trackers,
     transformers,
 )
-from nb_ddp.compat.adapters.base import Adapter, ClassName, State, View
+from nb_ddp.compat.adapters.base import Adapter, ClassName, State, View, travellers
 
 _Entry = TypeVar("_Entry")
 
@@ -39,6 +39,16 @@ def _entries(cls: type, table: Mapping[ClassName, _Entry]) -> Iterator[_Entry]:
 def why_bound(cls: type) -> str | None:
     """Why instances of this class mean nothing in another process, if that is so."""
     return next((why for adapter in ADAPTERS for why in _entries(cls, adapter.bound)), None)
+
+
+def is_for_one_device(cls: type) -> bool:
+    tables = (dict.fromkeys(adapter.for_one_device, True) for adapter in ADAPTERS)
+    return any(found for table in tables for found in _entries(cls, table))
+
+
+def after_results() -> None:
+    for adapter in ADAPTERS if travellers else ():
+        adapter.after_results()
 
 
 def is_loose(obj: Any) -> bool:

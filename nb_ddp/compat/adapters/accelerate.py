@@ -14,12 +14,19 @@ from nb_ddp.compat.adapters.base import (
     Hooks,
     RankInfo,
     State,
+    mode,
     source_of,
+    travellers_of,
     without,
 )
 
 _PREPARED = "_is_accelerate_prepared"
 _USE_FSDP = "ACCELERATE_USE_FSDP"
+_SINGLETONS = ("PartialState", "AcceleratorState", "GradientState")
+_FOR_ONE_DEVICE = (
+    "This Accelerator was made in an ordinary cell, for one device, so each rank would train a "
+    "copy of its own. Add `--auto`, or make and `prepare` it in a %%ddp cell."
+)
 _AUTOCAST = ("_original_forward", "forward")
 
 
@@ -30,6 +37,16 @@ def _unprepared(state: State) -> State:
     return without(state, (_PREPARED,)) if _PREPARED in state else state
 
 
+def _prepare_models_again() -> None:
+    """A model travels without its autocast wrapper, which its Accelerator counts on."""
+    for accelerator in travellers_of("Accelerator"):
+        for model in list(accelerator._models) if accelerator.native_amp else ():
+            if "_original_forward" not in vars(model) and vars(accelerator.state):
+                known = list(accelerator._models)
+                accelerator.prepare_model(model, device_placement=False, evaluation_mode=True)
+                accelerator._models[:] = known
+
+
 class _Hooks(Hooks):
     def __init__(self, accelerate: Any, place: RankInfo) -> None:
         self._singletons = accelerate.state
@@ -38,6 +55,9 @@ class _Hooks(Hooks):
         self._has_set_variable = False
         self._accelerators: weakref.WeakSet[Any] = weakref.WeakSet()
         self._makers: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+        self._is_alone, self._size = mode.is_alone, place.size
+        self._of_other_mode: dict[str, State] = {name: {} for name in _SINGLETONS}
+        patches.ACCELERATOR_USE.wrap(self._require_its_mode)
         patches.ACCELERATOR_INIT.wrap(self._start_afresh)
         patches.PREPARE.wrap(self._prepare_all)
         patches.PREPARE_ONE.wrap(self._prepare)
@@ -50,6 +70,31 @@ class _Hooks(Hooks):
 
     def begin_cell(self) -> None:
         self._is_first_of_cell = True
+
+    def switch(self) -> None:
+        if self._is_alone != mode.is_alone:
+            self._is_alone = mode.is_alone
+            for name, other in self._of_other_mode.items():
+                cls = getattr(self._singletons, name)
+                self._of_other_mode[name], cls._shared_state = cls._shared_state, other
+        if mode.is_alone:  # a reset clears them in place, which must not reach the kernel's
+            for name in _SINGLETONS:
+                cls = getattr(self._singletons, name)
+                cls._shared_state = dict(cls._shared_state)
+
+    def follow_mode(self) -> None:
+        if mode.is_alone:
+            for name in _SINGLETONS:
+                for each in travellers_of(name):
+                    if type(each).__name__ == name and vars(each):
+                        type(each)._shared_state = vars(each)
+            _prepare_models_again()
+
+    def _require_its_mode(self, call: Any, accelerator: Any, *args: Any, **kwargs: Any) -> Any:
+        is_for_one = accelerator.num_processes < self._size
+        if is_for_one and not mode.is_alone:
+            raise RuntimeError(_FOR_ONE_DEVICE)
+        return call(accelerator, *args, **kwargs)
 
     def end_cell(self, failed: bool) -> None:
         """With an FSDP plugin, accelerate sets a variable that would shard later cells' models."""
@@ -65,7 +110,7 @@ class _Hooks(Hooks):
             shared.update(sync_gradients=True, _dataloader_references_ref=[None])
 
     def _start_afresh(self, init: Any, accelerator: Any, *args: Any, **kwargs: Any) -> None:
-        if self._is_first_of_cell:
+        if self._is_first_of_cell and not mode.is_alone:
             self._is_first_of_cell = False
             # Use a new dict, so that an Accelerator from an earlier cell keeps its precision.
             self._singletons.AcceleratorState._shared_state = {}
@@ -121,7 +166,8 @@ def _meet_on_own_gpu(_: Any, state: Any) -> None:
     sys.modules["torch.distributed"].barrier(device_ids=[state.device.index])
 
 
-_PREPARED_HERE = "it was prepared for the process that made it"
+_WRAPPERS = ("AcceleratedOptimizer", "AcceleratedScheduler", "DataLoaderAdapter")
+_CLASSES = [("accelerate", name) for name in ("Accelerator", *_SINGLETONS, *_WRAPPERS)]
 
 ADAPTER = Adapter(
     hooks={"accelerate": _Hooks},
@@ -130,13 +176,8 @@ ADAPTER = Adapter(
         ("accelerate.scheduler", "AcceleratedScheduler", "scheduler"),
         ("accelerate.data_loader", "DataLoaderAdapter", SOURCE),
     ],
-    bound={
-        ("accelerate", name): why
-        for why, names in (
-            (ONE_PROCESS, ("Accelerator", "PartialState", "AcceleratorState", "GradientState")),
-            (_PREPARED_HERE, ("AcceleratedOptimizer", "AcceleratedScheduler", "DataLoaderAdapter")),
-        )
-        for name in names
-    },
+    bound=dict.fromkeys(_CLASSES, ONE_PROCESS),
+    for_one_device=_CLASSES,
+    after_results=_prepare_models_again,
     views={("torch", "Module"): _unprepared},
 )

@@ -1,5 +1,6 @@
 """The classes from which an adapter is made."""
 
+import weakref
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -40,11 +41,40 @@ class RankInfo:
         return self.device == "cpu"
 
 
+class Mode:
+    """Whether the libraries in this rank see one device, as under `--auto`, or the whole pool."""
+
+    is_alone = False
+    leave: Callable[[], None] = staticmethod(lambda: None)
+    """Call this when the code turns out to be distributed. It ends `is_alone` for this cell."""
+
+
+mode = Mode()
+travellers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+"""By id: the kernel's objects of the classes in `Adapter.for_one_device`, or a rank's copies."""
+
+
+def travellers_of(name: str) -> list[Any]:
+    found = list(travellers.values())
+    return [it for it in found if any(base.__name__ == name for base in type(it).__mro__)]
+
+
 class Hooks:
     """The hooks for one library in one rank. A subclass patches the library in its constructor."""
 
+    is_first = False
+
     def begin_cell(self) -> None:
         pass
+
+    def switch(self) -> None:
+        """Sets the library's own state for `mode`, as the user's code is about to run.
+
+        It is called again if the mode changes during the cell.
+        """
+
+    def follow_mode(self) -> None:
+        """Then fits the kernel's objects to it."""
 
     def end_cell(self, failed: bool) -> None:
         """Called before the cell's results are read. It must not communicate with other ranks."""
@@ -61,6 +91,10 @@ class Adapter:
     """(module, class, attribute): the kernel gets the attribute in place of the wrapper."""
     bound: Mapping[ClassName, str] = field(default_factory=dict)
     """Objects that stay in the process that made them, and why."""
+    for_one_device: Collection[ClassName] = ()
+    """Classes in `bound` whose instances travel if the kernel has made them, for its one device."""
+    after_results: Callable[[], None] = lambda: None
+    """Called in the kernel, to restore what a view has kept from coming back."""
     loose: Mapping[ClassName, Callable[[Any], bool]] = field(default_factory=dict)
     """An instance of a class in `bound` that passes this test still travels, as a plain object."""
     stand_ins: Mapping[ClassName, type] = field(default_factory=dict)

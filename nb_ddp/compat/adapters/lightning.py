@@ -14,10 +14,13 @@ from nb_ddp.compat.adapters.base import (
     ONE_PROCESS,
     SOURCE,
     Adapter,
+    Hooks,
     RankInfo,
     State,
     blanking,
+    mode,
     source_of,
+    travellers,
 )
 
 _TRAINERS = ("lightning.pytorch", "pytorch_lightning")
@@ -38,6 +41,8 @@ def _fit_to_pool(package: Any, place: RankInfo) -> None:
 
     @patches.CONNECTOR_FLAGS.within(package).wrap
     def correct(check: Any, connector: Any, **flags: Any) -> None:
+        if flags["strategy"] != "auto" and "single" not in str(flags["strategy"]).lower():
+            mode.leave()
         if isinstance(flags["strategy"], str):  # the processes exist already
             flags["strategy"] = _OWN_PROCESSES.sub("ddp", flags["strategy"])
         # A strategy can be used only once, so leave the one from the kernel untouched.
@@ -56,6 +61,13 @@ def _fit_to_pool(package: Any, place: RankInfo) -> None:
     @patches.CONNECTOR_DEVICES.within(package).wrap
     def use_pools_devices(choose: Any, connector: Any) -> None:
         asked, nodes = connector._devices_flag, connector._num_nodes_flag
+        if nodes > 1 or (_count(asked) or 1) > 1:
+            mode.leave()
+        if mode.is_alone:
+            connector._devices_flag = 1
+            connector._parallel_devices = [sys.modules["torch"].device(place.device)]
+            choose(connector)
+            return
         has_nodes = nodes in (1, place.hosts)
         if not has_nodes or _count(asked) not in (None, len(place.devices)):
             setting = f"devices={asked!r}" if has_nodes else f"num_nodes={nodes}"
@@ -75,7 +87,7 @@ def _fit_to_pool(package: Any, place: RankInfo) -> None:
         finish(connector)
         strategy = connector.strategy
         forks = type(strategy.launcher).__name__ == "_MultiProcessingLauncher"
-        if forks or getattr(strategy, "world_size", 1) != place.size:
+        if not mode.is_alone and (forks or getattr(strategy, "world_size", 1) != place.size):
             raise ValueError(
                 f"this {type(strategy).__name__} would train a separate copy on each of "
                 f"{text.ranks(range(place.size))}. Use strategy='ddp', or leave it out."
@@ -91,8 +103,36 @@ def _count(devices: Any) -> int | None:
     return devices if isinstance(devices, int) else len(devices)
 
 
-def _patch_trainer(package: Any, place: RankInfo) -> None:
+class _RankZero(Hooks):
+    """Lightning reads its rank as it is imported, and logs and saves only on rank 0."""
+
+    def __init__(self, package: Any, place: RankInfo) -> None:
+        self._marked, self._rank = package.utilities.rank_zero.rank_zero_only, place.rank
+
+    def switch(self) -> None:
+        self._marked.rank = 0 if mode.is_alone else self._rank
+
+
+def _patch_trainer(package: Any, place: RankInfo) -> Hooks:
     _fit_to_pool(package, place)
+
+    @patches.LIGHTNING_RUNS.within(package).wrap
+    def join_the_group(call: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        """Gives the kernel's Trainer the strategy that it would have got under torchrun."""
+        if not mode.is_alone and travellers.pop(id(trainer), None) is not None:
+            old, model = trainer._accelerator_connector, trainer.lightning_module
+            plugins = [it for it in (old._precision_plugin_flag, old.checkpoint_io) if it]
+            trainer._accelerator_connector = type(old)(
+                strategy="auto" if "single" in str(old.strategy).lower() else old._strategy_flag,
+                plugins=plugins,
+                precision=None if old._precision_plugin_flag else old._precision_flag,
+                sync_batchnorm=old._layer_sync is not None,
+                use_distributed_sampler=old.use_distributed_sampler,
+            )
+            if model is not None:
+                trainer.strategy.connect(model)
+        return call(trainer, *args, **kwargs)
+
     patches.RICH_BARS.within(package).replace(lambda _: False)
 
     @patches.REDIRECTION.within(package).wrap
@@ -108,8 +148,10 @@ def _patch_trainer(package: Any, place: RankInfo) -> None:
             if own is not None:
                 module.forward = own
 
+    return _RankZero(package, place)
 
-def _patch_fabric(package: Any, place: RankInfo) -> None:
+
+def _patch_fabric(package: Any, place: RankInfo) -> Hooks:
     _fit_to_pool(package, place)
 
     @patches.FABRIC_SETUP.within(package).wrap
@@ -122,6 +164,8 @@ def _patch_fabric(package: Any, place: RankInfo) -> None:
             if result is not source:
                 vars(result)[SOURCE] = source
         return made
+
+    return _RankZero(package, place)
 
 
 @functools.cache
@@ -155,5 +199,6 @@ ADAPTER = Adapter(
         *((f"{name}.wrappers", "_FabricDataLoader", SOURCE) for name in _FABRICS),
     ],
     bound={(package, name): ONE_PROCESS for package in _PACKAGES for name in _BOUND},
+    for_one_device=[(package, "Trainer") for package in _PACKAGES],
     views={(package, name): view for package in _PACKAGES for name, view in _VIEWS.items()},
 )

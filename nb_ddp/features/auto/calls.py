@@ -98,6 +98,13 @@ class Calls:
         with self._on_own_rows(True, True) if self._inner[id(module)] else self._unreported():
             return call(module, *args, **kwargs)
 
+    def note_divided(self, model: Any, count: int) -> None:
+        """For calls of which each rank has made some, whole."""
+        self._gradients.adopt(model.parameters())
+        self.on_model(model)
+        self._splits += count
+        self.split_models += count
+
     def run_unsplit(self, function: Any, *args: Any, **kwargs: Any) -> Any:
         with self._unreported(), torch.compiler.set_stance("default"):
             return function(*args, **kwargs)
@@ -231,7 +238,7 @@ class Calls:
         args, kwargs = arguments.rebuilt(inputs, plan.changes_arguments)
         unchanged = dict(zip(map(id, inputs), given, strict=True))
         try:
-            with _own_noise(plan.draws):
+            with own_noise(plan.draws):
                 returned = self._run(plan, function, history, args, kwargs)
         except BaseException:
             left = Tree((args, kwargs) if plan.changes_arguments else ())
@@ -336,7 +343,7 @@ def _require_equal(given: list[Any]) -> None:
 
 
 @contextlib.contextmanager
-def _own_noise(devices: set[torch.device]) -> Iterator[None]:
+def own_noise(devices: set[torch.device]) -> Iterator[None]:
     """Seeds this rank's dropout from the stream that all ranks share, and then advances that."""
     own = {
         it: runtime.generator(torch) if it.type != "cpu" else torch.default_generator

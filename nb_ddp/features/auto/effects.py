@@ -39,7 +39,7 @@ class Snapshot:
         self._is_users_only = is_users_only
         self.tables: list[tuple[Any, dict[Any, Any]]] = []
         """Each dict or class, with its earlier content."""
-        self._sequences: list[tuple[Any, list[Any]]] = []
+        self.sequences: list[tuple[Any, list[Any]]] = []
         self._arrays: list[tuple[Any, Any]] = []
         self._generators: list[tuple[Any, int, Callable[[], object]]] = []
         self._seen: dict[int, Any] = {}
@@ -53,7 +53,7 @@ class Snapshot:
             held = list(content.values())
         elif isinstance(value, (*_SEQUENCES, tuple)):
             held = list(value)
-            self._sequences += [] if isinstance(value, tuple) else [(value, held)]
+            self.sequences += [] if isinstance(value, tuple) else [(value, held)]
         elif generators.among([value]):
             self._generators.append((value, generators.fingerprint(value), generators.saved(value)))
         elif type(value).__name__ == "ndarray":
@@ -93,7 +93,7 @@ class Snapshot:
             if len(now) != len(was) or not all(map(operator.is_, now.values(), was.values())):
                 keys = (it for it in {**was, **now} if now.get(it, self) is not was.get(it, self))
                 found |= {(place, it): now.get(it) for it in keys if it != "__warningregistry__"}
-        for place, (holder, items) in enumerate(self._sequences):
+        for place, (holder, items) in enumerate(self.sequences):
             if len(holder) != len(items) or not all(map(operator.is_, holder, items)):
                 known = set(map(id, items))
                 found[place, list] = len(holder), [it for it in holder if id(it) not in known]
@@ -105,7 +105,7 @@ class Snapshot:
     def restore(self) -> None:
         for place, key in self.changes():
             if key is list:
-                holder, items = self._sequences[place]
+                holder, items = self.sequences[place]
                 holder.clear()
                 (holder.update if isinstance(holder, set) else holder.extend)(items)
             elif key is bytes:

@@ -10,6 +10,7 @@ import datetime
 import gc
 import os
 import random
+import re
 import sys
 import time
 import types
@@ -25,19 +26,18 @@ from nb_ddp.compat import patches
 from nb_ddp.features.auto import stand_ins
 from nb_ddp.features.auto.ranks import ranks
 from nb_ddp.rank import stacks
+from nb_ddp.rank.libraries import without_launcher
 
-_OF_LAUNCHER = (
-    *("RANK", "LOCAL_RANK", "GROUP_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"),
-    *("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID"),
-)
 _ALONE = {"rank": 0, "local_rank": 0, "world_size": 1}
+_KEEP_TIMES = re.compile(r"/transformers/trainer(_utils)?\.py|/trl/")
+"""They put times into their logs, and read the clock at the same places on every rank."""
 _KNOW_BETTER = (
     OWN_FOLDER,
     *(os.path.dirname(it.__file__ or "") for it in (torch.distributed, torch.cuda)),
 )
 
 
-def hide_the_group(patched: stand_ins.StandIns, namespace: dict[str, Any]) -> None:
+def hide_the_rank(patched: stand_ins.StandIns, namespace: dict[str, Any]) -> None:
     real = {
         "rank": ranks.rank,
         "local_rank": int(os.environ["LOCAL_RANK"]),
@@ -51,10 +51,10 @@ def hide_the_group(patched: stand_ins.StandIns, namespace: dict[str, Any]) -> No
     for name in set(own).intersection(*ranks.share(own)):
         namespace[name] = _ALONE[name]
         patched.callback(_put_back, namespace, name, real[name])
-    hidden = {name: os.environ[name] for name in _OF_LAUNCHER if name in os.environ}
-    patched.callback(os.environ.update, hidden)
-    for name in hidden:
-        del os.environ[name]
+
+
+def hide_from_libraries(patched: stand_ins.StandIns) -> None:
+    patched.enter_context(without_launcher())
     patched.replace(patches.HAS_GROUP, _is_initialized)
     patched.replace(patches.GPU_COUNT, _count_gpus)
 
@@ -109,7 +109,8 @@ def follow_rank_0(patched: stand_ins.StandIns) -> None:
 
 
 def _as_on_rank_0(read: Any, *args: Any) -> Any:
-    is_followed = is_users_file(stand_ins.caller().f_code.co_filename) and ranks.are_in_step()
+    file = stand_ins.caller().f_code.co_filename
+    is_followed = (is_users_file(file) or _KEEP_TIMES.search(file)) and ranks.are_in_step()
     return ranks.first_ranks(read(*args)) if is_followed else read(*args)
 
 

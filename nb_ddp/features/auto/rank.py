@@ -4,7 +4,7 @@ import contextlib
 import marshal
 import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -12,7 +12,7 @@ import torch
 from nb_ddp.base.sources import is_users_file
 from nb_ddp.compat import patches, random_streams
 from nb_ddp.compat.internals import dispatch
-from nb_ddp.features.auto import trackers
+from nb_ddp.features.auto import one_device, trackers
 from nb_ddp.features.auto.outcome import Outcome, Request
 from nb_ddp.features.auto.ranks import ranks
 from nb_ddp.features.auto.stand_ins import StandIns
@@ -35,6 +35,8 @@ class Part(RankPart):
         self._patched = StandIns(self._namespace)
         self._splitting: Splitting | None = None
         self._is_left_alone = False
+        self._join_all: Callable[[], None] = lambda: None
+        self._own_streams, self._seed = random_streams.read(), torch.initial_seed()
 
     def result(self) -> Outcome | None:
         if self._is_left_alone:
@@ -43,24 +45,30 @@ class Part(RankPart):
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        with self._patched:
+        with self._patched as patched:
             if run := _ask("wandb run"):
-                facts = run, torch.distributed.get_rank(), self._patched
-                self._patched.when_imported("wandb", lambda: trackers.use_wandb_run(*facts))
-            with self._on_all_ranks() if len(self._cell.selected) > 1 else contextlib.nullcontext():
+                facts = run, torch.distributed.get_rank(), patched
+                patched.when_imported("wandb", lambda: trackers.use_wandb_run(*facts))
+            self._is_alone = not _may_distribute(marshal.loads(self._cell.code), self._namespace)
+            with self._on_all_ranks() if len(self._cell.selected) > 1 else self._unsplit():
                 yield
+
+    @contextlib.contextmanager
+    def _unsplit(self) -> Iterator[None]:
+        self._hide_the_group(self._patched)
+        yield
 
     @contextlib.contextmanager
     def _on_all_ranks(self) -> Iterator[None]:
         ranks.begin_cell(self._tools)
-        self._own_streams = random_streams.read()
         random_streams.write(ranks.first_ranks(self._own_streams))
         self._seed = torch.initial_seed()
         if not (dispatch.find() and events.BACKWARD.is_available()):
+            self._tools.libraries.set_mode(is_alone=False)
             yield
             return
         # These modules derive classes from torch's private ones.
-        from nb_ddp.features.auto import files, joining, one_device, splitting
+        from nb_ddp.features.auto import files, joining, splitting
 
         made = self._splitting = splitting.Splitting(self._tools, self._cell, self._leave_alone)
         self._join_all = joining.join_all
@@ -71,9 +79,9 @@ class Part(RankPart):
                 one_device.follow_rank_0(patched)
                 if ranks.rank:
                     trackers.silence(patched)
-                if not _may_distribute(marshal.loads(self._cell.code), self._namespace):
-                    one_device.hide_the_group(patched, self._namespace)
-                self._watch_for_distributed_code(patched)
+                if self._is_alone:
+                    one_device.hide_the_rank(patched, self._namespace)
+                self._hide_the_group(patched)
                 yield
             if not self._is_left_alone:
                 joining.join_all()
@@ -85,16 +93,16 @@ class Part(RankPart):
         finally:
             ranks.end_cell()
 
-    def _watch_for_distributed_code(self, patched: StandIns) -> None:
+    def _hide_the_group(self, patched: StandIns) -> None:
+        """Until the code turns out to be distributed."""
+        if self._is_alone:
+            one_device.hide_from_libraries(patched)
+        self._tools.libraries.set_mode(self._is_alone, self._leave_alone)
         patched.enter_context(events.DDP_INIT.subscribed(Order.FEATURE, self._distribute))
-        for each in (
-            patches.INIT_GROUP,
-            patches.FULLY_SHARD,
-            patches.FIRST_FSDP,
-            patches.PARALLELIZE,
-        ):
-            patched.replace(each, self._distribute)
-        for each in (patches.CPU_STATE, patches.CONNECTOR_FLAGS):  # the frameworks' first steps
+        signs = [patches.INIT_GROUP, patches.FULLY_SHARD, patches.FIRST_FSDP, patches.PARALLELIZE]
+        # A framework that can see the group uses it.
+        signs += [] if self._is_alone else [patches.CPU_STATE, patches.CONNECTOR_FLAGS]
+        for each in signs:
             patched.replace(each, self._distribute)
 
     def _distribute(self, call: Any, *args: Any, **kwargs: Any) -> Any:
@@ -108,8 +116,9 @@ class Part(RankPart):
         self._is_left_alone = True
         self._join_all()
         self._patched.close()
+        self._tools.libraries.set_mode(is_alone=False)
         _ask("leave alone")
-        if torch.initial_seed() == self._seed:
+        if self._splitting and torch.initial_seed() == self._seed:
             random_streams.write(self._own_streams)
         self._tools.give_own_noise(self._cell)
 

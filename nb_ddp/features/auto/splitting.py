@@ -15,6 +15,7 @@ from nb_ddp.base import text
 from nb_ddp.compat import patches, training
 from nb_ddp.compat.internals import autograd
 from nb_ddp.features.auto import functions, joining, whole_batch
+from nb_ddp.features.auto.accumulation import Accumulation
 from nb_ddp.features.auto.calls import Calls, can_split_now
 from nb_ddp.features.auto.gradients import Gradients
 from nb_ddp.features.auto.loading import Loading
@@ -57,6 +58,7 @@ class Splitting:
             events.MODULE_CALL.subscribed(Order.FEATURE, self._call)
         )
         autograd.hide_from_compiler(torch.nn.Module.__call__.__code__)
+        Accumulation(self._calls.note_divided).install(stack)
         stack.replace(patches.EXPORT, self._calls.run_unsplit)
         for event, handler in (
             (events.BACKWARD, self._backward),

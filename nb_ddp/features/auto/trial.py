@@ -94,7 +94,7 @@ class Trial:
             return self._objection_to_module() or self._search()
 
     def _objection_to_module(self) -> str:
-        if found := next(filter(None, map(_objection_to, self._modules)), ""):
+        if found := next(filter(None, map(objection_to, self._modules)), ""):
             snapshot = snapshot_of(self._modules)
             self.conditions.add(snapshot, effects.Follower(snapshot), ())
         return found
@@ -221,7 +221,7 @@ def _require_linear_gradients(on_rows: OnRows, slack: float) -> None:
             raise Objection("has a `backward` of its own that needs the whole batch's gradient")
 
 
-def _objection_to(module: Any) -> str:
+def objection_to(module: Any) -> str:
     if getattr(module, "has_uninitialized_params", bool)():
         return NO_WEIGHTS_YET
     tables = {name: it for name, it in vars(module).items() if name in _HOOKS}

@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 MAKE_REPLICAS = re.compile(
     r"DDP|Distributed(DataParallel|Sampler)|FSDP|FullyShardedDataParallel|fully_shard"
-    r"|Accelerator|Fabric"
+    r"|distrib_ctx|notebook_launcher"
 )
 _COMMUNICATE = re.compile(r"all_reduce|all_gather(_object|_into_tensor)?|broadcast_object_list")
 

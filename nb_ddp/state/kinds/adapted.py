@@ -1,11 +1,10 @@
 """Objects of which an adapter lets only some attributes travel."""
 
 import sys
-import weakref
 from typing import Any
 
 from nb_ddp.compat import adapters
-from nb_ddp.compat.adapters.base import ONE_PROCESS
+from nb_ddp.compat.adapters.base import ONE_PROCESS, travellers
 from nb_ddp.compat.adapters.sharding import plain_class
 from nb_ddp.state.kinds.base import Bound, Capture, Content, Kind
 from nb_ddp.state.kinds.containers import Instance
@@ -35,27 +34,31 @@ class Adapted(Instance):
         return obj
 
 
-_rebuilt: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-
-
 def _is_rank() -> bool:
     return "nb_ddp.rank.worker" in sys.modules
 
 
-class TrainingArguments(Adapted):
-    """The kernel's `TrainingArguments` say "rank 0 of 1", so each rank finds its devices again."""
+class Traveller(Instance):
+    """A framework's object that is set up for one device. A rank's adapter fits it to each cell.
+
+    One that a rank has made, or has fitted to the process group, stays there.
+    """
 
     def capture(self, obj: Any) -> Capture:
-        # Arguments that were created on a rank would initialize a GPU in the kernel, and
-        # DeepSpeed's are filled in for one world size.
-        if (_is_rank() and id(obj) not in _rebuilt) or getattr(obj, "deepspeed", None):
+        if not _is_rank():
+            travellers[id(obj)] = obj
+        elif id(obj) not in travellers:
             raise Bound(ONE_PROCESS)
         return super().capture(obj)
 
-    def fill(self, obj: Any, content: Content, receiver: Receiver) -> None:
-        super().fill(obj, content, receiver)
-        _rebuilt[id(obj)] = obj
-        _ = obj.device
+    def create(self, content: Content, receiver: Receiver) -> Any:
+        made = super().create(content, receiver)
+        travellers[id(made)] = made
+        return made
+
+
+class AdaptedTraveller(Traveller, Adapted):
+    pass
 
 
 class StoodFor(Reduced):
@@ -66,17 +69,16 @@ class StoodFor(Reduced):
 def kind_of_bound(why: str, obj: Any) -> Kind:
     if adapters.is_loose(obj):
         return _PLAIN
+    if adapters.is_for_one_device(type(obj)) and not vars(obj).get("deepspeed"):
+        return _ADAPTED_TRAVELLER if adapters.has_view(type(obj)) else _TRAVELLER
     if adapters.stand_in(type(obj)) and not _is_rank():
         return _STOOD_FOR
     raise Bound(why)
 
 
 def kind_for(cls: type) -> Kind | None:
-    if not adapters.has_view(cls):
-        return None
-    is_arguments = any(base.__name__ == "TrainingArguments" for base in cls.__mro__)
-    return _TRAINING_ARGUMENTS if is_arguments else _ADAPTED
+    return _ADAPTED if adapters.has_view(cls) else None
 
 
-_ADAPTED, _TRAINING_ARGUMENTS = Adapted(), TrainingArguments()
+_ADAPTED, _TRAVELLER, _ADAPTED_TRAVELLER = Adapted(), Traveller(), AdaptedTraveller()
 _PLAIN, _STOOD_FOR = Instance(), StoodFor()

@@ -125,6 +125,22 @@ def compare(namespace, tolerance):
     return list(differences(_everything(namespace), _expected, tolerance))[:10]
 
 
+def _timeless(value):
+    if isinstance(value, dict):
+        return {
+            key: _timeless(it) for key, it in value.items() if not re.search("time|_second", key)
+        }
+    return list(map(_timeless, value)) if isinstance(value, list) else value
+
+
+def note_found(found):
+    _expected["found"] = _timeless(plain(found))
+
+
+def compare_found(found, tolerance):
+    return list(differences(_timeless(plain(found)), _expected.pop("found"), tolerance))[:10]
+
+
 def differences(actual, expected, tolerance, path=""):
     if type(actual) is not type(expected):
         yield f"{path}: {actual!r:.80} is not {expected!r:.80}"
