@@ -12,6 +12,7 @@ from nb_ddp.errors import DDPError
 from nb_ddp.jupyter import current
 from nb_ddp.jupyter.routing import Switch
 from nb_ddp.model import names, spellings, writes
+from nb_ddp.model.handle import Handle
 
 if TYPE_CHECKING:
     from nb_ddp.session.session import Session
@@ -20,6 +21,16 @@ _COMMAND = re.compile(r"(\s*#.*\n)*\s*%ddp\b[^\n]*\s*\Z")
 _PEEK = re.compile(r"""peek\(\s*["'][^)]*""")
 _BY_NAME = re.compile(r"\b(?:eval|exec|globals\(\)|locals\(\)|vars\(\))(?:\.get)?[(\[](.*)")
 _MAY_WRITE = re.compile(r"[].][^=\n]*=|\(")
+_OF_A_RUN = frozenset({"generate", "eval", "device", "dtype", "config", "generation_config"})
+
+
+def _only_run(models: set[str], trees: list[Any]) -> set[str]:
+    """The models that this code mentions, and only ever calls or asks what a call needs."""
+    nodes = [node for tree in trees if tree for node in ast.walk(tree)]
+    runs = {node.func for node in nodes if isinstance(node, ast.Call)}
+    runs |= {it.value for it in nodes if isinstance(it, ast.Attribute) and it.attr in _OF_A_RUN}
+    uses = [node for node in nodes if isinstance(node, ast.Name) and node.id in models]
+    return {it.id for it in uses} - {it.id for it in uses if it not in runs}
 
 
 class OrdinaryCells:
@@ -39,7 +50,7 @@ class OrdinaryCells:
         if not session.held.keys() - {names.VALUE} or is_ours or session.running:
             return
         reads = self._reads(info.raw_cell)
-        tried: set[str] = set()
+        tried = self._lend_models(session, info.raw_cell, reads)
         # Repeat, since a fetched value may be code that reads further variables.
         while True:
             state = session.pools.state
@@ -53,13 +64,33 @@ class OrdinaryCells:
                 print(f"[ddp] fetched from rank 0: {text.listing(wanted)}")
             except DDPError as error:
                 print(f"[ddp] {error}", file=sys.stderr)
-        for name in needed:
+        for name in (it for it in needed if type(session.namespace.get(it)) is not Handle):
             held = session.held[name]
             what = "Part of" if held.is_partial else "The newest"
             print(
                 f"[ddp] {what} `{name}` is only on the ranks ({held.reason}).",
                 file=sys.stderr,
             )
+
+    def _lend_models(self, session: "Session", source: str, reads: set[str]) -> set[str]:
+        """A model that stayed for its size is not fetched for a cell that only runs it."""
+        from nb_ddp.state import reach  # already loaded with the session
+
+        state, namespace = session.pools.state, session.namespace
+        if not (models := {name for name in state.deferred if session.held[name].is_model}):
+            return set()
+        reached, objects = reach(reads, namespace)
+        functions = (it for it in objects.values() if isinstance(it, types.FunctionType))
+        trees = [
+            tree
+            for each in functions
+            if each.__globals__ is namespace
+            for tree in sources.statements_of(each.__code__)
+        ]
+        lent = _only_run(models & reached, [sources.parse(source), *trees])
+        for name in lent:
+            session.pools.handles.lend(name)
+        return lent
 
     def _wait_if_needed(self, session: "Session", source: str) -> None:
         """Waits for the background run if the cell reads what that changes."""
@@ -104,6 +135,8 @@ class OrdinaryCells:
             session.pools.kept.drop(self._usage(source).certain if is_certain else ())
         if session.pool is None:
             return
+        if not session.background:
+            session.pools.handles.settle()
         state = session.pools.state
         names_any = not state.bound.keys().isdisjoint(re.findall(r"\w+", source))
         if result.success and not self._is_ours(source):

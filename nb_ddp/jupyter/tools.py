@@ -103,11 +103,7 @@ def debug(session: Session, words: list[str]) -> None:
 
 
 def _afterwards(session: Session, source: str, options: Options) -> None:
-    last = session.last_run
-    try:
-        session.execute(cells.own_cell(source, AFTERWARDS), options)
-    finally:
-        session.last_run = last
+    session.execute_aside(cells.own_cell(source, AFTERWARDS), options)
 
 
 def pull(session: Session, line: str) -> list[str]:
@@ -119,6 +115,7 @@ def pull(session: Session, line: str) -> list[str]:
     if not asked:
         held, trained = session.held, f"{names.HELPER}.trained"
         variables = [n for n, it in held.items() if it.why != "stuck" and n != names.VALUE]
+        variables = [name for name in variables if not name.startswith(names.PART)]
         variables += session.pools.kept.pullable
         parts = {f"{trained}[{index}]": ["trained", "model"] for index in session.unclaimed}
     came = session.pull(variables) if variables or not parts else []
@@ -147,8 +144,8 @@ def _pull_part(session: Session, expression: str, words: list[str]) -> str:
     while name in taken:
         name += "_"
     _afterwards(session, f"{name} = {expression}", Options(bring=(name,), plain=True))
-    if name not in namespace:
-        raise StateError(f"{expression} cannot come back: {session.held[name].reason}.")
+    if held := session.held.get(name):
+        raise StateError(f"{expression} cannot come back: {held.reason}.")
     # Reuse the object's name if it has one, as when it is pulled twice or is the notebook's model.
     for known in (short, "_".join(words)):
         if known != name and namespace.get(known, name) is namespace[name]:

@@ -100,6 +100,11 @@ class Held:
     """On the ranks, the name no longer leads to the object that the kernel has."""
     is_work: bool = True
     """False if losing it loses no work: a cell recreates it in any pool, like a process group."""
+    type_name: str = "object"
+    identity: int = 0
+    """Stays the same while the variable leads to the same object."""
+    is_model: bool = False
+    """Whether it is an `nn.Module`, or a method of one."""
 
     @property
     def reason(self) -> str:

@@ -18,6 +18,8 @@ HELPER = "__nb_ddp__"
 # The last expression's value and `nb_ddp.run`'s call travel as variables of these names.
 VALUE, CALL = "_nb_ddp_value", "_nb_ddp_call"
 PEEKED, PARTS = "_nb_ddp_peeked", "_nb_ddp_parts"
+PART = "_nb_ddp_part"
+"""How the variables begin that hold what a handle has given."""
 TRAINED = "trained_model"
 HOUSEKEEPING = frozenset(
     {HELPER, "__name__", "__doc__", "__package__", "__loader__", "__spec__", "__builtins__"}

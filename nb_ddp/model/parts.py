@@ -10,6 +10,9 @@ from nb_ddp.model.report import RunReport
 class RunPart:
     """A feature's state for one run. It holds only data, since the run may move to a keeper."""
 
+    is_a_mode = False
+    """Whether what the cell leaves on the ranks must be used with this feature too."""
+
     def prepare(self, cell: Execute, report: RunReport) -> None:
         """Called before the ranks get the cell. It may change the cell's settings."""
 

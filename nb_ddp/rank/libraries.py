@@ -60,8 +60,7 @@ class Libraries(Hooks):
         mode.is_alone, mode.leave = is_alone, leave
         for hooks in self._active:
             hooks.switch()
-        # Setting up a Trainer's arguments resets accelerate's singletons, so it comes first.
-        for hooks in sorted(self._active, key=lambda it: not it.is_first):
+        for hooks in self._active:
             hooks.follow_mode()
 
     @contextlib.contextmanager

@@ -23,6 +23,7 @@ from nb_ddp.pool.exchange import Exchange
 from nb_ddp.pool.local import forking
 from nb_ddp.pool.pool import Pool
 from nb_ddp.pool.remote import planning
+from nb_ddp.session.handles import Execute, Handles, Pull
 from nb_ddp.session.kept import Kept
 from nb_ddp.session.requirements import Requirements
 from nb_ddp.settings import DDP
@@ -30,8 +31,11 @@ from nb_ddp.state import KernelState
 
 
 class Pools:
-    def __init__(self, namespace: dict[str, Any], settings: DDP) -> None:
-        self.namespace = namespace
+    def __init__(
+        self, namespace: dict[str, Any], settings: DDP, execute: Execute, pull: Pull
+    ) -> None:
+        """Handles use `execute` and `pull`."""
+        self.namespace, self._for_handles = namespace, (execute, pull)
         self.settings = settings
         self.differences = RankDifferences()
         self.kept = Kept(namespace)
@@ -48,7 +52,10 @@ class Pools:
     def _begin(self, pool: Pool | None) -> None:
         """Makes `pool` the current pool, and resets all state that belongs to one pool."""
         is_remote = bool(pool and pool.layout.hosts)
+        if earlier := getattr(self, "handles", None):
+            earlier.close()
         self.state = KernelState(self.namespace, os.getcwd() if is_remote else None)
+        self.handles = Handles(self.state, str(pool.layout) if pool else "", *self._for_handles)
         self.requirements = Requirements() if is_remote else None
         self.warned: set[object] = set()
         self.releases = Releases()
@@ -183,6 +190,7 @@ class Pools:
             name: it.detail or "rank 0 did not send it"
             for name, it in self.state.held.items()
             if it.why in kinds and it.is_work and name not in ("_", names.VALUE, names.CALL)
+            if not name.startswith(names.PART)
         }
 
     def losses(self) -> list[str]:

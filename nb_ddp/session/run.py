@@ -182,6 +182,7 @@ class Run:
         record.parts |= cell.parts
         for part in record.parts.values():
             part.prepare(request, record)
+        pools.handles.modes = tuple(name for name, it in record.parts.items() if it.is_a_mode)
         for output in record.outputs:
             output.parts = record.parts
         return request

@@ -45,7 +45,7 @@ class Session:
     ) -> None:
         """`open_view` gets each run's record, and whether to show it as plain text."""
         self.settings = settings
-        self.pools = Pools(namespace, settings)
+        self.pools = Pools(namespace, settings, self.execute_aside, self.pull)
         self.running: RunRecord | None = None
         self.last_run: RunRecord | None = None
         """The record of the latest cell, whether or not it is still running."""
@@ -144,6 +144,15 @@ class Session:
             return run
         self._follow(run)
         return RunResult()
+
+    def execute_aside(self, cell: Cell, options: Options) -> None:
+        """Runs a cell of our own, which leaves the user's last cell the last."""
+        with self.turn():
+            last = self.last_run
+            try:
+                self.execute(cell, options)
+            finally:
+                self.last_run = last
 
     def _follow(self, run: LocalBackgroundRun) -> None:
         run.start(self.on_background_end)

@@ -268,6 +268,7 @@ class Transfer:
                 else as_they_are as results
             ):
                 refusals = self._state.take(results, reply.descriptors, pieces)
+            self._pools.handles.follow(kernel_edits.assigned if kernel_edits else ())
             exchange.request([0], protocol.Receipt(refusals))
             if forgotten := results.delta.forgotten:
                 exchange.request({*exchange.pool.living} - {0}, protocol.Forget(forgotten))

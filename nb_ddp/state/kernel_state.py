@@ -16,7 +16,16 @@ from nb_ddp.compat import adapters
 from nb_ddp.errors import StateError
 from nb_ddp.model import replay
 from nb_ddp.model.delta import Delta, Held, Pieces, Refusals, Results
-from nb_ddp.model.names import DYNAMIC_ACCESS, HELPER, HOUSEKEEPING, RANK_NAMES, VALUE, Usage, usage
+from nb_ddp.model.names import (
+    DYNAMIC_ACCESS,
+    HELPER,
+    HOUSEKEEPING,
+    PART,
+    RANK_NAMES,
+    VALUE,
+    Usage,
+    usage,
+)
 from nb_ddp.state import packing, rescue, routes, unpacking
 from nb_ddp.state.kinds.code import reads_notebook
 from nb_ddp.state.nodes import REWRITTEN, Node, walk
@@ -248,6 +257,9 @@ class KernelState(Side):
             self.variables[name].is_owed = False
         for variable in self.variables.values():
             variable.is_rewritten = variable.must_unbind = False
+        for name in plan.unbound:
+            if name.startswith(PART):
+                del self.variables[name]
         self._to_forget = []
         self.graph.changed.clear()
         self.graph.keep_only(plan.kept)
@@ -310,6 +322,19 @@ class KernelState(Side):
                 variable.is_shadowed = True
                 variable.shadowed_value = self.namespace.get(name, _ABSENT)
 
+    def stand_in(self, name: str, value: list[Any]) -> None:
+        """Binds the name to that one value, or to none. It does not count as an assignment."""
+        self.namespace.pop(name, None)
+        self.namespace.update(zip([name], value, strict=False))
+        self.variables[name].shadowed_value = self.namespace.get(name, _ABSENT)
+
+    def forget(self, name: str) -> None:
+        """Deletes a variable here, and on the ranks with the next request."""
+        self.namespace.pop(name, None)
+        if it := self.variables.get(name):
+            it.unshadow()
+            it.held, it.must_unbind = None, True
+
     def _drop_overwritten(self) -> None:
         was_reset = HELPER not in self.namespace
         self.namespace.setdefault(HELPER, None)
@@ -326,6 +351,7 @@ class KernelState(Side):
             name
             for name, node in self.bound.items()
             if self.namespace.get(name, _ABSENT) is not node.obj and sys.getrefcount(node.obj) <= 2
+            if not self.variables[name].held
         ]
         if dead:
             for name in dead:
@@ -354,7 +380,8 @@ class KernelState(Side):
             )
 
         needed = [name for name, held in self.held.items() if name in read or is_reached(held)]
-        return [name for name in needed if name != VALUE], not read.isdisjoint(DYNAMIC_ACCESS)
+        needed = [name for name in needed if name != VALUE and not name.startswith(PART)]
+        return needed, not read.isdisjoint(DYNAMIC_ACCESS)
 
 
 def _is_portable(node: Node) -> bool:

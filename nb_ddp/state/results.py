@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+import types
 from collections.abc import Collection
 from typing import Any
 
@@ -115,14 +116,11 @@ class FirstRank(Side):
                     model = graph.find(getattr(node.obj, part))
                     comes_back = model and (model.base or model in sending)
                     held[name].is_news |= not (comes_back or self._last_roots.get(name) is node)
-                    held[
-                        name
-                    ].detail += (
-                        f"; use it in a %%ddp cell, or get its model: `%ddp pull {name}.{part}`"
-                    )
+                    held[name].detail += f"; `%ddp pull {name}.{part}` fetches its model"
         for name in held.keys() & roots.keys():
             held[name].is_rebound = bound.get(name) is not roots[name]
-            held[name].is_partial = held[name].why == "stuck" and not held[name].is_rebound
+            is_whole = held[name].is_rebound or isinstance(roots[name].problem, Bound)
+            held[name].is_partial = held[name].why == "stuck" and not is_whole
             held[name].is_work = not holds_no_work(roots[name].obj)
             self._describe(held[name], roots[name], ahead, named)
 
@@ -200,6 +198,9 @@ class FirstRank(Side):
         return with_strays if with_strays.size <= budget else self._pack(fitting, [], stuck)
 
     def _describe(self, held: Held, root: Node, ahead: set[Node], named: set[Node]) -> None:
+        owner = root.obj.__self__ if type(root.obj) is types.MethodType else root.obj
+        held.type_name, held.identity = type(root.obj).__name__, root.uid
+        held.is_model = isinstance(owner, sys.modules["torch"].nn.Module)
         inside = list(walk([root]))
         functions = [node.obj for node in inside if reads_notebook(node.obj)]
         held.reads = frozenset().union(*(usage(f.__code__).reads for f in functions))

@@ -24,8 +24,8 @@ _PREPARED = "_is_accelerate_prepared"
 _USE_FSDP = "ACCELERATE_USE_FSDP"
 _SINGLETONS = ("PartialState", "AcceleratorState", "GradientState")
 _FOR_ONE_DEVICE = (
-    "This Accelerator was made in an ordinary cell, for one device, so each rank would train a "
-    "copy of its own. Add `--auto`, or make and `prepare` it in a %%ddp cell."
+    "This Accelerator was made for one device, so each rank would train a copy of its own. Add "
+    "`--auto`, or make it and call `prepare` in a %%ddp cell that has no `--auto`."
 )
 _AUTOCAST = ("_original_forward", "forward")
 
@@ -77,10 +77,6 @@ class _Hooks(Hooks):
             for name, other in self._of_other_mode.items():
                 cls = getattr(self._singletons, name)
                 self._of_other_mode[name], cls._shared_state = cls._shared_state, other
-        if mode.is_alone:  # a reset clears them in place, which must not reach the kernel's
-            for name in _SINGLETONS:
-                cls = getattr(self._singletons, name)
-                cls._shared_state = dict(cls._shared_state)
 
     def follow_mode(self) -> None:
         if mode.is_alone:

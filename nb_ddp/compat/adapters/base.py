@@ -45,6 +45,8 @@ class Mode:
     """Whether the libraries in this rank see one device, as under `--auto`, or the whole pool."""
 
     is_alone = False
+    wants_all_rows = False
+    """True during a call from an ordinary cell, which sees only rank 0's result."""
     leave: Callable[[], None] = staticmethod(lambda: None)
     """Call this when the code turns out to be distributed. It ends `is_alone` for this cell."""
 
@@ -61,8 +63,6 @@ def travellers_of(name: str) -> list[Any]:
 
 class Hooks:
     """The hooks for one library in one rank. A subclass patches the library in its constructor."""
-
-    is_first = False
 
     def begin_cell(self) -> None:
         pass

@@ -8,7 +8,7 @@ import weakref
 from typing import Any
 
 from nb_ddp.base import text
-from nb_ddp.compat import patches
+from nb_ddp.compat import patches, predictions
 from nb_ddp.compat.accelerators import runtime
 from nb_ddp.compat.adapters.base import (
     ONE_PROCESS,
@@ -117,9 +117,12 @@ def _patch_trainer(package: Any, place: RankInfo) -> Hooks:
     _fit_to_pool(package, place)
 
     @patches.LIGHTNING_RUNS.within(package).wrap
-    def join_the_group(call: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
-        """Gives the kernel's Trainer the strategy that it would have got under torchrun."""
-        if not mode.is_alone and travellers.pop(id(trainer), None) is not None:
+    def fit_to_mode(call: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        """With the group, a Trainer for one device gets the strategy of a torchrun job."""
+        if trainer.world_size > 1:
+            mode.leave()
+        if not mode.is_alone and trainer.world_size < place.size:
+            travellers.pop(id(trainer), None)
             old, model = trainer._accelerator_connector, trainer.lightning_module
             plugins = [it for it in (old._precision_plugin_flag, old.checkpoint_io) if it]
             trainer._accelerator_connector = type(old)(
@@ -131,7 +134,10 @@ def _patch_trainer(package: Any, place: RankInfo) -> Hooks:
             )
             if model is not None:
                 trainer.strategy.connect(model)
-        return call(trainer, *args, **kwargs)
+        found = call(trainer, *args, **kwargs)
+        if call.__name__ == "predict" and found and mode.wants_all_rows and trainer.world_size > 1:
+            return predictions.of_all_ranks(trainer.predict_loop.epoch_batch_indices, found)
+        return found
 
     patches.RICH_BARS.within(package).replace(lambda _: False)
 

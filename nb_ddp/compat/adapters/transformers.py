@@ -1,5 +1,6 @@
 """Hugging Face's Trainer and its arguments: the kernel's are set up again for each mode."""
 
+import importlib
 import weakref
 from typing import Any
 
@@ -24,36 +25,50 @@ def _undecided(state: State) -> State:
     return without(state, _DECIDED) | {"distributed_state": None}
 
 
-class _Arguments(Hooks):
-    is_first = True
+def _set_up(arguments: Any) -> None:
+    """This resets accelerate's singletons in place, while other Accelerators may still use them."""
+    module = importlib.import_module("accelerate.state")
+    states = {it: it._shared_state for it in (module.PartialState, module.AcceleratorState)}
+    try:
+        for each in states:
+            each._shared_state = {}
+        for name in _DECIDED:
+            vars(arguments).pop(name, None)
+        _ = arguments.device
+    finally:
+        for each, state in states.items():
+            each._shared_state = state or each._shared_state
 
+
+class _Arguments(Hooks):
     def __init__(self, _module: Any, _place: RankInfo) -> None:
         self._was_alone: dict[int, bool] = {}
 
     def follow_mode(self) -> None:
         for each in travellers_of("TrainingArguments"):
-            if self._was_alone.get(id(each)) is not mode.is_alone:
+            if id(each) not in self._was_alone:
                 weakref.finalize(each, self._was_alone.pop, id(each), None).atexit = False
-                for name in _DECIDED:
-                    vars(each).pop(name, None)
-                _ = each.device
+            if self._was_alone.get(id(each)) is not mode.is_alone:
+                _set_up(each)
                 self._was_alone[id(each)] = mode.is_alone
 
 
-def _join_the_group(call: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
-    """Gives the kernel's Trainer the Accelerator that it would have got under torchrun."""
-    if not mode.is_alone and travellers.pop(id(trainer), None) is not None:
-        if type(trainer.optimizer).__name__ == "AcceleratedOptimizer":
-            trainer.optimizer = trainer.optimizer.optimizer
-        trainer.model_wrapped = trainer.model
-        trainer.create_accelerator_and_postprocess()
-        trainer.state.is_local_process_zero = trainer.is_local_process_zero()
-        trainer.state.is_world_process_zero = trainer.is_world_process_zero()
-    return call(trainer, *args, **kwargs)
-
-
-def _patch_trainer(_module: Any, _place: RankInfo) -> None:
-    patches.TRAINER_RUNS.wrap(_join_the_group)
+def _patch_trainer(_module: Any, place: RankInfo) -> None:
+    @patches.TRAINER_RUNS.wrap
+    def fit_to_mode(call: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        """With the group, a Trainer for one device gets the Accelerator of a torchrun job."""
+        if (size := trainer.accelerator.num_processes) > 1:
+            mode.leave()
+        if not mode.is_alone and size < place.size:
+            travellers.pop(id(trainer), None)
+            _set_up(trainer.args)
+            if type(trainer.optimizer).__name__ == "AcceleratedOptimizer":
+                trainer.optimizer = trainer.optimizer.optimizer
+            trainer.model_wrapped = trainer.model
+            trainer.create_accelerator_and_postprocess()
+            trainer.state.is_local_process_zero = trainer.is_local_process_zero()
+            trainer.state.is_world_process_zero = trainer.is_world_process_zero()
+        return call(trainer, *args, **kwargs)
 
 
 _CLASSES = [("transformers", name) for name in ("Trainer", "TrainingArguments")]

@@ -11,7 +11,11 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
+
+from nb_ddp.compat.adapters.base import mode
 from nb_ddp.model import features
+from nb_ddp.model.handle import Absent
 from nb_ddp.rank.notebook import scripts
 from nb_ddp.rank.notebook.prompts import post_mortem as post_mortem
 
@@ -22,6 +26,30 @@ trained: list[Any] = []
 
 def feature(name: str) -> Any:
     return features.module(name, "rank")
+
+
+def attempt(read: Callable[[], Any]) -> Any:
+    """For a handle. These errors are answers, on which `hasattr` and a `for` loop rely."""
+    try:
+        return read()
+    except (AttributeError, LookupError, StopIteration, TypeError) as error:
+        kind = next(it for it in type(error).__mro__ if it.__module__ == "builtins")
+        return Absent(kind(*error.args))
+
+
+def call(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """For a handle. A model's tensors go to its device, which an ordinary cell cannot name."""
+    owner = getattr(target, "__self__", target)
+    first = next(owner.parameters(), None) if isinstance(owner, torch.nn.Module) else None
+
+    def placed(value: Any) -> Any:
+        return value.to(first.device) if first is not None and torch.is_tensor(value) else value
+
+    try:
+        mode.wants_all_rows = True
+        return target(*map(placed, args), **{key: placed(it) for key, it in kwargs.items()})
+    finally:
+        mode.wants_all_rows = False
 
 
 @contextlib.contextmanager

@@ -20,6 +20,7 @@ import cloudpickle
 from nb_ddp.base import raw
 from nb_ddp.compat import adapters
 from nb_ddp.model import stored_names
+from nb_ddp.model.handle import Handle
 from nb_ddp.state.kinds import adapted, chunks, classes, code, containers, reduced, sealed
 from nb_ddp.state.kinds.base import FEW, CannotTravel, Geometry, Kind
 
@@ -36,6 +37,7 @@ _EXACT: dict[type, Kind] = {
     types.CellType: code.Cell(),
     types.SimpleNamespace: INSTANCE,
     pickle.PickleBuffer: _SEALED,
+    Handle: reduced.Handled(),
 }
 _ATOMS = frozenset(
     {type(None), bool, int, float, complex, str, bytes, range, types.CodeType}

@@ -17,6 +17,7 @@ from typing import Any
 
 import cloudpickle
 
+from nb_ddp.model import handle
 from nb_ddp.state.kinds import left_out
 from nb_ddp.state.kinds.base import CannotTravel, Capture, Content, Kind
 from nb_ddp.state.kinds.code import find
@@ -192,6 +193,15 @@ class Lookup(Reduced):
     """An enum member or a logger: rebuilding one finds the receiver's own."""
 
     portable = True
+
+
+class Handled(Lookup):
+    """A handle arrives as its object."""
+
+    def recipe(self, obj: Any) -> tuple[Any, ...] | str:
+        place = handle.place_of(obj)
+        place.owner.require_alive(place)
+        return handle.resolve, (place.variable,)
 
 
 class Cached(Reduced):

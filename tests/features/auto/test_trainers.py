@@ -42,3 +42,9 @@ def assert_same(nb, ranks, name, is_made_there=False):
 @pytest.mark.parametrize("name", NOTEBOOKS)
 def test_a_trainer_of_an_earlier_cell_gives_the_run_of_one_device(auto_notebook, ranks, name):
     assert_same(auto_notebook, ranks, name)
+
+
+@pytest.mark.parametrize("name", ["classifier", "lightning_task", "sft"])
+def test_so_does_one_of_the_same_cell_which_is_then_a_handle(auto_notebook, ranks, name):
+    assert_same(auto_notebook, ranks, name, is_made_there=True)
+    assert "Trainer `trainer`, on " in auto_notebook.run("trainer").result
