@@ -6,15 +6,14 @@ from typing import Any
 _ADVICE = "So the ranks' results cannot be joined. Make the Trainer under `%%ddp --auto`."
 
 
-def of_all_ranks(indices: list[list[list[int]]], own: list[Any]) -> list[Any]:
-    """Every rank's rows in the data set's order, and in batches as on one device.
-
-    `indices` has, for each loader, those of this rank's batches.
-    """
-    return _joined(indices[0], own) if len(indices) == 1 else list(map(_joined, indices, own))
+def of_all_ranks(loaders: Any, own: list[Any]) -> list[Any]:
+    """Every rank's rows in the data set's order, and in batches as on one device."""
+    loaders = loaders if isinstance(loaders, list | tuple) else [loaders]
+    return _joined(loaders[0], own) if len(loaders) == 1 else list(map(_joined, loaders, own))
 
 
-def _joined(indices: list[list[int]], batches: list[Any]) -> list[Any]:
+def _joined(loader: Any, batches: list[Any]) -> list[Any]:
+    indices = getattr(getattr(loader, "batch_sampler", None), "seen_batch_indices", [])
     dist = sys.modules["torch.distributed"]
     parts: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(parts, list(zip(indices, batches, strict=False)))

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, NoReturn, Protocol
 
 from nb_ddp.errors import StateError
+from nb_ddp.model.delta import Held
 
 
 class Unreachable(StateError, AttributeError):
@@ -31,10 +32,7 @@ class Place:
     """The ranks' variable that holds it. That is a hidden one, unless it is `label`."""
     label: str
     """The expression by which the user got it."""
-    type_name: str
-    identity: int
-    is_model: bool
-    """Whether it is an `nn.Module`, or a method of one."""
+    held: Held
     modes: tuple[str, ...]
     """The features under which it was made, and so must be used."""
     owner: "Owner"

@@ -409,6 +409,8 @@ FileIdentity = tuple[int, str | None]
 
 @dataclass
 class Observations:
+    remarks: list[str] = field(default_factory=list)
+    """What the libraries' adapters have to say in the footer."""
     """What the checks saw during a cell."""
 
     notes: list[object] = field(default_factory=list)

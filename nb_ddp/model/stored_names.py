@@ -54,6 +54,8 @@ _NAMES = """
 47 state.kinds.tensors Module
 48 state.kinds.tensors Optimizer
 49 state.kinds.adapted StoodFor
+50 state.kinds.adapted Traveller
+51 state.kinds.reduced Handled
 60 state.kinds.reduced _bind
 61 state.kinds.reduced _view
 62 state.kinds.reduced _cache

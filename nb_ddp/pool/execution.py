@@ -78,6 +78,7 @@ class Execution:
     def _conclude_features(self) -> None:
         record, finished = self.exchange.record, self.outcome.finished
         record.summaries[:], record.displays[:] = [], []  # a keeper that died may have filled these
+        record.summaries += finished[0].observations.remarks if 0 in finished else []
         failure = self.outcome.failures.get(getattr(self.error, "rank", -1))
         for name, part in record.parts.items():
             found = {rank: each.observations.features.get(name) for rank, each in finished.items()}

@@ -53,8 +53,13 @@ class Libraries(Hooks):
             )
 
     def begin_cell(self) -> None:
+        mode.remarks.clear()
         for hooks in self._active:
             hooks.begin_cell()
+
+    @property
+    def remarks(self) -> list[str]:
+        return list(mode.remarks)
 
     def set_mode(self, is_alone: bool, leave: Callable[[], None] = lambda: None) -> None:
         mode.is_alone, mode.leave = is_alone, leave

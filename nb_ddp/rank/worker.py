@@ -390,6 +390,7 @@ class Worker:
         observations = self._auditor.end_cell()
         self._stopwatch.end_cell(is_sound=not (gpu_error or self._is_aborted))
         observations.timings = self._stopwatch.timings()
+        observations.remarks = self._libraries.remarks
         observations.features = {name: part.result() for name, part in parts.items()}
         self._reply(
             protocol.Finished(

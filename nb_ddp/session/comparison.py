@@ -1,6 +1,7 @@
 """Finds the variables that differ between the ranks, before and after a cell."""
 
 from nb_ddp.base import text
+from nb_ddp.compat.adapters.base import travellers
 from nb_ddp.diagnose.cause import Outcome
 from nb_ddp.diagnose.differences import agrees
 from nb_ddp.model import protocol
@@ -43,6 +44,8 @@ def compare(
     later = {*changed} - {*returned} - holders
     pools.differences.postpone(later, label)
     changed = [name for name in changed if name not in later]
+    # A trainer keeps times and the like. Its model is compared by the audits.
+    changed = [name for name in changed if id(pools.namespace.get(name)) not in travellers]
     reports: dict[int, protocol.Inspected] = {}
     if changed and not exchange.pool.damage:
         with record.doing("comparing the ranks"):

@@ -72,7 +72,7 @@ class Handles:
             if it.why == "stuck" and not it.is_partial and not name.startswith("_")
         }
         for name in self._named.keys() - self._lent.keys():
-            if name not in held or held[name].identity != place_of(self._named[name]).identity:
+            if name not in held or held[name].identity != place_of(self._named[name]).held.identity:
                 handle, node = self._named.pop(name), self._state.bound.get(name)
                 if self._namespace.get(name) is handle:
                     self._state.stand_in(name, [node.obj] if node else [])
@@ -81,7 +81,7 @@ class Handles:
             self._state.stand_in(name, [self._named[name]])
 
     def _make(self, variable: str, label: str, held: Held, modes: tuple[str, ...]) -> Handle:
-        place = Place(variable, label, held.type_name, held.identity, held.is_model, modes, self)
+        place = Place(variable, label, held, modes, self)
         weakref.finalize(handle := Handle(place), self._dead.append, place).atexit = False
         return handle
 
@@ -106,7 +106,7 @@ class Handles:
         self._take_back()
         while self._dead:
             place = self._dead.pop()
-            is_deleted |= place.type_name != "method" and place.variable != place.label
+            is_deleted |= place.held.type_name != "method" and place.variable != place.label
             for name in {place.variable, *place.parts.values()} - {place.label}:
                 self._state.forget(name)
         if is_deleted:
@@ -129,7 +129,7 @@ class Handles:
         own = [self._namespace[name]] if name in self._namespace else []
         self._state.stand_in(name, [handle])
         try:
-            self._run(f"{hidden} = {name}", (), _Use(is_silent=True, is_model=False))
+            self._run(_assigning(hidden, name, name), (), _Use(is_silent=True, is_model=False))
             place_of(handle).variable = hidden
         finally:
             del self._namespace[name]
@@ -137,7 +137,8 @@ class Handles:
 
     def describe(self, place: Place) -> str:
         where = f"on {self._ranks}" if self._is_alive else "lost with its pool"
-        return f"<{place.type_name} `{place.label}`, {where}>"
+        why = f": {place.held.reason}" * (self._is_alive and place.variable == place.label)
+        return f"<{place.held.type_name} `{place.label}`, {where}{why}>"
 
     def require_alive(self, place: Place) -> None:
         if not self._is_alive:
@@ -166,8 +167,8 @@ class Handles:
         result, namespace = _hidden(), self._namespace
         try:
             namespace.update({names.CALL: values} if values else {})
-            use = _Use(is_silent=not is_call, is_model=place.is_model)
-            self._run(f"{result} = {source}", place.modes, use, label)
+            use = _Use(is_silent=not is_call, is_model=place.held.is_model)
+            self._run(_assigning(result, source, place.variable), place.modes, use, label)
         except BaseException:
             self._state.forget(result)
             raise
@@ -194,3 +195,8 @@ class Handles:
 
 def _hidden() -> str:
     return f"{names.PART}{next(_numbers)}"
+
+
+def _assigning(name: str, source: str, needed: str) -> str:
+    """Some ranks may lack the variable, as after `if rank == 0: run = wandb.init()`."""
+    return f"if {names.HELPER}.has({needed!r}): {name} = {source}"

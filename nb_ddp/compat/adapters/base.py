@@ -3,7 +3,7 @@
 import weakref
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 ClassName = tuple[str, str]
 """A top-level package and a class in it. Subclasses count too."""
@@ -45,6 +45,8 @@ class Mode:
     """Whether the libraries in this rank see one device, as under `--auto`, or the whole pool."""
 
     is_alone = False
+    remarks: ClassVar[dict[str, None]] = {}
+    """Lines for the cell's footer."""
     wants_all_rows = False
     """True during a call from an ordinary cell, which sees only rank 0's result."""
     leave: Callable[[], None] = staticmethod(lambda: None)
@@ -52,6 +54,17 @@ class Mode:
 
 
 mode = Mode()
+
+
+def note_batch(each: int, accumulated: int, ranks: int) -> None:
+    if ranks > 1:
+        steps = f", times {accumulated} accumulated" * (accumulated > 1)
+        mode.remarks[
+            f"a step takes {each * accumulated * ranks} samples: {each} on each of {ranks} "
+            f"ranks{steps}. `--auto` keeps the batch of one device"
+        ] = None
+
+
 travellers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 """By id: the kernel's objects of the classes in `Adapter.for_one_device`, or a rank's copies."""
 

@@ -19,6 +19,7 @@ from nb_ddp.compat.adapters.base import (
     State,
     blanking,
     mode,
+    note_batch,
     source_of,
     travellers,
 )
@@ -132,11 +133,17 @@ def _patch_trainer(package: Any, place: RankInfo) -> Hooks:
                 sync_batchnorm=old._layer_sync is not None,
                 use_distributed_sampler=old.use_distributed_sampler,
             )
+            steps = trainer.fit_loop.epoch_loop
+            for loop in steps, steps.val_loop, trainer.validate_loop, trainer.test_loop:
+                loop._results.clear()  # what was logged is tied to the old strategy
             if model is not None:
                 trainer.strategy.connect(model)
         found = call(trainer, *args, **kwargs)
+        loader = trainer.train_dataloader if call.__name__ == "fit" else None
+        if size := getattr(loader, "batch_size", None):
+            note_batch(size, trainer.accumulate_grad_batches, trainer.world_size)
         if call.__name__ == "predict" and found and mode.wants_all_rows and trainer.world_size > 1:
-            return predictions.of_all_ranks(trainer.predict_loop.epoch_batch_indices, found)
+            return predictions.of_all_ranks(trainer.predict_dataloaders, found)
         return found
 
     patches.RICH_BARS.within(package).replace(lambda _: False)
@@ -186,6 +193,7 @@ def _detached(state: State) -> State:
 
 _VIEWS = {
     "LightningModule": _detached,
+    "Profiler": blanking(_lightning_module=None),
     "LightningDataModule": blanking(trainer=None),
     "TQDMProgressBar": blanking(
         _trainer=None,

@@ -12,6 +12,7 @@ from nb_ddp.compat.adapters.base import (
     RankInfo,
     State,
     mode,
+    note_batch,
     travellers,
     travellers_of,
     without,
@@ -64,10 +65,15 @@ def _patch_trainer(_module: Any, place: RankInfo) -> None:
             _set_up(trainer.args)
             if type(trainer.optimizer).__name__ == "AcceleratedOptimizer":
                 trainer.optimizer = trainer.optimizer.optimizer
+            if not trainer.state.global_step:  # as its constructor does
+                importlib.import_module("transformers").set_seed(trainer.args.seed)
             trainer.model_wrapped = trainer.model
             trainer.create_accelerator_and_postprocess()
             trainer.state.is_local_process_zero = trainer.is_local_process_zero()
             trainer.state.is_world_process_zero = trainer.is_world_process_zero()
+        if call.__name__ == "train" and not trainer.args.accelerator_config.split_batches:
+            sizes = trainer.args.train_batch_size, trainer.args.gradient_accumulation_steps
+            note_batch(*sizes, trainer.args.world_size)
         return call(trainer, *args, **kwargs)
 
 

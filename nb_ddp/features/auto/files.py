@@ -38,7 +38,6 @@ _TAKE_TWO_PATHS = frozenset(
     {"rename", "replace", "link", "symlink", "move", "unpack_archive"}
     | {"copy", "copy2", "copyfile", "copytree"}
 )
-_OPEN = patches.OPEN, patches.IO_OPEN, patches.TAR_OPEN
 _CHANGE = patches.FILE_CHANGES, patches.FILE_COPIES, patches.TENSORS_WRITE, *patches.NATIVE_WRITES
 _Who = Literal["each", "one", "one at once"]
 
@@ -53,7 +52,7 @@ class Files:
 
     def install(self, patched: stand_ins.StandIns) -> None:
         patched.callback(self._copies.remove_unused)  # once the patches are off
-        for each in _OPEN:
+        for each in (patches.OPEN, patches.IO_OPEN, patches.TAR_OPEN):
             patched.replace(each, self._open)
         for each in _CHANGE:
             patched.replace(each, self._change)

@@ -207,7 +207,8 @@ class Recorder(_Mode):  # type: ignore[misc]
             raise self.object(f"{_KEEPS} in a buffer")  # which its schema does not declare
         if name == "embedding" and given["sparse"] and torch.is_grad_enabled():
             raise self.object("has sparse gradients")
-        has_indices = any(not each.is_floating_point() for each in tensors)
+        # Bytes are quantized weights, or masks.
+        has_indices = any(not it.is_floating_point() and it.itemsize > 1 for it in tensors)
         if func.namespace != "aten" and has_indices and any(map(self.has_rows, tensors)):
             raise self.object(f"uses {func.namespace}.{name}, whose indices cannot be checked")
         if has_rows and torch.Tag.dynamic_output_shape in func.tags:

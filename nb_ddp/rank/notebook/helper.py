@@ -28,6 +28,10 @@ def feature(name: str) -> Any:
     return features.module(name, "rank")
 
 
+def has(variable: str) -> bool:
+    return variable in vars(sys.modules["__main__"])
+
+
 def attempt(read: Callable[[], Any]) -> Any:
     """For a handle. These errors are answers, on which `hasattr` and a `for` loop rely."""
     try:

@@ -57,8 +57,8 @@ class Traveller(Instance):
         return made
 
 
-class AdaptedTraveller(Traveller, Adapted):
-    pass
+class TrainingArguments(Traveller, Adapted):
+    """The kernel's say "rank 0 of 1", which must not travel."""
 
 
 class StoodFor(Reduced):
@@ -70,7 +70,7 @@ def kind_of_bound(why: str, obj: Any) -> Kind:
     if adapters.is_loose(obj):
         return _PLAIN
     if adapters.is_for_one_device(type(obj)) and not vars(obj).get("deepspeed"):
-        return _ADAPTED_TRAVELLER if adapters.has_view(type(obj)) else _TRAVELLER
+        return _ARGUMENTS if adapters.has_view(type(obj)) else _TRAVELLER
     if adapters.stand_in(type(obj)) and not _is_rank():
         return _STOOD_FOR
     raise Bound(why)
@@ -80,5 +80,5 @@ def kind_for(cls: type) -> Kind | None:
     return _ADAPTED if adapters.has_view(cls) else None
 
 
-_ADAPTED, _TRAVELLER, _ADAPTED_TRAVELLER = Adapted(), Traveller(), AdaptedTraveller()
+_ADAPTED, _TRAVELLER, _ARGUMENTS = Adapted(), Traveller(), TrainingArguments()
 _PLAIN, _STOOD_FOR = Instance(), StoodFor()

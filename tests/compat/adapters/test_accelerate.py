@@ -53,12 +53,11 @@ def test_a_partial_state_knows_its_rank(nb, ranks):
     assert nb.on_ranks("PartialState().process_index") == list(range(ranks.count))
 
 
-def test_the_kernels_accelerator_and_what_it_prepared_are_refused(nb):
+def test_the_kernels_accelerator_does_not_train_a_copy_on_each_rank(nb):
     nb.run("""
         from accelerate import Accelerator
         accelerator = Accelerator(cpu=True)
         loader = accelerator.prepare(DataLoader(range(4)))
     """)
-    for name in ("accelerator", "loader"):
-        refusal = nb.fails(f"%%ddp\nprint({name})", "StateError").traceback
-        assert "the process that made it" in refusal and "Create it inside the cell" in refusal
+    source = "%%ddp\naccelerator.backward(torch.ones(1, requires_grad=True))"
+    assert "made for one device" in nb.fails(source, "RankError").traceback

@@ -126,7 +126,7 @@ def test_an_interrupt_of_healthy_training_leaves_a_whole_step(nb):
     trains(nb, cell)
 
 
-def test_a_smoke_tested_module_travels_but_its_trainer_is_refused(nb):
+def test_a_smoke_tested_module_travels_and_so_does_its_trainer(nb):
     set_up(nb, "lightning")
     nb.run("""
         import torchmetrics
@@ -144,11 +144,24 @@ def test_a_smoke_tested_module_travels_but_its_trainer_is_refused(nb):
         trainer = L.Trainer(max_steps=1, accelerator="cpu", **quiet)
         trainer.fit(model, module)
     """)
-    refusal = nb.fails("%%ddp\ntrainer.fit(model, module)", "StateError").traceback
-    assert "trainer (Trainer)" in refusal and "Create it inside the cell" in refusal
+    nb.run("trainer.fit_loop.epoch_loop.max_steps = trainer.fit_loop.max_epochs = 3")
+    assert "4 on each of" in trains(nb, "%%ddp\ntrainer.fit(model, module)").text
+    assert nb.value("trainer.global_step") == 3
     for _ in range(2):
         cell = trains(nb, "%%ddp\nL.Trainer(max_epochs=1, **quiet).fit(model, module)")
         assert "stayed on the ranks" not in cell.text
+
+
+def test_predict_from_an_ordinary_cell_gives_all_rows_in_order(nb):
+    set_up(nb, "lightning")
+    nb.run("""
+        class Echo(L.LightningModule):
+            def predict_step(self, batch): return {"n": batch, "pair": (batch * 2, batch.tolist())}
+        rows = DataLoader(range(11), 4)
+        expected = repr(L.Trainer(accelerator="cpu", **quiet).predict(Echo(), rows))
+    """)
+    nb.run("%%ddp\ntrainer = L.Trainer(**quiet)")
+    assert nb.value("repr(trainer.predict(Echo(), rows))") == nb.value("expected")
 
 
 def test_fabric_leaves_plain_objects_and_works_after_an_error(nb, ranks):

@@ -86,7 +86,8 @@ def test_what_cannot_be_joined_is_named_and_stays(nb):
     """)
     assert nb.value("columns.tolist(), everywhere.tolist()") == ([[1, 2], [1, 2]],) * 2
     assert "partial sum" in cell.text and "has only its own shard" in cell.text
-    assert nb.value("{'partial', 'lonely', 'in_flight'} & set(dir()) == set()")
+    assert nb.value("{type(it).__name__ for it in (partial, lonely, in_flight)}") == {"Handle"}
+    assert nb.value("partial.full_tensor().tolist(), lonely.ndim") == ([[3], [3]], 2)
     assert "has only its own shard" in nb.fails("nb_ddp.gather('columns')", "StateError").traceback
 
 
@@ -166,7 +167,7 @@ def test_fsdp2_over_tensor_parallel_and_over_replicas(new_notebook):
 def test_zero_keeps_its_state_on_the_ranks(nb):
     assert "stayed on the ranks" not in trains(nb, set_up(nb, "zero")).text
     assert sum(nb.on_ranks("len(opt.optim.state)")) == 4
-    assert "each rank holds a part of its state" in nb.attempt("opt").text
+    assert "each rank holds a part of its state" in nb.run("opt").result
 
 
 @pytest.mark.any_pool

@@ -14,10 +14,23 @@ def test_f1_a_model_that_was_smoke_tested_in_the_kernel(nb, bf16):
     cell = set_up(nb, "trainer")
     nb.run(f"args = TrainingArguments(**options, use_cpu=True, bf16={bf16})")
     nb.run(f"trainer = {TRAINER.format('')}; trainer.train();")
-    refusal = nb.fails("%%ddp\ntrainer.train()", "StateError").traceback
-    assert "trainer (Trainer)" in refusal and "Create it inside the cell" in refusal
     assert "stayed on the ranks" not in trains(nb, cell).text
-    assert "only on the ranks" in nb.run("trainer;").text
+    assert "<Trainer `trainer`, on " in nb.run("trainer").result
+
+
+@pytest.mark.slow_on_gpus
+def test_the_kernels_trainer_trains_as_one_that_the_ranks_have_made(nb, ranks):
+    cell = set_up(nb, "trainer")
+    nb.run("import copy; twin = copy.deepcopy(model)")
+    trains(nb, cell)
+    nb.run("model, twin, args = twin, model, TrainingArguments(**options)")
+    nb.run(f"trainer = {TRAINER.format('')}")
+    assert f"on each of {ranks.count} ranks" in trains(nb, "%%ddp\ntrainer.train();").text
+    assert nb.value("same(weights(model), weights(twin))")
+    assert nb.value("trainer.state.global_step, trainer.args.world_size") == (3, ranks.count)
+    assert nb.value("len(trainer.predict(table).predictions) == len(table)")
+    nb.run("trainer.save_model('final'); saved = type(model).from_pretrained('final')")
+    assert nb.value("same(weights(saved), weights(twin))")
 
 
 @pytest.mark.slow_on_gpus

@@ -446,31 +446,19 @@ def test_distributed_code_is_left_alone(nb, ranks):
     assert "--auto" in nb.fails("%ddp export", "UsageError").text
 
 
-TRAINERS = {
-    "transformers": """
-        from transformers import Trainer, TrainingArguments
-        class Scored(nn.Sequential):
-            def forward(self, x, labels): return (F.cross_entropy(super().forward(x), labels),)
-        model, rows = Scored(*model), [{"x": x, "labels": y} for x, y in Rows()][:48]
-        settings = TrainingArguments("out", max_steps=2, report_to=[])
-        Trainer(model, settings, train_dataset=rows).train()
-        """,
-    "lightning": """
+@pytest.mark.slow
+def test_a_trainer_that_asks_for_several_devices_is_left_alone(nb, ranks):
+    nb.run("start = model[0].bias.tolist()")
+    source = f"""
         import lightning as L
         class Task(L.LightningModule):
             def training_step(self, batch): return F.cross_entropy(self.net(batch[0]), batch[1])
             def configure_optimizers(self): return sgd(self)
         task = Task(); task.net = model
-        L.Trainer(max_steps=2, logger=False, enable_checkpointing=False).fit(task, loader)
-        """,
-}
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("name", TRAINERS)
-def test_a_frameworks_trainer_is_left_alone(nb, ranks, name):
-    nb.run("start = model[0].bias.tolist()")
-    cell = auto(nb, TRAINERS[name], f"--fresh {ranks.flag}")
+        quiet = dict(logger=False, enable_checkpointing=False)
+        L.Trainer(devices={ranks.count}, max_steps=2, **quiet).fit(task, loader)
+        """
+    cell = auto(nb, source, f"--fresh {ranks.flag}")
     assert cell.error is None and "left alone" in cell.text, cell.text + cell.traceback
     biases = nb.on_ranks("model[0].bias.tolist()")
     assert biases == biases[:1] * ranks.count and biases[0] != nb.value("start")

@@ -13,7 +13,7 @@ import pytest
 pytestmark = pytest.mark.any_pool
 
 FOLDER = Path(__file__).with_name("trainers")
-ON_A_LANGUAGE_MODEL = ("sft", "sft_one_by_one", "dpo", "grpo", "sentences")
+ON_A_LANGUAGE_MODEL = ("sft", "sft_one_by_one", "qlora", "dpo", "grpo", "sentences")
 NOTEBOOKS = ("classifier", "lightning_task", "accelerated", *ON_A_LANGUAGE_MODEL)
 
 
@@ -24,7 +24,7 @@ def run(nb, ranks, name, magic="", is_made_there=False):
     nb.clear(), oracle.begin_in(nb, ranks, first, "float32")
     nb.run(make * (not is_made_there) or "pass")
     cell = nb.run(magic + make * is_made_there + train)
-    nb.run(look)
+    assert "the ranks" not in nb.run(look).text
     return cell
 
 
@@ -42,9 +42,10 @@ def assert_same(nb, ranks, name, is_made_there=False):
 @pytest.mark.parametrize("name", NOTEBOOKS)
 def test_a_trainer_of_an_earlier_cell_gives_the_run_of_one_device(auto_notebook, ranks, name):
     assert_same(auto_notebook, ranks, name)
+    assert "only on the ranks" not in auto_notebook.run("%ddp status").text
 
 
-@pytest.mark.parametrize("name", ["classifier", "lightning_task", "sft"])
+@pytest.mark.parametrize("name", ["classifier", "lightning_task", "sft", "qlora"])
 def test_so_does_one_of_the_same_cell_which_is_then_a_handle(auto_notebook, ranks, name):
     assert_same(auto_notebook, ranks, name, is_made_there=True)
     assert "Trainer `trainer`, on " in auto_notebook.run("trainer").result
