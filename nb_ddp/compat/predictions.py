@@ -21,7 +21,8 @@ def _joined(loader: Any, batches: list[Any]) -> list[Any]:
         raise ValueError(f"Lightning has kept no indices of this loader. {_ADVICE}")
     drawn = [index for numbers, _ in pairs for index in numbers]
     order = sorted(range(len(drawn)), key=drawn.__getitem__)
-    return _rebatched([each for _, each in pairs], order, max(len(it) for it, _ in pairs))
+    size = getattr(loader.batch_sampler, "batch_size", None) or max(len(it) for it, _ in pairs)
+    return _rebatched([each for _, each in pairs], order, size)
 
 
 def _rebatched(batches: list[Any], order: list[int], size: int) -> list[Any]:

@@ -90,8 +90,6 @@ class Prepare(Message):
     delta: Delta
     settings: dict[str, Any]
     is_second_try: bool = False
-    has_one_device: bool = False
-    """As for the `Execute` that follows."""
 
 
 @dataclass

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import os
 import sys
 import traceback
 from collections.abc import Callable, Iterator
@@ -13,23 +12,7 @@ import wrapt
 
 from nb_ddp.compat import adapters
 from nb_ddp.compat.adapters.base import Hooks, RankInfo, mode
-
-_OF_LAUNCHER = (
-    *("RANK", "LOCAL_RANK", "GROUP_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"),
-    *("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID"),
-)
-
-
-@contextlib.contextmanager
-def without_launcher() -> Iterator[None]:
-    """Hides the variables by which a library knows that it is one of several ranks."""
-    hidden = {name: os.environ[name] for name in _OF_LAUNCHER if name in os.environ}
-    try:
-        for name in hidden:
-            del os.environ[name]
-        yield
-    finally:
-        os.environ.update(hidden)
+from nb_ddp.rank import launcher_variables
 
 
 class Libraries(Hooks):
@@ -62,6 +45,8 @@ class Libraries(Hooks):
         return list(mode.remarks)
 
     def set_mode(self, is_alone: bool, leave: Callable[[], None] = lambda: None) -> None:
+        if is_alone or mode.is_alone:
+            launcher_variables.read_again()
         mode.is_alone, mode.leave = is_alone, leave
         for hooks in self._active:
             hooks.switch()

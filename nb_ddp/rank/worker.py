@@ -41,7 +41,7 @@ from nb_ddp.rank.collectives.probe import Prober, is_in_torch
 from nb_ddp.rank.collectives.streams import Streams
 from nb_ddp.rank.collectives.tracker import Tracker
 from nb_ddp.rank.costs.stopwatch import Stopwatch
-from nb_ddp.rank.libraries import Libraries, without_launcher
+from nb_ddp.rank.libraries import Libraries
 from nb_ddp.rank.local_modules import LocalModules
 from nb_ddp.rank.notebook import frontend, helper, muting
 from nb_ddp.rank.parts import RankPart, Tools
@@ -343,13 +343,11 @@ class Worker:
 
     def _catch_up(self, request: protocol.Prepare, descriptors: Sequence[int]) -> protocol.Prepared:
         self._modules.expect_new_files()
-        # Some libraries read their rank only once, as they are imported.
-        with without_launcher() if request.has_one_device else contextlib.nullcontext():
-            self._state.follow_settings(request.settings)
-            if self._draws:
-                self._draws.note_settings(request.settings)
-            reloaded = self._modules.reload_edited()
-            refusals = self._state.receive(request.delta, descriptors, request.is_second_try)
+        self._state.follow_settings(request.settings)
+        if self._draws:
+            self._draws.note_settings(request.settings)
+        reloaded = self._modules.reload_edited()
+        refusals = self._state.receive(request.delta, descriptors, request.is_second_try)
         self._assignments.repeat(reloaded)
         return protocol.Prepared(refusals, reloaded)
 

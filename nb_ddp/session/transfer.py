@@ -115,9 +115,7 @@ class Transfer:
             raise KeyboardInterrupt
 
     @contextlib.contextmanager
-    def sent(
-        self, plan: Outgoing, cell: protocol.Execute | None = None
-    ) -> Iterator[protocol.Prepare | None]:
+    def sent(self, plan: Outgoing, for_a_cell: bool = False) -> Iterator[protocol.Prepare | None]:
         """Brings the ranks up to date. Inside the context, an interrupt cannot leave half a change.
 
         If a cell needs no new value, this may yield a request that must be sent with that cell.
@@ -134,8 +132,7 @@ class Transfer:
             with exchange.counting_interrupts():
                 try:
                     request = protocol.Prepare(delta, self._state.settings.changes())
-                    request.has_one_device = bool(cell and cell.has_one_device)
-                    if cell and self._cannot_fail(request):
+                    if for_a_cell and self._cannot_fail(request):
                         self._state.delivered(plan, Refusals())
                         yield request
                     else:

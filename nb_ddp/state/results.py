@@ -116,7 +116,12 @@ class FirstRank(Side):
                     model = graph.find(getattr(node.obj, part))
                     comes_back = model and (model.base or model in sending)
                     held[name].is_news |= not (comes_back or self._last_roots.get(name) is node)
-                    held[name].detail += f"; `%ddp pull {name}.{part}` fetches its model"
+                    is_handle = bound.get(name) is not node or isinstance(node.problem, Bound)
+                    held[name].detail += (
+                        f"; ordinary cells can use it, and `{name}.{part}` too"
+                        if is_handle
+                        else f"; `%ddp pull {name}.{part}` fetches its model"
+                    )
         for name in held.keys() & roots.keys():
             held[name].is_rebound = bound.get(name) is not roots[name]
             is_whole = held[name].is_rebound or isinstance(roots[name].problem, Bound)

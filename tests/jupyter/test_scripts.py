@@ -95,7 +95,7 @@ def test_any_part_can_be_pulled_and_no_variable_is_overwritten(nb):
         learner = types.SimpleNamespace(lock=threading.Lock(), mine=mine)
         learner.model, learner.scores = DDP(nn.Linear(2, 3)), {"a b": [rank + 7]}
         """)
-    assert "`%ddp pull learner.model` fetches its model" in cell.text
+    assert "ordinary cells can use it, and `learner.model` too" in cell.text
     said = nb.run(
         "%ddp pull learner.model, learner.scores learner.scores['a b'][0] learner.mine"
     ).text

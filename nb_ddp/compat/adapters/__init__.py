@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from nb_ddp.compat.adapters import (
     accelerate,
+    fastai,
     lightning,
     machinery,
     sharding,
@@ -22,6 +23,7 @@ _Entry = TypeVar("_Entry")
 
 ADAPTERS: tuple[Adapter, ...] = (
     accelerate.ADAPTER,
+    fastai.ADAPTER,
     lightning.ADAPTER,
     machinery.ADAPTER,
     sharding.ADAPTER,

@@ -98,7 +98,7 @@ class Loading:
         if isinstance(loader.dataset, data.IterableDataset):
             self._say("an `IterableDataset` has no indices to divide")
             return
-        if _is_in_memory(loader.dataset) or loader.batch_sampler is None:
+        if _is_in_memory(loader.dataset) or getattr(loader, "batch_sampler", None) is None:
             return
         context = loader.multiprocessing_context or multiprocessing.get_context()
         if loader.num_workers and loader.collate_fn is not data.default_collate:

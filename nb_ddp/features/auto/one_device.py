@@ -25,8 +25,7 @@ from nb_ddp.base.sources import OWN_FOLDER, is_users_file
 from nb_ddp.compat import patches
 from nb_ddp.features.auto import stand_ins
 from nb_ddp.features.auto.ranks import ranks
-from nb_ddp.rank import stacks
-from nb_ddp.rank.libraries import without_launcher
+from nb_ddp.rank import launcher_variables, stacks
 
 _ALONE = {"rank": 0, "local_rank": 0, "world_size": 1}
 _KEEP_TIMES = re.compile(r"/transformers/trainer(_utils)?\.py|/trl/")
@@ -54,7 +53,7 @@ def hide_the_rank(patched: stand_ins.StandIns, namespace: dict[str, Any]) -> Non
 
 
 def hide_from_libraries(patched: stand_ins.StandIns) -> None:
-    patched.enter_context(without_launcher())
+    patched.enter_context(launcher_variables.hidden())
     patched.replace(patches.HAS_GROUP, _is_initialized)
     patched.replace(patches.GPU_COUNT, _count_gpus)
 

@@ -16,7 +16,7 @@ def test_a_model_that_the_trainer_loads_by_name_can_be_pulled(nb, tmp_path):
     nb.run(f"base = '{tmp_path}'; model.unload().save_pretrained(base); del model")
     source = RECIPES["sft_lora"].cell.replace("(model, args", "(base, args, peft_config=lora")
     said = nb.run(f"%%ddp\n{source}").text
-    assert "`%ddp pull trainer.model`" in said and "the trained PeftModelForCausalLM" in said
+    assert "`trainer.model` too" in said and "the trained PeftModelForCausalLM" in said
     assert "trainer.model as `model`" in nb.run("%ddp pull trainer.model").text
     moved = "[p.abs().sum().item() for n, p in {}.named_parameters() if 'lora_B' in n]"
     theirs = nb.on_ranks(moved.format("trainer.model"))

@@ -27,8 +27,9 @@ def test_the_kernels_trainer_trains_as_one_that_the_ranks_have_made(nb, ranks):
     nb.run(f"trainer = {TRAINER.format('')}")
     assert f"on each of {ranks.count} ranks" in trains(nb, "%%ddp\ntrainer.train();").text
     assert nb.value("same(weights(model), weights(twin))")
-    assert nb.value("trainer.state.global_step, trainer.args.world_size") == (3, ranks.count)
-    assert nb.value("len(trainer.predict(table).predictions) == len(table)")
+    assert nb.value("trainer.state.global_step, trainer.args is args") == (3, True)
+    nb.run("found = trainer.predict(table).predictions")
+    assert nb.value("len(found) == len(table)")
     nb.run("trainer.save_model('final'); saved = type(model).from_pretrained('final')")
     assert nb.value("same(weights(saved), weights(twin))")
 

@@ -125,6 +125,14 @@ def compare(namespace, tolerance):
     return list(differences(_everything(namespace), _expected, tolerance))[:10]
 
 
+def use_one_gpu():
+    """In the kernel, a Trainer would put `nn.DataParallel` on all the GPUs that it sees."""
+    import transformers
+
+    arguments = transformers.TrainingArguments
+    arguments.n_gpu = property(lambda it: min(1, (it.device, it._n_gpu)[1]))
+
+
 def _timeless(value):
     if isinstance(value, dict):
         return {

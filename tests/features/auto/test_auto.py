@@ -431,6 +431,19 @@ def test_trackers_get_one_run_wherever_they_were_made(nb):
     assert len(marks) == 1 and min(marks) >= 4
 
 
+def test_a_module_that_has_read_its_rank_at_import_follows_each_cell(nb, ranks):
+    nb.run("""
+        os.mkdir("latching"); os.sys.path.insert(0, os.getcwd())
+        open("latching/utils.py", "w").write("import os\\nRANK = int(os.getenv('RANK', -1))")
+        open("latching/__init__.py", "w").write("from latching.utils import RANK")
+        import latching
+    """)
+    for _ in range(2):
+        assert nb.on_ranks("latching.RANK") == list(range(ranks.count))
+        succeeds(nb, "seen = latching.RANK")
+        assert set(nb.on_ranks("seen")) == {-1}
+
+
 def test_distributed_code_is_left_alone(nb, ranks):
     nb.run("""
         def distributed():

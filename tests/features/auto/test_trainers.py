@@ -9,12 +9,16 @@ from pathlib import Path
 
 import oracle
 import pytest
-
-pytestmark = pytest.mark.any_pool
+from long_runs import eventually
 
 FOLDER = Path(__file__).with_name("trainers")
 ON_A_LANGUAGE_MODEL = ("sft", "sft_one_by_one", "qlora", "dpo", "grpo", "sentences")
 NOTEBOOKS = ("classifier", "lightning_task", "accelerated", *ON_A_LANGUAGE_MODEL)
+
+
+def cases(*names):
+    """The simulator has none of bitsandbytes' kernels."""
+    return [pytest.param(it, marks=[pytest.mark.any_pool] * (it != "qlora")) for it in names]
 
 
 def run(nb, ranks, name, magic="", is_made_there=False):
@@ -22,6 +26,8 @@ def run(nb, ranks, name, magic="", is_made_there=False):
     make, train, look = (FOLDER / f"{name}.py").read_text().split("# %%\n")
     first = (FOLDER / "language.py").read_text() * (name in ON_A_LANGUAGE_MODEL)
     nb.clear(), oracle.begin_in(nb, ranks, first, "float32")
+    if "Trainer(" in make and "lightning" not in make:
+        nb.run("oracle.use_one_gpu()")
     nb.run(make * (not is_made_there) or "pass")
     cell = nb.run(magic + make * is_made_there + train)
     assert "the ranks" not in nb.run(look).text
@@ -39,13 +45,76 @@ def assert_same(nb, ranks, name, is_made_there=False):
     return cell
 
 
-@pytest.mark.parametrize("name", NOTEBOOKS)
+@pytest.mark.parametrize("name", cases(*NOTEBOOKS))
+@pytest.mark.slow("dpo", "grpo", "sentences", "sft]")
+@pytest.mark.slow_on_gpus("accelerated", "classifier")
 def test_a_trainer_of_an_earlier_cell_gives_the_run_of_one_device(auto_notebook, ranks, name):
     assert_same(auto_notebook, ranks, name)
     assert "only on the ranks" not in auto_notebook.run("%ddp status").text
 
 
-@pytest.mark.parametrize("name", ["classifier", "lightning_task", "sft", "qlora"])
+@pytest.mark.parametrize("name", cases("classifier", "lightning_task", "sft", "qlora"))
+@pytest.mark.slow("classifier", "lightning_task", "qlora")
+@pytest.mark.slow_on_gpus
 def test_so_does_one_of_the_same_cell_which_is_then_a_handle(auto_notebook, ranks, name):
     assert_same(auto_notebook, ranks, name, is_made_there=True)
     assert "Trainer `trainer`, on " in auto_notebook.run("trainer").result
+
+
+@pytest.mark.any_pool
+@pytest.mark.slow
+@pytest.mark.parametrize("flag", ["", "--background"])
+def test_a_stopped_trainer_is_whole_in_the_kernel_and_trains_again(auto_notebook, ranks, flag):
+    nb = auto_notebook
+    make = (FOLDER / "classifier.py").read_text().partition("# %%\n")[0]
+    nb.clear(), oracle.begin_in(nb, ranks, "oracle.use_one_gpu()", "float32")
+    nb.run(f"""{make}
+class Announce(hf.TrainerCallback):
+    def on_step_end(self, args, state, control, **_):
+        if state.global_step == 2: open("under way", "w").close()
+trainer.add_callback(Announce()); trainer.remove_callback(hf.EarlyStoppingCallback)
+settings.num_train_epochs, start = 100_000, model.classifier.bias.tolist()""")
+    cell = nb.start(f"%%ddp --auto {ranks.flag} {flag}\ntrainer.train()")
+    eventually(lambda: list(nb.folder.glob("*/under way")))[0].unlink()
+    if flag:
+        nb.wait(cell), nb.attempt("%ddp cancel")
+    else:
+        nb.interrupt(), nb.wait(cell)
+    assert nb.value("trainer.state.global_step >= 2 and model.classifier.bias.tolist() != start")
+    nb.run("trainer.save_model('stopped'); trainer.remove_callback(Announce)")
+    nb.run("saved = type(model).from_pretrained('stopped'); settings.num_train_epochs = 1")
+    assert nb.value("saved.classifier.bias.tolist() == model.classifier.bias.tolist()")
+    assert "split among" in nb.run("%%ddp --auto\ntrainer.train()").text
+    assert nb.value("trainer.state.global_step") == 4
+
+
+@pytest.mark.any_pool
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "load",
+    [
+        "model = load('base', tp_plan='auto')",
+        "model = load('base').to(device); fully_shard(model, mesh=mesh(device.type, (2,)))",
+    ],
+    ids=["tensor parallel", "fully sharded"],
+)
+def test_a_sharded_model_generates_on_the_ranks_and_streams_once(auto_notebook, ranks, load):
+    nb = auto_notebook
+    nb.clear(), oracle.begin_in(nb, ranks, (FOLDER / "language.py").read_text(), "float32")
+    nb.run("""
+        from torch.distributed.device_mesh import init_device_mesh as mesh
+        from torch.distributed.fsdp import fully_shard
+        load = hf.AutoModelForCausalLM.from_pretrained
+        prompt = tokenizer("a b", return_tensors="pt")
+        def chat(**more):
+            streamer = hf.TextStreamer(tokenizer)
+            return model.generate(**prompt, max_new_tokens=6, streamer=streamer, **more).tolist()
+        model = load("base")
+    """)
+    alone = nb.run("expected = chat(); del model")
+    nb.run("%config DDP.return_limit = 10_000")
+    nb.run(f"%%ddp {'--gpus 2' if ranks.kind == 'gpu' else '--cpus 2'}\n{load};")
+    cell = nb.run("found = chat()")
+    assert nb.value("found == expected") and cell.text.strip() == alone.text.strip()
+    nb.run("chat(do_sample=True)")
+    nb.run("%ddp stop --discard")
