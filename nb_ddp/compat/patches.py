@@ -457,6 +457,12 @@ _FROM_KERNEL = "The kernel's is for one device.", "Without `--auto`, make the Tr
 TRAINER_RUNS = Patch(
     "transformers.trainer", "Trainer.train Trainer.evaluate Trainer.predict", *_FROM_KERNEL
 )
+PRETRAINED = Patch(
+    "transformers.modeling_utils",
+    "PreTrainedModel.from_pretrained",
+    "A `device_map` names the first GPU, or all of them.",
+    "Pass `device_map={'': device}`, or every rank loads onto the first GPU.",
+)
 LIGHTNING_RUNS = Patch(
     _TRAINER, "Trainer.fit Trainer.validate Trainer.test Trainer.predict", *_FROM_KERNEL
 )

@@ -1,10 +1,12 @@
 """Hugging Face's Trainer and its arguments: the kernel's are set up again for each mode."""
 
+import functools
 import importlib
 import weakref
 from typing import Any
 
 from nb_ddp.compat import patches
+from nb_ddp.compat.accelerators import runtime
 from nb_ddp.compat.adapters.base import (
     ONE_PROCESS,
     Adapter,
@@ -18,6 +20,7 @@ from nb_ddp.compat.adapters.base import (
     without,
 )
 
+_SPREAD = ("auto", "balanced", "balanced_low_0", "sequential")
 _DECIDED = ("_n_gpu", "_setup_devices")
 
 
@@ -77,10 +80,35 @@ def _patch_trainer(_module: Any, place: RankInfo) -> None:
         return call(trainer, *args, **kwargs)
 
 
+def _names_only_gpus(device_map: Any) -> bool:
+    places = device_map.values() if isinstance(device_map, dict) else [device_map]
+    return all(type(it) is int or it in _SPREAD or runtime.names_a_gpu(it) for it in places)
+
+
+def _patch_loading(_module: Any, place: RankInfo) -> None:
+    def on_own_device(load: Any) -> Any:
+        @functools.wraps(load.__func__)
+        def from_pretrained(cls: Any, *args: Any, **kwargs: Any) -> Any:
+            # Under `--auto`, every GPU's name stands for the rank's own already.
+            asked, is_shared = kwargs.get("device_map"), place.size > 1 and not mode.is_alone
+            is_in_the_way = asked not in _SPREAD if place.is_cpu else is_shared
+            if is_in_the_way and asked not in (None, {}) and _names_only_gpus(asked):
+                kwargs["device_map"] = {"": place.device}
+            return load.__func__(cls, *args, **kwargs)
+
+        return classmethod(from_pretrained)
+
+    patches.PRETRAINED.replace(on_own_device)
+
+
 _CLASSES = [("transformers", name) for name in ("Trainer", "TrainingArguments")]
 
 ADAPTER = Adapter(
-    hooks={"transformers.training_args": _Arguments, "transformers.trainer": _patch_trainer},
+    hooks={
+        "transformers.training_args": _Arguments,
+        "transformers.trainer": _patch_trainer,
+        "transformers.modeling_utils": _patch_loading,
+    },
     bound=dict.fromkeys(_CLASSES, ONE_PROCESS),
     for_one_device=_CLASSES,
     views={("transformers", "TrainingArguments"): _undecided},

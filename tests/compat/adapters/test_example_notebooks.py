@@ -40,6 +40,21 @@ def test_it_learns_without_a_complaint(nb, name, has_learned):
     assert nb.value(has_learned), outcome.result
 
 
+@pytest.mark.timeout(480)
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        pytest.param("qlora", "coming right up", marks=pytest.mark.feature("auto")),
+        ("chat", "Paris"),
+    ],
+)
+@pytest.mark.slow
+def test_what_stays_on_the_ranks_answers(nb, name, words):
+    for outcome in run_all(nb, name):
+        assert outcome.warnings == [] and "fetched from" not in outcome.text
+    assert words in nb.value("answer")
+
+
 def test_the_tour_of_failures(nb):
     _, crash, hang, fixed, drift = run_all(nb, "failures")
     assert "rank 1 raised KeyError" in crash.traceback

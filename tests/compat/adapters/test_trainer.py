@@ -114,6 +114,18 @@ def test_with_lora_only_the_adapters_come_back(nb):
     assert nb.value(f"model.generate(**{prompt}, min_length=5, max_length=5).shape[1]") == 5
 
 
+def test_a_device_map_puts_each_ranks_copy_on_its_own_device(nb):
+    set_up(nb, "trainer")
+    nb.run("model.save_pretrained('base')")
+    nb.run("""%%ddp
+        maps = "auto", {"": 0}, "cuda:0", {"transformer": 0, "lm_head": 1}
+        loaded = [GPT2LMHeadModel.from_pretrained("base", device_map=it) for it in maps]
+        are_here = {it.device == device for each in loaded for it in each.parameters()}
+        del loaded
+    """)
+    assert all(each == {True} for each in nb.on_ranks("are_here"))
+
+
 def test_a_weight_that_only_moved_is_copied_in_the_kernel_and_leaves_its_aliases_behind(nb):
     nb.run("%config DDP.return_limit = 100_000")
     nb.run("model = nn.Linear(512, 512); old = model.weight.detach(); values = old.clone()")

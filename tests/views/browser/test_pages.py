@@ -289,3 +289,22 @@ def test_the_quickstart_prints_like_an_ordinary_cell(open_page):
     expect(output.locator("[title='rank 0']")).to_have_count(0)
     page.run(4)
     page.look("quickstart")
+
+
+@pytest.mark.slow
+@pytest.mark.feature("auto")
+def test_a_trainer_draws_its_table_once_and_a_handle_says_what_it_is(open_page):
+    notebook = (Path(__file__).parents[2] / "features/auto/trainers/classifier.py").read_text()
+    page = open_page(
+        "trainer.ipynb",
+        "%load_ext nb_ddp\n" + notebook.partition("# %%")[0],
+        "%%ddp --auto\ntrainer.train()",
+        "%%ddp --auto\nother = hf.Trainer(model, settings, eval_dataset=rows)",
+        "print(other.evaluate()['eval_loss'])\nother",
+    )
+    for index in range(3):
+        page.run(index)
+    expect(page.run(3)).to_contain_text("<Trainer `other`, on 2 CPU ranks")
+    page.look("trainer")
+    expect(page.cell(1).locator("table")).to_have_count(1)
+    expect(page.cell(1).locator("table")).to_contain_text("Accuracy")
