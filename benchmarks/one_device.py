@@ -51,7 +51,7 @@ def cnn(norm):
     data = TensorDataset(torch.randn(2560, 3, 32, 32), torch.randint(10, (2560,)))
     return nn.Sequential(*layers), data, 128
 def language(_):
-    ids = torch.randint(32000, (160, 65))
+    ids = torch.randint(32000, (320, 65))
     return Language(32000), TensorDataset(ids[:, :-1], ids[:, 1:]), 16
 
 def job(make, is_by_hand=False, validates=False, norm=nn.BatchNorm2d):

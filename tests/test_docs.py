@@ -35,7 +35,7 @@ class TestGuide:
         nb.run("from safetensors.torch import load_file")
         saved = "load_file('adapter/adapter_model.safetensors').items()"
         assert errors == [] and nb.value(f"all(it.any() for key, it in {saved} if 'lora_B' in key)")
-        assert nb.value("log_history[-1]['step']") == 4
+        assert nb.value("trainer.state.log_history[-1]['step']") == 4
 
     def test_run_long_waits_for_the_trained_model(self, new_notebook, ranks):
         nb, errors = run_page(new_notebook, ranks, "run-long")

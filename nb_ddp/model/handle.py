@@ -1,6 +1,5 @@
 """What the kernel has in place of an object that lives on the ranks."""
 
-import contextlib
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -47,6 +46,8 @@ class Owner(Protocol):
     def call(self, place: Place, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
 
     def describe(self, place: Place) -> str: ...
+
+    def attributes(self, place: Place) -> list[str]: ...
 
     def require_alive(self, place: Place) -> None: ...
 
@@ -95,9 +96,7 @@ class Handle:
         return _read(self, "next({0})")
 
     def __dir__(self) -> list[str]:
-        with contextlib.suppress(Unreachable):
-            return list(_read(self, "dir({0})"))
-        return []
+        return place_of(self).owner.attributes(place_of(self))
 
     def __repr__(self) -> str:
         return place_of(self).owner.describe(place_of(self))

@@ -25,7 +25,7 @@ from nb_ddp.model import names
 from nb_ddp.model.protocol import AFTERWARDS, Execute
 from nb_ddp.rank import gpu_names
 from nb_ddp.rank.import_guard import ImportGuard
-from nb_ddp.rank.notebook import display, frontend, helper
+from nb_ddp.rank.notebook import display, frontend, helper, warning_lines
 
 # An extra SIGWINCH is harmless, whatever handler the user's code has installed for it.
 _WAKE_SIGNAL = signal.SIGWINCH
@@ -109,7 +109,7 @@ class CellRunner:
             collector.free_spared_garbage()
         had_grad, argv = torch.is_grad_enabled(), list(sys.argv)
         is_selected = int(self._launch["RANK"]) in cell.selected
-        with self._naming_gpus(cell):
+        with self._naming_gpus(cell), warning_lines.corrected():
             error = self._interruptibly(cell, around) if is_selected else None
         # An interrupt can land between `no_grad` turning gradients off and on again.
         if isinstance(error, KeyboardInterrupt):

@@ -6,12 +6,10 @@ own contexts and compilers know them by identity.
 
 import contextlib
 import functools
-import itertools
 import os
 import sys
 import threading
-import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -21,13 +19,12 @@ from nb_ddp.base import threads
 from nb_ddp.compat import patches
 from nb_ddp.compat.accelerators.runtime import DEVICE_TYPE
 from nb_ddp.compat.internals import autograd
-from nb_ddp.rank import events, stacks
+from nb_ddp.rank import events
 from nb_ddp.rank.events import Order
 
 _OF_DDP = ("device_ids", "output_device")
 _TO, _TO_GPU, _PIN = torch.Tensor.to, getattr(torch.Tensor, DEVICE_TYPE), torch.Tensor.pin_memory
 _parse_move: Any = None
-_MODE_FILES = (__file__, torch.overrides.__file__)
 _BEFORE_TORCHS_OWN = 0
 
 
@@ -83,7 +80,6 @@ def redirected_to(target: torch.device) -> Iterator[None]:
             events.BEFORE_STEP.subscribed(Order.DEVICES, _before_update),
             events.AFTER_STEP.subscribed(Order.DEVICES, lambda *_: _resume()),
             _in_new_threads(),
-            _warnings_at_their_lines(),
         ):
             stack.enter_context(each)
         if target.type == "cpu":
@@ -176,24 +172,3 @@ def _in_new_threads() -> Iterator[None]:
         yield
     finally:
         threading.setprofile(earlier)
-
-
-@contextlib.contextmanager
-def _warnings_at_their_lines() -> Iterator[None]:
-    """Points an operator's warning at the calling line. It would otherwise name the mode."""
-    show: Callable[..., None] = warnings.showwarning
-
-    def relocate(message: Any, category: Any, file: str, line: int, *rest: Any) -> None:
-        if file in _MODE_FILES:
-            callers = stacks.outward(sys._getframe(1))
-            inside = itertools.dropwhile(lambda it: it.f_code.co_filename != file, callers)
-            places = ((it.f_code.co_filename, it.f_lineno) for it in inside)
-            file, line = next((it for it in places if it[0] not in _MODE_FILES), (file, line))
-        show(message, category, file, line, *rest)
-
-    warnings.showwarning = relocate  # type: ignore[assignment]
-    try:
-        yield
-    finally:
-        if vars(warnings)["showwarning"] is relocate:
-            warnings.showwarning = show

@@ -7,9 +7,9 @@ gets a handle in turn, as any variable does.
 import itertools
 import sys
 import weakref
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from dataclasses import replace
-from typing import Any
+from typing import Any, Protocol
 
 from nb_ddp.errors import PreflightError
 from nb_ddp.model import cells, names, protocol
@@ -21,10 +21,18 @@ from nb_ddp.model.parts import RunPart
 from nb_ddp.model.report import RunReport
 from nb_ddp.state import KernelState
 
-Execute = Callable[[cells.Cell, Options], object]
-Pull = Callable[[list[str]], object]
 _numbers = itertools.count()
 _FORGET_TRAINED = f"{names.HELPER}.trained.clear()"
+
+
+class Requests(Protocol):
+    """What handles need of the session."""
+
+    def execute_aside(self, cell: cells.Cell, options: Options) -> None: ...
+
+    def pull(self, wanted: Collection[str]) -> list[str]: ...
+
+    def describe(self, question: protocol.Describe) -> protocol.Described | None: ...
 
 
 class _Use(RunPart):
@@ -49,8 +57,8 @@ class _Use(RunPart):
 class Handles:
     """It lives as long as one pool."""
 
-    def __init__(self, state: KernelState, ranks: str, execute: Execute, pull: Pull) -> None:
-        self._state, self._ranks, self._execute, self._pull = state, ranks, execute, pull
+    def __init__(self, state: KernelState, ranks: str, session: Requests) -> None:
+        self._state, self._ranks, self._session = state, ranks, session
         self._namespace = state.namespace
         self._named: dict[str, Handle] = {}
         self._lent: dict[str, list[Any]] = {}
@@ -100,17 +108,20 @@ class Handles:
     def settle(self) -> None:
         """After an ordinary cell: keeps what a second name leads to, and frees what none does."""
         self._pin_aliases(self._named)
-        if is_deleted := bool(gone := self._unbound() - self._lent.keys()):
+        if gone := self._unbound() - self._lent.keys():
             self._state.release_deleted()
             self._named = {name: it for name, it in self._named.items() if name not in gone}
         self._take_back()
+        freed = []
         while self._dead:
             place = self._dead.pop()
-            is_deleted |= place.held.type_name != "method" and place.variable != place.label
+            freed += [place.held] * (place.variable != place.label or place.label in gone)
             for name in {place.variable, *place.parts.values()} - {place.label}:
                 self._state.forget(name)
-        if is_deleted:
-            self._run(_FORGET_TRAINED, (), _Use(is_silent=True, is_model=False))
+        if any(each.type_name != "method" for each in freed):
+            # The ranks also hold what the last cell has trained, in case no variable does.
+            source = _FORGET_TRAINED if any(each.holds_a_model for each in freed) else "pass"
+            self._run(source, (), _Use(is_silent=True, is_model=False))
 
     def _unbound(self) -> set[str]:
         return {name for name, it in self._named.items() if self._namespace.get(name) is not it}
@@ -139,6 +150,11 @@ class Handles:
         where = f"on {self._ranks}" if self._is_alive else "lost with its pool"
         why = f": {place.held.reason}" * (self._is_alive and place.variable == place.label)
         return f"<{place.held.type_name} `{place.label}`, {where}{why}>"
+
+    def attributes(self, place: Place) -> list[str]:
+        """For completion, which must not wait for a run in the background."""
+        found = self._is_alive and self._session.describe(protocol.Describe(place.variable, None))
+        return list(found.attributes) if found else []
 
     def require_alive(self, place: Place) -> None:
         if not self._is_alive:
@@ -178,7 +194,7 @@ class Handles:
         if (held := self._state.held.get(result)) and (held.why == "stuck" or held.is_model):
             return self._make(result, label, held, place.modes)
         if held:
-            self._pull([result])
+            self._session.pull([result])
         value = namespace[result]
         if not label.endswith(")"):  # an attribute or an item, which the kernel may change
             result, place.parts[label] = place.parts.get(label, ""), result
@@ -190,7 +206,7 @@ class Handles:
     def _run(self, source: str, modes: tuple[str, ...], use: _Use, label: str = "") -> None:
         cell = cells.own_cell(source, protocol.AFTERWARDS)
         cell = replace(cell, source=label or source, parts={"handle": use})
-        self._execute(cell, Options(features=modes, plain=use.is_silent))
+        self._session.execute_aside(cell, Options(features=modes, plain=use.is_silent))
 
 
 def _hidden() -> str:

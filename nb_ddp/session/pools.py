@@ -23,7 +23,7 @@ from nb_ddp.pool.exchange import Exchange
 from nb_ddp.pool.local import forking
 from nb_ddp.pool.pool import Pool
 from nb_ddp.pool.remote import planning
-from nb_ddp.session.handles import Execute, Handles, Pull
+from nb_ddp.session.handles import Handles, Requests
 from nb_ddp.session.kept import Kept
 from nb_ddp.session.requirements import Requirements
 from nb_ddp.settings import DDP
@@ -31,11 +31,8 @@ from nb_ddp.state import KernelState
 
 
 class Pools:
-    def __init__(
-        self, namespace: dict[str, Any], settings: DDP, execute: Execute, pull: Pull
-    ) -> None:
-        """Handles use `execute` and `pull`."""
-        self.namespace, self._for_handles = namespace, (execute, pull)
+    def __init__(self, namespace: dict[str, Any], settings: DDP, session: Requests) -> None:
+        self.namespace, self._session = namespace, session
         self.settings = settings
         self.differences = RankDifferences()
         self.kept = Kept(namespace)
@@ -55,7 +52,7 @@ class Pools:
         if earlier := getattr(self, "handles", None):
             earlier.close()
         self.state = KernelState(self.namespace, os.getcwd() if is_remote else None)
-        self.handles = Handles(self.state, str(pool.layout) if pool else "", *self._for_handles)
+        self.handles = Handles(self.state, str(pool.layout) if pool else "", self._session)
         self.requirements = Requirements() if is_remote else None
         self.warned: set[object] = set()
         self.releases = Releases()

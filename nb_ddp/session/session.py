@@ -45,7 +45,7 @@ class Session:
     ) -> None:
         """`open_view` gets each run's record, and whether to show it as plain text."""
         self.settings = settings
-        self.pools = Pools(namespace, settings, self.execute_aside, self.pull)
+        self.pools = Pools(namespace, settings, self)
         self.running: RunRecord | None = None
         self.last_run: RunRecord | None = None
         """The record of the latest cell, whether or not it is still running."""

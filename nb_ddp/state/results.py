@@ -205,6 +205,7 @@ class FirstRank(Side):
     def _describe(self, held: Held, root: Node, ahead: set[Node], named: set[Node]) -> None:
         owner = root.obj.__self__ if type(root.obj) is types.MethodType else root.obj
         held.type_name, held.identity = type(root.obj).__name__, root.uid
+        held.holds_a_model = held.why == "stuck" and bool(_model_in(root.obj))
         held.is_model = isinstance(owner, sys.modules["torch"].nn.Module)
         inside = list(walk([root]))
         functions = [node.obj for node in inside if reads_notebook(node.obj)]

@@ -81,3 +81,14 @@ def test_looking_at_a_ranks_stack_does_not_disturb_a_trace(nb):
         seen = export_while_watched()
     """)
     assert nb.value("seen") == [[0, 20, 40]] * 8
+
+
+def test_a_warning_names_no_line_of_ours(nb):
+    nb.run("""
+        import warnings
+        class Rows(Dataset):
+            def __len__(self): return 2
+            def __getitem__(self, index): warnings.warn("fetched", stacklevel=4); return index
+    """)
+    said = nb.run("%%ddp\nlist(DataLoader(Rows()));").text
+    assert "UserWarning: fetched" in said and "nb_ddp/rank" not in said

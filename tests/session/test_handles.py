@@ -105,3 +105,22 @@ def test_a_sharded_model_runs_on_the_ranks_and_is_fetched_only_for_other_uses(nb
     assert "fetched" not in cell.text
     assert "fetched" in nb.run("weights = model.state_dict()").text
     nb.run("torch.testing.assert_close(score(), there)")
+
+
+def test_deleting_a_handle_keeps_a_trained_model_that_no_variable_holds(nb):
+    nb.run("""%%ddp
+        def main():
+            net = DDP(nn.Linear(2, 2).to(device))
+            net(torch.ones(1, 2, device=device)).sum().backward()
+        main()
+        """)
+    nb.run("del engine")
+    assert "the trained model" in nb.run("%ddp pull").text
+
+
+def test_listing_attributes_does_not_wait_for_a_run_in_the_background(nb):
+    nb.run("part = engine.lock")
+    nb.run("%%ddp --background\ntime.sleep(600)")
+    assert nb.value("dir(part)") == []
+    nb.attempt("%ddp cancel")
+    assert "acquire" in nb.value("dir(part)")

@@ -79,7 +79,7 @@ class _Hooks(Hooks):
                 self._of_other_mode[name], cls._shared_state = cls._shared_state, other
 
     def follow_mode(self) -> None:
-        if mode.is_alone:
+        if mode.is_alone or self._size == 1:
             for name in _SINGLETONS:
                 for each in travellers_of(name):
                     if type(each).__name__ == name and vars(each):

@@ -74,6 +74,8 @@ def _patch_trainer(_module: Any, place: RankInfo) -> None:
             trainer.create_accelerator_and_postprocess()
             trainer.state.is_local_process_zero = trainer.is_local_process_zero()
             trainer.state.is_world_process_zero = trainer.is_world_process_zero()
+        # A kernel that sees several GPUs has multiplied it for `nn.DataParallel`.
+        trainer._train_batch_size = min(trainer._train_batch_size, trainer.args.train_batch_size)
         if call.__name__ == "train" and not trainer.args.accelerator_config.split_batches:
             sizes = trainer.args.train_batch_size, trainer.args.gradient_accumulation_steps
             note_batch(*sizes, trainer.args.world_size)

@@ -4,7 +4,7 @@ from recipes import RECIPES
 
 HELPERS = """
 def weights(model):
-    return [each.detach().clone() for each in model.parameters()]
+    return [each.detach().cpu().clone() for each in model.parameters()]
 def same(first, second):
     return len(first) == len(second) > 0 and all(map(torch.equal, first, second))
 """
@@ -20,7 +20,7 @@ def trains(nb, cell):
     """Runs a cell that must change the kernel's `model`, and leave it equal to every rank's."""
     nb.run("before = weights(model)")
     ran = nb.run(cell)
-    assert ran.warnings == []
+    assert ran.warnings == [], ran.warnings
     assert not nb.value("same(before, weights(model))")
     assert_in_step(nb)
     return ran

@@ -125,12 +125,13 @@ def compare(namespace, tolerance):
     return list(differences(_everything(namespace), _expected, tolerance))[:10]
 
 
-def use_one_gpu():
+def use_one_gpu(is_on=True):
     """In the kernel, a Trainer would put `nn.DataParallel` on all the GPUs that it sees."""
     import transformers
 
     arguments = transformers.TrainingArguments
-    arguments.n_gpu = property(lambda it: min(1, (it.device, it._n_gpu)[1]))
+    usual = _usual.setdefault("n_gpu", arguments.n_gpu)
+    arguments.n_gpu = property(lambda it: min(1, usual.fget(it))) if is_on else usual
 
 
 def _timeless(value):

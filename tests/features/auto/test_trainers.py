@@ -26,11 +26,11 @@ def run(nb, ranks, name, magic="", is_made_there=False):
     make, train, look = (FOLDER / f"{name}.py").read_text().split("# %%\n")
     first = (FOLDER / "language.py").read_text() * (name in ON_A_LANGUAGE_MODEL)
     nb.clear(), oracle.begin_in(nb, ranks, first, "float32")
-    if "Trainer(" in make and "lightning" not in make:
-        nb.run("oracle.use_one_gpu()")
-    nb.run(make * (not is_made_there) or "pass")
+    # With the magic, Hugging Face's own Trainer is made in a kernel that sees every GPU.
+    one_gpu = "oracle.use_one_gpu({})" * ("Trainer(" in make and "lightning" not in make)
+    nb.run(f"{one_gpu.format(not magic or name != 'classifier')}\n{make * (not is_made_there)}")
     cell = nb.run(magic + make * is_made_there + train)
-    assert "the ranks" not in nb.run(look).text
+    assert "the ranks" not in nb.run(f"{one_gpu.format(True)}\n{look}").text
     return cell
 
 
@@ -59,6 +59,16 @@ def test_a_trainer_of_an_earlier_cell_gives_the_run_of_one_device(auto_notebook,
 def test_so_does_one_of_the_same_cell_which_is_then_a_handle(auto_notebook, ranks, name):
     assert_same(auto_notebook, ranks, name, is_made_there=True)
     assert "Trainer `trainer`, on " in auto_notebook.run("trainer").result
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["accelerated", "classifier", "lightning_task"])
+@pytest.mark.parametrize("flags", ["--cpus 1", "--cpus 1 --auto"])
+def test_one_rank_is_no_magic(auto_notebook, ranks, name, flags):
+    run(auto_notebook, ranks, name)
+    auto_notebook.run("oracle.note_found(found)")
+    run(auto_notebook, ranks, name, f"%%ddp {flags}\n")
+    assert auto_notebook.value("oracle.compare_found(found, 1e-5)") == []
 
 
 @pytest.mark.any_pool
