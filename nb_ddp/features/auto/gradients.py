@@ -46,6 +46,12 @@ class _Bucket:
         if self._sent and self._sent[0]:
             self._sent[0].wait()
         parameters: list[Any] = [each() for each in self.members]
+        alone: Any = parameters[0].grad if len(parameters) == 1 else None
+        is_dense = alone is not None and not alone.is_sparse and alone.is_contiguous()
+        if is_dense and ranks.is_for_neighbours(alone):
+            ranks.add_up(alone.div_(ranks.count))
+            self.is_stale = False
+            return
         if not self._parts:
             self._allocate(parameters)
         gradients = [parameters[place].grad for place in sorted(self.ready)]
@@ -169,8 +175,10 @@ class Gradients:
             hook.remove()
         group.buckets, group.hooks, latest = [], [], dict[object, _Bucket]()
         for parameter in reversed(parameters):  # as they will be ready
-            kind = parameter.dtype, parameter.device
+            kind: tuple[Any, ...] = parameter.dtype, parameter.device
             limit = _FIRST_BUCKET if len(group.buckets) == 1 else _BUCKET
+            is_large = parameter.nbytes >= _FIRST_BUCKET and ranks.is_for_neighbours(parameter)
+            kind = (*kind, id(parameter)) if is_large else kind  # it is summed where it is
             if kind not in latest or latest[kind].size >= limit:
                 latest[kind] = _Bucket(self._carrier, self._count)
                 group.buckets.append(latest[kind])

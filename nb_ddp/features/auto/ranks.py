@@ -20,8 +20,9 @@ from nb_ddp.base.raw import bytes_at
 from nb_ddp.compat.internals import autograd
 from nb_ddp.rank.parts import Tools
 
-_MOST_TO_NEIGHBOURS = 2 << 20
-"""For more bytes gloo is as fast, and needs no copy of each rank's tensor."""
+_MOST_IN_EXCESS = 1 << 20
+"""Each rank sends to each of its neighbours, which for more than two is more than gloo sends."""
+_FITS_THE_CACHE = 512 << 10
 
 
 class Rows(NamedTuple):
@@ -85,8 +86,8 @@ class Ranks:
         return carried.resolve_conj().resolve_neg().contiguous()
 
     def is_for_neighbours(self, tensor: torch.Tensor) -> bool:
-        is_small = tensor.is_cpu and 0 < tensor.nbytes * (self.count - 1) <= _MOST_TO_NEIGHBOURS
-        return is_small and self._neighbours.is_available
+        is_little = tensor.nbytes * (self.count - 2) <= _MOST_IN_EXCESS
+        return is_little and tensor.is_cpu and tensor.numel() > 0 and self._neighbours.is_available
 
     def _from_neighbours(self, name: str, own: torch.Tensor) -> list[torch.Tensor]:
         parts = self._neighbours.gather(name, bytes_at(own.data_ptr(), own.nbytes), own)
@@ -97,8 +98,10 @@ class Ranks:
         if not self.is_for_neighbours(carried := self._carried(tensor)):
             dist.all_reduce(carried)
             return carried.to(tensor.device)
-        *firsts, last = self._from_neighbours("all_reduce", carried)
-        return torch.add(functools.reduce(torch.Tensor.add_, firsts), last, out=carried)
+        for piece in carried.view(-1).split(_FITS_THE_CACHE // carried.itemsize):
+            *firsts, last = self._from_neighbours("all_reduce", piece)
+            torch.add(functools.reduce(torch.Tensor.add_, firsts), last, out=piece)
+        return carried
 
     def stack(self, tensor: torch.Tensor) -> torch.Tensor:
         """Every rank's tensor, along a new first dimension. It travels as bytes, for any dtype."""

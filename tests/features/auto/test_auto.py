@@ -193,6 +193,15 @@ SAME = {
         np.savetxt(buffer := io.StringIO(), Y, fmt="%d")
         torch.manual_seed(len(buffer.getvalue())); fit(model, sgd(model), loader)
         """,
+    "a large layer, used again in a checkpoint": """
+        from torch.utils.checkpoint import checkpoint
+        class Twice(nn.Linear):
+            def forward(self, x):
+                once = lambda it: F.linear(it.repeat(1, 80), self.weight, self.bias).tanh()[:, :5]
+                return once(checkpoint(once, x, use_reentrant=True) if x.requires_grad else x)
+        model = make(Twice(400, 400))
+        fit(model, sgd(model), loader)
+        """,
     "no group, and one device": """
         from torch.distributed import is_initialized
         def total(value):
