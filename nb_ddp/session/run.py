@@ -62,6 +62,7 @@ class Run:
     ) -> None:
         self.cell, self.options, self._pools = cell, options, pools
         self._result = RunResult()
+        self._is_a_cell = cell.in_notebook and cell.filename != protocol.AFTERWARDS
         self._handler = signal.getsignal(signal.SIGINT)
         self._kernel_edits: KernelEdits | None = None
         self._error: BaseException | None = None
@@ -126,9 +127,10 @@ class Run:
             exchange = self._exchange = transfer.exchange
             recovery.settle_old_threads(exchange, pools.settings)
             transfer.require_modules(plan, cell.source)
-            with transfer.sent(plan, for_a_cell=True) as preparation:
+            request = self._request()  # first, since a feature may mute what imports print
+            with transfer.sent(plan, for_a_cell=True) as request.preparation:
                 self.record.notices += comparison.unseen_resets(pools, exchange, plan)
-                execution = self.execution = self._start_cell(preparation, plan)
+                execution = self.execution = self._start_cell(request, plan)
                 pools.has_variables = True
                 yield  # submit returns
 
@@ -160,9 +162,9 @@ class Run:
         if layout.size > 1:
             self.record.warnings += self._pools.differences.warnings(plan, namespace)
 
-    def _start_cell(self, preparation: protocol.Prepare | None, plan: Outgoing) -> Execution:
+    def _request(self) -> protocol.Execute:
         cell, pools, record = self.cell, self._pools, self.record
-        settings, used = pools.settings, names.usage(cell.code)
+        settings = pools.settings
         device, is_rehearsal = pools.namespace.get("device"), pools.require().layout.is_rehearsal
         request = protocol.Execute(
             marshal.dumps(cell.code),
@@ -173,12 +175,9 @@ class Run:
             in_cell=cell.in_notebook,
             selected=record.selected,
             is_rehearsal=is_rehearsal,
-            preparation=preparation,
         )
-        is_a_cell = cell.in_notebook and cell.filename != protocol.AFTERWARDS
-        is_wanted = is_a_cell and "differs" in settings.checks
+        is_wanted = self._is_a_cell and "differs" in settings.checks
         record.difference_rules = DifferenceRules(is_wanted, sorted(cell.scratch))
-        record.can_leave = is_a_cell and not self.options.everywhere
         record.parts = {it: features.module(it, "kernel").Part() for it in self.options.features}
         record.parts |= cell.parts
         for part in record.parts.values():
@@ -186,6 +185,12 @@ class Run:
         pools.handles.modes = tuple(name for name, it in record.parts.items() if it.is_a_mode)
         for output in record.outputs:
             output.parts = record.parts
+        return request
+
+    def _start_cell(self, request: protocol.Execute, plan: Outgoing) -> Execution:
+        pools, used = self._pools, names.usage(self.cell.code)
+        settings = pools.settings
+        self.record.can_leave = self._is_a_cell and not self.options.everywhere
         checks = FinalChecks(
             request.checks,
             plan.read,

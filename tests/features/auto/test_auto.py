@@ -7,7 +7,6 @@ from pathlib import Path
 
 import oracle
 import pytest
-import torch
 
 pytestmark = pytest.mark.any_pool
 
@@ -256,7 +255,7 @@ def test_compiled_models_and_steps(auto_notebook, ranks, options):
     assert ("because `fullgraph=True`" in found.cell.text) == ("fullgraph" in options)
 
 
-@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no TorchScript")
+@pytest.mark.before_torch_2_15
 def test_a_model_that_torchscript_has_saved_and_loaded_is_split(auto_notebook, ranks):
     source = """
         def scores():
@@ -413,6 +412,12 @@ def test_one_voice_for_displays_bars_and_logged_numbers(nb):
 
 
 @pytest.mark.slow_on_gpus
+def test_what_an_import_prints_is_shown_once(nb):
+    nb.run("open('greeting.py', 'w').write('print(\"hello\")'); os.sys.path.insert(0, os.getcwd())")
+    nb.run("import greeting")
+    assert succeeds(nb, "greeting;").text.count("hello") == 1
+
+
 def test_trackers_get_one_run_wherever_they_were_made(nb):
     makes = "writer = SummaryWriter('{0}')\n"
     makes += "run = wandb.init(mode='offline', dir='{0}', config={{'rate': 7}})"
