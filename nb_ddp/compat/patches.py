@@ -294,7 +294,7 @@ NATIVE_WRITES = [
         "pyarrow.feather": "write_feather",
         "pyarrow.parquet": "write_table",
         "soundfile": "write",
-        "torch.jit": "RecursiveScriptModule.save",
+        "torch.jit": "ScriptModule.save RecursiveScriptModule.save",
         "torchvision.io.image": "write_file",
         "transformers.tokenization_utils_base": "PreTrainedTokenizerBase.save_pretrained",
         "xgboost": "Booster.save_model",
