@@ -42,7 +42,8 @@ transformers4() {
   export PYTHONPATH=$folder PYTEST_ADDOPTS="-p no:huggingface_hub"
   local tests=(tests/compat/adapters/test_{accelerate,trainer,more_libraries,with_launcher}.py)
   tests+=(tests/compat/test_{patches,same_values}.py tests/test_kaggle.py)
-  tests+=(-k "adapters or every_target or pretrained or lora")
+  tests+=(tests/features/auto/test_{trainers,corpus}.py)
+  tests+=(-k "adapters or every_target or pretrained or lora or earlier_cell or (divided and bert)")
   pytest "${tests[@]}" "${options[@]}" || status=$?
   scripts/build_simulator.sh && scripts/simulated.sh pytest --gpus 4 "${tests[@]}" "${options[@]}" &&
     return "$status"

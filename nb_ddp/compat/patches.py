@@ -334,6 +334,7 @@ _NO_MODE = "A function mode does not see it.", "Pass it the variable `device`, n
 GPU_CONTROLS = Patch(
     "torch", "cuda.set_device cuda.synchronize cuda.reset_peak_memory_stats", *_NO_MODE
 )
+SCRIPT_LOAD = Patch("torch.jit", "load", *_NO_MODE)
 FREE_MEMORY = Patch("torch", "cuda.mem_get_info", *_NO_MODE)
 DEFAULT_DEVICE = Patch("torch", "set_default_device", *_NO_MODE)
 CURRENT_GPU = Patch("torch", "cuda.current_device", *_NO_MODE)

@@ -9,6 +9,7 @@ import functools
 import os
 import sys
 import threading
+import zipfile
 from collections.abc import Iterator
 from typing import Any
 
@@ -82,6 +83,8 @@ def redirected_to(target: torch.device) -> Iterator[None]:
             _in_new_threads(),
         ):
             stack.enter_context(each)
+        if hasattr(torch.jit, "load"):  # torch 2.16 has no TorchScript
+            stack.enter_context(patches.SCRIPT_LOAD.wrapped(_load_script))
         if target.type == "cpu":
             place = int(os.environ["LOCAL_RANK"])
             stack.enter_context(patches.CURRENT_GPU.wrapped(lambda _: place))
@@ -119,6 +122,16 @@ def _hook_loading() -> None:
         return None if device is location else storage.to(device=device)
 
     torch.serialization.register_package(_BEFORE_TORCHS_OWN, lambda _: None, place)
+
+
+def _load_script(load: Any, f: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
+    """TorchScript's loader has no hook, and goes to the GPU that the file names."""
+    if map_location is None and isinstance(f, str | os.PathLike) and zipfile.is_zipfile(f):
+        with zipfile.ZipFile(f) as file:
+            pickles = (file.read(it) for it in file.namelist() if it.endswith("/data.pkl"))
+            is_for_gpu = any(f"{DEVICE_TYPE}:".encode() in each for each in pickles)
+        map_location = DEVICE_TYPE if is_for_gpu else None
+    return load(f, _stand_in(map_location), *args, **kwargs)
 
 
 def _keep_fast_path(_: Any, module: Any, *args: Any, **kwargs: Any) -> Any:

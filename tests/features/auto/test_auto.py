@@ -258,7 +258,9 @@ def test_compiled_models_and_steps(auto_notebook, ranks, options):
 @pytest.mark.before_torch_2_15
 def test_a_model_that_torchscript_has_saved_and_loaded_is_split(auto_notebook, ranks):
     source = """
+        import warnings
         def scores():
+            warnings.filterwarnings("ignore", "`torch.jit.* is deprecated")
             torch.jit.trace(model, X.to(where)).save("model.ts")
             loaded = torch.jit.load("model.ts"); os.remove("model.ts")
             return loaded(X.to(where)).tolist()

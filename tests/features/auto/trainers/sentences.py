@@ -2,12 +2,11 @@
 
 import datasets
 import sentence_transformers as st
-from sentence_transformers.sentence_transformer import losses
 
 model = st.SentenceTransformer("base")
 pairs = datasets.Dataset.from_dict({"anchor": texts, "positive": texts[::-1]})
 settings = st.SentenceTransformerTrainingArguments(per_device_train_batch_size=8, **SETTINGS)
-loss = losses.MultipleNegativesRankingLoss(model)
+loss = st.losses.MultipleNegativesRankingLoss(model)
 trainer = st.SentenceTransformerTrainer(model, settings, train_dataset=pairs, loss=loss)
 # %%
 trainer.train()
