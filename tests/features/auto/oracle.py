@@ -193,10 +193,15 @@ Compared = collections.namedtuple("Compared", "cell shares")
 _runs = iter(range(10**6))
 
 
-def _printed(cell):
-    """Without our own lines, and those that libraries write on stderr."""
+def _lines(cell, stream):
     sent = [each["content"] for each in cell.messages]
-    lines = "".join(each["text"] for each in sent if each.get("name") == "stdout").splitlines()
+    return "".join(each["text"] for each in sent if each.get("name") == stream).splitlines()
+
+
+def _printed(cell, alone):
+    """Without our own lines, and those that libraries write on stderr in the ordinary cell."""
+    on_stderr = set(_lines(alone, "stderr"))
+    lines = [it for it in _lines(cell, "stdout") if it not in on_stderr]
     # The footer comes last, and its advice on speed has lines with no prefix.
     lines = itertools.takewhile(
         lambda it: not it.startswith("[ddp] sent: "), map(str.rstrip, lines)
@@ -231,7 +236,9 @@ def run_both(nb, ranks, before, source, tolerance=1e-8, counts=True, lazy=False)
     assert cell.error is None and cell.warnings == [], cell.text + cell.traceback
     differences = nb.value(f"oracle.compare(globals(), {tolerance})")
     assert not differences, "\n".join(differences)
-    assert is_same_text(_printed(cell), _printed(alone), tolerance), cell.text + alone.text
+    assert is_same_text(_printed(cell, alone), _printed(alone, alone), tolerance), (
+        cell.text + alone.text
+    )
     assert not re.search(r"differs? between ranks|\[rank ", cell.text), cell.text
     return Compared(cell, [done / total for done, total in zip(own, whole, strict=True) if total])
 

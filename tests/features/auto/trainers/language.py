@@ -5,12 +5,14 @@ import peft
 import tokenizers
 import transformers as hf
 
+INPUTS = ["input_ids", "attention_mask"]
 WORDS = ["<pad>", "<eos>", *"abcdefgh"]
 inner = tokenizers.Tokenizer(
     tokenizers.models.WordLevel({word: number for number, word in enumerate(WORDS)}, "<pad>")
 )
 inner.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
 tokenizer = hf.PreTrainedTokenizerFast(tokenizer_object=inner, pad_token="<pad>", eos_token="<eos>")
+tokenizer.model_input_names = tokenizer.init_kwargs["model_input_names"] = INPUTS
 config = hf.LlamaConfig(
     vocab_size=len(WORDS),
     hidden_size=64,
