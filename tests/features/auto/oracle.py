@@ -29,7 +29,7 @@ _NOT_COMPARED = (
     torch.device,
     io.IOBase,
 )
-_STAY = re.compile("tqdm|_csv")
+_STAY = re.compile("tqdm|_csv|<(tqdm|writer)")
 """A bar and a CSV writer belong to the process that made them."""
 _OURS = ("oracle", "where", "In", "Out", "exit", "quit", "open", "get_ipython")
 work = array.array("q", [0, 0])
@@ -109,9 +109,13 @@ def _content(path):
     return path.read_bytes().hex() if path.suffix == ".png" else path.read_text()
 
 
+def _home_of(value):
+    return repr(value) if type(value).__name__ == "Handle" else type(value).__module__
+
+
 def _everything(namespace):
     variables = {k: v for k, v in namespace.items() if k[0] != "_" and k not in _OURS}
-    variables = {k: v for k, v in variables.items() if not _STAY.match(type(v).__module__)}
+    variables = {k: v for k, v in variables.items() if not _STAY.match(_home_of(v))}
     files = {str(it): _content(it) for it in Path().rglob("*") if it.is_file()}
     draws = [torch.rand(()).item(), np.random.rand()]
     return {"variables": plain(variables), "files": files, "next draws": draws}
