@@ -12,6 +12,7 @@ from nb_ddp.errors import DDPError
 from nb_ddp.jupyter import current
 from nb_ddp.jupyter.routing import Switch
 from nb_ddp.model import names, spellings, writes
+from nb_ddp.model.delta import Held
 from nb_ddp.model.handle import Handle
 
 if TYPE_CHECKING:
@@ -24,10 +25,19 @@ _MAY_WRITE = re.compile(r"[].][^=\n]*=|\(")
 _OF_A_RUN = frozenset({"generate", "eval", "device", "dtype", "config", "generation_config"})
 
 
-def _only_run(models: set[str], trees: list[Any]) -> set[str]:
-    """The models that this code mentions, and only ever calls or asks what a call needs."""
+def _only_run(models: dict[str, Held], trees: list[Any]) -> set[str]:
+    """The models that this code mentions, and only ever calls or asks what a call needs.
+
+    A result from the ranks has no autograd graph, so code that may need one gets the model itself.
+    """
     nodes = [node for tree in trees if tree for node in ast.walk(tree)]
-    runs = {node.func for node in nodes if isinstance(node, ast.Call)}
+    words = {getattr(node, "attr", None) or getattr(node, "id", None) for node in nodes}
+    if words & {"backward", "autograd"}:
+        return set()
+    has_no_graph = bool(words & {"no_grad", "inference_mode"})
+    callable_there = {name for name, it in models.items() if it.is_sharded or has_no_graph}
+    runs = {it.func for it in nodes if isinstance(it, ast.Call)}
+    runs = {it for it in runs if getattr(it, "id", None) in callable_there}
     runs |= {it.value for it in nodes if isinstance(it, ast.Attribute) and it.attr in _OF_A_RUN}
     uses = [node for node in nodes if isinstance(node, ast.Name) and node.id in models]
     return {it.id for it in uses} - {it.id for it in uses if it not in runs}
@@ -87,7 +97,9 @@ class OrdinaryCells:
             if each.__globals__ is namespace
             for tree in sources.statements_of(each.__code__)
         ]
-        lent = _only_run(models & reached, [sources.parse(source), *trees])
+        lent = _only_run(
+            {it: session.held[it] for it in models & reached}, [sources.parse(source), *trees]
+        )
         for name in lent:
             session.pools.handles.lend(name)
         return lent

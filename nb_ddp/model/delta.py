@@ -103,6 +103,7 @@ class Held:
     type_name: str = "object"
     identity: int = 0
     """Stays the same while the variable leads to the same object."""
+    is_sharded: bool = False
     holds_a_model: bool = False
     is_model: bool = False
     """Whether it is an `nn.Module`, or a method of one."""

@@ -122,11 +122,13 @@ class FirstRank(Side):
                         if is_handle
                         else f"; `%ddp pull {name}.{part}` fetches its model"
                     )
+        joint = set(sharded)
         for name in held.keys() & roots.keys():
             held[name].is_rebound = bound.get(name) is not roots[name]
             is_whole = held[name].is_rebound or isinstance(roots[name].problem, Bound)
             held[name].is_partial = held[name].why == "stuck" and not is_whole
             held[name].is_work = not holds_no_work(roots[name].obj)
+            held[name].is_sharded = bool(joint) and not joint.isdisjoint(walk([roots[name]]))
             self._describe(held[name], roots[name], ahead, named)
 
         delta = sending.delta(out)

@@ -103,7 +103,7 @@ def test_a_sharded_model_runs_on_the_ranks_and_is_fetched_only_for_other_uses(nb
         """)
     cell = nb.run("def score(): return model(x).cpu()\nmodel.eval(); there = score()")
     assert "fetched" not in cell.text
-    assert "fetched" in nb.run("weights = model.state_dict()").text
+    assert "fetched" in nb.run("model(x).sum().backward()").text
     nb.run("torch.testing.assert_close(score(), there)")
 
 
@@ -124,3 +124,11 @@ def test_listing_attributes_does_not_wait_for_a_run_in_the_background(nb):
     assert nb.value("dir(part)") == []
     nb.attempt("%ddp cancel")
     assert "acquire" in nb.value("dir(part)")
+
+
+def test_a_large_model_is_fetched_for_a_call_whose_graph_may_be_needed(nb):
+    nb.run("%config DDP.return_limit = 1000")
+    nb.run("%%ddp\nmodel = nn.Linear(40, 40)")
+    assert "fetched" not in nb.run("with torch.no_grad(): there = model(torch.ones(40))").text
+    assert "fetched" in nb.run("here = model(torch.ones(40))").text
+    assert nb.value("here.requires_grad and torch.allclose(here, there)")
