@@ -5,8 +5,16 @@ from dataclasses import replace
 
 import wrapt
 
-if "RANK" in os.environ:  # NCCL refuses two ranks on a card, unless it believes in two hosts
-    os.environ["NCCL_HOSTID"] = f"host{os.environ['RANK']}"
+
+def seem_to_be_a_host():
+    """NCCL refuses two ranks on a card, unless it believes in two hosts."""
+    if "RANK" in os.environ:
+        os.environ["NCCL_HOSTID"] = f"host{os.environ['RANK']}"
+
+
+def also_in_forked_ranks(order):
+    take = order.take_environment
+    order.take_environment = lambda variables: (take(variables), seem_to_be_a_host())
 
 
 def share_the_card(preflight, patch=setattr):
@@ -16,4 +24,6 @@ def share_the_card(preflight, patch=setattr):
 
 
 if __name__ == "sitecustomize":
+    seem_to_be_a_host()
+    wrapt.register_post_import_hook(also_in_forked_ranks, "nb_ddp.pool.local.order")
     wrapt.register_post_import_hook(share_the_card, "nb_ddp.diagnose.preflight")
