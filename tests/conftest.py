@@ -48,6 +48,7 @@ def pytest_configure(config):
     if config.getoption("gpus"):
         from nb_ddp.compat import machine
 
+        os.environ["NVIDIA_TF32_OVERRIDE"] = "0"  # the tolerances are those of single precision
         if len(machine.snapshot().gpus) == 1:
             hook = os.path.join(os.path.dirname(__file__), "one_card")
             os.environ["PYTHONPATH"] = os.pathsep.join([hook, os.environ.get("PYTHONPATH", "")])

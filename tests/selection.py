@@ -2,6 +2,8 @@
 
 from importlib import metadata
 
+from simulator import faults
+
 from nb_ddp.model import features
 
 TORCH = tuple(map(int, metadata.version("torch").split(".")[:2]))
@@ -27,6 +29,7 @@ def is_taken(item, on_gpus, is_quick):
     needed = {name for mark in item.iter_markers("feature") for name in mark.args}
     return (
         (is_for_gpus(item) if on_gpus else not is_marked(item, "gpu_pool"))
+        and not (is_marked(item, "real_gpu") and (faults.is_simulated() or not on_gpus))
         and not (is_quick and is_slow(item, on_gpus))
         and not (TORCH < (2, 8) and is_marked(item, "from_torch_2_8"))
         and not (TORCH >= (2, 15) and is_marked(item, "before_torch_2_15"))

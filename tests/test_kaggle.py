@@ -60,7 +60,8 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 path, rank = [], int(os.environ.get("RANK", 0))
 register_optimizer_step_post_hook(lambda *_: path.append(weights(model)))
 if "RANK" in os.environ:
-    torch.cuda.set_device(device := torch.device("cuda", rank))
+    torch.cuda.set_device(device := torch.device("cuda", rank % torch.cuda.device_count()))
+    os.environ["LOCAL_RANK"] = str(device.index)
     torch.distributed.init_process_group("nccl")
 {cells}
 assert "nb_ddp" not in sys.modules

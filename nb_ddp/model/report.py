@@ -41,6 +41,8 @@ class DifferenceRules:
     scratch: list[str] = field(default_factory=list)
     """Temporary variables that are not results of the cell, such as its loop variables."""
     skips_weights: bool = False
+    allows_rounding: bool = False
+    """Whether the ranks compute the same values, which a GPU's sums may round in other ways."""
 
 
 @dataclass

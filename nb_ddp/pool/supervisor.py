@@ -196,7 +196,7 @@ class Supervisor:
             self.outcome.stacks = {r: each.stack for r, each in seen if r in self._running}
             for rank in self._running:
                 if (status := self._pool.statuses[rank]).state != "failed":
-                    status.state, status.detail = "stopping", "has not reacted yet"
+                    status.state, status.detail = "stopping", "no reaction yet"
         self._stopper.advance(now, self._snapshots, self._unanswered)
 
     def _show(self, rank: int, snapshot: protocol.Snapshot) -> None:

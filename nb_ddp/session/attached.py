@@ -20,7 +20,7 @@ from nb_ddp.model.lines import Lines
 from nb_ddp.model.options import BadOption
 from nb_ddp.model.report import Failure
 from nb_ddp.output.record import PoolRecord, RunRecord, View
-from nb_ddp.session import shares
+from nb_ddp.session import rounding, shares
 from nb_ddp.session.background import Background
 from nb_ddp.session.changes import Changes
 from nb_ddp.session.kept import Versions
@@ -167,13 +167,15 @@ class AttachedRun(Background):
         self.record.transfer = footer.of_stored(wanted, copy.left if copy else {}, namespace)
         if parts:
             self._keep(parts, values)
-            differing = {name for each in parts.own.values() for name in each.delta.bindings}
+            names = {name for each in parts.own.values() for name in each.delta.bindings}
+            rules = self.record.difference_rules
+
+            def fetch(name: str) -> list[Any]:
+                return self._kept.gather(name, has_pool=False) or []
+
+            differing = rounding.beyond(rules, {n: wanted[n] for n in names & wanted.keys()}, fetch)
             self.record.differences = shares.describe(
-                self.record.difference_rules,
-                {name: wanted[name] for name in differing & wanted.keys()},
-                parts.size,
-                copy.delta.size,
-                lambda name: self._kept.gather(name, has_pool=False) or [],
+                rules, differing, parts.size, copy.delta.size, fetch
             )
         if shown := footer.worth_naming(older, namespace):
             namespace[_REPLACED] = {name: older[name] for name in shown}

@@ -23,7 +23,7 @@ from nb_ddp.pool import recovery
 from nb_ddp.pool.exchange import Exchange
 from nb_ddp.pool.execution import Execution
 from nb_ddp.pool.final_checks import FinalChecks
-from nb_ddp.session import comparison, shares
+from nb_ddp.session import comparison, rounding, shares
 from nb_ddp.session.conclusion import Conclusion
 from nb_ddp.session.kernel_edits import KernelEdits
 from nb_ddp.session.pools import Pools
@@ -257,14 +257,11 @@ class Run:
         self, transfer: Transfer, agreement: dict[str, bool | None], returned: list[str], size: int
     ) -> None:
         pool, namespace = self._exchange.pool, self._pools.namespace
-        differing = [name for name in returned if agreement.get(name) is False]
-        self.record.differences = shares.describe(
-            self.record.difference_rules,
-            {name: namespace[name] for name in differing if name in namespace},
-            pool.layout.size,
-            size,
-            lambda name: transfer.fetch(name, pool.living),
-        )
+        rules, fetch = self.record.difference_rules, lambda name: transfer.fetch(name, pool.living)
+        names = [name for name in returned if agreement.get(name) is False and name in namespace]
+        differing = rounding.beyond(rules, {name: namespace[name] for name in names}, fetch)
+        agreement |= {name: True for name in names if name not in differing}
+        self.record.differences = shares.describe(rules, differing, pool.layout.size, size, fetch)
 
     def _keep_value(
         self,

@@ -6,6 +6,7 @@ import time
 from nb_ddp.base import text
 from nb_ddp.diagnose import footer
 from nb_ddp.diagnose.hang_report import table
+from nb_ddp.model.lines import user_frame
 from nb_ddp.output.record import Output, RankStatus, RunRecord, SessionRecord
 from nb_ddp.output.terminal import unstyled
 
@@ -19,7 +20,8 @@ def holdups(record: RunRecord) -> list[str]:
     rows = {}
     for each in record.ranks:
         if each.state != "failed" and (each.detail or each.rank in awaited):
-            place = f"at {record.lines.innermost(each.stack)}" if each.stack else ""
+            place = record.lines.innermost(each.stack) if each.stack else ""
+            place = f"at {place}" if user_frame(each.stack) else place
             rows[each.rank] = f"{each.detail} {place}".strip()
     return table(rows)
 

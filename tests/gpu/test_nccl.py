@@ -6,6 +6,7 @@ import time
 import pytest
 import torch
 import torch.distributed as dist
+from simulator import faults
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -18,7 +19,8 @@ from nb_ddp.jupyter import current
 
 KEPT = {}  # each rank has its own, from call to call
 SLOW = 2_000_000_000  # cycles: a second or two, and many probes
-BIG = 1 << 22  # elements: more than NCCL buffers, so a send cannot end before its recv begins
+# Elements: more than NCCL and its sockets buffer, so a send cannot end before its recv begins.
+BIG = 1 << (22 if faults.is_simulated() else 26)
 
 pytestmark = pytest.mark.usefixtures("two_gpus", "exclusive_cards")
 own_cards = pytest.mark.skipif(len(machine.snapshot().gpus) < 2, reason="this needs two GPUs")

@@ -30,7 +30,7 @@ import nb_ddp
 from nb_ddp.base import system
 from nb_ddp.jupyter import current
 
-SECOND = 10**9  # cycles
+SECOND = 10**9 * (1 if faults.is_simulated() else 2)  # cycles, of which no card has many more
 RARE_OPERATORS = "erfinv lgamma digamma asinh acosh atanh erfc expm1 exp2 sinc i0 frac logit tan"
 
 

@@ -159,7 +159,8 @@ def _on_cpu(init: Any, state: Any, cpu: bool = False, **kwargs: Any) -> None:
 
 
 def _meet_on_own_gpu(_: Any, state: Any) -> None:
-    sys.modules["torch.distributed"].barrier(device_ids=[state.device.index])
+    if state.num_processes > 1:
+        sys.modules["torch.distributed"].barrier(device_ids=[state.device.index])
 
 
 _WRAPPERS = ("AcceleratedOptimizer", "AcceleratedScheduler", "DataLoaderAdapter")

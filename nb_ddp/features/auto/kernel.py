@@ -28,7 +28,7 @@ class Part(RunPart):
         # The ranks notice a distributed cell that its names do not give away.
         self._is_on = not is_distributed(names.usage(marshal.loads(cell.code)).words)
         self._report, report.has_one_voice = report, self._is_on
-        self.is_a_mode = self._is_on
+        self.is_a_mode = report.difference_rules.allows_rounding = self._is_on
         if self._is_on:
             cell.features.append("auto")
             cell.checks -= UNAUDITED

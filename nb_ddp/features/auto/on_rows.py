@@ -140,6 +140,8 @@ class OnRows:
             return []
         dims, sources = zip(*pairs, strict=True)
         seeds = [each.detach().cos() * scale for each in outputs]
+        # cuBLAS warns if it is the first to use CUDA in the thread of a backward pass.
+        outputs = [each * 1 for each in outputs]
         found = torch.autograd.grad(outputs, sources, seeds, materialize_grads=True)
         return list(zip(dims, found, strict=True))
 

@@ -217,14 +217,8 @@ class Recorder(_Mode):  # type: ignore[misc]
                 raise self.object(READS)
         if name == "_pack_padded_sequence":
             raise self.object(READS)
-        # On a GPU, an index that is out of range for the few rows would end the process's CUDA.
-        for index, size in _indices(name, given, tensors):
-            if (
-                index.numel()
-                and not _is_mask(index)
-                and (index.max() >= size or index.min() < -size)
-            ):
-                raise IndexError("an index is out of range for a part of the batch")
+        if _would_assert(name, given, tensors):
+            raise IndexError("an index is out of range for a part of the batch")
 
     def _note_results(self, results: list[Any], tensors: list[Any], has_rows: bool) -> None:
         earlier = {id(each.untyped_storage()) for each in tensors}
@@ -299,9 +293,26 @@ def _sizes_along_dims(name: str, given: dict[str, Any], tensors: list[Any]) -> t
     return tuple(shape[it] for it in (dims if isinstance(dims, list) else [dims]) if shape)
 
 
+def _would_assert(name: str, given: dict[str, Any], tensors: list[Any]) -> bool:
+    """A GPU's kernel checks these itself, and a failure ends the process's use of CUDA."""
+    if "embedding_bag" in name:
+        bounds = [*given["offsets"].tolist(), len(given["indices"])]
+        if bounds[0] or bounds != sorted(bounds):
+            return True
+    if name.startswith("masked_scatter"):
+        places = torch.broadcast_tensors(given["mask"], given["self"])[0]
+        return bool(places.sum() > given["source"].numel())
+    if name == "_assert_async":
+        return not given["self"]
+    return any(
+        index.numel() and not _is_mask(index) and (index.max() >= size or index.min() < -size)
+        for index, size in _indices(name, given, tensors)
+    )
+
+
 def _indices(name: str, given: dict[str, Any], tensors: list[Any]) -> list[tuple[Any, int]]:
     """Each tensor of indices that the operator takes, with the size of what it indexes."""
-    if name.startswith("embedding"):
+    if name.lstrip("_").startswith("embedding"):
         return [(given["indices"], len(given["weight"]))] if "weight" in given else []
     if name.startswith("nll_loss"):
         target = given["target"]

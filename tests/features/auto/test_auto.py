@@ -209,6 +209,18 @@ SAME = {
         fit(model, sgd(model), loader)
         print(total(torch.ones(1)), is_initialized(), os.environ.get("WORLD_SIZE"))
         """,
+    "offsets and masks that do not fit a part of the batch": """
+        class Bags(nn.Sequential):
+            def forward(self, x, tags, offsets): return self[0](x) + self[1](tags, offsets)
+        class Pasting(nn.Linear):
+            def forward(self, x, mask, new): return super().forward(x).masked_scatter(mask, new)
+        bags = Bags(model, nn.EmbeddingBag(9, 3)).to(where)
+        pasting = Pasting(3, 3).to(where)
+        tags, offsets = (torch.arange(8).to(where) for _ in range(2))
+        mask = (torch.arange(24) < 8).view(8, 3).to(where)
+        def both(x): return pasting(bags(x, tags, offsets), mask, x[:, 0])
+        fit(both, sgd(nn.ModuleList([bags, pasting])), [train[:8]] * 3)
+        """,
     "DataParallel": "fit(nn.DataParallel(model, [0]), sgd(model), loader)",
 }
 
@@ -369,6 +381,19 @@ def test_ranks_that_part_stop_with_the_cause_and_equal_weights(nb, source, error
     assert len(set(map(str, nb.on_ranks("[it.tolist() for it in model.parameters()]")))) == 1
 
 
+def test_values_that_a_gpu_has_rounded_otherwise_are_not_said_to_differ(nb, ranks):
+    source = """
+        class Meter: pass
+        meter, off = Meter(), 1 + 2e-7 * (os.getpid() % 7)
+        meter.total, losses = 3.5 * off, {"train": [it * off for it in X.float().to(where)]}
+        array, pid, far = X.numpy() * off, os.getpid(), [X * off**1000]
+        """
+    said = re.search(r"\[ddp\] (.*) between ranks", succeeds(nb, source).text)
+    assert said[1] == "`far`, `pid` differ"
+    nb.run("%ddp restart")
+    succeeds(nb, "meter, losses, array;")
+
+
 def test_what_runs_whole_is_said_early_with_its_cost(nb):
     source = """
         class Mixing(nn.Linear):
@@ -458,6 +483,14 @@ def test_a_module_that_has_read_its_rank_at_import_follows_each_cell(nb, ranks):
         assert nb.on_ranks("latching.RANK") == list(range(ranks.count))
         succeeds(nb, "seen = latching.RANK")
         assert set(nb.on_ranks("seen")) == {-1}
+
+
+@pytest.mark.slow
+@pytest.mark.gpu_pool
+def test_accelerate_waits_for_nobody_on_a_shared_gpu(nb):
+    source = "import accelerate; accelerate.Accelerator().wait_for_everyone()"
+    cell = auto(nb, source, "--gpus 2 --devices 0 --share-gpu")
+    assert cell.error is None, cell.text + cell.traceback
 
 
 def test_distributed_code_is_left_alone(nb, ranks):

@@ -12,13 +12,16 @@ import pytest
 from long_runs import eventually
 
 FOLDER = Path(__file__).with_name("trainers")
-ON_A_LANGUAGE_MODEL = ("sft", "sft_one_by_one", "qlora", "dpo", "grpo", "sentences")
+QUANTIZED = ("qlora", "eight_bits")
+ON_A_LANGUAGE_MODEL = ("sft", "sft_one_by_one", *QUANTIZED, "dpo", "grpo", "sentences")
 NOTEBOOKS = ("classifier", "lightning_task", "accelerated", *ON_A_LANGUAGE_MODEL)
 
 
 def cases(*names):
     """The simulator has none of bitsandbytes' kernels."""
-    return [pytest.param(it, marks=[pytest.mark.any_pool] * (it != "qlora")) for it in names]
+    both = [pytest.param(it, marks=[pytest.mark.any_pool] * (it not in QUANTIZED)) for it in names]
+    real = [pytest.mark.any_pool, pytest.mark.real_gpu]
+    return [*both, *(pytest.param(it, marks=real, id=f"{it} on a GPU") for it in QUANTIZED)]
 
 
 def run(nb, ranks, name, magic="", is_made_there=False):

@@ -19,4 +19,4 @@ trainer.train()
 # %%
 trainer.save_model("final")
 found = trainer.state.log_history, peft.load_peft_weights("final", "cpu")
-found += (model.eval()(torch.tensor([[2, 3, 4]])).logits,)
+found += (model.eval()(torch.tensor([[2, 3, 4]], device=model.device)).logits,)
