@@ -49,9 +49,19 @@ def pytest_configure(config):
         from nb_ddp.compat import machine
 
         os.environ["NVIDIA_TF32_OVERRIDE"] = "0"  # the tolerances are those of single precision
-        if len(machine.snapshot().gpus) == 1:
+        # xdist's workers do this for themselves, and must not be patched like a kernel.
+        if len(machine.snapshot().gpus) == 1 and not config.getoption("numprocesses", None):
             hook = os.path.join(os.path.dirname(__file__), "one_card")
             os.environ["PYTHONPATH"] = os.pathsep.join([hook, os.environ.get("PYTHONPATH", "")])
+
+
+def pytest_runtest_setup(item):
+    is_on_gpus = item.config.getoption("gpus") or item.get_closest_marker("gpu")
+    if is_on_gpus and selection.is_marked(item, "own_cards"):
+        from nb_ddp.compat import machine
+
+        if len(machine.snapshot().gpus) < 2:
+            pytest.skip("this needs two GPUs")
 
 
 @pytest.fixture(scope="session")

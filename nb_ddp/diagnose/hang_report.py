@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection
+from dataclasses import replace
 
 from nb_ddp.base import text
 from nb_ddp.diagnose import loops
@@ -54,11 +55,16 @@ def mismatch(clash: Mismatch, lines: Lines, stacks: dict[int, str] | None = None
     return "\n".join([f"the ranks disagree on collective #{number}.", *table(rows), _SAME_CALLS])
 
 
+def _at_its_wait(snapshot: Snapshot, wait: Wait | None) -> Snapshot:
+    """The host runs ahead of its GPU, and may have left the loop in which the GPU still waits."""
+    frame = wait.operation.frame if wait and wait.is_on_gpu else None
+    return replace(snapshot, stack=[*snapshot.stack, frame]) if frame else snapshot
+
+
 def hang(proof: Hang, lines: Lines, selected: Collection[int]) -> str:
     snapshots, size = proof.snapshots, len(proof.snapshots)
-    advice = loops.advice(
-        {rank: snapshots[rank] for rank in proof.witnesses}, proof.mismatch, lines
-    )
+    seen = {rank: _at_its_wait(snapshots[rank], proof.waits.get(rank)) for rank in proof.witnesses}
+    advice = loops.advice(seen, proof.mismatch, lines)
     if proof.mismatch:
         places = {rank: lines.innermost(each.stack) for rank, each in snapshots.items()}
         places |= {r: _place(snapshots[r], w, lines) for r, w in proof.waits.items() if w.is_on_gpu}

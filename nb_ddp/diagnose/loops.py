@@ -72,7 +72,7 @@ def _left_loops(snapshots: dict[int, Snapshot]) -> tuple[set[int], list[tuple[Fr
         snapshots.values(), key=lambda it: (it.backward_passes, bool(it.stack)), default=None
     )
     gone: set[int] = set()
-    loops = []
+    loops = {}
     for frame in ahead.stack if ahead else ():
         for loop in _loops_around(frame):
             span = range(loop.lineno, (loop.end_lineno or 0) + 1)
@@ -84,8 +84,8 @@ def _left_loops(snapshots: dict[int, Snapshot]) -> tuple[set[int], list[tuple[Fr
             # A rank that took no part in the loop's calls has skipped the loop, not left it.
             if outside := {r for r in outside if _has_been_in(snapshots[r], frame.file, span)}:
                 gone |= outside
-                loops.append((frame, loop))
-    return (gone, loops) if loops else None
+                loops[frame.file, loop.lineno] = frame, loop
+    return (gone, list(loops.values())) if loops else None
 
 
 def _has_been_in(snapshot: Snapshot, file: str, span: range) -> bool:

@@ -481,6 +481,8 @@ class Snapshot(Message):
     """Whether the main thread is busy with a computation, on its GPU or in one native call."""
     seconds_in_nccl: float = 0
     """How long the rank's oldest unfinished NCCL kernel has been seen running."""
+    has_lost_its_link: bool = False
+    """Whether NCCL has met an error that no call has raised yet."""
     has_trained: bool = False
     """Whether this cell has begun to train."""
     notes: list[object] = field(default_factory=list)

@@ -22,6 +22,10 @@ _PROBE_WHILE_STOPPING = 0.04
 _GRACE = 0.5
 # The hang report waits this long for ranks that are about to join a deadlock. It is due in 2 s.
 _LATECOMERS_MAY_TAKE = 0.6
+_LOST_LINK = (
+    "DistBackendError",
+    "NCCL's connection has failed: another rank has gone, or there was a network error.",
+)
 
 
 class Supervisor:
@@ -104,6 +108,10 @@ class Supervisor:
                 if earlier and earlier.traffic.counters != message.traffic.counters:
                     self._advancing.add(rank)
                 self._snapshots[rank] = message
+                if message.has_lost_its_link and rank in self._running - outcome.failures.keys():
+                    self._take(
+                        rank, protocol.Failed(time.time(), *_LOST_LINK, message.stack, [], None, {})
+                    )
                 self._look_for_hang()
                 self._show(rank, message)
                 if not self._unanswered and (words := self._stragglers.look(self._snapshots)):
@@ -111,7 +119,9 @@ class Supervisor:
         elif isinstance(message, protocol.Holding | protocol.Saved):
             self._stopper.take(rank, message)
         elif isinstance(message, protocol.Failed):
-            outcome.failures[rank] = message
+            earlier_failure = outcome.failures.get(rank)
+            if not (earlier_failure and earlier_failure.message == _LOST_LINK[1]):
+                outcome.failures[rank] = message
             if outcome.stopped_at is None or message.time < outcome.stopped_at:
                 status.state, status.detail = "failed", message.type_name
                 self._blame(rank)

@@ -29,7 +29,11 @@ class Placement:
         torch = sys.modules.get("torch")
         if not (torch and isinstance(tensor, torch.Tensor) and isinstance(leader, torch.Tensor)):
             return
-        if not is_on_gpu(leader) or not tensor.is_cpu or tensor.layout is not torch.strided:
+        if not is_on_gpu(leader) or not tensor.is_cpu:
+            return
+        if tensor.layout is not torch.strided:
+            if tensor.is_sparse:  # an embedding's gradient, or its momentum
+                tensor.data = tensor.data.to(leader.device)
             return
         storage = tensor.untyped_storage()
         key = id(storage)

@@ -18,6 +18,13 @@ def test_a_break_on_one_rank_is_the_cause(nb, after):
 
 
 @pytest.mark.any_pool
+def test_a_break_is_the_cause_though_the_hosts_have_run_ahead(nb):
+    loop = "for step in range(5):\n    dist.all_reduce(x)\n    if rank == 0 and step == 2: break"
+    error = nb.fails(f"{WRAP}{loop}\ntorch.cat([x, x]).cpu()", "HangError").traceback
+    assert error.count("`break` (line 5: if rank == 0 and step == 2: break)") == 1
+
+
+@pytest.mark.any_pool
 def test_a_return_from_the_loop_over_epochs(nb):
     source = """
 def fit():

@@ -164,6 +164,8 @@ def test_fsdp2(two_gpus):
 
 def test_fsdp2_after_a_failure(two_gpus):
     model, x = problem()
+    # With its kernels loaded, rank 0 runs through the backward pass that is then aborted.
+    nb_ddp.run(with_fsdp, model, x, gpus=2)
     twin = copy.deepcopy(model)
     with pytest.raises(nb_ddp.RankError, match="rank 1 raised AssertionError"):
         nb_ddp.run(with_fsdp, model, x, True, gpus=2)

@@ -24,7 +24,6 @@ HOARD = []  # each rank has its own
 GPUS = machine.snapshot().gpus
 
 simulated = pytest.mark.skipif(not faults.is_simulated(), reason="only a simulator has this fault")
-own_cards = pytest.mark.skipif(len(GPUS) < 2, reason="this needs two GPUs")
 pytestmark = pytest.mark.usefixtures("two_gpus")
 
 
@@ -50,7 +49,7 @@ def describe_launch():
     return numbers, os.environ.get("CUDA_DEVICE_ORDER"), uuid()
 
 
-@own_cards
+@pytest.mark.own_cards
 @pytest.mark.slow_on_gpus
 def test_libraries_can_read_the_ranks_gpus_as_integers(own_pool):
     chosen = [GPUS[1], GPUS[0]]
@@ -142,7 +141,7 @@ def test_the_ranks_recover_from_an_asynchronous_error_before_torch_would_wake(mo
     assert nb_ddp.run(lambda: (os.getpid(), total())) == [(pid, 2) for pid in before]
 
 
-@own_cards
+@pytest.mark.own_cards
 @pytest.mark.slow_on_gpus
 def test_starting_cuda_in_the_kernel_leaves_the_ranks_seeds_alone():
     script = """
@@ -185,7 +184,7 @@ def slow_driver(own_pool, monkeypatch):
         monkeypatch.setenv(name, value)
 
 
-@own_cards
+@pytest.mark.own_cards
 @pytest.mark.slow_on_gpus
 def test_a_pool_of_another_size_does_not_take_the_old_one_for_a_stranger(slow_driver, capsys):
     held = nb_ddp.run(fill_the_card, gpus=2)
@@ -205,7 +204,7 @@ def share_of_free_memory():
     return free / whole
 
 
-@own_cards
+@pytest.mark.own_cards
 @pytest.mark.slow_on_gpus
 def test_a_replacement_pool_starts_on_memory_that_is_free(slow_driver):
     before = nb_ddp.run(share_of_free_memory, gpus=2)

@@ -23,7 +23,6 @@ SLOW = 2_000_000_000  # cycles: a second or two, and many probes
 BIG = 1 << (22 if faults.is_simulated() else 26)
 
 pytestmark = pytest.mark.usefixtures("two_gpus", "exclusive_cards")
-own_cards = pytest.mark.skipif(len(machine.snapshot().gpus) < 2, reason="this needs two GPUs")
 
 
 def on(ranks, function, *args):
@@ -102,7 +101,7 @@ def pasted_script():
     return sums, dist.get_backend(), dist.get_backend(group), dist.group.WORLD.bound_device_id.index
 
 
-@own_cards
+@pytest.mark.own_cards
 def test_a_group_takes_cpu_and_gpu_tensors():
     assert on(2, pasted_script) == [([2] * 4, "nccl", "nccl", rank) for rank in range(2)]
 
@@ -119,7 +118,10 @@ def split_into(parts):
     "function, argument, words",
     [
         pytest.param(
-            init_with, {"device_id": 0}, "device_id=0, but rank 1 is on cuda:1", marks=own_cards
+            init_with,
+            {"device_id": 0},
+            "device_id=0, but rank 1 is on cuda:1",
+            marks=pytest.mark.own_cards,
         ),
         (init_with, {"backend": "mpi"}, "asks for the backend 'mpi'"),
         (split_into, [[0, 2]], "ranks 0 to 1"),

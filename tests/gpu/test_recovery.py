@@ -1,5 +1,7 @@
 """The rule of whole steps on GPUs, where the host runs ahead of the device."""
 
+import os
+import signal
 import time
 
 import pytest
@@ -198,6 +200,27 @@ class TestOnNccl(WholeSteps):
         with pytest.raises(nb_ddp.DDPError, match="a network error"):
             nb_ddp.run(train, *parts, FOR_EVER, cut, timeout=30)
         assert assert_whole_and_trains_on(parts) == 3
+
+    @simulated
+    @pytest.mark.parametrize("peer_dies", [False, True])
+    def test_an_asynchronous_error_that_no_call_raises(self, peer_dies):
+        """The kernel waits for ever, though torch's watchdog counts it as ended."""
+
+        def at(place, step, rank):
+            if (place, step) == ("forward", 3):
+                torch.cuda.synchronize()
+                mend = faults.stall_link()
+                dist.all_reduce(torch.ones(1, device="cuda"))
+                time.sleep(0.2)
+                if peer_dies and rank:
+                    os.kill(os.getpid(), signal.SIGKILL)
+                faults.network_error(), mend()
+                torch.cuda.synchronize()
+
+        parts = problem()
+        with pytest.raises(nb_ddp.RankError, match="killed" if peer_dies else "a network error"):
+            nb_ddp.run(train, *parts, FOR_EVER, at, timeout=30)
+        assert assert_whole(state_of(*parts)) == 3
 
     def test_the_replica_is_rescued_when_rank_0s_gpu_fails(self):
         parts = problem()

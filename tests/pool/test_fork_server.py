@@ -116,6 +116,7 @@ def test_a_stop_does_not_wait_for_the_import(new_notebook):
 
 
 @pytest.mark.gpu_pool
+@pytest.mark.own_cards
 def test_forks_of_one_server_have_their_own_gpus(new_notebook):
     nb = new_notebook()
     nb.run("%%ddp --cpus 1\nassert not torch.cuda.is_available()")

@@ -19,6 +19,7 @@ time.sleep(600)
 """
 
 
+@pytest.mark.own_cards
 def test_the_quickstart_learns_and_cuda_never_starts_in_the_kernel(new_notebook, ranks):
     nb = new_notebook()  # other tests' ordinary cells start the driver in the shared one
     nb.clear(with_prelude=False)
@@ -68,6 +69,7 @@ def test_ranks_deaf_to_an_interrupt_are_killed(nb, ranks):
 
 
 @pytest.mark.slow_on_gpus
+@pytest.mark.own_cards
 def test_masked_gpus_and_a_restart_of_the_kernel(new_notebook):
     nb = new_notebook(env={"CUDA_VISIBLE_DEVICES": "1,2"})
     cell = nb.run("%%ddp --gpus 2\nstray = torch.ones(1 << 20, device='cuda:0')")

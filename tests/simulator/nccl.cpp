@@ -181,15 +181,20 @@ std::vector<char*> exchange(Communicator& comm, const Signature& signature, cons
   return parts;
 }
 
-// An abort leaves the rest of the output as it was.
+// prims_ll.h, readLL: after an abort a kernel stops waiting, and goes on with whatever it has read.
 void run_collective(Communicator& comm, const Operation& op) {
   char *input = bytes_at(op.input), *output = bytes_at(op.output);
   for (int share = 0; share < (op.kind == REDUCE_SCATTER ? comm.size : 1); share++)
-    for (size_t at = 0; at < op.bytes() && !comm.is_aborted; at += CHUNK) {
+    for (size_t at = 0; at < op.bytes(); at += CHUNK) {
       size_t bytes = std::min(CHUNK, op.bytes() - at);
       bool gives = op.kind != BROADCAST || op.root == comm.rank;
-      auto parts = exchange(comm, op, gives ? input + share * op.bytes() + at : nullptr, bytes);
-      if (parts.empty()) return;
+      std::vector<char*> parts;
+      if (!comm.is_aborted) parts = exchange(comm, op, gives ? input + share * op.bytes() + at : nullptr, bytes);
+      if (parts.empty()) {
+        bool receives = op.kind == BROADCAST ? !gives : op.kind != REDUCE || op.root == comm.rank;
+        if (receives) memset(output + at, 0x3f, op.bytes() - at);
+        return;
+      }
       if (op.kind == BROADCAST)
         memcpy(output + at, parts[op.root], bytes);
       else if (op.kind == ALL_GATHER)

@@ -114,6 +114,11 @@ def is_nccl2(backend: Any) -> bool:
     return type(backend).__name__ == "ProcessGroupNCCL2"
 
 
+def has_failed(backend: Any) -> bool:
+    """Whether torch's watchdog has seen an error of this NCCL backend. torch 2.6 does not say."""
+    return hasattr(backend, "get_error") and backend.get_error().name == "COMM_ERROR"
+
+
 def waits_at_a_future() -> bool:
     """In torch 2.15, asking for a collective's future makes the stream wait for it at once."""
     return has_torch("2.15") and not has_torch("2.16")

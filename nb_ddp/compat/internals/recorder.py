@@ -68,6 +68,15 @@ def nccl(is_nccl2: bool, only_unfinished: bool) -> list[Entry] | None:
     ]
 
 
+def has_given_up(since_ns: int) -> bool:
+    """For torch 2.6: whether the watchdog has dropped a running operation, after an error."""
+    entries = [] if has_torch("2.7") else _of_first_nccl(onlyActive=True) or []
+    return any(
+        each["retired"] and each["state"] == "started" and each["time_created_ns"] > since_ns
+        for each in entries
+    )
+
+
 @uses(
     f"{_NATIVE}._reset_fr_recording_nccl",
     "Capturing a CUDA graph may fail after an uneven all_gather.",

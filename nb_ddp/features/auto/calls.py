@@ -111,12 +111,13 @@ class Calls:
 
     def call_module(self, call: Any, module: Any, args: Any, kwargs: Any) -> Any:
         function = functools.partial(call, module)
+        is_model = not (self.depth or autograd.is_in_backward())  # a checkpoint repeats its parts
         if id(module) not in self._histories:
             self._histories[id(module)] = _History()
             weakref.finalize(module, self._histories.pop, id(module), None).atexit = False
-            if not self.depth:
+            if is_model:
                 self._gradients.equalize(module)
-        if not self.depth:
+        if is_model:
             self.on_model(module)
         history, before, arguments = self._histories[id(module)], self._splits, Tree((args, kwargs))
         found: Plan | str | None
@@ -128,11 +129,11 @@ class Calls:
             elif isinstance(found := self._verdict(history, function, module, arguments), Plan):
                 self._inner.update(found.inner)
                 result = self._split(found, function, arguments, history)
-                if history.calls == 1 and not self.depth:
+                if history.calls == 1 and is_model:
                     self._say_if_uncompiled(module, found, history)
         if isinstance(found, str):
             result = self._run_whole(function, module, arguments, found)
-        self.split_models += not self.depth and self._splits > before
+        self.split_models += is_model and self._splits > before
         return result
 
     def _say_if_uncompiled(self, module: Any, plan: Plan, history: _History) -> None:

@@ -45,6 +45,8 @@ class Snapshot:
         self._seen: dict[int, Any] = {}
 
     def add(self, value: Any, depth: int = _DEPTH) -> None:
+        if isinstance(value, torch.nn.Parameter) and type(value) is not torch.nn.Parameter:
+            value = vars(value)  # a quantized weight keeps its scales there, and moves them
         if isinstance(value, _SKIPPED) or id(value) in self._seen:
             return
         self._seen[id(value)], held = value, list[Any]()

@@ -12,6 +12,7 @@ import torch
 from nb_ddp.base import text
 from nb_ddp.compat import wrappers
 from nb_ddp.compat.accelerators import runtime
+from nb_ddp.compat.internals import autograd
 from nb_ddp.features.auto import trial
 from nb_ddp.features.auto.ranks import ranks
 
@@ -72,7 +73,7 @@ class WholeParts:
         is_root = self._root is None
         if is_root and not self.first_reason:
             self.first_reason = f"{_name(module, module)} {why}"
-        if why in (trial.TOO_FEW, trial.NO_WEIGHTS_YET):
+        if why in (trial.TOO_FEW, trial.NO_WEIGHTS_YET) or autograd.is_in_backward():
             yield
             return
         if is_root:

@@ -38,6 +38,8 @@ class Unfinished:
     """True if no NCCL operation is queued or running."""
     seconds: float = 0
     """How long the oldest kernel has been seen to run. 0 if its start is not known."""
+    has_failed: bool = False
+    """True after an error in NCCL's transport. Its kernels then run until they are aborted."""
 
 
 class Kernels:
@@ -68,10 +70,13 @@ class Kernels:
         return found
 
     def _read(self, traffic: Traffic, is_done: bool) -> Unfinished:
-        backends = map(groups.nccl_backend, groups.live().values())
+        backends = list(map(groups.nccl_backend, groups.live().values()))
         self._is_nccl2 = any(map(groups.is_nccl2, backends))
         is_readable = self._is_nccl2 or self._streams.is_timed
         entries = recorder.nccl(self._is_nccl2, only_unfinished=True) if is_readable else None
+        # After such an error, the record shows as finished what is still running.
+        if any(map(groups.has_failed, backends)) or recorder.has_given_up(self._streams.formed_at):
+            return dataclasses.replace(self._guess(traffic), has_failed=True)
         if entries is None:
             return self._guess(traffic)
         queued, started = self._unfinished(entries, traffic)

@@ -109,6 +109,7 @@ class Prober:
             running=on_gpu.running,
             is_working=is_working and all(each.is_on_gpu for each in waits),
             seconds_in_nccl=on_gpu.seconds,
+            has_lost_its_link=on_gpu.has_failed,
         )
 
     def _through_threads(

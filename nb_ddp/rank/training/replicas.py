@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+import wrapt
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
@@ -51,6 +52,10 @@ class Replicas:
         self._latest: Any = None
         self._latest_wrapper: Callable[[], Any] = lambda: None
         self._sharded: list[weakref.ref[Any]] = []
+        self._under_fsdp: weakref.WeakSet[Any] = weakref.WeakSet()
+        wrapt.register_post_import_hook(
+            lambda _: patches.FULLY_SHARD.wrap(self._note_fsdp), patches.FULLY_SHARD.module
+        )
         patches.EMPTY_CACHE.wrap(self._empty_cache)
         register_module_parameter_registration_hook(self._let_go)
         events.DDP_INIT.subscribe(Order.RECOVERY, self._wrap_once)
@@ -69,6 +74,10 @@ class Replicas:
             self._latest, self._latest_wrapper = wrapper.module, weakref.ref(wrapper)
             self._trained.add(wrapper.module)
         return call(wrapper, *args, **kwargs)
+
+    def _note_fsdp(self, shard: Any, module: Any, **options: Any) -> Any:
+        self._under_fsdp.update(module if isinstance(module, list) else [module])
+        return shard(module, **options)
 
     def _let_go(self, *_: object) -> None:
         """The latest model outlives its function, unless the cell needs the memory for another."""
@@ -173,9 +182,8 @@ class Replicas:
 
     def drop_gradients(self) -> bool:
         """The gradients of an abandoned step would otherwise be added to the next step's."""
-        held = [
-            p for part in (*self._trained, *self._stepped) for p in training.parameters_of(part)
-        ]
+        parts = *self._trained, *self._stepped, *self._under_fsdp
+        held = [p for part in parts for p in training.parameters_of(part)]
         had_any = any(parameter.grad is not None for parameter in held)
         for parameter in held:
             parameter.grad = None

@@ -249,7 +249,7 @@ class Rollback:
             for optimizer, step in queued.items()
             if optimizer not in waiting and step.ended and not _finishes(step.ended)
         ]
-        if not waiting and self._gpu.default_stream(self._device).query():
+        if not waiting and self._is_idle():
             return Saved(damaged=halfway)
         # No hook sees the steps of a graph's replay or of compiled code. Their state is on the GPU.
         is_blind = self._has_captured or self._newest is None
@@ -269,6 +269,13 @@ class Rollback:
         if not all(t.can_go_back for s in waiting.values() for t in s.tables):
             return Saved(damaged=[*at_risk, *halfway])
         return Saved(waiting, values, halfway)
+
+    def _is_idle(self) -> bool:
+        """A stream cannot be queried while another thread waits for room in its queue."""
+        answers: list[bool] = []
+        stream = self._gpu.default_stream(self._device)
+        self._driver.start(lambda: answers.append(stream.query())).join(_DRIVER_MAY_TAKE)
+        return any(answers)
 
     def _stands_still(self, values: list[tuple[Entry, torch.Tensor]]) -> bool | None:
         """Whether a second copy equals the first, or None if a second copy could not be made."""

@@ -408,6 +408,21 @@ def test_what_runs_whole_is_said_early_with_its_cost(nb):
     assert said in cell.text and re.search(r"about \d+% of the model's forward", cell.text)
 
 
+def test_a_checkpoint_that_repeats_what_ran_whole_is_no_new_model(nb):
+    source = """
+        from torch.utils.checkpoint import checkpoint
+        class Mixing(nn.Linear):
+            def forward(self, x): return super().forward(x - x.mean(0))
+        class Saving(nn.Sequential):
+            def forward(self, x): return checkpoint(self[0], x, use_reentrant=False)
+        model = Saving(make(Mixing(5, 5)))
+        fit(model, sgd(model), [train[:8]] * 6)
+        """
+    said = succeeds(nb, source).text
+    assert said.count("runs whole") == 1
+    assert re.search(r": 6 model calls split among . ranks; `Saving.0.1` ran whole", said)
+
+
 @pytest.mark.parametrize("case", ["one at a time", "no module"])
 def test_if_nothing_can_be_split_no_weight_changes(nb, case):
     before, source = Path(__file__).with_name("one_at_a_time.py").read_text().split("# %%\n")

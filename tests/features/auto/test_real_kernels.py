@@ -23,8 +23,9 @@ class Attention(nn.Linear):
 class Recurrent(nn.LSTM):
     def forward(self, x): return super().forward(x.flatten(2))[0]
 def fit(model, dtype=None, loader=loader, **options):
-    optimizer = torch.optim.SGD(model.parameters(), 0.05, momentum=0.9, **options)
-    scaler = torch.amp.GradScaler(init_scale=2.0**20, enabled=dtype == torch.float16)
+    optimizer = torch.optim.AdamW(model.parameters(), 0.005, eps=1e-2, **options)
+    # The first step overflows by far, and no other comes near that.
+    scaler = torch.amp.GradScaler("cuda", 2.0**26, 2, 2.0**-16, enabled=dtype == torch.float16)
     for epoch in range(3):
         for x, y in loader:
             optimizer.zero_grad()

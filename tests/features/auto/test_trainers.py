@@ -44,7 +44,10 @@ def assert_same(nb, ranks, name, is_made_there=False):
     differences = nb.value("oracle.compare_found(found, 2e-4)")
     assert not differences, "\n".join(differences)
     assert cell.warnings == [] and "split among" in cell.text, cell.text
-    assert not re.search(r"differs? between ranks|\[rank |ran whole", cell.text), cell.text
+    assert not re.search(r"differs? between ranks|\[rank ", cell.text), cell.text
+    # On a GPU, a layer in 8 bits chooses its outliers from the whole batch.
+    is_partly_whole = name == "eight_bits" and ranks.kind == "gpu"
+    assert cell.text.count("runs whole") == cell.text.count("ran whole") == is_partly_whole
     return cell
 
 
@@ -56,8 +59,8 @@ def test_a_trainer_of_an_earlier_cell_gives_the_run_of_one_device(auto_notebook,
     assert "only on the ranks" not in auto_notebook.run("%ddp status").text
 
 
-@pytest.mark.parametrize("name", cases("classifier", "lightning_task", "sft", "qlora"))
-@pytest.mark.slow("classifier", "lightning_task", "qlora")
+@pytest.mark.parametrize("name", cases("classifier", "lightning_task", "sft", *QUANTIZED))
+@pytest.mark.slow("classifier", "lightning_task", *QUANTIZED)
 @pytest.mark.slow_on_gpus
 def test_so_does_one_of_the_same_cell_which_is_then_a_handle(auto_notebook, ranks, name):
     assert_same(auto_notebook, ranks, name, is_made_there=True)
@@ -111,6 +114,7 @@ settings.num_train_epochs, start = 100_000, model.classifier.bias.tolist()""")
     ],
     ids=["tensor parallel", "fully sharded"],
 )
+@pytest.mark.own_cards("tensor")
 def test_a_sharded_model_generates_on_the_ranks_and_streams_once(auto_notebook, ranks, load):
     nb = auto_notebook
     nb.clear(), oracle.begin_in(nb, ranks, (FOLDER / "language.py").read_text(), "float32")

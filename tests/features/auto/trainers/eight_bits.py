@@ -5,8 +5,7 @@ import torch
 import transformers as hf
 import trl
 
-# Outliers are found for each batch, so with a threshold a part of it is rounded otherwise.
-eight_bits = hf.BitsAndBytesConfig(load_in_8bit=True, llm_int8_threshold=6.0)
+eight_bits = hf.BitsAndBytesConfig(load_in_8bit=True)
 model = hf.AutoModelForCausalLM.from_pretrained(
     "base", quantization_config=eight_bits, device_map="auto"
 )
