@@ -69,7 +69,8 @@ if rank == 0:
     torch.save(path, "path.pt")
 sys.stdout.flush()
 if "RANK" in os.environ:
-    torch.distributed.barrier()
+    torch.cuda.synchronize()  # a rank that leaves may take NCCL's unsent data with it
+    torch.distributed.barrier(torch.distributed.new_group(backend="gloo"))
 os._exit(0)
 """
 # It strikes once, in rank 1's forward pass after three steps. The job's own cell stays as it is.

@@ -30,6 +30,8 @@ _WORK_MAY_PAUSE = 0.4
 # How long a computing rank is waited for, in units of `kill_after`. An endless GPU kernel looks
 # like a slow one, so the long wait is only for training, where weights are at stake.
 _WORK_MAY_TAKE, _TRAINING_MAY_TAKE = 0.5, 30
+# After an abort, each queued NCCL kernel still spins before it gives up: 3 ms on an H100.
+_KERNEL_MAY_SPIN = 0.01
 
 
 @dataclass
@@ -198,7 +200,7 @@ class Stopper:
         # Aborting while some ranks are finishing would break collectives that can still complete.
         if self._saved is not None or not self.finishing:
             self._blocked = blocked
-            self._abort(blocked & self._running - self._aborted)
+            self._abort(blocked & self._running - self._aborted, snapshots)
 
     def _patience(self) -> float:
         longest = self._exchange.kill_after / 2
@@ -207,7 +209,7 @@ class Stopper:
         is_for_a_peers_error = outcome.failures and not (is_urgent or outcome.timed_out_after)
         return longest if is_for_a_peers_error else min(longest, _INSIST_AFTER)
 
-    def _abort(self, ranks: set[int]) -> None:
+    def _abort(self, ranks: set[int], snapshots: Mapping[int, protocol.Snapshot]) -> None:
         if not ranks:
             return
         # Aborting one rank's GPU kernels also gives its peers bad data, so all must save first.
@@ -219,4 +221,8 @@ class Stopper:
                 return
         self._exchange.order(ranks, protocol.Abort())
         self._aborted |= ranks
+        for rank in ranks & snapshots.keys():
+            counts, kernels = snapshots[rank].traffic.counters, snapshots[rank].running
+            queued = [counts.get(each.counter, 0) - each.goal for each in kernels]
+            self._kill_at[rank] += _KERNEL_MAY_SPIN * max([0, *queued])
         self._outcome.was_aborted = True

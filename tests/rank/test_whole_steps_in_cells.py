@@ -154,3 +154,11 @@ def test_a_scaler_and_averages_belong_to_the_same_step(nb, place, fault, steps):
         nb.run(f"%%ddp\ntrain(ddp, opt, scaler, average, shadow, {more})")
         expected = nb.value(f"twin({steps + more})")
         assert all(it == expected for it in nb.on_ranks("numbers(net, scaler, average, shadow)"))
+
+
+@pytest.mark.any_pool
+def test_an_error_inside_a_checkpoint_leaves_no_hook_for_the_next_cell(nb):
+    nb.run("from torch.utils.checkpoint import checkpoint; x = torch.ones(2, requires_grad=True)")
+    nb.fails("%%ddp\ncheckpoint(lambda it: it.exp()[5], x, use_reentrant=False)", "RankError")
+    nb.run("%%ddp\n(found,) = torch.autograd.grad((x * x * x).sum(), x)")
+    assert nb.value("found.tolist()") == [3, 3]

@@ -49,6 +49,7 @@ struct CUstream_st {
   std::deque<Kernel> queue;
   uint64_t launched = 0;
   std::atomic<uint64_t> finished = 0;
+  std::atomic<int> waiting_for_room = 0;
   std::condition_variable has_work, has_finished;
   std::shared_ptr<Capture> capture;
 };
@@ -195,7 +196,10 @@ cudaError_t simulator::launch(cudaStream_t stream, Kernel kernel) {
   while (stream->launched - stream->finished >= QUEUE_DEPTH) {
     Mark room{stream, stream->launched - QUEUE_DEPTH + 1};
     lock.unlock();
-    TRY(spin_until(room));
+    stream->waiting_for_room++;
+    cudaError_t error = spin_until(room);
+    stream->waiting_for_room--;
+    TRY(error);
     lock.lock();
   }
   order_with_default_stream(stream);
@@ -266,9 +270,12 @@ cudaError_t cudaStreamGetPriority(cudaStream_t stream, int* priority) {
   return *priority = resolve(stream)->priority, cudaSuccess;
 }
 
+// Seen on an H100 with driver 580: it blocks while another thread waits for room in the queue.
 cudaError_t cudaStreamQuery(cudaStream_t stream) {
   Mark mark;
-  return mark_of(stream, &mark) ?: query(mark);
+  TRY(mark_of(stream, &mark));
+  while (mark.stream && mark.stream->waiting_for_room) std::this_thread::sleep_for(1ms);
+  return query(mark);
 }
 
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) {

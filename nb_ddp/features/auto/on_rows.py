@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -91,7 +92,7 @@ class OnRows:
         streams, saving = random_streams.read(), _saving(torch.detach if scale else lambda _: None)
         with sizes.watching():
             try:
-                with whole_batch.patched(recorder), recorder, saving:
+                with whole_batch.patched(recorder), recorder, saving, _ending_generators():
                     with follower.following():
                         returned = whole_batch.current(self.function)(*args, **kwargs)
                     gradients = self._gradients(returned, inputs, recorder, scale) if scale else []
@@ -144,6 +145,16 @@ class OnRows:
         outputs = [each * 1 for each in outputs]
         found = torch.autograd.grad(outputs, sources, seeds, materialize_grads=True)
         return list(zip(dims, found, strict=True))
+
+
+@contextlib.contextmanager
+def _ending_generators() -> Iterator[None]:
+    """After an error, older torch's checkpoint keeps its hooks on until its frame is freed."""
+    try:
+        yield
+    except BaseException as error:
+        traceback.clear_frames(error.__traceback__)
+        raise
 
 
 def _saving(pack: Any) -> Any:

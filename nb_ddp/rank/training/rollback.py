@@ -271,11 +271,10 @@ class Rollback:
         return Saved(waiting, values, halfway)
 
     def _is_idle(self) -> bool:
-        """A stream cannot be queried while another thread waits for room in its queue."""
-        answers: list[bool] = []
-        stream = self._gpu.default_stream(self._device)
-        self._driver.start(lambda: answers.append(stream.query())).join(_DRIVER_MAY_TAKE)
-        return any(answers)
+        """A query would block, and keep the GIL, while a thread waits for room in the queue."""
+        waiting = self._driver.start(self._gpu.default_stream(self._device).synchronize)
+        waiting.join(_STILL_FOR)
+        return not waiting.is_alive()
 
     def _stands_still(self, values: list[tuple[Entry, torch.Tensor]]) -> bool | None:
         """Whether a second copy equals the first, or None if a second copy could not be made."""

@@ -112,6 +112,15 @@ SAME = {
         fit(model, sgd(model), DataLoader(train, 10))
         fit(model.forward, sgd(model), DataLoader(train, 10))  # now the checkpoint is outside
         """,
+    "a trial that ends inside a checkpoint": """
+        from torch.utils.checkpoint import checkpoint
+        class Reading(nn.Linear):
+            def forward(self, x): return super().forward(x) * (x.sum().item() != 0)
+        class Saving(nn.Sequential):
+            def forward(self, x): return checkpoint(self[0], x, use_reentrant=False)
+        model = Saving(make(Reading(5, 5)))
+        fit(model, sgd(model), loader)
+        """,
     "a gradient for a large output, and for its input": """
         wide, seen = nn.Linear(6, 3000).to(where), []
         x = X[:12].to(where).requires_grad_()
