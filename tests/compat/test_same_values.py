@@ -48,7 +48,8 @@ def test_one_rank_gives_the_same(notebook, ranks, name):
     under_auto = [expected[0], 0, *expected[2:]] if name == "compiled" else expected
     for flags in ON_GPUS if ranks.kind == "gpu" else ON_CPUS:
         gpu = "cuda" if "--gpus" in flags else "cpu"
-        cell = notebook.run(f"%%ddp {flags} --out seen\nseen = outcome({name}, {gpu!r})")
+        source = f"%%ddp {flags} --out seen\nseen = outcome({name}, {gpu!r})"
+        cell = notebook.run(source, deadline=400)
         assert LEFT_ALONE not in cell.text and "back: seen" in cell.text, cell.text
         seen = notebook.value("globals().pop('seen')")
         if "--auto" in flags:
