@@ -32,6 +32,8 @@ class Cell:
     parts: dict[str, RunPart] = field(default_factory=dict, compare=False)
     """The `RunPart` of each feature that is used without a flag, such as `map`."""
     results: Results | None = None
+    is_a_glance: bool = False
+    """True for a cell that only reads a handle's attribute, and needs no room on the GPUs."""
 
 
 def compile_cell(source: str, filename: str, transform: Transform, flags: int = 0) -> Cell:

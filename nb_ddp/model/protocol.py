@@ -234,6 +234,19 @@ class Receipt(Message):
 
 
 @dataclass
+class MakeRoom(Message):
+    """Asks a rank to leave so many bytes of its GPU free for the kernel. The reply is MadeRoom."""
+
+    size: int
+
+
+@dataclass
+class MadeRoom(Message):
+    is_parked: bool
+    """Whether the rank's models wait on the host, until a request needs them."""
+
+
+@dataclass
 class Forget(Message):
     """Tells the other ranks that rank 0 and the kernel have dropped these objects."""
 
@@ -568,3 +581,7 @@ class Described(Message):
 class Fetched(Message):
     delta: Delta | None
     """None if the rank has no such variable."""
+
+
+NEED_NO_GPU = Receipt, Forget, Describe, MakeRoom
+"""A rank serves these while its models are parked."""

@@ -57,6 +57,7 @@ class Exchange:
         self.kill_after = kill_after
         self.interrupts = 0
         self.redraw = redraw
+        self.before_request: Callable[[protocol.Message], None] = lambda message: None
         self._drawn_at = time.monotonic()
         self._latest_id = 0
         self._awaited: dict[int, int] = {}
@@ -88,6 +89,7 @@ class Exchange:
         self, ranks: Collection[int], message: protocol.Message, descriptors: Sequence[int] = ()
     ) -> None:
         """Sends a request. From now on, these ranks' replies to earlier requests are dropped."""
+        self.before_request(message)
         message.request_id = self._latest_id = -next(_ids) if self._is_aside else next(_ids)
         self._awaited |= dict.fromkeys(ranks, message.request_id)
         self.pool.launcher.tell(set(ranks), message, descriptors)

@@ -25,6 +25,7 @@ from nb_ddp.compat import patches, private, training
 from nb_ddp.compat.accelerators import runtime
 from nb_ddp.compat.adapters.base import RankInfo
 from nb_ddp.compat.internals import recorder
+from nb_ddp.compat.parking import Parking
 from nb_ddp.compat.releases import Releases
 from nb_ddp.model import features, protocol
 from nb_ddp.model.delta import Findings
@@ -120,6 +121,7 @@ class Worker:
         self._prober = Prober(self._tracker)
         self._cells = CellRunner(self._namespace, self._device, self._before_interrupt)
         self._inbox: queue.SimpleQueue[Delivery | None] = queue.SimpleQueue()
+        self._parking = Parking(keeps_usable=False)
         self._is_idle = True
         self._is_cell_due = False
         self._request_id = 0
@@ -137,6 +139,7 @@ class Worker:
             protocol.Collect: self._collect,
             protocol.Recover: self._recover,
             protocol.LookAt: self._look_at,
+            protocol.MakeRoom: self._make_room,
         }
 
     def serve(self) -> None:
@@ -151,6 +154,8 @@ class Worker:
 
     def _serve(self, delivery: Delivery) -> None:
         try:
+            if not isinstance(delivery.message, protocol.NEED_NO_GPU):
+                self._parking.bring_back()
             self._handlers[type(delivery.message)](delivery)
         except Exception as error:
             traceback.print_exception(error, file=sys.__stderr__)
@@ -324,6 +329,12 @@ class Worker:
         self._namespace.clear()
         gc.collect()
         os._exit(0)
+
+    def _make_room(self, delivery: Delivery) -> None:
+        runtime.release_memory(torch)
+        if runtime.memory(torch, self._device)[0] < delivery.message.size:
+            self._parking.park([self._device.index])
+        self._reply(protocol.MadeRoom(bool(self._parking)))
 
     def _find(self, delivery: Delivery) -> None:
         request: protocol.Find = delivery.message

@@ -205,7 +205,9 @@ class Handles:
 
     def _run(self, source: str, modes: tuple[str, ...], use: _Use, label: str = "") -> None:
         cell = cells.own_cell(source, protocol.AFTERWARDS)
-        cell = replace(cell, source=label or source, parts={"handle": use})
+        cell = replace(
+            cell, source=label or source, parts={"handle": use}, is_a_glance=use.is_silent
+        )
         self._session.execute_aside(cell, Options(features=modes, plain=use.is_silent))
 
 

@@ -26,6 +26,7 @@ from nb_ddp.pool.remote import planning
 from nb_ddp.session.handles import Handles, Requests
 from nb_ddp.session.kept import Kept
 from nb_ddp.session.requirements import Requirements
+from nb_ddp.session.room import Room
 from nb_ddp.settings import DDP
 from nb_ddp.state import KernelState
 
@@ -36,6 +37,7 @@ class Pools:
         self.settings = settings
         self.differences = RankDifferences()
         self.kept = Kept(namespace)
+        self.room = Room()
         self._last: tuple[Layout | None, Request] = (None, Request())
         """The last pool's layout, and the request that it was started for."""
         self.news = ""
@@ -136,6 +138,7 @@ class Pools:
             exchange.next_event()
         record.activity = ""
         exchange.pool.attach(record)
+        self.room.follow(exchange)
         return exchange
 
     def _is_retried(self, pool: Pool) -> bool:

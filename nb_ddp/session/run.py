@@ -128,7 +128,10 @@ class Run:
             recovery.settle_old_threads(exchange, pools.settings)
             transfer.require_modules(plan, cell.source)
             request = self._request()  # first, since a feature may mute what imports print
-            with transfer.sent(plan, for_a_cell=True) as request.preparation:
+            if self.record.is_leaving:
+                pools.room.require_both_to_fit()
+            makes_room = not (self.record.is_leaving or cell.is_a_glance)
+            with transfer.sent(plan, True, makes_room) as request.preparation:
                 self.record.notices += comparison.unseen_resets(pools, exchange, plan)
                 execution = self.execution = self._start_cell(request, plan)
                 pools.has_variables = True
@@ -190,7 +193,9 @@ class Run:
     def _start_cell(self, request: protocol.Execute, plan: Outgoing) -> Execution:
         pools, used = self._pools, names.usage(self.cell.code)
         settings = pools.settings
-        self.record.can_leave = self._is_a_cell and not self.options.everywhere
+        self.record.can_leave = self._is_a_cell and not (
+            self.options.everywhere or pools.room.is_made
+        )
         checks = FinalChecks(
             request.checks,
             plan.read,

@@ -408,7 +408,10 @@ class Session:
             )
             view = self._view_of(record, plain)
             try:
-                yield record, view
+                try:
+                    yield record, view
+                finally:
+                    self.pools.room.take_back()
             except (DDPError, KeyboardInterrupt) as error:
                 record.failure = Failure.of(error)
                 with interrupts.diverted(lambda: None):

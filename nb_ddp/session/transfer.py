@@ -40,6 +40,7 @@ class Transfer:
         return self._pools.connect(self._record, self._redraw)
 
     def plan(self, used: names.Usage = names.NOTHING, also: Collection[str] = ()) -> Outgoing:
+        self._pools.room.take_back()
         plan, kept = self._plan(used, also), self._pools.kept
         if kept and (due := kept.due(plan.read, self._pools.require().layout.size)):
             self._give_back(due)
@@ -115,7 +116,9 @@ class Transfer:
             raise KeyboardInterrupt
 
     @contextlib.contextmanager
-    def sent(self, plan: Outgoing, for_a_cell: bool = False) -> Iterator[protocol.Prepare | None]:
+    def sent(
+        self, plan: Outgoing, for_a_cell: bool = False, makes_room: bool = False
+    ) -> Iterator[protocol.Prepare | None]:
         """Brings the ranks up to date. Inside the context, an interrupt cannot leave half a change.
 
         If a cell needs no new value, this may yield a request that must be sent with that cell.
@@ -129,6 +132,8 @@ class Transfer:
 
         with contextlib.closing(BufferWriter(show_progress)) as out:
             delta = self._write(plan, out)
+            if makes_room:
+                self._pools.room.make()
             with exchange.counting_interrupts():
                 try:
                     request = protocol.Prepare(delta, self._state.settings.changes())
@@ -204,7 +209,8 @@ class Transfer:
         }
         for rank, uids in lacking.items():
             with contextlib.closing(BufferWriter()) as extra:
-                request = protocol.Prepare(self._state.delta_for(uids, plan, extra), {}, True)
+                with self._pools.room.lent_back():
+                    request = protocol.Prepare(self._state.delta_for(uids, plan, extra), {}, True)
                 exchange.request([rank], request, extra.descriptors)
         replies |= {rank: reply.message for rank, reply in exchange.replies(lacking).items()}
         self._record.activity = ""
@@ -259,6 +265,7 @@ class Transfer:
                 return None
             results: Results = reply.message.results
             pieces, as_they_are = relay.pieces(results.sharded), contextlib.nullcontext(results)
+            self._pools.room.take_back(results.delta.size)
             with (
                 kernel_edits.around(self._state, results)
                 if kernel_edits
@@ -292,6 +299,7 @@ class Transfer:
                 if reply.message.delta is None:
                     return []
                 delta, kept = reply.message.delta, reply.message.kept
+                self._pools.room.take_back(delta.size)
                 return self._state.take_replicas(delta, kept, reply.descriptors)
             except Exception as error:  # rebuilding runs the user's own classes
                 self._record.warnings.append(f"Rank {donor}'s weights cannot be rescued: {error}")

@@ -67,6 +67,10 @@ def memory_on_others(torch: Any, device: Any) -> dict[int, int]:
     return {index: torch.cuda.memory_reserved(index) for index in others}
 
 
+def graph_class(torch: Any) -> Any:
+    return torch.cuda.CUDAGraph
+
+
 def is_capturing(torch: Any) -> bool:
     return bool(torch.cuda.is_current_stream_capturing())
 

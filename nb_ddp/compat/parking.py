@@ -1,0 +1,89 @@
+"""Moves a process's models and optimizers from its GPUs to the host for a while.
+
+Each storage keeps its identity and is only emptied, so all that shares it is whole again later.
+"""
+
+import gc
+import sys
+from collections.abc import Collection, Iterator
+from typing import Any, NamedTuple
+
+from nb_ddp.base import system
+from nb_ddp.compat import training
+from nb_ddp.compat.accelerators import runtime
+from nb_ddp.compat.internals.tensors import as_plain_tensors
+
+_LEAST = 1 << 16
+
+
+class _Parked(NamedTuple):
+    storage: Any
+    copy: Any
+    tensors: list[Any]
+    """Those that point at the copy meanwhile."""
+
+
+class Parking:
+    def __init__(self, keeps_usable: bool) -> None:
+        """With `keeps_usable`, a parked tensor is one on the CPU. That would unhook DDP."""
+        self._keeps_usable = keeps_usable
+        self._parked: list[_Parked] = []
+
+    def __bool__(self) -> bool:
+        return bool(self._parked)
+
+    def sizes(self) -> dict[int, int]:
+        """The parked bytes, by the index of their GPU."""
+        found: dict[int, int] = {}
+        for storage, copy, _ in self._parked:
+            found[storage.device.index] = found.get(storage.device.index, 0) + copy.nbytes()
+        return found
+
+    def park(self, gpus: Collection[int]) -> None:
+        """It moves nothing if the host has no room, or a CUDA graph may hold the addresses."""
+        torch = sys.modules["torch"]
+        by_storage: dict[Any, list[Any]] = {}
+        for each in _tensors(torch):
+            if each.device.index in gpus and (storage := each.untyped_storage()).resizable():
+                by_storage.setdefault(storage, []).append(each)
+        large = {it: tensors for it, tensors in by_storage.items() if it.nbytes() >= _LEAST}
+        if 1.2 * sum(each.nbytes() for each in large) <= system.free_memory():
+            for storage, tensors in large.items():
+                self._parked.append(it := _Parked(storage, storage.cpu(), tensors))
+                self._point(it.tensors, it.copy)
+                storage.resize_(0)
+        runtime.release_memory(torch)
+
+    def bring_back(self) -> None:
+        """If a GPU runs out of memory, the rest stays parked."""
+        while self._parked:
+            storage, copy, tensors = self._parked[-1]
+            storage.resize_(copy.nbytes())
+            storage.copy_(copy)
+            self._point(tensors, storage)
+            self._parked.pop()
+
+    def _point(self, tensors: list[Any], storage: Any) -> None:
+        torch = sys.modules["torch"]
+        for each in tensors if self._keeps_usable else ():
+            with as_plain_tensors(), torch.inference_mode(each.is_inference()):
+                blank = torch.empty(0, dtype=each.dtype, device=storage.device)
+                each.data = blank.set_(storage, each.storage_offset(), each.shape, each.stride())
+
+
+def _tensors(torch: Any) -> Iterator[Any]:
+    kinds = torch.nn.Module, torch.optim.Optimizer, runtime.graph_class(torch)
+    holders = [each for each in gc.get_objects() if issubclass(type(each), kinds)]
+    found: list[Any] = []
+    for each in holders:
+        if isinstance(each, kinds[2]):
+            return
+        if isinstance(each, kinds[1]) and "param_groups" in vars(each):
+            found += [tensor for tensor, _ in training.optimizer_state(each)]
+        elif isinstance(each, kinds[0]) and "_parameters" in vars(each):
+            found += [*each.parameters(False), *each.buffers(False)]
+    found += [each.grad for each in found if each.is_leaf and each.grad is not None]
+    for each in {id(it): it for it in found}.values():
+        is_plain = type(each).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+        if is_plain and each.layout is torch.strided and runtime.is_on_gpu(each):
+            yield each
