@@ -135,9 +135,11 @@ def history() -> list[dict[str, float]]:
 
 def load_ipython_extension(shell: Any) -> None:
     _require_kernel()
+    from nb_ddp.compat import adapters
     from nb_ddp.jupyter import magics  # imported here because IPython is optional
 
     magics.install(shell)
+    adapters.hook_the_kernel()
 
 
 def unload_ipython_extension(shell: Any) -> None:

@@ -451,12 +451,19 @@ P2P_CHECK = Patch(
 ACCELERATOR_USE = Patch(
     "accelerate",
     "Accelerator.backward",
-    "The kernel's Accelerator is for one device.",
+    "The kernel's Accelerator may hold a model that cannot be put under DDP.",
     "Without `--auto`, each rank may train a copy of its own.",
 )
 _FROM_KERNEL = "The kernel's is for one device.", "Without `--auto`, make the Trainer in the cell."
 TRAINER_RUNS = Patch(
     "transformers.trainer", "Trainer.train Trainer.evaluate Trainer.predict", *_FROM_KERNEL
+)
+TRAINER_INIT = Patch(
+    "transformers.trainer",
+    "Trainer.__init__",
+    "TRL refuses a kernel that sees several GPUs.",
+    "There, make TRL's trainer in the %%ddp cell.",
+    "args",
 )
 PRETRAINED = Patch(
     "transformers.modeling_utils",

@@ -9,6 +9,7 @@ from itertools import takewhile
 from typing import Any
 
 from nb_ddp.base import sources
+from nb_ddp.compat import foreign_methods
 from nb_ddp.model import writes
 from nb_ddp.model.set_up import ModuleAttribute, SetUp
 
@@ -33,6 +34,8 @@ class SetUpReader:
                 if not source.startswith(_CELL_MAGIC):
                     self._take(ast.parse(source))
         self._read = max(0, len(cells) - 1)  # the last cell may still be running
+        for cls, name in foreign_methods.of_models():
+            self._found.assigned[ModuleAttribute(cls.__module__, (cls.__name__, name))] = None
         return self._found
 
     def _take(self, cell: ast.Module) -> None:

@@ -1,9 +1,9 @@
 """What the kernel has in place of an object that lives on the ranks."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, NoReturn, Protocol
+from typing import Any, ClassVar, NoReturn, Protocol
 
 from nb_ddp.errors import StateError
 from nb_ddp.model.delta import Held
@@ -116,3 +116,17 @@ def _read(handle: Handle, template: str, *values: Any) -> Any:
 def resolve(variable: str) -> Any:
     """What a handle arrives as in a rank."""
     return vars(sys.modules["__main__"])[variable]
+
+
+@dataclass
+class Outlet:
+    """Stands for a queue of the kernel's in a handle's call. What rank 0 puts in arrives there."""
+
+    number: int
+    send: ClassVar[Callable[[tuple[int, Any]], None]]
+    """A rank sets this."""
+
+    def put(self, item: Any, block: bool = True, timeout: float | None = None) -> None:
+        Outlet.send((self.number, item))
+
+    put_nowait = put

@@ -4,17 +4,19 @@ Each use is a small cell, whose result goes into a hidden variable. So it comes 
 gets a handle in turn, as any variable does.
 """
 
+import copy
 import itertools
+import queue
 import sys
 import weakref
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any, Protocol
 
 from nb_ddp.errors import PreflightError
 from nb_ddp.model import cells, names, protocol
 from nb_ddp.model.delta import Held
-from nb_ddp.model.handle import Absent, Handle, Place, Unreachable, place_of
+from nb_ddp.model.handle import Absent, Handle, Outlet, Place, Unreachable, place_of
 from nb_ddp.model.layout import Layout
 from nb_ddp.model.options import Options
 from nb_ddp.model.parts import RunPart
@@ -36,8 +38,12 @@ class Requests(Protocol):
 
 
 class _Use(RunPart):
-    def __init__(self, is_silent: bool, is_model: bool) -> None:
-        self.is_silent, self._is_model = is_silent, is_model
+    def __init__(self, is_silent: bool, is_model: bool, queues: Sequence[Any] = ()) -> None:
+        self.is_silent, self._is_model, self._queues = is_silent, is_model, queues
+
+    def answer(self, rank: int, request: tuple[int, Any]) -> None:
+        if not rank:
+            self._queues[request[0]].put(request[1])
 
     def prepare(self, cell: protocol.Execute, report: RunReport) -> None:
         # The ranks that share a model must sample the same tokens, and one of them shows them.
@@ -169,21 +175,26 @@ class Handles:
         source = f"{names.HELPER}.attempt(lambda: {template.format(place.variable, *arguments)})"
         label = template.format(place.label, *(f"{it!r:.40}" for it in values))
         try:
-            return self._use(place, source, label, values, is_call=False)
+            return self._use(place, source, label, values, _Use(True, place.held.is_model))
         except PreflightError as error:
             raise Unreachable(*error.args) from None
 
     def call(self, place: Place, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self._pin_aliases(self._unbound())
         source = f"{names.HELPER}.call({place.variable}, *{names.CALL})"
-        return self._use(place, source, f"{place.label}(...)", (args, kwargs), is_call=True)
+        queues: list[Any] = []
+        values = (
+            tuple(_with_outlets(each, queues) for each in args),
+            {key: _with_outlets(each, queues) for key, each in kwargs.items()},
+        )
+        use = _Use(False, place.held.is_model, queues)
+        return self._use(place, source, f"{place.label}(...)", values, use)
 
-    def _use(self, place: Place, source: str, label: str, values: Any, is_call: bool) -> Any:
+    def _use(self, place: Place, source: str, label: str, values: Any, use: _Use) -> Any:
         self.require_alive(place)
         result, namespace = _hidden(), self._namespace
         try:
             namespace.update({names.CALL: values} if values else {})
-            use = _Use(is_silent=not is_call, is_model=place.held.is_model)
             self._run(_assigning(result, source, place.variable), place.modes, use, label)
         except BaseException:
             self._state.forget(result)
@@ -209,6 +220,19 @@ class Handles:
             cell, source=label or source, parts={"handle": use}, is_a_glance=use.is_silent
         )
         self._session.execute_aside(cell, Options(features=modes, plain=use.is_silent))
+
+
+def _with_outlets(argument: Any, queues: list[Any]) -> Any:
+    """A streamer hands its text to a queue, which another thread of the kernel reads meanwhile."""
+    if type(argument) in (queue.Queue, queue.SimpleQueue):
+        queues.append(argument)
+        return Outlet(len(queues) - 1)
+    own = {} if isinstance(argument, Handle | type) else getattr(argument, "__dict__", {})
+    held = {name: it for name, it in own.items() if type(it) in (queue.Queue, queue.SimpleQueue)}
+    if held:
+        argument = copy.copy(argument)
+        vars(argument).update({name: _with_outlets(it, queues) for name, it in held.items()})
+    return argument
 
 
 def _hidden() -> str:

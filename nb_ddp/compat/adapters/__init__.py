@@ -5,8 +5,10 @@ refer to classes by name. Its hooks run in a rank once the user's code has impor
 """
 
 from collections.abc import Iterator, Mapping
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any, TypeVar
+
+import wrapt
 
 from nb_ddp.compat.adapters import (
     accelerate,
@@ -31,6 +33,13 @@ ADAPTERS: tuple[Adapter, ...] = (
     transformers.ADAPTER,
 )
 WRAPPERS = [wrapper for adapter in ADAPTERS for wrapper in adapter.wrappers]
+
+
+@cache
+def hook_the_kernel() -> None:
+    for adapter in ADAPTERS:
+        for module, hook in adapter.in_kernel.items():
+            wrapt.register_post_import_hook(hook, module)
 
 
 def _entries(cls: type, table: Mapping[ClassName, _Entry]) -> Iterator[_Entry]:

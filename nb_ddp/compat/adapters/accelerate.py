@@ -15,7 +15,9 @@ from nb_ddp.compat.adapters.base import (
     RankInfo,
     State,
     mode,
+    note_batch,
     source_of,
+    travellers,
     travellers_of,
     without,
 )
@@ -24,8 +26,9 @@ _PREPARED = "_is_accelerate_prepared"
 _USE_FSDP = "ACCELERATE_USE_FSDP"
 _SINGLETONS = ("PartialState", "AcceleratorState", "GradientState")
 _FOR_ONE_DEVICE = (
-    "This Accelerator was made for one device, so each rank would train a copy of its own. Add "
-    "`--auto`, or make it and call `prepare` in a %%ddp cell that has no `--auto`."
+    "This Accelerator was made for one device, and has a model or a loader that is in no variable "
+    "of the cell's, so each rank would train a copy of its own. Add `--auto`, or make it and call "
+    "`prepare` in a %%ddp cell that has no `--auto`."
 )
 _AUTOCAST = ("_original_forward", "forward")
 
@@ -35,6 +38,14 @@ def _unprepared(state: State) -> State:
     if "_original_forward" in state:
         return without(state, (_PREPARED, *_AUTOCAST))
     return without(state, (_PREPARED,)) if _PREPARED in state else state
+
+
+def _for_any_gpu(state: State) -> State:
+    """The hook of a `device_map` sends a layer's inputs to whichever GPU is current."""
+    place = state.get("execution_device")
+    if not (type(place) is int or runtime.names_a_gpu(place)):
+        return state
+    return state | {"execution_device": runtime.DEVICE_TYPE, "input_device": None}
 
 
 def _prepare_models_again() -> None:
@@ -85,6 +96,37 @@ class _Hooks(Hooks):
                     if type(each).__name__ == name and vars(each):
                         type(each)._shared_state = vars(each)
             _prepare_models_again()
+        else:
+            for each in travellers_of("Accelerator"):
+                self._join_the_group(each, vars(sys.modules["__main__"]))
+
+    def _join_the_group(self, accelerator: Any, variables: dict[str, Any]) -> None:
+        """Makes the kernel's Accelerator that of a torchrun job, and prepares its objects again."""
+        held = [*accelerator._models, *accelerator._dataloaders]
+        names = [[name for name, it in variables.items() if it is each] for each in held]
+        is_read = any(it is accelerator for it in variables.values())
+        if not (is_read and vars(accelerator.state) and all(names[: len(accelerator._models)])):
+            return
+        states, precision = self._singletons, accelerator.mixed_precision
+        states.AcceleratorState._shared_state = {}
+        states.GradientState._shared_state = vars(accelerator.gradient_state)
+        dynamo = accelerator.state.dynamo_plugin
+        accelerator.state = states.AcceleratorState(
+            precision, False, dynamo, _from_accelerator=True
+        )
+        for each in accelerator._optimizers:
+            each.accelerator_state = accelerator.state
+        for each in accelerator, *accelerator._optimizers, *accelerator._schedulers, *held:
+            travellers.pop(id(each), None)
+        accelerator._models, accelerator._dataloaders = [], []
+        self._accelerators.add(accelerator)
+        for each, known_as in zip(held, names, strict=True):
+            plain = getattr(each, "base_dataloader", each)
+            variables.update(dict.fromkeys(known_as, accelerator.prepare(plain)))
+        # The first loader is the one that trains, as a rule.
+        first = next((it for it in held if hasattr(it, "base_dataloader")), None)
+        if first is not None and first.total_batch_size and not accelerator.split_batches:
+            note_batch(first.total_batch_size, accelerator.gradient_accumulation_steps, self._size)
 
     def _require_its_mode(self, call: Any, accelerator: Any, *args: Any, **kwargs: Any) -> Any:
         is_for_one = accelerator.num_processes < self._size
@@ -176,5 +218,5 @@ ADAPTER = Adapter(
     bound=dict.fromkeys(_CLASSES, ONE_PROCESS),
     for_one_device=_CLASSES,
     after_results=_prepare_models_again,
-    views={("torch", "Module"): _unprepared},
+    views={("torch", "Module"): _unprepared, ("accelerate", "AlignDevicesHook"): _for_any_gpu},
 )

@@ -100,6 +100,8 @@ class Hooks:
 class Adapter:
     hooks: Mapping[str, Callable[[Any, RankInfo], Hooks | None]] = field(default_factory=dict)
     """By module: what to call in a rank as soon as that module has been imported."""
+    in_kernel: Mapping[str, Callable[[Any], None]] = field(default_factory=dict)
+    """The same for a kernel that has loaded the extension."""
     wrappers: Sequence[tuple[str, str, str]] = ()
     """(module, class, attribute): the kernel gets the attribute in place of the wrapper."""
     bound: Mapping[ClassName, str] = field(default_factory=dict)

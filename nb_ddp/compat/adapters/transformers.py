@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import inspect
 import weakref
 from typing import Any
 
@@ -82,6 +83,28 @@ def _patch_trainer(_module: Any, place: RankInfo) -> None:
         return call(trainer, *args, **kwargs)
 
 
+def _refuses_several_gpus(cls: type) -> bool:
+    code = getattr(inspect.unwrap(vars(cls).get("__init__", print)), "__code__", None)
+    return cls.__module__.startswith("trl.") and code is not None and "n_gpu" in code.co_names
+
+
+def _let_trl_use_one_gpu(_module: Any) -> None:
+    """Then a notebook for one GPU reaches its %%ddp cell, where TRL would have raised an error."""
+
+    @patches.TRAINER_INIT.wrap
+    def on_one_gpu(init: Any, trainer: Any, *args: Any, **kwargs: Any) -> None:
+        settings = inspect.signature(init).bind(trainer, *args, **kwargs).arguments.get("args")
+        if settings and any(map(_refuses_several_gpus, type(trainer).__mro__)):
+            settings._n_gpu = min(1, settings.n_gpu)
+        init(trainer, *args, **kwargs)
+
+
+def _unspread(state: State) -> State:
+    """A rank has all of a model on its own GPU, wherever the kernel has put the parts."""
+    places = state.get("hf_device_map")
+    return without(state, ["hf_device_map"]) if places and _names_only_gpus(places) else state
+
+
 def _names_only_gpus(device_map: Any) -> bool:
     places = device_map.values() if isinstance(device_map, dict) else [device_map]
     return all(type(it) is int or it in _SPREAD or runtime.names_a_gpu(it) for it in places)
@@ -111,7 +134,11 @@ ADAPTER = Adapter(
         "transformers.trainer": _patch_trainer,
         "transformers.modeling_utils": _patch_loading,
     },
+    in_kernel={"trl.trainer.utils": _let_trl_use_one_gpu},
     bound=dict.fromkeys(_CLASSES, ONE_PROCESS),
     for_one_device=_CLASSES,
-    views={("transformers", "TrainingArguments"): _undecided},
+    views={
+        ("transformers", "TrainingArguments"): _undecided,
+        ("transformers", "PreTrainedModel"): _unspread,
+    },
 )

@@ -15,8 +15,8 @@ import torch
 
 from nb_ddp.compat.adapters.base import mode
 from nb_ddp.model import features
-from nb_ddp.model.handle import Absent
-from nb_ddp.rank.notebook import scripts
+from nb_ddp.model.handle import Absent, Outlet
+from nb_ddp.rank.notebook import link, scripts
 from nb_ddp.rank.notebook.prompts import post_mortem as post_mortem
 
 run_script = scripts.run
@@ -49,6 +49,8 @@ def call(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     def placed(value: Any) -> Any:
         return value.to(first.device) if first is not None and torch.is_tensor(value) else value
 
+    if notebook := link.current():
+        Outlet.send = functools.partial(notebook.tell, "handle")
     try:
         mode.wants_all_rows = True
         return target(*map(placed, args), **{key: placed(it) for key, it in kwargs.items()})

@@ -53,11 +53,37 @@ def test_a_partial_state_knows_its_rank(nb, ranks):
     assert nb.on_ranks("PartialState().process_index") == list(range(ranks.count))
 
 
-def test_the_kernels_accelerator_does_not_train_a_copy_on_each_rank(nb):
-    nb.run("""
-        from accelerate import Accelerator
-        accelerator = Accelerator(cpu=True)
-        loader = accelerator.prepare(DataLoader(range(4)))
-    """)
-    source = "%%ddp\naccelerator.backward(torch.ones(1, requires_grad=True))"
+MAKE = """
+from accelerate import Accelerator
+from accelerate.state import AcceleratorState, GradientState
+AcceleratorState._reset_state(True); GradientState._reset_state(); torch.manual_seed(0)
+accelerator = Accelerator(gradient_accumulation_steps=2, cpu={})
+model, rows = nn.Linear(3, 1), torch.randn(32, 3)
+opt = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+schedule = torch.optim.lr_scheduler.StepLR(opt, 1, 0.9)
+model, opt, loader, schedule = accelerator.prepare(model, opt, DataLoader(rows, 2), schedule)
+"""
+EPOCH = """
+for x in loader:
+    with accelerator.accumulate(model):
+        accelerator.backward(model(x).square().mean())
+        opt.step(); schedule.step(); opt.zero_grad()
+"""
+
+
+def test_the_kernels_accelerator_gives_the_run_of_one_that_the_ranks_make(new_notebook, ranks):
+    nb, make, found = new_notebook(), MAKE.format(ranks.kind == "cpu"), []
+    for before, inside in (make, ""), ("pass", make):
+        nb.clear(), nb.run(before)
+        cells = [nb.run(f"%%ddp {ranks.flag}\n{it}{EPOCH}") for it in (inside, "")]
+        assert [each.warnings for each in cells] == [[], []]
+        assert inside or f"a step takes {4 * ranks.count} samples" in cells[0].text
+        found.append(nb.value("[*model.weight[0].tolist(), *schedule.get_last_lr(), len(loader)]"))
+    assert found[0] == pytest.approx(found[1])
+
+
+def test_the_kernels_accelerator_does_not_train_a_copy_on_each_rank(new_notebook, ranks):
+    nb = new_notebook()
+    nb.run(MAKE.format(ranks.kind == "cpu") + "models = [model]; del model")
+    source = f"%%ddp {ranks.flag}\naccelerator.backward(models[0].bias.sum())"
     assert "made for one device" in nb.fails(source, "RankError").traceback

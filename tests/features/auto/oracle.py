@@ -210,9 +210,9 @@ def _printed(cell, alone):
     lines = itertools.takewhile(
         lambda it: not it.startswith("[ddp] sent: "), map(str.rstrip, lines)
     )
-    return "\n".join(
-        it for it in lines if it and not re.search(r"^\[(ddp|transf)|^W\d{4} |it/s", it)
-    )
+    # transformers logs some lines once in a process, and before 5.0 without its name.
+    noise = r"^\[(ddp|transf)|^`loss_type=None`|^W\d{4} |it/s"
+    return "\n".join(it for it in lines if it and not re.search(noise, it))
 
 
 def begin_in(nb, ranks, before, dtype="float64"):

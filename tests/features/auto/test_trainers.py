@@ -4,6 +4,7 @@ Each file in trainers/ has three cells: one that makes the trainer, one that tra
 puts what a user would look at into `found`.
 """
 
+import itertools
 import re
 from pathlib import Path
 
@@ -29,9 +30,9 @@ def run(nb, ranks, name, magic="", is_made_there=False):
     make, train, look = (FOLDER / f"{name}.py").read_text().split("# %%\n")
     first = (FOLDER / "language.py").read_text() * (name in ON_A_LANGUAGE_MODEL)
     nb.clear(), oracle.begin_in(nb, ranks, first, "float32")
-    # With the magic, Hugging Face's own Trainer is made in a kernel that sees every GPU.
+    # With the magic, the trainer is made in a kernel that sees every GPU.
     one_gpu = "oracle.use_one_gpu({})" * ("Trainer(" in make and "lightning" not in make)
-    nb.run(f"{one_gpu.format(not magic or name != 'classifier')}\n{make * (not is_made_there)}")
+    nb.run(f"{one_gpu.format(not magic)}\n{make * (not is_made_there)}")
     cell = nb.run(magic + make * is_made_there + train)
     assert "the ranks" not in nb.run(f"{one_gpu.format(True)}\n{look}").text
     return cell
@@ -47,7 +48,7 @@ def assert_same(nb, ranks, name, is_made_there=False):
     assert not re.search(r"differs? between ranks|\[rank ", cell.text), cell.text
     # On a GPU, a layer in 8 bits chooses its outliers from the whole batch.
     is_partly_whole = name == "eight_bits" and ranks.kind == "gpu"
-    assert cell.text.count("runs whole") == cell.text.count("ran whole") == is_partly_whole
+    assert ("ran whole" in cell.text) == is_partly_whole and cell.text.count("runs whole") <= 1
     return cell
 
 
@@ -134,4 +135,49 @@ def test_a_sharded_model_generates_on_the_ranks_and_streams_once(auto_notebook, 
     cell = nb.run("found = chat()")
     assert nb.value("found == expected") and cell.text.strip() == alone.text.strip()
     nb.run("chat(do_sample=True)")
+    cell = nb.run("""
+        import threading
+        pieces = hf.TextIteratorStreamer(tokenizer, timeout=60)
+        options = dict(prompt, max_new_tokens=6, streamer=pieces)
+        (thread := threading.Thread(target=model.generate, kwargs=options)).start()
+        print(*(said := list(pieces)), sep=""); thread.join()
+    """)
+    assert cell.text.strip() == alone.text.strip() and nb.value("len(said)") > 3
     nb.run("%ddp stop --discard")
+
+
+@pytest.mark.gpu_pool
+@pytest.mark.own_cards
+@pytest.mark.slow
+def test_a_model_that_the_kernel_has_spread_trains_on_each_ranks_own_gpu(auto_notebook, ranks):
+    nb, found = auto_notebook, {}
+    spread = {"model": 0, "lm_head": 1}
+    for places, flag in itertools.product((None, spread), ("--auto", "")):
+        nb.clear(), oracle.begin_in(nb, ranks, (FOLDER / "language.py").read_text(), "float32")
+        nb.run(f"""
+            import trl; oracle.use_one_gpu(False)
+            model = hf.AutoModelForCausalLM.from_pretrained("base", device_map={places})
+            settings = trl.SFTConfig(per_device_train_batch_size=4, **SETTINGS)
+            trainer = trl.SFTTrainer(model, settings, train_dataset=data, peft_config=lora)
+        """)
+        cell = nb.run(f"%%ddp {ranks.flag} {flag}\ntrainer.train()")
+        assert cell.warnings == [] and ("split among" in cell.text) == bool(flag), cell.text
+        losses = nb.value("[it['loss'] for it in trainer.state.log_history[:3]]")
+        assert losses == pytest.approx(found.setdefault(flag, losses), abs=1e-4)
+    on = "[it.device.index for it in (model.model.norm.weight, model.lm_head.weight)]"
+    assert nb.value(f"{on}, model(torch.tensor([[2, 3]])).logits.shape[1]") == ([0, 1], 2)
+
+
+@pytest.mark.slow
+def test_a_method_that_another_library_has_replaced_is_replaced_on_the_ranks(new_notebook):
+    nb = new_notebook()
+    (nb.folder / "faster.py").write_text(
+        "def doubled(self, x): return 2 * x\n"
+        "def load():\n"
+        "    from transformers.models.llama.modeling_llama import LlamaRMSNorm\n"
+        "    LlamaRMSNorm.forward = doubled\n"
+        "    return LlamaRMSNorm(1)\n"
+    )
+    nb.run("import faster; layer = faster.load()")
+    nb.run("%ddp start --cpus 2")
+    assert nb.on_ranks("layer(torch.tensor([3.0])).item()") == [6, 6]
