@@ -100,7 +100,12 @@ def readme():
 
 def quickstart():
     cells = json.loads((hosted.CHECKOUT / "examples/quickstart.ipynb").read_text())["cells"]
-    return ["".join(each["source"]) for each in cells if each["cell_type"] == "code"][:-1]
+    sources = ["".join(each["source"]) for each in cells if each["cell_type"] == "code"][:-1]
+    if faults.is_simulated():
+        return sources
+    # cuDNN adds in a varying order. In single precision, two runs on one GPU end 0.09 apart.
+    exact = [each.replace("torch.float32", "torch.float64") for each in sources]
+    return ["import torch; torch.set_default_dtype(torch.float64)", *exact]
 
 
 def oracle(folder, cells):

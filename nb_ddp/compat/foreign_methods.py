@@ -1,4 +1,4 @@
-"""Finds the methods that one library has put on the model classes of another.
+"""Finds the methods that another library has put on Hugging Face's models and Trainer.
 
 unsloth and Liger do that as they load a model, so importing them on a rank does not repeat it.
 """
@@ -11,20 +11,25 @@ from typing import Any
 
 _HOMES = ("transformers.models.", "peft.")
 _known: dict[type, tuple[Any, list[str]]] = {}
-"""For each class: its `forward` when it was last looked at, and its foreign methods then."""
+"""For each class: its main method when it was last looked at, and its foreign methods then."""
 
 
-def of_models() -> Iterator[tuple[type, str]]:
-    if "transformers.modeling_utils" not in sys.modules:
-        return
-    todo = [sys.modules["torch"].nn.Module]
+def found() -> Iterator[tuple[type, str]]:
+    if trainer := getattr(sys.modules.get("transformers.trainer"), "Trainer", None):
+        yield from _of(trainer, "training_step")
+    todo = [sys.modules["torch"].nn.Module] if "transformers.modeling_utils" in sys.modules else []
     while todo:
         todo += type.__subclasses__(cls := todo.pop())
-        if cls.__module__.startswith(_HOMES) and (forward := vars(cls).get("forward")):
-            if _known.get(cls, (None,))[0] is not forward:
-                methods = vars(cls).items() if _is_foreign(forward, cls) else ()
-                _known[cls] = forward, [name for name, it in methods if _is_foreign(it, cls)]
-            yield from ((cls, name) for name in _known[cls][1])
+        if cls.__module__.startswith(_HOMES):
+            yield from _of(cls, "forward")
+
+
+def _of(cls: type, main: str) -> Iterator[tuple[type, str]]:
+    method = vars(cls).get(main)
+    if cls not in _known or _known[cls][0] is not method:
+        methods = vars(cls).items() if _is_foreign(method, cls) else ()
+        _known[cls] = method, [name for name, it in methods if _is_foreign(it, cls)]
+    return ((cls, name) for name in _known[cls][1])
 
 
 def _is_foreign(method: Any, cls: type) -> bool:

@@ -34,7 +34,7 @@ class SetUpReader:
                 if not source.startswith(_CELL_MAGIC):
                     self._take(ast.parse(source))
         self._read = max(0, len(cells) - 1)  # the last cell may still be running
-        for cls, name in foreign_methods.of_models():
+        for cls, name in foreign_methods.found():
             self._found.assigned[ModuleAttribute(cls.__module__, (cls.__name__, name))] = None
         return self._found
 

@@ -15,6 +15,14 @@ import nb_ddp
 MIB = 1 << 20
 
 
+@pytest.fixture(scope="module", autouse=True)
+def small_workspaces():
+    """torch allocates cuBLAS's workspaces, which on a large card take 32 MiB for each thread."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CUBLAS_WORKSPACE_CONFIG", ":16:8")
+        yield
+
+
 def leave_room(size):
     """Takes the rest of the rank's GPU, as a variable of the user's."""
     torch.cuda.empty_cache()

@@ -24,7 +24,7 @@ ROWS, _PARTS = 5, (2, 3)
 _MOST_ATTEMPTS, _MOST_COMPARED = 12, 1 << 17
 _LARGER = 64
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-_HOOK_OWN_MODELS = ("torch.", "transformers.", "peft.", "accelerate.")
+_HOOK_OWN_MODELS = ("torch.", "transformers.", "peft.", "accelerate.", "unsloth")
 """Their hooks are part of a model. Any other is there to look at its batch."""
 NO_WEIGHTS_YET = "has no weights yet"
 TOO_FEW = "gets fewer rows than there are ranks"

@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import inspect
 import sys
 import types
 from typing import Any
@@ -29,12 +30,21 @@ def find(module: Any, qualname: str) -> Any:
 def is_importable(obj: Any) -> bool:
     """Whether a class or function is found under its own name in a module of a file."""
     module = getattr(obj, "__module__", None)
-    if module == "__main__" or module not in sys.modules:
+    if module == "__main__" or module not in sys.modules or _is_generated(obj):
         return False
     try:
         return find(sys.modules[module], obj.__qualname__) is obj
     except AttributeError:
         return False
+
+
+def _is_generated(obj: Any) -> bool:
+    """Whether `exec` has put the function into a library, perhaps long after its import."""
+    if not isinstance(obj, types.FunctionType) or "." in obj.__qualname__:
+        return False
+    function = inspect.unwrap(obj)
+    is_a_librarys = getattr(function, "__globals__", {}).get("__file__") is not None
+    return is_a_librarys and function.__code__.co_filename == "<string>"
 
 
 def reads_notebook(obj: Any) -> bool:
@@ -154,7 +164,9 @@ class Function(Kind):
         scope = obj.__globals__
         home = scope.get("__name__")
         private = {}
-        if home != "__main__" and getattr(sys.modules.get(home), "__dict__", None) is not scope:
+        is_at_home = getattr(sys.modules.get(home), "__dict__", None) is scope
+        is_generated = not hasattr(obj, "__wrapped__") and _is_generated(obj)
+        if home != "__main__" and (is_generated or not is_at_home):
             home = None
             private = {name: scope[name] for name in usage(obj.__code__).reads if name in scope}
             private = dict(sorted(private.items()))

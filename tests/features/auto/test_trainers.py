@@ -172,8 +172,8 @@ def test_a_model_that_the_kernel_has_spread_trains_on_each_ranks_own_gpu(auto_no
 def test_a_method_that_another_library_has_replaced_is_replaced_on_the_ranks(new_notebook):
     nb = new_notebook()
     (nb.folder / "faster.py").write_text(
-        "def doubled(self, x): return 2 * x\n"
         "def load():\n"
+        "    exec('FACTOR = 2\\ndef doubled(self, x): return FACTOR * x', globals())\n"
         "    from transformers.models.llama.modeling_llama import LlamaRMSNorm\n"
         "    LlamaRMSNorm.forward = doubled\n"
         "    return LlamaRMSNorm(1)\n"
