@@ -12,6 +12,16 @@ from typing import Any
 _HOMES = ("transformers.models.", "peft.")
 _known: dict[type, tuple[Any, list[str]]] = {}
 """For each class: its main method when it was last looked at, and its foreign methods then."""
+in_kernel: set[tuple[str, str]] | None = None
+"""In a rank: the module and the name of each class of which the kernel has sent a method."""
+
+
+def unknown_to_the_kernel(cls: type) -> str:
+    """In a rank: the library that has changed this class, if it has not done so in the kernel."""
+    if in_kernel is None or not cls.__module__.startswith(_HOMES):
+        return ""
+    is_own = any(_of(cls, "forward")) and (cls.__module__, cls.__name__) not in in_kernel
+    return _home(vars(cls)["forward"]) if is_own else ""
 
 
 def found() -> Iterator[tuple[type, str]]:
@@ -32,7 +42,10 @@ def _of(cls: type, main: str) -> Iterator[tuple[type, str]]:
     return ((cls, name) for name in _known[cls][1])
 
 
-def _is_foreign(method: Any, cls: type) -> bool:
+def _home(method: Any) -> str:
     function = inspect.unwrap(method) if isinstance(method, types.FunctionType) else None
-    home = str(getattr(function, "__globals__", {}).get("__name__", "torch")).partition(".")[0]
-    return home not in ("torch", "transformers", cls.__module__.partition(".")[0])
+    return str(getattr(function, "__globals__", {}).get("__name__", "torch")).partition(".")[0]
+
+
+def _is_foreign(method: Any, cls: type) -> bool:
+    return _home(method) not in ("torch", "transformers", cls.__module__.partition(".")[0])

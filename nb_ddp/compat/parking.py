@@ -4,14 +4,15 @@ Each storage keeps its identity and is only emptied, so all that shares it is wh
 """
 
 import gc
+import itertools
 import sys
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from nb_ddp.base import system
 from nb_ddp.compat import training
 from nb_ddp.compat.accelerators import runtime
-from nb_ddp.compat.internals.tensors import as_plain_tensors
+from nb_ddp.compat.internals.tensors import as_plain_tensors, has_storage
 
 _LEAST = 1 << 16
 
@@ -42,11 +43,16 @@ class Parking:
     def park(self, gpus: Collection[int]) -> None:
         """It moves nothing if the host has no room, or a CUDA graph may hold the addresses."""
         torch = sys.modules["torch"]
-        by_storage: dict[Any, list[Any]] = {}
-        for each in _tensors(torch):
-            if each.device.index in gpus and (storage := each.untyped_storage()).resizable():
-                by_storage.setdefault(storage, []).append(each)
-        large = {it: tensors for it, tensors in by_storage.items() if it.nbytes() >= _LEAST}
+        kinds = torch.nn.Module, torch.optim.Optimizer, torch.Tensor, runtime.graph_class(torch)
+        alive = [each for each in gc.get_objects() if issubclass(type(each), kinds)]
+        has_graph = any(isinstance(each, kinds[-1]) for each in alive)
+        held = [] if has_graph else _on(gpus, _of_models(alive, torch), torch)
+        storages = (each.untyped_storage() for each in held)
+        large: dict[Any, list[Any]] = {
+            it: [] for it in storages if it.nbytes() >= _LEAST and it.resizable()
+        }
+        for each in _on(gpus, [*held, *filter(torch.is_tensor, alive)], torch):
+            large.get(each.untyped_storage(), []).append(each)
         if 1.2 * sum(each.nbytes() for each in large) <= system.free_memory():
             for storage, tensors in large.items():
                 self._parked.append(it := _Parked(storage, storage.cpu(), tensors))
@@ -71,19 +77,22 @@ class Parking:
                 each.data = blank.set_(storage, each.storage_offset(), each.shape, each.stride())
 
 
-def _tensors(torch: Any) -> Iterator[Any]:
-    kinds = torch.nn.Module, torch.optim.Optimizer, runtime.graph_class(torch)
-    holders = [each for each in gc.get_objects() if issubclass(type(each), kinds)]
+def _of_models(alive: list[Any], torch: Any) -> list[Any]:
     found: list[Any] = []
-    for each in holders:
-        if isinstance(each, kinds[2]):
-            return
-        if isinstance(each, kinds[1]) and "param_groups" in vars(each):
+    for each in itertools.filterfalse(torch.is_tensor, alive):
+        if "param_groups" in vars(each):
             found += [tensor for tensor, _ in training.optimizer_state(each)]
-        elif isinstance(each, kinds[0]) and "_parameters" in vars(each):
+        elif "_parameters" in vars(each):
             found += [*each.parameters(False), *each.buffers(False)]
-    found += [each.grad for each in found if each.is_leaf and each.grad is not None]
-    for each in {id(it): it for it in found}.values():
-        is_plain = type(each).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
-        if is_plain and each.layout is torch.strided and runtime.is_on_gpu(each):
-            yield each
+    return found + [each.grad for each in found if each.is_leaf and each.grad is not None]
+
+
+def _on(gpus: Collection[int], tensors: list[Any], torch: Any) -> list[Any]:
+    """The plain tensors among these that are on those GPUs, each once."""
+    return [
+        each
+        for each in {id(it): it for it in tensors}.values()
+        if type(each).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+        if each.layout is torch.strided and runtime.is_on_gpu(each) and each.device.index in gpus
+        if has_storage(each)
+    ]

@@ -30,8 +30,8 @@ _WORK_MAY_PAUSE = 0.4
 # How long a computing rank is waited for, in units of `kill_after`. An endless GPU kernel looks
 # like a slow one, so the long wait is only for training, where weights are at stake.
 _WORK_MAY_TAKE, _TRAINING_MAY_TAKE = 0.5, 30
-# After an abort, each queued NCCL kernel still spins before it gives up: 3 ms on an H100.
-_KERNEL_MAY_SPIN = 0.01
+# After an abort, each queued NCCL kernel still spins for some milliseconds before it gives up.
+_KERNEL_MAY_SPIN, _QUEUE_MAY_TAKE = 0.2, 60.0
 
 
 @dataclass
@@ -224,5 +224,5 @@ class Stopper:
         for rank in ranks & snapshots.keys():
             counts, kernels = snapshots[rank].traffic.counters, snapshots[rank].running
             queued = [counts.get(each.counter, 0) - each.goal for each in kernels]
-            self._kill_at[rank] += _KERNEL_MAY_SPIN * max([0, *queued])
+            self._kill_at[rank] += min(_QUEUE_MAY_TAKE, _KERNEL_MAY_SPIN * max([0, *queued]))
         self._outcome.was_aborted = True

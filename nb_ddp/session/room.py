@@ -8,6 +8,7 @@ import contextlib
 import sys
 import time
 from collections.abc import Iterator
+from typing import Any
 
 from nb_ddp.base import interrupts, text
 from nb_ddp.compat.accelerators import runtime
@@ -66,18 +67,40 @@ class Room:
         if was_made:
             self.make()
 
+    def for_results(self, size: int, is_for_gpu: bool) -> Any:
+        """Puts the kernel's models back. Returns the GPU for new tensors, if they are to get one."""
+        self.take_back(size)
+        layout = self._exchange.pool.layout if self._exchange and is_for_gpu else None
+        if layout is None or layout.hosts or not layout.gpus:
+            return None
+        torch = sys.modules["torch"]
+        if not (runtime.is_started(torch) or any(not each.index for each in layout.gpus)):
+            return None
+        try:
+            gpu = runtime.current_device(torch)
+            self._ask_ranks(gpu.index, size)
+            return gpu if runtime.memory(torch, gpu)[0] > size else None
+        except RuntimeError:  # the card admits one process
+            return None
+
+    def _ask_ranks(self, index: int, size: int) -> None:
+        assert self._exchange
+        exchange, pool = self._exchange, self._exchange.pool
+        free, total, *_ = runtime.memory(sys.modules["torch"], index)
+        if free < (need := size + int(_SPARE * total)) and not pool.is_stopped:
+            ranks = [it for it in pool.living if pool.layout.gpus[it].index == index]
+            with exchange.counting_interrupts():
+                replies = exchange.ask(ranks, protocol.MakeRoom(need), protocol.MadeRoom)
+            self._are_ranks_parked |= any(each.is_parked for each in replies.values())
+
     def take_back(self, more: int = 0) -> None:
         """Puts the kernel's models back, and leaves room for `more` bytes of results."""
-        if not (self._parking and (exchange := self._exchange)):
+        if not (self._parking and self._exchange):
             return
-        torch, pool, due = sys.modules["torch"], exchange.pool, time.monotonic() + _RELEASE_MAY_TAKE
+        torch, pool = sys.modules["torch"], self._exchange.pool
+        due = time.monotonic() + _RELEASE_MAY_TAKE
         for index, size in self._parking.sizes().items():
-            free, total, *_ = runtime.memory(torch, index)
-            if free < (need := size + more + int(_SPARE * total)) and not pool.is_stopped:
-                ranks = [it for it in pool.living if pool.layout.gpus[it].index == index]
-                with exchange.counting_interrupts():
-                    replies = exchange.ask(ranks, protocol.MakeRoom(need), protocol.MadeRoom)
-                self._are_ranks_parked |= any(each.is_parked for each in replies.values())
+            self._ask_ranks(index, size + more)
             while runtime.memory(torch, index)[0] < size and time.monotonic() < due:
                 time.sleep(0.05)
         try:

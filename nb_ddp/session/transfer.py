@@ -1,6 +1,7 @@
 """Moves state between the kernel and one pool."""
 
 import contextlib
+import sys
 import time
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
@@ -11,7 +12,7 @@ from nb_ddp.base import interrupts, system, text
 from nb_ddp.base.buffers import BufferWriter
 from nb_ddp.base.channel import Delivery
 from nb_ddp.base.threads import in_background
-from nb_ddp.compat.accelerators.runtime import names_a_gpu
+from nb_ddp.compat.accelerators.runtime import is_started, names_a_gpu
 from nb_ddp.diagnose import footer
 from nb_ddp.diagnose.differences import agrees
 from nb_ddp.errors import DDPError, StateError
@@ -33,6 +34,8 @@ class Transfer:
     def __init__(self, pools: Pools, record: RunRecord, redraw: Callable[[], None]) -> None:
         self._pools, self._state, self._record, self._redraw = pools, pools.state, record, redraw
         self._draw_at = time.monotonic() + REDRAW_EVERY
+        self.is_for_one_gpu = False
+        """Whether the cell was written for one device, and so are the ordinary cells after it."""
 
     @cached_property
     def exchange(self) -> Exchange:
@@ -265,13 +268,14 @@ class Transfer:
                 return None
             results: Results = reply.message.results
             pieces, as_they_are = relay.pieces(results.sharded), contextlib.nullcontext(results)
-            self._pools.room.take_back(results.delta.size)
+            is_for_gpu = self.is_for_one_gpu and _expects_a_gpu(self._state.namespace, results)
+            gpu = self._pools.room.for_results(results.delta.size, is_for_gpu)
             with (
                 kernel_edits.around(self._state, results)
                 if kernel_edits
                 else as_they_are as results
             ):
-                refusals = self._state.take(results, reply.descriptors, pieces)
+                refusals = self._state.take(results, reply.descriptors, pieces, gpu)
             self._pools.handles.follow(kernel_edits.assigned if kernel_edits else ())
             exchange.request([0], protocol.Receipt(refusals))
             if forgotten := results.delta.forgotten:
@@ -329,6 +333,13 @@ class Transfer:
         except CannotTravel as error:
             reason = str(error).replace("_nb_ddp_value", "result")
             raise StateError(f"rank {rank}'s value cannot come back.\n  {reason}") from None
+
+
+def _expects_a_gpu(namespace: dict[str, Any], results: Results) -> bool:
+    """Whether ordinary cells use the GPU, or have a `device` for it."""
+    torch = sys.modules.get("torch")
+    is_named = "device" in results.returned or any(map(names_a_gpu, list(namespace.values())))
+    return bool(torch and (is_started(torch) or is_named))
 
 
 def _compare_pulled(pools: Pools, exchange: Exchange, pulled: list[str]) -> None:

@@ -269,10 +269,12 @@ class KernelState(Side):
         exchanged = [node for node in self.graph.nodes.values() if node.base]
         self.graph.keep_only(self.still_needed([*self.bound.values(), *exchanged]))
 
-    def take(self, results: Results, descriptors: Sequence[int], pieces: Pieces) -> Refusals:
-        """Applies rank 0's changes to the kernel's variables."""
+    def take(
+        self, results: Results, descriptors: Sequence[int], pieces: Pieces, gpu: Any = None
+    ) -> Refusals:
+        """Applies rank 0's changes to the kernel's variables. New GPU tensors go to `gpu`."""
         self.settings.follow_search(results.settings)
-        receiver = unpacking.receiver_for(self.namespace, descriptors, share=False)
+        receiver = unpacking.receiver_for(self.namespace, descriptors, share=False, gpu=gpu)
         receiver.pieces = pieces
         refusals, bound = self.receive(results.delta, receiver), self.bound
         routes.note_origins(

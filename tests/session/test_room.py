@@ -26,7 +26,7 @@ step(model, opt); model.base[0] += 0; {}"""
 
 @pytest.fixture(scope="module")
 def small_cards(tmp_path_factory):
-    environment = {"SIMULATED_GPU_MEMORY": str(400 << 20)}
+    environment = {"SIMULATED_GPU_MEMORY": str(200 << 20)}
     notebook = Notebook(tmp_path_factory.mktemp("room"), env=environment)
     yield notebook
     notebook.close()
@@ -42,6 +42,7 @@ def assert_back_after_a_step(nb):
     assert nb.value("alias.data_ptr() == model.base.data_ptr()")
 
 
+@pytest.mark.slow("fit twice")
 @pytest.mark.parametrize(
     ("weights", "activations"), [(0.25, 0.6), (0.6, 0.2)], ids=["fit twice", "fit once"]
 )

@@ -27,7 +27,8 @@ def device_name(index: int) -> str:
 
 
 def names_a_gpu(device: object) -> bool:
-    is_device = isinstance(device, str) or type(device).__module__ == "torch"
+    kind = type(device)
+    is_device = isinstance(device, str) or (kind.__module__, kind.__name__) == ("torch", "device")
     return is_device and bool(re.fullmatch(rf"{DEVICE_TYPE}(:\d+)?", str(device)))
 
 
@@ -65,6 +66,11 @@ def memory_on_others(torch: Any, device: Any) -> dict[int, int]:
     """The bytes that this process holds on each GPU other than `device`."""
     others = set(range(torch.cuda.device_count())) - {device.index}
     return {index: torch.cuda.memory_reserved(index) for index in others}
+
+
+def current_device(torch: Any) -> Any:
+    """This initializes the GPU."""
+    return torch.device(DEVICE_TYPE, torch.cuda.current_device())
 
 
 def graph_class(torch: Any) -> Any:

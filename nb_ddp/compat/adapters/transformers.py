@@ -3,6 +3,7 @@
 import functools
 import importlib
 import inspect
+import sys
 import weakref
 from typing import Any
 
@@ -71,6 +72,8 @@ def _patch_trainer(_module: Any, place: RankInfo) -> None:
                 trainer.optimizer = trainer.optimizer.optimizer
             if not trainer.state.global_step:  # as its constructor does
                 importlib.import_module("transformers").set_seed(trainer.args.seed)
+            if "unsloth" in sys.modules and trainer.args.ddp_find_unused_parameters is None:
+                trainer.args.ddp_find_unused_parameters = False  # its checkpoints need that
             trainer.model_wrapped = trainer.model
             trainer.create_accelerator_and_postprocess()
             trainer.state.is_local_process_zero = trainer.is_local_process_zero()

@@ -3,7 +3,7 @@
 import sys
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterable, Iterator
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from itertools import filterfalse, islice
 from operator import not_
 from typing import Any
@@ -13,7 +13,7 @@ import xxhash
 
 from nb_ddp.base.buffers import CHUNK, Blob, BufferWriter
 from nb_ddp.base.raw import bytes_at, identities
-from nb_ddp.compat import adapters, training
+from nb_ddp.compat import adapters, foreign_methods, training
 from nb_ddp.compat.adapters.sharding import FLATTENED, is_sharding_hook, plain_class
 from nb_ddp.compat.internals import tensors as internals
 from nb_ddp.state.kinds.adapted import Adapted
@@ -88,11 +88,14 @@ def digests(storages: Iterable[torch.UntypedStorage]) -> list[bytes]:
     """Hashes the storages, synchronizing only once with each GPU that holds any of them."""
     found: list[bytes] = []
     sums: dict[torch.device, dict[int, torch.Tensor]] = defaultdict(dict)
+    storages = list(storages)
+    most = min(_HASH_WORDS, max((it.nbytes() for it in storages), default=0) // 4 + 1)
+    weights = cache(partial(_hash_weights, most))
     for storage in storages:
         if (device := storage.device) == _CPU:
             found.append(hash_of(bytes_at(storage.data_ptr(), storage.nbytes())))
         else:
-            sums[device][len(found)] = _sums(storage)
+            sums[device][len(found)] = _sums(storage, weights(device))
             found.append(b"")
     for by_place in sums.values():
         values = iter(torch.cat(list(by_place.values())).tolist())
@@ -101,11 +104,10 @@ def digests(storages: Iterable[torch.UntypedStorage]) -> list[bytes]:
     return found
 
 
-def _sums(storage: torch.UntypedStorage) -> torch.Tensor:
+def _sums(storage: torch.UntypedStorage, weights: torch.Tensor) -> torch.Tensor:
     """Sums the storage's words with random 64-bit weights, so that only the sums leave the GPU."""
     raw, size = as_bytes(storage), storage.nbytes()
     whole = size - size % 4
-    weights = _hash_weights(storage.device)
     words = raw[:whole].view(torch.int32)
     sums = torch.stack([(it * weights[: len(it)]).sum() for it in words.split(_HASH_WORDS)])
     return torch.cat([sums, raw[whole:].long()]) if whole < size else sums
@@ -119,11 +121,12 @@ def have_same_bytes(first: Any, second: Any) -> bool:
     return all(torch.equal(one, other.to(one.device)) for one, other in pairs)
 
 
-@cache
-def _hash_weights(device: torch.device) -> torch.Tensor:
-    generator = torch.Generator().manual_seed(0)
-    weights = torch.randint(-(2**63), 2**63 - 1, (_HASH_WORDS,), generator=generator, device="cpu")
-    return (weights | 1).to(device)
+def _hash_weights(count: int, device: torch.device) -> torch.Tensor:
+    """SplitMix64's numbers. Kept on the GPU, they could pin a large block of torch's cache."""
+    weights = torch.arange(1, count + 1, device=device) * -0x61C8864680B583EB
+    for shift, factor in (30, -0x40A7B892E31B1A47), (27, -0x6B2FB644ECCEEE15):
+        weights = (weights ^ (weights >> shift & (1 << 64 - shift) - 1)) * factor
+    return weights | 1
 
 
 def put_whole(storage: torch.UntypedStorage, out: BufferWriter, lasting: bool) -> Blob:
@@ -167,8 +170,9 @@ class Storage(Memory):
 
     def create(self, content: Content, receiver: Receiver) -> Any:
         size, _, device_type = content.stamp
+        device = _CPU if device_type == "cpu" else receiver.gpu or _CPU
         if content.parts and content.payload is None:  # a copy of a storage that is here
-            storage = as_bytes(content.parts[0]).to("cpu", copy=True).untyped_storage()
+            storage = as_bytes(content.parts[0]).to(device, copy=True).untyped_storage()
             receiver.placement.note_new(storage)
             return storage
         if content.parts:
@@ -179,7 +183,6 @@ class Storage(Memory):
         if (memory := receiver.buffers.lasting(content.payload)) is not None:
             storage = torch.frombuffer(memory, dtype=torch.uint8).untyped_storage()
         else:
-            device = _CPU if device_type == "cpu" else receiver.gpu or _CPU
             storage = torch.UntypedStorage(size, device=device)
             self.update(storage, content, receiver)
         receiver.placement.note_new(storage)
@@ -345,6 +348,8 @@ class Module(Adapted):
 
     def state(self, obj: Any) -> dict[str, Any]:
         _refuse_flattened(obj)
+        if library := foreign_methods.unknown_to_the_kernel(type(obj)):
+            raise CannotTravel(f"{library} has replaced its class's methods on the ranks alone")
         state = super().state(obj)
         if internals.COMPILED_CALL in state:
             state = {key: value for key, value in state.items() if key != internals.COMPILED_CALL}

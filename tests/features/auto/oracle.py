@@ -72,7 +72,8 @@ def plain(value, depth=0):
     if isinstance(value, torch.Tensor):
         data = value.detach().cpu().to_dense().clone()
         has_gradient = value.is_leaf and value.grad is not None
-        return {"data": data, "grad": plain(value.grad)} if has_gradient else data
+        found = {"data": data, "on": value.device.type}
+        return found | ({"grad": plain(value.grad)} if has_gradient else {})
     if isinstance(value, np.ndarray | np.generic):
         return plain(value.tolist(), depth)
     if isinstance(value, bool | int | float | str | None):

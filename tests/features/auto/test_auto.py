@@ -517,6 +517,18 @@ def test_accelerate_waits_for_nobody_on_a_shared_gpu(nb):
     assert cell.error is None, cell.text + cell.traceback
 
 
+@pytest.mark.gpu_pool
+def test_the_next_cell_finds_its_model_on_the_notebooks_device(new_notebook, ranks):
+    nb = new_notebook()
+    source = "model = nn.Linear(2, 1).to({0}); model(torch.ones(4, 2).to({0})).sum().backward()"
+    nb.run(f"%%ddp --auto {ranks.flag}\n{source.format(0)}")
+    assert nb.value("model.weight.is_cpu and not torch.cuda.is_initialized()")
+    nb.run("device = torch.device('cuda' if torch.cuda.is_available() else 'cpu')")
+    nb.run(f"%%ddp --auto\n{source.format('device')}")
+    assert nb.value("model(torch.ones(1, 2).to(device)).is_cuda and model.weight.grad.is_cuda")
+    assert "sent: model" not in nb.run("%%ddp --auto\nmodel;").text
+
+
 def test_distributed_code_is_left_alone(nb, ranks):
     nb.run("""
         def distributed():

@@ -178,6 +178,9 @@ def test_a_method_that_another_library_has_replaced_is_replaced_on_the_ranks(new
         "    LlamaRMSNorm.forward = doubled\n"
         "    return LlamaRMSNorm(1)\n"
     )
+    nb.run("%%ddp --cpus 2\nimport faster; own = faster.load()")
+    assert nb.value("own(torch.tensor([3.0])).item()") == 6
+    assert "faster has replaced its class's methods" in nb.run("own").result
+    nb.run("del own"), nb.run("%ddp restart")
     nb.run("import faster; layer = faster.load()")
-    nb.run("%ddp start --cpus 2")
     assert nb.on_ranks("layer(torch.tensor([3.0])).item()") == [6, 6]
