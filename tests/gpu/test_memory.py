@@ -19,7 +19,7 @@ MIB = 1 << 20
 def small_workspaces():
     """torch allocates cuBLAS's workspaces, which on a large card take 32 MiB for each thread."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("CUBLAS_WORKSPACE_CONFIG", ":16:8")
+        patch.setenv("CUBLAS_WORKSPACE_CONFIG", ":1024:2")
         yield
 
 
