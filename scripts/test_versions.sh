@@ -1,9 +1,10 @@
 #!/usr/bin/env bash
 # Runs tests on other releases, one after the other, and ends with a line for each.
 #
-#   scripts/test_versions.sh                    each minor release of torch, then transformers 4
-#   scripts/test_versions.sh 2.8.0 -- -k hang   the first tier on simulated GPUs; pytest's arguments
+#   scripts/test_versions.sh                    each minor release of torch, then the next two
 #   scripts/test_versions.sh transformers4      the frameworks, on CPU ranks and simulated GPUs
+#   scripts/test_versions.sh libraries          the same for YOLO, fastai and writers of files
+#   scripts/test_versions.sh 2.8.0 -- -k hang   the first tier on simulated GPUs; pytest's arguments
 #   scripts/test_versions.sh 2.10.0:3.14        the core tests on CPU ranks, with that Python
 #
 # The last form needs micromamba. Builds and environments are kept for the next run.
@@ -51,6 +52,17 @@ transformers4() {
     return "$status"
 }
 
+# Both runs use the simulator's torch, since PyPI's torchvision needs a build for CUDA.
+libraries() {
+  local folder=$PWD/.venv/libraries status=0
+  uv pip install --quiet --system-certs --target "$folder" --excludes <(echo torch) \
+    torchvision==0.25.0 fastai ultralytics-opencv-headless torchinfo mlflow-skinny sqlalchemy \
+    alembic polars soundfile faiss-cpu lightgbm xgboost-cpu && scripts/build_simulator.sh || return
+  local run=(scripts/simulated.sh pytest tests/features/auto/test_libraries.py "${options[@]}")
+  PYTHONPATH=$folder CUDA_VISIBLE_DEVICES= "${run[@]}" || status=$?
+  PYTHONPATH=$folder "${run[@]}" --gpus 2 && return "$status"
+}
+
 # It takes conda-forge's CPU build of torch, or PyPI's much bigger one where there is none.
 on_cpus() {
   local torch=${1%:*} python=${1#*:}
@@ -74,13 +86,13 @@ PY
 if ((${#targets[@]} == 0)); then
   targets=($(releases))
   ((${#targets[@]})) || { echo "The registry has listed no release of torch." >&2 && exit 1; }
-  targets+=(transformers4)
+  targets+=(transformers4 libraries)
 fi
 results=()
 for target in "${targets[@]}"; do
   echo "=== $target"
   case $target in
-    transformers4) run=transformers4 ;;
+    transformers4 | libraries) run=$target ;;
     *:*) run=on_cpus ;;
     *) run=simulated ;;
   esac

@@ -19,7 +19,22 @@ def install(channel: Channel) -> link.Link:
     patches.DEBUGGER.wrap(prompts.set_up_debugger)
     wrapt.register_post_import_hook(_redirect_displays, patches.DISPLAY.module)
     wrapt.register_post_import_hook(_draw_bars_as_text, patches.BARS.module)
+    vars(sys)["__getattr__"] = _prompt
     return link.connect(channel)
+
+
+def _prompt(name: str) -> str:
+    """A function such as torchinfo's `summary` takes `sys.ps1` for the sign of a notebook.
+
+    An import must not see it: Lightning would refuse DDP.
+    """
+    caller = sys._getframe(1)
+    is_import = (
+        caller.f_code.co_name == "<module>" and caller.f_globals.get("__name__") != "__main__"
+    )
+    if name != "ps1" or is_import:
+        raise AttributeError(f"module 'sys' has no attribute {name!r}")
+    return "In : "
 
 
 def _redirect_displays(module: ModuleType) -> None:

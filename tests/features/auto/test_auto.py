@@ -230,6 +230,11 @@ SAME = {
         def both(x): return pasting(bags(x, tags, offsets), mask, x[:, 0])
         fit(both, sgd(nn.ModuleList([bags, pasting])), [train[:8]] * 3)
         """,
+    "a function that prints only outside a notebook": """
+        def summary():
+            if not getattr(os.sys, "ps1", None): print("as in a script")
+        fit(model, sgd(model), loader); summary()
+        """,
     "DataParallel": "fit(nn.DataParallel(model, [0]), sgd(model), loader)",
 }
 
