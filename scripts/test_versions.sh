@@ -54,7 +54,7 @@ transformers4() {
 
 # Both runs use the simulator's torch, since PyPI's torchvision needs a build for CUDA.
 libraries() {
-  local folder=$PWD/.venv/libraries status=0
+  local folder=$PWD/.venv/libraries/site-packages status=0
   uv pip install --quiet --system-certs --target "$folder" --excludes <(echo torch) \
     torchvision==0.25.0 fastai ultralytics-opencv-headless torchinfo mlflow-skinny sqlalchemy \
     alembic polars soundfile faiss-cpu lightgbm xgboost-cpu && scripts/build_simulator.sh || return

@@ -313,6 +313,7 @@ MLFLOW = Patch(
     "set_tag set_tags log_artifact log_artifacts log_dict log_text log_figure log_image",
     *_ONE_RANK,
 )
+MLFLOW_EXIT = Patch("mlflow", "ActiveRun.__exit__", *_ONE_RANK)
 _BY_TURNS = (
     "The ranks divide a step's batches.",
     "`--auto` needs a sample in a batch for each rank.",

@@ -65,6 +65,7 @@ class Files:
         patched.replace(patches.INPUT, self._do_once)
         patched.replace(patches.GETPASS, self._do_once)
         patched.replace(patches.MLFLOW, self._do_once)
+        patched.replace(patches.MLFLOW_EXIT, self._do_once)
         patched.enter_context(helper.around_shell(self._do_once))
 
     def _who(self, path: str) -> _Who:
