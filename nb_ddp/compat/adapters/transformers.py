@@ -28,7 +28,8 @@ _DECIDED = ("_n_gpu", "_setup_devices")
 
 def _undecided(state: State) -> State:
     """The state of `TrainingArguments` as it was before it looked for its devices."""
-    return without(state, _DECIDED) | {"distributed_state": None}
+    derived = ["generation_batch_size"] * bool(state.get("steps_per_generation"))
+    return without(state, [*_DECIDED, *derived]) | {"distributed_state": None}
 
 
 def _set_up(arguments: Any) -> None:
@@ -41,6 +42,9 @@ def _set_up(arguments: Any) -> None:
         for name in _DECIDED:
             vars(arguments).pop(name, None)
         _ = arguments.device
+        if steps := getattr(arguments, "steps_per_generation", None):  # as TRL's configs derive it
+            each_step = arguments.per_device_train_batch_size * arguments.world_size
+            arguments.generation_batch_size = each_step * steps
     finally:
         for each, state in states.items():
             each._shared_state = state or each._shared_state
@@ -71,7 +75,9 @@ def _patch_trainer(_module: Any, place: RankInfo) -> None:
             if type(trainer.optimizer).__name__ == "AcceleratedOptimizer":
                 trainer.optimizer = trainer.optimizer.optimizer
             if not trainer.state.global_step:  # as its constructor does
-                importlib.import_module("transformers").set_seed(trainer.args.seed)
+                samples = hasattr(trainer.args, "steps_per_generation")
+                seed = trainer.args.seed + place.rank * samples
+                importlib.import_module("transformers").set_seed(seed)
             if "unsloth" in sys.modules and trainer.args.ddp_find_unused_parameters is None:
                 trainer.args.ddp_find_unused_parameters = False  # its checkpoints need that
             trainer.model_wrapped = trainer.model

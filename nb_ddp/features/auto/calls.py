@@ -40,6 +40,7 @@ _FREE_TRIALS, _CALLS_PER_TRIAL, _KEPT_VERDICTS = 12, 50, 8
 """A module gets so many trials because a number has changed, and then one in so many calls."""
 _MOST_TRIALS = 64
 _COMPARE_EVERY = 256
+_LONG_SEQUENCE = 16
 _users_hooks = operator.attrgetter(tensors.HOOK_TABLES[0])
 
 
@@ -131,6 +132,8 @@ class Calls:
                 result = self._split(found, function, arguments, history)
                 if history.calls == 1 and is_model:
                     self._say_if_uncompiled(module, found, history)
+        if found == trial.TOO_FEW and not history.batch_dims and _trains_on_a_sequence(arguments):
+            found = "gets fewer sequences than there are ranks"  # its layers can split their tokens
         if isinstance(found, str):
             result = self._run_whole(function, module, arguments, found)
         self.split_models += is_model and self._splits > before
@@ -307,6 +310,14 @@ def can_split_now() -> bool:
         type(it).__module__ not in _PLACE_TENSORS for it in _torch.function_modes()
     )
     return not is_watched and autograd.may_use_tensors()
+
+
+def _trains_on_a_sequence(arguments: Tree) -> bool:
+    """Whether the call gets a long row of tokens, or of their vectors."""
+    return torch.is_grad_enabled() and any(
+        each.ndim == 2 + each.is_floating_point() and each.shape[1] >= _LONG_SEQUENCE
+        for each in arguments.tensors[:1]
+    )
 
 
 def _pattern(given: list[Any], lead: int) -> Any:

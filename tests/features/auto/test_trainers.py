@@ -15,6 +15,7 @@ from long_runs import eventually
 FOLDER = Path(__file__).with_name("trainers")
 QUANTIZED = ("qlora", "eight_bits")
 ON_A_LANGUAGE_MODEL = ("sft", "sft_one_by_one", *QUANTIZED, "dpo", "grpo", "sentences")
+ON_A_LANGUAGE_MODEL += ("lightning_one_by_one",)
 NOTEBOOKS = ("classifier", "lightning_task", "accelerated", *ON_A_LANGUAGE_MODEL)
 
 
@@ -25,7 +26,7 @@ def cases(*names):
     return [*both, *(pytest.param(it, marks=real, id=f"{it} on a GPU") for it in QUANTIZED)]
 
 
-def run(nb, ranks, name, magic="", is_made_there=False):
+def run(nb, ranks, name, magic="", is_made_there=False, looks=True):
     """Runs the notebook, and returns its cell that trains."""
     make, train, look = (FOLDER / f"{name}.py").read_text().split("# %%\n")
     first = (FOLDER / "language.py").read_text() * (name in ON_A_LANGUAGE_MODEL)
@@ -34,7 +35,7 @@ def run(nb, ranks, name, magic="", is_made_there=False):
     one_gpu = "oracle.use_one_gpu({})" * ("Trainer(" in make and "lightning" not in make)
     nb.run(f"{one_gpu.format(not magic)}\n{make * (not is_made_there)}")
     cell = nb.run(magic + make * is_made_there + train)
-    assert "the ranks" not in nb.run(f"{one_gpu.format(True)}\n{look}").text
+    assert "the ranks" not in nb.run(f"{one_gpu.format(True)}\n{look * looks}").text
     return cell
 
 
@@ -53,7 +54,7 @@ def assert_same(nb, ranks, name, is_made_there=False):
 
 
 @pytest.mark.parametrize("name", cases(*NOTEBOOKS))
-@pytest.mark.slow("dpo", "grpo", "sentences", "sft]")
+@pytest.mark.slow("dpo", "grpo", "sentences", "sft]", "eight_bits", "lightning_one")
 @pytest.mark.slow_on_gpus("accelerated", "classifier")
 def test_a_trainer_of_an_earlier_cell_gives_the_run_of_one_device(auto_notebook, ranks, name):
     assert_same(auto_notebook, ranks, name)
@@ -66,6 +67,20 @@ def test_a_trainer_of_an_earlier_cell_gives_the_run_of_one_device(auto_notebook,
 def test_so_does_one_of_the_same_cell_which_is_then_a_handle(auto_notebook, ranks, name):
     assert_same(auto_notebook, ranks, name, is_made_there=True)
     assert "Trainer `trainer`, on " in auto_notebook.run("trainer").result
+
+
+@pytest.mark.any_pool
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["sft", "dpo", "grpo"])
+def test_without_auto_it_gives_the_run_of_one_that_the_ranks_make(auto_notebook, ranks, name):
+    nb, found = auto_notebook, []
+    for is_made_there in True, False:
+        cell = run(nb, ranks, name, f"%%ddp {ranks.flag}\n", is_made_there, looks=False)
+        assert cell.warnings == [] and "a step takes" in cell.text, cell.text
+        found.append(
+            nb.value("[(it['loss'], it['grad_norm']) for it in trainer.state.log_history[:2]]")
+        )
+    assert [*itertools.chain(*found[1])] == pytest.approx([*itertools.chain(*found[0])], abs=1e-4)
 
 
 @pytest.mark.slow
