@@ -63,6 +63,15 @@ def latency():
         row("16 ranks, cold", many, {"2 ranks": few}, "2 ranks", "1.5")
 
 
+def handles():
+    with kernel() as nb:
+        nb.run("class Holder: pass")
+        nb.run("%%ddp --cpus 2\nheld = Holder(); held.steps, held.rows = 3, (n for n in ())")
+        cells = "held.steps;", "Holder.__name__;", f"%%ddp\n{ALL_REDUCE}"
+        read, plain, warm = in_turns(*((nb, each) for each in cells))
+        row("Added by reading a handle's attribute", read - plain, {"warm": warm}, "warm", "1")
+
+
 def big_data():
     new, again, back = {}, {}, {}
     with peers.px_kernel() as nb:
@@ -182,7 +191,7 @@ def main():
         each.__name__: each for each in (latency, big_data, memory, training, at_rest, reactions)
     }
     parts |= {"audits": audits.report, "hosts": hosts.report, "growth": growth.report}
-    parts |= {"state": state.report}
+    parts |= {"state": state.report, "handles": handles}
     with open("/proc/cpuinfo") as file:
         cpu = re.search(r"model name\s*: (.*)", file.read())
     size = psutil.virtual_memory().total / GIB

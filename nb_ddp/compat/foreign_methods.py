@@ -18,7 +18,7 @@ in_kernel: set[tuple[str, str]] | None = None
 
 def unknown_to_the_kernel(cls: type) -> str:
     """In a rank: the library that has changed this class, if it has not done so in the kernel."""
-    if in_kernel is None or not cls.__module__.startswith(_HOMES):
+    if in_kernel is None or not _is_a_models(cls):
         return ""
     is_own = any(_of(cls, "forward")) and (cls.__module__, cls.__name__) not in in_kernel
     return _home(vars(cls)["forward"]) if is_own else ""
@@ -30,8 +30,13 @@ def found() -> Iterator[tuple[type, str]]:
     todo = [sys.modules["torch"].nn.Module] if "transformers.modeling_utils" in sys.modules else []
     while todo:
         todo += type.__subclasses__(cls := todo.pop())
-        if cls.__module__.startswith(_HOMES):
+        if _is_a_models(cls):
             yield from _of(cls, "forward")
+
+
+def _is_a_models(cls: type) -> bool:
+    """A class that a function makes cannot be found by its name, and so not be changed either."""
+    return cls.__module__.startswith(_HOMES) and "." not in cls.__qualname__
 
 
 def _of(cls: type, main: str) -> Iterator[tuple[type, str]]:

@@ -42,7 +42,10 @@ class Parking:
 
     def park(self, gpus: Collection[int]) -> None:
         """It moves nothing if the host has no room, or a CUDA graph may hold the addresses."""
-        torch = sys.modules["torch"]
+        with as_plain_tensors():
+            self._park(gpus, sys.modules["torch"])
+
+    def _park(self, gpus: Collection[int], torch: Any) -> None:
         kinds = torch.nn.Module, torch.optim.Optimizer, torch.Tensor, runtime.graph_class(torch)
         alive = [each for each in gc.get_objects() if issubclass(type(each), kinds)]
         has_graph = any(isinstance(each, kinds[-1]) for each in alive)
@@ -94,5 +97,5 @@ def _on(gpus: Collection[int], tensors: list[Any], torch: Any) -> list[Any]:
         for each in {id(it): it for it in tensors}.values()
         if type(each).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
         if each.layout is torch.strided and runtime.is_on_gpu(each) and each.device.index in gpus
-        if has_storage(each)
+        if has_storage(each) and not (each.is_conj() or each.is_neg())
     ]

@@ -46,6 +46,8 @@ class Supervisor:
         self._unanswered: set[int] = set()
         self._advancing: set[int] = set()
         """Ranks that communicated between their last two answers."""
+        self._cut_off: set[int] = set()
+        """Ranks whose link has failed. What they raise when they are stopped is not the cause."""
         self._round = 0
         self._probed_at = self._began
         self._suspicion: tuple[hangs.Hang, float] | None = None
@@ -109,9 +111,9 @@ class Supervisor:
                     self._advancing.add(rank)
                 self._snapshots[rank] = message
                 if message.has_lost_its_link and rank in self._running - outcome.failures.keys():
-                    self._take(
-                        rank, protocol.Failed(time.time(), *_LOST_LINK, message.stack, [], None, {})
-                    )
+                    failure = protocol.Failed(time.time(), *_LOST_LINK, message.stack, [], None, {})
+                    self._take(rank, failure)
+                    self._cut_off.add(rank)
                 self._look_for_hang()
                 self._show(rank, message)
                 if not self._unanswered and (words := self._stragglers.look(self._snapshots)):
@@ -119,8 +121,7 @@ class Supervisor:
         elif isinstance(message, protocol.Holding | protocol.Saved):
             self._stopper.take(rank, message)
         elif isinstance(message, protocol.Failed):
-            earlier_failure = outcome.failures.get(rank)
-            if not (earlier_failure and earlier_failure.message == _LOST_LINK[1]):
+            if rank not in self._cut_off:
                 outcome.failures[rank] = message
             if outcome.stopped_at is None or message.time < outcome.stopped_at:
                 status.state, status.detail = "failed", message.type_name

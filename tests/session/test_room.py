@@ -17,6 +17,7 @@ twin, alias, opt = nn.Linear(4, 1).cuda(), model.base[:3], torch.optim.Adam(mode
 twin.load_state_dict(model.state_dict(), strict=False)
 def step(net, opt, factor=1):
     opt.zero_grad(); (net(x) * factor).square().mean().backward(); opt.step()
+lazy = nn.LazyLinear(2).cuda()
 twin_opt = torch.optim.Adam(twin.parameters())
 """
 TRAIN = """%%ddp --auto --gpus 2

@@ -26,8 +26,8 @@ _PREPARED = "_is_accelerate_prepared"
 _USE_FSDP = "ACCELERATE_USE_FSDP"
 _SINGLETONS = ("PartialState", "AcceleratorState", "GradientState")
 _FOR_ONE_DEVICE = (
-    "This Accelerator was made for one device, and has a model or a loader that is in no variable "
-    "of the cell's, so each rank would train a copy of its own. Add `--auto`, or make it and call "
+    "This Accelerator was made for one device, and has a model that is in no variable that the "
+    "cell reads, so each rank would train a copy of its own. Add `--auto`, or make it and call "
     "`prepare` in a %%ddp cell that has no `--auto`."
 )
 _AUTOCAST = ("_original_forward", "forward")
@@ -66,6 +66,9 @@ class _Hooks(Hooks):
         self._has_set_variable = False
         self._accelerators: weakref.WeakSet[Any] = weakref.WeakSet()
         self._makers: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+        self._renewed: weakref.WeakKeyDictionary[Any, dict[int, tuple[Any, Any]]]
+        self._renewed = weakref.WeakKeyDictionary()
+        """For an Accelerator of the kernel's: what it had prepared there, and has instead here."""
         self._is_alone, self._size = mode.is_alone, place.size
         self._of_other_mode: dict[str, State] = {name: {} for name in _SINGLETONS}
         patches.ACCELERATOR_USE.wrap(self._require_its_mode)
@@ -97,15 +100,21 @@ class _Hooks(Hooks):
                         type(each)._shared_state = vars(each)
             _prepare_models_again()
         else:
+            variables = vars(sys.modules["__main__"])
             for each in travellers_of("Accelerator"):
-                self._join_the_group(each, vars(sys.modules["__main__"]))
+                self._join_the_group(each, variables)
+            # A loader may get its variable only with a later cell.
+            for renewed in self._renewed.values():
+                due = {name: id(it) for name, it in variables.items() if id(it) in renewed}
+                variables.update({name: renewed[key][1] for name, key in due.items()})
 
     def _join_the_group(self, accelerator: Any, variables: dict[str, Any]) -> None:
         """Makes the kernel's Accelerator that of a torchrun job, and prepares its objects again."""
         held = [*accelerator._models, *accelerator._dataloaders]
-        names = [[name for name, it in variables.items() if it is each] for each in held]
-        is_read = any(it is accelerator for it in variables.values())
-        if not (is_read and vars(accelerator.state) and all(names[: len(accelerator._models)])):
+        are_read = set(map(id, variables.values())) >= {
+            *map(id, (accelerator, *accelerator._models))
+        }
+        if not (are_read and vars(accelerator.state)):
             return
         states, precision = self._singletons, accelerator.mixed_precision
         states.AcceleratorState._shared_state = {}
@@ -120,9 +129,9 @@ class _Hooks(Hooks):
             travellers.pop(id(each), None)
         accelerator._models, accelerator._dataloaders = [], []
         self._accelerators.add(accelerator)
-        for each, known_as in zip(held, names, strict=True):
-            plain = getattr(each, "base_dataloader", each)
-            variables.update(dict.fromkeys(known_as, accelerator.prepare(plain)))
+        self._renewed[accelerator] = {
+            id(it): (it, accelerator.prepare(getattr(it, "base_dataloader", it))) for it in held
+        }
         # The first loader is the one that trains, as a rule.
         first = next((it for it in held if hasattr(it, "base_dataloader")), None)
         if first is not None and first.total_batch_size and not accelerator.split_batches:

@@ -102,7 +102,7 @@ def _let_trl_use_one_gpu(_module: Any) -> None:
 
     @patches.TRAINER_INIT.wrap
     def on_one_gpu(init: Any, trainer: Any, *args: Any, **kwargs: Any) -> None:
-        settings = inspect.signature(init).bind(trainer, *args, **kwargs).arguments.get("args")
+        settings = args[1] if args[1:] else kwargs.get("args")
         if settings and any(map(_refuses_several_gpus, type(trainer).__mro__)):
             settings._n_gpu = min(1, settings.n_gpu)
         init(trainer, *args, **kwargs)

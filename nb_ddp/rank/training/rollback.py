@@ -13,6 +13,7 @@ no replica, a step waits for its own gradients instead, so there is nothing to t
 step that is followed by the update of a scaler or of a weight average.
 """
 
+import contextlib
 import threading
 import time
 import weakref
@@ -272,8 +273,12 @@ class Rollback:
 
     def _is_idle(self) -> bool:
         """A query would block, and keep the GIL, while a thread waits for room in the queue."""
-        waiting = self._driver.start(self._gpu.default_stream(self._device).synchronize)
-        waiting.join(_STILL_FOR)
+
+        def wait() -> None:
+            with contextlib.suppress(RuntimeError):  # a GPU that has failed runs nothing more
+                self._gpu.default_stream(self._device).synchronize()
+
+        (waiting := self._driver.start(wait)).join(_STILL_FOR)
         return not waiting.is_alive()
 
     def _stands_still(self, values: list[tuple[Entry, torch.Tensor]]) -> bool | None:

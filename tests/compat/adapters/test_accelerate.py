@@ -62,6 +62,7 @@ model, rows = nn.Linear(3, 1), torch.randn(32, 3)
 opt = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
 schedule = torch.optim.lr_scheduler.StepLR(opt, 1, 0.9)
 model, opt, loader, schedule = accelerator.prepare(model, opt, DataLoader(rows, 2), schedule)
+later = accelerator.prepare(DataLoader(rows, 4))
 """
 EPOCH = """
 for x in loader:
@@ -77,6 +78,7 @@ def test_the_kernels_accelerator_gives_the_run_of_one_that_the_ranks_make(new_no
         nb.clear(), nb.run(before)
         cells = [nb.run(f"%%ddp {ranks.flag}\n{it}{EPOCH}") for it in (inside, "")]
         assert [each.warnings for each in cells] == [[], []]
+        assert nb.on_ranks("len(later)") == [8 // ranks.count] * ranks.count
         assert inside or f"a step takes {4 * ranks.count} samples" in cells[0].text
         found.append(nb.value("[*model.weight[0].tolist(), *schedule.get_last_lr(), len(loader)]"))
     assert found[0] == pytest.approx(found[1])

@@ -193,6 +193,10 @@ def test_a_method_that_another_library_has_replaced_is_replaced_on_the_ranks(new
         "    LlamaRMSNorm.forward = doubled\n"
         "    return LlamaRMSNorm(1)\n"
     )
+    nb.run(
+        "from transformers import LlamaModel, Trainer; from nb_ddp.compat import foreign_methods"
+    )
+    assert nb.value("len(list(foreign_methods.found()))") == 0
     nb.run("%%ddp --cpus 2\nimport faster; own = faster.load()")
     assert nb.value("own(torch.tensor([3.0])).item()") == 6
     assert "faster has replaced its class's methods" in nb.run("own").result
