@@ -68,7 +68,7 @@ class Room:
             self.make()
 
     def for_results(self, size: int, is_for_gpu: bool) -> Any:
-        """Puts the kernel's models back. Returns the GPU for new tensors, if they are to get one."""
+        """Puts the kernel's models back. Returns the GPU for new tensors, if they get one."""
         self.take_back(size)
         layout = self._exchange.pool.layout if self._exchange and is_for_gpu else None
         if layout is None or layout.hosts or not layout.gpus:

@@ -162,3 +162,20 @@ def test_an_error_inside_a_checkpoint_leaves_no_hook_for_the_next_cell(nb):
     nb.fails("%%ddp\ncheckpoint(lambda it: it.exp()[5], x, use_reentrant=False)", "RankError")
     nb.run("%%ddp\n(found,) = torch.autograd.grad((x * x * x).sum(), x)")
     assert nb.value("found.tolist()") == [3, 3]
+
+
+@pytest.mark.any_pool
+def test_a_function_that_has_trained_frees_its_variables_as_it_returns(nb):
+    nb.run("""
+        import gc, weakref
+        def train():
+            net = nn.Linear(2, 1).to(device)
+            opt = torch.optim.SGD(net.parameters(), 0.1)
+            net(held := torch.ones(2, device=device)).sum().backward(); opt.step()
+            return weakref.ref(held)
+        def is_freed():
+            gc.disable(); held = train(); time.sleep(0.3); gc.enable()
+            return held() is None
+    """)
+    nb.on_ranks("is_freed()")  # torch's own imports leave cycles
+    assert set(nb.on_ranks("is_freed()")) == {True}

@@ -221,7 +221,8 @@ class LocalLauncher:
             self._clean_up_without_reaper(processes)
         self._reaper.lifeline.close()
         for readers in (self._readers, self._exit_readers):
-            in_background(readers.close_when_done)
+            with contextlib.suppress(RuntimeError):  # Python 3.12.1 starts no thread at exit
+                in_background(readers.close_when_done)
         self._await_memory({process.pid for process in processes})
 
     def _await_memory(self, pids: set[int]) -> None:

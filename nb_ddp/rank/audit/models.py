@@ -87,7 +87,8 @@ def _scopes() -> Iterator[tuple[dict[str, Any], bool]]:
 
     The user's frames come first, from the outside in, because they have the best names.
     """
-    frames = list(stacks.outward(sys._getframe()))[::-1]
+    # With this frame in it, the list would be a cycle that keeps the user's variables alive.
+    frames = list(stacks.outward(sys._getframe(1)))[::-1]
     yield dict(vars(sys.modules["__main__"])), True
     users = [each for each in frames if is_users_file(each.f_code.co_filename)]
     for frame in users:
