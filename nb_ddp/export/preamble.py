@@ -226,6 +226,8 @@ _PARTS = {
 ENDING = """\
 torch.distributed.barrier()
 torch.distributed.distributed_c10d.destroy_process_group()
+# gloo's threads abort the process if they still need Python when it exits.
+__import__("time").sleep(0.2)
 """
 NAMES = set(
     """RANK LOCAL_RANK WORLD_SIZE DEVICE RANKS_PER_NODE NODES SHARED_SEED RANDOM_STREAMS SET_ASIDE

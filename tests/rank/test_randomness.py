@@ -14,6 +14,7 @@ from sklearn.model_selection import KFold, train_test_split
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import IterableDataset, WeightedRandomSampler, random_split
 G, X = nn.Linear(4, 3), torch.randn(500, 4)
+np.random.rand(), random.random()  # or a seed in an earlier test's cell would last
 class Table(nn.Module):
     def __init__(self):
         super().__init__()

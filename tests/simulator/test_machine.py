@@ -430,7 +430,7 @@ def test_the_first_collective_blocks_the_host(rank):
 
 
 @in_processes(2, **LOADED)
-def test_an_abort_lets_later_kernels_run_on_unreduced_data(rank):
+def test_an_abort_lets_later_kernels_run_on_garbage(rank):
     join_nccl()
     dist.barrier()
     x = torch.ones(1 + rank, device="cuda")
@@ -438,7 +438,8 @@ def test_an_abort_lets_later_kernels_run_on_unreduced_data(rank):
     x.mul_(10)
     assert stays_busy()
     abort(dist.group.WORLD)
-    assert x[0].item() == 10
+    garbage = torch.tensor(0x3F3F3F3F, dtype=torch.int32).view(torch.float32)
+    assert x[0].item() == (10 * garbage).item()
 
 
 @pytest.mark.before_torch_2_15
