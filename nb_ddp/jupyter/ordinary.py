@@ -57,6 +57,10 @@ class OrdinaryCells:
             self._note_sharded(info.raw_cell or "", session.pools.differences.sharded_loaders)
         if not is_ours and session.background:
             self._wait_if_needed(session, info.raw_cell or "")
+        if not is_ours and (displaced := session.pools.displaced) and not session.background:
+            used = self._usage(info.raw_cell or "")
+            if notice := displaced.before_cell(used, session.namespace):
+                print(f"[ddp] {notice}", file=sys.stderr)
         if not session.held.keys() - {names.VALUE} or is_ours or session.running:
             return
         reads = self._reads(info.raw_cell)

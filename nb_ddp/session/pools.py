@@ -23,6 +23,7 @@ from nb_ddp.pool.exchange import Exchange
 from nb_ddp.pool.local import forking
 from nb_ddp.pool.pool import Pool
 from nb_ddp.pool.remote import planning
+from nb_ddp.session.displaced import Displaced
 from nb_ddp.session.handles import Handles, Requests
 from nb_ddp.session.kept import Kept
 from nb_ddp.session.requirements import Requirements
@@ -37,7 +38,7 @@ class Pools:
         self.settings = settings
         self.differences = RankDifferences()
         self.kept = Kept(namespace)
-        self.room = Room()
+        self.room, self.displaced = Room(), Displaced()
         self._last: tuple[Layout | None, Request] = (None, Request())
         """The last pool's layout, and the request that it was started for."""
         self.news = ""

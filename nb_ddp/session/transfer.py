@@ -276,6 +276,8 @@ class Transfer:
                 else as_they_are as results
             ):
                 refusals = self._state.take(results, reply.descriptors, pieces, gpu)
+            if self.is_for_one_gpu:
+                self._pools.displaced.note(self._state.displaced, results.returned)
             self._pools.handles.follow(kernel_edits.assigned if kernel_edits else ())
             exchange.request([0], protocol.Receipt(refusals))
             if forgotten := results.delta.forgotten:

@@ -16,6 +16,7 @@ from nb_ddp.state.kernel_state import KernelState
 from nb_ddp.state.kinds.base import CannotTravel
 from nb_ddp.state.outgoing import Outgoing
 from nb_ddp.state.parts import unpack as unpack_part
+from nb_ddp.state.placement import move
 from nb_ddp.state.rank_state import RankState
 from nb_ddp.state.reachable import reach
 from nb_ddp.state.references import swap, swap_everywhere
@@ -31,6 +32,7 @@ __all__ = [
     "content_digests",
     "duplicate",
     "load_weights",
+    "move",
     "pack_copy",
     "reach",
     "swap",

@@ -4,6 +4,7 @@ import ast
 import contextlib
 import re
 import sys
+import weakref
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -50,6 +51,8 @@ class KernelState(Side):
         super().__init__(namespace, on_rank=False)
         self.settings = ProcessSettings(remote_root)
         self._to_forget: list[int] = []
+        self.displaced: list[weakref.ref[Any]] = []
+        """The new tensors of the latest results that were on a GPU, and are now on the CPU."""
         namespace.setdefault(HELPER, None)  # it is gone after a `%reset`
 
     @property
@@ -277,6 +280,7 @@ class KernelState(Side):
         receiver = unpacking.receiver_for(self.namespace, descriptors, share=False, gpu=gpu)
         receiver.pieces = pieces
         refusals, bound = self.receive(results.delta, receiver), self.bound
+        self.displaced = list(map(weakref.ref, receiver.placement.displaced()))
         routes.note_origins(
             {name: bound[name] for name in results.delta.bindings if name in bound},
             [self.graph.nodes[uid] for uid in results.delta.patches if uid in self.graph.nodes],

@@ -13,10 +13,16 @@ class Placement:
     def __init__(self) -> None:
         self._new: dict[int, Any] = {}
         self._views: dict[int, list[Any]] = {}
+        self._displaced: list[int] = []
         self.moved: dict[int, Any] = {}
 
-    def note_new(self, storage: Any) -> None:
+    def note_new(self, storage: Any, is_displaced: bool = False) -> None:
+        """`is_displaced` says that it was on a GPU, and has arrived on the CPU."""
         self._new[id(storage)] = storage
+        self._displaced += [id(storage)] * is_displaced
+
+    def displaced(self) -> list[Any]:
+        return [each for key in self._displaced for each in self._views.get(key, ())]
 
     def note_view(self, tensor: Any, storage: Any) -> None:
         if (key := id(storage)) in self.moved:
@@ -42,6 +48,15 @@ class Placement:
                 self.moved[key] = storage.to(device=leader.device)
             for view in (tensor, *self._views.get(key, ())):
                 _point_at(view, self.moved[key])
+
+
+def move(tensors: list[Any], gpu: Any) -> None:
+    """Moves these in place, or none of them. Views of one storage stay together."""
+    with as_plain_tensors():
+        due = [(each, each.untyped_storage()) for each in tensors if each.is_cpu]
+        moved = {it: it.to(device=gpu) for it in {storage for _, storage in due}}
+        for tensor, storage in due:
+            _point_at(tensor, moved[storage])
 
 
 def _point_at(tensor: Any, storage: Any) -> None:

@@ -170,10 +170,10 @@ class Storage(Memory):
 
     def create(self, content: Content, receiver: Receiver) -> Any:
         size, _, device_type = content.stamp
-        device = _CPU if device_type == "cpu" else receiver.gpu or _CPU
+        device = _CPU if device_type == "cpu" else torch.device(receiver.gpu or _CPU)
         if content.parts and content.payload is None:  # a copy of a storage that is here
             storage = as_bytes(content.parts[0]).to(device, copy=True).untyped_storage()
-            receiver.placement.note_new(storage)
+            receiver.placement.note_new(storage, device.type != device_type)
             return storage
         if content.parts:
             from nb_ddp.state.kinds.arrays import flat_bytes
@@ -185,7 +185,7 @@ class Storage(Memory):
         else:
             storage = torch.UntypedStorage(size, device=device)
             self.update(storage, content, receiver)
-        receiver.placement.note_new(storage)
+        receiver.placement.note_new(storage, device.type != device_type)
         return storage
 
     def update(self, obj: Any, content: Content, receiver: Receiver) -> Any:
@@ -266,6 +266,7 @@ class Tensor(Keyed):
                     obj.requires_grad = False
                 obj.data = view
                 obj.__class__ = parts[0]
+                receiver.placement.note_view(obj, parts[1])
         for key in parts[end:]:
             vars(obj).pop(key, None)
         self._assign(obj, state, receiver)

@@ -527,11 +527,34 @@ def test_the_next_cell_finds_its_model_on_the_notebooks_device(new_notebook, ran
     nb = new_notebook()
     source = "model = nn.Linear(2, 1).to({0}); model(torch.ones(4, 2).to({0})).sum().backward()"
     nb.run(f"%%ddp --auto {ranks.flag}\n{source.format(0)}")
-    assert nb.value("model.weight.is_cpu and not torch.cuda.is_initialized()")
+    assert nb.value("model.weight.is_cpu") and not nb.value("torch.cuda.is_initialized()")
     nb.run("device = torch.device('cuda' if torch.cuda.is_available() else 'cpu')")
     nb.run(f"%%ddp --auto\n{source.format('device')}")
     assert nb.value("model(torch.ones(1, 2).to(device)).is_cuda and model.weight.grad.is_cuda")
     assert "sent: model" not in nb.run("%%ddp --auto\nmodel;").text
+    nb.run("model = nn.Linear(2, 1)")
+    nb.run("%%ddp --auto\nmodel.to(device)(torch.ones(4, 2).to(device)).sum().backward()")
+    assert nb.value("model.weight.is_cuda, model.bias.grad.tolist()") == (True, [4])
+
+
+@pytest.mark.gpu_pool
+def test_results_move_to_the_gpu_for_the_first_cell_that_uses_them_there(new_notebook, ranks):
+    nb = new_notebook()
+    nb.run("model = nn.Linear(2, 1)")
+    nb.run("def evaluate(net): return net(torch.ones(1, 2).cuda()).is_cuda")
+    nb.run(f"""
+        %%ddp --auto {ranks.flag}
+        opt, rows = torch.optim.Adam(model.cuda().parameters()), torch.ones(4, 2).cuda()
+        first, plain = rows[0], torch.ones(1)
+        model(rows).sum().backward(); opt.step()
+    """)
+    assert nb.value("model(torch.ones(1, 2)).is_cpu")
+    assert not nb.value("torch.cuda.is_initialized()")
+    assert nb.value("evaluate(model)")
+    assert nb.value("plain.is_cpu, first.data_ptr() == rows.data_ptr()") == (True, True)
+    nb.run("model(rows).sum().backward(); opt.step()")
+    nb.run("%%ddp --auto\nmodel(rows).sum().backward(); opt.step()")
+    assert nb.value("opt.state[model.bias]['step'].item(), evaluate(model)") == (3, True)
 
 
 def test_distributed_code_is_left_alone(nb, ranks):
