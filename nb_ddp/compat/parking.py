@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from nb_ddp.base import system
 from nb_ddp.compat import training
 from nb_ddp.compat.accelerators import runtime
-from nb_ddp.compat.internals.tensors import as_plain_tensors, has_storage
+from nb_ddp.compat.internals.tensors import as_plain_tensors, has_storage, point_at
 
 _LEAST = 1 << 16
 
@@ -76,8 +76,7 @@ class Parking:
         torch = sys.modules["torch"]
         for each in tensors if self._keeps_usable else ():
             with as_plain_tensors(), torch.inference_mode(each.is_inference()):
-                blank = torch.empty(0, dtype=each.dtype, device=storage.device)
-                each.data = blank.set_(storage, each.storage_offset(), each.shape, each.stride())
+                point_at(each, storage)
 
 
 def _of_models(alive: list[Any], torch: Any) -> list[Any]:

@@ -118,10 +118,10 @@ class Room:
 def _crowded(layout: Layout) -> set[int]:
     """The pool's GPUs of which the kernel holds a good part."""
     torch = sys.modules.get("torch")
-    own = (
-        {}
-        if layout.hosts
-        else {it.index: runtime.reserved_on(torch, it.index) for it in layout.gpus}
-    )
-    used = {index: size for index, size in own.items() if size}
-    return {it for it, size in used.items() if size >= _WORTH_MOVING * runtime.memory(torch, it)[1]}
+    gpus = () if layout.hosts else layout.gpus
+    return {
+        each.index
+        for each in gpus
+        if (held := runtime.reserved_on(torch, each.index))
+        if held >= _WORTH_MOVING * runtime.memory(torch, each.index)[1]
+    }

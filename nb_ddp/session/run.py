@@ -264,9 +264,13 @@ class Run:
     ) -> None:
         pool, namespace = self._exchange.pool, self._pools.namespace
         rules, fetch = self.record.difference_rules, lambda name: transfer.fetch(name, pool.living)
-        names = [name for name in returned if agreement.get(name) is False and name in namespace]
-        differing = rounding.beyond(rules, {name: namespace[name] for name in names}, fetch)
-        agreement |= {name: True for name in names if name not in differing}
+        unequal = {
+            name: namespace[name]
+            for name in returned
+            if agreement.get(name) is False and name in namespace
+        }
+        differing = rounding.beyond(rules, unequal, fetch)
+        agreement |= dict.fromkeys(unequal.keys() - differing.keys(), True)
         self.record.differences = shares.describe(rules, differing, pool.layout.size, size, fetch)
 
     def _keep_value(

@@ -4,7 +4,7 @@ import sys
 from typing import Any
 
 from nb_ddp.compat.accelerators.runtime import is_on_gpu
-from nb_ddp.compat.internals.tensors import as_plain_tensors
+from nb_ddp.compat.internals.tensors import as_plain_tensors, point_at
 
 
 class Placement:
@@ -27,7 +27,7 @@ class Placement:
     def note_view(self, tensor: Any, storage: Any) -> None:
         if (key := id(storage)) in self.moved:
             with as_plain_tensors():
-                _point_at(tensor, self.moved[key])
+                point_at(tensor, self.moved[key])
         self._views.setdefault(key, []).append(tensor)
 
     def follow(self, tensor: Any, leader: Any) -> None:
@@ -47,7 +47,7 @@ class Placement:
             if key not in self.moved:
                 self.moved[key] = storage.to(device=leader.device)
             for view in (tensor, *self._views.get(key, ())):
-                _point_at(view, self.moved[key])
+                point_at(view, self.moved[key])
 
 
 def move(tensors: list[Any], gpu: Any) -> None:
@@ -56,9 +56,4 @@ def move(tensors: list[Any], gpu: Any) -> None:
         due = [(each, each.untyped_storage()) for each in tensors if each.is_cpu]
         moved = {it: it.to(device=gpu) for it in {storage for _, storage in due}}
         for tensor, storage in due:
-            _point_at(tensor, moved[storage])
-
-
-def _point_at(tensor: Any, storage: Any) -> None:
-    blank = tensor.new_empty(0, device=storage.device)
-    tensor.data = blank.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+            point_at(tensor, moved[storage])

@@ -150,3 +150,9 @@ def default_device_type() -> str | None:
     """Reads the default device's type without `get_default_device`, which would start the GPU."""
     context = getattr(_torch()._GLOBAL_DEVICE_CONTEXT, "device_context", None)
     return str(context.device.type) if context else ""
+
+
+def point_at(tensor: Any, storage: Any) -> None:
+    """Makes the tensor the same view of another storage, which may be on another device."""
+    blank = tensor.new_empty(0, device=storage.device)
+    tensor.data = blank.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
