@@ -6,7 +6,7 @@ Each storage keeps its identity and is only emptied, so all that shares it is wh
 import gc
 import itertools
 import sys
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 from nb_ddp.base import system
@@ -40,12 +40,12 @@ class Parking:
             found[storage.device.index] = found.get(storage.device.index, 0) + copy.nbytes()
         return found
 
-    def park(self, gpus: Collection[int]) -> None:
+    def park(self, gpus: Collection[int], meanwhile: Callable[[], None] = lambda: None) -> None:
         """It moves nothing if the host has no room, or a CUDA graph may hold the addresses."""
         with as_plain_tensors():
-            self._park(gpus, sys.modules["torch"])
+            self._park(gpus, sys.modules["torch"], meanwhile)
 
-    def _park(self, gpus: Collection[int], torch: Any) -> None:
+    def _park(self, gpus: Collection[int], torch: Any, meanwhile: Callable[[], None]) -> None:
         kinds = torch.nn.Module, torch.optim.Optimizer, torch.Tensor, runtime.graph_class(torch)
         alive = [each for each in gc.get_objects() if issubclass(type(each), kinds)]
         has_graph = any(isinstance(each, kinds[-1]) for each in alive)
@@ -58,14 +58,16 @@ class Parking:
             large.get(each.untyped_storage(), []).append(each)
         if 1.2 * sum(each.nbytes() for each in large) <= system.free_memory():
             for storage, tensors in large.items():
+                meanwhile()
                 self._parked.append(it := _Parked(storage, storage.cpu(), tensors))
                 self._point(it.tensors, it.copy)
                 storage.resize_(0)
         runtime.release_memory(torch)
 
-    def bring_back(self) -> None:
+    def bring_back(self, meanwhile: Callable[[], None] = lambda: None) -> None:
         """If a GPU runs out of memory, the rest stays parked."""
         while self._parked:
+            meanwhile()
             storage, copy, tensors = self._parked[-1]
             storage.resize_(copy.nbytes())
             storage.copy_(copy)

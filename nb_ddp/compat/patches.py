@@ -466,6 +466,12 @@ TRAINER_INIT = Patch(
     "There, make TRL's trainer in the %%ddp cell.",
     "args",
 )
+TRAINER_ARGUMENTS = Patch(
+    "transformers.training_args",
+    "TrainingArguments.__post_init__",
+    "TRL's configs derive one of two sizes from the other, and do not say which was given.",
+    "Without `--auto`, the `generation_batch_size` of the kernel's config grows with the ranks.",
+)
 PRETRAINED = Patch(
     "transformers.modeling_utils",
     "PreTrainedModel.from_pretrained",

@@ -56,8 +56,7 @@ class Room:
         assert self._exchange
         if gpus := _crowded(self._exchange.pool.layout):
             with interrupts.delayed(), self._exchange.record.doing("making room on the GPU"):
-                self._exchange.redraw()
-                self._parking.park(gpus)
+                self._parking.park(gpus, self._exchange.redraw)
 
     @contextlib.contextmanager
     def lent_back(self) -> Iterator[None]:
@@ -104,8 +103,8 @@ class Room:
             while runtime.memory(torch, index)[0] < size and time.monotonic() < due:
                 time.sleep(0.05)
         try:
-            with interrupts.delayed():
-                self._parking.bring_back()
+            with interrupts.delayed(), self._exchange.record.doing("putting your models back"):
+                self._parking.bring_back(self._exchange.redraw)
         except torch.OutOfMemoryError:
             pool.retired_because = "the kernel's models found no room on the GPU"
             raise StateError(

@@ -2,7 +2,9 @@
 
 import os
 import sys
+import types
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
 from nb_ddp.compat import patches
@@ -26,10 +28,11 @@ _PREPARED = "_is_accelerate_prepared"
 _USE_FSDP = "ACCELERATE_USE_FSDP"
 _SINGLETONS = ("PartialState", "AcceleratorState", "GradientState")
 _FOR_ONE_DEVICE = (
-    "This Accelerator was made for one device, and has a model that is in no variable that the "
-    "cell reads, so each rank would train a copy of its own. Add `--auto`, or make it and call "
-    "`prepare` in a %%ddp cell that has no `--auto`."
+    "This Accelerator was made for one device, and has a model that is in no variable, list, "
+    "dict or object of your own that the cell reads, so each rank would train a copy of its own. "
+    "Add `--auto`, or make it and call `prepare` in a %%ddp cell that has no `--auto`."
 )
+_WIDEST = 64
 _AUTOCAST = ("_original_forward", "forward")
 
 
@@ -56,6 +59,17 @@ def _prepare_models_again() -> None:
                 known = list(accelerator._models)
                 accelerator.prepare_model(model, device_placement=False, evaluation_mode=True)
                 accelerator._models[:] = known
+
+
+def _places(holder: Any, depth: int = 2) -> Iterator[tuple[Any, Any]]:
+    """The notebook's variables, and the entries of its own objects and small containers."""
+    for key, value in list(holder.items() if type(holder) is dict else enumerate(holder)):
+        yield holder, key
+        is_users = type(value).__module__ == "__main__" or type(value) is types.SimpleNamespace
+        if is_users and not hasattr(type(value), "named_modules"):
+            value = getattr(value, "__dict__", None)
+        if depth and type(value) in (dict, list) and len(value) <= _WIDEST:
+            yield from _places(value, depth - 1)
 
 
 class _Hooks(Hooks):
@@ -100,20 +114,22 @@ class _Hooks(Hooks):
                         type(each)._shared_state = vars(each)
             _prepare_models_again()
         else:
-            variables = vars(sys.modules["__main__"])
-            for each in travellers_of("Accelerator"):
-                self._join_the_group(each, variables)
+            waiting = travellers_of("Accelerator")
+            places = (
+                list(_places(vars(sys.modules["__main__"]))) if waiting or self._renewed else []
+            )
+            for each in waiting:
+                self._join_the_group(each, {id(holder[key]) for holder, key in places})
             # A loader may get its variable only with a later cell.
             for renewed in self._renewed.values():
-                due = {name: id(it) for name, it in variables.items() if id(it) in renewed}
-                variables.update({name: renewed[key][1] for name, key in due.items()})
+                for holder, key in places:
+                    if id(holder[key]) in renewed:
+                        holder[key] = renewed[id(holder[key])][1]
 
-    def _join_the_group(self, accelerator: Any, variables: dict[str, Any]) -> None:
+    def _join_the_group(self, accelerator: Any, reachable: set[int]) -> None:
         """Makes the kernel's Accelerator that of a torchrun job, and prepares its objects again."""
         held = [*accelerator._models, *accelerator._dataloaders]
-        are_read = set(map(id, variables.values())) >= {
-            *map(id, (accelerator, *accelerator._models))
-        }
+        are_read = reachable >= {*map(id, (accelerator, *accelerator._models))}
         if not (are_read and vars(accelerator.state)):
             return
         states, precision = self._singletons, accelerator.mixed_precision

@@ -24,11 +24,13 @@ from nb_ddp.compat.adapters.base import (
 
 _SPREAD = ("auto", "balanced", "balanced_low_0", "sequential")
 _DECIDED = ("_n_gpu", "_setup_devices")
+_GIVEN_SIZE = "_is_generation_batch_size_given"
 
 
 def _undecided(state: State) -> State:
     """The state of `TrainingArguments` as it was before it looked for its devices."""
-    derived = ["generation_batch_size"] * bool(state.get("steps_per_generation"))
+    of_pair = "steps_per_generation" if _GIVEN_SIZE in state else "generation_batch_size"
+    derived = [of_pair] * bool(state.get("steps_per_generation"))
     return without(state, [*_DECIDED, *derived]) | {"distributed_state": None}
 
 
@@ -42,8 +44,10 @@ def _set_up(arguments: Any) -> None:
         for name in _DECIDED:
             vars(arguments).pop(name, None)
         _ = arguments.device
-        if steps := getattr(arguments, "steps_per_generation", None):  # as TRL's configs derive it
-            each_step = arguments.per_device_train_batch_size * arguments.world_size
+        each_step = arguments.per_device_train_batch_size * arguments.world_size
+        if _GIVEN_SIZE in vars(arguments):  # as TRL's configs derive them
+            arguments.steps_per_generation = max(1, arguments.generation_batch_size // each_step)
+        elif steps := getattr(arguments, "steps_per_generation", None):
             arguments.generation_batch_size = each_step * steps
     finally:
         for each, state in states.items():
@@ -72,6 +76,7 @@ def _patch_trainer(_module: Any, place: RankInfo) -> None:
         if not mode.is_alone and size < place.size:
             travellers.pop(id(trainer), None)
             _set_up(trainer.args)
+            _require_whole_generations(trainer.args)
             if type(trainer.optimizer).__name__ == "AcceleratedOptimizer":
                 trainer.optimizer = trainer.optimizer.optimizer
             if not trainer.state.global_step:  # as its constructor does
@@ -92,9 +97,26 @@ def _patch_trainer(_module: Any, place: RankInfo) -> None:
         return call(trainer, *args, **kwargs)
 
 
+def _require_whole_generations(arguments: Any) -> None:
+    each_step = arguments.per_device_train_batch_size * arguments.world_size
+    if _GIVEN_SIZE in vars(arguments) and arguments.generation_batch_size % each_step:
+        raise ValueError(
+            f"`generation_batch_size` is {arguments.generation_batch_size}, which is no multiple "
+            f"of the {each_step} samples that the ranks take together. Change it, or add `--auto`."
+        )
+
+
 def _refuses_several_gpus(cls: type) -> bool:
     code = getattr(inspect.unwrap(vars(cls).get("__init__", print)), "__code__", None)
     return cls.__module__.startswith("trl.") and code is not None and "n_gpu" in code.co_names
+
+
+def _note_what_trl_is_given(_module: Any) -> None:
+    @patches.TRAINER_ARGUMENTS.wrap
+    def note_given_size(set_up: Any, arguments: Any) -> None:
+        if getattr(arguments, "generation_batch_size", None):
+            vars(arguments)[_GIVEN_SIZE] = True
+        set_up(arguments)
 
 
 def _let_trl_use_one_gpu(_module: Any) -> None:
@@ -143,7 +165,7 @@ ADAPTER = Adapter(
         "transformers.trainer": _patch_trainer,
         "transformers.modeling_utils": _patch_loading,
     },
-    in_kernel={"trl.trainer.utils": _let_trl_use_one_gpu},
+    in_kernel={"trl.trainer": _note_what_trl_is_given, "trl.trainer.utils": _let_trl_use_one_gpu},
     bound=dict.fromkeys(_CLASSES, ONE_PROCESS),
     for_one_device=_CLASSES,
     views={

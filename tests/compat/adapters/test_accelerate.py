@@ -86,6 +86,20 @@ def test_the_kernels_accelerator_gives_the_run_of_one_that_the_ranks_make(new_no
 
 def test_the_kernels_accelerator_does_not_train_a_copy_on_each_rank(new_notebook, ranks):
     nb = new_notebook()
-    nb.run(MAKE.format(ranks.kind == "cpu") + "models = [model]; del model")
+    nb.run(MAKE.format(ranks.kind == "cpu") + "models = (model,); del model")
     source = f"%%ddp {ranks.flag}\naccelerator.backward(models[0].bias.sum())"
     assert "made for one device" in nb.fails(source, "RankError").traceback
+
+
+def test_the_kernels_accelerator_finds_its_model_in_an_object(new_notebook, ranks):
+    nb, found = new_notebook(), []
+    solver = """
+class Solver:
+    def __init__(self): self.nets, self.loader = {"main": model}, loader
+solver = Solver(); del model, loader"""
+    inside = EPOCH.replace("model", "solver.nets['main']").replace("loader", "solver.loader")
+    for more, epoch, model in ("", EPOCH, "model"), (solver, inside, "solver.nets['main']"):
+        nb.clear(), nb.run(MAKE.format(ranks.kind == "cpu") + more)
+        assert nb.run(f"%%ddp {ranks.flag}{epoch}").warnings == []
+        found.append(nb.value(f"type({model}).__name__, {model}.weight.tolist()"))
+    assert found[0] == found[1] and found[0][0] == "Linear"

@@ -78,3 +78,23 @@ def test_a_trainer_gives_the_run_of_one_device(auto_notebook, ranks, name, toler
         nb.run(look if magic else f"{look}oracle.note_found(found)")
     assert nb.value(f"oracle.compare_found(found, {tolerance})") == []
     assert cell.warnings == [] and "split among" in cell.text, cell.text
+
+
+def test_a_learner_of_the_kernels_gives_the_distributed_run_of_one_that_the_ranks_make(
+    auto_notebook, ranks
+):
+    nb, found = auto_notebook, []
+    make = (FOLDER / "learner.py").read_text().split("# %%\n")[0]
+    first = f"import fastai.distributed\n{make}\ndata.train.shuffle = False"
+    again = """
+data = DataLoaders.from_dsets(rows[:32], rows[32:], bs=8, num_workers=0, shuffle=False)
+learn = Learner(data, model, CrossEntropyLossFlat(), metrics=accuracy)"""
+    train = "with learn.distrib_ctx(sync_bn=False): learn.fit(2, 1e-2)"
+    nb.run(f"%ddp start --gpus {ranks.count} --discard")  # fastai calls `.cuda()` itself
+    for there in again, "":
+        nb.clear(), oracle.begin_in(nb, ranks, first, "float32")
+        cell = nb.run(f"%%ddp{there}\n{train}")
+        # The kernel's loaders name the first GPU, as they would in a script.
+        assert all("on cuda:0" in each for each in cell.warnings), cell.text
+        found.append(nb.on_ranks("model[2].bias.tolist()"))
+    assert found[1] == [pytest.approx(found[0][0], abs=1e-5)] * ranks.count

@@ -26,9 +26,10 @@ def cases(*names):
     return [*both, *(pytest.param(it, marks=real, id=f"{it} on a GPU") for it in QUANTIZED)]
 
 
-def run(nb, ranks, name, magic="", is_made_there=False, looks=True):
+def run(nb, ranks, name, magic="", is_made_there=False, looks=True, settings=""):
     """Runs the notebook, and returns its cell that trains."""
-    make, train, look = (FOLDER / f"{name}.py").read_text().split("# %%\n")
+    source = (FOLDER / f"{name}.py").read_text().replace("**SETTINGS", f"{settings}**SETTINGS")
+    make, train, look = source.split("# %%\n")
     first = (FOLDER / "language.py").read_text() * (name in ON_A_LANGUAGE_MODEL)
     nb.clear(), oracle.begin_in(nb, ranks, first, "float32")
     # With the magic, the trainer is made in a kernel that sees every GPU.
@@ -71,11 +72,16 @@ def test_so_does_one_of_the_same_cell_which_is_then_a_handle(auto_notebook, rank
 
 @pytest.mark.any_pool
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["sft", "dpo", "grpo"])
-def test_without_auto_it_gives_the_run_of_one_that_the_ranks_make(auto_notebook, ranks, name):
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [("sft", ""), ("dpo", ""), ("grpo", ""), ("grpo", "generation_batch_size=64, ")],
+)
+def test_without_auto_it_gives_the_run_of_one_that_the_ranks_make(
+    auto_notebook, ranks, name, settings
+):
     nb, found = auto_notebook, []
     for is_made_there in True, False:
-        cell = run(nb, ranks, name, f"%%ddp {ranks.flag}\n", is_made_there, looks=False)
+        cell = run(nb, ranks, name, f"%%ddp {ranks.flag}\n", is_made_there, False, settings)
         assert cell.warnings == [] and "a step takes" in cell.text, cell.text
         found.append(
             nb.value("[(it['loss'], it['grad_norm']) for it in trainer.state.log_history[:2]]")

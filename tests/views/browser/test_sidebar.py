@@ -292,3 +292,21 @@ def test_a_stop_says_that_it_waits_for_a_slow_step(open_page):
         expect(place).to_contain_text("is finishing a step")
     page.look("slow-step")
     expect(page.cell(1)).to_contain_text("Every variable is still there")
+
+
+@pytest.mark.gpu_pool
+@pytest.mark.own_cards
+@pytest.mark.slow
+def test_a_cell_says_that_it_makes_room_on_the_gpu(open_page):
+    prepare = """
+        %load_ext nb_ddp
+        import torch
+        size = torch.cuda.mem_get_info()[1] // 8 // 4 // 64
+        model = torch.nn.ParameterList(torch.ones(size, device="cuda") for _ in range(64))
+        %ddp start --gpus 2
+        """
+    page = open_page("room.ipynb", prepare, "%%ddp\npass")
+    page.run(0), page.start(1)
+    expect(page.cell(1)).to_contain_text("making room on the GPU")
+    page.look("room")
+    page.wait(1)
