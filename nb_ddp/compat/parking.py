@@ -13,6 +13,7 @@ from nb_ddp.base import system
 from nb_ddp.compat import training
 from nb_ddp.compat.accelerators import runtime
 from nb_ddp.compat.internals.tensors import as_plain_tensors, has_storage, point_at
+from nb_ddp.compat.slices import is_sliced, slice_of
 
 _LEAST = 1 << 16
 
@@ -88,7 +89,8 @@ def _of_models(alive: list[Any], torch: Any) -> list[Any]:
             found += [tensor for tensor, _ in training.optimizer_state(each)]
         elif "_parameters" in vars(each):
             found += [*each.parameters(False), *each.buffers(False)]
-    return found + [each.grad for each in found if each.is_leaf and each.grad is not None]
+    found += [each.grad for each in found if each.is_leaf and each.grad is not None]
+    return [slice_of(each).own if is_sliced(each) else each for each in found]
 
 
 def _on(gpus: Collection[int], tensors: list[Any], torch: Any) -> list[Any]:

@@ -244,6 +244,24 @@ OTHER_PROFILER = Patch(
 # During a cell with --auto
 _NO_AUTO = "Do not use `--auto`."
 MODULE_CALL = Patch("torch.nn", "Module.__call__", "The call is split among the ranks.", _NO_AUTO)
+MODULE_MOVES = Patch(
+    "torch.nn",
+    "Module.to Module.cuda",
+    "A model that is to be sharded must not reach one GPU whole.",
+    "`--shard` needs room for the whole weights on each GPU.",
+)
+TENSOR_DATA = Patch(
+    "torch",
+    "Tensor.data",
+    "Assigning to it cannot make an ordinary tensor a sharded one.",
+    "Under `--shard`, assigning a weight to another tensor's `.data` crashes the rank.",
+)
+TORCH_LOAD = Patch(
+    "torch",
+    "load",
+    "A sharded model's checkpoint must not reach one GPU whole.",
+    "Under `--shard`, load a checkpoint with `map_location='cpu'`.",
+)
 EXPORT = Patch(
     "torch.export",
     "export",

@@ -124,3 +124,8 @@ def is_trained(value: Any) -> bool:
     torch = sys.modules["torch"]
     cls, parts = type(value), (*_types(), torch.amp.GradScaler, torch.Generator)
     return issubclass(cls, parts) or (issubclass(cls, torch.Tensor) and value.requires_grad)
+
+
+def moments_in(group: dict[str, Any]) -> int:
+    """How many tensors of a parameter's size an optimizer keeps, to judge by a group's settings."""
+    return 2 if "betas" in group else int(bool(group.get("momentum") or "eps" in group))

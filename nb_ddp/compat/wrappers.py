@@ -5,6 +5,7 @@ from typing import Any
 
 from nb_ddp.compat import adapters
 from nb_ddp.compat.adapters.sharding import plain_class
+from nb_ddp.compat.internals.tensors import is_divided
 
 # (module, class, the attribute that holds the wrapped object)
 WRAPPERS = [
@@ -32,7 +33,7 @@ def unwrap_once(obj: Any, wrappers: dict[type, str]) -> Any:
 def type_name(obj: Any) -> str:
     """The name of the object's class as the kernel sees it, where nothing is sharded."""
     name = plain_class(type(obj)).__name__
-    if name == "DTensor":
+    if is_divided(obj):
         return "Parameter" if getattr(obj, "_is_param", False) else "Tensor"
     return "UntypedStorage" if name == "Whole" else name
 

@@ -39,6 +39,8 @@ class Feature(NamedTuple):
     functions: tuple[str, ...] = ()
     """The names of the feature's public functions, which become attributes of `nb_ddp`."""
     is_always_on: bool = False
+    switches: tuple[Flag, ...] = ()
+    """Flags with no value, which go only with `flag`. The cell's `switches` has those given."""
 
 
 def module(feature: str, part: str = "") -> Any:

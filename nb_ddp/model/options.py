@@ -123,6 +123,7 @@ class Options:
     )
     features: tuple[str, ...] = ()
     """The features whose flags were given."""
+    switches: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         if self.ranks is not None:
@@ -191,7 +192,13 @@ def _declared(cls: Any) -> dict[str, Flag]:
 
 POOL_FLAGS = _declared(Request)
 FEATURE_FLAGS = {name: it.flag for name, it in features.declared().items() if it.flag}
-CELL_FLAGS = FEATURE_FLAGS | _declared(Options) | {"no_out": Flag("--no-out", "bring back nothing")}
+_SWITCHES = {
+    flag.name.removeprefix("--"): (name, flag)
+    for name, feature in features.declared().items()
+    for flag in feature.switches
+}
+CELL_FLAGS = FEATURE_FLAGS | {key: flag for key, (_, flag) in _SWITCHES.items()}
+CELL_FLAGS |= _declared(Options) | {"no_out": Flag("--no-out", "bring back nothing")}
 KEYWORDS = {key: flag for key, flag in (POOL_FLAGS | CELL_FLAGS).items() if flag.is_keyword}
 _POOL_FLAGS, _CELL_FLAGS = ([it.name for it in each.values()] for each in (POOL_FLAGS, CELL_FLAGS))
 COMMANDS: dict[str, tuple[str, ...]] = {
@@ -258,7 +265,11 @@ def _options(given: dict[str, Any]) -> Options:
         given["bring"] = ()
     request = Request(**{key: given.pop(key) for key in POOL_FLAGS if key in given})
     chosen = tuple(key for key in FEATURE_FLAGS if given.pop(key, False))
-    return Options(request, features=chosen, **given)
+    switches = tuple(key for key in _SWITCHES if given.pop(key, False))
+    for feature, flag in map(_SWITCHES.__getitem__, switches):
+        if feature not in chosen:
+            raise BadOption(f"{flag.name} goes only with {FEATURE_FLAGS[feature].name}. Add that.")
+    return Options(request, features=chosen, switches=switches, **given)
 
 
 def parse_request(words: list[str]) -> Request:

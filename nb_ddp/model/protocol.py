@@ -110,6 +110,7 @@ class Execute(Message):
     """Whether each rank gets its own random streams. False if a feature manages those itself."""
     features: list[str] = field(default_factory=list)
     """The features that have a `RankPart` in this run."""
+    switches: tuple[str, ...] = ()
     preparation: Prepare | None = None
     """A `Prepare` that no rank can refuse comes with the cell, which saves a round trip."""
     sent_at: float = field(default_factory=time.monotonic)

@@ -31,6 +31,7 @@ class Order(IntEnum):
     """Subscribers are told of a beginning in this order, and of an end in the reverse order."""
 
     FEATURE = auto()
+    SHARDING = auto()
     DEVICES = auto()
     RECOVERY = auto()
     STOPPING = auto()

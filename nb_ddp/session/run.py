@@ -179,6 +179,7 @@ class Run:
             in_cell=cell.in_notebook,
             selected=record.selected,
             is_rehearsal=is_rehearsal,
+            switches=self.options.switches,
         )
         is_wanted = self._is_a_cell and "differs" in settings.checks
         record.difference_rules = DifferenceRules(is_wanted, sorted(cell.scratch))

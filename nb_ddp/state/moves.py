@@ -3,7 +3,10 @@
 That is why a frozen base model does not come back with its LoRA weights.
 """
 
+from typing import Any
+
 from nb_ddp.base import system
+from nb_ddp.compat.slices import Slice
 from nb_ddp.state.nodes import Node
 
 
@@ -17,8 +20,14 @@ def unchanged_copies(pending: list[Node]) -> dict[Node, Node]:
                 pairs[new] = old
     if not pairs:
         return {}
+    copies = {new: old for new, old in pairs.items() if _is_copy(new.obj, old.obj)}
+    size = sum(old.obj.nbytes() for old in copies.values())
+    return copies if size <= system.free_memory() // 2 else {}
+
+
+def _is_copy(new: Any, old: Any) -> bool:
     from nb_ddp.state.kinds import tensors
 
-    copies = {new: old for new, old in pairs.items() if tensors.have_same_bytes(new.obj, old.obj)}
-    size = sum(new.obj.nbytes() for new in copies)
-    return copies if size <= system.free_memory() // 2 else {}
+    if isinstance(piece := getattr(new, "owner", bool)(), Slice):
+        return piece.origin is not None and piece.origin() is old
+    return tensors.have_same_bytes(new, old)

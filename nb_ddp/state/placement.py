@@ -5,6 +5,7 @@ from typing import Any
 
 from nb_ddp.compat.accelerators.runtime import is_on_gpu
 from nb_ddp.compat.internals.tensors import as_plain_tensors, point_at
+from nb_ddp.compat.slices import is_sliced
 
 
 class Placement:
@@ -35,7 +36,7 @@ class Placement:
         torch = sys.modules.get("torch")
         if not (torch and isinstance(tensor, torch.Tensor) and isinstance(leader, torch.Tensor)):
             return
-        if not is_on_gpu(leader) or not tensor.is_cpu:
+        if not is_on_gpu(leader) or not tensor.is_cpu or is_sliced(leader) or is_sliced(tensor):
             return
         if tensor.layout is not torch.strided:
             if tensor.is_sparse:  # an embedding's gradient, or its momentum

@@ -141,7 +141,7 @@ class FirstRank(Side):
         self._last_roots, self._held, self._in_flight = roots, held, (sending, unbound, kept)
         unknown = [n for n in wanted.only or () if n not in self.namespace and n not in deleted]
         returned = [name for name in sendable if name not in held]
-        joined = [node.uid for node in sharded if node in sending]
+        joined = [node.uid for node in sharded if node in sending and node not in self._copies]
         without_work = [name for name in returned if holds_no_work(roots[name].obj)]
         return Results(delta, returned, held, unknown, joined, without_work)
 

@@ -15,6 +15,7 @@ from typing import Any
 
 from nb_ddp.base.buffers import Blob, BufferWriter
 from nb_ddp.compat import wrappers
+from nb_ddp.compat.slices import Slice
 from nb_ddp.model.delta import Findings, Path, Shard
 from nb_ddp.state import kinds, routes
 from nb_ddp.state.graph import Graph
@@ -49,12 +50,13 @@ def conduct(graph: Graph, roots: dict[str, Node], ask: Ask) -> list[Node]:
     for node in wholes:
         found = [each.get(node.uid, shards.NOT_WHOLE) for each in findings]
         tensor, node.obj.key = node.obj.owner(), node.uid
-        if problem := _problem(found, tensor.numel()):
+        if problem := _problem(found, count := math.prod(tensor.shape)):
             node.problem = CannotTravel(problem)
             continue
         graph.changed.discard(node)  # the scan mistook its failed read for a change
-        size = tensor.numel() * tensor.element_size()
-        graph.refresh(node, known=((), (size, (*map(tuple, found), node.obj.edit), "cpu")))
+        home = tensor.own.device.type if isinstance(tensor, Slice) else "cpu"
+        stamp = count * tensor.dtype.itemsize, (*map(tuple, found), node.obj.edit), home
+        graph.refresh(node, known=((), stamp))
     return list(wholes)
 
 
@@ -119,6 +121,8 @@ class OwnShards:
         }
 
     def _find(self, keys: Iterable[int]) -> Iterable[tuple[int, Any]]:
+        from nb_ddp.state.kinds import shards
+
         classifier, wrapper_types = kinds.Classifier(), wrappers.wrapper_types()
         spares = {spare(index): model for index, model in enumerate(self.trained)}
         inside: dict[Path, dict[Any, Any]] = {(): self._namespace | spares}
@@ -128,5 +132,5 @@ class OwnShards:
                 if path[:depth] not in inside:
                     inside[path[:depth]] = routes.slots(obj, classifier)
                 obj = wrappers.layers(inside[path[:depth]].get(slot), wrapper_types)[-1]
-            if type(obj).__name__ == "DTensor":
-                yield key, obj
+            if (owner := shards.owner_in(obj)) is not None:
+                yield key, owner

@@ -133,10 +133,10 @@ def _let_trl_use_one_gpu(_module: Any) -> None:
 def _unspread(state: State) -> State:
     """A rank has all of a model on its own GPU, wherever the kernel has put the parts."""
     places = state.get("hf_device_map")
-    return without(state, ["hf_device_map"]) if places and _names_only_gpus(places) else state
+    return without(state, ["hf_device_map"]) if places and names_only_gpus(places) else state
 
 
-def _names_only_gpus(device_map: Any) -> bool:
+def names_only_gpus(device_map: Any) -> bool:
     places = device_map.values() if isinstance(device_map, dict) else [device_map]
     return all(type(it) is int or it in _SPREAD or runtime.names_a_gpu(it) for it in places)
 
@@ -148,7 +148,7 @@ def _patch_loading(_module: Any, place: RankInfo) -> None:
             # Under `--auto`, every GPU's name stands for the rank's own already.
             asked, is_shared = kwargs.get("device_map"), place.size > 1 and not mode.is_alone
             is_in_the_way = asked not in _SPREAD if place.is_cpu else is_shared
-            if is_in_the_way and asked not in (None, {}) and _names_only_gpus(asked):
+            if is_in_the_way and asked not in (None, {}) and names_only_gpus(asked):
                 kwargs["device_map"] = {"": place.device}
             return load.__func__(cls, *args, **kwargs)
 

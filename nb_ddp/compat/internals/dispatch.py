@@ -1,5 +1,6 @@
 """torch's dispatcher, for code that watches operators or makes a tensor whose data comes later."""
 
+import functools
 import importlib
 import operator
 from typing import Any, NamedTuple
@@ -25,6 +26,11 @@ class Dispatch(NamedTuple):
     node_number: Any
     without_subclasses: Any
     """A context in which no subclass's `__torch_function__` is called."""
+    without_dispatch: Any
+    """The same for `__torch_dispatch__`."""
+    no_torch_function: Any
+    count_users: Any
+    """The number of tensors and Python objects that hold a storage."""
 
 
 @uses(
@@ -32,6 +38,8 @@ class Dispatch(NamedTuple):
     "torch.overrides._get_current_function_mode_stack "
     "torch._ops.OpOverload._schema torch.autograd._get_sequence_nr "
     "torch.autograd.function.BackwardCFunction._sequence_nr "
+    "torch._C.{_DisableTorchDispatch,_disabled_torch_function_impl,_storage_Use_Count} "
+    "torch.UntypedStorage._cdata "
     "torch._C.{_len_torch_dispatch_stack,_are_functorch_transforms_active,_swap_tensor_impl}",
     "Under `--auto`, every rank runs the whole cell.",
 )
@@ -47,7 +55,15 @@ def find() -> Dispatch | None:
         torch.autograd._get_sequence_nr,  # type: ignore[attr-defined]
         operator.methodcaller(torch.autograd.function.BackwardCFunction._sequence_nr.__name__),
         torch._C.DisableTorchFunctionSubclass,
+        torch._C._DisableTorchDispatch,
+        torch._C._disabled_torch_function_impl,
+        torch.UntypedStorage()._cdata
+        and functools.partial(_count_users, torch._C._storage_Use_Count),
     )
+
+
+def _count_users(count: Any, storage: Any) -> int:
+    return int(count(storage._cdata))
 
 
 def require() -> Dispatch:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from nb_ddp.compat.private import uses
+from nb_ddp.compat.slices import is_sliced, slice_of
 
 _DTENSOR = "torch.distributed.tensor"
 _SLOWER = "Handling many small tensors is slower."
@@ -77,8 +78,21 @@ def sparse_values(tensor: Any) -> Any:
     return tensor._values()
 
 
+def is_divided(tensor: Any) -> bool:
+    """Whether it is a DTensor, or `--shard` has divided it."""
+    return is_sliced(tensor) or type(tensor).__name__ == "DTensor"
+
+
+@uses("torch.Tensor._base", "`--shard` gathers some weights later.", lambda tensor: tensor.detach())
+def base_of(tensor: Any) -> Any:
+    """The tensor of which this one is a view, or else this one."""
+    return tensor if tensor._base is None else tensor._base
+
+
 def local(tensor: Any) -> Any:
-    """A DTensor's local shard, read without involving other ranks. Other tensors pass through."""
+    """A sharded tensor's own part, read without involving other ranks. Others pass through."""
+    if is_sliced(tensor):
+        return slice_of(tensor).own
     return _shard(tensor) if hasattr(type(tensor), "to_local") else tensor
 
 

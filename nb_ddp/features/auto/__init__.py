@@ -6,7 +6,7 @@ every branch have one device's values, on every rank.
 
     rank -> splitting -> calls -> trial (operators, effects): may this call be split?
                       |        -> joining, functions, whole_batch: split it
-                      -> gradients, loading
+                      -> gradients, loading, sharding/
          -> files, one_device: one writer, one clock and no process group
 """
 
@@ -19,5 +19,8 @@ FEATURE = Feature(
         excludes=("--everywhere", "--ranks"),
         not_in_scripts="which a script for plain torchrun does not have: each rank would train "
         "alone. Write that cell with DDP and a DistributedSampler.",
-    )
+    ),
+    switches=(
+        Flag("--shard", "with --auto: divide the weights, gradients and optimizer state too"),
+    ),
 )

@@ -27,9 +27,11 @@ class _Tally(NamedTuple):
 
 
 class Accumulation:
-    def __init__(self, note_split: Callable[[Any, int], None]) -> None:
+    def __init__(
+        self, note_split: Callable[[Any, int], None], is_sharded: Callable[[Any], bool]
+    ) -> None:
         """`note_split` gets a model, and the number of its calls that were divided."""
-        self._note_split = note_split
+        self._note_split, self._is_sharded = note_split, is_sharded
         self._due = 0
         self._put_off: list[Callable[[], Any]] = []
         self._is_first, self._is_hopeless = True, False
@@ -43,6 +45,8 @@ class Accumulation:
         leads = [next((it for it in Tree(each).tensors if it.ndim), None) for each in found[0]]
         are_small = all(it is not None and len(it) < ranks.count for it in leads)
         is_worth_it = are_small and len(leads) > 1 and not self._is_hopeless
+        # Ranks with different batches could need different weights at the same time.
+        is_worth_it = is_worth_it and not self._is_sharded(trainer.model)
         self._due, self._put_off = len(leads) * (is_worth_it and ranks.are_together()), []
         return found
 

@@ -21,6 +21,7 @@ import xxhash
 from nb_ddp.base.raw import bytes_at
 from nb_ddp.compat.accelerators import runtime
 from nb_ddp.compat.internals import autograd, dispatch, tensors
+from nb_ddp.compat.slices import is_sliced
 from nb_ddp.features.auto import joining, packed, trial, whole_batch
 from nb_ddp.features.auto.effects import Conditions
 from nb_ddp.features.auto.gradients import Gradients
@@ -96,7 +97,8 @@ class Calls:
         return False
 
     def run_again(self, call: Any, module: Any, args: Any, kwargs: Any) -> Any:
-        with self._on_own_rows(True, True) if self._inner[id(module)] else self._unreported():
+        on_own_rows = self._on_own_rows(True, not any(map(is_sliced, module.parameters())))
+        with on_own_rows if self._inner[id(module)] else self._unreported():
             return call(module, *args, **kwargs)
 
     def note_divided(self, model: Any, count: int) -> None:
@@ -113,13 +115,13 @@ class Calls:
     def call_module(self, call: Any, module: Any, args: Any, kwargs: Any) -> Any:
         function = functools.partial(call, module)
         is_model = not (self.depth or autograd.is_in_backward())  # a checkpoint repeats its parts
+        if is_model:
+            self.on_model(module)
         if id(module) not in self._histories:
             self._histories[id(module)] = _History()
             weakref.finalize(module, self._histories.pop, id(module), None).atexit = False
             if is_model:
                 self._gradients.equalize(module)
-        if is_model:
-            self.on_model(module)
         history, before, arguments = self._histories[id(module)], self._splits, Tree((args, kwargs))
         found: Plan | str | None
         with self._whole.timing_a_split():
@@ -145,6 +147,8 @@ class Calls:
             why = "a compiled function calls it. Compile the model in its place"
         elif history.needs_eager:
             why = "`fullgraph=True` leaves no room to join BatchNorm's or a loss's sums"
+        elif any(map(is_sliced, plan.leaves)) and _is_compiled(module):
+            why = "its weights are sharded"
         elif not plan.may_compile and type(module).__name__ == "OptimizedModule":
             why = "its `forward` makes an `nn.CrossEntropyLoss`. Use `F.cross_entropy`"
         else:
@@ -310,6 +314,13 @@ def can_split_now() -> bool:
         type(it).__module__ not in _PLACE_TENSORS for it in _torch.function_modes()
     )
     return not is_watched and autograd.may_use_tensors()
+
+
+def _is_compiled(module: Any) -> bool:
+    return any(
+        type(it).__name__ == "OptimizedModule" or vars(it).get(tensors.COMPILED_CALL)
+        for it in module.modules()
+    )
 
 
 def _trains_on_a_sequence(arguments: Tree) -> bool:

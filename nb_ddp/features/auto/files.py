@@ -20,9 +20,12 @@ from nb_ddp.base import text
 from nb_ddp.base.sources import is_users_file
 from nb_ddp.compat import patches
 from nb_ddp.compat.internals import autograd
+from nb_ddp.compat.slices import Slice
 from nb_ddp.features.auto import joining, stand_ins
 from nb_ddp.features.auto.copies import Copies
 from nb_ddp.features.auto.ranks import ranks
+from nb_ddp.features.auto.sharding import saving
+from nb_ddp.features.auto.trees import Tree
 from nb_ddp.rank import stacks
 from nb_ddp.rank.notebook import helper
 
@@ -47,7 +50,6 @@ class Files:
         self._cell_id, self._copies = cell_id, Copies(folder / f"copies{ranks.rank}")
         self._temporary: set[str] = set()
         self._opened: set[str] = set()
-        self._host_size = int(os.environ["LOCAL_WORLD_SIZE"])
         self._writes_in: dict[str, bool] = {}
 
     def install(self, patched: stand_ins.StandIns) -> None:
@@ -105,13 +107,13 @@ class Files:
 
     def _is_writer(self, path: str) -> bool:
         """Rank 0, and the first rank of any other host that does not share its folder."""
-        if self._host_size == ranks.count or not path:
+        if ranks.on_each_host == ranks.count or not path:
             return ranks.rank == 0
         folder = next(
             str(it) for it in PurePath(path).parents if ranks.first_ranks(os.path.isdir(it))
         )
         if folder not in self._writes_in:
-            leaders = range(0, ranks.count, self._host_size)
+            leaders = range(0, ranks.count, ranks.on_each_host)
             marks = {it: f"{folder}/.nb_ddp-{self._cell_id}-{it}" for it in leaders}
             own = marks.get(ranks.rank)
             with ranks.apart(), contextlib.suppress(OSError):
@@ -131,7 +133,7 @@ class Files:
         if (who := self._who(path)) == "each":
             return work()
         if who == "one at once":
-            is_writer = ranks.rank % self._host_size == 0
+            is_writer = ranks.rank % ranks.on_each_host == 0
             with ranks.apart() if ranks.are_together() else contextlib.nullcontext():
                 return work() if is_writer else instead and instead()
         is_writer = self._is_writer(path)
@@ -169,7 +171,8 @@ class Files:
         is_moved = call.__name__ in ("rename", "replace", "move") and len(paths) == 2
         self._opened.update(paths[1:] if paths[0] in self._opened else ())
         self._copies.forget(paths[-1])
-        result = self._once(paths[-1], lambda: call(*args, **kwargs))
+        with self._gathered(paths[-1], lambda: Tree((args, kwargs)).tensors):
+            result = self._once(paths[-1], lambda: call(*args, **kwargs))
         if is_moved and self._is_temporary(paths[0]) and os.path.lexists(paths[0]):
             (shutil.rmtree if os.path.isdir(paths[0]) else os.remove)(paths[0])
         return result
@@ -180,7 +183,12 @@ class Files:
             return
         if ranks.are_in_step():
             joining.join_all()
-        self._once(_absolute(f), lambda: save(obj, f, *args, **kwargs))
+        with self._gathered(path := _absolute(f), lambda: saving.tensors_in(obj)):
+            self._once(path, lambda: save(obj, f, *args, **kwargs))
+
+    def _gathered(self, path: str, find_tensors: Callable[[], list[Any]]) -> Any:
+        is_due = Slice.tensor_class and ranks.are_together() and self._who(path) != "each"
+        return saving.at_hand_for_the_writer(find_tensors()) if is_due else contextlib.nullcontext()
 
     def _open(self, plain: Any, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
         if not (isinstance(mode, str) and {*mode} & {*"wax+"}):
@@ -239,7 +247,7 @@ class Files:
         if is_read_only:
             return self._read(lambda _: open_at(self._copies.find(path)), path)
         self._opened.add(path)
-        is_writer = self._is_writer(path) if who == "one" else ranks.rank % self._host_size == 0
+        is_writer = self._is_writer(path) if who == "one" else ranks.rank % ranks.on_each_host == 0
         if who == "one":
             ranks.wait_for_all()  # the writer has done all that comes before
         with ranks.apart() if ranks.are_together() else contextlib.nullcontext():

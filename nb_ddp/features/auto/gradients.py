@@ -16,6 +16,7 @@ from torch.nn.parameter import is_lazy
 from nb_ddp.compat.internals.autograd import apart_from_the_users_hooks
 from nb_ddp.compat.internals.groups import cpu_backend
 from nb_ddp.compat.internals.tensors import copy_all
+from nb_ddp.compat.slices import is_sliced
 from nb_ddp.features.auto import joining
 from nb_ddp.features.auto.ranks import as_bytes, ranks
 
@@ -86,7 +87,7 @@ class _Bucket:
         self.ready, self._sent, self.is_stale = set(), None, False
 
 
-class _Hook(functools.partial[None]):
+class OwnHook(functools.partial[Any]):
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of the model, as from `peek`, gets a hook that does nothing."""
         return getattr, ({}, "get")
@@ -94,7 +95,12 @@ class _Hook(functools.partial[None]):
 
 def is_hooked(tables: tuple[Any, Any]) -> bool:
     """Whether one of a tensor's hooks is the user's."""
-    return any(type(each) is not _Hook for table in tables if table for each in table.values())
+    return any(type(each) is not OwnHook for table in tables if table for each in table.values())
+
+
+def _has_units(leaf: Any) -> bool:
+    """A sharded parameter's gradient is reduced in sharding/units.py."""
+    return is_sliced(leaf) and isinstance(leaf, torch.nn.Parameter)
 
 
 class _Group:
@@ -118,7 +124,7 @@ class Gradients:
         self._is_listening = self._has_graph = False
 
     def knows(self, parameter: Any) -> bool:
-        return self._known.get(id(parameter)) is parameter
+        return self._known.get(id(parameter)) is parameter and not _has_units(parameter)
 
     def equalize(self, model: Any) -> None:
         """An earlier cell may have left each rank its own statistics, as DDP does."""
@@ -128,7 +134,7 @@ class Gradients:
 
     def adopt(self, parameters: Iterable[Any]) -> None:
         """Those that are new get rank 0's values."""
-        ready = (each for each in parameters if not (self.knows(each) or is_lazy(each)))
+        ready = (it for it in parameters if not (self.knows(it) or is_lazy(it) or _has_units(it)))
         if new := [each for each in ready if each.grad is None or not each.grad.is_sparse]:
             self._known |= {id(each): each for each in new}
             self._groups.append(_Group(new))
@@ -152,7 +158,10 @@ class Gradients:
         for group in self._groups:
             living = [each() for each in group.members]
             wanted = [
-                each is not None and each.requires_grad and (each.dtype, each.shape, each.device)
+                each is not None
+                and each.requires_grad
+                and not _has_units(each)
+                and (each.dtype, each.shape, each.device)
                 for each in living
             ]
             if wanted != group.planned_for:
@@ -183,7 +192,7 @@ class Gradients:
                 latest[kind] = _Bucket(self._carrier, self._count)
                 group.buckets.append(latest[kind])
             bucket = latest[kind]
-            note = _Hook(self._note_ready, group, bucket, len(bucket.members))
+            note = OwnHook(self._note_ready, group, bucket, len(bucket.members))
             bucket.members.append(weakref.ref(parameter))
             bucket.size += parameter.nbytes
             with apart_from_the_users_hooks():

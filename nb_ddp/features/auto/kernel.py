@@ -62,6 +62,8 @@ def summary(outcome: Outcome, ranks: int) -> str:
         outcome.loaded
     )
     words = f"{' and '.join(done)} split among {ranks} ranks" if done else "nothing was split"
+    if outcome.sharded:
+        words += f", with {text.size(outcome.sharded)} of weights sharded"
     return f"--auto: {words}" + f"; {text.listing(outcome.whole, 3)} ran whole" * bool(
         outcome.whole
     )

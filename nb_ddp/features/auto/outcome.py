@@ -15,3 +15,5 @@ class Outcome:
     """The number of batches of which each rank loaded a part."""
     whole: list[str] = field(default_factory=list)
     """The names of the modules that ran whole, and of which the user was told."""
+    sharded: int = 0
+    """The bytes of the weights that were sharded."""

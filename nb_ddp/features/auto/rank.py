@@ -76,6 +76,7 @@ class Part(RankPart):
             with self._patched as patched:
                 made.install(patched)
                 files.Files(self._cell.request_id, self._tools.folder).install(patched)
+                made.sharding.install(patched, "shard" in self._cell.switches)
                 one_device.follow_rank_0(patched)
                 if ranks.rank:
                     trackers.silence(patched)
@@ -115,6 +116,8 @@ class Part(RankPart):
             return
         self._is_left_alone = True
         self._join_all()
+        if self._splitting:
+            self._splitting.sharding.make_whole()
         self._patched.close()
         self._tools.libraries.set_mode(is_alone=False)
         _ask("leave alone")

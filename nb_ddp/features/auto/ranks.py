@@ -36,7 +36,8 @@ class Rows(NamedTuple):
 
 
 class Ranks:
-    rank, count = 0, 1
+    rank, count, on_each_host = 0, 1, 1
+    _pid = 0
     carrier = torch.device("cpu")
     is_apart = False
     """Whether each rank is doing work of its own, such as loading its samples."""
@@ -44,6 +45,7 @@ class Ranks:
 
     def begin_cell(self, tools: Tools) -> None:
         self.rank, self.count = dist.get_rank(), dist.get_world_size()
+        self.on_each_host = int(os.environ["LOCAL_WORLD_SIZE"])
         self.carrier, self.is_apart, self.collectives = tools.carrier, False, 0
         self._neighbours, self._gather = tools.neighbours, tools.gather
         self._pid, self._thread = os.getpid(), threading.get_ident()

@@ -22,6 +22,7 @@ from nb_ddp.features.auto.loading import Loading
 from nb_ddp.features.auto.outcome import Outcome
 from nb_ddp.features.auto.ranks import ranks
 from nb_ddp.features.auto.refusal import NotSplittable
+from nb_ddp.features.auto.sharding.cell import Sharding
 from nb_ddp.features.auto.stand_ins import StandIns
 from nb_ddp.features.auto.trees import Tree
 from nb_ddp.features.auto.whole_parts import WholeParts
@@ -42,6 +43,7 @@ class Splitting:
         self._whole, self._loading = WholeParts(tools.device, advise), Loading(advise)
         self._calls = Calls(self._gradients, self._whole, lambda is_on: self._modules.turn(is_on))
         self._calls.on_model = self._note_model
+        self.sharding = Sharding(tools.device, self._notify)
         self._called: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._trained: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -58,7 +60,7 @@ class Splitting:
             events.MODULE_CALL.subscribed(Order.FEATURE, self._call)
         )
         autograd.hide_from_compiler(torch.nn.Module.__call__.__code__)
-        Accumulation(self._calls.note_divided).install(stack)
+        Accumulation(self._calls.note_divided, self.sharding.before_call).install(stack)
         stack.replace(patches.EXPORT, self._calls.run_unsplit)
         for event, handler in (
             (events.BACKWARD, self._backward),
@@ -73,7 +75,8 @@ class Splitting:
                 stack.enter_context(event.subscribed(Order.FEATURE, handler))
 
     def outcome(self) -> Outcome:
-        return Outcome(False, self._calls.split_models, self._loading.split, self._whole.names())
+        counts = self._calls.split_models, self._loading.split
+        return Outcome(False, *counts, self._whole.names(), sum(self.sharding.sizes.values()))
 
     def _call(self, call: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or not ranks.are_together():
@@ -94,6 +97,7 @@ class Splitting:
         return self._calls.call_module(call, module, args, kwargs)
 
     def _note_model(self, model: Any) -> None:
+        self.sharding.before_call(model)
         if torch.is_grad_enabled() and id(model) not in self._trained:
             self._called[id(model)] = model
 
@@ -138,7 +142,7 @@ class Splitting:
             self._gradients.adopt(parameters)
 
     def _require_a_split(self) -> None:
-        if self._calls.has_split or self._loading.split:
+        if self._calls.has_split or self._loading.split or self.sharding.sizes:
             return
         why = self._whole.first_reason or "no `nn.Module` with weights has been called on a batch"
         raise NotSplittable(

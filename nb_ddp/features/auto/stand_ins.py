@@ -28,6 +28,9 @@ class _StandIn:
             return self.original(*args, **kwargs)
         return self.wrapper(self.original, *args, **kwargs)
 
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.original, name)
+
     def __reduce__(self) -> Any:
         return pkgutil.resolve_name, (self.path,)
 
@@ -82,3 +85,8 @@ class StandIns(contextlib.ExitStack):
 def _announce(name: str, _module: Any) -> None:
     for apply in _on_import[name]:
         apply()
+
+
+def original(function: Any) -> Any:
+    """For our own call of a function that a cell has replaced."""
+    return function.original if type(function) is _StandIn else function

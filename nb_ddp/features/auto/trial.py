@@ -14,6 +14,7 @@ import torch
 
 from nb_ddp.base import text
 from nb_ddp.compat.internals import tensors as tensor_internals
+from nb_ddp.compat.slices import is_sliced
 from nb_ddp.features.auto import effects, gradients, joining, operators
 from nb_ddp.features.auto.on_rows import OnRows, Run, snapshot_of, undisturbed
 from nb_ddp.features.auto.ranks import Rows, ranks
@@ -170,7 +171,8 @@ class Trial:
         least = 1 if self._takes_one_row(on_rows, whole, outputs) else _PARTS[0]
         inner = dict.fromkeys(whole.modules - set(map(id, self._modules[:1])), True)
         facts = whole.changes_arguments, whole.recorder.covers_whole_batch, whole.recorder.draws
-        return Plan(self._lead, dims, outputs, least, *facts, leaves, inner, whole.may_compile)
+        may_compile = whole.may_compile and not any(map(is_sliced, leaves))
+        return Plan(self._lead, dims, outputs, least, *facts, leaves, inner, may_compile)
 
     def _takes_one_row(self, on_rows: OnRows, whole: Run, outputs: Dims) -> bool:
         """A `squeeze()` would drop its dimension."""

@@ -16,7 +16,7 @@ from nb_ddp.base.sources import is_users_file
 from nb_ddp.compat import training
 from nb_ddp.compat.accelerators import runtime
 from nb_ddp.compat.internals import modules as module_internals
-from nb_ddp.compat.internals.tensors import MODULE_TABLES
+from nb_ddp.compat.internals.tensors import MODULE_TABLES, is_divided
 from nb_ddp.compat.internals.tensors import local as shard_of
 from nb_ddp.model.costs import GpuMemory
 from nb_ddp.model.names import HOUSEKEEPING
@@ -134,14 +134,13 @@ def _project(
     for optimizer in optimizers:
         for group in optimizer.param_groups:
             size = _size(it for it in group["params"] if it.requires_grad and id(it) in own)
-            moments = 2 if "betas" in group else bool(group.get("momentum") or "eps" in group)
             found.all_gradients += size
-            found.all_optimizer += size * moments
+            found.all_optimizer += size * training.moments_in(group)
     found.all_gradients = max(found.all_gradients, found.gradients)
     found.all_optimizer = max(found.all_optimizer, found.optimizer)
     tensors = [it for own in locals_ for it in own.values() if type(it) is torch.Tensor]
     found.is_half = any(it.dtype in _HALF for it in (*tensors, *weights))
-    found.is_sharded = any(type(it).__name__ in ("DTensor", "FlatParameter") for it in weights)
+    found.is_sharded = any(is_divided(it) or type(it).__name__ == "FlatParameter" for it in weights)
     found.is_checkpointed = any(it.f_code.co_filename.endswith("checkpoint.py") for it in frames)
     _follow_pass(found, entered, any(it.f_code.co_name == calling for it in frames))
 

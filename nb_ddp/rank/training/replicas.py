@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from nb_ddp.base.sources import is_users_file
 from nb_ddp.compat import patches, training, wrappers
-from nb_ddp.compat.internals import groups, modules
+from nb_ddp.compat.internals import groups, modules, tensors
 from nb_ddp.model.protocol import Progress
 from nb_ddp.rank import events, stacks
 from nb_ddp.rank.events import Order
@@ -113,7 +113,8 @@ class Replicas:
 
     def adopt(self, model: Any) -> None:
         """Follows a model whose gradients a feature averages without a DDP wrapper."""
-        self._note(model, torch.distributed.group.WORLD, frozenset())
+        sharded = (name for name, each in model.named_parameters() if tensors.is_divided(each))
+        self._note(model, torch.distributed.group.WORLD, frozenset(sharded))
         self._trained.add(model)
         self._latest = model
 
@@ -157,7 +158,7 @@ class Replicas:
         if not events.DDP_FORWARD.is_available():  # nothing else says which models are trained
             owned = set(map(id, training.parameters_of(optimizer)))
             self._trained.update(m for m in self._models if owned & set(map(id, m.parameters())))
-        if any(type(each).__name__ == "DTensor" for each in training.parameters_of(optimizer)):
+        if any(map(tensors.is_divided, training.parameters_of(optimizer))):
             self._note_sharded(optimizer)
         # State that came from the kernel is on the CPU, wherever the model has moved since.
         for tensor, parameter in training.optimizer_state(optimizer):

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from nb_ddp.compat import training
-from nb_ddp.compat.internals import autograd, modules
+from nb_ddp.compat.internals import autograd, modules, tensors
 from nb_ddp.model.protocol import Progress
 from nb_ddp.rank import events
 from nb_ddp.rank.events import Order
@@ -160,8 +160,8 @@ class Steps:
 
     def _use_of(self, optimizer: Any) -> _OptimizerUse:
         if (use := self._uses.get(optimizer)) is None:
-            kinds = {type(p).__name__ for group in optimizer.param_groups for p in group["params"]}
-            use = self._uses[optimizer] = _OptimizerUse(weakref.ref(optimizer), "DTensor" in kinds)
+            is_sharded = any(map(tensors.is_divided, training.parameters_of(optimizer)))
+            use = self._uses[optimizer] = _OptimizerUse(weakref.ref(optimizer), is_sharded)
         return use
 
     def _after_step(self, optimizer: Any) -> None:

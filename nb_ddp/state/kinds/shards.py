@@ -1,10 +1,11 @@
-"""A DTensor travels as the plain tensor that it stands for.
+"""A DTensor, or a tensor that `--shard` has divided, travels as the plain one that it stands for.
 
 On a rank, a `Whole` takes the place of its storage. Only all ranks together know its content
 (state/sharding.py). The kernel joins the ranks' pieces, and each rank cuts its own from a change.
 """
 
 import itertools
+import math
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -15,6 +16,7 @@ from torch.utils.weak import WeakIdKeyDictionary, WeakIdRef
 from nb_ddp.base.buffers import BufferWriter
 from nb_ddp.compat import patches
 from nb_ddp.compat.internals import tensors as internals
+from nb_ddp.compat.slices import Slice, is_sliced, slice_of
 from nb_ddp.model.delta import Box
 from nb_ddp.state.kinds import tensors
 from nb_ddp.state.kinds.base import CannotTravel, Capture, Content, Geometry
@@ -28,6 +30,7 @@ _wholes: Any = WeakIdKeyDictionary()
 @dataclass(eq=False)
 class Whole:
     owner: WeakIdRef
+    """A DTensor, or a `Slice`."""
     key: int = 0
     """The storage's number in the last FindShards message."""
     edit: int = 0
@@ -38,6 +41,11 @@ class Whole:
 
 def is_sharded(obj: Any) -> bool:
     return type(obj).__name__ == "DTensor"
+
+
+def owner_in(tensor: Any) -> Any:
+    """What stands for all of this tensor's shards, or None if it has none."""
+    return slice_of(tensor) if is_sliced(tensor) else tensor if is_sharded(tensor) else None
 
 
 def whole_of(tensor: Any) -> Whole:
@@ -67,7 +75,9 @@ def drop_forgotten() -> None:
 
 
 def piece(tensor: Any) -> tuple[Box, torch.Tensor]:
-    """This rank's part of a DTensor, and where it lies in the whole."""
+    """This rank's part of a `Whole`'s owner, and where it lies in the whole."""
+    if isinstance(tensor, Slice):
+        return ((tensor.start, len(tensor.own)),), tensor.own
     placements, local = tensor.placements, internals.local(tensor)
     for index, each in enumerate(placements):
         if each.is_partial():
@@ -101,6 +111,8 @@ def _take_piece(tensor: Any, whole: torch.Tensor) -> None:
     box, local = piece(tensor)
     if local.numel():
         local.copy_(_inside(whole, box))
+    if isinstance(tensor, Slice):
+        tensor.note_write()
     whole_of(tensor).edit = next(_edits)
 
 
@@ -127,7 +139,7 @@ class Joined(tensors.Storage):
     def update(self, obj: Any, content: Content, receiver: Receiver) -> Any:
         if isinstance(obj, Whole):
             tensor: Any = obj.owner()
-            if tensor is not None and tensor.numel():
+            if tensor is not None and math.prod(tensor.shape):
                 whole = torch.frombuffer(receiver.buffers.view(content.payload), dtype=tensor.dtype)
                 _take_piece(tensor, whole.view(tensor.shape))
             return obj

@@ -1,5 +1,6 @@
 """Tensors, their storages, modules and optimizers."""
 
+import importlib
 import sys
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterable, Iterator
@@ -16,6 +17,7 @@ from nb_ddp.base.raw import bytes_at, identities
 from nb_ddp.compat import adapters, foreign_methods, training
 from nb_ddp.compat.adapters.sharding import FLATTENED, is_sharding_hook, plain_class
 from nb_ddp.compat.internals import tensors as internals
+from nb_ddp.compat.slices import EMPTIED, IS_PARAMETER, Slice, is_sliced, slice_of
 from nb_ddp.state.kinds.adapted import Adapted
 from nb_ddp.state.kinds.base import (
     BLANK,
@@ -50,6 +52,8 @@ def kind_of(tensor: torch.Tensor) -> Kind | None:
         raise CannotTravel("it is sharded, and this rank has only its own shard")
     if cls.__name__ == "AsyncCollectiveTensor" and not tensor.completed:  # type: ignore[attr-defined]
         raise CannotTravel("its collective may not have finished; `wait()` gives the tensor")
+    if is_sliced(tensor):
+        return TENSOR
     if cls.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         return None
     with internals.as_plain_tensors():
@@ -63,6 +67,11 @@ def _refuse_flattened(obj: Any) -> None:
             "FullyShardedDataParallel has flattened it; its `state_dict()` can come back, "
             "and so can a model under `fully_shard`"
         )
+
+
+def _refuse_emptied(storage: Any) -> None:
+    if hasattr(storage, EMPTIED) and not storage.nbytes():
+        raise CannotTravel("the ranks have sharded its earlier values; add `--fresh`")
 
 
 def is_plain_module(cls: type) -> bool:
@@ -151,6 +160,7 @@ class Storage(Memory):
 
     def glance(self, obj: Any) -> Any:
         if obj.device != _CPU:
+            _refuse_emptied(obj)
             return ON_GPU
         return (size := obj.nbytes()), hash_of(bytes_at(obj.data_ptr(), size)), "cpu"
 
@@ -221,11 +231,13 @@ class Tensor(Keyed):
     def capture(self, obj: Any) -> Capture:
         _refuse_flattened(obj)
         with internals.as_plain_tensors():
-            head = type(obj), obj.untyped_storage(), _geometry(obj)
+            head = *_class_and_storage(obj), _geometry(obj)
             # The graph that made a tensor cannot travel, so such a tensor arrives detached.
             fields = (obj.requires_grad, obj.grad, *internals.hooks(obj)) if obj.is_leaf else ()
         state = dict(zip(_FIELDS, fields, strict=False))
         state.update(vars(obj))
+        if is_sliced(obj):
+            state.pop(IS_PARAMETER, None)
         return (*head, *state, *state.values()), None
 
     def glance(self, obj: Any) -> Any:
@@ -246,7 +258,10 @@ class Tensor(Keyed):
     def create(self, content: Content, receiver: Receiver) -> Any:
         cls, storage, place = content.parts[:3]
         tensor = view_of(storage, place)
-        if cls is not torch.Tensor:
+        if is_sliced(tensor):
+            if cls is not torch.Tensor:
+                setattr(tensor, IS_PARAMETER, True)
+        elif cls is not torch.Tensor:
             tensor = internals.as_subclass(cls, tensor)
         receiver.placement.note_view(tensor, storage)
         return tensor
@@ -259,8 +274,11 @@ class Tensor(Keyed):
         end = len(parts) - (content.removed or 0)
         state = zip(*self.split(tuple(parts[:end])), strict=True)
         with internals.as_plain_tensors():
-            if parts[0] is not None:
-                view = view_of(parts[1], parts[2])
+            view = None if parts[0] is None else view_of(parts[1], parts[2])
+            if is_sliced(obj) or is_sliced(view):
+                if view is not None:
+                    Slice.tensor_class.take_data(obj, view)
+            elif view is not None:
                 receiver.placement.follow(view, obj)
                 if not (view.is_floating_point() or view.is_complex()):
                     obj.requires_grad = False
@@ -277,11 +295,20 @@ class Tensor(Keyed):
             is_leaf = tensor.is_leaf
             for key, value in state:
                 if key == "grad" and value is not None:
+                    value = tensor.cut_alike(value) if is_sliced(tensor) else value
                     receiver.placement.follow(value, tensor)
                 if key not in _FIELDS:
                     vars(tensor)[key] = value
                 elif is_leaf and getattr(tensor, key, None) is not value:
                     setattr(tensor, key, value)
+
+
+def _class_and_storage(tensor: Any) -> tuple[type, Any]:
+    if not is_sliced(tensor):
+        return type(tensor), tensor.untyped_storage()
+    shards = importlib.import_module(f"{__package__}.shards")  # which builds on this module
+    cls = torch.nn.Parameter if isinstance(tensor, torch.nn.Parameter) else torch.Tensor
+    return cls, shards.whole_of(slice_of(tensor))
 
 
 def _geometry(it: Any) -> Geometry:
@@ -294,8 +321,11 @@ def _shared(dtype: Any, offset: int, shape: torch.Size, *rest: Any) -> Geometry:
     return Geometry(dtype, offset, tuple(shape), *rest)
 
 
-def view_of(storage: torch.UntypedStorage, place: tuple[Any, ...]) -> torch.Tensor:
+def view_of(storage: Any, place: tuple[Any, ...]) -> Any:
     dtype, offset, shape, stride, conjugated, negated = place
+    if isinstance(piece := getattr(storage, "owner", bool)(), Slice) and piece.dtype == dtype:
+        return Slice.tensor_class.over(piece, shape, stride, offset)
+    _refuse_emptied(storage)
     view = torch.empty(0, dtype=dtype, device=storage.device).set_(storage, offset, shape, stride)
     view = view.conj() if conjugated else view
     return internals.negated(view) if negated else view

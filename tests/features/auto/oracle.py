@@ -40,7 +40,13 @@ _expected, _usual = {}, {}
 
 def _count(module, args):
     is_trial = torch._C._len_torch_dispatch_stack()
-    if module._parameters and args and torch.is_tensor(args[0]) and not is_trial:
+    if (
+        module._parameters
+        and "nb_ddp" not in str(type(module))
+        and args
+        and torch.is_tensor(args[0])
+        and not is_trial
+    ):
         work[torch.is_grad_enabled()] += args[0].numel()
 
 
@@ -58,6 +64,13 @@ def make_lazy(is_lazy):
 
     usual = _usual.setdefault("size", joining.LAZY_FROM)
     joining.LAZY_FROM = 0 if is_lazy else usual
+
+
+def make_units_small():
+    """Otherwise each of these models would be one unit."""
+    from nb_ddp.features.auto.sharding import units
+
+    units.SMALLEST = 0
 
 
 def begin(folder, dtype):
@@ -222,7 +235,7 @@ def begin_in(nb, ranks, before, dtype="float64"):
     nb.run(f"oracle.begin({folder!r}, torch.{dtype}); where = {where!r}\n{textwrap.dedent(before)}")
 
 
-def run_both(nb, ranks, before, source, tolerance=1e-8, counts=True, lazy=False):
+def run_both(nb, ranks, before, source, tolerance=1e-8, counts=True, lazy=False, flags=""):
     """Asserts that `--auto` gives what an ordinary cell does.
 
     With `lazy`, even the smallest output waits to be joined, as a large one does. Returns the cell,
@@ -236,7 +249,8 @@ def run_both(nb, ranks, before, source, tolerance=1e-8, counts=True, lazy=False)
 
     nb.clear(), begin_in(nb, ranks, before)
     nb.run(f"%%ddp {ranks.flag}\noracle.count_work({counts}); oracle.make_lazy({lazy})")
-    cell = nb.attempt(f"%%ddp --auto\n{source}")
+    nb.run("%%ddp\noracle.make_units_small()" * bool(flags))
+    cell = nb.attempt(f"%%ddp --auto {flags}\n{source}")
     own = nb.on_ranks("oracle.count_work(False), oracle.make_lazy(False)")[0][0]
     assert cell.error is None and cell.warnings == [], cell.text + cell.traceback
     differences = nb.value(f"oracle.compare(globals(), {tolerance})")

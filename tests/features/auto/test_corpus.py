@@ -49,6 +49,7 @@ def check(nb, ranks, name, first="", **options):
     )
     summary = [it for it in found.cell.text.splitlines() if it.startswith("[ddp] --auto")][-1]
     assert f"split among {ranks.count} ranks" in summary
+    assert ("of weights sharded" in summary) == ("flags" in options)
     assert summary.partition("; ")[2] == PARTLY_WHOLE.get(name, "")
     if not first:  # the hook that counts would break the graphs
         # A batch may not divide evenly, and a short one stays whole.
@@ -93,3 +94,9 @@ def test_compiled(auto_notebook, ranks, name):
 @pytest.mark.slow
 def test_on_three_ranks(auto_notebook, ranks, name):
     check(auto_notebook, ranks._replace(count=3), name)
+
+
+@pytest.mark.parametrize("name", CORPUS)
+@pytest.mark.slow(*SLOW_ON_GPUS)
+def test_sharded(auto_notebook, ranks, name):
+    check(auto_notebook, ranks, name, flags="--shard")

@@ -1,0 +1,71 @@
+"""Cuts a tensor into the ranks' slices, and gathers it again."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from nb_ddp.compat.slices import Slice, slice_of
+from nb_ddp.features.auto.ranks import as_bytes, ranks
+from nb_ddp.features.auto.refusal import NotSplittable
+
+_ELSEWHERE = (
+    "This tensor is sharded, so only the main thread of a `%%ddp --auto` cell can use it. In "
+    "another thread or a loader's worker, use a copy from `.numpy()`. For a cell without `--auto`, "
+    "add `--fresh`: it then starts from the kernel's whole model."
+)
+
+
+def require_all_ranks() -> None:
+    if not ranks.is_cells_thread():
+        raise NotSplittable(_ELSEWHERE)
+
+
+def length_of_slices(size: int) -> int:
+    """The last rank's may be shorter."""
+    return -(-size // ranks.count)
+
+
+def cut(whole: Any, device: Any = None) -> Slice:
+    """For a tensor that all ranks have alike."""
+    length = length_of_slices(size := whole.numel())
+    own = whole.detach().reshape(-1)[ranks.rank * length :][:length]
+    return Slice(own.to(device or whole.device, copy=True), ranks.rank * length, size)
+
+
+def cut_from_rank_0(whole: Any) -> Slice:
+    """An earlier cell may have left each rank its own weights."""
+    length = length_of_slices(size := whole.numel())
+    own = whole.new_empty(length)
+    parts = () if ranks.rank else whole.detach().reshape(-1).split(length)
+    dist.scatter(as_bytes(own), [as_bytes(_padded(each, length)) for each in parts] or None, 0)
+    return Slice(own[: size - ranks.rank * length], ranks.rank * length, size)
+
+
+def _padded(own: Any, length: int) -> Any:
+    return own if len(own) == length else torch.cat([own, own.new_zeros(length - len(own))])
+
+
+def gather(piece: Slice) -> Any:
+    """A new flat tensor with every rank's slice."""
+    require_all_ranks()
+    return ranks.stack(_padded(piece.own, length_of_slices(piece.size))).view(-1)[: piece.size]
+
+
+def in_shape_of(tensor: Any, flat: Any) -> Any:
+    """The view of the gathered slices that the sharded tensor stands for."""
+    flat = flat if flat.dtype == tensor.dtype else flat.view(tensor.dtype)
+    start = flat.storage_offset() + tensor.storage_offset()
+    return flat.as_strided(tensor.shape, tensor.stride(), start)
+
+
+def read(tensor: Any) -> Any:
+    """The whole tensor, for one operator: it may be in memory that FSDP frees afterwards."""
+    piece = slice_of(tensor)
+    flat = piece.read_gathered() if piece.read_gathered else None
+    return in_shape_of(tensor, gather(piece) if flat is None else flat)
+
+
+def on_host(tensor: Any) -> Any:
+    piece = slice_of(tensor)
+    return in_shape_of(tensor, gather(piece).cpu() if piece.on_host is None else piece.on_host)
