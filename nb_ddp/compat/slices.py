@@ -12,15 +12,15 @@ from typing import Any, ClassVar
 
 IS_PARAMETER = "_is_param"
 """The attribute by which torch takes an instance of any subclass for an `nn.Parameter`."""
-EMPTIED = "has_been_sharded"
-"""The attribute of a storage whose memory was freed when its tensors were sharded."""
+SHARDED_AS = "sharded_as"
+"""The attribute of a storage that refers, weakly, to the slice that has taken its place."""
 _serials = itertools.count()
 
 
 class Slice:
     # With slots, a trial does not take a change in here for one of the model's attributes.
     __slots__ = (
-        *("own", "start", "size", "serial", "writes"),
+        *("own", "start", "size", "serial", "writes", "is_weight"),
         *("origin", "read_gathered", "reduced", "on_host", "__weakref__"),
     )
     tensor_class: ClassVar[Any] = None
@@ -29,7 +29,7 @@ class Slice:
     def __init__(self, own: Any, start: int, size: int) -> None:
         """`own` has the elements from `start` on, of a flat tensor that has `size`."""
         self.own, self.start, self.size = own, start, size
-        self.serial, self.writes = next(_serials), 0
+        self.serial, self.writes, self.is_weight = next(_serials), 0, False
         self.origin: weakref.ref[Any] | None = None
         """The storage from which it was cut, while it has that one's values."""
         self.read_gathered: Callable[[], Any] | None = None
@@ -64,3 +64,8 @@ def is_sliced(value: Any) -> bool:
 def slice_of(tensor: Any) -> Slice:
     found: Slice = sys.modules["torch"].Tensor.untyped_storage(tensor).slice
     return found
+
+
+def is_beside_weights(owner: Any) -> bool:
+    """Whether it is a slice of something else, such as a gradient or an optimizer's moment."""
+    return isinstance(owner, Slice) and not owner.is_weight

@@ -57,14 +57,16 @@ class OrdinaryCells:
             self._note_sharded(info.raw_cell or "", session.pools.differences.sharded_loaders)
         if not is_ours and session.background:
             self._wait_if_needed(session, info.raw_cell or "")
+        if session.held.keys() - {names.VALUE} and not (is_ours or session.running):
+            self._fetch_held(session, info.raw_cell)
         if not is_ours and (displaced := session.pools.displaced) and not session.background:
             used = self._usage(info.raw_cell or "")
             if notice := displaced.before_cell(used, session.namespace):
                 print(f"[ddp] {notice}", file=sys.stderr)
-        if not session.held.keys() - {names.VALUE} or is_ours or session.running:
-            return
-        reads = self._reads(info.raw_cell)
-        tried = self._lend_models(session, info.raw_cell, reads)
+
+    def _fetch_held(self, session: "Session", source: str) -> None:
+        reads = self._reads(source)
+        tried = self._lend_models(session, source, reads)
         # Repeat, since a fetched value may be code that reads further variables.
         while True:
             state = session.pools.state

@@ -39,6 +39,8 @@ class Pools:
         self.differences = RankDifferences()
         self.kept = Kept(namespace)
         self.room, self.displaced = Room(), Displaced()
+        self.is_for_one_gpu = False
+        """Whether the last cell was written for one device, as the ordinary ones then are."""
         self._last: tuple[Layout | None, Request] = (None, Request())
         """The last pool's layout, and the request that it was started for."""
         self.news = ""

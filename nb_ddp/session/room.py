@@ -20,6 +20,7 @@ from nb_ddp.pool.exchange import Exchange
 
 _WORTH_MOVING, _SPARE = 0.1, 0.05
 """As shares of a card: what the kernel must hold, and what stays free when it takes that back."""
+_FOR_WORK = 0.25
 _RELEASE_MAY_TAKE = 5.0
 """A rank that was killed frees its memory a moment later."""
 
@@ -65,6 +66,11 @@ class Room:
         yield
         if was_made:
             self.make()
+
+    def could_hold(self, size: int) -> bool:
+        """Whether so many bytes would leave a good part of an empty card free."""
+        gpus = self._exchange.pool.layout.gpus if self._exchange else ()
+        return all(size < (1 - _FOR_WORK) * each.card.memory for each in gpus if each.card)
 
     def for_results(self, size: int, is_for_gpu: bool) -> Any:
         """Puts the kernel's models back. Returns the GPU for new tensors, if they get one."""

@@ -144,7 +144,7 @@ class Run:
 
                 # Bring the results back, and compare the ranks.
                 outcome, end = execution.outcome, Conclusion(pools, execution)
-                transfer.is_for_one_gpu = request.has_one_device and self.record.has_one_voice
+                pools.is_for_one_gpu = request.has_one_device and self.record.has_one_voice
                 pools.warned |= execution.final_checks.warned
                 results = self._collect(transfer, outcome, execution.recovery, end, used.words)
                 label = str(self.record.lines.origin(cell.filename) or "the code that made it")

@@ -34,8 +34,6 @@ class Transfer:
     def __init__(self, pools: Pools, record: RunRecord, redraw: Callable[[], None]) -> None:
         self._pools, self._state, self._record, self._redraw = pools, pools.state, record, redraw
         self._draw_at = time.monotonic() + REDRAW_EVERY
-        self.is_for_one_gpu = False
-        """Whether the cell was written for one device, and so are the ordinary cells after it."""
 
     @cached_property
     def exchange(self) -> Exchange:
@@ -268,15 +266,16 @@ class Transfer:
                 return None
             results: Results = reply.message.results
             pieces, as_they_are = relay.pieces(results.sharded), contextlib.nullcontext(results)
-            is_for_gpu = self.is_for_one_gpu and _expects_a_gpu(self._state.namespace, results)
-            gpu = self._pools.room.for_results(results.delta.size, is_for_gpu)
+            gpu, keeps_state_on_cpu = self._place_for(results)
             with (
                 kernel_edits.around(self._state, results)
                 if kernel_edits
                 else as_they_are as results
             ):
-                refusals = self._state.take(results, reply.descriptors, pieces, gpu)
-            if self.is_for_one_gpu:
+                refusals = self._state.take(
+                    results, reply.descriptors, pieces, gpu, keeps_state_on_cpu
+                )
+            if self._pools.is_for_one_gpu:
                 self._pools.displaced.note(self._state.displaced, results.returned)
             self._pools.handles.follow(kernel_edits.assigned if kernel_edits else ())
             exchange.request([0], protocol.Receipt(refusals))
@@ -290,6 +289,15 @@ class Transfer:
                 reply.descriptors = []
         self._record.activity = ""
         return results
+
+    def _place_for(self, results: Results) -> tuple[Any, bool]:
+        """The GPU for new tensors if any, and whether a sharded model's state is kept off it."""
+        room, size, state = self._pools.room, results.delta.size, results.sharded_state
+        is_for_gpu = self._pools.is_for_one_gpu and _expects_a_gpu(self._state.namespace, results)
+        if state and not room.could_hold(size):
+            return room.for_results(size - state, is_for_gpu), True
+        gpu = room.for_results(size, is_for_gpu)
+        return gpu, bool(state and is_for_gpu and gpu is None)
 
     def rescue(self, donor: int) -> list[str]:
         """Copies that rank's replicas into the kernel, and returns their names."""

@@ -14,6 +14,7 @@ from nb_ddp.state.copies import can_travel, duplicate, pack_copy, unpack_copy
 from nb_ddp.state.digest import content_digests, tensor_digest
 from nb_ddp.state.kernel_state import KernelState
 from nb_ddp.state.kinds.base import CannotTravel
+from nb_ddp.state.moves import free_storage
 from nb_ddp.state.outgoing import Outgoing
 from nb_ddp.state.parts import unpack as unpack_part
 from nb_ddp.state.placement import move
@@ -31,6 +32,7 @@ __all__ = [
     "can_travel",
     "content_digests",
     "duplicate",
+    "free_storage",
     "load_weights",
     "move",
     "pack_copy",

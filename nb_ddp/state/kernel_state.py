@@ -273,12 +273,17 @@ class KernelState(Side):
         self.graph.keep_only(self.still_needed([*self.bound.values(), *exchanged]))
 
     def take(
-        self, results: Results, descriptors: Sequence[int], pieces: Pieces, gpu: Any = None
+        self,
+        results: Results,
+        descriptors: Sequence[int],
+        pieces: Pieces,
+        gpu: Any = None,
+        keeps_state_on_cpu: bool = False,
     ) -> Refusals:
         """Applies rank 0's changes to the kernel's variables. New GPU tensors go to `gpu`."""
         self.settings.follow_search(results.settings)
         receiver = unpacking.receiver_for(self.namespace, descriptors, share=False, gpu=gpu)
-        receiver.pieces = pieces
+        receiver.pieces, receiver.placement.keeps_state_on_cpu = pieces, keeps_state_on_cpu
         refusals, bound = self.receive(results.delta, receiver), self.bound
         self.displaced = list(map(weakref.ref, receiver.placement.displaced()))
         routes.note_origins(

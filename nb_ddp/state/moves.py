@@ -31,3 +31,10 @@ def _is_copy(new: Any, old: Any) -> bool:
     if isinstance(piece := getattr(new, "owner", bool)(), Slice):
         return piece.origin is not None and piece.origin() is old
     return tensors.have_same_bytes(new, old)
+
+
+def free_storage(storage: Any) -> None:
+    """For a GPU storage whose tensors have all been given other memory."""
+    from nb_ddp.state.kinds import tensors
+
+    tensors.empty_for_good(storage)

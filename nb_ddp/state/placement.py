@@ -16,6 +16,8 @@ class Placement:
         self._views: dict[int, list[Any]] = {}
         self._displaced: list[int] = []
         self.moved: dict[int, Any] = {}
+        self.keeps_state_on_cpu = False
+        """Whether a sharded model's gradients and optimizer state are too much for one GPU."""
 
     def note_new(self, storage: Any, is_displaced: bool = False) -> None:
         """`is_displaced` says that it was on a GPU, and has arrived on the CPU."""
@@ -36,6 +38,7 @@ class Placement:
         torch = sys.modules.get("torch")
         if not (torch and isinstance(tensor, torch.Tensor) and isinstance(leader, torch.Tensor)):
             return
+        # Beside sharded weights, an optimizer's state waits on the CPU until a cell shards it.
         if not is_on_gpu(leader) or not tensor.is_cpu or is_sliced(leader) or is_sliced(tensor):
             return
         if tensor.layout is not torch.strided:

@@ -36,10 +36,20 @@ class FirstRank(Side):
             self._last_roots.pop(name, None)
             if name in bound:
                 self._last_roots[name] = bound[name]
+        self._release_tensors(delta.forgotten)
         return refusals
 
+    def _release_tensors(self, forgotten: Collection[int]) -> None:
+        """A model that the kernel has replaced must not take the memory of its successor."""
+        nodes = self.graph.nodes
+        if any(
+            kind.counts_writes for uid in forgotten if uid in nodes and (kind := nodes[uid].kind)
+        ):
+            agreed = (node for node in nodes.values() if node.base)
+            self.graph.keep_only(self.still_needed([*self._last_roots.values(), *agreed]))
+
     def _roots(self, never: Collection[str] = ()) -> dict[str, Node]:
-        sharding.prepare()
+        sharding.prepare(self.graph)
         self.graph.begin_scan()
         return {
             name: self.graph.node_for(value)
@@ -143,7 +153,8 @@ class FirstRank(Side):
         returned = [name for name in sendable if name not in held]
         joined = [node.uid for node in sharded if node in sending and node not in self._copies]
         without_work = [name for name in returned if holds_no_work(roots[name].obj)]
-        return Results(delta, returned, held, unknown, joined, without_work)
+        state = sharding.size_beside_weights(graph.nodes[uid] for uid in joined)
+        return Results(delta, returned, held, unknown, joined, without_work, sharded_state=state)
 
     def unclaimed(self, objects: Collection[Any]) -> set[int]:
         """Returns the ids of the objects that the kernel lacks, and that no variable can bring."""

@@ -7,7 +7,9 @@
 No process group takes part, so it works after a failure too, and no GPU ever holds the whole.
 """
 
+import functools
 import math
+import operator
 import sys
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -15,7 +17,7 @@ from typing import Any
 
 from nb_ddp.base.buffers import Blob, BufferWriter
 from nb_ddp.compat import wrappers
-from nb_ddp.compat.slices import Slice
+from nb_ddp.compat.slices import SHARDED_AS, Slice, is_beside_weights
 from nb_ddp.model.delta import Findings, Path, Shard
 from nb_ddp.state import kinds, routes
 from nb_ddp.state.graph import Graph
@@ -29,12 +31,36 @@ def _is_in_use() -> bool:
     return "torch.distributed.tensor" in sys.modules
 
 
-def prepare() -> None:
-    """Drops the storages that the kernel has replaced. Call this on rank 0 before its scan."""
+def prepare(graph: Graph) -> None:
+    """Call this on rank 0 before its scan."""
     if _is_in_use():
         from nb_ddp.state.kinds import shards
 
         shards.drop_forgotten()
+        for node in list(graph.nodes.values()) if Slice.tensor_class else ():
+            if node.base and (piece := _sharded_as(node.obj)):
+                _take_over(graph, node, piece)
+
+
+def _sharded_as(obj: Any) -> Slice | None:
+    is_storage = type(obj).__name__ == "UntypedStorage"
+    return vars(obj).pop(SHARDED_AS, bool)() or None if is_storage else None
+
+
+def _take_over(graph: Graph, node: Node, piece: Slice) -> None:
+    """The slices take their storage's number, so the kernel's own storage gets their changes."""
+    from nb_ddp.state.kinds import shards
+
+    graph.refresh(node)
+    graph.read_gpus()
+    whole = shards.whole_of(piece)
+    whole.was_agreed = not node.is_pending
+    graph.adopt(node.uid, whole).kind = shards.JOINED
+
+
+def size_beside_weights(wholes: Iterable[Node]) -> int:
+    owners = (node.obj.owner() for node in wholes)
+    return sum(it.size * it.dtype.itemsize for it in owners if is_beside_weights(it))
 
 
 def conduct(graph: Graph, roots: dict[str, Node], ask: Ask) -> list[Node]:
@@ -57,6 +83,10 @@ def conduct(graph: Graph, roots: dict[str, Node], ask: Ask) -> list[Node]:
         home = tensor.own.device.type if isinstance(tensor, Slice) else "cpu"
         stamp = count * tensor.dtype.itemsize, (*map(tuple, found), node.obj.edit), home
         graph.refresh(node, known=((), stamp))
+        if node.obj.was_agreed and not tensor.writes:
+            node.base = node.seen
+            graph.changed.discard(node)
+        node.obj.was_agreed = False
     return list(wholes)
 
 
@@ -127,10 +157,12 @@ class OwnShards:
         spares = {spare(index): model for index, model in enumerate(self.trained)}
         inside: dict[Path, dict[Any, Any]] = {(): self._namespace | spares}
         for key in keys:
-            path, obj = self._paths[key], None
+            path, layers = self._paths[key], [None]
             for depth, slot in enumerate(path):
                 if path[:depth] not in inside:
-                    inside[path[:depth]] = routes.slots(obj, classifier)
-                obj = wrappers.layers(inside[path[:depth]].get(slot), wrapper_types)[-1]
-            if (owner := shards.owner_in(obj)) is not None:
+                    # The path leads through those wrappers that the kernel has made.
+                    tables = (routes.slots(each, classifier) for each in layers)
+                    inside[path[:depth]] = functools.reduce(operator.or_, tables)
+                layers = wrappers.layers(inside[path[:depth]].get(slot), wrapper_types)
+            if (owner := shards.owner_in(layers[-1])) is not None:
                 yield key, owner

@@ -278,3 +278,12 @@ def test_a_package_that_replaces_itself_arrives_as_the_kernel_has_it(nb, base):
     # transformers runs itself again like this, and the name in the notebook keeps the first object.
     nb.run(f"import sys, {name} as first; del sys.modules['{name}']; import {name} as second")
     assert set(nb.on_ranks("first.answer, second.answer")) == {(42, 42)}
+
+
+@pytest.mark.any_pool
+def test_a_replaced_model_is_gone_from_the_ranks_when_the_next_cell_starts(nb, ranks):
+    make = "model = nn.Linear(3, 3); opt = torch.optim.Adam(model.parameters())"
+    nb.run(make)
+    nb.run("%%ddp\nimport sys, weakref; opt; sys._earlier = weakref.ref(model.weight)")
+    nb.run(make)
+    nb.run("%%ddp\nmodel, opt; assert vars(sys).pop('_earlier')() is None")

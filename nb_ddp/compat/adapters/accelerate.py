@@ -23,6 +23,7 @@ from nb_ddp.compat.adapters.base import (
     travellers_of,
     without,
 )
+from nb_ddp.compat.slices import is_sliced
 
 _PREPARED = "_is_accelerate_prepared"
 _USE_FSDP = "ACCELERATE_USE_FSDP"
@@ -130,7 +131,8 @@ class _Hooks(Hooks):
         """Makes the kernel's Accelerator that of a torchrun job, and prepares its objects again."""
         held = [*accelerator._models, *accelerator._dataloaders]
         are_read = reachable >= {*map(id, (accelerator, *accelerator._models))}
-        if not (are_read and vars(accelerator.state)):
+        is_sharded = any(is_sliced(it) for each in accelerator._models for it in each.parameters())
+        if is_sharded or not (are_read and vars(accelerator.state)):
             return
         states, precision = self._singletons, accelerator.mixed_precision
         states.AcceleratorState._shared_state = {}

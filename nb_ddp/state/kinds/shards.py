@@ -16,7 +16,7 @@ from torch.utils.weak import WeakIdKeyDictionary, WeakIdRef
 from nb_ddp.base.buffers import BufferWriter
 from nb_ddp.compat import patches
 from nb_ddp.compat.internals import tensors as internals
-from nb_ddp.compat.slices import Slice, is_sliced, slice_of
+from nb_ddp.compat.slices import Slice, is_beside_weights, is_sliced, slice_of
 from nb_ddp.model.delta import Box
 from nb_ddp.state.kinds import tensors
 from nb_ddp.state.kinds.base import CannotTravel, Capture, Content, Geometry
@@ -37,6 +37,8 @@ class Whole:
     """Changes whenever the kernel writes to it."""
     is_forgotten: bool = False
     """Whether the kernel has given its tensor another storage since."""
+    was_agreed: bool = False
+    """Whether the kernel has the values from which the slices were cut."""
 
 
 def is_sharded(obj: Any) -> bool:
@@ -133,8 +135,14 @@ class Joined(tensors.Storage):
     def payload(self, obj: Any, out: BufferWriter, is_new: bool) -> Any:
         if isinstance(obj, Whole):
             tensor: Any = obj.owner()
-            return [obj.key, tensor.dtype, tuple(tensor.shape)]
+            return [obj.key, tensor.dtype, tuple(tensor.shape), is_beside_weights(tensor)]
         return tensors.put_whole(obj, out, lasting=is_new)
+
+    def create(self, content: Content, receiver: Receiver) -> Any:
+        is_state = isinstance(content.payload, list) and any(content.payload[3:])
+        if not (is_state and receiver.placement.keeps_state_on_cpu):
+            return super().create(content, receiver)
+        return self.update(torch.UntypedStorage(content.stamp[0], device="cpu"), content, receiver)
 
     def update(self, obj: Any, content: Content, receiver: Receiver) -> Any:
         if isinstance(obj, Whole):
@@ -145,7 +153,7 @@ class Joined(tensors.Storage):
             return obj
         if not isinstance(content.payload, list):
             return super().update(obj, content, receiver)
-        key, dtype, shape = content.payload
+        key, dtype, shape, *_ = content.payload
         if key not in receiver.pieces:
             raise CannotTravel("a rank did not send its shard")
         whole = tensors.as_bytes(obj).view(dtype).view(shape) if obj.nbytes() else torch.empty(0)

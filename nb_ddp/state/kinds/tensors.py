@@ -17,7 +17,7 @@ from nb_ddp.base.raw import bytes_at, identities
 from nb_ddp.compat import adapters, foreign_methods, training
 from nb_ddp.compat.adapters.sharding import FLATTENED, is_sharding_hook, plain_class
 from nb_ddp.compat.internals import tensors as internals
-from nb_ddp.compat.slices import EMPTIED, IS_PARAMETER, Slice, is_sliced, slice_of
+from nb_ddp.compat.slices import IS_PARAMETER, Slice, is_sliced, slice_of
 from nb_ddp.state.kinds.adapted import Adapted
 from nb_ddp.state.kinds.base import (
     BLANK,
@@ -35,6 +35,7 @@ from nb_ddp.state.kinds.memory import Memory, copy_to, hash_of
 from nb_ddp.state.receiver import Receiver
 
 _FIELDS = ("requires_grad", "grad", *internals.HOOK_TABLES)
+_AS_IT_WAS = "stamp_before_it_was_emptied"
 _HASH_WORDS = 1 << 20
 _CPU = torch.device("cpu")
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
@@ -69,9 +70,10 @@ def _refuse_flattened(obj: Any) -> None:
         )
 
 
-def _refuse_emptied(storage: Any) -> None:
-    if hasattr(storage, EMPTIED) and not storage.nbytes():
-        raise CannotTravel("the ranks have sharded its earlier values; add `--fresh`")
+def empty_for_good(storage: Any) -> None:
+    """Frees a GPU storage that no tensor uses. A graph may hold it, and must see no change."""
+    setattr(storage, _AS_IT_WAS, STORAGE.capture(storage)[1])
+    storage.resize_(0)
 
 
 def is_plain_module(cls: type) -> bool:
@@ -160,8 +162,7 @@ class Storage(Memory):
 
     def glance(self, obj: Any) -> Any:
         if obj.device != _CPU:
-            _refuse_emptied(obj)
-            return ON_GPU
+            return ON_GPU if obj.nbytes() else getattr(obj, _AS_IT_WAS, ON_GPU)
         return (size := obj.nbytes()), hash_of(bytes_at(obj.data_ptr(), size)), "cpu"
 
     def capture_after(self, obj: Any, glance: Any) -> Capture:
@@ -199,6 +200,8 @@ class Storage(Memory):
         return storage
 
     def update(self, obj: Any, content: Content, receiver: Receiver) -> Any:
+        if type(obj).__name__ == "Whole":  # the ranks have sharded it since it was sent
+            return _shards().JOINED.update(obj, content, receiver)
         size = content.stamp[0]
         if obj.nbytes() != size:
             if not obj.resizable():
@@ -275,11 +278,11 @@ class Tensor(Keyed):
         state = zip(*self.split(tuple(parts[:end])), strict=True)
         with internals.as_plain_tensors():
             view = None if parts[0] is None else view_of(parts[1], parts[2])
-            if is_sliced(obj) or is_sliced(view):
-                if view is not None:
-                    Slice.tensor_class.take_data(obj, view)
+            if view is not None:
+                receiver.placement.follow(view, internals.local(obj))
+            if view is not None and (is_sliced(obj) or is_sliced(view)):
+                Slice.tensor_class.take_data(obj, view)
             elif view is not None:
-                receiver.placement.follow(view, obj)
                 if not (view.is_floating_point() or view.is_complex()):
                     obj.requires_grad = False
                 obj.data = view
@@ -295,20 +298,33 @@ class Tensor(Keyed):
             is_leaf = tensor.is_leaf
             for key, value in state:
                 if key == "grad" and value is not None:
-                    value = tensor.cut_alike(value) if is_sliced(tensor) else value
-                    receiver.placement.follow(value, tensor)
+                    receiver.placement.follow(value, internals.local(tensor))
                 if key not in _FIELDS:
                     vars(tensor)[key] = value
                 elif is_leaf and getattr(tensor, key, None) is not value:
-                    setattr(tensor, key, value)
+                    (_attach_gradient if key == "grad" else setattr)(tensor, key, value)
+
+
+def _attach_gradient(tensor: Any, key: str, gradient: Any) -> None:
+    """torch refuses one that has found no room on its weight's GPU, but lets it move away later."""
+    if gradient is None or is_sliced(gradient) or gradient.device == tensor.device:
+        setattr(tensor, key, gradient)
+        return
+    data = gradient.data
+    gradient.data = data.new_empty((), device=tensor.device).expand(data.shape)
+    setattr(tensor, key, gradient)
+    gradient.data = data
 
 
 def _class_and_storage(tensor: Any) -> tuple[type, Any]:
     if not is_sliced(tensor):
         return type(tensor), tensor.untyped_storage()
-    shards = importlib.import_module(f"{__package__}.shards")  # which builds on this module
     cls = torch.nn.Parameter if isinstance(tensor, torch.nn.Parameter) else torch.Tensor
-    return cls, shards.whole_of(slice_of(tensor))
+    return cls, _shards().whole_of(slice_of(tensor))
+
+
+def _shards() -> Any:
+    return importlib.import_module(f"{__package__}.shards")  # which builds on this module
 
 
 def _geometry(it: Any) -> Geometry:
@@ -325,7 +341,8 @@ def view_of(storage: Any, place: tuple[Any, ...]) -> Any:
     dtype, offset, shape, stride, conjugated, negated = place
     if isinstance(piece := getattr(storage, "owner", bool)(), Slice) and piece.dtype == dtype:
         return Slice.tensor_class.over(piece, shape, stride, offset)
-    _refuse_emptied(storage)
+    if hasattr(storage, _AS_IT_WAS) and not storage.nbytes():
+        raise CannotTravel("the ranks have sharded its earlier values; add `--fresh`")
     view = torch.empty(0, dtype=dtype, device=storage.device).set_(storage, offset, shape, stride)
     view = view.conj() if conjugated else view
     return internals.negated(view) if negated else view

@@ -40,13 +40,15 @@ def run(nb, ranks, name, magic="", is_made_there=False, looks=True, settings="")
     return cell
 
 
-def assert_same(nb, ranks, name, is_made_there=False):
+def assert_same(nb, ranks, name, is_made_there=False, flags=""):
     run(nb, ranks, name)
     nb.run("oracle.note_found(found)")
-    cell = run(nb, ranks, name, f"%%ddp --auto {ranks.flag}\n", is_made_there)
+    cell = run(nb, ranks, name, f"%%ddp --auto {flags} {ranks.flag}\n", is_made_there)
     differences = nb.value("oracle.compare_found(found, 2e-4)")
     assert not differences, "\n".join(differences)
-    assert cell.warnings == [] and "split among" in cell.text, cell.text
+    # Sharded ranks take each batch together, and these are too short to be split by their tokens.
+    is_split = not (flags and name == "sft_one_by_one")
+    assert cell.warnings == [] and ("split among" in cell.text) == is_split, cell.text
     assert not re.search(r"differs? between ranks|\[rank ", cell.text), cell.text
     # On a GPU, a layer in 8 bits chooses its outliers from the whole batch.
     is_partly_whole = name == "eight_bits" and ranks.kind == "gpu"

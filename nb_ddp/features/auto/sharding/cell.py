@@ -34,7 +34,7 @@ _MOST_COPIES = 5
 class Sharding:
     def __init__(self, device: torch.device, notify: Callable[[str], None]) -> None:
         self._device, self._notify = device, notify
-        self._is_on = False
+        self._is_on = self._is_loading = False
         self._units: Units | None = None
         self._seen: weakref.WeakValueDictionary[Any, Any] = weakref.WeakValueDictionary()
         self.sizes: dict[int, int] = {}
@@ -115,8 +115,10 @@ class Sharding:
     def _shard_new(self, module: Any, _name: str, parameter: Any) -> None:
         """So a model that the cell builds or loads is never whole, on a GPU or on the host."""
         is_due = self._tensor.is_worth_sharding(parameter) and not _stays_whole(module)
+        # The model's first call finds the tensors that share a weight's memory, which takes longer.
+        is_due = is_due and (self._is_loading or not self._tensor.shares_memory(parameter))
         if is_due and _is_cells_own_code():
-            self._tensor.shard(parameter)
+            self._tensor.shard(parameter, frees=False)
             self._seen[id(module), None] = module
 
     def _shard_state(self, optimizer: Any, _args: Any, _kwargs: Any) -> None:
@@ -192,7 +194,10 @@ class Sharding:
             is_for_gpu = asked not in (None, {}) and names_only_gpus(asked)
             is_moved = is_for_gpu and not kwargs.get("quantization_config")
             # Its threads would read ahead, so that each rank held a copy on the host.
-            with mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"):
+            with (
+                mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"),
+                mock.patch.object(self, "_is_loading", True),
+            ):
                 made = load.__func__(
                     cls, *args, **kwargs | ({"device_map": None} if is_moved else {})
                 )

@@ -227,8 +227,6 @@ def _on_wholes(func: Any, name: str, args: Any, kwargs: dict[str, Any], written:
     stood_for = {}
 
     def whole(value: Any) -> Any:
-        if type(value) is list:
-            return list(map(whole, value))
         if not is_sliced(value):
             return value
         if (flat := changed.get(slice_of(value))) is None:
@@ -237,7 +235,10 @@ def _on_wholes(func: Any, name: str, args: Any, kwargs: dict[str, Any], written:
         stood_for[id(made)] = value, made
         return made
 
-    result = func(*map(whole, args), **{key: whole(each) for key, each in kwargs.items()})
+    def wholes(value: Any) -> Any:
+        return list(map(whole, value)) if type(value) is list else whole(value)
+
+    result = func(*map(wholes, args), **{key: wholes(each) for key, each in kwargs.items()})
     for piece, flat in changed.items():
         piece.own.copy_(flat[piece.start :][: len(piece.own)])
     if not changed:

@@ -11,9 +11,10 @@ from typing import Any
 import torch
 from torch.nn import Parameter
 
+from nb_ddp import state
 from nb_ddp.base.sources import OWN_FOLDER, is_users_file
 from nb_ddp.compat.internals import dispatch, tensors
-from nb_ddp.compat.slices import EMPTIED, IS_PARAMETER, Slice, is_sliced, slice_of
+from nb_ddp.compat.slices import IS_PARAMETER, SHARDED_AS, Slice, is_sliced, slice_of
 from nb_ddp.features.auto.ranks import ranks
 from nb_ddp.features.auto.refusal import NotSplittable
 from nb_ddp.features.auto.sharding import collectives, operators, saving
@@ -53,14 +54,16 @@ class Sharded(torch.Tensor):
     @_is_param.setter
     def _is_param(self, _: bool) -> None:
         vars(self)[IS_PARAMETER], parameters[id(self)] = True, self
+        slice_of(self).is_weight = True
 
-    def take_data(self, value: Any) -> None:
-        """Works between cells too. The tensor stays on its device."""
-        is_cut = is_worth_sharding(value)
-        assign(self, sharded(value, self.device) if is_cut else value.to(self.device))
-
-    def cut_alike(self, value: Any) -> Any:
-        return sharded(value, self.device) if is_worth_sharding(value) else value
+    def take_data(self: Any, value: Any) -> None:
+        """`self.data = value`, which makes any leaf sharded or ordinary, as the value is."""
+        if is_sliced(self) == is_sliced(value):
+            _DATA.__set__(self, value)
+            if is_sliced(self):
+                slice_of(self).is_weight |= self._is_param
+        else:
+            _become(self, _view_like(value, slice_of(value)) if is_sliced(value) else value.data)
 
     def _whole(self, on_host: bool = False) -> Any:
         piece = slice_of(self)
@@ -75,8 +78,8 @@ class Sharded(torch.Tensor):
 
     def numpy(self, *, force: bool = False) -> Any:
         made = self._whole(on_host=self.is_cpu or force).numpy(force=force)
-        # It is a copy, so a write would not reach the model.
-        made.flags.writeable = slice_of(self).read_gathered is None
+        if slice_of(self).is_weight:  # this is a copy, so a write would not reach the model
+            made.flags.writeable = False
         return made
 
     def __repr__(self, **_: Any) -> str:  # type: ignore[override]
@@ -156,10 +159,7 @@ def assign(target: Any, value: Any) -> None:
         value = sharded(value)
     elif not (is_sliced(target) or (target.is_leaf and type(target) in _PLAIN)):
         value = collectives.in_shape_of(value, collectives.gather(slice_of(value)))
-    if is_sliced(target) == is_sliced(value):
-        _DATA.__set__(target, value)
-    else:
-        _become(target, _view_like(value, slice_of(value)) if is_sliced(value) else value.data)
+    Sharded.take_data(target, value)
 
 
 def _become(target: Any, new: Any) -> None:
@@ -182,22 +182,29 @@ def _become(target: Any, new: Any) -> None:
             setattr(target, name, table)
 
 
-def shard(whole: Any, device: Any = None, piece: Slice | None = None) -> None:
-    """Makes an ordinary tensor a sharded one, and frees its memory on a GPU."""
+def shard(whole: Any, device: Any = None, piece: Slice | None = None, frees: bool = True) -> None:
+    """Makes an ordinary tensor a sharded one. `frees` is needless for a tensor of the cell's."""
     storage = whole.untyped_storage()
     with torch.inference_mode(False):
         piece = piece or collectives.cut(whole, device)
         if whole.nbytes == storage.nbytes() and whole.is_contiguous():
             piece.origin = weakref.ref(storage)
+            if piece.own.device == storage.device:
+                setattr(storage, SHARDED_AS, weakref.ref(piece))
         _become(whole, Sharded.over(piece, whole.shape))
-    _empty_if_unused(storage)
+    if frees:
+        _empty_if_unused(storage)
+
+
+def shares_memory(whole: Any) -> bool:
+    return bool(_torch.count_users(whole.untyped_storage()) > 2)
 
 
 def _empty_if_unused(storage: Any) -> None:
     """The record of what came from the kernel would keep its memory until the cell ends."""
-    if storage.device.type != "cpu" and storage.resizable() and _torch.count_users(storage) == 1:
-        storage.resize_(0)
-        setattr(storage, EMPTIED, True)
+    is_on_gpu = storage.device.type != "cpu" and storage.nbytes() and storage.resizable()
+    if is_on_gpu and _torch.count_users(storage) == 1:
+        state.free_storage(storage)
 
 
 def shard_weights(weights: Iterable[Any]) -> None:
@@ -229,13 +236,11 @@ def make_whole(parameter: Any) -> None:
 class Data:
     """Stands in for `Tensor.data`, which could leave an ordinary tensor with no memory."""
 
-    __name__ = "data"
-
     def __init__(self, _original: Any) -> None:
         pass
 
     def __get__(self, tensor: Any, owner: Any = None) -> Any:
-        return self if tensor is None else _DATA.__get__(tensor)
+        return _DATA if tensor is None else _DATA.__get__(tensor)
 
     def __set__(self, tensor: Any, value: Any) -> None:
         if is_sliced(tensor) or is_sliced(value):
