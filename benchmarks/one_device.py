@@ -1,6 +1,6 @@
-"""`--auto` against one core and against hand-written DDP, and `nb_ddp.map` against a plain loop.
+"""`--auto` against one core and against hand-written DDP and FSDP, and `nb_ddp.map` against a loop.
 
-.venv/bin/python benchmarks/one_device.py [one_core] [ddp] [mapping]
+.venv/bin/python benchmarks/one_device.py [one_core] [ddp] [fsdp] [mapping]
 """
 
 import functools
@@ -77,6 +77,20 @@ def job(make, is_by_hand=False, validates=False, norm=nn.BatchNorm2d):
                 running += F.cross_entropy(out.view(-1, out.shape[-1]), y.view(-1)).item()
                 right += (out.argmax(-1) == y).sum().item()
     return time.perf_counter() - began
+def sharded_job(is_by_hand=False):
+    from torch.distributed.fsdp import fully_shard
+    layer = nn.TransformerEncoderLayer(384, 6, 1536, 0, batch_first=True)
+    body = nn.TransformerEncoder(layer, 6)
+    model = nn.Sequential(nn.Embedding(2000, 384), body, nn.Linear(384, 2000))
+    for each in (*model[1].layers, model) if is_by_hand else (): fully_shard(each)
+    opt = torch.optim.AdamW(model.parameters())
+    for step, ids in enumerate(torch.randint(2000, (8, 8, 65))):
+        if step == 2: began = time.perf_counter()
+        ids = ids[rank::2] if is_by_hand else ids
+        loss = F.cross_entropy(model(ids[:, :-1]).flatten(0, 1), ids[:, 1:].flatten())
+        opt.zero_grad(); loss.backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1); opt.step()
+    return time.perf_counter() - began
 def trivial(n): return n + 1
 def heavy(n): return sum(range(20_000_000))
 """
@@ -128,6 +142,11 @@ def ddp(nb):
         compare(nb, name, by_hand, f"%%ddp --auto\njob({model})", 3)
 
 
+def fsdp(nb):
+    by_hand, ours = "%%ddp\nsharded_job(is_by_hand=True)", "%%ddp --auto --shard\nsharded_job()"
+    compare(nb, "--shard's speed over hand-written FSDP2's", by_hand, ours, 3)
+
+
 def mapping(nb):
     more = [
         seconds(nb, "nb_ddp.map(trivial, range(100_000));")
@@ -150,7 +169,7 @@ def main():
     with kernel() as nb:
         nb.run(SETUP)
         nb.run("%%ddp --cpus 2\npass")
-        for name in sys.argv[1:] or ("one_core", "ddp", "mapping"):
+        for name in sys.argv[1:] or ("one_core", "ddp", "fsdp", "mapping"):
             globals()[name](nb)
 
 

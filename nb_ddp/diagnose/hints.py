@@ -132,8 +132,9 @@ HINTS = (
         "GPU out of memory",
         error_pattern("out of memory"),
         "Each rank holds the whole model and its own batch. Make the batch smaller and "
-        "accumulate gradients, use bf16, or `del` what earlier cells left. `%ddp doctor` shows "
-        "who else holds GPU memory, the kernel included.",
+        "accumulate gradients, use bf16, or `del` what earlier cells left. `--auto --shard` "
+        "divides the weights among the GPUs. `%ddp doctor` shows who else holds GPU memory, the "
+        "kernel included.",
     ),
     Hint(
         "device-side assert",

@@ -65,6 +65,8 @@ class GpuMemory:
     is_half: bool = False
     is_checkpointed: bool = False
     is_sharded: bool = False
+    has_one_device: bool = False
+    """Whether the ranks divide each batch, as under `--auto`."""
     kernel: int = 0
     own_context: int | None = None
 

@@ -8,7 +8,7 @@ from nb_ddp.model.costs import GpuMemory
 
 _MOST_NAMES = 5
 _WORTH_A_ROW = 1 << 20
-_SMALLEST_BATCH = 64
+_SMALLEST_BATCH, _MOST_GPUS = 64, 8
 # The share of activation memory left under autocast. Norms, softmax and the loss stay in 32 bits.
 _UNDER_AUTOCAST = 0.6
 # The allocator's blocks never fit exactly, and the backward pass has temporaries.
@@ -23,7 +23,7 @@ def holders(memory: GpuMemory) -> list[str]:
     rows = [
         ("weights", memory.weights),
         ("gradients", memory.gradients),
-        ("DDP's copy of the gradients", memory.buckets),
+        (f"{'--auto' if memory.has_one_device else 'DDP'}'s copy of the gradients", memory.buckets),
         ("optimizer state", memory.optimizer),
         ("activations and temporaries", memory.activations),
         *((f"`{name}`", size) for name, size in named[:_MOST_NAMES]),
@@ -45,7 +45,12 @@ def remedies(memory: GpuMemory, ranks: int) -> list[str]:
     if not memory.all_gradients:
         return []
     trained = memory.all_weights + memory.all_gradients + memory.all_optimizer
-    fixed = trained + memory.buckets + sum(memory.variables.values())
+    has_buckets = memory.has_one_device and ranks > 1 and not memory.is_sharded
+    fixed = (
+        trained
+        + max(memory.buckets, memory.all_gradients * has_buckets)
+        + sum(memory.variables.values())
+    )
     varying = _MARGIN * (memory.activations + memory.asked) / memory.progress
     room = memory.reserved + memory.free
     options = dict(_options(memory, ranks, trained, fixed, varying, room))
@@ -73,11 +78,7 @@ def _options(
         by_block = 1 / memory.blocks + memory.blocks / memory.layers
         kept = min(1, by_block, 2 / math.sqrt(memory.blocks))
         yield "activation checkpointing", fixed + kept * varying
-    if ranks > 1 and not memory.is_sharded:
-        # FSDP holds two unsharded blocks at a time, each with its gradients.
-        gathered = min(2, 4 / memory.blocks) * memory.all_weights
-        shards = trained / ranks + gathered + sum(memory.variables.values())
-        yield f"FSDP on {ranks} ranks (`fully_shard` on each block)", shards + varying
+    yield from _by_sharding(memory, ranks, trained, varying, room)
     others = memory.total - room - memory.kernel - (memory.own_context or 0)
     freed = {f"freeing `{name}`": size for name, size in memory.variables.items()}
     freed["freeing the kernel's GPU memory"] = memory.kernel
@@ -85,3 +86,29 @@ def _options(
     for name, size in freed.items():
         if 0 < fixed + varying - room <= size:
             yield name, fixed + varying - size
+
+
+def _by_sharding(
+    memory: GpuMemory, ranks: int, trained: int, varying: float, room: int
+) -> Iterator[tuple[str, float]]:
+    copies = ranks if memory.is_sharded else 1
+    # FSDP holds two unsharded blocks at a time, each with its gradients.
+    gathered = 0 if memory.is_sharded else min(2, 4 / memory.blocks) * memory.all_weights
+
+    def need(count: int) -> float:
+        # Once sharded, `varying` has the gathered blocks too, which more GPUs do not divide.
+        batch = ranks / count if memory.has_one_device else 1
+        lasting = trained * copies / count + gathered + sum(memory.variables.values())
+        return lasting + varying * (1 if memory.is_sharded else batch)
+
+    if ranks > 1 and not memory.is_sharded:
+        by_hand = f"FSDP on {ranks} ranks (`fully_shard` on each block)"
+        yield "`--shard`" if memory.has_one_device else by_hand, need(ranks)
+    if memory.is_sharded or (memory.has_one_device and need(ranks) > room):
+        count = next((it for it in range(ranks + 1, _MOST_GPUS + 1) if need(it) <= room), 0)
+        flag = " --shard" * (not memory.is_sharded)
+        yield (
+            (f"{count} GPUs (`--gpus {count}{flag}`)", need(count))
+            if count
+            else ("more GPUs", math.inf)
+        )

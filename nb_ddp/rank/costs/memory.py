@@ -15,6 +15,7 @@ from nb_ddp.base import raw
 from nb_ddp.base.sources import is_users_file
 from nb_ddp.compat import training
 from nb_ddp.compat.accelerators import runtime
+from nb_ddp.compat.adapters.base import mode
 from nb_ddp.compat.internals import modules as module_internals
 from nb_ddp.compat.internals.tensors import MODULE_TABLES, is_divided
 from nb_ddp.compat.internals.tensors import local as shard_of
@@ -55,6 +56,7 @@ def survey(error: BaseException) -> GpuMemory:
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     objects, storages = gc.get_objects(), _Storages(device)
     modules = [it for it in objects if issubclass(type(it), torch.nn.Module)]
+    modules = [it for it in modules if not type(it).__module__.startswith("nb_ddp.")]
     held = {
         id(it): it
         for each in modules
@@ -76,6 +78,10 @@ def survey(error: BaseException) -> GpuMemory:
             found.buckets += _size(it for it in trained if not (are_views and it.grad is not None))
     found.variables = _variables(frames, storages)
     _project(found, frames, held, optimizers)
+    found.has_one_device = mode.is_alone
+    if mode.is_alone and torch.distributed.get_world_size() > 1 and not found.is_sharded:
+        copied = found.all_gradients if found.optimizer else found.gradients
+        found.buckets = min(copied, found.activations)
     return found
 
 

@@ -70,7 +70,7 @@ def begin(nb, count):
 
 
 @pytest.mark.parametrize(("cards", "depth", "needed"), [(2, 17, 1.59), (4, 32, 3)], ids=["2", "4"])
-@pytest.mark.slow("4")
+@pytest.mark.slow
 def test_it_trains_in_as_little_memory_as_fsdp_by_hand(small_cards, ranks, cards, depth, needed):
     nb = begin(small_cards, min(cards, ranks.count))
     nb.run(f"model, twin = make({depth}), make({depth}); opt = adam(model)")
@@ -80,7 +80,6 @@ def test_it_trains_in_as_little_memory_as_fsdp_by_hand(small_cards, ranks, cards
     nb.run("%%ddp --auto --shard\ntrain(model.cuda(), opt, 'cuda')")
     nb.run("assert_as_on_one_large_card(model, twin)")
     ratios = nb.on_ranks("torch.cuda.max_memory_allocated() / theirs")
-    open("/tmp/shares", "a").write(f"{ratios}\n")  # noqa
     assert max(ratios) < 1.15
 
 
@@ -89,7 +88,7 @@ def test_it_trains_in_as_little_memory_as_fsdp_by_hand(small_cards, ranks, cards
     ["model = adapt(make(48)).to('cuda')", "with torch.device('cuda'): model = adapt(make(48))"],
     ids=["moved", "built there"],
 )
-@pytest.mark.slow("built")
+@pytest.mark.slow
 def test_weights_that_alone_exceed_a_card_are_tuned_and_saved(small_cards, placed):
     nb = begin(small_cards, 2)
     nb.run("def adapt(net): net.requires_grad_(False).blocks[0].out.requires_grad_(); return net")
@@ -116,3 +115,30 @@ def test_plain_auto_shards_what_would_not_train_whole_and_nothing_else(small_car
         nb.run("with torch.no_grad(): model(batches[0].to('cuda'))")
         nb.run("assert_as_on_one_large_card(model, twin); del model, opt; gc.collect()")
         nb.run("torch.cuda.empty_cache()")
+
+
+LONG = "batches = torch.randint(64, (2, {}, 129)); model = make({}); opt = adam(model)"
+TRAIN = "train(model.cuda(), opt, 'cuda')"
+
+
+def advice(nb, flags):
+    words = nb.fails(f"%%ddp --auto {flags}\n{TRAIN}", "RankError").traceback
+    assert "MiB  weights" in words and "MiB  activations" in words, words
+    return "".join(re.findall(r"  Enough: (.*)", words))
+
+
+@pytest.mark.slow
+def test_an_error_advises_shard_if_that_is_enough(small_cards):
+    nb = begin(small_cards, 2)
+    nb.run(LONG.format(14, 7))
+    assert "`--shard`" in advice(nb, "")
+    nb.run(f"%%ddp --auto --shard\n{TRAIN}")
+
+
+@pytest.mark.slow
+def test_an_error_advises_as_many_gpus_as_are_enough(small_cards):
+    nb = begin(small_cards, 2)
+    nb.run(LONG.format(4, 22).replace("129", "9"))
+    flags = re.search(r"`(--gpus [34])`", advice(nb, "--shard"))[1]
+    nb.run("model = make(22); opt = adam(model)")
+    nb.run(f"%%ddp --auto --shard --discard {flags}\n{TRAIN}")
