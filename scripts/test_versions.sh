@@ -3,7 +3,7 @@
 #
 #   scripts/test_versions.sh                    each minor release of torch, then the next two
 #   scripts/test_versions.sh transformers4      the frameworks, on CPU ranks and simulated GPUs
-#   scripts/test_versions.sh libraries          the same for YOLO, fastai and writers of files
+#   scripts/test_versions.sh libraries          the same for YOLO, fastai, DeepSpeed and writers of files
 #   scripts/test_versions.sh 2.8.0 -- -k hang   the first tier on simulated GPUs; pytest's arguments
 #   scripts/test_versions.sh 2.10.0:3.14        the core tests on CPU ranks, with that Python
 #
@@ -57,9 +57,11 @@ libraries() {
   local folder=$PWD/.venv/libraries/site-packages status=0
   uv pip install --quiet --system-certs --target "$folder" --excludes <(echo torch) \
     torchvision==0.25.0 fastai ultralytics-opencv-headless torchinfo mlflow-skinny sqlalchemy \
-    alembic polars soundfile faiss-cpu lightgbm xgboost-cpu && scripts/build_simulator.sh || return
+    alembic polars soundfile faiss-cpu lightgbm xgboost-cpu deepspeed &&
+    scripts/build_simulator.sh || return
   local run=(scripts/simulated.sh pytest tests/features/auto/test_libraries.py "${options[@]}")
   PYTHONPATH=$folder CUDA_VISIBLE_DEVICES= "${run[@]}" || status=$?
+  run+=(tests/compat/adapters/test_deepspeed.py)
   PYTHONPATH=$folder "${run[@]}" --gpus 2 && return "$status"
 }
 

@@ -425,7 +425,14 @@ FIRST_FSDP = Patch(
     "torch.distributed.fsdp",
     "FullyShardedDataParallel.__init__",
     "It takes the model apart.",
-    "The kernel's model may lose its parameters.",
+    "Such a model stays on the ranks, and a second run needs `--fresh`.",
+)
+DEEPSPEED_ENGINE = Patch(
+    "deepspeed",
+    "DeepSpeedEngine.__init__",
+    "It takes the model apart.",
+    "A model under DeepSpeed stays on the ranks, and a second run needs `--fresh`.",
+    "args model optimizer",
 )
 PARALLELIZE = Patch(
     "torch.distributed.tensor.parallel",

@@ -47,7 +47,10 @@ class PoolBackup:
     def save(self) -> None:
         transfer, state = self._transfer, self._pools.state
         copying.require_answers(transfer.exchange)
-        with transfer.sent(transfer.plan()):
+        with contextlib.ExitStack() as up_to_date:
+            # A change that these ranks cannot take may be the very reason for a new pool.
+            with contextlib.suppress(StateError):
+                up_to_date.enter_context(transfer.sent(transfer.plan()))
             held = {name: it for name, it in state.held.items() if name != names.VALUE}
             if wanted := [name for name, it in held.items() if it.why in ("asked", "size")]:
                 results = transfer.bring(wanted)

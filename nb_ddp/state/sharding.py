@@ -28,7 +28,7 @@ Ask = Callable[[dict[int, Path]], list[Findings]]
 
 
 def _is_in_use() -> bool:
-    return "torch.distributed.tensor" in sys.modules
+    return "torch.distributed.tensor" in sys.modules or "deepspeed" in sys.modules
 
 
 def prepare(graph: Graph) -> None:

@@ -12,6 +12,7 @@ import wrapt
 
 from nb_ddp.compat.adapters import (
     accelerate,
+    deepspeed,
     fastai,
     lightning,
     machinery,
@@ -25,6 +26,7 @@ _Entry = TypeVar("_Entry")
 
 ADAPTERS: tuple[Adapter, ...] = (
     accelerate.ADAPTER,
+    deepspeed.ADAPTER,
     fastai.ADAPTER,
     lightning.ADAPTER,
     machinery.ADAPTER,

@@ -8,7 +8,7 @@ import weakref
 from typing import Any
 
 from nb_ddp.base import text
-from nb_ddp.compat import patches, predictions
+from nb_ddp.compat import patches, predictions, taken_apart
 from nb_ddp.compat.accelerators import runtime
 from nb_ddp.compat.adapters.base import (
     ONE_PROCESS,
@@ -122,6 +122,8 @@ def _patch_trainer(package: Any, place: RankInfo) -> Hooks:
         """With the group, a Trainer for one device gets the strategy of a torchrun job."""
         if trainer.world_size > 1:
             mode.leave()
+        given = args[0] if args else kwargs.get("model")
+        taken_apart.put_together(trainer.lightning_module if given is None else given)
         if not mode.is_alone and trainer.world_size < place.size:
             travellers.pop(id(trainer), None)
             old, model = trainer._accelerator_connector, trainer.lightning_module

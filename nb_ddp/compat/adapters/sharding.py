@@ -1,18 +1,17 @@
 """FSDP2, tensor parallelism and ZeRO. The kernel sees a sharded model as the plain one."""
 
 import contextlib
+import functools
 import re
 import weakref
 from typing import Any
 
-from nb_ddp.compat import patches
+from nb_ddp.compat import patches, taken_apart
 from nb_ddp.compat.adapters.base import Adapter, Hooks, RankInfo, State
 from nb_ddp.compat.private import has_torch, uses
 
 _MARKS = ("_is_fsdp_managed_module", "_distribute_module_applied")
 _ATTRIBUTES = (*_MARKS, "_fsdp_use_orig_params", "__composable_api_")
-FLATTENED = "_fsdp_flattened"
-"""FSDP1 sets this attribute on its parameters, and nb_ddp sets it on their modules."""
 _HOOK_HOMES = ("torch.distributed.fsdp", "torch.distributed.tensor")
 
 
@@ -28,9 +27,20 @@ def is_sharding_hook(value: Any) -> bool:
 
 
 def _unsharded(state: State) -> State:
+    state = taken_apart.state_before(state)
     if state.keys().isdisjoint(_MARKS):
         return state
-    return {key: value for key, value in state.items() if not key.startswith(_ATTRIBUTES)}
+    return {
+        key: value
+        for key, value in state.items()
+        if not (key.startswith(_ATTRIBUTES) or _gathers_first(value))
+    }
+
+
+def _gathers_first(value: Any) -> bool:
+    """Whether `register_fsdp_forward_method` has made it, as Trainer does for `generate`."""
+    code = getattr(value, "__code__", None) if type(value).__name__ == "method" else None
+    return code is not None and "/distributed/fsdp/" in code.co_filename
 
 
 def _describe(arguments: Any) -> str:
@@ -39,14 +49,16 @@ def _describe(arguments: Any) -> str:
 
 class _FullyShard(Hooks):
     def __init__(self, fsdp: Any, place: RankInfo) -> None:
-        self._place = place
+        self._place, self._is_wrapping = place, False
         self._options: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
         patches.FULLY_SHARD.wrap(self._shard_once)
-        patches.FIRST_FSDP.wrap(_keep_on_ranks)
+        patches.FIRST_FSDP.wrap(self._note_first_fsdp)
 
     def _shard_once(self, shard: Any, module: Any, **options: Any) -> Any:
         """Shards a model only once, since a cell that is run again finds it sharded already."""
         modules = module if isinstance(module, list) else [module]
+        for each in modules:
+            taken_apart.put_together(each)
         described = _describe(sorted(options.items()))
         earlier = {self._options.get(each) for each in modules}
         if earlier == {described}:
@@ -65,6 +77,25 @@ class _FullyShard(Hooks):
         self._options.update(dict.fromkeys(modules, described))
         return sharded
 
+    def _note_first_fsdp(
+        self, init: Any, wrapper: Any, module: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        if self._is_wrapping:  # its policy wraps the blocks
+            init(wrapper, module, *args, **kwargs)
+            return
+        with taken_apart.noted(module) as root:
+            try:
+                self._is_wrapping = True
+                init(wrapper, module, *args, **kwargs)
+            finally:
+                self._is_wrapping = False
+        root.release = lambda: None
+        for flat in {each._flat_param for each in type(wrapper).fsdp_modules(wrapper)} - {None}:
+            for place, (name, layer, _) in enumerate(flat._param_infos):
+                weight = taken_apart.state_before(vars(layer))["_parameters"].get(name)
+                if form := taken_apart.earlier_form(weight):
+                    form.find = functools.partial(_own_elements, flat, place)
+
     def end_cell(self, failed: bool) -> None:
         """Frees gathered parameters, which a module still holds after a forward pass alone."""
         modules = list(self._options)
@@ -82,18 +113,12 @@ class _FullyShard(Hooks):
         self.end_cell(failed=True)
 
 
-def _keep_on_ranks(init: Any, wrapper: Any, module: Any, *args: Any, **kwargs: Any) -> None:
-    """FSDP1 takes a model apart, so give each module copies of its parameter and child dicts.
-
-    The original dicts, and with them the kernel's model, then stay whole.
-    """
-    for each in module.modules():
-        state = vars(each)
-        state.update(
-            {name: state[name].copy() for name in state.keys() & {"_parameters", "_modules"}}
-        )
-        state[FLATTENED] = True
-    init(wrapper, module, *args, **kwargs)
+def _own_elements(flat: Any, place: int) -> tuple[Any, int]:
+    """`flat` has this rank's part of several parameters, one after the other."""
+    own, found = getattr(flat, "_local_shard", flat.data), flat._shard_param_infos[place]
+    if not found.in_shard:
+        return own[:0], 0
+    return own[found.offset_in_shard :][: found.numel_in_shard], found.intra_param_start_idx
 
 
 _FSDP = "torch.distributed.fsdp._fully_shard"

@@ -12,7 +12,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
 from nb_ddp.base.sources import is_users_file
-from nb_ddp.compat import patches, training, wrappers
+from nb_ddp.compat import patches, taken_apart, training, wrappers
 from nb_ddp.compat.internals import groups, modules, tensors
 from nb_ddp.model.protocol import Progress
 from nb_ddp.rank import events, stacks
@@ -107,6 +107,7 @@ class Replicas:
         for layer in wrappers.layers(module):
             if isinstance(layer, DistributedDataParallel):
                 module = layer.module
+        taken_apart.put_together(module)
         init(wrapper, module, *args, **kwargs)
         self._wrappers.add(wrapper)
         self._note(wrapper.module, wrapper.process_group, frozenset(wrapper.parameters_to_ignore))

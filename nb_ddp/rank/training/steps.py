@@ -17,6 +17,7 @@ import torch
 
 from nb_ddp.compat import training
 from nb_ddp.compat.internals import autograd, modules, tensors
+from nb_ddp.compat.taken_apart import FLATTENED
 from nb_ddp.model.protocol import Progress
 from nb_ddp.rank import events
 from nb_ddp.rank.events import Order
@@ -160,7 +161,8 @@ class Steps:
 
     def _use_of(self, optimizer: Any) -> _OptimizerUse:
         if (use := self._uses.get(optimizer)) is None:
-            is_sharded = any(map(tensors.is_divided, training.parameters_of(optimizer)))
+            weights = training.parameters_of(optimizer)
+            is_sharded = any(tensors.is_divided(it) or FLATTENED in vars(it) for it in weights)
             use = self._uses[optimizer] = _OptimizerUse(weakref.ref(optimizer), is_sharded)
         return use
 

@@ -50,7 +50,8 @@ def _models(variables: dict[str, Any]) -> list[tuple[str, torch.nn.Module]]:
 def is_sharded(tensor: Any) -> bool:
     """Sharded weights are tensor subclasses or carry a mark, and are meant to differ by rank."""
     is_plain = type(tensor) in (torch.nn.Parameter, torch.Tensor) and tensor.layout is torch.strided
-    return not is_plain or tensor.is_meta or any(map(vars(tensor).get, tensors.SHARDING_MARKS))
+    is_marked = "ds_tensor" in vars(tensor) or any(map(vars(tensor).get, tensors.SHARDING_MARKS))
+    return not is_plain or tensor.is_meta or is_marked
 
 
 @torch.no_grad()

@@ -17,6 +17,7 @@ from nb_ddp.base.buffers import BufferWriter
 from nb_ddp.compat import patches
 from nb_ddp.compat.internals import tensors as internals
 from nb_ddp.compat.slices import Slice, is_beside_weights, is_sliced, slice_of
+from nb_ddp.compat.taken_apart import earlier_form
 from nb_ddp.model.delta import Box
 from nb_ddp.state.kinds import tensors
 from nb_ddp.state.kinds.base import CannotTravel, Capture, Content, Geometry
@@ -47,6 +48,8 @@ def is_sharded(obj: Any) -> bool:
 
 def owner_in(tensor: Any) -> Any:
     """What stands for all of this tensor's shards, or None if it has none."""
+    if getattr(form := earlier_form(tensor), "find", None):
+        return form.piece
     return slice_of(tensor) if is_sliced(tensor) else tensor if is_sharded(tensor) else None
 
 
@@ -118,6 +121,12 @@ def _take_piece(tensor: Any, whole: torch.Tensor) -> None:
     whole_of(tensor).edit = next(_edits)
 
 
+def take_other_data(owner: Any, whole: torch.Tensor) -> None:
+    """The kernel has given the tensor another storage."""
+    _take_piece(owner, whole)
+    whole_of(owner).is_forgotten = True
+
+
 class Joined(tensors.Storage):
     """A `Whole` on a rank, and an ordinary storage in the kernel."""
 
@@ -182,8 +191,7 @@ class Sharded(tensors.Tensor):
             return super().update(obj, content, receiver)
         parts = content.parts
         if parts[0] is not None and not isinstance(parts[1], Whole):
-            _take_piece(obj, tensors.view_of(parts[1], parts[2]))
-            whole_of(obj).is_forgotten = True
+            take_other_data(obj, tensors.view_of(parts[1], parts[2]))
         state = dict(
             zip(*self.split(tuple(parts[: len(parts) - (content.removed or 0)])), strict=True)
         )

@@ -15,9 +15,10 @@ import xxhash
 from nb_ddp.base.buffers import CHUNK, Blob, BufferWriter
 from nb_ddp.base.raw import bytes_at, identities
 from nb_ddp.compat import adapters, foreign_methods, training
-from nb_ddp.compat.adapters.sharding import FLATTENED, is_sharding_hook, plain_class
+from nb_ddp.compat.adapters.sharding import is_sharding_hook, plain_class
 from nb_ddp.compat.internals import tensors as internals
 from nb_ddp.compat.slices import IS_PARAMETER, Slice, is_sliced, slice_of
+from nb_ddp.compat.taken_apart import FLATTENED, earlier_form
 from nb_ddp.state.kinds.adapted import Adapted
 from nb_ddp.state.kinds.base import (
     BLANK,
@@ -64,10 +65,7 @@ def kind_of(tensor: torch.Tensor) -> Kind | None:
 
 def _refuse_flattened(obj: Any) -> None:
     if vars(obj).get(FLATTENED):
-        raise CannotTravel(
-            "FullyShardedDataParallel has flattened it; its `state_dict()` can come back, "
-            "and so can a model under `fully_shard`"
-        )
+        raise CannotTravel("FSDP or DeepSpeed has flattened it, and each rank holds a part")
 
 
 def empty_for_good(storage: Any) -> None:
@@ -232,6 +230,8 @@ class Tensor(Keyed):
     counts_writes = True
 
     def capture(self, obj: Any) -> Capture:
+        if form := earlier_form(obj):
+            return _capture_as_it_was(obj, form)
         _refuse_flattened(obj)
         with internals.as_plain_tensors():
             head = *_class_and_storage(obj), _geometry(obj)
@@ -278,6 +278,9 @@ class Tensor(Keyed):
         state = zip(*self.split(tuple(parts[:end])), strict=True)
         with internals.as_plain_tensors():
             view = None if parts[0] is None else view_of(parts[1], parts[2])
+            if view is not None and getattr(form := earlier_form(obj), "find", None):
+                _shards().take_other_data(form.piece, view.reshape(-1))
+                view = None
             if view is not None:
                 receiver.placement.follow(view, internals.local(obj))
             if view is not None and (is_sliced(obj) or is_sliced(view)):
@@ -314,6 +317,18 @@ def _attach_gradient(tensor: Any, key: str, gradient: Any) -> None:
     gradient.data = data.new_empty((), device=tensor.device).expand(data.shape)
     setattr(tensor, key, gradient)
     gradient.data = data
+
+
+def _capture_as_it_was(parameter: Any, form: Any) -> Capture:
+    """For a weight that a library has taken apart. Its gradient stays with that library."""
+    if form.find:
+        stride = torch.empty(form.shape, device="meta").stride()
+        place = _shared(form.piece.dtype, 0, torch.Size(form.shape), stride, False, False)
+        head = form.cls, _shards().whole_of(form.piece), place
+    else:
+        head = form.cls, parameter.untyped_storage(), _geometry(parameter)
+    state = dict.fromkeys(_FIELDS) | {"requires_grad": parameter.requires_grad} | form.attributes
+    return (*head, *state, *state.values()), None
 
 
 def _class_and_storage(tensor: Any) -> tuple[type, Any]:
@@ -395,7 +410,6 @@ class Module(Adapted):
                     table.update({key: it for key, it in old.items() if is_sharding_hook(it)})
 
     def state(self, obj: Any) -> dict[str, Any]:
-        _refuse_flattened(obj)
         if library := foreign_methods.unknown_to_the_kernel(type(obj)):
             raise CannotTravel(f"{library} has replaced its class's methods on the ranks alone")
         state = super().state(obj)
@@ -406,6 +420,14 @@ class Module(Adapted):
 
 class Optimizer(Instance):
     """Pickling would drop an optimizer's hooks, and the wrapper that a scheduler puts on `step`."""
+
+    def capture(self, obj: Any) -> Capture:
+        for each in (
+            obj,
+            *(it for group in vars(obj).get("param_groups", ()) for it in group["params"]),
+        ):
+            _refuse_flattened(each)
+        return super().capture(obj)
 
     def fill(self, obj: Any, content: Content, receiver: Receiver) -> None:
         super().fill(obj, content, receiver)

@@ -1,8 +1,10 @@
 """Runs every recipe under plain torchrun, without nb_ddp, and saves its weights as NAME.pt.
 
 Usage: reference.py COUNT cpu|gpu [SCRIPT]. It runs the script instead, if there is one.
+`$SHARDING_RECIPES` names some of sharding_recipes.py to run in their place.
 """
 
+import contextlib
 import os
 import socket
 import sys
@@ -10,6 +12,7 @@ import sys
 import torch
 import torch.distributed as dist
 from recipes import CPU_ONLY, RECIPES
+from sharding_recipes import RECIPES as SHARDING_RECIPES
 from torch.distributed import run
 from torch.distributed.tensor import DTensor
 
@@ -30,12 +33,24 @@ def launch(count, kind, script=__file__):
     run.main([f"--nproc-per-node={count}", *address, script])
 
 
+def gathered(scope):
+    """By each library's own means."""
+    weights = list(scope["model"].parameters())
+    if hasattr(weights[0], "ds_id"):
+        return sys.modules["deepspeed"].zero.GatheredParameters(weights)
+    if hasattr(weights[0], "_fsdp_flattened"):
+        wrapper = scope["trainer"].strategy.model
+        return wrapper.summon_full_params(wrapper)
+    return contextlib.nullcontext()
+
+
 def train():
     device = torch.device("cpu")
     if torch.cuda.is_available():
         torch.cuda.set_device(device := torch.device("cuda", int(os.environ["LOCAL_RANK"])))
     dist.init_process_group("gloo" if device.type == "cpu" else "nccl")
-    for name, recipe in RECIPES.items():
+    chosen = {it: SHARDING_RECIPES[it] for it in os.environ.get("SHARDING_RECIPES", "").split()}
+    for name, recipe in (chosen or RECIPES).items():
         if name in CPU_ONLY and device.type != "cpu":
             continue
         scope = {"__name__": "__main__", "torch": torch, "nn": torch.nn, "dist": dist}
@@ -43,10 +58,11 @@ def train():
         scope |= {"world_size": dist.get_world_size(), "device": device}
         scope["DataLoader"] = torch.utils.data.DataLoader
         exec(f"{recipe.setup}\n{recipe.cell}", scope)
-        weights = [
-            (each.full_tensor() if isinstance(each, DTensor) else each).detach().cpu()
-            for each in scope["model"].parameters()
-        ]
+        with gathered(scope):
+            weights = [
+                (each.full_tensor() if isinstance(each, DTensor) else each).detach().cpu().clone()
+                for each in scope["model"].parameters()
+            ]
         if dist.get_rank() == 0:
             torch.save(weights, f"{name}.pt")
     dist.barrier()

@@ -123,22 +123,31 @@ def test_sharding_again_with_other_options_is_refused(nb):
     assert "sharded already" in refusal.traceback and "--fresh" in refusal.traceback
 
 
+def test_a_change_that_the_shards_cannot_take_works_in_a_fresh_pool(nb):
+    nb.run(set_up(nb, "fsdp")), nb.run("model.double();")
+    assert "use `--fresh`" in nb.fails("%%ddp\nmodel", "StateError").traceback
+    assert "float64" in nb.run("%%ddp --fresh\nprint(model[0].weight.dtype)").text
+
+
 @pytest.mark.parametrize("use_orig_params", [False, True])
-def test_the_first_fsdp_leaves_the_kernels_model_whole(nb, use_orig_params):
+def test_a_model_under_the_first_fsdp_comes_back_whole_and_is_wrapped_again(nb, use_orig_params):
     set_up(nb, "fsdp")
-    nb.run("before = weights(model)")
-    cell = nb.run(f"""
-        %%ddp
-        from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
-        from torch.distributed.fsdp.wrap import ModuleWrapPolicy
-        policy = ModuleWrapPolicy([nn.Linear])
-        flat = FSDP(
-            model, auto_wrap_policy=policy, device_id=device, use_orig_params={use_orig_params}
-        )
-        flat(x).sum().backward(); torch.optim.SGD(flat.parameters(), 0.1).step()
-    """)
-    assert "stayed on the ranks: model" in cell.text and "`state_dict()`" in cell.text
-    assert nb.value("same(before, weights(model))")
+    nb.run("import copy; twin = copy.deepcopy(model)")
+    step = (
+        "net(x[{}]).mean().backward(); torch.optim.SGD(net.parameters(), 1).step(); net.zero_grad()"
+    )
+    wrap = f"""
+from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
+from torch.distributed.fsdp.wrap import ModuleWrapPolicy
+policy = ModuleWrapPolicy([nn.Linear])
+net = FSDP(model, auto_wrap_policy=policy, device_id=device, use_orig_params={use_orig_params})"""
+    for first in wrap, "", wrap, "net = DDP(model)":
+        assert nb.run(f"%%ddp\n{first}\n{step.format('rank::2')}").warnings == []
+        nb.run(step.format(":").replace("net", "twin"))
+        nb.run("torch.testing.assert_close(model.state_dict(), twin.state_dict())")
+        assert nb.value("vars(model[0]).keys() == vars(twin[0]).keys()")
+        nb.run("for each in model, twin: each[0].weight.data.mul_(0.5)")
+        nb.run("for each in model, twin: each[2].weight.data = each[2].weight.data + 1")
 
 
 @pytest.mark.slow
