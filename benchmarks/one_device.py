@@ -91,6 +91,14 @@ def sharded_job(is_by_hand=False):
         opt.zero_grad(); loss.backward()
         nn.utils.clip_grad_norm_(model.parameters(), 1); opt.step()
     return time.perf_counter() - began
+def private_peak(work):
+    import threading
+    read = lambda: int(open("/proc/self/status").read().partition("RssAnon:")[2].split()[0]) << 10
+    seen, done = [read()], threading.Event()
+    def watch():
+        while not done.wait(0.002): seen.append(read())
+    (watcher := threading.Thread(target=watch)).start(); made = work(); done.set(); watcher.join()
+    return (max(seen) - seen[0]) / sum(it.nbytes for it in made.parameters())
 def trivial(n): return n + 1
 def heavy(n): return sum(range(20_000_000))
 """
@@ -145,6 +153,13 @@ def ddp(nb):
 def fsdp(nb):
     by_hand, ours = "%%ddp\nsharded_job(is_by_hand=True)", "%%ddp --auto --shard\nsharded_job()"
     compare(nb, "--shard's speed over hand-written FSDP2's", by_hand, ours, 3)
+    load = "LlamaForCausalLM.from_pretrained('HuggingFaceTB/SmolLM2-135M', dtype=torch.float32)"
+    for flag in "--shard", "":
+        nb.run("%%ddp --fresh --discard\nfrom transformers import LlamaForCausalLM")
+        nb.run("%%ddp --auto --shard\nimport torch.distributed.fsdp")
+        nb.run(f"%%ddp --auto {flag} --no-out\ncopies = private_peak(lambda: {load})", PATIENCE)
+        copies = sum(nb.on_ranks("copies"))
+        print(f"copies of a model on the host as it loads, --auto {flag}: {copies:.2f}")
 
 
 def mapping(nb):

@@ -45,6 +45,7 @@ def test_it_learns_without_a_complaint(nb, name, has_learned):
     ("name", "words"),
     [
         pytest.param("qlora", "coming right up", marks=pytest.mark.feature("auto")),
+        pytest.param("full_fine_tune", "coming right up", marks=pytest.mark.feature("auto")),
         ("chat", "Paris"),
     ],
 )

@@ -262,11 +262,11 @@ def run_both(nb, ranks, before, source, tolerance=1e-8, counts=True, lazy=False,
     return Compared(cell, [done / total for done, total in zip(own, whole, strict=True) if total])
 
 
-def gap_in_16_bits(nb, ranks, before, source):
+def gap_in_16_bits(nb, ranks, before, source, flags=""):
     """How far the weights are from an ordinary cell's, as a share of how far those moved."""
     kind = "cuda" if ranks.kind == "gpu" else "cpu"
     context = f"with torch.autocast({kind!r}, torch.bfloat16, cache_enabled=False):\n"
-    for magic in "", f"%%ddp --auto {ranks.flag}\n":
+    for magic in "", f"%%ddp --auto {flags} {ranks.flag}\n":
         nb.clear(), begin_in(nb, ranks, before, "float32")
         nb.run("_models = [it for it in globals().values() if isinstance(it, torch.nn.Module)]")
         nb.run("_start = oracle.weights(_models)")

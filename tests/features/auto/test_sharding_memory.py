@@ -1,6 +1,8 @@
 """Models that do not fit one card, on simulated cards with little memory."""
 
+import json
 import re
+from pathlib import Path
 
 import pytest
 from notebook_driver import Notebook
@@ -130,7 +132,7 @@ def advice(nb, flags):
 @pytest.mark.slow
 def test_an_error_advises_shard_if_that_is_enough(small_cards):
     nb = begin(small_cards, 2)
-    nb.run(LONG.format(14, 7))
+    nb.run(LONG.format(10, 7))
     assert "`--shard`" in advice(nb, "")
     nb.run(f"%%ddp --auto --shard\n{TRAIN}")
 
@@ -142,3 +144,22 @@ def test_an_error_advises_as_many_gpus_as_are_enough(small_cards):
     flags = re.search(r"`(--gpus [34])`", advice(nb, "--shard"))[1]
     nb.run("model = make(22); opt = adam(model)")
     nb.run(f"%%ddp --auto --shard --discard {flags}\n{TRAIN}")
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(480)
+def test_the_example_trains_a_model_that_needs_more_than_a_card(new_notebook):
+    """SmolLM2-135M takes the place of the larger model, on cards that are smaller in proportion."""
+    nb = new_notebook(env={"SIMULATED_GPU_MEMORY": str(1800 << 20)}, prelude="")
+    example = json.loads((Path(__file__).parents[3] / "examples/full_fine_tune.ipynb").read_text())
+    cells = ["".join(each["source"]) for each in example["cells"] if each["cell_type"] == "code"]
+    nb.run(cells[0].replace("if has_gpu", "if False") + "\n%config DDP.return_limit = 300_000_000")
+    nb.run("%ddp start --gpus 2")
+    for source in cells[1:]:
+        cell = nb.run(source, deadline=400)
+        assert cell.warnings == [] and "fetched from" not in cell.text, cell.text
+    assert "coming right up" in nb.value("answer")
+    nb.run("saved = AutoModelForCausalLM.from_pretrained('tuned')")
+    assert nb.value("16 * saved.num_parameters()") > 1800 << 20
+    again = "tokenizer.decode(saved.generate(**prompt.to('cpu'), max_new_tokens=7)[0])"
+    assert nb.value(f"{again} == answer")

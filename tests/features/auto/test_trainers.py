@@ -15,7 +15,7 @@ from long_runs import eventually
 FOLDER = Path(__file__).with_name("trainers")
 QUANTIZED = ("qlora", "eight_bits")
 ON_A_LANGUAGE_MODEL = ("sft", "sft_one_by_one", *QUANTIZED, "dpo", "grpo", "sentences")
-ON_A_LANGUAGE_MODEL += ("lightning_one_by_one",)
+ON_A_LANGUAGE_MODEL += ("lightning_one_by_one", "tuner")
 NOTEBOOKS = ("classifier", "lightning_task", "accelerated", *ON_A_LANGUAGE_MODEL)
 
 
@@ -57,7 +57,7 @@ def assert_same(nb, ranks, name, is_made_there=False, flags=""):
 
 
 @pytest.mark.parametrize("name", cases(*NOTEBOOKS))
-@pytest.mark.slow("dpo", "grpo", "sentences", "sft]", "eight_bits", "lightning_one")
+@pytest.mark.slow("dpo", "grpo", "sentences", "sft]", "eight_bits", "lightning_one", "tuner")
 @pytest.mark.slow_on_gpus("accelerated", "classifier")
 def test_a_trainer_of_an_earlier_cell_gives_the_run_of_one_device(auto_notebook, ranks, name):
     assert_same(auto_notebook, ranks, name)
