@@ -327,6 +327,35 @@ del deep, opt""")
     assert nb.value("counts") == [8, 4, 0]
 
 
+@pytest.mark.parametrize("is_reentrant", [False, True])
+@pytest.mark.parametrize("place", ["around", "inside"])
+def test_no_whole_gradient_outlasts_its_block(auto_notebook, ranks, place, is_reentrant):
+    checkpointed = f"checkpoint({{}}, x, use_reentrant={is_reentrant})"
+    case = f"""
+        from torch.utils.checkpoint import checkpoint
+        class Block(nn.Sequential):
+            def forward(self, x):
+                return {(checkpointed if place == "inside" else "{}(x)").format("super().forward")}
+        class Deep(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.blocks = nn.ModuleList(Block(nn.Linear(6, 6), nn.Tanh()) for _ in range(3))
+            def forward(self, x):
+                for block in self.blocks:
+                    x = {(checkpointed if place == "around" else "{}(x)").format("block")}
+                return x
+        def count_whole(_):
+            import gc
+            held = [it for it in gc.get_objects() if type(it) is nn.Parameter and it.shape == (36,)]
+            waiting.append(sum(it.grad is not None for it in held))
+        model, waiting, x = Deep().to(where), [], X.to(where).requires_grad_()
+        (start := x * 1).register_hook(count_whole)
+        model(start).sum().backward(); del start
+        """
+    run_both(auto_notebook, ranks, case)
+    assert auto_notebook.value("waiting") == [0]
+
+
 def test_it_needs_auto(auto_notebook):
     refusal = auto_notebook.fails("%%ddp --shard\npass", "UsageError")
     assert "--shard goes only with --auto" in refusal.text

@@ -181,10 +181,12 @@ class Unit:
 
         def inside(token: Any) -> list[Any]:
             """Returns the tensors whose gradients make FSDP gather the unit again."""
+            # In a checkpoint's second run, FSDP does not watch the token, and would never reduce.
+            is_watched = token.grad_fn is not None
             try:
                 self.is_open, token = True, token.clone()
                 with (
-                    _lending(self._lend(token) if has_grad else {}),
+                    _lending(self._lend(token) if is_watched else {}),
                     torch.inference_mode(is_inference),
                     torch.set_grad_enabled(has_grad),
                 ):
