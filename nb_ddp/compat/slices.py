@@ -25,10 +25,12 @@ class Slice:
     )
     tensor_class: ClassVar[Any] = None
     """Set once anything has been sharded in this process."""
+    living: ClassVar[weakref.WeakSet["Slice"]] = weakref.WeakSet()
 
     def __init__(self, own: Any, start: int, size: int) -> None:
         """`own` has the elements from `start` on, of a flat tensor that has `size`."""
         self.own, self.start, self.size = own, start, size
+        self.living.add(self)
         self.serial, self.writes, self.is_weight = next(_serials), 0, False
         self.origin: weakref.ref[Any] | None = None
         """The storage from which it was cut, while it has that one's values."""

@@ -22,7 +22,22 @@ _COMMAND = re.compile(r"(\s*#.*\n)*\s*%ddp\b[^\n]*\s*\Z")
 _PEEK = re.compile(r"""peek\(\s*["'][^)]*""")
 _BY_NAME = re.compile(r"\b(?:eval|exec|globals\(\)|locals\(\)|vars\(\))(?:\.get)?[(\[](.*)")
 _MAY_WRITE = re.compile(r"[].][^=\n]*=|\(")
+_RUNS_THERE = frozenset({"generate", "eval", "no_grad", "inference_mode"})
 _OF_A_RUN = frozenset({"generate", "eval", "device", "dtype", "config", "generation_config"})
+
+
+def _words(trees: list[Any]) -> set[str | None]:
+    nodes = (node for tree in trees if tree for node in ast.walk(tree))
+    return {getattr(node, "attr", None) or getattr(node, "id", None) for node in nodes}
+
+
+def _sharded_models(session: "Session") -> set[str]:
+    """Those of which the kernel has a whole copy."""
+    if session.pool is None or session.pool.damage:
+        return set()
+    state = session.pools.state
+    found = state.shared_names.intersection(state.sharded_models) if state.sharded_models else ()
+    return {name for name in found if not state.is_newer_here(name)}
 
 
 def _only_run(models: dict[str, Held], trees: list[Any]) -> set[str]:
@@ -31,7 +46,7 @@ def _only_run(models: dict[str, Held], trees: list[Any]) -> set[str]:
     A result from the ranks has no autograd graph, so code that may need one gets the model itself.
     """
     nodes = [node for tree in trees if tree for node in ast.walk(tree)]
-    words = {getattr(node, "attr", None) or getattr(node, "id", None) for node in nodes}
+    words = _words(trees)
     if words & {"backward", "autograd"}:
         return set()
     has_no_graph = bool(words & {"no_grad", "inference_mode"})
@@ -57,7 +72,8 @@ class OrdinaryCells:
             self._note_sharded(info.raw_cell or "", session.pools.differences.sharded_loaders)
         if not is_ours and session.background:
             self._wait_if_needed(session, info.raw_cell or "")
-        if session.held.keys() - {names.VALUE} and not (is_ours or session.running):
+        has_remote = session.held.keys() - {names.VALUE} or _sharded_models(session)
+        if has_remote and not (is_ours or session.running):
             self._fetch_held(session, info.raw_cell)
         if not is_ours and (displaced := session.pools.displaced) and not session.background:
             used = self._usage(info.raw_cell or "")
@@ -89,11 +105,14 @@ class OrdinaryCells:
             )
 
     def _lend_models(self, session: "Session", source: str, reads: set[str]) -> set[str]:
-        """A model that stayed for its size is not fetched for a cell that only runs it."""
+        """A model that is sharded or large is not fetched for a cell that only runs it."""
         from nb_ddp.state import reach  # already loaded with the session
 
         state, namespace = session.pools.state, session.namespace
-        if not (models := {name for name in state.deferred if session.held[name].is_model}):
+        models = {name: it for name, it in state.held.items() if it.why == "size" and it.is_model}
+        for name in (twins := _sharded_models(session)):
+            models[name] = Held("size", type_name=type(namespace[name]).__name__, is_model=True)
+        if not models:
             return set()
         reached, objects = reach(reads, namespace)
         functions = (it for it in objects.values() if isinstance(it, types.FunctionType))
@@ -103,11 +122,15 @@ class OrdinaryCells:
             if each.__globals__ is namespace
             for tree in sources.statements_of(each.__code__)
         ]
-        lent = _only_run(
-            {it: session.held[it] for it in models & reached}, [sources.parse(source), *trees]
-        )
+        trees.append(sources.parse(source))
+        lent = _only_run({it: models[it] for it in models.keys() & reached}, trees)
+        # The kernel's own copy answers small questions, and serves once the kernel has changed it.
+        if lent & twins:
+            words = _words(trees)
+            is_run = words & _RUNS_THERE and not words & {"nb_ddp", "get_ipython"}
+            lent -= twins & state.changed_in_place() if is_run else twins
         for name in lent:
-            session.pools.handles.lend(name)
+            session.pools.handles.lend(name, models[name])
         return lent
 
     def _wait_if_needed(self, session: "Session", source: str) -> None:

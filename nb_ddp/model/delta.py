@@ -135,6 +135,8 @@ class Results:
 
     The key is the model's index in the rank's list of trained models.
     """
+    sharded_models: list[str] = field(default_factory=list)
+    """The variables whose model has DTensors for weights on the ranks."""
     sharded_state: int = 0
     """The bytes that `--shard` has divided and that are no weights: gradients, moments, copies."""
 

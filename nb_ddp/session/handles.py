@@ -99,10 +99,10 @@ class Handles:
         weakref.finalize(handle := Handle(place), self._dead.append, place).atexit = False
         return handle
 
-    def lend(self, name: str) -> None:
-        """Makes a model that stayed for its size a handle, until `settle`."""
+    def lend(self, name: str, held: Held) -> None:
+        """Makes a model that is sharded or has stayed for its size a handle, until `settle`."""
         self._lent[name] = [self._namespace[name]] if name in self._namespace else []
-        self._named[name] = self._make(name, name, self._state.held[name], self.modes)
+        self._named[name] = self._make(name, name, held, self.modes)
         self._state.stand_in(name, [self._named[name]])
 
     def _take_back(self) -> None:
@@ -219,7 +219,14 @@ class Handles:
         cell = replace(
             cell, source=label or source, parts={"handle": use}, is_a_glance=use.is_silent
         )
-        self._session.execute_aside(cell, Options(features=modes, plain=use.is_silent))
+        # For a lent model that the kernel has too, the ranks must be told of no other value.
+        lent = {name: self._named[name] for name in self._lent.keys() - self._state.held.keys()}
+        lent = {name: it for name, it in lent.items() if self._namespace.get(name) is it}
+        try:
+            self._namespace.update({name: own for name in lent for own in self._lent[name]})
+            self._session.execute_aside(cell, Options(features=modes, plain=use.is_silent))
+        finally:
+            self._namespace.update({name: it for name, it in lent.items() if name in self._lent})
 
 
 def _with_outlets(argument: Any, queues: list[Any]) -> Any:

@@ -52,6 +52,7 @@ class KernelState(Side):
         self.settings = ProcessSettings(remote_root)
         self._to_forget: list[int] = []
         self.displaced: list[weakref.ref[Any]] = []
+        self.sharded_models: list[str] = []
         """The new tensors of the latest results that were on a GPU, and are now on the CPU."""
         namespace.setdefault(HELPER, None)  # it is gone after a `%reset`
 
@@ -286,6 +287,7 @@ class KernelState(Side):
         receiver.pieces, receiver.placement.keeps_state_on_cpu = pieces, keeps_state_on_cpu
         refusals, bound = self.receive(results.delta, receiver), self.bound
         self.displaced = list(map(weakref.ref, receiver.placement.displaced()))
+        self.sharded_models = results.sharded_models
         routes.note_origins(
             {name: bound[name] for name in results.delta.bindings if name in bound},
             [self.graph.nodes[uid] for uid in results.delta.patches if uid in self.graph.nodes],

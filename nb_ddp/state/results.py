@@ -153,8 +153,10 @@ class FirstRank(Side):
         returned = [name for name in sendable if name not in held]
         joined = [node.uid for node in sharded if node in sending and node not in self._copies]
         without_work = [name for name in returned if holds_no_work(roots[name].obj)]
-        state = sharding.size_beside_weights(graph.nodes[uid] for uid in joined)
-        return Results(delta, returned, held, unknown, joined, without_work, sharded_state=state)
+        made = Results(delta, returned, held, unknown, joined, without_work)
+        made.sharded_state = sharding.size_beside_weights(graph.nodes[uid] for uid in joined)
+        made.sharded_models = [n for n, it in roots.items() if sharded and _has_dtensors(it.obj)]
+        return made
 
     def unclaimed(self, objects: Collection[Any]) -> set[int]:
         """Returns the ids of the objects that the kernel lacks, and that no variable can bring."""
@@ -235,3 +237,8 @@ def _model_in(obj: Any) -> str | None:
             if isinstance(getattr(obj, name), sys.modules["torch"].nn.Module):
                 return name
     return None
+
+
+def _has_dtensors(obj: Any) -> bool:
+    is_model = issubclass(type(obj), sys.modules["torch"].nn.Module)
+    return is_model and any(type(each).__name__ == "DTensor" for each in obj.parameters())

@@ -187,7 +187,7 @@ class Files:
             self._once(path, lambda: save(obj, f, *args, **kwargs))
 
     def _gathered(self, path: str, find_tensors: Callable[[], list[Any]]) -> Any:
-        is_due = Slice.tensor_class and ranks.are_together() and self._who(path) != "each"
+        is_due = Slice.living and ranks.are_together() and self._who(path) != "each"
         return saving.at_hand_for_the_writer(find_tensors()) if is_due else contextlib.nullcontext()
 
     def _open(self, plain: Any, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:

@@ -153,6 +153,15 @@ def test_eight_programs(auto_notebook, ranks, seed):
     assert max(found.shares) < 0.9
 
 
+@pytest.mark.parametrize("seed", range(24, 36))
+@pytest.mark.slow(*map(str, range(25, 36)))
+@pytest.mark.slow_on_gpus
+def test_eight_programs_sharded(auto_notebook, ranks, seed):
+    source = "".join(program(8 * seed + each) for each in range(8))
+    ranks = ranks._replace(count=2 + seed % 2)
+    oracle.run_both(auto_notebook, ranks, PARTS, source, 1e-7, lazy=seed % 4 > 1, flags="--shard")
+
+
 @pytest.mark.slow_on_gpus
 def test_no_layer_hides_behind_zeros(auto_notebook, ranks):
     first, rest = "Lambda(lambda self, x: self.gate * x), ", {"loss": LOSSES[0], "is_twice": False}

@@ -138,13 +138,15 @@ settings.num_train_epochs, start = 100_000, model.classifier.bias.tolist()""")
     ],
     ids=["tensor parallel", "fully sharded"],
 )
-@pytest.mark.own_cards("tensor")
-def test_a_sharded_model_generates_on_the_ranks_and_streams_once(auto_notebook, ranks, load):
+@pytest.mark.parametrize("limit", [10_000, 2 << 30], ids=["large", "small"])
+@pytest.mark.own_cards("large-tensor", "small-tensor")
+def test_a_sharded_model_generates_on_the_ranks_and_streams_once(auto_notebook, ranks, load, limit):
     nb = auto_notebook
     nb.clear(), oracle.begin_in(nb, ranks, (FOLDER / "language.py").read_text(), "float32")
     nb.run("""
         from torch.distributed.device_mesh import init_device_mesh as mesh
         from torch.distributed.fsdp import fully_shard
+        import os
         load = hf.AutoModelForCausalLM.from_pretrained
         prompt = tokenizer("a b", return_tensors="pt")
         def chat(**more):
@@ -153,9 +155,11 @@ def test_a_sharded_model_generates_on_the_ranks_and_streams_once(auto_notebook, 
         model = load("base")
     """)
     alone = nb.run("expected = chat(); del model")
-    nb.run("%config DDP.return_limit = 10_000")
+    nb.run(f"%config DDP.return_limit = {limit}")
     nb.run(f"%%ddp {'--gpus 2' if ranks.kind == 'gpu' else '--cpus 2'}\n{load};")
+    nb.run("%%ddp\nmodel.register_forward_hook(lambda *_: os.environ.update(HAS_RUN='1'));")
     cell = nb.run("found = chat()")
+    assert nb.on_ranks("os.environ.get('HAS_RUN')") == ["1", "1"]
     assert nb.value("found == expected") and cell.text.strip() == alone.text.strip()
     nb.run("chat(do_sample=True)")
     cell = nb.run("""
@@ -166,6 +170,10 @@ def test_a_sharded_model_generates_on_the_ranks_and_streams_once(auto_notebook, 
         print(*(said := list(pieces)), sep=""); thread.join()
     """)
     assert cell.text.strip() == alone.text.strip() and nb.value("len(said)") > 3
+    if limit > 10_000:  # the kernel's copy serves for a graph, and once it has been changed
+        assert nb.value("model(**prompt).logits.requires_grad")
+        nb.run("model.double();")
+        assert nb.value("chat() == expected")
     nb.run("%ddp stop --discard")
 
 

@@ -1,6 +1,7 @@
 """Decides which models are sharded in one cell, and when."""
 
 import functools
+import gc
 import os
 import weakref
 from collections.abc import Callable
@@ -44,7 +45,7 @@ class Sharding:
         self._patched = patched
         if is_asked or self._device.type != "cpu":
             patched.replace(patches.MODULE_MOVES, self._move)
-        if Slice.tensor_class:
+        if any(ranks.share(bool(Slice.living))):
             self._serve()
         if is_asked:
             self._turn_on()
@@ -79,6 +80,7 @@ class Sharding:
         """For code that turns out to be distributed already."""
         if self._units:
             self._units.retire()
+            gc.collect()  # the ranks must not differ by their garbage
             for each in list(self._seen.values()):
                 for parameter in each.parameters():
                     self._tensor.make_whole(parameter)
@@ -92,7 +94,7 @@ class Sharding:
         return bool(self.sizes)
 
     def _prepare(self, model: Any) -> None:
-        has_slices = any(map(is_sliced, model.parameters()))
+        has_slices = self._units and any(ranks.share(any(map(is_sliced, model.parameters()))))
         if not (self._is_on or has_slices) and torch.is_grad_enabled():
             self._shard_unless_it_trains_whole(model)
         if self._units:
@@ -108,9 +110,8 @@ class Sharding:
         kept = {
             id(it) for each in model.modules() if _stays_whole(each) for it in each.parameters()
         }
-        weights = filter(self._tensor.is_worth_sharding, model.parameters())
-        if chosen := [each for each in weights if id(each) not in kept]:
-            self._tensor.shard_weights(chosen)
+        if weights := [each for each in model.parameters() if id(each) not in kept]:
+            self._tensor.shard_weights(weights)
 
     def _shard_new(self, module: Any, _name: str, parameter: Any) -> None:
         """So a model that the cell builds or loads is never whole, on a GPU or on the host."""
@@ -147,14 +148,14 @@ class Sharding:
         return min(ranks.share(free + reserved - allocated))  # type: ignore[no-any-return]
 
     def _shard_unless_it_fits(self, model: Any, move: Callable[[Any], Any]) -> None:
-        weights = [each for each in model.parameters() if each.is_cpu]
+        weights = [each for each in model.parameters() if each.is_cpu and not is_sliced(each)]
         if sum(each.nbytes for each in weights) < _WORTH_ASKING:
             return
         probe = torch.nn.Module()
         probe.register_buffer("sample", torch.empty(0, dtype=weights[0].dtype, device="cpu"))
         if (moved := move(probe).sample).device == self._device:
             need = sum(each.numel() for each in weights) * moved.itemsize
-            if need > (room := self._room()) or any(map(is_sliced, weights)):
+            if need > (room := self._room()):
                 self._turn_on()
                 self._say(f"The weights of `{type(model).__name__}` need", need, room)
 
@@ -171,11 +172,10 @@ class Sharding:
             self._say(words, need, room)
 
     def _say(self, what: str, need: int, room: int) -> None:
-        if need > room:
-            self._notify(
-                f"--auto: {what} {text.size(need)}, and a GPU has {text.size(room)} left. So the "
-                f"model is sharded over {ranks.count} GPUs, as with `--shard`."
-            )
+        self._notify(
+            f"--auto: {what} {text.size(need)}, and a GPU has {text.size(room)} left. So the "
+            f"model is sharded over {ranks.count} GPUs, as with `--shard`."
+        )
 
     def _load(self, load: Any, f: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
         is_one_place = map_location is None or isinstance(map_location, str | torch.device)
@@ -223,7 +223,9 @@ def _still_needed(weights: list[Any]) -> int:
     """The bytes that training these weights will take, beside what it has taken."""
     ids, moments = set(map(id, weights)), {}
     for optimizer in training.all_optimizers():
-        for group in optimizer.param_groups:
+        # Another library's optimizer may keep its state in 8 bits, or on the host.
+        is_torchs = type(optimizer).__module__.startswith("torch.optim.")
+        for group in optimizer.param_groups if is_torchs else ():
             count = training.moments_in(group)
             for each in (it for it in group["params"] if id(it) in ids):
                 has_temporary = count > 0 and not group.get("fused")

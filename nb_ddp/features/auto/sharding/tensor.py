@@ -5,13 +5,13 @@ import gc
 import re
 import sys
 import weakref
-from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch.nn import Parameter
 
 from nb_ddp import state
+from nb_ddp.base import interrupts
 from nb_ddp.base.sources import OWN_FOLDER, is_users_file
 from nb_ddp.compat.internals import dispatch, tensors
 from nb_ddp.compat.slices import IS_PARAMETER, SHARDED_AS, Slice, is_sliced, slice_of
@@ -162,6 +162,7 @@ def assign(target: Any, value: Any) -> None:
     Sharded.take_data(target, value)
 
 
+@interrupts.delayed()
 def _become(target: Any, new: Any) -> None:
     """Swaps the two objects' contents, so that all who hold `target` see the new one."""
     is_parameter, requires_grad = isinstance(target, Parameter), target.requires_grad
@@ -207,24 +208,34 @@ def _empty_if_unused(storage: Any) -> None:
         state.free_storage(storage)
 
 
-def shard_weights(weights: Iterable[Any]) -> None:
+def shard_weights(weights: list[Any]) -> None:
     """Their gradients, and other tensors that share their memory, become sharded with them."""
-    gc.collect()  # the ranks must not differ by their garbage, and an earlier model may be in it
-    sharing: dict[Any, list[Any]] = {each.untyped_storage(): [] for each in weights}
+    whole = {place for place, each in enumerate(weights) if is_worth_sharding(each)}
+    # An interrupt may have left the ranks at different places in here.
+    everywhere = whole.intersection(*(told := ranks.share(whole)))
+    if not any(told):
+        return
+    gc.collect()  # an earlier model may still take memory
+    sharing: dict[Any, list[Any]] = {weights[at].untyped_storage(): [] for at in whole}
     for each in gc.get_objects():
         if type(each) in _PLAIN and each.is_leaf and tensors.has_storage(each):
             sharing.get(each.untyped_storage(), []).append(each)
-    for weight in filter(is_worth_sharding, weights):
+    for place, weight in enumerate(weights):
+        if not is_worth_sharding(weight):
+            continue
         if weight.grad is not None and is_worth_sharding(weight.grad):
             shard(weight.grad)
         storage, dtype = weight.untyped_storage(), weight.dtype
         is_all = weight.nbytes == storage.nbytes() and weight.is_contiguous()
         others = [it for it in sharing.pop(storage, ()) if is_all and it is not weight]
-        shard(weight, piece=collectives.cut_from_rank_0(weight) if weight.requires_grad else None)
-        for each in others:
-            if each.dtype == dtype:
-                _become(each, _view_like(each, slice_of(weight)))
-        _empty_if_unused(storage)
+        may_differ = weight.requires_grad and place in everywhere
+        piece = collectives.cut_from_rank_0(weight) if may_differ else collectives.cut(weight)
+        with interrupts.delayed():
+            shard(weight, piece=piece, frees=False)
+            for each in others:
+                if each.dtype == dtype:
+                    _become(each, _view_like(each, piece))
+            _empty_if_unused(storage)
 
 
 def make_whole(parameter: Any) -> None:

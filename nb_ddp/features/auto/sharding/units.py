@@ -141,7 +141,8 @@ class Unit:
                 earlier = self._owners[place]() if place in self._owners else None
                 if earlier and earlier.own is slot:
                     earlier.own, earlier.read_gathered = slot.clone(), None
-                piece.own, self._owners[place] = slot.copy_(piece.own), weakref.ref(piece)
+                self._owners[place] = weakref.ref(piece)
+                piece.own = slot.copy_(piece.own)
             piece.read_gathered = functools.partial(self._read, place)
         return True
 
@@ -345,7 +346,7 @@ class Units:
         table[id(holder)] = value
 
     def call(self, call: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
-        units = self._of_module.get(id(module))
+        units = None if torch.compiler.is_compiling() else self._of_module.get(id(module))
         if not units or units[-1].is_open or not _may_open():
             return call(module, *args, **kwargs)
         work = functools.partial(call, module, *args, **kwargs)

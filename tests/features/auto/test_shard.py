@@ -1,9 +1,12 @@
 """`--auto --shard`. The oracle is the same cell with no magic."""
 
+import time
+
 import oracle
 import pytest
 import test_auto
 import test_trainers
+from long_runs import run_id
 from test_auto import BEFORE
 
 from nb_ddp.settings import DDP
@@ -354,6 +357,71 @@ def test_no_whole_gradient_outlasts_its_block(auto_notebook, ranks, place, is_re
         """
     run_both(auto_notebook, ranks, case)
     assert auto_notebook.value("waiting") == [0]
+
+
+@pytest.mark.slow
+def test_an_interrupt_at_any_moment_leaves_a_model_that_trains_on(auto_notebook, ranks):
+    nb = auto_notebook
+    for moment in range(10):
+        begin_with_a_twin(nb, ranks)
+        nb.run("model = make(*(nn.Linear(5, 5) for _ in range(40))); twin = copy.deepcopy(model)")
+        nb.run("opt, twin_opt, done = sgd(model), sgd(twin), []")
+        source = "print('on')\nwhile True: fit(model, opt, batches[:1]); done.append(1)"
+        cell = nb.wait(nb.start(f"%%ddp --auto --shard {ranks.flag}\n{source}"), until="on")
+        time.sleep(0.012 * moment**2), nb.interrupt()
+        assert "the pool is ready" in nb.wait(cell).traceback, cell.traceback
+        assert nb.run("%%ddp --auto --shard\nfit(model, opt, batches)").warnings == []
+        assert_as_twin(nb, "batches[:1] * len(done) + batches")
+
+
+@pytest.mark.slow
+def test_a_handler_for_an_interrupt_saves_the_whole_model(auto_notebook, ranks):
+    nb = auto_notebook
+    begin_with_a_twin(nb, ranks)
+    cell = nb.start(f"""%%ddp --auto --shard {ranks.flag}
+fit(model, opt, batches); print("on")
+try: fit(model, opt, itertools.cycle(batches))
+except KeyboardInterrupt: torch.save(model.state_dict(), "last.pt")""")
+    nb.wait(cell, until="on"), nb.interrupt(), nb.wait(cell)
+    nb.run("torch.testing.assert_close(torch.load('last.pt'), model.state_dict())")
+
+
+@pytest.mark.slow
+def test_a_detached_run_stores_the_whole_model(new_notebook, ranks, tmp_path):
+    nb = new_notebook(env={"NB_DDP_RUNS": str(tmp_path / "runs")}, prelude=oracle.PRELUDE)
+    begin_with_a_twin(nb, ranks)
+    name = run_id(nb.run(f"%%ddp --auto --shard --detach {ranks.flag}\nfit(model, opt, batches)"))
+    (
+        nb.run("%ddp wait"),
+        nb.run("%ddp stop --discard\ndel model, opt"),
+        nb.run(f"%ddp attach {name}"),
+    )
+    nb.run("model.to(where); opt.load_state_dict(opt.state_dict())")
+    assert_as_twin(nb)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("flags", ["", "--shard"])
+def test_wandb_watches_the_whole_weights_and_gradients(new_notebook, ranks, flags):
+    nb = new_notebook(env={"WANDB_MODE": "offline"}, prelude=oracle.PRELUDE)
+    begin_with_a_twin(nb, ranks)
+    nb.run(f"""%%ddp --auto {flags} {ranks.flag}
+import wandb
+with wandb.init() as run:
+    wandb.watch(model, log="all", log_freq=2); fit(model, opt, batches); wandb.unwatch()""")
+    assert_as_twin(nb)
+
+
+@pytest.mark.slow
+def test_a_compiled_model_is_said_to_run_uncompiled_only_if_it_is_sharded(auto_notebook, ranks):
+    nb = auto_notebook
+    begin_with_a_twin(nb, ranks)
+    train = "fit(torch.compile({0}, backend='aot_eager', fullgraph=True), {0}_opt, batches)"
+    nb.run("model_opt = opt; other = make(); other_opt = sgd(other)")
+    cell = nb.run(f"%%ddp --auto --shard {ranks.flag}\n{train.format('model')}")
+    assert "uncompiled, because its weights are sharded" in cell.text
+    assert_as_twin(nb)
+    assert "uncompiled" not in nb.run(f"%%ddp --auto\n{train.format('other')}").text
 
 
 def test_it_needs_auto(auto_notebook):

@@ -2,8 +2,9 @@
 
 import oracle
 import pytest
+from simulator import faults
 from test_auto import BEFORE
-from test_sharding import LANGUAGE, run_both
+from test_shard import LANGUAGE, run_both
 
 pytestmark = [pytest.mark.any_pool, pytest.mark.slow]
 
@@ -93,6 +94,17 @@ CASES = {
 def test_it_is_as_on_one_device(auto_notebook, ranks, name):
     before = f"{LANGUAGE}\nimport shutil"
     run_both(auto_notebook, ranks, (before, CASES[name]), 2e-5)
+
+
+def test_an_optimizer_in_8_bits_gives_the_same_weights(auto_notebook, ranks):
+    if ranks.kind == "gpu" and faults.is_simulated():  # which has none of its kernels
+        ranks = ranks._replace(kind="cpu")
+    before = "import bitsandbytes; X = X.float(); torch.set_default_dtype(torch.float32)"
+    source = """
+        model = make(nn.Linear(5, 90), nn.Linear(90, 90), nn.Linear(90, 5))
+        fit(model, bitsandbytes.optim.AdamW8bit(model.parameters()), [(X, Y)] * 3)
+        """
+    run_both(auto_notebook, ranks, (before, source), 2e-3)
 
 
 def test_under_autocast_it_agrees_as_far_as_16_bits_do(auto_notebook, ranks):
