@@ -43,9 +43,10 @@ transformers4() {
   export PYTHONPATH=$folder PYTEST_ADDOPTS="-p no:huggingface_hub"
   local tests=(tests/compat/adapters/test_{accelerate,trainer,more_libraries,with_launcher}.py)
   tests+=(tests/compat/test_{patches,same_values}.py tests/test_kaggle.py)
-  tests+=(tests/features/auto/test_{trainers,corpus}.py)
+  tests+=(tests/features/auto/test_{trainers,corpus,shard}.py)
   # That TRL trains a quantized model's adapters in 16 bits, which round more than the test allows.
   local chosen="adapters or every_target or pretrained or lora or earlier_cell or (divided and bert)"
+  chosen+=" or language or (frameworks_trainer and (classifier or sft))"
   tests+=(-k "($chosen) and not qlora and not eight_bits")
   pytest "${tests[@]}" "${options[@]}" || status=$?
   scripts/build_simulator.sh && scripts/simulated.sh pytest --gpus 4 "${tests[@]}" "${options[@]}" &&

@@ -1,5 +1,6 @@
 """The `%%ddp` and `%ddp` magics."""
 
+import functools
 import inspect
 import sys
 from typing import Any, cast
@@ -15,6 +16,7 @@ from nb_ddp.jupyter.history import History
 from nb_ddp.jupyter.ordinary import OrdinaryCells
 from nb_ddp.model import cells, names, options
 from nb_ddp.model.options import BadOption
+from nb_ddp.model.report import Failure
 
 _ABSENT = object()
 
@@ -41,6 +43,7 @@ class DDPMagics(Magics):
         self.switch = routing.Switch(shell)
         self.assistant = Assistant(shell, self.switch)
         self.ordinary = OrdinaryCells(shell, self.switch)
+        self.ipythons_debug = shell.find_line_magic("debug")
 
     @cell_magic("ddp")  # type: ignore[arg-type]
     def run_cell(self, line: str, cell: str) -> Any:
@@ -146,12 +149,23 @@ class DDPMagics(Magics):
         except BadOption as error:
             raise UsageError(f"%ddp: {error}") from None
 
+    def debug(self, line: str = "", **options: Any) -> Any:
+        """IPython's `%debug`. After an error of the ranks, it is `%ddp debug`."""
+        run = current.opened and current.opened.last_run
+        error = getattr(sys, "last_value", None)
+        is_of_ranks = run and run.raised and error and run.failure == Failure.of(error)
+        if is_of_ranks and not line:
+            return self.run_command("debug")
+        return self.ipythons_debug(line, **options)
+
 
 def install(shell: Any) -> None:
     current.attach(shell)
     current.settings.update_config(shell.config)
     magics = DDPMagics(shell)
     shell.register_magics(magics)
+    debug = functools.wraps(magics.ipythons_debug)(functools.partial(magics.debug))
+    shell.register_magic_function(debug, "line", "debug")
     magics.assistant.install()
     shell.configurables.append(current.settings)
     shell.input_transformers_cleanup.append(routing.marker_as_magic)
@@ -168,6 +182,7 @@ def uninstall(shell: Any) -> None:
     if current.opened and current.opened.pool:
         magics.run_command("stop")
     magics.assistant.uninstall()
+    shell.register_magic_function(magics.ipythons_debug, "line", "debug")
     shell.configurables.remove(current.settings)
     shell.input_transformers_cleanup.remove(routing.marker_as_magic)
     shell.input_transformers_post.remove(routing.allow_empty_body)

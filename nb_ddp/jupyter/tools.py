@@ -94,7 +94,10 @@ def debug(session: Session, words: list[str]) -> None:
         raise BadOption("the last %%ddp cell did not fail, so there is nothing to debug.")
     rank = _rank(words, len(failed.ranks))
     if rank is None:
-        rank = failed.selected[0] if failed.culprit is None else failed.culprit
+        # The rank that is blamed for a hang may have finished.
+        rank = failed.culprit if failed.culprit in failed.raised else None
+    if rank is None:
+        rank = [*failed.raised, *failed.selected][0]
     pool = session.pool
     if pool is None or pool.damage or pool.statuses is not failed.ranks:
         raise BadOption("the ranks that failed are gone. `%ddp logs` has what they printed.")

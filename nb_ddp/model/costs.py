@@ -30,6 +30,8 @@ class Timings(NamedTuple):
     """The samples taken since the rank last reported."""
     workers: int
     cores: int
+    busy: float | None = None
+    """How many cores the rank and its workers have kept busy. Known once the cell has ended."""
 
 
 class Pace(NamedTuple):

@@ -75,6 +75,8 @@ class RunReport:
     """Each rank's `Pace`, or None. The list is filled when the run ends."""
     culprit: int | None = None
     """The first rank to fail."""
+    raised: list[int] = field(default_factory=list)
+    """The ranks that have an exception, which includes those that were stopped."""
     failure: Failure | None = None
     """The error or the interrupt that ended the run."""
     printed: list[list[str | Bundle]] = field(default_factory=list)
@@ -84,7 +86,7 @@ class RunReport:
     @property
     def footer(self) -> list[str]:
         first, rest = self.transfer[:1], self.transfer[1:]
-        rehearsal = ["REHEARSAL"] * self.is_rehearsal
+        rehearsal = ["REHEARSAL on CPU ranks"] * self.is_rehearsal
         return [*first, *self.differences, *rest, *self.summaries, *rehearsal]
 
     @property

@@ -104,6 +104,7 @@ class Execution:
             error = bdb.BdbQuit(f"{text.ranks(quitters)} quit in the debugger.")
         if isinstance(error, RankError) and error.rank is not None:
             report.culprit = error.rank
+        report.raised[:] = sorted(self.outcome.failures)
         sentences = [*self.recovery.remarks, *self._about_deaths(error)]
         remarks = " ".join([*sentences, *about_results(error)])
         report.seconds = time.monotonic() - self.exchange.record.started

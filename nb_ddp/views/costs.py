@@ -20,7 +20,7 @@ def shares(ranks: list[RankStatus]) -> str:
     keys = " / ".join(f'<span style="color:{it}">{name}</span>' for name, it in _SHARES.items())
     return (
         '<div class="nb-ddp-shares" style="display:flex;flex-wrap:wrap;margin:4px 0;'
-        f'font-size:0.9em">{bars}<div>{keys}</div></div>'
+        f'font-size:0.9em">{bars}<div>share of the time: {keys}</div></div>'
     )
 
 

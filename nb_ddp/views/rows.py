@@ -37,11 +37,16 @@ def _dropped(count: int) -> str:
     return f"... {text.count(count, 'display')} not shown: a rank keeps its newest {limits}"
 
 
+def cost(words: str, spell: Callable[[str], str]) -> int:
+    """The bytes that a line takes in a notebook."""
+    return len(json.dumps(spell(words))) + _ROW_OVERHEAD
+
+
 def fitting(lines: Iterable[Line], budget: int, spell: Callable[[str], str]) -> list[Line]:
     """Returns as many of the first lines as fit into `budget` bytes of a notebook."""
     chosen = []
     for line in lines:
-        budget -= len(json.dumps(spell(line.text))) + _ROW_OVERHEAD
+        budget -= cost(line.text, spell)
         if budget < 0:
             break
         chosen.append(line)

@@ -1,5 +1,6 @@
 """Renders a run in a form that a notebook can save: HTML with no script, and plain text."""
 
+import json
 import time
 from collections.abc import Callable
 from html import escape
@@ -24,14 +25,30 @@ def windows(record: RunRecord, budget: int) -> dict[int, list[Row]]:
     return {rank: content for rank, content in found.items() if content}
 
 
+def _windows_to_save(record: RunRecord) -> dict[int, list[Row]]:
+    """Where the ranks have printed mostly the same, each gets the whole budget."""
+    talkers = sum(bool(output.version) for output in record.outputs)
+    found = windows(record, TEXT_BUDGET * talkers)
+    merged = rows.merge(found)
+    is_one_text = all(ranks == list(found) for ranks, _ in merged)
+    texts = (row.content for own in found.values() for row in own if type(row.content) is str)
+    by_rank = 0 if is_one_text else sum(len(json.dumps(markup.line(each))) for each in texts)
+    labelled = sum(
+        rows.cost(row.content, markup.line) for _, row in merged if type(row.content) is str
+    )
+    fits = talkers < 2 or (labelled <= TEXT_BUDGET and by_rank <= 2 * TEXT_BUDGET)
+    return found if fits else windows(record, TEXT_BUDGET)
+
+
 def bundle(record: RunRecord) -> dict[str, str]:
-    by_rank = windows(record, TEXT_BUDGET)
+    by_rank = _windows_to_save(record)
     merged = rows.merge(by_rank)
     facts = [record.pool, status.duration(time.monotonic() - record.started)]
     if len(record.selected) < len(record.ranks):
         facts.insert(1, f"on {text.ranks(record.selected)}")
     if record.failure:
-        facts.insert(0, "stopped" if record.culprit is None else f"rank {record.culprit} failed")
+        blamed = record.failure.ranks or [record.culprit or 0]
+        facts.insert(0, "stopped" if record.culprit is None else f"{text.ranks(blamed)} failed")
     facts += [f"detached as {record.detached_as}"] * bool(record.detached_as)
     summary = " · ".join(filter(None, [*facts, *record.timing[:1], *record.footer]))
     mark, colour = ("✕", markup.RED) if record.failure else ("✓", markup.GREEN)

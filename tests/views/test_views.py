@@ -180,9 +180,39 @@ def test_an_interrupt_ends_a_prompt(nb, call):
 
 
 @pytest.mark.slow("colab")
+@pytest.mark.parametrize("command", ["%debug", "%ddp debug 1"])
+def test_after_a_hang_debug_opens_the_line_at_which_a_rank_waited(nb, command):
+    source = "def wait(mine): DDP(nn.Linear(1, 1))\nif rank: wait('here')"
+    nb.fails(f"%%ddp\n{source}", "HangError")
+    cell = nb.start(command)
+    assert answer(nb, "p mine")["prompt"] == "[rank 1] (Pdb) "
+    answer(nb, "where"), answer(nb, "q")
+    assert "'here'" in nb.wait(cell).lines(1) and "/nb_ddp/" not in cell.text, cell.text
+
+
+def test_debug_is_ipythons_own_after_an_ordinary_cells_error(nb):
+    (
+        nb.fails("%%ddp\n1 / 0", "RankError"),
+        nb.fails("(lambda local: 1 / 0)(77)", "ZeroDivisionError"),
+    )
+    cell = nb.start("%debug")
+    assert answer(nb, "p local")["prompt"] == "ipdb> "
+    answer(nb, "q")
+    assert "77" in nb.wait(cell).text
+
+
+def test_lines_that_all_ranks_share_count_once(nb):
+    cell = nb.run("%%ddp\nfor step in range(1000): print(f'step {step:4} has loss 0.25')")
+    assert [str(each).count("has loss") for each in saved(cell)] == [1000, 1000]
+
+
+def test_the_footer_names_all_ranks_that_raised(nb):
+    assert "ranks 0-1 failed" in saved(nb.fails("%%ddp\n1 / 0", "RankError"))[0]
+
+
 def test_debug_opens_the_failed_ranks_frames(nb):
     nb.fails("%%ddp\ndef divide(by): return 1 / by\ndivide(1 - rank)", "RankError")
-    for command in ("%ddp debug", "%ddp debug 1"):
+    for command in ("%debug", "%ddp debug", "%ddp debug 1"):
         cell = nb.start(command)
         assert answer(nb, "p by, rank")["prompt"] == "[rank 1] (Pdb) "
         answer(nb, "where")

@@ -17,6 +17,7 @@ _LOADER, _IMBALANCE, _COMMUNICATION = 0.4, 0.3, 0.5
 """The share of a step's time above which each cause counts as the bottleneck."""
 _BY_CHANCE = 1.2
 """Two ranks' sampled stacks may differ by chance by this much, over the root of their count."""
+_MOSTLY_IDLE = 0.4
 _RECENT_REPORTS = 12
 _MOST_UNMATCHED = 4096
 _LATENCY_BOUND = 4 << 20
@@ -91,6 +92,10 @@ class StepTimes:
         slowest = min(paces, key=lambda rank: paces[rank].waiting)
         others = [each for rank, each in paces.items() if rank != slowest]
         lead = fmean(it.waiting for it in others) - paces[slowest].waiting if others else 0
+        data_lead = paces[slowest].data - fmean(it.data for it in others) if others else 0
+        # Workers that have started sooner stay ahead, so the others' loaders may be just as slow.
+        if lead >= _IMBALANCE and data_lead > lead / 2 and self._ranks[slowest].latest.workers:
+            return self._loader(slowest, paces[slowest].data)
         if lead >= _IMBALANCE and (words := self._straggler(slowest, paces, lead)):
             return words
         if mean.data >= _LOADER:
@@ -105,7 +110,12 @@ class StepTimes:
         own, here = self._ranks[rank].latest, self._layout.local_size
         spare = own.cores // here - 1
         fix = f"Give it `num_workers={min(spare, 16)}` and `persistent_workers=True`."
-        if own.workers >= min(spare, 16):
+        if own.busy is not None and own.busy < _MOSTLY_IDLE * min(1, own.cores / here):
+            fix = (
+                "Loading mostly waits, as for a disk or a network, and needs no core of its own. "
+                f"Give it `num_workers={max(4, 2 * own.workers)}` and `persistent_workers=True`."
+            )
+        elif own.workers >= min(spare, 16):
             fix = "There is no core for more workers: prepare the samples ahead of the training."
         return (
             f"The loader is the bottleneck: {share:.0%} of the time goes to waiting for data, with "

@@ -8,7 +8,6 @@ import contextlib
 import functools
 import gc
 import math
-import operator
 import sys
 import weakref
 from collections.abc import Callable, Iterator
@@ -42,7 +41,6 @@ _FREE_TRIALS, _CALLS_PER_TRIAL, _KEPT_VERDICTS = 12, 50, 8
 _MOST_TRIALS = 64
 _COMPARE_EVERY = 256
 _LONG_SEQUENCE = 16
-_users_hooks = operator.attrgetter(tensors.HOOK_TABLES[0])
 
 
 @dataclass
@@ -202,8 +200,6 @@ class Calls:
         found: Plan | str | None = None
         for each in known:
             holds = each.conditions.compare()
-            if isinstance(each.found, Plan) and any(map(_users_hooks, each.found.leaves)):
-                continue
             is_final = isinstance(each.found, str) or history.trials >= _FREE_TRIALS + spare
             if each.conditions.tests_arguments and each.numbers != numbers:
                 continue

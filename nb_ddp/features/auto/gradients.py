@@ -15,7 +15,7 @@ from torch.nn.parameter import is_lazy
 
 from nb_ddp.compat.internals.autograd import apart_from_the_users_hooks
 from nb_ddp.compat.internals.groups import cpu_backend
-from nb_ddp.compat.internals.tensors import copy_all
+from nb_ddp.compat.internals.tensors import copy_all, hooks
 from nb_ddp.compat.slices import is_sliced
 from nb_ddp.features.auto import joining
 from nb_ddp.features.auto.ranks import as_bytes, ranks
@@ -98,6 +98,24 @@ def is_hooked(tables: tuple[Any, Any]) -> bool:
     return any(type(each) is not OwnHook for table in tables if table for each in table.values())
 
 
+@contextlib.contextmanager
+def as_first_hook(leaves: Iterable[Any], change: Callable[[Any], Any]) -> Iterator[None]:
+    """So that the user's hooks on these get the whole batch's gradient."""
+    with contextlib.ExitStack() as handles:
+        with apart_from_the_users_hooks():
+            for each in leaves:
+                earlier = dict(hooks(each)[0] or {})
+                handles.enter_context(each.register_hook(OwnHook(change)))
+                table = hooks(each)[0]
+                for key in earlier:  # torch ignores `move_to_end`
+                    table[key] = table.pop(key)
+        yield
+
+
+def _average(gradient: Any) -> Any:
+    return None if gradient is None or gradient.is_sparse else joining.average(gradient)
+
+
 def _has_units(leaf: Any) -> bool:
     """A sharded parameter's gradient is reduced in sharding/units.py."""
     return is_sliced(leaf) and isinstance(leaf, torch.nn.Parameter)
@@ -151,6 +169,12 @@ class Gradients:
                 dist.broadcast(as_bytes(carried), 0)
                 if carried.data_ptr() != own.data_ptr():
                     own.copy_(carried)
+
+    def before_hooks(self) -> contextlib.AbstractContextManager[None]:
+        """Wraps any backward pass. A hooked gradient is averaged at once, and later again."""
+        hooked = [each for each in list(self._known.values()) if is_hooked(hooks(each))]
+        hooked = [each for each in hooked if each.requires_grad and not _has_units(each)]
+        return as_first_hook(hooked, _average) if hooked else contextlib.nullcontext()
 
     @contextlib.contextmanager
     def averaging(self, has_graph: bool) -> Iterator[None]:

@@ -114,11 +114,11 @@ class Splitting:
         gradients, keeps, has_graph, inputs, *rest = args
         args = gradients, keeps, has_graph, tuple(map(joining.origin, inputs)), *rest
         if not kwargs.get("accumulate_grad"):
-            with torch.set_grad_enabled(has_graph):
+            with torch.set_grad_enabled(has_graph), self._gradients.before_hooks():
                 return tuple(map(self._true_gradient, inputs, run(outputs, *args, **kwargs)))
         if can_split_now():
             self._require_a_split()
-        with self._gradients.averaging(has_graph):
+        with self._gradients.before_hooks(), self._gradients.averaging(has_graph):
             result = run(outputs, *args, **kwargs)
         for key, model in list(self._called.items()) if self._called else ():
             if any(each.grad is not None for each in model.parameters()):

@@ -4,6 +4,7 @@ import contextlib
 import io
 import os
 import sys
+import types
 from typing import Any, NamedTuple
 
 from nb_ddp.compat import patches
@@ -30,13 +31,23 @@ def use_wandb_run(run: WandbRun, rank: int, patched: StandIns) -> None:
     wandb: Any = sys.modules["wandb"]
     if rank or not run.service:
         with contextlib.redirect_stderr(io.StringIO()):
-            patched.callback(wandb.init(mode="disabled", reinit=True, **run.facts).finish)
+            patched.callback(_disabled_run(wandb.init, reinit=True, **run.facts).finish)
     else:
         os.environ[_SERVICE] = run.service
         own = vars(wandb)["_attach"](run.facts["id"])  # as for a run that is unpickled in a child
         # A later `wandb.init` in this rank must not take it for its own.
         patched.callback(wandb.sdk.lib.module.unset_globals)
         patched.callback(getattr(wandb.setup(), "remove_active_run", id), own)
+
+
+def _disabled_run(init: Any, *args: Any, **kwargs: Any) -> Any:
+    """It still hooks the models that it is told to watch, since all ranks must have one program."""
+    wandb, run = sys.modules["wandb"], init(*args, **kwargs | {"mode": "disabled"})
+    vars(run).update(_torch_history=None, _log=lambda *_, **__: None)
+    for name in "watch", "unwatch":
+        method = types.MethodType(getattr(wandb.sdk.wandb_run.Run, name), run)
+        vars(run)[name] = vars(wandb)[name] = method
+    return run
 
 
 class _Silent:
@@ -52,9 +63,6 @@ class _Silent:
 def silence(patched: StandIns) -> None:
     """For every rank but the first."""
     patched.replace(patches.EVENT_FILE, lambda _, log_dir, *args, **kwargs: _Silent(log_dir))
-    patched.replace(
-        patches.WANDB_INIT,
-        lambda init, *args, **kwargs: init(*args, **kwargs | {"mode": "disabled"}),
-    )
+    patched.replace(patches.WANDB_INIT, _disabled_run)
     # A message may read a tensor that is not joined yet, which takes all ranks.
     patched.replace(patches.LOG_FILE, lambda _, handler, record: handler.format(record))

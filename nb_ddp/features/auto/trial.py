@@ -151,7 +151,10 @@ class Trial:
         # Another dimension may have the size of one run's rows, but not of two.
         if (whole.tested & first.tested) | (whole.tested ^ first.tested) & second.tested:
             raise Objection("tests the size of its batch")
+        leaves = [each for ref in whole.recorder.leaves.values() if (each := ref()) is not None]
         if whole.has_own_backward and torch.is_grad_enabled():
+            if any(gradients.is_hooked(tensor_internals.hooks(each)) for each in leaves):
+                raise Objection("has a hook on a gradient, which a trial must not call")
             _require_linear_gradients(on_rows, slack)
         if not whole.changes == first.changes == second.changes:
             raise Objection("keeps something that depends on the size of the batch")
@@ -163,9 +166,6 @@ class Trial:
             raise Objection(operators.MIXES)
         if not (whole.recorder.covers_whole_batch or any(it is not None for it in outputs)):
             raise Objection("returns nothing for each row")
-        leaves = [each for ref in whole.recorder.leaves.values() if (each := ref()) is not None]
-        if any(gradients.is_hooked(tensor_internals.hooks(each)) for each in leaves):
-            raise Objection("has a hook on a gradient, which must see the whole batch's")
         self._totals = [step.total for step in whole.recorder.steps if math.isfinite(step.total)]
         self._totals = [*self._totals[:1], *self._totals[-1:], sum(self._totals)]
         least = 1 if self._takes_one_row(on_rows, whole, outputs) else _PARTS[0]

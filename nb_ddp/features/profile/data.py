@@ -3,6 +3,9 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+UNTRACED = "Python and waiting"
+"""The phase in which the host runs no operator."""
+
 
 class Trace(NamedTuple):
     began: float
@@ -11,6 +14,8 @@ class Trace(NamedTuple):
     """The number of steps recorded, or 0 if the trace has only the cell's beginning."""
     content: bytes
     """The trace in torch's JSON format, compressed."""
+    seconds: float = 0
+    """How long the profiler ran."""
 
 
 class Stretch(NamedTuple):

@@ -105,16 +105,18 @@ class Part(RankPart):
             self._is_starting = True
             profiler.start()
             self._running, self._started_at = profiler, self._turns
+            self._since = time.perf_counter()
         self._is_starting = False
 
     def _stop(self) -> None:
         profiler, self._running = self._running, None
         if profiler:
             with reporting("profiler", self._report):
+                seconds = time.perf_counter() - self._since
                 profiler.stop()
                 steps = self._turns - self._started_at if self._started_at else 0
                 if steps or self.trace is None:
-                    self.trace = Trace(self._began, steps, self._export(profiler))
+                    self.trace = Trace(self._began, steps, self._export(profiler), seconds)
 
     def _export(self, profiler: Any) -> bytes:
         with tempfile.TemporaryDirectory(dir=self._folder) as folder:

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from nb_ddp.features.profile.data import Profile, Stretch, Trace
+from nb_ddp.features.profile.data import UNTRACED, Profile, Stretch, Trace
 from nb_ddp.model.layout import Layout
 
 Event = dict[str, Any]
@@ -19,6 +19,7 @@ _PHASES = {
     "autograd::engine::": "backward",
     "Optimizer.": "optimizer",
 }
+_OF_THE_HOST = {*_PHASES.values(), "forward and other"}
 _EXCHANGES = ("gloo:", "nccl", "rccl")
 _ON_GPU = ("kernel", "gpu_memcpy", "gpu_memset")
 _ON_HOST = ("cpu_op", "user_annotation")
@@ -43,6 +44,9 @@ def join(traces: dict[int, Trace], layout: Layout, folder: str) -> Profile:
             profile.lanes[rank, lane] = _merged(stretches, length / _RESOLUTION, 1000)
             for each in _merged(stretches, 0, per_step):
                 phases[each.kind][rank] += each.end - each.start  # type: ignore[assignment]
+        on_host = sum(phases[kind][rank] for kind in _OF_THE_HOST & phases.keys())
+        if seconds := traces[rank].seconds:
+            phases[UNTRACED][rank] = max(0, 1e6 * seconds / per_step - on_host)  # type: ignore[assignment]
         for name, spent in _own_times(own):
             operators[name][rank] += spent / per_step  # type: ignore[assignment]
     profile.phases, profile.operators = _by_cost(phases), _by_cost(operators, _MOST_OPERATORS)

@@ -4,7 +4,7 @@ import base64
 from html import escape
 
 from nb_ddp.base import text
-from nb_ddp.features.profile.data import Profile
+from nb_ddp.features.profile.data import UNTRACED, Profile
 from nb_ddp.views import markup
 
 _BLUE, _ORANGE, _GREEN, _PURPLE, _TEAL, _PINK = markup.RANK_COLOURS[:6]
@@ -53,14 +53,15 @@ def picture(profile: Profile) -> str:
     svg = base64.b64encode(_svg(profile).encode()).decode()
     steps = text.count(profile.steps, "step") if profile.steps else "the cell's beginning"
     image = markup.image("image/svg+xml", svg, f"The ranks on one clock, over {steps}", _WIDTH)
-    keys = (f'<span style="color:{_KINDS[name]}">■ {name}</span>' for name in profile.phases)
-    legend = " &nbsp; ".join([*keys, "blank: waiting, or in Python"])
+    kinds = (name for name in profile.phases if name != UNTRACED)
+    keys = (f'<span style="color:{_KINDS[name]}">■ {name}</span>' for name in kinds)
+    legend = " &nbsp; ".join([*keys, f"blank: {UNTRACED}"])
     return f'<div>{image}</div><div style="font-size:0.85em;margin-bottom:6px">{legend}</div>'
 
 
 def as_html(profile: Profile) -> str:
     *rows, _ = as_text(profile).splitlines()
-    numbers = markup.pre(escape("\n".join(rows)))
+    numbers = markup.pre(escape("\n".join(rows)), "white-space:pre;overflow-x:auto")
     return f"{picture(profile)}{numbers}<div>{markup.sentence(_whereabouts(profile))}</div>"
 
 

@@ -10,8 +10,9 @@ import weakref
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
+import psutil
 import torch
 from torch.compiler import is_dynamo_compiling
 
@@ -26,6 +27,7 @@ from nb_ddp.rank.events import Order
 _WARM_UP = 2
 # Timing a step costs some microseconds, so only about one step in this many seconds is timed.
 _SAMPLE_EVERY = 0.04
+_LONG_ENOUGH = 1.0
 _HASH = 0x9E3779B1
 _inherited: list[object] = []
 
@@ -67,6 +69,7 @@ class Stopwatch:
         self._sizes.clear()
         self._began = self._data = 0.0
         self._totals = 0, 0.0, 0.0
+        self._spent_before, self._busy = 0.0, cast(float | None, None)
         self._is_loading = False
         self._unread: deque[_TimedStep] = deque()
         self._samples: deque[Sample] = deque(maxlen=4096)
@@ -75,6 +78,9 @@ class Stopwatch:
         """Call this only after the GPU has finished the cell's work."""
         if is_sound:
             self._read_marks()
+        if self._totals[1] >= _LONG_ENOUGH:
+            spent = _seconds_of_cpu(self._workers) - self._spent_before
+            self._busy = spent / (time.perf_counter() - self._began)
         self._turn_off()
 
     def _turn_off(self) -> None:
@@ -93,7 +99,9 @@ class Stopwatch:
             while True:
                 samples.append(self._samples.popleft())
         totals = self._totals
-        return Timings(*totals, samples, self._workers, self._cores) if totals[0] else None
+        return (
+            Timings(*totals, samples, self._workers, self._cores, self._busy) if totals[0] else None
+        )
 
     def _end_step(self) -> None:
         now = time.perf_counter()
@@ -102,6 +110,7 @@ class Stopwatch:
             self._totals = steps - _WARM_UP, now - self._began, self._data
         else:
             self._began, self._data = now, 0.0
+            self._spent_before = _seconds_of_cpu(has_workers=False)
         if steps >= self._next_timed or now > self._choose_by:
             self._keep_sample()
             self._beginning.turn(True)
@@ -231,6 +240,15 @@ class Stopwatch:
             finally:
                 if timed.depth:
                     self._end_wait(timed)
+
+
+def _seconds_of_cpu(has_workers: object) -> float:
+    """Those of this process, of its children that have ended, and of its living workers."""
+    spent = sum(os.times()[:4])
+    for each in psutil.Process().children() if has_workers else ():
+        with contextlib.suppress(psutil.Error):
+            spent += sum(each.cpu_times()[:2])
+    return spent
 
 
 def _has_passed(event: Any) -> bool:

@@ -2,11 +2,15 @@
 
 import io
 import pdb
+import re
 import sys
+import traceback
 from typing import Any
 
-from nb_ddp.base.sources import OWN_FOLDER
+from nb_ddp.base.sources import OWN_FOLDER, is_users_file
 from nb_ddp.rank.notebook import link
+
+_WAITS = re.compile("/torch/(distributed|autograd|nn/parallel)/")
 
 
 def ask(prompt: object = "", /, *, is_secret: bool = False) -> str:
@@ -59,9 +63,27 @@ def post_mortem() -> None:
     if error is None:
         print("This rank has no exception from the last cell.")
         return
-    traceback = error.__traceback__
-    while traceback.tb_next and traceback.tb_frame.f_code.co_filename.startswith(OWN_FOLDER):
-        traceback = traceback.tb_next
-    debugger = pdb.Pdb()
+    # A stop's interrupt may come while the error of an aborted collective is on its way out.
+    while error.__context__ and not _passed_users_code(error):
+        error = error.__context__
+    debugger = _OnUsersFrames()
     debugger.reset()
-    debugger.interaction(None, traceback)
+    debugger.interaction(None, error.__traceback__)
+
+
+def _passed_users_code(error: BaseException) -> bool:
+    frames = traceback.walk_tb(error.__traceback__)
+    return any(is_users_file(frame.f_code.co_filename) for frame, _ in frames)
+
+
+class _OnUsersFrames(pdb.Pdb):
+    def get_stack(self, f: Any, t: Any) -> tuple[list[Any], int]:
+        """Leaves our frames out. A rank that was waiting starts at the user's line."""
+        everything = super().get_stack(f, t)[0]
+        stack = [it for it in everything if not it[0].f_code.co_filename.startswith(OWN_FOLDER)]
+        files = [frame.f_code.co_filename for frame, _ in stack]
+        own = [place for place, file in enumerate(files) if is_users_file(file)]
+        was_waiting = isinstance(sys.last_value, KeyboardInterrupt) or any(
+            map(_WAITS.search, files[-1:])
+        )
+        return stack or everything, own[-1] if own and was_waiting else max(0, len(stack) - 1)

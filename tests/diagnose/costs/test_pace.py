@@ -17,12 +17,13 @@ class Slow(Dataset):
     def __len__(self): return 4096
     def __getitem__(self, index): time.sleep(self.seconds); return torch.ones(8) * index
 def work(seconds): time.sleep(seconds)
-def train(loading=0, each_step=lambda step: None, ballast=1, steps=25):
+def train(loading=0, each_step=lambda step: None, ballast=1, steps=25, **options):
     model = nn.Linear(8, 1); model.ballast = nn.Parameter(torch.zeros(ballast))
     model.register_forward_hook(lambda module, _, out: out + module.ballast[0])
     net, opt = DDP(model.to(device)), torch.optim.SGD(model.parameters(), 1e-9)
     data = Slow(loading)
-    for step, x in zip(range(steps), DataLoader(data, 2, sampler=DistributedSampler(data))):
+    loader = DataLoader(data, 2, sampler=DistributedSampler(data), **options)
+    for step, x in zip(range(steps), loader):
         each_step(step)
         net.zero_grad(); (loss := net(x.to(device)).sum()).backward(); opt.step(); loss.item()
 """
@@ -54,6 +55,13 @@ class TestOnRanks:
         assert re.search(
             rf"The loader .* 0 workers a rank, and \d+ cores? for {ranks.count} ", text
         )
+        assert "Loading mostly waits" in text and "`num_workers=4`" in text, text
+
+    @pytest.mark.slow
+    def test_equally_slow_loaders_that_are_out_of_phase(self, nb):
+        late = "num_workers=1, worker_init_fn=lambda _: time.sleep(0.12 * (rank > 0))"
+        text = run(nb, f"train(0.06, {late})")
+        assert re.findall(CAUSES, text) == ["is the bottleneck"] and "The loader" in text, text
 
     def test_a_straggler(self, nb):
         text = run(
@@ -93,20 +101,23 @@ class TestOnRanks:
         assert re.search(rf"Communication is .* 65.0 MiB a step over ({link})", text), text
 
 
-def conclude(layout, waits, data=0.0, workers=0, cores=8, loading=None, is_in_doubt=False):
+def conclude(
+    layout, waits, data=0.0, workers=0, cores=8, loading=None, is_in_doubt=False, busy=None
+):
     """`waits` has each rank's share of a step of 0.1 s."""
     times = StepTimes(range(layout.size), layout, Lines(""))
     for rank, wait in enumerate(waits):
         on_host = loading or data
         seconds = 0.1, data / 10, on_host / 10, wait / 10
         samples = [Sample(n, 1, *seconds, 8 << 20, is_in_doubt) for n in range(50)]
-        times.take(rank, Timings(50, 5.0, 5 * on_host, samples, workers, cores), None)
+        times.take(rank, Timings(50, 5.0, 5 * on_host, samples, workers, cores, busy), None)
     return times.conclude()
 
 
 def test_the_fix_for_a_loader_goes_by_the_cores():
     assert "`num_workers=3`" in conclude(Layout(2), [0, 0], 0.6)[1]
-    assert "no core for more" in conclude(Layout(2), [0, 0], 0.6, workers=3)[1]
+    assert "no core for more" in conclude(Layout(2), [0, 0], 0.6, workers=3, busy=3.5)[1]
+    assert "`num_workers=6`" in conclude(Layout(2), [0, 0], 0.6, workers=3, busy=0.1)[1]
 
 
 def test_gpus_that_wait_only_because_their_hosts_are_out_of_phase():

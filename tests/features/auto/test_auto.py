@@ -59,6 +59,15 @@ SAME = {
         model[1].weight.register_hook(torch.sign)
         fit(model, sgd(model), loader)
         """,
+    "hooks on every weight, before and after its gradient is added": """
+        seen = []
+        for each in model.parameters():
+            each.register_hook(lambda gradient: gradient.clamp(-0.02, 0.02))
+            each.register_post_accumulate_grad_hook(lambda it: seen.append(it.grad.norm().item()))
+        fit(model, sgd(model), loader)
+        found = torch.autograd.grad(model(X.to(where)).square().mean(), [*model.parameters()])
+        seen.sort()
+        """,
     "a sequence-first output that is flattened, from a head of zeros": """
         class Flat(nn.Sequential):
             def forward(self, x): return super().forward(x.cumsum(0)).flatten(0, 1).log_softmax(1)

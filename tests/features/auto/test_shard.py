@@ -405,10 +405,11 @@ def test_a_detached_run_stores_the_whole_model(new_notebook, ranks, tmp_path):
 def test_wandb_watches_the_whole_weights_and_gradients(new_notebook, ranks, flags):
     nb = new_notebook(env={"WANDB_MODE": "offline"}, prelude=oracle.PRELUDE)
     begin_with_a_twin(nb, ranks)
-    nb.run(f"""%%ddp --auto {flags} {ranks.flag}
+    cell = nb.run(f"""%%ddp --auto {flags} {ranks.flag}
 import wandb
 with wandb.init() as run:
     wandb.watch(model, log="all", log_freq=2); fit(model, opt, batches); wandb.unwatch()""")
+    assert "split among" in cell.text and "ran whole" not in cell.text, cell.text
     assert_as_twin(nb)
 
 
@@ -417,11 +418,11 @@ def test_a_compiled_model_is_said_to_run_uncompiled_only_if_it_is_sharded(auto_n
     nb = auto_notebook
     begin_with_a_twin(nb, ranks)
     train = "fit(torch.compile({0}, backend='aot_eager', fullgraph=True), {0}_opt, batches)"
-    nb.run("model_opt = opt; other = make(); other_opt = sgd(other)")
+    nb.run("model_opt = opt; plain = make(); plain_opt = sgd(plain)")
     cell = nb.run(f"%%ddp --auto --shard {ranks.flag}\n{train.format('model')}")
     assert "uncompiled, because its weights are sharded" in cell.text
     assert_as_twin(nb)
-    assert "uncompiled" not in nb.run(f"%%ddp --auto\n{train.format('other')}").text
+    assert "uncompiled" not in nb.run(f"%%ddp --auto\n{train.format('plain')}").text
 
 
 def test_it_needs_auto(auto_notebook):

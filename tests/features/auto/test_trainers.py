@@ -170,7 +170,8 @@ def test_a_sharded_model_generates_on_the_ranks_and_streams_once(auto_notebook, 
         print(*(said := list(pieces)), sep=""); thread.join()
     """)
     assert cell.text.strip() == alone.text.strip() and nb.value("len(said)") > 3
-    if limit > 10_000:  # the kernel's copy serves for a graph, and once it has been changed
+    # The kernel's copy serves for a graph, and once it has been changed. `tp_plan` leaves it none.
+    if limit > 10_000 and "fully_shard" in load:
         assert nb.value("model(**prompt).logits.requires_grad")
         nb.run("model.double();")
         assert nb.value("chat() == expected")

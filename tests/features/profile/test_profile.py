@@ -46,6 +46,7 @@ def test_five_steps_of_every_rank_are_on_one_clock(nb, ranks, ending):
     words, html = shown(cell)
     assert re.match(r"ms a step, over 5 +rank 0 +rank 1", words) and "<img" in html
     assert all(re.search(rf"^{it} +[\d.]+ +[\d.]+", words, re.M) for it in ("data", "backward"))
+    assert float(re.search(r"^Python and waiting +[\d.]+ +([\d.]+)", words, re.M)[1]) >= 20
     events = events_of(nb, words)
 
     def spans(rank, name):

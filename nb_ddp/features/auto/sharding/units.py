@@ -362,7 +362,9 @@ class Units:
         try:
             if autograd.is_in_backward():
                 return run(outputs, *args, **kwargs)
-            with _hooked():
+            living = list(tensor.parameters.values())
+            trained = [each for each in living if is_sliced(each) and each.requires_grad]
+            with gradients.as_first_hook(trained, _reduce):
                 result = run(outputs, *args, **kwargs)
             _free_gathered()
             with torch.no_grad():
@@ -383,16 +385,6 @@ class Units:
         for each in self._units():
             each.retire()
         self._in_order, _Pass.gathered = [], None
-
-
-@contextlib.contextmanager
-def _hooked() -> Iterator[None]:
-    trained = [it for it in list(tensor.parameters.values()) if is_sliced(it) and it.requires_grad]
-    with contextlib.ExitStack() as hooks:
-        with autograd.apart_from_the_users_hooks():
-            for each in trained:
-                hooks.enter_context(each.register_hook(gradients.OwnHook(_reduce)))
-        yield
 
 
 def _may_open() -> bool:
