@@ -28,6 +28,8 @@ if TYPE_CHECKING:
     from nb_ddp.features.auto.sharding.units import Units
 
 _WORTH_ASKING = 1 << 20
+_MARGIN = 1.1
+"""The allocator's blocks never fit exactly."""
 _MOST_COPIES = 5
 """Of a trained weight: its gradient, that one's bucket, two moments, and Adam's temporary."""
 
@@ -163,9 +165,9 @@ class Sharding:
         on_gpu = [each for each in model.parameters() if not each.is_cpu and each.requires_grad]
         if (size := sum(each.nbytes for each in on_gpu)) < _WORTH_ASKING:
             return
-        if _MOST_COPIES * size <= (room := self._room()):
+        if _MARGIN * _MOST_COPIES * size <= (room := self._room()):
             return
-        need = max(ranks.share(_still_needed(on_gpu)))
+        need = int(_MARGIN * max(ranks.share(_still_needed(on_gpu))))
         if need > room:
             self._turn_on()
             words = f"The gradients and optimizer state of `{type(model).__name__}` need"
