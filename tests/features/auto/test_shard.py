@@ -233,6 +233,14 @@ def test_the_next_cells_train_on_the_same_slices_with_the_kernels_changes(auto_n
     assert "This tensor is sharded" in refusal and "add `--fresh`" in refusal
 
 
+def test_ranks_that_an_earlier_cell_left_apart_shard_rank_0s_weights(auto_notebook, ranks):
+    nb = auto_notebook
+    begin_with_a_twin(nb, ranks)
+    nb.run(f"%%ddp {ranks.flag}\nmodel[0].weight.data.add_(rank);")
+    nb.run("%%ddp --auto --shard\nfit(model, opt, batches)")
+    assert_as_twin(nb)
+
+
 def test_a_frozen_weight_does_not_come_back_and_a_large_model_stays(auto_notebook, ranks):
     nb = auto_notebook
     nb.clear(), oracle.begin_in(nb, ranks, BEFORE)

@@ -57,6 +57,10 @@ CASES = {
         model.model.rotary_emb = type(model.model.rotary_emb)(config).to(where)
         tune(model)
         """,
+    "one that accelerate has left empty": """
+        with __import__("accelerate").init_empty_weights(): empty = nn.Linear(6, 6)
+        print(empty.weight); del empty; fit(model, sgd(model), loader)
+        """,
     "torch's own average, updated after a forward pass": """
         from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
         average = AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(0.9), use_buffers=True)

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from nb_ddp import state
 from nb_ddp.compat.slices import Slice, slice_of
 from nb_ddp.features.auto.ranks import as_bytes, ranks
 from nb_ddp.features.auto.refusal import NotSplittable
@@ -33,13 +34,17 @@ def cut(whole: Any, device: Any = None) -> Slice:
     return Slice(own.to(device or whole.device, copy=True), ranks.rank * length, size)
 
 
-def cut_from_rank_0(whole: Any) -> Slice:
-    """An earlier cell may have left each rank its own weights."""
-    length = length_of_slices(size := whole.numel())
-    own = whole.new_empty(length)
-    parts = () if ranks.rank else whole.detach().reshape(-1).split(length)
-    dist.scatter(as_bytes(own), [as_bytes(_padded(each, length)) for each in parts] or None, 0)
-    return Slice(own[: size - ranks.rank * length], ranks.rank * length, size)
+def equalize(wholes: list[Any]) -> None:
+    """Gives all ranks rank 0's values, since an earlier cell may have left each its own.
+
+    An aborted collective leaves garbage on a GPU, so none runs needlessly, and no caller goes on
+    before all have ended.
+    """
+    if len(set(ranks.share(state.tensor_digest(wholes)))) > 1:
+        for each in wholes:
+            dist.broadcast(as_bytes(carried := each.detach().contiguous()), 0)
+            each.data.copy_(carried)
+        ranks.share(state.tensor_digest(wholes))
 
 
 def _padded(own: Any, length: int) -> Any:

@@ -34,6 +34,10 @@ parameters: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary(
 class Sharded(torch.Tensor):
     __torch_function__ = _torch.no_torch_function
 
+    def __new__(cls, data: Any, requires_grad: bool = True, **_: Any) -> Any:
+        """Libraries make a parameter's successor with `type(parameter)(data)`."""
+        return Parameter(data, requires_grad)
+
     @classmethod
     def over(cls, piece: Slice, shape: Any, stride: Any = None, start: int = 0) -> Any:
         """A tensor whose elements are those of the ranks' slices."""
@@ -183,11 +187,11 @@ def _become(target: Any, new: Any) -> None:
             setattr(target, name, table)
 
 
-def shard(whole: Any, device: Any = None, piece: Slice | None = None, frees: bool = True) -> None:
+def shard(whole: Any, device: Any = None, frees: bool = True) -> None:
     """Makes an ordinary tensor a sharded one. `frees` is needless for a tensor of the cell's."""
     storage = whole.untyped_storage()
     with torch.inference_mode(False):
-        piece = piece or collectives.cut(whole, device)
+        piece = collectives.cut(whole, device)
         if whole.nbytes == storage.nbytes() and whole.is_contiguous():
             piece.origin = weakref.ref(storage)
             if piece.own.device == storage.device:
@@ -215,26 +219,23 @@ def shard_weights(weights: list[Any]) -> None:
     everywhere = whole.intersection(*(told := ranks.share(whole)))
     if not any(told):
         return
+    collectives.equalize([weights[at] for at in sorted(everywhere) if weights[at].requires_grad])
     gc.collect()  # an earlier model may still take memory
     sharing: dict[Any, list[Any]] = {weights[at].untyped_storage(): [] for at in whole}
     for each in gc.get_objects():
         if type(each) in _PLAIN and each.is_leaf and tensors.has_storage(each):
             sharing.get(each.untyped_storage(), []).append(each)
-    for place, weight in enumerate(weights):
-        if not is_worth_sharding(weight):
-            continue
+    for weight in filter(is_worth_sharding, weights):
         if weight.grad is not None and is_worth_sharding(weight.grad):
             shard(weight.grad)
         storage, dtype = weight.untyped_storage(), weight.dtype
         is_all = weight.nbytes == storage.nbytes() and weight.is_contiguous()
         others = [it for it in sharing.pop(storage, ()) if is_all and it is not weight]
-        may_differ = weight.requires_grad and place in everywhere
-        piece = collectives.cut_from_rank_0(weight) if may_differ else collectives.cut(weight)
         with interrupts.delayed():
-            shard(weight, piece=piece, frees=False)
+            shard(weight, frees=False)
             for each in others:
                 if each.dtype == dtype:
-                    _become(each, _view_like(each, piece))
+                    _become(each, _view_like(each, slice_of(weight)))
             _empty_if_unused(storage)
 
 
