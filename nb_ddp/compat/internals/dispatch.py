@@ -1,6 +1,5 @@
 """torch's dispatcher, for code that watches operators or makes a tensor whose data comes later."""
 
-import functools
 import importlib
 import operator
 from typing import Any, NamedTuple
@@ -44,6 +43,7 @@ class Dispatch(NamedTuple):
     "Under `--auto`, every rank runs the whole cell.",
 )
 def find() -> Dispatch | None:
+    _count_users(torch.UntypedStorage())  # it fails here if torch has changed
     return Dispatch(
         importlib.import_module("torch.utils._python_dispatch").TorchDispatchMode,
         torch._C._len_torch_dispatch_stack,
@@ -57,13 +57,12 @@ def find() -> Dispatch | None:
         torch._C.DisableTorchFunctionSubclass,
         torch._C._DisableTorchDispatch,
         torch._C._disabled_torch_function_impl,
-        torch.UntypedStorage()._cdata
-        and functools.partial(_count_users, torch._C._storage_Use_Count),
+        _count_users,
     )
 
 
-def _count_users(count: Any, storage: Any) -> int:
-    return int(count(storage._cdata))
+def _count_users(storage: Any) -> int:
+    return int(torch._C._storage_Use_Count(storage._cdata))
 
 
 def require() -> Dispatch:
