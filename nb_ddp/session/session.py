@@ -215,7 +215,7 @@ class Session:
         if run := self.background:
             who = "This cell waits for" if is_queued else "Waiting for"
             why = f"{who} {run.label}, which runs in the background. {reason}"
-            if not _await_end(run, f"{why}`%ddp cancel` stops it."):
+            if not _await_end(run, f"{why}Interrupt to stop waiting."):
                 words = f"only the wait was stopped: {run.label} goes on. `%ddp cancel` stops it."
                 raise without_frames(KeyboardInterrupt(words + _NOT_RUN * is_queued))
             self.settle()
@@ -281,7 +281,7 @@ class Session:
     def peek(self, expression: str) -> Any:
         peeking.require_path(expression)
         with contextlib.nullcontext() if self.background else self.turn(), interrupts.abortable():
-            return peeking.peek(expression, self.pools, self.background, _say)
+            return peeking.peek(expression, self.pools, self.background, _say_progress)
 
     @interrupts.guarded()
     def start(
@@ -432,6 +432,11 @@ def _say(words: str) -> None:
     print(f"[ddp] {words}", file=sys.stderr, flush=True)
 
 
+def _say_progress(words: str) -> None:
+    """On stderr, a notebook would show it in red."""
+    print(f"[ddp] {words}", flush=True)
+
+
 def _may_settle(run: Background) -> bool:
     """Whether this thread may apply the results. Any other could do so while user code runs."""
     return threading.current_thread() in (run.thread, threading.main_thread())
@@ -442,7 +447,7 @@ def _await_end(run: Background, announcement: str = "") -> bool:
     arrived: list[None] = []
     with interrupts.diverted(lambda: arrived.append(None)):
         if announcement and not run.has_ended.wait(_UNNOTICED):
-            _say(announcement)
+            _say_progress(announcement)
         while not arrived and not run.has_ended.wait(0.05):
             run.view.ask()
     return not arrived

@@ -100,6 +100,8 @@ def test_interrupting_a_wait_or_a_peek_leaves_the_run_alone(nb):
         ("nb_ddp.peek('answer')", "peek waits for", "only the peek"),
     ]:
         cell = nb.wait(nb.start(source), until=announcement)
+        assert "%ddp cancel" not in cell.text  # the kernel could not run it now
+        assert not any(each["content"].get("name") == "stderr" for each in cell.messages)
         nb.interrupt()
         assert nb.wait(cell).error == "KeyboardInterrupt" and ending in cell.traceback
     assert "in the background" in nb.run("%ddp status").text

@@ -143,8 +143,9 @@ class Map:
                 "In a map each rank works alone, so the function cannot use collectives or DDP."
             )
         rows.append(
-            f"{len(self.done):,} of {len(self.items):,} items are done, and this error's `results` "
-            "has them by index. The same call with `resume=True` runs only the rest."
+            f"{len(self.done):,} of {len(self.items):,} items are done, and "
+            "`import sys; sys.last_value.results` has them by index. The same call with "
+            "`resume=True` runs only the rest."
         )
         error.args, vars(error)["results"] = ("\n".join(rows),), dict(sorted(self.done.items()))
         return error

@@ -4,7 +4,6 @@ import contextlib
 import os
 import re
 import subprocess
-import sys
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import replace
@@ -160,7 +159,7 @@ def describe(
             answers = {each.host.name: threads.submit(ask, each) for each in connections}
             if wait(answers.values(), _MENTION_WAIT_AFTER).not_done:
                 late = [name for name, answer in answers.items() if not answer.done()]
-                print(f"[ddp] Waiting for {text.listing(late)} to answer.", file=sys.stderr)
+                print(f"[ddp] Waiting for {text.listing(late)} to answer.", flush=True)
             return {name: answer.result() for name, answer in answers.items()}
     except KeyboardInterrupt:
         raise interrupts.before_the_cell() from None

@@ -64,7 +64,9 @@ def test_what_is_done_is_kept_and_only_the_rest_runs(nb, fault, error):
         nb.interrupt()
     assert nb.wait(cell).error == error
     assert error == "KeyboardInterrupt" or "items[5]: 'f'" in cell.traceback, cell.traceback
-    kept = nb.value("__import__('sys').last_value.results")
+    first, last = re.search(r"done, and `(.*); (.*)` has them", cell.traceback).groups()
+    nb.run(first)
+    kept = nb.value(last)
     assert {0, 1, 2, 3} <= kept.keys() and f"{len(kept)} of 7 items are done" in cell.traceback
     assert (
         "of `work` and 7" in nb.fails("nb_ddp.map(work, 'ab', resume=True)", "StateError").traceback
