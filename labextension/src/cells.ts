@@ -16,17 +16,3 @@ export function findCell({ notebook }: Watcher, origin: Origin | Frame): number 
       model.sharedModel.getSource().split("\n")[origin.line - 1]?.includes(origin.source),
   );
 }
-
-export async function goToLine({ notebook }: Watcher, index: number, line: number): Promise<void> {
-  if (notebook) {
-    const { content } = notebook;
-    const cell = content.widgets[index];
-    content.deselectAll();
-    content.activeCellIndex = index;
-    await content.scrollToItem(index);
-    await cell.ready;
-    content.mode = "edit";
-    cell.editor?.setCursorPosition({ line: Math.min(line, cell.editor.lineCount) - 1, column: 0 });
-    cell.editor?.focus();
-  }
-}

@@ -1,26 +1,22 @@
 import * as React from "react";
 
-import { findCell, goToLine } from "./cells";
 import { size } from "./format";
+import { useLink } from "./links";
 import type { Frame, Pace, Rank, Usage } from "./snapshot";
 import type { Watcher } from "./watcher";
 
 const HISTORY = 40;
 
 function Place({ frame, watcher }: { frame: Frame; watcher: Watcher }) {
-  const index = findCell(watcher, frame);
+  const link = useLink(watcher, frame);
   const className = `nb-ddp-place ${frame.isUsers ? "" : "nb-ddp-quiet"}`;
   const text = frame.text + ((frame.times ?? 1) > 1 ? ` (${frame.times} times)` : "");
-  return index < 0 ? (
+  return !link ? (
     <div className={className} title={frame.text}>
       {text}
     </div>
   ) : (
-    <button
-      className={`${className} nb-ddp-link`}
-      title={frame.text}
-      onClick={() => goToLine(watcher, index, frame.line)}
-    >
+    <button className={`${className} nb-ddp-link`} title={frame.text} onClick={link}>
       {text}
     </button>
   );
@@ -139,7 +135,11 @@ export function RankRow({ rank, watcher }: { rank: Rank; watcher: Watcher }) {
         <div className="nb-ddp-inside">
           <h3>Stack</h3>
           <Stack frames={rank.stack} watcher={watcher} />
-          {!rank.stack.length && <span className="nb-ddp-quiet">It is not in a cell.</span>}
+          {!rank.stack.length && (
+            <span className="nb-ddp-quiet">
+              {rank.state === "running" ? "It has not sent one yet." : "It is not in a cell."}
+            </span>
+          )}
           <h3>Last output</h3>
           {rank.output.length ? (
             <pre tabIndex={0}>{rank.output.join("\n")}</pre>

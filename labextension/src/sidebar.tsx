@@ -2,9 +2,9 @@ import type { JupyterFrontEnd } from "@jupyterlab/application";
 import { ReactWidget } from "@jupyterlab/ui-components";
 import * as React from "react";
 
-import { findCell, goToLine } from "./cells";
 import { ACTIONS, obstacleTo, STOP } from "./commands";
 import { duration } from "./format";
+import { AppContext, useLink } from "./links";
 import { Messages, Sentence } from "./messages";
 import type { Pools } from "./pools";
 import { RankRow } from "./rank";
@@ -40,7 +40,7 @@ function HostGroup({ host, pool, watcher }: { host: string; pool: Pool; watcher:
 
 function PoolView({ pool, watcher }: { pool: Pool; watcher: Watcher }) {
   const { run } = watcher;
-  const index = run ? findCell(watcher, run) : -1;
+  const link = useLink(watcher, run);
   const cell = `cell ${run?.count ? `[${run.count}]` : ""}`;
   const callout = pool.ranks
     .filter(({ isStraggler, state }) => isStraggler || state === "failed" || state === "dead")
@@ -57,8 +57,8 @@ function PoolView({ pool, watcher }: { pool: Pool; watcher: Watcher }) {
         <div>
           {!run && (pool.damage ? `Broken: ${pool.damage}` : isStarting ? "Starting" : "Ready")}
           {run && "Running "}
-          {run && index >= 0 && (
-            <button className="nb-ddp-link" onClick={() => goToLine(watcher, index, 1)}>
+          {link && (
+            <button className="nb-ddp-link" onClick={link}>
               {cell}
             </button>
           )}
@@ -186,7 +186,7 @@ export class Sidebar extends ReactWidget {
     const { commands } = this.app;
     const { notebook, current, others } = this.pools;
     return (
-      <>
+      <AppContext.Provider value={this.app}>
         <header>
           <h2>{notebook?.title.label ?? "Ranks"}</h2>
           {ACTIONS.map((action) => {
@@ -227,7 +227,7 @@ export class Sidebar extends ReactWidget {
             </section>
           )}
         </div>
-      </>
+      </AppContext.Provider>
     );
   }
 }

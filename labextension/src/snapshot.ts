@@ -8,6 +8,8 @@ export interface Origin {
 }
 
 export interface Frame extends Origin {
+  /** A file of the user's, from the notebook's folder. */
+  file?: string | null;
   text: string;
   line: number;
   source: string;

@@ -14,7 +14,12 @@ def at_start() -> str:
     """The front end's name for the notebook, else the script, else the kernel's first directory."""
     scope = vars(sys.modules["__main__"])
     name = scope.get("__vsc_ipynb_file__") or os.environ.get("JPY_SESSION_NAME")
-    return str(name or scope.get("__file__") or os.path.realpath(scope.get("_dh", ["."])[0]))
+    return str(name or scope.get("__file__") or first_folder())
+
+
+def first_folder() -> str:
+    """Jupyter starts a kernel in its notebook's folder."""
+    return os.path.realpath(str(vars(sys.modules["__main__"]).get("_dh", ["."])[0]))
 
 
 def current() -> str:

@@ -48,6 +48,9 @@ class RankStatus:
     usage: deque[dict[str, int]] = field(default_factory=lambda: deque(maxlen=_USAGE_HISTORY))
     pace: Pace | None = None
     """The training speed in the rank's running cell, or else in its last one."""
+    slows_the_steps: bool = False
+    silent_for: float = 0
+    """The age of `stack` in seconds, if the rank has stopped answering."""
 
 
 @dataclass

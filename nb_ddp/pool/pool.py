@@ -139,8 +139,9 @@ class Pool:
         for rank, router in self.routers.items():
             router.sink = record.outputs[rank]
         for rank in self.living:
-            self.statuses[rank].state, self.statuses[rank].detail = "idle", ""
-            self.statuses[rank].pace = None
+            status = self.statuses[rank]
+            status.state, status.detail, status.pace = "idle", "", None
+            status.slows_the_steps, status.silent_for = False, 0
         self.launcher.note_run()
 
     def detach(self, record: RunRecord) -> None:

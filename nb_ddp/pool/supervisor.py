@@ -103,8 +103,10 @@ class Supervisor:
             self.verdicts.take(rank, message.notes)
             if message.timings and rank in self._running:
                 status.pace = self._times.take(rank, message.timings, message.stack)
+                status.slows_the_steps = self._times.straggler() == rank
             if rank in self._unanswered:
                 self._unanswered.remove(rank)
+                status.silent_for = 0
                 earlier = self._snapshots.get(rank)
                 self._advancing.discard(rank)
                 if earlier and earlier.traffic.counters != message.traffic.counters:
@@ -174,6 +176,9 @@ class Supervisor:
     def _probe(self, now: float) -> None:
         # A rank that holds the GIL cannot answer. It is asked again now and then, not flooded.
         self._round += 1
+        for rank in self._unanswered & self._running:
+            seen = self._snapshots.get(rank)
+            self._pool.statuses[rank].silent_for = now - (seen.asked_at if seen else self._began)
         asked = [r for r in self._pool.living if r not in self._unanswered or self._round % 10 == 0]
         self._exchange.order(asked, protocol.Probe(now, is_stopping=now >= self._stop_due))
         self._unanswered.update(asked)

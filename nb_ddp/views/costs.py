@@ -17,7 +17,7 @@ def shares(ranks: list[RankStatus]) -> str:
         f'<div style="margin-right:16px;white-space:pre">rank {rank} {_bar(pace)}</div>'
         for rank, pace in paces.items()
     )
-    keys = " / ".join(f'<span style="color:{it}">{name}</span>' for name, it in _SHARES.items())
+    keys = " / ".join(f'<span style="color:{it}">■</span> {name}' for name, it in _SHARES.items())
     return (
         '<div class="nb-ddp-shares" style="display:flex;flex-wrap:wrap;margin:4px 0;'
         f'font-size:0.9em">{bars}<div>share of the time: {keys}</div></div>'

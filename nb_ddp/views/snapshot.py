@@ -1,11 +1,13 @@
 """Describes a pool for the sidebar. `labextension/src/snapshot.ts` defines the same types."""
 
+import os
 import time
 from itertools import groupby
 from typing import Any
 
 from nb_ddp.base import text
 from nb_ddp.base.sources import is_users_file
+from nb_ddp.compat import notebooks
 from nb_ddp.model.lines import Lines, user_frame
 from nb_ddp.model.traffic import Frame, Stack
 from nb_ddp.output.record import Output, PoolRecord, RankStatus, RunRecord
@@ -14,6 +16,7 @@ from nb_ddp.views import status
 
 _LAST_LINES = 8
 _MOST_OF_A_LIBRARY = 6
+_OLD_AFTER = 2.0
 
 
 def of_pool(pool: PoolRecord, last_run: RunRecord | None) -> dict[str, Any]:
@@ -31,7 +34,8 @@ def of_pool(pool: PoolRecord, last_run: RunRecord | None) -> dict[str, Any]:
         "ranks": [
             {
                 **_of_rank(each, outputs.get(each.rank), lines),
-                "isStraggler": each.rank in awaited and each.state == "running",
+                "isStraggler": (each.rank in awaited or each.slows_the_steps)
+                and each.state == "running",
                 "usage": [] if each.state == "dead" else list(each.usage),
             }
             for each in pool.ranks
@@ -56,7 +60,7 @@ def _of_rank(rank: RankStatus, output: Output | None, lines: Lines) -> dict[str,
     return {
         "rank": rank.rank,
         "state": rank.state,
-        "detail": "waits for your input" if output and output.prompt else rank.detail,
+        "detail": _detail(rank, output),
         "pid": rank.pid,
         "host": rank.host,
         "device": rank.device,
@@ -66,6 +70,15 @@ def _of_rank(rank: RankStatus, output: Output | None, lines: Lines) -> dict[str,
         "pace": rank.pace and {"rate": text.rate(rank.pace.steps_a_second), **rank.pace._asdict()},
         "output": [unstyled(line.text)[:200] for line in last_lines],
     }
+
+
+def _detail(rank: RankStatus, output: Output | None) -> str:
+    if output and output.prompt:
+        return "waits for your input"
+    if rank.state == "running" and rank.silent_for > _OLD_AFTER:
+        old = " Its line and stack are from before." * bool(rank.stack)
+        return f"No answer for {rank.silent_for:.0f} s, as in a call that holds the GIL.{old}"
+    return rank.detail
 
 
 def _of_stack(stack: Stack, lines: Lines) -> list[dict[str, Any]]:
@@ -86,9 +99,15 @@ def _of_stack(stack: Stack, lines: Lines) -> list[dict[str, Any]]:
 
 
 def _of_frame(frame: Frame, lines: Lines) -> dict[str, Any]:
+    words, file = lines.at(frame), None
+    if is_users_file(frame.file) and not lines.origin(frame.file) and os.path.isfile(frame.file):
+        # A whole path would push the line's number out of the row.
+        words = words.replace(frame.file, os.path.basename(frame.file), 1)
+        file = os.path.relpath(os.path.realpath(frame.file), notebooks.first_folder())
     return {
         **_of_cell(lines, frame.file),
-        "text": lines.at(frame),
+        "file": file,
+        "text": words,
         "line": lines.number(frame),
         "source": lines.source(frame),
         "isUsers": is_users_file(frame.file),

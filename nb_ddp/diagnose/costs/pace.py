@@ -4,6 +4,7 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from statistics import fmean
+from typing import NamedTuple
 
 from nb_ddp.base import text
 from nb_ddp.compat.accelerators import vendor_of
@@ -44,6 +45,23 @@ class _Rank:
         return Pace(steps / seconds, data, 1 - data - waiting, waiting)
 
 
+class _Laggard(NamedTuple):
+    rank: int
+    lead: float
+    """The share of the time by which the others wait longer."""
+    is_loading: bool
+
+
+def _laggard(paces: dict[int, Pace]) -> _Laggard | None:
+    if len(paces) < 2:
+        return None
+    rank = min(paces, key=lambda it: paces[it].waiting)
+    others = [each for it, each in paces.items() if it != rank]
+    lead = fmean(it.waiting for it in others) - paces[rank].waiting
+    is_loading = paces[rank].data - fmean(it.data for it in others) > lead / 2
+    return _Laggard(rank, lead, is_loading) if lead >= _IMBALANCE else None
+
+
 class StepTimes:
     def __init__(self, ranks: Collection[int], layout: Layout, lines: Lines) -> None:
         self._count, self._layout, self._lines = len(ranks), layout, lines
@@ -75,32 +93,42 @@ class StepTimes:
             del self._unmatched[next(iter(self._unmatched))]
         return own.pace(own.recent[0] if stack is not None else None)
 
-    def conclude(self) -> list[str]:
-        """Returns the footer's lines. A short training gets none, as warm-up would dominate."""
-        ranks = self._ranks
-        if not ranks or any(
+    def _paces(self) -> dict[int, Pace]:
+        """A short training has none, as warm-up would dominate."""
+        is_short = any(
             it.latest.steps < _LEAST_STEPS or it.latest.seconds < _LEAST_SECONDS
-            for it in ranks.values()
-        ):
+            for it in self._ranks.values()
+        )
+        return {} if is_short else {rank: each.pace() for rank, each in self._ranks.items()}
+
+    def conclude(self) -> list[str]:
+        """Returns the footer's lines."""
+        if not (paces := self._paces()):
             return []
-        paces = {rank: each.pace() for rank, each in ranks.items()}
         mean = Pace(*map(fmean, zip(*paces.values(), strict=True)))
         return [describe(mean), *filter(None, [self._verdict(paces, mean)])]
 
+    def straggler(self) -> int | None:
+        """The rank that the footer would blame if the cell ended now."""
+        paces = self._paces()
+        if (found := _laggard(paces)) is None or self._waits_for_workers(found):
+            return None
+        return found.rank if self._straggler(found, paces) else None
+
+    def _waits_for_workers(self, found: _Laggard) -> bool:
+        """Workers that have started sooner stay ahead, so the others' may be just as slow."""
+        return found.is_loading and self._ranks[found.rank].latest.workers > 0
+
     def _verdict(self, paces: dict[int, Pace], mean: Pace) -> str | None:
         link = mean.waiting * self._least_wait / (self._all_waits or 1)
-        slowest = min(paces, key=lambda rank: paces[rank].waiting)
-        others = [each for rank, each in paces.items() if rank != slowest]
-        lead = fmean(it.waiting for it in others) - paces[slowest].waiting if others else 0
-        data_lead = paces[slowest].data - fmean(it.data for it in others) if others else 0
-        # Workers that have started sooner stay ahead, so the others' loaders may be just as slow.
-        if lead >= _IMBALANCE and data_lead > lead / 2 and self._ranks[slowest].latest.workers:
-            return self._loader(slowest, paces[slowest].data)
-        if lead >= _IMBALANCE and (words := self._straggler(slowest, paces, lead)):
+        found = _laggard(paces)
+        if found and self._waits_for_workers(found):
+            return self._loader(found.rank, paces[found.rank].data)
+        if found and (words := self._straggler(found, paces)):
             return words
         if mean.data >= _LOADER:
             return self._loader(max(paces, key=lambda rank: paces[rank].data), mean.data)
-        if link >= _COMMUNICATION and others:
+        if link >= _COMMUNICATION and len(paces) > 1:
             return self._communication(link, mean)
         if self._all_waits and mean.waiting - link >= _IMBALANCE and self._doubt <= 0:
             return self._uneven(mean.waiting - link)
@@ -123,7 +151,8 @@ class StepTimes:
             f"{text.count(here, 'rank')}. {fix}"
         )
 
-    def _straggler(self, rank: int, paces: dict[int, Pace], lead: float) -> str | None:
+    def _straggler(self, found: _Laggard, paces: dict[int, Pace]) -> str | None:
+        rank, lead, is_loading = found
         others, places = paces.keys() - {rank}, self._places
 
         def excess(frame: Frame) -> float:
@@ -135,10 +164,9 @@ class StepTimes:
         if self._doubt > 0 and not (frame and excess(frame) >= max(lead / 2, chance)):
             return None
         place = f", mostly at {self._lines.at(frame)}" if frame else ""
-        is_data = paces[rank].data - fmean(paces[it].data for it in others) > lead / 2
         fix = (
             "Its loader is slower than theirs: spread the costly samples evenly."
-            if is_data
+            if is_loading
             else "Spread that work over the ranks, or do it less often. "
             "If every rank does the same work, this one's device is slower."
         )

@@ -54,7 +54,7 @@ def picture(profile: Profile) -> str:
     steps = text.count(profile.steps, "step") if profile.steps else "the cell's beginning"
     image = markup.image("image/svg+xml", svg, f"The ranks on one clock, over {steps}", _WIDTH)
     kinds = (name for name in profile.phases if name != UNTRACED)
-    keys = (f'<span style="color:{_KINDS[name]}">■ {name}</span>' for name in kinds)
+    keys = (f'<span style="color:{_KINDS[name]}">■</span> {name}' for name in kinds)
     legend = " &nbsp; ".join([*keys, f"blank: {UNTRACED}"])
     return f'<div>{image}</div><div style="font-size:0.85em;margin-bottom:6px">{legend}</div>'
 

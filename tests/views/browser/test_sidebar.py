@@ -10,6 +10,31 @@ from simulator import faults
 
 pytestmark = pytest.mark.timeout(600)
 
+# WCAG's contrast of each visible text. A canvas blends the translucent colours.
+LEGIBILITY = """sidebar => {
+    const canvas = document.createElement("canvas").getContext("2d");
+    const paint = colour => {
+        canvas.fillStyle = colour;
+        canvas.fillRect(0, 0, 1, 1);
+        const [r, g, b] = [...canvas.getImageData(0, 0, 1, 1).data].map(it => it / 255)
+            .map(it => it <= 0.04045 ? it / 12.92 : ((it + 0.055) / 1.055) ** 2.4);
+        return 0.2126 * r + 0.7152 * g + 0.0722 * b + 0.05;
+    };
+    const behind = it => {
+        if (it !== sidebar) behind(it.parentElement);
+        return paint(getComputedStyle(it).backgroundColor);
+    };
+    const hasText = it => [...it.childNodes].some(each => each.nodeValue?.trim());
+    const shown = [...sidebar.querySelectorAll("*")].filter(it => hasText(it) && it.offsetWidth);
+    return shown.map(it => {
+        const { color, fontSize } = getComputedStyle(it), both = [behind(it), paint(color)];
+        return {
+            text: it.innerText, contrast: Math.max(...both) / Math.min(...both),
+            size: parseFloat(fontSize), isCode: it.matches("pre, .nb-ddp-place"),
+        };
+    });
+}"""
+
 
 @pytest.fixture(scope="class")
 def shared(server, browser):
@@ -76,8 +101,21 @@ class TestOnOnePage:
         waits_long = re.compile(r"steps/s.*data \d+%.*computing \d+%.*other ranks [4-9]\d%")
         expect(page.rank(0)).to_contain_text(waits_long)
         expect(cell.locator(".nb-ddp-summary")).to_contain_text("steps/s")
-        expect(cell.locator(".nb-ddp-live .nb-ddp-shares")).to_contain_text("rank 1")
-        page.look("pace")
+        expect(cell.locator(".nb-ddp-live .nb-ddp-shares")).to_contain_text(
+            re.compile("rank 1.*share of the time: ■ data / ■ computing / ■ other ranks")
+        )
+        expect(page.rank(1)).to_have_attribute("data-straggler", "true")
+        expect(page.rank(0)).to_have_attribute("data-straggler", "false")
+        page.rank(1).get_by_role("button", name="rank 1").click()
+        for theme in "Dark", "Light":
+            page.page.emulate_media(color_scheme=theme.lower())
+            expect(page.page.locator(f"body[data-jp-theme-name$={theme}]")).to_have_count(1)
+            expect(page.page.locator("#jupyterlab-splash")).to_have_count(0)
+            page.look(f"pace-{theme}")
+            texts = page.sidebar.evaluate(LEGIBILITY)
+            assert len(texts) > 20 and [it for it in texts if it["contrast"] < 4.5] == []
+            assert min(it["size"] for it in texts if it["isCode"]) >= 12
+        page.rank(1).get_by_role("button", name="rank 1").click()
         (server.folder / "first").touch()
         expect(cell.locator(".nb-ddp-live")).to_have_count(0)
         expect(cell).to_contain_text("Rank 1 is a straggler, mostly at line 6: time.sleep")
@@ -111,6 +149,46 @@ class TestOnOnePage:
         page.rank(1).get_by_role("button", name="rank 1").click()
         (server.folder / "first").touch()
         page.wait(1)
+
+    def test_a_line_is_found_in_a_file_behind_a_tab_and_after_an_edit(self, page, server):
+        (server.folder / "tools").mkdir()
+        (server.folder / "tools/naps.py").write_text("def nap(wait):\n\n    wait('first')\n")
+        source = "%%ddp\nfrom tools import naps\nnaps.nap(wait_for)"
+        start(page, 1, source)
+        page.type(1, source.replace("\n", "\n# one\n# two\n", 1))
+        page.rank(1).get_by_role("button", name="rank 1").click()
+        stack = page.rank(1).locator(".nb-ddp-inside")
+        stack.get_by_role("button", name=re.compile("^naps.py, line 3, in nap")).click()
+        expect(page.page.locator(".jp-FileEditor .cm-content")).to_be_focused()
+        assert page.line_at_cursor().strip() == "wait('first')"
+        page.look("file")
+        stack.get_by_role("button", name="line 3: naps.nap").click()
+        expect(page.cell(1).locator(".cm-content")).to_be_focused()
+        assert page.line_at_cursor() == "naps.nap(wait_for)"
+        page.rank(1).get_by_role("button", name="rank 1").click()
+        (server.folder / "first").touch()
+        page.wait(1)
+        page.page.evaluate(
+            "[...jupyterapp.shell.widgets('main')].find(it => it.title.label == 'naps.py').close()"
+        )
+
+    def test_a_line_from_before_a_call_that_holds_the_gil_is_said_to_be_old(self, page, server):
+        holds = """
+            %%ddp
+            while not os.path.exists("first"): time.sleep(0.02)
+            import ctypes
+            ctypes.PyDLL(None).system(b"until [ -e second ]; do sleep 0.1; done" * rank)
+            """
+        start(page, 1, holds)
+        expect(page.rank(1)).to_contain_text("line 2: while not")
+        expect(page.rank(1)).not_to_contain_text("No answer")
+        (server.folder / "first").touch()
+        expect(page.rank(1)).to_contain_text("holds the GIL. Its line and stack are from before.")
+        page.look("gil")
+        (server.folder / "second").touch()
+        page.wait(1)
+        expect(page.rank(1)).not_to_contain_text("No answer")
+        (server.folder / "second").unlink()
 
     def test_stop_asks_before_it_loses_a_variable_and_keeps_the_rest(self, page):
         made = "precious = 42 + rank; stream = (n for n in ())"
