@@ -118,9 +118,9 @@ class Commands:
     def _attach(self, words: list[str]) -> None:
         name, *more = [word for word in words if word != "--background"] or [""]
         _expect_nothing([name] if name.startswith("-") else more)
-        self.session.attach(name or None)
+        is_new = self.session.attach(name or None)
         if "--background" not in words:
-            self.session.wait()
+            self.session.wait(has_view=is_new)
 
     def _ls(self, words: list[str]) -> None:
         _expect_nothing(words)

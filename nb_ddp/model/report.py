@@ -9,6 +9,8 @@ from nb_ddp.base import text
 
 Bundle = dict[str, Any]
 """As in Jupyter: content by MIME type."""
+Printed = str | Bundle | int
+"""A line, a display, or a number of lines that were not kept."""
 
 
 class Failure(NamedTuple):
@@ -79,8 +81,8 @@ class RunReport:
     """The ranks that have an exception, which includes those that were stopped."""
     failure: Failure | None = None
     """The error or the interrupt that ended the run."""
-    printed: list[list[str | Bundle]] = field(default_factory=list)
-    """Each rank's lines and displays. A live run keeps these and `points` in its `RunRecord`."""
+    printed: list[list[Printed]] = field(default_factory=list)
+    """Each rank's output. A live run keeps this and `points` in its `RunRecord`."""
     points: list[Any] = field(default_factory=list)
 
     @property

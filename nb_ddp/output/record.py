@@ -19,7 +19,7 @@ from nb_ddp.model.layout import Layout
 from nb_ddp.model.lines import Lines
 from nb_ddp.model.parts import RunPart
 from nb_ddp.model.protocol import Display
-from nb_ddp.model.report import Bundle, RunReport
+from nb_ddp.model.report import Printed, RunReport
 from nb_ddp.model.traffic import Stack
 from nb_ddp.output.logs import Log
 from nb_ddp.output.metrics import Metrics, source_of
@@ -157,14 +157,14 @@ class Output:
         with self._lock:
             vars(self).update(pickle.loads(data))
 
-    def as_items(self) -> list[str | Bundle]:
+    def as_items(self) -> list[Printed]:
         """Returns the rank's lines and displays, for a report."""
-        screen, items = self.read(), list[str | Bundle]()
+        screen, items = self.read(), list[Printed]()
         shown: list[Line | RichOutput] = [*screen.rich_outputs, *screen.lines]
         expected = screen.top
         for each in sorted(shown, key=lambda each: each.number):
             if each.number > expected:
-                items.append(f"... {each.number - expected:,} lines not shown: see `%ddp logs`")
+                items.append(each.number - expected)
             expected = each.number + isinstance(each, Line)
             if isinstance(each, Line):
                 items.append(each.text)
@@ -172,10 +172,13 @@ class Output:
                 items.append({"data": each.display.data, "metadata": each.display.metadata})
         return items
 
-    def add_items(self, items: list[str | Bundle]) -> None:
+    def add_items(self, items: list[Printed]) -> None:
         for item in items:
             if isinstance(item, str):
                 self.write(f"{item}\n".encode(errors="replace"))
+            elif isinstance(item, int):
+                with self._lock:
+                    self._terminal.skip(item)
             else:
                 self.show(Display(item["data"], item["metadata"]))
 
@@ -227,6 +230,8 @@ class RunRecord(RunReport):
     is_leaving: bool = False
     """Whether the run has been sent to the background, but no keeper has it yet."""
     is_background: bool = False
+    is_awaited_in_view: bool = False
+    """Whether the cell that shows a background run waits for it, and so will raise its error."""
     detached_as: str = ""
     """The run's ID, if it is detached."""
     parts: dict[str, RunPart] = field(default_factory=dict)

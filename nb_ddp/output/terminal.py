@@ -120,6 +120,13 @@ class Terminal:
         self._floor, self._column = self.cursor, 0
         return self._floor
 
+    def skip(self, count: int) -> None:
+        """Leaves a gap of lines above the cursor. Lines between an earlier gap and this one go."""
+        self._head = self._head if self._dropped else self._row
+        del self._lines[self._head : self._row], self._times[self._head : self._row]
+        self._dropped += count + self._row - self._head
+        self._row = self._head
+
     def write(self, data: bytes) -> None:
         text, self._unfinished = self._unfinished + self._decoder.decode(data), ""
         if "\x1b" in text and (match := _UNFINISHED.search(text, max(0, len(text) - 1100))):

@@ -197,20 +197,21 @@ class Session:
         return background
 
     @interrupts.guarded()
-    def attach(self, name: str | None) -> None:
-        """Makes a detached run this session's run in the background."""
+    def attach(self, name: str | None) -> bool:
+        """Makes a detached run this session's run in the background. False if it is already."""
         own = self.background and self.background.record.detached_as
         if own and own.startswith(name or ""):
-            return
+            return False
         folder = attached.choose(name)
         with self.turn():
             run = attached.AttachedRun(folder, self.pools, self._view_of)
             self.background, self.running, self.last_run = run, run.record, run.record
             self._unraised = None
             run.start(self.on_background_end)
+        return True
 
     @interrupts.guarded()
-    def wait(self, is_queued: bool = False, reason: str = "") -> None:
+    def wait(self, is_queued: bool = False, reason: str = "", has_view: bool = False) -> None:
         """Waits for the background run, and raises its error unless that was raised before."""
         if run := self.background:
             who = "This cell waits for" if is_queued else "Waiting for"
@@ -218,6 +219,7 @@ class Session:
             if not _await_end(run, f"{why}Interrupt to stop waiting."):
                 words = f"only the wait was stopped: {run.label} goes on. `%ddp cancel` stops it."
                 raise without_frames(KeyboardInterrupt(words + _NOT_RUN * is_queued))
+            run.record.is_awaited_in_view = has_view
             self.settle()
         self.tell_news()
         error, self._unraised = self._unraised, None

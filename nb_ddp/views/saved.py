@@ -100,7 +100,8 @@ def _assembled(
     name: str = "",
 ) -> dict[str, str]:
     # A background run has no cell to raise its error in, so the view shows the error.
-    error = str(record.failure or "") if record.is_background else ""
+    shows_error = record.is_background and not record.is_awaited_in_view
+    error = str(record.failure or "") if shows_error else ""
     parts = [
         markup.notices(record.notices, record.alert),
         output,

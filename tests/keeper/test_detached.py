@@ -110,7 +110,9 @@ def test_a_fault_with_nobody_attached_is_stored(new_notebook, fault, error, word
     assert not survivors(processes, within=60)
     assert words in terminal("logs", name)
     second = new_notebook(prelude="%load_ext nb_ddp")
-    assert words in second.fails(f"%ddp attach {name}", error).traceback
+    attached = second.fails(f"%ddp attach {name}", error)
+    shown = [it["content"]["data"] for it in attached.messages if "display" in it["msg_type"]]
+    assert words in attached.traceback and shown and words not in f"{shown}{attached.text}"
     assert second.value("soon") == 7
 
 

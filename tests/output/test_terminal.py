@@ -1,12 +1,15 @@
 """The terminal emulator, and the merging of several ranks' lines."""
 
+import json
 import random
 
 import pytest
 
+from nb_ddp.model.protocol import Display
 from nb_ddp.output import terminal
 from nb_ddp.output.logs import Log
 from nb_ddp.output.metrics import Metrics
+from nb_ddp.output.record import Output
 from nb_ddp.output.terminal import Terminal
 from nb_ddp.views import chart, markup, rows
 
@@ -102,6 +105,20 @@ def test_a_flood_keeps_its_ends_under_their_true_numbers():
     assert (lines[0].text, lines[-1].text) == ("0", "4999")
     assert all(line.text == str(line.number) for line in lines)
     assert [line.text for line in screen.lines(since=4998)] == ["4998", "4999"]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_stored_output_counts_its_hidden_lines_as_the_live_one_does(seed):
+    chance, live, restored = random.Random(seed), Output(0, Metrics()), Output(0, Metrics())
+    for _ in range(8):
+        live.write(b"line\n" * chance.randrange(2000, 6000))
+        live.show(Display({"text/plain": "figure"}, {}))
+    restored.add_items(json.loads(json.dumps(live.as_items())))
+    gaps, restored_gaps = (
+        [row.content for row in rows.window(each, 9000, str) if type(row.content) is rows.Omission]
+        for each in (live, restored)
+    )
+    assert int in map(type, live.as_items()) and restored_gaps == gaps
 
 
 def test_a_long_line_is_cut_wherever_it_stands():

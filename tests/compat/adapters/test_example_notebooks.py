@@ -60,5 +60,5 @@ def test_the_tour_of_failures(nb):
     _, crash, hang, fixed, drift = run_all(nb, "failures")
     assert "rank 1 raised KeyError" in crash.traceback
     assert hang.error == "HangError" and "ddp.join()" in hang.traceback
-    assert fixed.lines(1) == ["done"]
+    assert fixed.lines(1) == ["done"] and fixed.warnings == []
     assert "`net`" in drift.warnings[0]
