@@ -241,7 +241,7 @@ def _parse(words: list[str], flags: dict[str, Flag]) -> dict[str, Any]:
     if unknown:
         known = [flag.name for flag in flags.values()]
         close = difflib.get_close_matches(unknown[0].partition("=")[0], known, n=1)
-        usual = " ".join(name for name in known if name != "--discard")
+        usual = " ".join(it.name for key, it in flags.items() if key not in ("discard", *_SWITCHES))
         advice = f"Did you mean {close[0]}?" if close else f"Flags: {usual}"
         raise BadOption(f"{unknown[0]!r} is not a flag here. {advice}")
     values = vars(found)
