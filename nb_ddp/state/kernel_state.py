@@ -52,8 +52,8 @@ class KernelState(Side):
         self.settings = ProcessSettings(remote_root)
         self._to_forget: list[int] = []
         self.displaced: list[weakref.ref[Any]] = []
-        self.sharded_models: list[str] = []
         """The new tensors of the latest results that were on a GPU, and are now on the CPU."""
+        self.sharded_models: list[str] = []
         namespace.setdefault(HELPER, None)  # it is gone after a `%reset`
 
     @property

@@ -96,11 +96,11 @@ class Sharding:
         return bool(self.sizes)
 
     def _prepare(self, model: Any) -> None:
-        has_slices = self._units and any(ranks.share(any(map(is_sliced, model.parameters()))))
-        if not (self._is_on or has_slices) and torch.is_grad_enabled():
+        was_sharded = self._units and any(ranks.share(self._tensor.was_sharded(model)))
+        if not (self._is_on or was_sharded) and torch.is_grad_enabled():
             self._shard_unless_it_trains_whole(model)
         if self._units:
-            if self._is_on or has_slices:
+            if self._is_on or was_sharded:
                 self._shard(model)
             self._units.form(model)
             self.sizes |= {id(it): it.nbytes for it in model.parameters() if is_sliced(it)}

@@ -28,7 +28,7 @@ _COMPARE_ADDRESSES = re.compile(
 )
 """They ask for an address only to find tied weights."""
 parameters: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-"""The sharded tensors that are parameters, by id."""
+"""The parameters that have been sharded, by id."""
 
 
 class Sharded(torch.Tensor):
@@ -239,7 +239,13 @@ def shard_weights(weights: list[Any]) -> None:
             _empty_if_unused(storage)
 
 
+def was_sharded(model: Any) -> bool:
+    """A weight is whole again if the kernel has given it other data."""
+    return any(id(each) in parameters for each in model.parameters())
+
+
 def make_whole(parameter: Any) -> None:
+    parameters.pop(id(parameter), None)
     for each in parameter.grad, parameter:
         if is_sliced(each):
             _become(each, collectives.in_shape_of(each, collectives.gather(slice_of(each))).data)
