@@ -10,7 +10,7 @@ import weakref
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, cast
+from typing import Any
 
 import psutil
 import torch
@@ -69,7 +69,8 @@ class Stopwatch:
         self._sizes.clear()
         self._began = self._data = 0.0
         self._totals = 0, 0.0, 0.0
-        self._spent_before, self._busy = 0.0, cast(float | None, None)
+        self._spent_before = 0.0
+        self._busy: float | None = None
         self._is_loading = False
         self._unread: deque[_TimedStep] = deque()
         self._samples: deque[Sample] = deque(maxlen=4096)

@@ -62,6 +62,13 @@ def start(page, index, source):
     return page.start(index)
 
 
+def follow(page, within, link, cell):
+    """Clicks a link that must lead to that cell, and returns the line at the cursor."""
+    within.get_by_role("button", name=link).click()
+    expect(page.cell(cell).locator(".cm-content")).to_be_focused()
+    return page.line_at_cursor()
+
+
 def dialog(page):
     return page.page.locator(".jp-Dialog")
 
@@ -143,9 +150,7 @@ class TestOnOnePage:
         stack.get_by_text("41 library frames").click()
         expect(stack.get_by_text("copy.py").first).to_be_visible()
         page.look("stack")
-        stack.get_by_role("button", name="line 6: nest").click()
-        expect(page.cell(1).locator(".cm-content")).to_be_focused()
-        assert page.line_at_cursor() == "nest(20, Slow());"
+        assert follow(page, stack, "line 6: nest", cell=1) == "nest(20, Slow());"
         page.rank(1).get_by_role("button", name="rank 1").click()
         (server.folder / "first").touch()
         page.wait(1)
@@ -162,9 +167,7 @@ class TestOnOnePage:
         expect(page.page.locator(".jp-FileEditor .cm-content")).to_be_focused()
         assert page.line_at_cursor().strip() == "wait('first')"
         page.look("file")
-        stack.get_by_role("button", name="line 3: naps.nap").click()
-        expect(page.cell(1).locator(".cm-content")).to_be_focused()
-        assert page.line_at_cursor() == "naps.nap(wait_for)"
+        assert follow(page, stack, "line 3: naps.nap", cell=1) == "naps.nap(wait_for)"
         page.rank(1).get_by_role("button", name="rank 1").click()
         (server.folder / "first").touch()
         page.wait(1)
@@ -288,9 +291,8 @@ class TestOnOnePage:
         page.run(0)
         run(page, 3, "def rest():\n    time.sleep(600)")
         start(page, 4, "%%ddp\nrest()")
-        page.rank(0).get_by_role("button", name="Cell In[2], line 2, in rest").click()
-        expect(page.cell(3).locator(".cm-content")).to_be_focused()
-        assert page.line_at_cursor().strip() == "time.sleep(600)"
+        line = follow(page, page.rank(0), "Cell In[2], line 2, in rest", cell=3)
+        assert line.strip() == "time.sleep(600)"
 
 
 def test_the_pool_of_a_closed_notebook_is_listed_and_can_be_stopped(open_page, server):

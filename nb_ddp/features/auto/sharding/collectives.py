@@ -47,14 +47,14 @@ def equalize(wholes: list[Any]) -> None:
         ranks.share(state.tensor_digest(wholes))
 
 
-def _padded(own: Any, length: int) -> Any:
+def padded(own: Any, length: int) -> Any:
     return own if len(own) == length else torch.cat([own, own.new_zeros(length - len(own))])
 
 
 def gather(piece: Slice) -> Any:
     """A new flat tensor with every rank's slice."""
     require_all_ranks()
-    return ranks.stack(_padded(piece.own, length_of_slices(piece.size))).view(-1)[: piece.size]
+    return ranks.stack(padded(piece.own, length_of_slices(piece.size))).view(-1)[: piece.size]
 
 
 def in_shape_of(tensor: Any, flat: Any) -> Any:

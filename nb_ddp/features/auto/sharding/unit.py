@@ -225,9 +225,7 @@ class Unit:
             shard.grad = slice_of(weight.grad).reduced
         if gradient.is_sparse or type(gradient) is not torch.Tensor:
             return None
-        flat = gradient.reshape(-1)
-        missing = shard.numel() - len(flat)
-        return torch.cat([flat, flat.new_zeros(missing)]) if missing else flat
+        return collectives.padded(gradient.reshape(-1), shard.numel())
 
     def hand_over_gradients(self) -> None:
         for reference, shard, slot in zip(self._weights, self._shards, self._slots, strict=False):
