@@ -7,14 +7,13 @@ import itertools
 import math
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
 
 IS_PARAMETER = "_is_param"
 """The attribute by which torch takes an instance of any subclass for an `nn.Parameter`."""
 SHARDED_AS = "sharded_as"
 """The attribute of a storage that refers, weakly, to the slice that has taken its place."""
-_serials = itertools.count()
 
 
 class Slice:
@@ -25,13 +24,15 @@ class Slice:
     )
     tensor_class: ClassVar[Any] = None
     """Set once anything has been sharded in this process."""
-    living: ClassVar[weakref.WeakSet["Slice"]] = weakref.WeakSet()
+    living: ClassVar[weakref.WeakValueDictionary[int, "Slice"]] = weakref.WeakValueDictionary()
+    """By their serial numbers, which are the same on all ranks."""
+    serials: ClassVar[Iterator[int]] = itertools.count()
 
     def __init__(self, own: Any, start: int, size: int) -> None:
         """`own` has the elements from `start` on, of a flat tensor that has `size`."""
         self.own, self.start, self.size = own, start, size
-        self.living.add(self)
-        self.serial, self.writes, self.is_weight = next(_serials), 0, False
+        self.serial, self.writes, self.is_weight = next(self.serials), 0, False
+        self.living[self.serial] = self
         self.origin: weakref.ref[Any] | None = None
         """The storage from which it was cut, while it has that one's values."""
         self.read_gathered: Callable[[], Any] | None = None

@@ -53,7 +53,11 @@ class Ranks:
     def is_cells_thread(self) -> bool:
         """A GPU's backward pass has a thread of its own, for which the cell's thread waits."""
         is_own = threading.get_ident() == self._thread or autograd.is_in_backward()
-        return is_own and os.getpid() == self._pid
+        return is_own and self.is_in_cell()
+
+    def is_in_cell(self) -> bool:
+        """False in a loader's worker, and once the cell has ended."""
+        return os.getpid() == self._pid
 
     def are_together(self) -> bool:
         return not self.is_apart and self.is_cells_thread()

@@ -143,6 +143,29 @@ schedule, kept = torch.optim.lr_scheduler.StepLR(opt, 1, 0.5), [*model.parameter
         print(model.eval().generate(ids[:1].to(where), max_new_tokens=4, do_sample=False))
         """,
     ),
+    "a thread generates and streams, while the cell reads the clock": (
+        LANGUAGE + "import queue, threading, time",
+        """
+        model = hf.AutoModelForCausalLM.from_pretrained("base").to(where); tune(model)
+        class Streamer(queue.Queue):
+            def end(self): self.put(None)
+        options = dict(inputs=ids[:1].to(where), max_new_tokens=5, streamer=(pieces := Streamer()))
+        threading.Thread(target=model.eval().generate, kwargs=options).start()
+        while (piece := pieces.get(timeout=60)) is not None: print(piece.tolist(), time.time() > 0)
+        del pieces, options, Streamer
+        """,
+    ),
+    "a pool of threads calls several models, and saves one": (
+        "from concurrent.futures import ThreadPoolExecutor",
+        """
+        nets = [nn.Sequential(*(nn.Linear(5, 5) for _ in range(n))).to(where) for n in (2, 3, 4)]
+        fit(model, sgd(model), loader); rows = torch.randn(4, 5).to(where)
+        with ThreadPoolExecutor(3) as threads:
+            saved = threads.submit(torch.save, model.state_dict(), "from_thread.pt")
+            found = list(threads.map(lambda net: net(rows).detach(), nets * 4))
+        saved.result(); del threads, saved
+        """,
+    ),
     "a language model gets LoRA, with reentrant checkpoints, and is merged": (
         LANGUAGE,
         """
@@ -431,6 +454,16 @@ def test_a_compiled_model_is_said_to_run_uncompiled_only_if_it_is_sharded(auto_n
     assert "uncompiled, because its weights are sharded" in cell.text
     assert_as_twin(nb)
     assert "uncompiled" not in nb.run(f"%%ddp --auto\n{train.format('plain')}").text
+
+
+@pytest.mark.slow
+def test_a_backward_pass_in_another_thread_is_refused(auto_notebook, ranks):
+    nb = auto_notebook
+    oracle.begin_in(nb, ranks, BEFORE + "from concurrent.futures import ThreadPoolExecutor")
+    source = "net = make(nn.Linear(5, 5))\n"
+    source += "ThreadPoolExecutor().submit(fit, net, sgd(net), loader).result()"
+    cell = nb.fails(f"%%ddp --auto --shard {ranks.flag}\n{source}", "RankError")
+    assert "Only the cell's main thread can run a backward pass" in cell.traceback
 
 
 def test_it_needs_auto(auto_notebook):

@@ -119,6 +119,27 @@ def test_plain_auto_shards_what_would_not_train_whole_and_nothing_else(small_car
         nb.run("torch.cuda.empty_cache()")
 
 
+@pytest.mark.slow
+def test_plain_auto_shards_a_model_that_is_loaded_straight_onto_a_card(new_notebook):
+    """transformers cannot load onto a card with less than 1.2 GiB."""
+    nb = begin(new_notebook(env={"SIMULATED_GPU_MEMORY": str(1300 << 20)}), 2)
+    nb.run("import transformers as hf; ids = batches[0]")
+    for depth, place in (2, "auto"), (88, {"": 0}):
+        nb.run(f"""
+            sizes = dict(hidden_size=512, intermediate_size=2048, num_attention_heads=8)
+            config = hf.LlamaConfig(vocab_size=64, num_hidden_layers={depth}, **sizes)
+            twin = hf.LlamaForCausalLM(config)
+            twin.save_pretrained("base"); expected = twin(ids).logits.detach(); del twin
+        """)
+        cell = nb.run(f"""%%ddp --auto
+model = hf.AutoModelForCausalLM.from_pretrained("base", device_map={place!r})
+with torch.no_grad(): found = model(ids.to(model.device)).logits
+places = {{it.device.type for it in model.parameters()}}; del model; gc.collect()""")
+        assert ("So the model is sharded over 2 GPUs" in cell.text) == (depth > 2), cell.text
+        nb.run("torch.testing.assert_close(found.cpu(), expected, atol=1e-4, rtol=0)")
+        assert nb.value("places") == {"cuda"}
+
+
 LONG = "batches = torch.randint(64, (2, {}, 129)); model = make({}); opt = adam(model)"
 TRAIN = "train(model.cuda(), opt, 'cuda')"
 

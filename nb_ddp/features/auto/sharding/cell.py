@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import itertools
 import os
 import weakref
 from collections.abc import Callable
@@ -47,6 +48,8 @@ class Sharding:
         self._patched = patched
         if is_asked or self._device.type != "cpu":
             patched.replace(patches.MODULE_MOVES, self._move)
+            module, loading = patches.PRETRAINED.module, patches.PRETRAINED.replaced(self._loading)
+            patched.when_imported(module, lambda: patched.enter_context(loading))
         if any(ranks.share(bool(Slice.living))):
             self._serve()
         if is_asked:
@@ -59,6 +62,8 @@ class Sharding:
         if self._units:
             return
         self._tensor, patched = tensor, self._patched
+        # An interrupt may have left the ranks at different numbers.
+        Slice.serials = itertools.count(max(ranks.share(next(Slice.serials))))
         made = self._units = units.Units(self._device)
         patched.callback(made.retire)
         patched.callback(saving.forget)
@@ -73,10 +78,8 @@ class Sharding:
 
     def _turn_on(self) -> None:
         self._serve()
-        self._is_on, patched = True, self._patched
-        patched.enter_context(register_module_parameter_registration_hook(self._shard_new))
-        loading = patches.PRETRAINED.replaced(self._loading_in_slices)
-        patched.when_imported(patches.PRETRAINED.module, lambda: patched.enter_context(loading))
+        self._is_on = True
+        self._patched.enter_context(register_module_parameter_registration_hook(self._shard_new))
 
     def make_whole(self) -> None:
         """For code that turns out to be distributed already."""
@@ -159,7 +162,7 @@ class Sharding:
             need = sum(each.numel() for each in weights) * moved.itemsize
             if need > (room := self._room()):
                 self._turn_on()
-                self._say(f"The weights of `{type(model).__name__}` need", need, room)
+                self._say(f"The weights of `{type(model).__name__}` need {text.size(need)}", room)
 
     def _shard_unless_it_trains_whole(self, model: Any) -> None:
         on_gpu = [each for each in model.parameters() if not each.is_cpu and each.requires_grad]
@@ -171,12 +174,12 @@ class Sharding:
         if need > room:
             self._turn_on()
             words = f"The gradients and optimizer state of `{type(model).__name__}` need"
-            self._say(words, need, room)
+            self._say(f"{words} {text.size(need)}", room)
 
-    def _say(self, what: str, need: int, room: int) -> None:
+    def _say(self, what: str, room: int) -> None:
         self._notify(
-            f"--auto: {what} {text.size(need)}, and a GPU has {text.size(room)} left. So the "
-            f"model is sharded over {ranks.count} GPUs, as with `--shard`."
+            f"--auto: {what}, and a GPU has {text.size(room)} left. So the model is "
+            f"sharded over {ranks.count} GPUs, as with `--shard`."
         )
 
     def _load(self, load: Any, f: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
@@ -187,27 +190,54 @@ class Sharding:
         shapes = own.intersection(*ranks.share(own))  # a rank may still have garbage
         return saving.load(shapes, load, f, map_location, *args, **kwargs)
 
-    def _loading_in_slices(self, load: Any) -> Any:
-        """transformers would reserve the whole model's memory, or offload what does not fit."""
-
+    def _loading(self, load: Any) -> Any:
         @functools.wraps(load.__func__)
         def from_pretrained(cls: Any, *args: Any, **kwargs: Any) -> Any:
-            asked = kwargs.get("device_map")
+            asked, read = kwargs.get("device_map"), functools.partial(load.__func__, cls, *args)
             is_for_gpu = asked not in (None, {}) and names_only_gpus(asked)
             is_moved = is_for_gpu and not kwargs.get("quantization_config")
-            # Its threads would read ahead, so that each rank held a copy on the host.
-            with (
-                mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"),
-                mock.patch.object(self, "_is_loading", True),
-            ):
-                made = load.__func__(
-                    cls, *args, **kwargs | ({"device_map": None} if is_moved else {})
-                )
-            if is_moved:
-                (made[0] if type(made) is tuple else made).to(self._device)
-            return made
+            if not (_is_cells_own_code() and (is_moved or self._is_on)):
+                return read(**kwargs)
+            if not self._is_on:
+                try:
+                    with _making_at_most(room := self._room()):
+                        return read(**kwargs)
+                except _TooLarge:
+                    self._turn_on()
+                    self._say(f"The weights of `{cls.__name__}` do not fit", room)
+            return self._load_in_slices(read, kwargs, is_moved)
 
         return classmethod(from_pretrained)
+
+    def _load_in_slices(self, read: Any, options: dict[str, Any], is_moved: bool) -> Any:
+        """transformers would reserve the whole model's memory, or offload what does not fit."""
+        # Its threads would read ahead, so that each rank held a copy on the host.
+        with (
+            mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"),
+            mock.patch.object(self, "_is_loading", True),
+        ):
+            made = read(**options | ({"device_map": None} if is_moved else {}))
+        if is_moved:
+            (made[0] if type(made) is tuple else made).to(self._device)
+        return made
+
+
+class _TooLarge(BaseException):
+    """No Exception, since the library must not handle it."""
+
+
+def _making_at_most(room: int) -> Any:
+    """transformers builds a model without data first, so its size is known before it is read."""
+    counted, total = set[tuple[int, str]](), 0
+
+    def count(module: Any, name: str, parameter: Any) -> None:
+        nonlocal total
+        if parameter is not None and (id(module), name) not in counted:
+            counted.add((id(module), name))
+            if (total := total + parameter.nbytes) > room:
+                raise _TooLarge
+
+    return register_module_parameter_registration_hook(count)
 
 
 def _is_cells_own_code() -> bool:

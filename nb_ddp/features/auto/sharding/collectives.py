@@ -6,20 +6,27 @@ import torch
 import torch.distributed as dist
 
 from nb_ddp import state
+from nb_ddp.compat.internals import autograd
 from nb_ddp.compat.slices import Slice, slice_of
 from nb_ddp.features.auto.ranks import as_bytes, ranks
 from nb_ddp.features.auto.refusal import NotSplittable
+from nb_ddp.features.auto.sharding import threads
 
 _ELSEWHERE = (
-    "This tensor is sharded, so only the main thread of a `%%ddp --auto` cell can use it. In "
-    "another thread or a loader's worker, use a copy from `.numpy()`. For a cell without `--auto`, "
-    "add `--fresh`: it then starts from the kernel's whole model."
+    "This tensor is sharded, so it can be used only while a `%%ddp --auto` cell runs, and not by a "
+    "loader's worker. Give a worker a copy from `.numpy()`. For a cell without `--auto`, add "
+    "`--fresh`: it then starts from the kernel's whole model."
 )
+_TRAINS_ELSEWHERE = "Only the cell's main thread can run a backward pass through sharded weights."
+other_backward_passes: set[int] = set()
+"""The ids of the user's other threads that are in a backward pass."""
 
 
 def require_all_ranks() -> None:
-    if not ranks.is_cells_thread():
+    if not ranks.is_in_cell():
         raise NotSplittable(_ELSEWHERE)
+    if other_backward_passes and autograd.is_in_backward():
+        raise NotSplittable(_TRAINS_ELSEWHERE)
 
 
 def length_of_slices(size: int) -> int:
@@ -54,7 +61,13 @@ def padded(own: Any, length: int) -> Any:
 def gather(piece: Slice) -> Any:
     """A new flat tensor with every rank's slice."""
     require_all_ranks()
-    return ranks.stack(padded(piece.own, length_of_slices(piece.size))).view(-1)[: piece.size]
+    if not ranks.is_cells_thread():
+        return threads.gather(piece, _of_equal_length)[: piece.size]
+    return ranks.stack(_of_equal_length(piece)).view(-1)[: piece.size]
+
+
+def _of_equal_length(piece: Slice) -> Any:
+    return padded(piece.own, length_of_slices(piece.size))
 
 
 def in_shape_of(tensor: Any, flat: Any) -> Any:
@@ -67,7 +80,7 @@ def in_shape_of(tensor: Any, flat: Any) -> Any:
 def read(tensor: Any) -> Any:
     """The whole tensor, for one operator: it may be in memory that FSDP frees afterwards."""
     piece = slice_of(tensor)
-    flat = piece.read_gathered() if piece.read_gathered else None
+    flat = piece.read_gathered() if piece.read_gathered and ranks.is_cells_thread() else None
     return in_shape_of(tensor, gather(piece) if flat is None else flat)
 
 

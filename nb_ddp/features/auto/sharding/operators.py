@@ -67,7 +67,9 @@ def apply(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     given = [args[at] if at < len(args) else kwargs.get(key) for at, key in places]
     written = [it for each in given for it in (each if type(each) is list else [each])]
     found = None
-    if kind is _Kind.CONVERSION:
+    if not ranks.is_cells_thread():
+        pass  # a new slice would get another serial number on each rank
+    elif kind is _Kind.CONVERSION:
         found = _converted(func, args[0], kwargs)
     elif kind is _Kind.NORM:
         found = _norm(func, args, kwargs)

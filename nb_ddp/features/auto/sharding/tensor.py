@@ -93,6 +93,8 @@ class Sharded(torch.Tensor):
         collectives.require_all_ranks()
         if not self.is_leaf:
             return super().__deepcopy__(memo)  # type: ignore[no-untyped-call]  # which explains
+        if not ranks.is_cells_thread():
+            return self._whole()
         piece = slice_of(self)
         if id(piece) not in memo:
             memo[id(piece)] = Slice(piece.own.clone(), piece.start, piece.size)

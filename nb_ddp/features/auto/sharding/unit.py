@@ -47,7 +47,8 @@ def _use_lent(cls: Any, func: Any, types: Any, args: Any = (), kwargs: Any = Non
     is_in_place = name.endswith("_") and not name.endswith("__")
     is_transposed = name == "__get__" and func.__self__.__name__ in ("T", "mT")
     is_read = is_transposed or name not in _ABOUT_THE_PARAMETER
-    if is_read and not is_in_place and torch.is_grad_enabled() and not _torch.count_modes():
+    is_traced = torch.is_grad_enabled() and not _torch.count_modes() and ranks.is_cells_thread()
+    if is_read and not is_in_place and is_traced:
         args = [_lent.get(id(each), each) for each in args]
         kwargs = kwargs and {key: _lent.get(id(each), each) for key, each in kwargs.items()}
     with _torch.without_subclasses():

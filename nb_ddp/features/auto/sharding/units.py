@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import threading
 import weakref
 from collections import defaultdict
 from collections.abc import Iterator
@@ -16,7 +17,7 @@ from nb_ddp.compat.internals import autograd, dispatch
 from nb_ddp.compat.slices import is_sliced, slice_of
 from nb_ddp.features.auto import gradients, joining
 from nb_ddp.features.auto.ranks import ranks
-from nb_ddp.features.auto.sharding import tensor
+from nb_ddp.features.auto.sharding import collectives, tensor
 from nb_ddp.features.auto.sharding.unit import Pass, Unit, free_gathered
 
 SMALLEST = 4 << 20
@@ -116,7 +117,11 @@ class Units:
 
     def backward(self, run: Any, outputs: Any, *args: Any, **kwargs: Any) -> Any:
         if not ranks.is_cells_thread():
-            return run(outputs, *args, **kwargs)
+            collectives.other_backward_passes.add(thread := threading.get_ident())
+            try:
+                return run(outputs, *args, **kwargs)
+            finally:
+                collectives.other_backward_passes.discard(thread)
         _, _, has_graph, inputs, *_ = args
         outer, Pass.fills_grad = Pass.fills_grad, not (has_graph or inputs)
         try:
