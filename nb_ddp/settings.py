@@ -47,6 +47,9 @@ class DDP(Configurable):
         min=0,
         help="A notebook's detached runs that stay on disk after a kernel has had them. None: all.",
     ).tag(config=True)
+    checkpoint_every = Float(
+        600, min=0, help="Seconds between a run's checkpoints. 0 turns them off."
+    ).tag(config=True)
     skip_checks = List(Unicode(), help=f"Warnings to turn off: {', '.join(CHECKS)}.").tag(
         config=True
     )

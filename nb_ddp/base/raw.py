@@ -51,3 +51,10 @@ def attributes(obj: Any) -> dict[str, Any]:
     except AttributeError:
         return {}
     return found if type(found) is dict else {}
+
+
+def set_locals(frame: Any, values: dict[str, Any]) -> None:
+    frame.f_locals.update(values)
+    if sys.version_info < (3, 13):  # there, `f_locals` is a copy
+        ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), 0)
+        frame.f_locals.clear()

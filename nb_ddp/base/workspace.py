@@ -9,11 +9,30 @@ from pathlib import Path
 # Windows has no SIGURG, and the import must succeed there to show the "not supported" error.
 STACK_SIGNAL = getattr(signal, "SIGURG", 0)
 """This signal makes a rank dump its stacks without the GIL. By default a process ignores it."""
+_KAGGLE = Path("/kaggle")
 
 
 def runs_folder() -> Path:
     state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
     return Path(os.environ.get("NB_DDP_RUNS") or Path(state, "nb_ddp", "runs")).absolute()
+
+
+def checkpoint_places() -> list[Path]:
+    """Checkpoints are written to the first. A Kaggle version keeps only its working folder."""
+    if "KAGGLE_KERNEL_RUN_TYPE" not in os.environ or os.environ.get("NB_DDP_RUNS"):
+        return [runs_folder() / "checkpoints"]
+    name, inputs = "nb_ddp_checkpoints", _KAGGLE / "input"
+    earlier = (it for depth in ("*", "*/*/*") for it in inputs.glob(f"{depth}/{name}"))
+    return [_KAGGLE / "working" / name, *earlier]
+
+
+def is_in_a_checkpoint(path: str | Path) -> bool:
+    return any(map(Path(path).is_relative_to, checkpoint_places()))
+
+
+def saving_file(folder: Path, rank: int | str) -> Path:
+    """While a rank has this file, it is writing a last checkpoint, and the reaper waits."""
+    return folder / f"rank{rank}.saving"
 
 
 def socket_path(folder: Path) -> Path:

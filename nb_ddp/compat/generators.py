@@ -52,14 +52,21 @@ def _state(generator: Any) -> tuple[Any, Callable[[Any], object]]:
     return generator.get_state(), generator.set_state
 
 
+def read(generator: Any) -> Any:
+    return _state(generator)[0]
+
+
+def write(generator: Any, state: Any) -> None:
+    _state(generator)[1](state)
+
+
 def saved(generator: Any) -> Callable[[], object]:
     """Saves the generator's state, and returns a function that restores it."""
-    state, write = _state(generator)
-    return functools.partial(write, state)
+    return functools.partial(write, generator, read(generator))
 
 
 def fingerprint(generator: Any) -> int:
-    state = _state(generator)[0]
+    state = read(generator)
     is_tensor = hasattr(state, "data_ptr")
     content = bytes_at(state.data_ptr(), len(state)) if is_tensor else pickle.dumps(state)
     return xxhash.xxh3_64_intdigest(content)

@@ -45,10 +45,10 @@ def renamed(path: str, cell: str) -> str:
     if is_lasting or known.suffix != ".ipynb" or not cell.strip():
         return path
     candidates = [known, *sorted(known.parent.glob("*.ipynb"))]
-    return str(next((each for each in candidates if _has_cell(each, cell.strip())), path))
+    return str(next((each for each in candidates if has_cell(each, cell.strip())), path))
 
 
-def _has_cell(notebook: Path, text: str) -> bool:
+def has_cell(notebook: Path, text: str) -> bool:
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
         cells = json.loads(notebook.read_bytes())["cells"]
         return any(text in "".join(each["source"]) for each in cells)

@@ -506,6 +506,13 @@ PRETRAINED = Patch(
 LIGHTNING_RUNS = Patch(
     _TRAINER, "Trainer.fit Trainer.validate Trainer.test Trainer.predict", *_FROM_KERNEL
 )
+_RESUMES = "A checkpoint is the trainer's own.", "Such a run cannot be resumed."
+TRAINER_TRAIN = Patch("transformers.trainer", "Trainer.train", *_RESUMES)
+TRAINER_STEP_END = Patch("transformers.trainer", "Trainer._maybe_log_save_evaluate", *_RESUMES)
+LIGHTNING_FIT = Patch(_TRAINER, "Trainer.fit", *_RESUMES)
+LIGHTNING_STEP_END = Patch(
+    _TRAINER, "loops.training_epoch_loop._TrainingEpochLoop.on_advance_end", *_RESUMES
+)
 
 _BOTH = f"{_TRAINER}|{_FABRIC}"
 STRATEGY = Patch(_BOTH, "strategies.Strategy.__init__", "A strategy serves once.", _ONCE)

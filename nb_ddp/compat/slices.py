@@ -24,6 +24,9 @@ class Slice:
     )
     tensor_class: ClassVar[Any] = None
     """Set once anything has been sharded in this process."""
+    shard: ClassVar[Callable[[Any], None] | None] = None
+    blank: ClassVar[Callable[[int, Any, Any], Any] | None] = None
+    """If a cell can shard: these shard a weight, and make a slice of a size, dtype and device."""
     living: ClassVar[weakref.WeakValueDictionary[int, "Slice"]] = weakref.WeakValueDictionary()
     """By their serial numbers, which are the same on all ranks."""
     serials: ClassVar[Iterator[int]] = itertools.count()

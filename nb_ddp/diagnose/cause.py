@@ -34,6 +34,11 @@ class Death:
     lost: str = ""
     """What happened to the rank's host, if nothing more is known about the death."""
 
+    @property
+    def is_from_outside(self) -> bool:
+        signals = -signal.SIGKILL, -signal.SIGTERM, -signal.SIGHUP
+        return bool(self.lost) or (self.status in signals and not self.by_us)
+
     def __str__(self) -> str:
         if self.lost:
             return "was lost with its host"

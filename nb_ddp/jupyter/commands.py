@@ -13,7 +13,7 @@ from nb_ddp.jupyter import tools
 from nb_ddp.jupyter.history import History
 from nb_ddp.jupyter.routing import Switch
 from nb_ddp.keeper import listing
-from nb_ddp.model import cells, options
+from nb_ddp.model import cells, features, options
 from nb_ddp.model.options import BadOption, Request
 from nb_ddp.session.session import Session
 from nb_ddp.views import status
@@ -25,7 +25,7 @@ class Commands:
     def __init__(self, shell: Any, session: Session, switch: Switch) -> None:
         self._shell, self.session, self._switch = shell, session, switch
 
-    def run(self, line: str) -> None:
+    def run(self, line: str) -> Any:
         self._line = line
         command, *words = options.split(line) or ["status"]
         if command.startswith("-"):
@@ -37,7 +37,10 @@ class Commands:
         if command in ("start", "stop", "restart"):
             words = [word for word in words if word != "--discard"]
         with contextlib.nullcontext() if command in _WITHOUT_THE_POOL else interrupts.guarded():
-            getattr(self, f"_{command}")(words)
+            for each, feature in options.FEATURE_COMMANDS.items():
+                if each.name == command:
+                    return features.module(feature, "commands").run(words)
+            return getattr(self, f"_{command}")(words)
 
     def _on(self, words: list[str]) -> None:
         asked = options.parse_options(shlex.join(words))

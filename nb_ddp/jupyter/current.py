@@ -39,6 +39,7 @@ def session() -> "Session":
         if shell:
             opened.origin = History.of(shell).origin
             opened.on_late_error = History.of(shell).note_late_error
+            opened.pools.typed = lambda: History.of(shell).typed
             opened.pools.read_set_up = SetUpReader(shell)
             opened.on_background_end = attach(shell).when_idle
     return opened

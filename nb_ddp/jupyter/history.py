@@ -7,6 +7,7 @@ from nb_ddp.base import sources
 from nb_ddp.jupyter import hooks
 from nb_ddp.model import spellings
 from nb_ddp.model.lines import Origin
+from nb_ddp.model.parts import Typed
 
 
 class History:
@@ -15,6 +16,7 @@ class History:
     def __init__(self, shell: Any) -> None:
         self._shell = shell
         self.flags: str | None = None
+        self.typed = Typed()
         self._running: Any = None
         self._ddp_cells: dict[str, Origin] = {}
         self._late_errors: dict[int, str] = {}
@@ -36,7 +38,7 @@ class History:
 
     def _begin(self, info: Any) -> None:
         if info.store_history or self._running is None:  # `%%capture` runs a cell inside a cell
-            self._running = info
+            self._running, self.typed = info, Typed(info.raw_cell)
 
     def _record(self, result: Any) -> None:
         if result is None or result.info is self._running:
@@ -65,7 +67,7 @@ class History:
         """Returns the cell's body, padded to match the editor's line numbers, and its file name."""
         typed = self._running.raw_cell if self._running else ""
         source = "\n" * spellings.lines_above(body, typed) + body
-        count = self._count()
+        count, self.typed = self._count(), Typed(source, self.flags)
         filename = self._shell.compile.cache(source, count, raw_code=source)
         self._ddp_cells[filename] = Origin(count, self._running and self._running.cell_id)
         return source, filename

@@ -117,7 +117,7 @@ class DDPMagics(Magics):
             raise CellSyntaxError(f"{error.msg} (line {line})\n  {culprit}") from None
 
     @line_magic("ddp")  # type: ignore[arg-type]
-    def run_command(self, line: str) -> None:
+    def run_command(self, line: str) -> Any:
         """Manage the pool of ranks. `%%ddp?` describes the cell magic.
 
         %ddp start [flags]    warm a pool in the background (--gpus, --cpus, --hosts and so on)
@@ -130,7 +130,7 @@ class DDPMagics(Magics):
         %ddp wait             wait for the run in the background, and raise its error
         %ddp cancel           stop it, as an interrupt would
         %ddp attach [ID]      take over a detached run, and wait for it (unless --background)
-        %ddp ls               your detached runs and pools; `%ddp rm ID` deletes a stored run
+        %ddp ls               your pools, detached runs and checkpoints; `%ddp rm ID` deletes one
         %ddp status           the ranks, and the variables that only they have
         %ddp pull [a b]       bring these back from rank 0, also `trainer.model`; or all that stayed
         %ddp logs [RANK]      what the ranks have printed; `--save FILE` writes all of it
@@ -139,15 +139,23 @@ class DDPMagics(Magics):
         %ddp doctor --selftest [flags]
                               train, stop and recover on a pool of its own, and check the results
         %ddp export [FILE]    write the cells run so far as a torchrun script (--slurm, --force)
+        FEATURE_COMMANDS
         """
         session = current.session()
         with interrupts.delayed():  # an interrupted import cannot be resumed
             from nb_ddp.jupyter.commands import Commands
 
         try:
-            Commands(self._shell, session, self.switch).run(line)
+            return Commands(self._shell, session, self.switch).run(line)
         except BadOption as error:
             raise UsageError(f"%ddp: {error}") from None
+
+    cast(Any, run_command).__doc__ = inspect.cleandoc(run_command.__doc__ or "").replace(
+        "FEATURE_COMMANDS",
+        "\n".join(
+            f"%ddp {it.name} {it.arguments}\n{'':22}{it.help}" for it in options.FEATURE_COMMANDS
+        ),
+    )
 
     def debug(self, line: str = "", **options: Any) -> Any:
         """IPython's `%debug`. After an error of the ranks, it is `%ddp debug`."""

@@ -1,17 +1,19 @@
-"""Mentions this notebook's detached runs that no kernel has collected."""
+"""Mentions this notebook's runs that no kernel has collected, or that can be resumed."""
 
 import os
 import sys
 
-from nb_ddp.base.workspace import runs_folder
+from nb_ddp.base.workspace import checkpoint_places, runs_folder
 
 
 def sentences() -> list[str]:
-    if all(os.path.exists(it.with_name("collected")) for it in runs_folder().glob("*/run.json")):
+    marks = (each.with_name("collected") for each in runs_folder().glob("*/run.json"))
+    has_checkpoint = any(it for place in checkpoint_places() for it in place.glob("*"))
+    if all(map(os.path.exists, marks)) and not has_checkpoint:
         return []
     from nb_ddp.keeper import listing  # imported late because it loads most of the package
 
-    return [f"{it.sentence()} `%ddp attach {it.id}` collects it." for it in listing.waiting()]
+    return [f"{each.sentence()} {each.advice}" for each in listing.waiting()]
 
 
 def mention() -> None:

@@ -19,6 +19,7 @@ from nb_ddp.errors import StateError
 from nb_ddp.keeper import messages
 from nb_ddp.keeper.connection import Connection, Gone
 from nb_ddp.keeper.store import FORMAT, Folder
+from nb_ddp.model import features
 from nb_ddp.model.options import BadOption
 
 _ANSWER_MAY_TAKE = 5.0
@@ -39,13 +40,17 @@ class Entry:
     is_live: bool = False
     """Whether it has a process. A keeper outlives its run if the results are only in memory."""
     is_running: bool = False
-    awaits_kernel: bool = False
+    advice: str = ""
+    """What a kernel can do with it, if it waits for one."""
+    stored: Any = None
+    """For what a feature has stored: an object with `size()` and `delete()`."""
 
     def logs(self) -> dict[int, Path]:
         return (self.run or Folder(self.folder or Path())).logs()
 
     def sentence(self) -> str:
-        return f"Run {self.id} ({self.pool}, started {_when(self.started)}): {self.state}."
+        when = "" if self.stored else f", started {_when(self.started)}"
+        return f"Run {self.id} ({self.pool}{when}): {self.state}."
 
 
 def _when(moment: float) -> str:
@@ -74,18 +79,19 @@ def _status(folder: Folder) -> messages.Status | None:
 
 
 def of_run(folder: Folder) -> Entry:
+    collect = f"`%ddp attach {folder.id}` collects it."
     try:
         about = folder.about()
         notebook = notebooks.renamed(about.notebook, about.source)
         entry = Entry(folder.id, "", about.pool, notebook, about.started, folder)
         if status := _status(folder):
-            entry.state, entry.awaits_kernel = status.words, not status.has_kernel
+            entry.state, entry.advice = status.words, collect * (not status.has_kernel)
             entry.is_live, entry.is_running = True, not status.has_ended
         elif folder.has_ended:
             failure = folder.report().failure
             entry.state = _ENDINGS.get(failure.type, "failed") if failure else "finished"
             entry.state += ", collected" if folder.is_collected else ", not collected"
-            entry.awaits_kernel = not folder.is_collected
+            entry.advice = collect * (not folder.is_collected)
         elif folder.has_keeper:
             entry.state, entry.is_live, entry.is_running = "does not answer", True, True
         elif about.host != platform.node():
@@ -94,7 +100,7 @@ def of_run(folder: Folder) -> Entry:
             entry.state = "has not begun"
         else:
             entry.state = "was cut off, as by a reboot, and has left only its logs"
-            entry.awaits_kernel = not folder.is_collected
+            entry.advice = collect * (not folder.is_collected)
         return entry
     except StateError as error:
         return Entry(folder.id, str(error).rstrip("."), run=folder)
@@ -102,6 +108,11 @@ def of_run(folder: Folder) -> Entry:
 
 def runs() -> list[Entry]:
     return [of_run(folder) for folder in Folder.all()]
+
+
+def of_features() -> list[Entry]:
+    wanted = (name for name, it in features.declared().items() if it.has_stored_runs)
+    return [entry for name in wanted for entry in features.module(name, "listing").entries()]
 
 
 def of_this_notebook() -> list[Folder]:
@@ -114,11 +125,11 @@ def of_this_notebook() -> list[Folder]:
 
 
 def waiting() -> list[Entry]:
-    """Returns this notebook's runs that no kernel is attached to or has collected."""
-    if all(each.is_collected for each in Folder.all()):
-        return []
-    entries = (of_run(each) for each in of_this_notebook() if not each.is_collected)
-    return [each for each in entries if each.awaits_kernel]
+    """Returns this notebook's runs that wait for a kernel to collect or to resume them."""
+    entries = [each for each in of_features() if each.notebook == notebooks.current()]
+    if not all(each.is_collected for each in Folder.all()):
+        entries += (of_run(each) for each in of_this_notebook() if not each.is_collected)
+    return [each for each in entries if each.advice]
 
 
 def pools() -> Iterator[Entry]:
@@ -140,23 +151,25 @@ def pools() -> Iterator[Entry]:
 def table(entries: list[Entry]) -> str:
     rows = [("ID", "STARTED", "RANKS", "SIZE", "NOTEBOOK", "STATE")]
     for each in entries:
-        size = text.size(each.run.size()) if each.run else ""
+        size = text.size(stored.size()) if (stored := each.run or each.stored) else ""
         rows.append((each.id, _when(each.started), each.pool, size, each.notebook, each.state))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
 def overview() -> str:
-    entries = [*pools(), *runs()]
+    entries = [*pools(), *runs(), *of_features()]
     if not entries:
         return f"There is no pool, and no detached run in {workspace.runs_folder()}."
-    advice = "\nIn a notebook, `%ddp attach ID` collects a run."
-    return table(entries) + advice * any(each.awaits_kernel for each in entries)
+    advice = {each.advice.replace(each.id, "ID"): None for each in entries if each.advice}
+    return "\n".join([table(entries), *(f"In a notebook, {each}" for each in advice)])
 
 
 def find(name: str) -> Entry:
     """Finds a run or a pool by its ID, or by a unique prefix of the ID."""
-    known = {each.id: each for each in pools()} | {each.id: each for each in Folder.all()}
+    known = {each.id: each for each in (*pools(), *of_features())} | {
+        each.id: each for each in Folder.all()
+    }
     found = [name] if name in known else [each for each in known if name and each.startswith(name)]
     if len(found) != 1:
         problem = "is the beginning of several IDs" if found else "is the ID of no run or pool"
@@ -175,7 +188,8 @@ def stop(entry: Entry) -> str:
                 raise StateError(f"pool {entry.id} has not ended in {_END_MAY_TAKE:g} s.")
             time.sleep(0.05)
         return f"Pool {entry.id} is stopped."
-    assert entry.run
+    if entry.run is None:
+        raise BadOption(f"{entry.id} is a checkpoint. Stop its pool or its detached run.")
     while entry.is_running:
         try:
             with contextlib.suppress(TimeoutError):  # the keeper will read the request later
@@ -193,13 +207,14 @@ def stop(entry: Entry) -> str:
 
 
 def delete(entry: Entry) -> str:
-    if entry.run is None or entry.is_running:
-        raise BadOption(f"{entry.id} is still running. `nb-ddp stop {entry.id}` ends it.")
-    size = text.size(entry.run.size())
-    if entry.is_live:
+    if not (stored := entry.run or entry.stored) or entry.is_running:
+        how = "" if entry.stored else f" `nb-ddp stop {entry.id}` ends it."
+        raise BadOption(f"{entry.id} is still running.{how}")
+    size = text.size(stored.size())
+    if entry.run and entry.is_live:
         with contextlib.suppress(Gone, TimeoutError):
             _ask(entry.run, messages.Release())
-    entry.run.delete()
+    stored.delete()
     return f"Deleted run {entry.id} ({size})."
 
 

@@ -15,6 +15,7 @@ from nb_ddp.model.options import BadOption
 from nb_ddp.model.parts import Results, RunPart
 
 Transform = Callable[[str], str]
+SCRIPT = "<nb_ddp.script>"
 _SHELL_FIELDS = re.compile(r"\{([^{}]*)\}|\$(\w+)")
 
 
@@ -32,6 +33,8 @@ class Cell:
     parts: dict[str, RunPart] = field(default_factory=dict, compare=False)
     """The `RunPart` of each feature that is used without a flag, such as `map`."""
     results: Results | None = None
+    tree: ast.Module | None = field(default=None, compare=False)
+    """What `code` was compiled from, if that is not just `source`."""
     is_a_glance: bool = False
     """True for a cell that only reads a handle's attribute, and needs no room on the GPUs."""
 
@@ -45,7 +48,7 @@ def compile_cell(source: str, filename: str, transform: Transform, flags: int = 
         _keep_last_value(tree.body)
     code = compile(ast.fix_missing_locations(tree), filename, "exec", flags, dont_inherit=True)
     sources.remember_cell(filename, source.splitlines(keepends=True))
-    return Cell(code, source, filename, scratch=scratch.of(tree))
+    return Cell(code, source, filename, scratch=scratch.of(tree), tree=tree)
 
 
 def own_cell(source: str, filename: str) -> Cell:
@@ -54,7 +57,7 @@ def own_cell(source: str, filename: str) -> Cell:
 
 def script_cell(words: list[str]) -> Cell:
     """`words` are the script and its arguments."""
-    cell = own_cell(f"{names.HELPER}.run_script({words!r})", "<nb_ddp.script>")
+    cell = own_cell(f"{names.HELPER}.run_script({words!r})", SCRIPT)
     with contextlib.suppress(OSError, SyntaxError, ValueError):  # the ranks report the error
         script = importlib.util.decode_source(Path(words[0]).read_bytes())
         return replace(cell, scratch=scratch.of(ast.parse(script)), script=script)

@@ -221,6 +221,8 @@ COMMANDS: dict[str, tuple[str, ...]] = {
     "export": ("--slurm", "--force"),
 }
 """The subcommands of `%ddp`, each with its flags."""
+FEATURE_COMMANDS = {it.command: name for name, it in features.declared().items() if it.command}
+COMMANDS |= {each.name: (*_POOL_FLAGS, *each.flags) for each in FEATURE_COMMANDS}
 
 
 def split(line: str) -> list[str]:

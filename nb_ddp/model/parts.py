@@ -1,10 +1,50 @@
 """How a feature takes part in a run, on the kernel's side."""
 
-from typing import Any, Protocol
+import ast
+from collections.abc import Callable, Collection
+from types import CodeType
+from typing import Any, NamedTuple, Protocol
 
 from nb_ddp.model.layout import Layout
 from nb_ddp.model.protocol import Execute
 from nb_ddp.model.report import RunReport
+from nb_ddp.settings import DDP
+
+
+class Typed(NamedTuple):
+    """The notebook's cell that has started a run."""
+
+    text: str = ""
+    flags: str | None = None
+    """For a `%%ddp` cell, whose `text` is then its body."""
+
+
+class Facts(NamedTuple):
+    """A run that is about to begin."""
+
+    code: CodeType
+    tree: ast.Module | None
+    source: str
+    is_a_script: bool
+    typed: Typed
+    namespace: dict[str, Any]
+    read: set[str]
+    settings: DDP
+    layout: Layout
+    selected: int
+    parts: dict[str, Any]
+    """The other features' `RunPart`s."""
+
+
+class Ending(NamedTuple):
+    """A run whose results have been applied."""
+
+    error: BaseException | None
+    returned: Collection[str]
+    was_killed: bool
+    """Whether a rank has died of something outside its own code."""
+    when_safe: Callable[[Callable[[], None]], None] | None
+    """Calls its argument once all results are in the kernel. None if they are lost."""
 
 
 class RunPart:
@@ -12,6 +52,9 @@ class RunPart:
 
     is_a_mode = False
     """Whether what the cell leaves on the ranks must be used with this feature too."""
+
+    holds_results = False
+    """Whether it has `finished_work` and `take_work`."""
 
     def prepare(self, cell: Execute, report: RunReport) -> None:
         """Called before the ranks get the cell. It may change the cell's settings."""
@@ -35,6 +78,23 @@ class RunPart:
     def hint(self, error: BaseException, raised: str) -> str:
         """Returns an extra line for the run's error. `raised` names a rank's exception type."""
         return ""
+
+    def leave(self, detached_as: str) -> None:
+        """Called in the kernel before the run goes to a keeper."""
+
+    def settle(self, ending: Ending) -> None:
+        """Called in the kernel that has started the run."""
+
+    def again(self, error: BaseException) -> Callable[[], object] | None:
+        """For a run that has failed in the background: returns what starts it again, if any."""
+        return None
+
+    def finished_work(self) -> tuple[int, Any] | None:
+        """The number of its results, and plain data for a later `take_work`."""
+        return None
+
+    def take_work(self, work: Any) -> None:
+        """Called before `prepare`, when the run is resumed."""
 
 
 class Results(Protocol):

@@ -110,6 +110,8 @@ class Execute(Message):
     """Whether each rank gets its own random streams. False if a feature manages those itself."""
     features: list[str] = field(default_factory=list)
     """The features that have a `RankPart` in this run."""
+    orders: dict[str, Any] = field(default_factory=dict)
+    """What a feature's part in the kernel has for its part in a rank."""
     switches: tuple[str, ...] = ()
     preparation: Prepare | None = None
     """A `Prepare` that no rank can refuse comes with the cell, which saves a round trip."""

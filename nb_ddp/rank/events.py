@@ -30,6 +30,7 @@ Handler = Callable[..., Any]
 class Order(IntEnum):
     """Subscribers are told of a beginning in this order, and of an end in the reverse order."""
 
+    CHECKPOINTS = auto()
     FEATURE = auto()
     SHARDING = auto()
     DEVICES = auto()
@@ -135,6 +136,8 @@ PASS_START = Call(patches.LOADER_START)
 """A pass over a DataLoader begins."""
 SAMPLER_START = Call(patches.SAMPLER)
 NEXT_INDICES = Call(patches.LOADER_INDEX)
+BATCHES_SKIPPED = Signal()
+"""A pass, with a number of batches, has passed over their indices."""
 FETCH = Call(patches.LOADER_FETCH)
 """A batch is made from a map-style data set. This runs in a worker, if the loader has any."""
 FETCH_FROM_STREAM = Call(patches.STREAM_FETCH)
@@ -149,6 +152,8 @@ SCHEDULER_STEP = Call(patches.SCHEDULERS)
 BEFORE_STEP = Signal(lambda: optimizers.register_optimizer_step_pre_hook(_before_step))
 """Any optimizer's `step`, unless it is compiled. A subscriber may return other arguments for it."""
 AFTER_STEP = Signal(lambda: optimizers.register_optimizer_step_post_hook(_after_step), is_end=True)
+LINK_LOST = Signal()
+"""The kernel has gone while a cell runs. The rank ends when the subscribers have returned."""
 
 # rank/training/steps.py derives these from the events above, on the main thread.
 UPDATE_BEGINS = Signal()

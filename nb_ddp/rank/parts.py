@@ -1,5 +1,6 @@
 """How a feature takes part in a cell, in a rank."""
 
+from collections import Counter
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -11,8 +12,10 @@ from nb_ddp.model.protocol import Execute
 from nb_ddp.rank.collectives.neighbours import Neighbours
 from nb_ddp.rank.collectives.tracker import Tracker
 from nb_ddp.rank.libraries import Libraries
+from nb_ddp.rank.randomness.draws import Draws
 from nb_ddp.rank.training.object_gather import ObjectGather
 from nb_ddp.rank.training.replicas import Replicas
+from nb_ddp.rank.training.steps import Steps
 
 
 class Tools(NamedTuple):
@@ -27,6 +30,11 @@ class Tools(NamedTuple):
     gather: ObjectGather
     replicas: Replicas
     tracker: Tracker
+    steps: Steps
+    draws: Draws | None
+    """None for a lone rank."""
+    counts: Counter[str]
+    """Numbers from which a feature derives seeds. A checkpoint keeps them, and a cell does not."""
     notify: Callable[[str], None]
     give_own_noise: Callable[[Execute], None]
     """Gives each rank its own random noise for the rest of the cell, as in a plain `%%ddp` cell."""

@@ -12,6 +12,7 @@ import signal
 import sys
 import time
 import traceback
+from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -30,7 +31,7 @@ from nb_ddp.compat.releases import Releases
 from nb_ddp.model import features, protocol
 from nb_ddp.model.delta import Findings
 from nb_ddp.model.delta import Path as Route
-from nb_ddp.rank import crash_stack, failure, spawning, stacks
+from nb_ddp.rank import crash_stack, events, failure, spawning, stacks
 from nb_ddp.rank.assignments import Assignments
 from nb_ddp.rank.audit.auditor import Auditor
 from nb_ddp.rank.cell import CellRunner
@@ -104,18 +105,21 @@ class Worker:
         sent = self._state.generators
         self._draws = draws.Draws(rank, self._device, self._namespace, sent) if size > 1 else None
         self._replicas = Replicas(gather, carrier)
-        services = gather, self._replicas, self._tracker, self._give_notice, self._split_streams
         self._libraries = Libraries(RankInfo(rank, size, tuple(devices.split(","))))
-        self._tools = Tools(self._device, carrier, folder, neighbours, self._libraries, *services)
-        for name, feature in features.declared().items():
-            if feature.is_always_on:
-                features.module(name, "rank").install(self._tools)
         ranks_here = len(devices.split(","))
         self._auditor = Auditor(self._device, self._replicas, self._tracker, self._give_notice)
         risks = ranks_here, self._replicas.is_replicated, self._tracker.counts
         rollback = Rollback(streams.driver, *risks) if streams else None
         self._pause = Pause(self._namespace, self._serve_briefly, self._answer)
         self._steps = Steps(rollback, self._pause)
+        self._tools = Tools(
+            *(self._device, carrier, folder, neighbours, self._libraries, gather, self._replicas),
+            *(self._tracker, self._steps, self._draws, Counter[str]()),
+            *(self._give_notice, self._split_streams),
+        )
+        for name, feature in features.declared().items():
+            if feature.is_always_on:
+                features.module(name, "rank").install(self._tools)
         self._is_aborted = False
         crash_stack.install(stack_file)
         self._prober = Prober(self._tracker)
@@ -227,6 +231,7 @@ class Worker:
         if not self._is_idle:  # the main thread may have replied just now
             time.sleep(_GOING_IDLE_MAY_TAKE)
         if not self._is_idle:
+            events.LINK_LOST.send()
             os.kill(os.getpid(), signal.SIGKILL)
         self._inbox.put(None)
 
@@ -369,6 +374,7 @@ class Worker:
         os.ftruncate(self._stack_file, 0)
         if self._rank and (words := muting.notice(self._assignments)):
             self._give_notice(words)
+        self._tools.counts.clear()
         self._tracker.begin_cell()
         self._replicas.begin_cell()
         self._libraries.begin_cell()

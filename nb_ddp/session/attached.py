@@ -67,7 +67,7 @@ def _take_over(folder: Folder) -> tuple[Connection | None, messages.RunInfo | No
             return connection, info
     if not folder.has_ended:
         entry = listing.of_run(folder)
-        if entry.awaits_kernel and not entry.is_live:
+        if entry.advice and not entry.is_live:
             folder.mark_collected()  # this run will never have results
         raise StateError(f"run {folder.id} {entry.state}. See `nb-ddp logs {folder.id}`.")
     return None, None

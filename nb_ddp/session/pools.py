@@ -17,6 +17,7 @@ from nb_ddp.model import names
 from nb_ddp.model.cells import Cell
 from nb_ddp.model.layout import Layout
 from nb_ddp.model.options import Request
+from nb_ddp.model.parts import Typed
 from nb_ddp.model.set_up import SetUp
 from nb_ddp.output.record import RunRecord
 from nb_ddp.pool.exchange import Exchange
@@ -46,6 +47,7 @@ class Pools:
         self.news = ""
         """A sentence on how the last pool ended. It is cleared when another cell runs."""
         self.read_set_up: Callable[[], SetUp] = SetUp
+        self.typed: Callable[[], Typed] = Typed
         self.own: dict[str, Any] = {}
         """Values that set-up cells have made and that cannot be sent. Each process has its own."""
         self._limits = preflight.missing_proofs(machine.torch_build())
@@ -63,6 +65,8 @@ class Pools:
         self.releases = Releases()
         self.maybe_reset: set[str] = set()
         """Variables that ordinary cells may have written into."""
+        self.once_safe: list[Callable[[], None]] = []
+        """What to call when the kernel has all that the ranks have made."""
         self.has_run: set[Cell] = set()
         self.has_variables = self.has_unclaimed = False
         """Whether the ranks have run anything, and whether a trained model is in no variable."""
@@ -195,6 +199,10 @@ class Pools:
             if it.why in kinds and it.is_work and name not in ("_", names.VALUE, names.CALL)
             if not name.startswith(names.PART)
         }
+
+    def note_safety(self) -> None:
+        while self.once_safe:
+            self.once_safe.pop()()
 
     def losses(self) -> list[str]:
         """Returns a sentence that names the variables lost with the pool, if there are any."""

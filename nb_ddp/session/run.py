@@ -14,9 +14,10 @@ from nb_ddp.compat.accelerators.runtime import names_a_gpu
 from nb_ddp.diagnose import cause, footer, rank_names
 from nb_ddp.errors import DDPError, releasing_frames, without_frames
 from nb_ddp.model import features, names, protocol
-from nb_ddp.model.cells import Cell
+from nb_ddp.model.cells import SCRIPT, Cell
 from nb_ddp.model.delta import Results, Wanted
 from nb_ddp.model.options import Options
+from nb_ddp.model.parts import Ending, Facts, RunPart
 from nb_ddp.model.report import DifferenceRules
 from nb_ddp.output.record import RunRecord, View
 from nb_ddp.pool import recovery
@@ -127,7 +128,7 @@ class Run:
             exchange = self._exchange = transfer.exchange
             recovery.settle_old_threads(exchange, pools.settings)
             transfer.require_modules(plan, cell.source)
-            request = self._request()  # first, since a feature may mute what imports print
+            request = self._request(plan)  # first, since a feature may mute what imports print
             if self.record.is_leaving:
                 pools.room.require_both_to_fit()
             makes_room = not (self.record.is_leaving or cell.is_a_glance)
@@ -157,6 +158,7 @@ class Run:
                 pools.differences.note_arrivals(end.returned, pools.namespace)
                 if (error := end.finish()) is not None:
                     self._error = self._explained(error)
+                self._settle(end, is_whole=results is not None and not exchange.pool.damage)
 
     def _announce(self, plan: Outgoing) -> None:
         layout, namespace = self._pools.require().layout, self._pools.namespace
@@ -166,7 +168,7 @@ class Run:
         if layout.size > 1:
             self.record.warnings += self._pools.differences.warnings(plan, namespace)
 
-    def _request(self) -> protocol.Execute:
+    def _request(self, plan: Outgoing) -> protocol.Execute:
         cell, pools, record = self.cell, self._pools, self.record
         settings = pools.settings
         device, is_rehearsal = pools.namespace.get("device"), pools.require().layout.is_rehearsal
@@ -185,12 +187,34 @@ class Run:
         record.difference_rules = DifferenceRules(is_wanted, sorted(cell.scratch))
         record.parts = {it: features.module(it, "kernel").Part() for it in self.options.features}
         record.parts |= cell.parts
+        if not (self.options.everywhere or cell.is_a_glance):
+            record.parts |= self._joining_parts(plan)
         for part in record.parts.values():
             part.prepare(request, record)
         pools.handles.modes = tuple(name for name, it in record.parts.items() if it.is_a_mode)
         for output in record.outputs:
             output.parts = record.parts
         return request
+
+    def _joining_parts(self, plan: Outgoing) -> dict[str, RunPart]:
+        cell, pools, record = self.cell, self._pools, self.record
+        facts = Facts(
+            *(cell.code, cell.tree, cell.source, cell.filename == SCRIPT, pools.typed()),
+            *(pools.namespace, plan.read, pools.settings, pools.require().layout),
+            *(len(record.selected), record.parts),
+        )
+        wanted = (name for name, it in features.declared().items() if it.joins_any_run)
+        parts = {name: features.module(name, "kernel").part_for(facts) for name in wanted}
+        return {name: part for name, part in parts.items() if part}
+
+    def _settle(self, end: Conclusion, is_whole: bool) -> None:
+        deaths, pools = self.execution.outcome.deaths.values(), self._pools
+        was_killed = any(each.is_from_outside for each in deaths) and not self._exchange.interrupts
+        when_safe = pools.once_safe.append if is_whole else None
+        for part in self.record.parts.values():
+            part.settle(Ending(self._error, end.returned, was_killed, when_safe))
+        if pools.once_safe and not (pools.has_unclaimed or pools.at_risk(with_unfetched=True)):
+            pools.note_safety()
 
     def _start_cell(self, request: protocol.Execute, plan: Outgoing) -> Execution:
         pools, used = self._pools, names.usage(self.cell.code)

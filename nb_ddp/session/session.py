@@ -213,7 +213,9 @@ class Session:
     @interrupts.guarded()
     def wait(self, is_queued: bool = False, reason: str = "", has_view: bool = False) -> None:
         """Waits for the background run, and raises its error unless that was raised before."""
-        if run := self.background:
+        run = None
+        while self.background:  # a run that was killed may start again
+            run = self.background
             who = "This cell waits for" if is_queued else "Waiting for"
             why = f"{who} {run.label}, which runs in the background. {reason}"
             if not _await_end(run, f"{why}Interrupt to stop waiting."):
@@ -256,13 +258,25 @@ class Session:
                 return
             try:
                 run.apply(self.settings.kept_runs)
-            except (Exception, KeyboardInterrupt) as error:
-                self._unraised = error
-                self.on_late_error(run.record.lines.cell_file, error)
+            except (Exception, KeyboardInterrupt) as failure:
+                self._unraised = failure
+                self.on_late_error(run.record.lines.cell_file, failure)
             finally:
                 self.background = self.running = None
             self._metrics = run.record.metrics or self._metrics
             self._news += [run.summary(self._unraised), *run.kernel_edits.remarks]
+            if (error := self._unraised) and not (run.future or run.is_cancelled):
+                self._start_again(run, error)
+
+    def _start_again(self, run: Background, error: BaseException) -> None:
+        for again in filter(None, (each.again(error) for each in run.record.parts.values())):
+            try:
+                again()
+            except (Exception, KeyboardInterrupt) as failure:
+                error.args = (f"{error}\nIt could not start again: {text.message(failure)}",)
+                self._unraised = error
+            else:
+                self._news[:] = [f"{run.label.capitalize()} was killed, and has started again."]
 
     def _settle_if_allowed(self, run: Background) -> None:
         if run is self.background and _may_settle(run):
@@ -313,6 +327,8 @@ class Session:
                 if is_usable and not is_given_up:
                     raise WouldLose(backup.obstacles)
                 notices = backup.conclude() + self.pools.losses()
+                if is_usable:
+                    self.pools.note_safety()
             self.pools.close(keeps_server)
         return notices
 

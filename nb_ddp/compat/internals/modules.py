@@ -1,7 +1,9 @@
 """The insides of modules, DDP wrappers and optimizers."""
 
 from typing import Any
+from unittest import mock
 
+import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
@@ -107,3 +109,27 @@ def step_hooks(optimizer: Any) -> tuple[list[Any], list[Any]]:
     """The hooks that run before the optimizer's step, and those that run after it."""
     before, after = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
     return list(before.values()), list(after.values())
+
+
+_OTHER_ROUNDING = "On three ranks or more, the first step of a resumed run rounds otherwise."
+
+
+@uses(f"{_DDP}._get_ddp_logging_data", _OTHER_ROUNDING)
+def order_of_gradients(model: Any) -> list[int] | None:
+    """The order in which a DDP wrapper's parameters get their gradients, and fill its buckets."""
+    if not isinstance(model, DistributedDataParallel) or dist.get_world_size() < 3:
+        return None
+    order = model._get_ddp_logging_data().get("prev_iteration_grad_ready_order_indices")
+    return [*map(int, order.split(","))] if order and not model.find_unused_parameters else None
+
+
+def repeat_order_of_gradients(wrapper: Any, order: list[int]) -> None:
+    """A new wrapper forms its buckets after its first backward pass, so this gives it one."""
+    weights = [each for each in wrapper.parameters() if each.requires_grad]
+
+    def forward(_: None) -> Any:
+        return sum(weights[place].flatten()[:1].sum() for place in reversed(order))
+
+    if len(weights) == len(order):
+        with mock.patch.object(wrapper.module, "forward", forward), torch.enable_grad():
+            wrapper(None).backward()

@@ -16,7 +16,7 @@ from pathlib import Path, PurePath
 from typing import Any, Literal
 from urllib.parse import quote, unquote, urlsplit
 
-from nb_ddp.base import text
+from nb_ddp.base import text, workspace
 from nb_ddp.base.sources import is_users_file
 from nb_ddp.compat import patches
 from nb_ddp.compat.internals import autograd
@@ -76,6 +76,7 @@ class Files:
         if path and (_NO_FILE.match(path) or self._is_temporary(path)):
             return "each"
         is_hidden = any(each.startswith((".", "__")) and each != os.pardir for each in folders)
+        is_hidden = is_hidden and not workspace.is_in_a_checkpoint(path)
         depth, is_due = 0, False
         for frame in stacks.outward(sys._getframe(1)):
             if is_users_file(file := frame.f_code.co_filename):

@@ -85,6 +85,10 @@ class Pending(torch.Tensor):
             self.whole = _scaled(ranks.join(self.own, self.rows), self.scale)
         return self.whole
 
+    def own_rows(self) -> tuple[torch.Tensor, int]:
+        """For a checkpoint, which joins them itself: this rank's rows, and their dimension."""
+        return _scaled(self.own.detach(), self.scale), self.rows.dim
+
     def read(self) -> torch.Tensor:
         """An ordinary tensor with this one's data and history."""
         with torch.inference_mode(self.is_inference()), torch.enable_grad():

@@ -11,7 +11,7 @@ import multiprocessing
 import pickle
 import sys
 import weakref
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -38,13 +38,13 @@ class _Share(list[int]):
     """This rank's indices. They may go to a worker."""
 
     whole: list[int]
-    seed: tuple[int, int]
+    seed: tuple[int, ...]
     is_watched: bool
 
 
 class _Loaded(NamedTuple):
     whole: list[int]
-    seed: tuple[int, int]
+    seed: tuple[int, ...]
     printed: str = ""
     collated: Any = None
     pickled: bytes = b""
@@ -54,6 +54,8 @@ class _Loaded(NamedTuple):
 @dataclass
 class _Pass:
     loader: Any
+    number: int
+    batches: int = 0
     failures: int = 0
     is_watched: bool = True
     ordered: deque[_Share | None] = field(default_factory=deque)
@@ -75,13 +77,12 @@ def _watch_outliving() -> None:
 
 
 class Loading:
-    def __init__(self, notify: Callable[[str], None]) -> None:
-        self._notify = notify
+    def __init__(self, notify: Callable[[str], None], counts: Counter[str]) -> None:
+        self._notify, self._counts = notify, counts
         self._passes: weakref.WeakKeyDictionary[Any, _Pass] = weakref.WeakKeyDictionary()
         self._generators: dict[int, list[Any]] = {}
         """By the id of a data set: the random generators that it holds."""
         self._said: set[str] = set()
-        self._count = 0
         self.split = 0
 
     def close(self) -> None:
@@ -90,7 +91,8 @@ class Loading:
                 _outliving[iterator] = run.loader
                 _watch_outliving()
 
-    def begin_pass(self, iterator: Any, loader: Any) -> None:
+    def begin_pass(self, iterator: Any, loader: Any, is_second_call: bool) -> None:
+        self._counts["passes"] += not is_second_call
         _outliving.pop(iterator, None)  # persistent workers keep their iterator
         if _is_in_memory(loader.dataset) and not loader.num_workers:
             return
@@ -106,7 +108,7 @@ class Loading:
         elif loader.num_workers and context.get_start_method() != "fork":
             self._say("its workers are not forked")
         elif getattr(loader, "in_order", True):
-            self._passes[iterator] = _Pass(loader)
+            self._passes[iterator] = _Pass(loader, self._counts["passes"])
             (snapshot := effects.Snapshot()).add(loader.dataset, _DEPTH)
             self._generators[id(loader.dataset)] = snapshot.generators
 
@@ -120,19 +122,27 @@ class Loading:
 
     def next_indices(self, call: Any, iterator: Any) -> Any:
         indices, run = call(iterator), self._passes.get(iterator)
+        self.skip(iterator, 1)
         own = self._divided(indices, iterator, run)
         if run and run.loader.num_workers:
             run.ordered.append(own if type(own) is _Share else None)
         return own
+
+    def skip(self, iterator: Any, batches: int) -> None:
+        if run := self._passes.get(iterator):
+            run.batches += batches
 
     def _divided(self, indices: Any, iterator: Any, run: _Pass | None) -> Any:
         if not (run and run.failures < _ATTEMPTS and ranks.are_together()):
             return indices
         if not isinstance(indices, list | tuple) or len(indices) < ranks.count:
             return indices
-        sizes, self._count = ranks.divide(len(indices)), self._count + 1
+        sizes = ranks.divide(len(indices))
         own = _Share(indices[sum(sizes[: ranks.rank]) :][: sizes[ranks.rank]])
-        own.whole, own.seed = list(indices), (loaders.seed_of_pass(iterator), self._count)
+        own.whole, own.seed = (
+            list(indices),
+            (loaders.seed_of_pass(iterator), run.number, run.batches),
+        )
         own.is_watched = run.is_watched and not run.loader.num_workers
         return own
 

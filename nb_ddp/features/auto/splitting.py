@@ -40,7 +40,7 @@ class Splitting:
         self._notify: Callable[[str], None] = (lambda _: None) if ranks.rank else tools.notify
         self._gradients = Gradients(tools.carrier, tools.tracker.stopwatch.count)
         advise = self._notify if "auto" in cell.checks else lambda _: None
-        self._whole, self._loading = WholeParts(tools.device, advise), Loading(advise)
+        self._whole, self._loading = WholeParts(tools.device, advise), Loading(advise, tools.counts)
         self._calls = Calls(self._gradients, self._whole, lambda is_on: self._modules.turn(is_on))
         self._calls.on_model = self._note_model
         self.sharding = Sharding(tools.device, self._notify)
@@ -67,6 +67,7 @@ class Splitting:
             (events.BEFORE_STEP, self._before_step),
             (events.PASS_START, self._begin_pass),
             (events.NEXT_INDICES, self._loading.next_indices),
+            (events.BATCHES_SKIPPED, self._loading.skip),
             (events.FETCH, self._loading.fetch),
             (events.NEXT_BATCH, self._loading.next_batch),
         ):
@@ -105,7 +106,7 @@ class Splitting:
         if ranks.are_together() and training.shards_of(loader) > 1:
             self._leave_alone()
         elif ranks.are_together():
-            self._loading.begin_pass(iterator, loader)
+            self._loading.begin_pass(iterator, loader, any((*args, *kwargs.values())))
         return start(iterator, loader, *args, **kwargs)
 
     def _backward(self, run: Any, outputs: Any, *args: Any, **kwargs: Any) -> Any:

@@ -49,10 +49,10 @@ def map(
     asked, work = options.from_keywords("map", flags), Map(function, items, resume, namespace)
     if not (work.items or asked.background):
         return []
-    queue = WorkQueue(work.items, dict.fromkeys(work.done, b""), work.notices)
+    queue = WorkQueue(work.items, dict.fromkeys(work.done, b""), work.notices, work.seeds)
     cell = cells.own_cell(_SOURCE, "<nb_ddp.map>")
     cell = replace(cell, in_notebook=False, parts={"map": queue}, results=work)
-    return api.call(cell, (function, work.shared, work.generators, work.seeds), asked)
+    return api.call(cell, (function, work.shared, work.generators), asked)
 
 
 api.show_keywords(map)

@@ -17,11 +17,10 @@ _ITEMS_MAY_TAKE = 0.03
 _MOST_AT_ONCE = 4096
 
 
-def work(
-    function: Callable[[Any], Any], shared: list[Any], given: list[Any], seeds: list[int]
-) -> None:
+def work(function: Callable[[Any], Any], shared: list[Any], given: list[Any]) -> None:
     kernel, streams = link.current(), random_streams.read()
     assert kernel
+    seeds = kernel.request("map", None)
     seeded = list(zip(given, seeds[1:], strict=False))
     seeded += [(each, hash((seeds[0], n))) for n, each in enumerate(_in_own_modules(seeded))]
     put_back = [generators.saved(each) for each, _ in seeded]

@@ -1,10 +1,14 @@
 """Gives the items of a map to whichever rank is free, and keeps the results, all as bytes."""
 
+import functools
 import threading
 import time
 from collections import deque
 from typing import Any, NamedTuple
 
+import xxhash
+
+from nb_ddp.errors import StateError
 from nb_ddp.model.layout import Layout
 from nb_ddp.model.parts import RunPart
 from nb_ddp.model.protocol import Execute
@@ -24,12 +28,15 @@ class Request(NamedTuple):
 
 
 class WorkQueue(RunPart):
-    def __init__(self, items: list[bytes], results: dict[int, bytes], notices: list[str]) -> None:
-        self.items, self.results, self._notices = items, results, notices
+    holds_results = True
+
+    def __init__(
+        self, items: list[bytes], results: dict[int, bytes], notices: list[str], seeds: list[int]
+    ) -> None:
+        self.items, self.results, self._notices, self.seeds = items, results, notices, seeds
         self.assigned: dict[int, list[int]] = {}
         """Each rank's unfinished items. Empty for a rank whose exception names its item."""
-        self._left = deque(index for index in range(len(items)) if index not in results)
-        self._done_before = len(results)
+        self._plan()
         self._began = self._latest = 0.0
         self._lock = threading.Lock()
 
@@ -39,7 +46,30 @@ class WorkQueue(RunPart):
         cell.has_own_noise = False  # each item has its own seed
         report.notices += self._notices
 
-    def answer(self, rank: int, request: Request) -> dict[int, bytes]:
+    def finished_work(self) -> tuple[int, Any]:
+        with self._lock:
+            done = {index: it for index, it in self.results.items() if it}
+        return len(done), (self._digest, list(self.seeds), done)
+
+    def take_work(self, work: Any) -> None:
+        digest, self.seeds[:], done = work
+        if digest != self._digest:
+            raise StateError("the map's items have changed since its checkpoint, which is kept.")
+        self.results |= done
+        self._plan()
+
+    def _plan(self) -> None:
+        self._left = deque(index for index in range(len(self.items)) if index not in self.results)
+        self._done_before = len(self.results)
+
+    @functools.cached_property
+    def _digest(self) -> bytes:
+        return xxhash.xxh3_128_digest(b"".join(map(xxhash.xxh3_64_digest, self.items)))
+
+    def answer(self, rank: int, request: Request | None) -> Any:
+        """A rank first asks for the seeds, with None."""
+        if request is None:
+            return self.seeds
         with self._lock:
             self._latest = time.monotonic()
             self._began = self._began or self._latest

@@ -10,6 +10,7 @@ import shutil
 import signal
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 import psutil
 
@@ -19,11 +20,12 @@ from nb_ddp.pool.local.order import Files, Order, fork
 
 _TICK = 0.25
 _TIME_TO_EXIT = 1.0
+_TIME_TO_SAVE = 35.0
 
 
 class Reaper:
-    def __init__(self, files: Files, be_agent: Callable[[], None]) -> None:
-        self._files = files
+    def __init__(self, folder: Path, files: Files, be_agent: Callable[[], None]) -> None:
+        self._files, self._saving = files, workspace.saving_file(folder, "*")
         self._adopts = system.adopt_orphans()
         self._known: set[psutil.Process] = set()
         self._is_told_to_stop = False
@@ -61,11 +63,14 @@ class Reaper:
         self._known = {process for process in self._known if system.is_alive(process)}
         return self._known
 
+    def _is_saving(self) -> bool:
+        return any(self._saving.parent.glob(self._saving.name))
+
     def end_everything(self) -> None:
         # Wait first: idle ranks exit by themselves without the kernel, and close the user's files.
         self._descendants()
         deadline = time.monotonic() + _TIME_TO_EXIT
-        while self._agent and time.monotonic() < deadline:
+        while self._agent and time.monotonic() < deadline + _TIME_TO_SAVE * self._is_saving():
             time.sleep(0.002)
             self._reap()
         deadline = time.monotonic() + 0.5
@@ -84,7 +89,7 @@ class Reaper:
 def run(order: Order, files: Files, kernel: psutil.Process, can_fork_ranks: bool) -> None:
     try:
         workspace.reaper_file(order.folder).write_text(str(os.getpid()))
-        reaper = Reaper(files, lambda: agent.run(order, files, can_fork_ranks))
+        reaper = Reaper(order.folder, files, lambda: agent.run(order, files, can_fork_ranks))
         try:
             reaper.watch(lambda: workspace.is_wanted(order.folder, system.is_alive(kernel)))
         finally:

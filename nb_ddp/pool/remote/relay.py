@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 import socket
 import sys
 import time
@@ -112,4 +113,5 @@ def main() -> None:
     reading, writing = os.dup(0), os.dup(1)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
+    signal.signal(signal.SIGUSR1, signal.SIG_IGN)  # Slurm's warning, which is for the ranks
     Relay(Tunnel(reading, writing, _FIRST_PATIENCE)).serve()

@@ -1,12 +1,13 @@
 """The connection through which the user's code sends the notebook requests and logged numbers."""
 
+import contextlib
 import itertools
 import operator
 import os
 import queue
 import threading
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from nb_ddp.base.channel import Channel
@@ -23,6 +24,9 @@ class Link:
         self._points: deque[tuple[str, int, float]] = deque()
         self._next_step: dict[str, int] = {}
         self._sending = threading.Lock()
+        self.points: list[tuple[str, int, float]] | None = None
+        """All that the cell has logged, if a checkpoint may want it."""
+        self._is_sending = True
 
     def ask(
         self, content: str | protocol.Display | protocol.Clear, is_secret: bool = False
@@ -63,7 +67,24 @@ class Link:
     def add_point(self, name: str, step: int | None, value: float) -> None:
         step = self._next_step.get(name, 0) if step is None else step
         self._next_step[name] = step + 1
-        self._points.append((name, step, value))
+        if self._is_sending:
+            self._points.append(point := (name, step, value))
+            if self.points is not None:
+                self.points.append(point)
+
+    @contextlib.contextmanager
+    def keeping_points(self, is_resumed: bool) -> Iterator[None]:
+        """A resumed cell logs nothing until `go_on_from`."""
+        try:
+            self.points, self._is_sending = [], not is_resumed
+            yield
+        finally:
+            self.points, self._is_sending = None, True
+
+    def go_on_from(self, points: list[tuple[str, int, float]]) -> None:
+        self._next_step, self._is_sending = {}, True
+        for each in points:
+            self.add_point(*each)
 
     def send_points(self) -> None:
         """Sends the logged points. They go with the answers to probes, so logging costs no I/O."""

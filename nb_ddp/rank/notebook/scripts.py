@@ -1,5 +1,6 @@
 """Runs a script in a rank as torchrun would, and then keeps its globals as `%run` does."""
 
+import contextlib
 import functools
 import importlib.machinery
 import importlib.util
@@ -7,6 +8,7 @@ import linecache
 import os
 import sys
 import types
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,18 @@ from nb_ddp.base.sources import is_users_file
 from nb_ddp.compat import patches
 from nb_ddp.model.names import HOUSEKEEPING, RANK_NAMES
 from nb_ddp.rank.notebook import muting
+
+Rewriter = Callable[[types.CodeType, dict[str, Any]], types.CodeType]
+_rewriters: list[Rewriter] = [lambda code, _scope: code]
+
+
+@contextlib.contextmanager
+def rewritten_by(rewrite: Rewriter) -> Iterator[None]:
+    _rewriters.append(rewrite)
+    try:
+        yield
+    finally:
+        _rewriters.pop()
 
 
 def _refuse_own_ranks(script: str, *_: Any, **__: Any) -> None:
@@ -43,7 +57,7 @@ def run(words: list[str]) -> None:
     refuse = functools.partial(_refuse_own_ranks, " ".join(words[: 1 + (spec is not None)]))
     try:
         with patches.START_PROCESSES.wrapped(refuse), muting.undone():
-            exec(code, vars(main))
+            exec(_rewriters[-1](code, vars(main)), vars(main))
     except SystemExit as ending:
         if ending.code:
             raise

@@ -90,7 +90,7 @@ class Draws:
         self._streams["torch random"] = self._tensors["cpu"]
         self._device = device
         self._peers = Peers(rank, namespace, self._join_peers)
-        self._held = HeldGenerators(sent, self._peers, lambda: self._tensors["cpu"].is_split)
+        self.held = HeldGenerators(sent, self._peers, lambda: self._tensors["cpu"].is_split)
         self._purposes = Purposes()
         self._shared_at: dict[tuple[int, ...], int] = {}
         self._set_compiler: Any = None
@@ -112,14 +112,14 @@ class Draws:
     def begin_cell(self, code: CodeType) -> None:
         self._purposes = Purposes()
         self._peers.begin_cell(code)
-        self._held.begin_cell()
+        self.held.begin_cell()
         for stream in self._streams.values():
             stream.begin(self._peers.number)
 
     def end_cell(self) -> list[str]:
         """Returns the streams that the kernel must advance for the next cell to get new noise."""
         self._shared_at.clear()
-        self._held.catch_up()
+        self.held.catch_up()
         self._peers.end_cell()
         drawn = []
         for name, stream in self._streams.items():
@@ -128,6 +128,24 @@ class Draws:
                 stream.end()
             drawn += [name] * (was_split and stream.has_drawn_own)
         return drawn
+
+    def read(self) -> Any:
+        """The state of all streams. A loader's worker has no GPU."""
+        with self._unnoticed():
+            found = random_streams.read()
+        return found, {name: it.read() for name, it in self._streams.items() if name in found}
+
+    def write(self, state: Any) -> None:
+        with self._unnoticed():
+            random_streams.write(state[0])
+        for name, own in state[1].items():
+            self._streams[name].write(*own)
+
+    def _unnoticed(self) -> contextlib.ExitStack:
+        stack = contextlib.ExitStack()
+        for each in self._streams.values():
+            stack.enter_context(each.unnoticed())
+        return stack
 
     def _join_peers(self) -> None:
         for stream in self._streams.values():

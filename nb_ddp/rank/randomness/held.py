@@ -42,6 +42,15 @@ class HeldGenerators:
                 each.state = state
                 each.is_seeded |= any(map(randomness.seeds_a_generator, self._peers.code))
 
+    def read(self) -> list[tuple[Any, ...]]:
+        return [(it.generator, it.state, it.is_seeded, it.batches) for it in self._sent.values()]
+
+    def write(self, states: list[tuple[Any, ...]]) -> None:
+        own = {id(each.generator): each for each in self._sent.values()}
+        for generator, *facts in states:
+            if each := own.get(id(generator)):
+                each.state, each.is_seeded, each.batches = facts
+
     def _fetch(self, call: Any, fetcher: Any, index: Any) -> Any:
         if not (self._sent and self._is_split()):
             return call(fetcher, index)

@@ -1,9 +1,11 @@
 """One library's global generator, and the extra generators that are used with it during a cell."""
 
+import contextlib
 import pickle
 import random
 from abc import ABC, abstractmethod
 from collections import deque
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -15,6 +17,10 @@ from nb_ddp.rank.randomness.purposes import Purpose
 
 _REMEMBERED_STATES = 512
 _SEED_BYTES = 8
+_DECIDE_THE_DRAWS = (
+    *("is_split", "is_seeded", "has_drawn_own"),
+    *("_cells", "_origin", "_peer", "_own_at_first"),
+)
 
 
 class Stream(ABC):
@@ -75,6 +81,26 @@ class Stream(ABC):
             self.has_drawn_own = True
             self._generators[purpose] = self._make(self._seed_for(purpose))
         return self._generators[purpose]
+
+    def read(self) -> tuple[dict[str, Any], dict[Purpose, Any]]:
+        """All that it holds beside the global generator."""
+        facts = {name: getattr(self, name) for name in _DECIDE_THE_DRAWS if hasattr(self, name)}
+        return facts, {name: self._read(each) for name, each in self._generators.items()}
+
+    def write(self, facts: dict[str, Any], states: dict[Purpose, Any]) -> None:
+        vars(self).update(facts)
+        self._generators = {name: self._make(0) for name in states}
+        for name, each in self._generators.items():
+            self._write(each, states[name])
+
+    @contextlib.contextmanager
+    def unnoticed(self) -> Iterator[None]:
+        """For our own use of the global generator's state."""
+        was, self._is_in_cell = self._is_in_cell, False
+        try:
+            yield
+        finally:
+            self._is_in_cell = was
 
     def note_seed(self) -> None:
         if self._is_in_cell:

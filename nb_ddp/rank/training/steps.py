@@ -66,7 +66,7 @@ class Steps:
         self._updating: dict[Any, _OptimizerUse] = {}
         self._latest: _OptimizerUse | None = None
         self._forward_mark: object = None
-        self._passes = 0
+        self.passes = 0
         self._stepped_at = -_TRAINING_IF_WITHIN
         self._ends: deque[tuple[float, int]] = deque([(time.monotonic(), 0)], maxlen=3)
         """For each of the last steps: when it ended, and the number of backward passes by then."""
@@ -87,7 +87,7 @@ class Steps:
 
     @property
     def has_trained(self) -> bool:
-        return bool(self.progress.steps or self._passes)
+        return bool(self.progress.steps or self.passes)
 
     @property
     def step_seconds(self) -> float:
@@ -101,7 +101,7 @@ class Steps:
         return max((later[0] - earlier[0] for earlier, later in pairs), default=0)
 
     def _count_backward(self, run: Any, *args: Any, **kwargs: Any) -> Any:
-        self._passes += not torch.compiler.is_compiling()
+        self.passes += not torch.compiler.is_compiling()
         return run(*args, **kwargs)
 
     def is_updating(self) -> bool:
@@ -183,7 +183,7 @@ class Steps:
             handler(optimizer)
         if not use.ends_a_step:
             return
-        self._ends.append((time.monotonic(), self._passes))
+        self._ends.append((time.monotonic(), self.passes))
         for handler in events.STEP_ENDS.handlers:
             handler()
         for handler in events.STEP_BEGINS.handlers:

@@ -50,6 +50,7 @@ class Sharding:
             patched.replace(patches.MODULE_MOVES, self._move)
             module, loading = patches.PRETRAINED.module, patches.PRETRAINED.replaced(self._loading)
             patched.when_imported(module, lambda: patched.enter_context(loading))
+        patched.enter_context(mock.patch.multiple(Slice, shard=self._shard_now, blank=self._blank))
         if any(ranks.share(bool(Slice.living))):
             self._serve()
         if is_asked:
@@ -80,6 +81,22 @@ class Sharding:
         self._serve()
         self._is_on = True
         self._patched.enter_context(register_module_parameter_registration_hook(self._shard_new))
+
+    def _shard_now(self, weight: Any) -> None:
+        if not self._is_on:
+            self._turn_on()
+        if self._tensor.is_worth_sharding(weight):
+            self._tensor.shard(weight)
+
+    def _blank(self, size: int, dtype: Any, device: Any) -> Any:
+        """An ordinary storage, if a rank's slice would be empty."""
+        self._serve()
+        if size < ranks.count**2:
+            return torch.empty(size, dtype=dtype, device=device).untyped_storage()
+        start = ranks.rank * (length := -(-size // ranks.count))
+        return Slice(
+            torch.empty(min(length, size - start), dtype=dtype, device=device), start, size
+        )
 
     def make_whole(self) -> None:
         """For code that turns out to be distributed already."""

@@ -1,0 +1,23 @@
+"""Checkpoints of any training run, and `%ddp resume`.
+
+A checkpoint is taken where an iteration of the user's loop begins. To resume, the cell runs again
+from its top, skips to that iteration, and gets the saved values into the objects that it has made.
+
+    kernel -> inputs: what the cell read      commands, listing: resume, and what can be resumed
+    rank -> rewriting -> loops, trainers: where the cell is, and the way back there
+         -> saver -> store: when the ranks save, and what is on disk
+         -> variables -> capture, restoring -> kinds, memory, passes: the values
+"""
+
+from nb_ddp.model.features import Command, Feature
+
+FEATURE = Feature(
+    joins_any_run=True,
+    has_stored_runs=True,
+    command=Command(
+        "resume",
+        "[ID] [flags]",
+        "go on with a run from its last checkpoint",
+        ("--background", "--detach", "--force"),
+    ),
+)

@@ -1,0 +1,111 @@
+"""Says, before anything runs, why a run cannot go on from its checkpoint."""
+
+import contextlib
+import importlib
+import sys
+from collections.abc import Collection
+from typing import Any
+
+from nb_ddp.base import text
+from nb_ddp.errors import StateError
+from nb_ddp.features.checkpoint import store
+from nb_ddp.features.checkpoint.inputs import Fingerprints
+from nb_ddp.features.checkpoint.reading import Checkpoint
+from nb_ddp.features.checkpoint.restoring import Restoring
+from nb_ddp.features.checkpoint.store import Folder, Json
+from nb_ddp.features.checkpoint.tensors import Tensors
+from nb_ddp.model import names
+from nb_ddp.model.parts import Facts
+
+BROUGHT = "from_checkpoint"
+
+
+def fingerprints(namespace: dict[str, Any], read: Collection[str]) -> Fingerprints:
+    """A call's function and its arguments count too, but not a map's own seeds."""
+    if call := namespace.get(names.CALL):
+        own = {"function": call[0], "arguments": call[1] if len(call) == 2 else None}
+        labelled = {f"the call's {name}": each for name, each in own.items()}
+        return Fingerprints(namespace | labelled, {*read, *labelled})
+    return Fingerprints(namespace, read)
+
+
+def require_whole(folder: Folder, latest: Json) -> None:
+    if (python := latest["python"]) != "{}.{}".format(*sys.version_info):
+        raise StateError(f"checkpoint {folder.id} needs a kernel of Python {python}.")
+    if folder.is_here:
+        names = [f"{latest['name']}.{rank}" for rank in latest["ranks"]]
+        is_on_hosts = " on " in latest["pool"]
+        found = [it for it in names if not is_on_hosts or (folder.path / it).exists()]
+        folder.verify(map(folder.read, found))
+        store.verify_files(folder, latest)
+
+
+def require_same(
+    folder: Folder,
+    latest: Json,
+    facts: Facts,
+    found: Fingerprints,
+    own_changes: Collection[str],
+    accepts_changes: bool,
+) -> list[str]:
+    """Returns notices. `own_changes` are the variables that the run itself has changed here."""
+
+    def refusal(why: str) -> StateError:
+        return refuse(folder, latest, facts.namespace, why, found)
+
+    if (count := len(latest["ranks"])) != facts.selected and not (
+        latest.get("has_one_voice") or latest.get("is_a_map")
+    ):
+        raise refusal(
+            f"it had {text.count(count, 'rank')}, and this pool has {facts.selected}. Only a run "
+            "under `--auto` can change that"
+        )
+    earlier = latest["inputs"]
+    if missing := [it for it in earlier if it not in found.by_name and it not in own_changes]:
+        words = f"the notebook has no {_quoted(missing)}. Run its earlier cells first"
+        raise StateError(f"run {folder.id} cannot go on yet: {words}.")
+    changed = {it for it in earlier if it not in own_changes and earlier[it] != found.by_name[it]}
+    changed |= {it for key, it in latest.get("left_out", {}).items() if key not in found.large}
+    words = f"{_quoted(sorted(changed))} {'has' if len(changed) == 1 else 'have'} changed"
+    if changed and not accepts_changes:
+        raise refusal(
+            f"{words} since it began. Make that as it was, or add `--force`: the run then takes "
+            "the checkpoint's values, and the notebook's code and large data"
+        )
+    notices = [f"{words} since the run began."] * bool(changed)
+    if not earlier and found.by_name:
+        notices.append("The run ended too early to note its inputs, so they were not compared.")
+    if unsaved := latest.get("unsaved"):
+        notices.append(f"Not in the checkpoint, so as the cell makes them: {_quoted(unsaved)}.")
+    return notices
+
+
+def _quoted(words: Collection[str]) -> str:
+    return text.listing(it if " " in it else f"`{it}`" for it in words)
+
+
+def refuse(
+    folder: Folder, latest: Json, namespace: dict[str, Any], why: str, found: Fingerprints
+) -> StateError:
+    """Brings the models and the optimizers, and returns the error that says so."""
+    words = f"run {folder.id} cannot go on exactly: {why}.\n"
+    if latest.get("is_a_map"):
+        return StateError(f"{words}Its checkpoint is kept.")
+    importlib.import_module("torch")
+    try:
+        checkpoint = Checkpoint(folder, latest["name"], latest["ranks"][0])
+        checkpoint.given = found.large
+        restoring = Restoring(checkpoint, Tensors(checkpoint, None, is_final=True))
+        brought, lacking = {}, []
+        for label, saved in checkpoint.record(checkpoint.state["roots"]["models"]).parts.items():
+            with contextlib.suppress(StateError):
+                brought[label[1]] = restoring.value(saved)
+            lacking += [label[1]] * (label[1] not in brought)
+    except StateError as error:
+        return StateError(f"{words}Its models cannot be read here: {error}")
+    namespace[BROUGHT] = brought
+    if brought:
+        words += f"The dict `{BROUGHT}` has {_quoted(brought)} of step {latest['step']:,}. "
+    if lacking:
+        words += f"{_quoted(lacking)} needs the classes and frozen weights of the earlier cells. "
+    return StateError(f"{words}The checkpoint is kept.")

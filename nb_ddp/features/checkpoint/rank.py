@@ -1,0 +1,170 @@
+"""One cell in a rank: follows its loops, takes its checkpoints, and resumes from one."""
+
+import ast
+import builtins
+import contextlib
+import marshal
+import sys
+import types
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from nb_ddp.compat.adapters.base import mode
+from nb_ddp.compat.internals import modules
+from nb_ddp.errors import StateError
+from nb_ddp.features.checkpoint import kinds, loops, messages, place, variables
+from nb_ddp.features.checkpoint.capture import RUNNING, Capture
+from nb_ddp.features.checkpoint.loops import Loops
+from nb_ddp.features.checkpoint.passes import Passes
+from nb_ddp.features.checkpoint.replay import Replay, running_iterators
+from nb_ddp.features.checkpoint.rewriting import HOOK, Rewriting
+from nb_ddp.features.checkpoint.saver import Saver
+from nb_ddp.features.checkpoint.snapshot import Snapshot
+from nb_ddp.features.checkpoint.streams import Streams
+from nb_ddp.features.checkpoint.trainers import Trainers
+from nb_ddp.features.checkpoint.variables import CLOCKS, MODELS, Variables
+from nb_ddp.model.protocol import Execute
+from nb_ddp.rank import events
+from nb_ddp.rank.events import Order
+from nb_ddp.rank.notebook import link, scripts
+from nb_ddp.rank.parts import RankPart, Tools
+
+_NO_LOOP = "its steps are in no loop of the notebook's, nor in a trainer that can resume"
+
+
+class Part(RankPart):
+    def __init__(self, tools: Tools, cell: Execute) -> None:
+        self._tools, self._cell = tools, cell
+        self._order: messages.Order = cell.orders["checkpoint"]
+        self._rewriting, self._random = Rewriting(), Streams(tools)
+        self._passes, steps = Passes(self._random), tools.steps
+        self._loops = Loops(
+            self._rewriting, lambda: (steps.progress.steps, steps.passes), self._offer
+        )
+        self._saver = Saver(tools, self._order, cell.selected, self._want)
+        self._earlier_steps = 0
+
+    def result(self) -> None:
+        return None
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            self._follow_loops(stack)
+            self._passes.install(stack, self._order.is_resumed)
+            self._at_steps = stack.enter_context(
+                events.STEP_ENDS.subscribed(Order.CHECKPOINTS, self._offer_without_a_loop)
+            )
+            self._want(False)
+            if notebook := link.current():
+                stack.enter_context(notebook.keeping_points(self._order.is_resumed))
+            if self._order.every:
+                stack.enter_context(self._saver.running())
+                handler = self._saver.save_before_the_end
+                stack.enter_context(events.LINK_LOST.subscribed(Order.CHECKPOINTS, handler))
+            if self._order.is_resumed:
+                facts = self._loops, self._rewriting, self._passes, self._random, self._go_on
+                self._replay = Replay(self._tools, self._order, self._cell.selected, *facts)
+                self._loops.replay = stack.enter_context(self._replay)
+            yield
+            if self._loops.replay:
+                raise StateError(loops.ASTRAY)
+        if self._order.is_remote and not (self._saver.folder.path / "told").exists():
+            self._saver.folder.delete()  # the kernel cannot reach this host's disk
+
+    def _follow_loops(self, stack: contextlib.ExitStack) -> None:
+        def for_script(code: types.CodeType, scope: dict[str, Any]) -> types.CodeType:
+            tree = ast.parse(Path(code.co_filename).read_bytes())
+            return self._rewriting.module(code, tree, scope)
+
+        setattr(builtins, HOOK, self._loops)
+        stack.callback(setattr, self._loops, "thread", None)
+        stack.callback(self._rewriting.undo)
+        stack.enter_context(scripts.rewritten_by(for_script))
+        stack.enter_context(Trainers(self._loops, lambda: self._replay.frameworks_folder))
+        plain, scope = marshal.loads(self._cell.code), vars(sys.modules["__main__"])
+        self._cell.code = marshal.dumps(self._rewriting.module(plain, self._order.tree, scope))
+
+    def _go_on(self, name: str, steps: int) -> None:
+        self._earlier_steps = steps - self._tools.steps.progress.steps
+        self._saver.kept, self._saver.is_ready = name, True
+
+    def _want(self, is_wanted: bool) -> None:
+        self._loops.is_wanted = is_wanted
+        self._at_steps.turn(is_wanted)
+
+    def _offer(self) -> None:
+        self._saver.offer(self._take)
+
+    def _offer_without_a_loop(self) -> None:
+        if len(self._loops.running) == 1:
+            self._offer()
+
+    def _take(self, name: str) -> Snapshot:
+        running, found = self._loops.running[1:], Variables(self._rewriting.words)
+        framework = running[-1].framework if running else None
+        if framework:
+            framework.save(self._saver.folder.path / f"{name}.files")
+        capture, obstacle = Capture(self._passes.describe), _NO_LOOP
+        models = found.models() | ({"trainer.model": framework.model} if framework else {})
+        if not running:
+            known = set(map(id, models.values()))
+            others = (*self._tools.replicas.trained, *self._tools.steps.optimizers)
+            models |= {type(it).__name__: it for it in others if id(it) not in known}
+        capture.add(MODELS, models)
+        if running:
+            obstacle = variables.obstacle(self._rewriting.training, bool(framework))
+            for key, value in (running_iterators(running) | found.values).items():
+                capture.add(key, value)
+            if self._tools.draws:
+                capture.add("held", self._tools.draws.held.read())
+        has_one_voice = mode.is_alone and self._cell.has_one_device
+        if has_one_voice and place.LOCAL_RANK:
+            capture.drop_shared_contents()
+        notebook = link.current()
+        state = {
+            "path": [each.position() for each in running],
+            "trained": sorted(self._loops.trained | {it.key for it in running}),
+            "random": kinds.dumps(self._random.read()),
+            "points": list(notebook.points or ()) if notebook else [],
+            "clocks": {clock: read() for clock, read in CLOCKS.items()},
+            "buckets": {
+                at: order
+                for at, each in capture.objects.items()
+                if kinds.is_trained(each) and (order := modules.order_of_gradients(each))
+            },
+        }
+        summary = {
+            "name": name,
+            "step": self._earlier_steps
+            + (self._tools.steps.progress.steps or self._tools.steps.passes),
+            "ranks": self._cell.selected,
+            "has_one_voice": has_one_voice,
+            "framework": f"{name}.files" if framework else "",
+            "obstacle": obstacle or _unsaved_iterator(capture),
+            "unsaved": _unsaved(capture),
+        }
+        given = self._saver.inputs.large if self._saver.inputs else ()
+        return Snapshot(self._saver.folder, summary, state, capture, given, self._saver.stored)
+
+
+def _unsaved_iterator(capture: Capture) -> str:
+    """An iterator that a library keeps elsewhere, as in a thread, cannot be put back."""
+    for reference, value in capture.objects.items():
+        name, at = reference
+        is_kept = capture.tables[name][at].kind == "kept"
+        if is_kept and hasattr(type(value), "__next__") and not hasattr(value, "fileno"):
+            holder = "a loop's" if name.startswith(RUNNING) else f"`{variables.shown(name)}` has a"
+            return f"{holder} `{type(value).__name__}` cannot be saved"
+    return ""
+
+
+def _unsaved(capture: Capture) -> list[str]:
+    """The classes of objects that may have a state, and cannot be saved."""
+    kept = (record.cls for _, record in capture.records() if record.kind == "kept")
+    unknown = (it for it in kept if not kinds.has_no_training_state(it[0]))
+    return sorted({name for module, name in unknown if module.split(".")[0] not in _KNOWN})
+
+
+_KNOWN = "builtins", "torch", "numpy"

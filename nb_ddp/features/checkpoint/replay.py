@@ -1,0 +1,170 @@
+"""A resumed cell's way back to its checkpoint, in one rank."""
+
+import contextlib
+import pickle
+import sys
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any
+
+from nb_ddp.base import threads
+from nb_ddp.compat.internals import modules
+from nb_ddp.errors import StateError
+from nb_ddp.features.checkpoint import files, messages, place, store, variables
+from nb_ddp.features.checkpoint.capture import RUNNING
+from nb_ddp.features.checkpoint.loops import Loop, Loops
+from nb_ddp.features.checkpoint.passes import Passes
+from nb_ddp.features.checkpoint.reading import Checkpoint
+from nb_ddp.features.checkpoint.restoring import Restoring
+from nb_ddp.features.checkpoint.rewriting import Rewriting
+from nb_ddp.features.checkpoint.saver import Meetings
+from nb_ddp.features.checkpoint.store import Folder
+from nb_ddp.features.checkpoint.streams import Streams
+from nb_ddp.features.checkpoint.tensors import Tensors
+from nb_ddp.features.checkpoint.variables import CLOCKS, MODELS, Variables
+from nb_ddp.rank.notebook import link
+from nb_ddp.rank.parts import Tools
+
+_DEEPEST = 20_000
+
+
+def running_iterators(running: list[Loop]) -> dict[str, Any]:
+    return {f"{RUNNING}{at}": each.iterator for at, each in enumerate(running)}
+
+
+class Replay:
+    def __init__(
+        self,
+        tools: Tools,
+        order: messages.Order,
+        ranks: tuple[int, ...],
+        loops: Loops,
+        rewriting: Rewriting,
+        passes: Passes,
+        random: Streams,
+        go_on: Callable[[str, int], None],
+    ) -> None:
+        self._tools, self._order, self._go_on = tools, order, go_on
+        self._loops, self._rewriting, self._passes, self._random = loops, rewriting, passes, random
+        self._meetings = Meetings(order, ranks, lambda: time.sleep(0.005))
+        self._is_first = ranks[0] == place.RANK
+        # Under `--auto`, the ranks would open a file together if the cell's thread did it.
+        self._thread = ThreadPoolExecutor(1, threads.PREFIX + "checkpoint")
+        self._files = files.Files(Folder.at_home(order.id), self._aside)
+        self._watching = contextlib.ExitStack()
+        self._is_quiet = False
+
+    def _aside(self, work: Callable[[], Any]) -> Any:
+        return self._thread.submit(work).result()
+
+    def __enter__(self) -> "Replay":
+        folder = self._aside(lambda: Folder.to_read(self._order.id))
+        latest = self._meetings.share("resume", self._is_first and self._aside(folder.latest))[0]
+        rank = place.RANK
+        if latest["has_one_voice"]:  # each host's first rank has written what all ranks share
+            own = rank - place.LOCAL_RANK
+            is_shared = self._aside((folder.path / f"{latest['name']}.0").exists)
+            rank = 0 if is_shared else own
+        self._checkpoint = Checkpoint(folder, latest["name"], rank, self._aside)
+        state = self._checkpoint.state
+        self.path, self.trained = state["path"], set(state["trained"])
+        self.frameworks_folder: Path = folder.path / latest["framework"]
+        if self._is_first and self._order.is_remote:
+            self._aside(lambda: store.verify_files(folder, latest))
+        self._watching.enter_context(self._files.watching())
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._watching.close()
+        self._speak()
+        self._aside(self._files.put_back)
+        self._thread.shutdown()
+
+    def without_loading(self) -> AbstractContextManager[None]:
+        return self._passes.without_loading()
+
+    def cut_short(self) -> None:
+        """What the cell prints from here to the checkpoint is of a training that did not happen."""
+        if not self._is_quiet:
+            self._is_quiet = True
+            _tell("replaying")
+
+    def _speak(self) -> None:
+        if self._is_quiet:
+            self._is_quiet = False
+            _tell("resumed")
+
+    def restore(self, is_final: bool) -> None:
+        checkpoint, running = self._checkpoint, self._loops.running[1:]
+        framework = running[-1].framework if running else None
+        device, roots = self._tools.device, checkpoint.state["roots"]
+        tensors = Tensors(checkpoint, device, is_final, self._order.accepts_changes)
+        restoring = Restoring(checkpoint, tensors, self._passes, framework[1:] if framework else ())
+        found = Variables(self._rewriting.words)
+        iterators = running_iterators(running) if is_final else {}
+        limit = sys.getrecursionlimit()
+        sys.setrecursionlimit(max(limit, _DEEPEST))
+        try:
+            for key, value in ({MODELS: found.models()} | iterators | found.values).items():
+                restoring.claim(roots.get(key), value, key in iterators)
+            for reference, order in checkpoint.state["buckets"].items() if is_final else ():
+                if wrapper := restoring.claimed.get(reference):
+                    modules.repeat_order_of_gradients(wrapper, order)
+            values = {}
+            for key in filter(found.has_place_for, roots):
+                if restoring.can_give(roots[key]):
+                    values[key] = restoring.value(roots[key])
+                else:
+                    restoring.require(roots[key], variables.shown(key))
+            for key, iterator in iterators.items():
+                if (
+                    not restoring.can_give(roots[key])
+                    or restoring.value(roots[key]) is not iterator
+                ):
+                    raise StateError("a loop goes over something else than at the checkpoint.")
+            restoring.finish()
+            found.assign(values | (self._moved_readings(found, values) if is_final else {}))
+            if is_final:
+                self._finish(restoring)
+        finally:
+            sys.setrecursionlimit(limit)
+
+    def _moved_readings(self, found: Variables, values: dict[str, Any]) -> dict[str, Any]:
+        """So that a time limit does not count the time in which the run lay still."""
+        now = {name: read() for name, read in CLOCKS.items()}
+        if self._checkpoint.manifest["has_one_voice"]:
+            now = self._meetings.share("clocks", now)[0]
+        then, readings = self._checkpoint.state["clocks"], found.readings()
+        return {
+            key: value + now[clock] - then[clock]
+            for key, value in values.items()
+            if type(value) is float and (clock := readings.get(variables.shown(key)))
+        }
+
+    def _finish(self, restoring: Restoring) -> None:
+        state = self._checkpoint.state
+        if self._tools.draws and "held" in state["roots"]:
+            self._tools.draws.held.write(restoring.value(state["roots"]["held"]))
+        self._watching.close()
+        changed = [*self._aside(self._files.originals)]
+        changed = [
+            Path(it) for each in self._meetings.share("files", [*map(str, changed)]) for it in each
+        ]
+        self._aside(self._files.put_back)
+        self._meetings.share("files are back", True)
+        files.go_on_writing(changed, restoring.files)
+        self._random.write(pickle.loads(state["random"]))
+        self._speak()
+        if notebook := link.current():
+            notebook.go_on_from(state["points"])
+        self._go_on(self._checkpoint.name, self._checkpoint.manifest["step"])
+
+
+def _tell(request: messages.Request) -> None:
+    for each in sys.stdout, sys.stderr:
+        each.flush()
+    if notebook := link.current():
+        notebook.request("checkpoint", request)

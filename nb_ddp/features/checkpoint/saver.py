@@ -1,0 +1,362 @@
+"""A rank's thread that agrees with the others on a step, and writes what is copied there.
+
+    rank 0 names a step -> each rank says that it has not passed it -> each copies its state there
+    -> each has written -> rank 0 makes it the latest -> the earlier one goes
+
+The ranks meet at their store, so a checkpoint needs neither the kernel nor a collective.
+"""
+
+import contextlib
+import ctypes
+import datetime
+import json
+import math
+import os
+import queue
+import select
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch.distributed as dist
+
+from nb_ddp.base import text, workspace
+from nb_ddp.base.threads import in_background, reporting
+from nb_ddp.compat import training
+from nb_ddp.features.checkpoint import messages, place
+from nb_ddp.features.checkpoint.messages import Inputs
+from nb_ddp.features.checkpoint.snapshot import Snapshot
+from nb_ddp.features.checkpoint.store import Folder, Json, digests_in
+from nb_ddp.rank.notebook import link
+from nb_ddp.rank.parts import Tools
+
+_LOOK_EVERY = 0.1
+_LOOK_WHILE_MEETING = 0.01
+_NOTICE = 0.3
+"""The step that rank 0 names lies this many seconds ahead, so that all ranks hear of it."""
+_ASK_FOR_INPUTS_AFTER = 10.0
+_WORTH_OUTLIVING_THE_KERNEL = 30.0
+_LAST_STEP_MAY_TAKE = 3.0
+_BEFORE_SLURMS_LIMIT = 120.0
+_SIGNALS = signal.SIGTERM, signal.SIGUSR1
+
+
+class _CellEnded(Exception):
+    pass
+
+
+class Meetings:
+    def __init__(self, order: messages.Order, ranks: tuple[int, ...], pause: Callable[[], None]):
+        self._prefix, self._ranks, self._pause = f"nb_ddp/{order.attempt}", ranks, pause
+        self._rank, self._store = place.RANK, None
+
+    @property
+    def store(self) -> Any:
+        if self._store is None:
+            client = dist.TCPStore(*place.STORE, timeout=datetime.timedelta(seconds=60))
+            self._store = dist.PrefixStore(self._prefix, client)  # type: ignore[assignment]
+        return self._store
+
+    def post(self, key: str, value: Any) -> None:
+        self.store.set(key, json.dumps(value))
+
+    def look(self, key: str) -> Any:
+        return json.loads(self.store.get(key)) if self.store.check([key]) else None
+
+    def share(self, topic: str, value: Any) -> list[Any]:
+        keys = [f"{topic}/{each}" for each in self._ranks]
+        self.post(f"{topic}/{self._rank}", value)
+        while not self.store.check(keys):
+            self._pause()
+        return [json.loads(self.store.get(each)) for each in keys]
+
+
+class Saver:
+    def __init__(
+        self,
+        tools: Tools,
+        order: messages.Order,
+        ranks: tuple[int, ...],
+        want: Callable[[bool], None],
+    ) -> None:
+        """`want` turns on or off that the main thread calls `offer` between two steps."""
+        self._tools, self._order, self._ranks, self._want = tools, order, ranks, want
+        self._is_first = ranks[0] == place.RANK
+        self._is_hosts_first = self._is_first or place.LOCAL_RANK == 0
+        self._meetings = Meetings(order, ranks, self._pause)
+        self.folder = Folder.at_home(order.id)
+        self.inputs: Inputs | None = None
+        self.is_ready = not order.is_resumed
+        """False while a resumed cell is on its way back."""
+        self.kept = ""
+        self.stored: set[str] = set()
+        """The name of the last whole checkpoint, and this rank's blobs in it."""
+        self._is_over = self._has_asked = self._has_folder = False
+        self._round = self._misses = self._tried = 0
+        self._urgency: float | None = None
+        self._is_terminated = False
+        self._target: list[int] = []
+        self._is_agreed, self._has_verdict = False, threading.Event()
+        self._copied: queue.SimpleQueue[Snapshot | str] = queue.SimpleQueue()
+        self._is_writing, self._may_end = False, threading.Event()
+        self._began = self._saved_at = time.monotonic()
+        self._marks = [(self._began, 0)] * 2
+        self._limit = float(os.environ.get("SLURM_JOB_END_TIME") or math.inf)
+        self._said: set[str] = set()
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        self._signals, writing = os.pipe()
+        os.set_blocking(writing, False)
+        self._handler = lambda *_: None
+        earlier = {each: signal.signal(each, self._handler) for each in _SIGNALS}
+        wakeup = signal.set_wakeup_fd(writing, warn_on_full_buffer=False)
+        thread = in_background(self._serve)
+        _in_children[:] = [earlier]
+        try:
+            yield
+        finally:
+            self._is_over, _in_children[:] = True, []
+            signal.set_wakeup_fd(wakeup)
+            for number, handler in earlier.items():
+                if signal.getsignal(number) is self._handler:
+                    signal.signal(number, handler)
+            os.close(writing)
+            thread.join()
+
+    # The main thread calls these.
+
+    def offer(self, take: Callable[[str], Snapshot]) -> None:
+        """Between two steps. `take` gets the checkpoint's name."""
+        if not (target := self._target) or self._clock()[target[0]] < target[1]:
+            return
+        self._has_verdict.wait()
+        if self._is_agreed and self._target is target:
+            self._target = []
+            self._want(False)
+            found: Snapshot | str = "it was interrupted"
+            try:
+                found = take(self._name())
+            except Exception as error:
+                found = text.error(error)
+            finally:
+                self._copied.put(found)
+            if isinstance(found, Snapshot):
+                found.await_release()
+
+    def _clock(self) -> tuple[int, int]:
+        """A loop that updates its weights by hand has only backward passes to count."""
+        return self._tools.steps.progress.steps, self._tools.steps.passes
+
+    def _name(self) -> str:
+        return f"save-{self._order.attempt}-{self._round}"
+
+    # The listener's thread calls this.
+
+    def save_before_the_end(self) -> None:
+        unsaved = time.monotonic() - self._saved_at
+        is_worth_it = self._order.is_remote or unsaved > _WORTH_OUTLIVING_THE_KERNEL
+        if is_worth_it and self._is_training() and not self._is_over:
+            for descriptor in 1, 2:  # nobody reads them now, so a `print` would raise
+                os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+            self._hurry()
+            self._may_end.wait()
+
+    # The rest runs in the saver's thread.
+
+    def _is_training(self) -> bool:
+        return self.is_ready and self._tools.steps.has_trained
+
+    def _hurry(self) -> None:
+        if self._urgency is None:
+            workspace.saving_file(self._tools.folder, place.RANK).touch()
+            self._may_end.clear()
+            patience = max(_LAST_STEP_MAY_TAKE, 3 * self._seconds_per(0))
+            self._urgency = time.monotonic() + patience
+
+    def _relax(self) -> None:
+        if self._urgency is not None or self._is_terminated:
+            self._urgency = None
+            workspace.saving_file(self._tools.folder, place.RANK).unlink(missing_ok=True)
+        self._may_end.set()
+        if self._is_terminated:  # `signal.signal` is only for the main thread, which may be stuck
+            ctypes.CDLL(None).signal(int(signal.SIGTERM), None)
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    def _pause(self, seconds: float = _LOOK_WHILE_MEETING) -> None:
+        if select.select([self._signals], [], [], seconds)[0]:
+            for number in set(os.read(self._signals, 64)) & {*_SIGNALS}:
+                is_ours = signal.getsignal(number) is self._handler
+                self._is_terminated |= number == signal.SIGTERM and is_ours
+                self._hurry() if self._is_training() else self._relax()
+        now = time.monotonic()
+        if self._urgency and now > self._urgency and not self._is_writing:
+            self._relax()
+        if self._is_over:
+            raise _CellEnded
+        if now > self._marks[-1][0] + 1 and (count := max(self._clock())) > self._marks[-1][1]:
+            self._marks = [self._marks[-1], (now, count)]
+        if self._has_folder and self._is_first and int(now) % 5 == 0:
+            self.folder.show_life()
+
+    def _seconds_per(self, clock: int) -> float:
+        """The time between two steps, or between two backward passes."""
+        (then, earlier), counts = self._marks[0], self._clock()
+        share = max(counts) / max(1, counts[clock])
+        return (time.monotonic() - then) / max(1, max(counts) - earlier) * share
+
+    def _serve(self) -> None:
+        try:
+            with reporting("checkpoint", self._say), contextlib.suppress(_CellEnded):
+                while True:
+                    self._pause(_LOOK_EVERY)
+                    if self._is_training() and (target := self._next_target()):
+                        self._save(target)
+        finally:
+            self._is_agreed = False
+            self._has_verdict.set()
+            while not self._copied.empty():
+                if isinstance(left := self._copied.get(), Snapshot):
+                    left.release()
+            if self._has_folder and self._is_first:
+                self.folder.end_life()
+            self._relax()
+            while not self._is_over:  # after a fault, SIGTERM must still end the rank
+                self.is_ready = False
+                with contextlib.suppress(_CellEnded):
+                    self._pause(_LOOK_EVERY)
+            os.close(self._signals)
+
+    def _next_target(self) -> list[int] | None:
+        age, every = time.monotonic() - self._began, self._order.every
+        if not self._has_asked and (self._urgency or age > min(every / 2, _ASK_FOR_INPUTS_AFTER)):
+            self._has_asked = True
+            in_background(self._ask_for_inputs)
+            self._foresee_room()
+        if self._urgency:
+            self._meetings.post(f"{self._round}/urgent", True)
+        if time.time() > self._limit - _BEFORE_SLURMS_LIMIT:
+            self._limit, self._saved_at = math.inf, -math.inf
+        if self._is_first:
+            is_due = self.inputs and time.monotonic() > self._saved_at + every
+            if is_due or self._misses > self._tried or self._meetings.look(f"{self._round}/urgent"):
+                clock = 0 if self._clock()[0] else 1
+                ahead = _NOTICE * 2**self._misses / self._seconds_per(clock)
+                target = self._clock()[clock] + max(self._misses + 1, math.ceil(ahead))
+                self._meetings.post(f"{self._round}/target", [clock, target])
+        found: list[int] | None = self._meetings.look(f"{self._round}/target")
+        return found
+
+    def _ask_for_inputs(self) -> None:
+        while self.inputs is None and not self._is_over and (notebook := link.current()):
+            self.inputs = notebook.request("checkpoint", "inputs")
+            time.sleep(_LOOK_WHILE_MEETING)
+
+    def _foresee_room(self) -> None:
+        size = 0
+        with contextlib.suppress(RuntimeError):  # the main thread is changing an optimizer
+            for optimizer in self._tools.steps.optimizers:
+                size += sum(
+                    2 * it.nbytes for it in training.parameters_of(optimizer) if it.grad is not None
+                )
+                size += sum(it.nbytes for it, _ in training.optimizer_state(optimizer))
+        try:
+            self.folder.require_room(size)
+        except OSError as error:
+            self._say_unsaved(str(error))
+
+    def _save(self, target: list[int]) -> None:
+        self._has_verdict.clear()
+        self._target = target
+        self._want(True)
+        is_in_time = self._clock()[target[0]] < target[1]
+        self._is_agreed = all(self._meetings.share(f"{self._round}/ready", is_in_time))
+        if not self._is_agreed:
+            self._target = []
+            self._want(False)
+        self._has_verdict.set()
+        if self._is_agreed:
+            while self._copied.empty():
+                self._pause()
+            self._write(self._copied.get())
+            self._saved_at = time.monotonic()
+            self._tried = self._misses = max(0, self._misses - 1)
+            self._relax()
+        else:
+            self._tried, self._misses = self._misses, self._misses + 1
+        self._round += 1
+
+    def _write(self, snapshot: Snapshot | str) -> None:
+        name, self._is_writing = self._name(), True
+        try:
+            summary: Json = {"trouble": snapshot}
+            if isinstance(snapshot, Snapshot):
+                summary = self._write_own(snapshot)
+            told = self._meetings.share(f"{self._round}/written", summary)
+            trouble = next((each["trouble"] for each in told if "trouble" in each), "")
+            if self._is_first and not trouble:
+                trouble = self._make_latest(told)
+            if trouble := self._meetings.share(f"{self._round}/latest", trouble)[0]:
+                self._say_unsaved(trouble)
+            elif isinstance(snapshot, Snapshot):
+                self.kept, self.stored = name, snapshot.blobs
+            if self._is_hosts_first and self._has_folder:
+                with contextlib.suppress(OSError):
+                    self.folder.keep_only(self.kept)
+            self._meetings.share(f"{self._round}/tidy", True)
+        finally:
+            self._is_writing = False
+
+    def _write_own(self, snapshot: Snapshot) -> Json:
+        try:
+            self.folder.make()
+            self._has_folder = True
+            return snapshot.write(lambda: self._pause(0))
+        except OSError as error:
+            return {"trouble": error.strerror or str(error)}
+        finally:
+            snapshot.release()
+
+    def _make_latest(self, told: list[Json]) -> str:
+        inputs = self.inputs or Inputs({}, frozenset())
+        latest: Json = {"inputs": inputs.fingerprints, "detached_as": inputs.detached_as}
+        latest |= self._order.about | told[0] | {"time": time.time()}
+        latest["obstacle"] = next(filter(None, (each["obstacle"] for each in told)), "")
+        if not latest["cell"]:
+            latest["obstacle"] = "it began outside a notebook"
+        latest["left_out"] = {k: v for each in told for k, v in each["left_out"].items()}
+        try:
+            if latest["framework"]:
+                latest["files"] = digests_in(self.folder.path / latest["framework"])
+            self.folder.write("latest", latest)
+        except OSError as error:
+            return error.strerror or str(error)
+        if notebook := link.current():
+            notebook.tell("checkpoint", latest)
+        return ""
+
+    def _say_unsaved(self, why: str) -> None:
+        if self._is_first and "unsaved" not in self._said:
+            self._said.add("unsaved")
+            self._say(
+                f"No checkpoint can be written in {self.folder.path.parent}: {why}. Training goes "
+                "on, and tries again later. NB_DDP_RUNS can name another place."
+            )
+
+    def _say(self, words: str) -> None:
+        self._tools.notify(words)
+
+
+_in_children: list[dict[Any, Any]] = []
+
+
+def _give_signals_back() -> None:
+    """A pool of the user's ends its processes with SIGTERM."""
+    for earlier in _in_children:
+        signal.set_wakeup_fd(-1)
+        signal.signal(signal.SIGTERM, earlier[signal.SIGTERM])
+
+
+os.register_at_fork(after_in_child=_give_signals_back)

@@ -1,0 +1,19 @@
+"""How `%ddp resume` tells the run that it starts."""
+
+from dataclasses import dataclass, field
+
+from nb_ddp.features.checkpoint.store import Folder, Json
+
+
+@dataclass
+class Wish:
+    """That the next run of a cell goes on from a checkpoint."""
+
+    folder: Folder
+    latest: Json
+    accepts_changes: bool = False
+    restarts: int = 0
+    notices: list[str] = field(default_factory=list)
+
+
+wishes: list[Wish] = []

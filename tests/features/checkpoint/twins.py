@@ -1,0 +1,157 @@
+"""Runs a cell undisturbed, and then its twin, which is killed after a checkpoint and resumed."""
+
+import collections
+import hashlib
+import itertools
+import os
+import re
+import signal
+import textwrap
+import time
+from pathlib import Path
+
+PRELUDE = f"""
+%load_ext nb_ddp
+import sys; sys.path.insert(0, {str(Path(__file__).parent)!r})
+import nb_ddp, twins, copy, itertools, os, random, time, numpy as np, torch, torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel as DDP
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, TensorDataset
+%config DDP.checkpoint_every = 0.01
+"""
+BEFORE = """
+X, Y = torch.randn(96, 6), torch.randint(3, (96,))
+class Noisy(Dataset):
+    def __len__(self): return len(X)
+    def __getitem__(self, at):
+        return X[at] + 0.1 * torch.randn(6) + 0.1 * random.random() * np.random.rand(), Y[at]
+def make():
+    return nn.Sequential(nn.Linear(6, 16), nn.BatchNorm1d(16), nn.Dropout(0.2), nn.Linear(16, 3))
+def loader_of(data, **options):
+    return DataLoader(data, 4, sampler=DistributedSampler(data), **options)
+def step(net, opt, x, y):
+    opt.zero_grad(); where = next(net.parameters()).device
+    (loss := F.cross_entropy(net(x.to(where)), y.to(where))).backward(); opt.step()
+    return loss.item()
+model, data, losses = make(), Noisy(), []
+"""
+_folders = itertools.count()
+
+
+def hasten():
+    """In a rank: checkpoints follow each other closely."""
+    from nb_ddp.features.checkpoint import saver
+
+    saver._NOTICE, saver._LOOK_EVERY = 0.05, 0.01
+
+
+def checkpoints():
+    from nb_ddp.features.checkpoint.store import Folder
+
+    return Folder.all()
+
+
+def die_after(step, number=signal.SIGKILL):
+    """In a rank: the last rank dies once there is a checkpoint of that step or a later one."""
+    from torch.optim.optimizer import register_optimizer_step_post_hook
+
+    hasten()
+    taken, began = itertools.count(1), time.time()
+    is_last = int(os.environ["RANK"]) == int(os.environ["WORLD_SIZE"]) - 1
+    place = Path(os.environ["NB_DDP_RUNS"], "checkpoints")
+
+    def look(*_):
+        time.sleep(0.1 if next(taken) >= step - 2 else 0.01)
+        for file in place.glob("*/latest") if is_last else ():
+            descriptor = _open(file, os.O_RDONLY)
+            saved = int(re.search(rb'"step": (\d+)', os.read(descriptor, 1 << 20))[1])
+            if saved >= step and os.fstat(descriptor).st_mtime > began:
+                os.kill(os.getpid(), number)
+            os.close(descriptor)
+
+    register_optimizer_step_post_hook(look)
+
+
+_open = os.open
+
+
+def spelled(value, depth=0):
+    """Equal only for values that are equal to the bit."""
+    import torch
+
+    if hasattr(value, "state_dict") and not isinstance(value, type):
+        return spelled(value.state_dict())
+    if isinstance(value, torch.Tensor):
+        dense = value.detach().cpu().contiguous().reshape(-1).view(torch.uint8)
+        return f"{tuple(value.shape)} {hashlib.md5(dense.numpy().tobytes()).hexdigest()[:8]}"
+    if isinstance(value, dict):
+        return {str(key): spelled(each) for key, each in value.items()}
+    if isinstance(value, list | tuple | collections.deque):
+        return [spelled(each) for each in value]
+    if hasattr(value, "tolist"):
+        return repr(value.tolist())
+    if type(value).__module__ == "__main__" and not isinstance(value, type) and depth < 2:
+        return {name: spelled(each, depth + 1) for name, each in vars(value).items()}
+    return repr(value) if isinstance(value, int | float | str) else None
+
+
+def summary(namespace):
+    import nb_ddp
+
+    own = {k: v for k, v in namespace.items() if k[0] != "_" and k not in ("In", "Out")}
+    found = {name: it for name, each in own.items() if (it := spelled(each)) is not None}
+    texts = {str(it): it.read_text() for it in Path().glob("*.txt")}
+    return found | {"files": texts, "history": repr(nb_ddp.history())}
+
+
+def begin(nb, before, folder=None, seed=0):
+    """A notebook's earlier cells. Only the model's first weights depend on the seed."""
+    folder = folder or nb.folder / f"twin{next(_folders)}"
+    folder.mkdir(exist_ok=True)
+    nb.clear()
+    nb.run(f"os.chdir({str(folder)!r}); random.seed(0); np.random.seed(0); torch.manual_seed(0)")
+    nb.run(BEFORE + textwrap.dedent(before))
+    if seed:
+        nb.run(f"torch.manual_seed({seed}); random.seed({seed}); np.random.seed({seed})")
+        nb.run("[nn.init.normal_(it) for it in model.parameters() if it.requires_grad];")
+    return folder
+
+
+def killed(nb, flags, source, before="", step=20):
+    """Returns the folder, once the run has died."""
+    nb.run(f"%ddp restart --discard {re.search(r'--[cg]pus [0-9]+', flags)[0]}")
+    nb.run(f"%%ddp\ntwins.die_after({step})")
+    folder = begin(nb, before)
+    failed = nb.fails(f"%%ddp {flags}\n{textwrap.dedent(source).strip()}", "RankError")
+    assert "SIGKILL" in failed.traceback and "`%ddp resume c" in failed.traceback, failed.traceback
+    return folder
+
+
+def undisturbed(nb, flags, source, before=""):
+    nb.run(f"%ddp restart --discard {re.search(r'--[cg]pus [0-9]+', flags)[0]}")
+    nb.run("%%ddp\ntwins.hasten()")  # the ranks' noise depends on how many cells they have run
+    begin(nb, before)
+    nb.run("%config DDP.checkpoint_every = 0")
+    nb.run(f"%%ddp {flags}\n{textwrap.dedent(source).strip()}")
+    return nb.value("twins.summary(globals())")
+
+
+def assert_same(nb, expected):
+    found = nb.value("twins.summary(globals())")
+    differing = {
+        it: (found.get(it), expected[it]) for it in expected if found.get(it) != expected[it]
+    }
+    assert not differing, "\n".join(
+        f"{k}: {str(v[0])[-90:]} != {str(v[1])[-90:]}" for k, v in differing.items()
+    )
+
+
+def assert_resumes_exactly(nb, flags, source, before="", step=20):
+    expected = undisturbed(nb, flags, source, before)
+    begin(nb, before, killed(nb, flags, source, before, step), seed=1)
+    cell = nb.run("%ddp resume")
+    assert int(re.search(r"Going on from step (\d+)", cell.text)[1]) >= step, cell.text
+    assert cell.warnings == [], cell.text
+    assert_same(nb, expected)
+    return cell
