@@ -30,9 +30,13 @@ def is_in_a_checkpoint(path: str | Path) -> bool:
     return any(map(Path(path).is_relative_to, checkpoint_places()))
 
 
-def saving_file(folder: Path, rank: int | str) -> Path:
+def saving_file(folder: Path, rank: int) -> Path:
     """While a rank has this file, it is writing a last checkpoint, and the reaper waits."""
     return folder / f"rank{rank}.saving"
+
+
+def is_saving(folder: Path) -> bool:
+    return any(folder.glob("*.saving"))
 
 
 def socket_path(folder: Path) -> Path:

@@ -40,6 +40,7 @@ class Ending(NamedTuple):
     """A run whose results have been applied."""
 
     error: BaseException | None
+    namespace: dict[str, Any]
     returned: Collection[str]
     was_killed: bool
     """Whether a rank has died of something outside its own code."""

@@ -212,8 +212,9 @@ class Run:
         was_killed = any(each.is_from_outside for each in deaths) and not self._exchange.interrupts
         when_safe = pools.once_safe.append if is_whole else None
         for part in self.record.parts.values():
-            part.settle(Ending(self._error, end.returned, was_killed, when_safe))
-        if pools.once_safe and not (pools.has_unclaimed or pools.at_risk(with_unfetched=True)):
+            part.settle(Ending(self._error, pools.namespace, end.returned, was_killed, when_safe))
+        is_behind = any(it.why != "stuck" for it in pools.state.held.values())
+        if not (is_behind or pools.has_unclaimed):
             pools.note_safety()
 
     def _start_cell(self, request: protocol.Execute, plan: Outgoing) -> Execution:

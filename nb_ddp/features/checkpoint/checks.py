@@ -45,10 +45,10 @@ def require_same(
     latest: Json,
     facts: Facts,
     found: Fingerprints,
-    own_changes: Collection[str],
+    own_changes: dict[str, str],
     accepts_changes: bool,
 ) -> list[str]:
-    """Returns notices. `own_changes` are the variables that the run itself has changed here."""
+    """Returns notices. `own_changes` has the fingerprints of what the run itself has left here."""
 
     def refusal(why: str) -> StateError:
         return refuse(folder, latest, facts.namespace, why, found)
@@ -61,10 +61,10 @@ def require_same(
             "under `--auto` can change that"
         )
     earlier = latest["inputs"]
-    if missing := [it for it in earlier if it not in found.by_name and it not in own_changes]:
+    if missing := [it for it in earlier if it not in found.by_name]:
         words = f"the notebook has no {_quoted(missing)}. Run its earlier cells first"
         raise StateError(f"run {folder.id} cannot go on yet: {words}.")
-    changed = {it for it in earlier if it not in own_changes and earlier[it] != found.by_name[it]}
+    changed = {it for it in earlier if found.by_name[it] not in (earlier[it], own_changes.get(it))}
     changed |= {it for key, it in latest.get("left_out", {}).items() if key not in found.large}
     words = f"{_quoted(sorted(changed))} {'has' if len(changed) == 1 else 'have'} changed"
     if changed and not accepts_changes:
@@ -98,7 +98,7 @@ def refuse(
         restoring = Restoring(checkpoint, Tensors(checkpoint, None, is_final=True))
         brought, lacking = {}, []
         for label, saved in checkpoint.record(checkpoint.state["roots"]["models"]).parts.items():
-            with contextlib.suppress(StateError):
+            with contextlib.suppress(Exception):  # the notebook's classes may raise anything
                 brought[label[1]] = restoring.value(saved)
             lacking += [label[1]] * (label[1] not in brought)
     except StateError as error:

@@ -79,7 +79,8 @@ def resume(wish: Wish, flags: list[str]) -> Any:
     try:
         if latest["flags"] is not None:
             return shell.find_cell_magic("ddp")(_line(latest, flags), latest["cell"])
-        exec(compile(shell.transform_cell(latest["cell"]), "<resumed>", "exec"), namespace)
+        source = shell.transform_cell(latest["cell"])
+        exec(compile(source, shell.compile.cache(source), "exec"), namespace)
         return None
     finally:
         wishes.clear()

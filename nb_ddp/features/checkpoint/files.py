@@ -26,6 +26,7 @@ class Files:
     def __init__(self, folder: Folder, aside: Callable[[Callable[[], Any]], Any]) -> None:
         self._folder, self._aside = folder, aside
         self._copies = folder.path / "files"
+        self._cells = os.getpid(), threading.get_ident()
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -47,7 +48,7 @@ class Files:
                 self._keep(each)
 
     def _keep(self, target: Any) -> None:
-        is_cells = threading.current_thread() is threading.main_thread()
+        is_cells = (os.getpid(), threading.get_ident()) == self._cells
         if is_cells and isinstance(target, str | bytes | os.PathLike):
             path = Path(os.path.abspath(os.fsdecode(target)))
             if not _is_a_librarys(path):

@@ -35,8 +35,8 @@ _AUDITS_OF_A_WHOLE_RUN = frozenset(
 
 _inputs_of: dict[str, Callable[[], Inputs]] = {}
 """By a run's attempt. A part cannot hold the namespace, since it may go to a keeper."""
-_brought_back: dict[str, set[str]] = {}
-"""By a run's ID: the variables that it has changed in this kernel, before it failed."""
+_brought_back: dict[str, dict[str, str]] = {}
+"""By a run's ID: the fingerprints of the variables that it changed in this kernel, as it failed."""
 _runs_in_cell: list[Any] = [None, 0]
 
 
@@ -99,7 +99,7 @@ class Part(RunPart):
 
     def _resume(self, wish: Wish, facts: Facts, found: Fingerprints) -> None:
         latest, order = wish.latest, self._order
-        own = _brought_back.get(order.id, set())
+        own = _brought_back.get(order.id, {})
         notices = checks.require_same(wish.folder, latest, facts, found, own, wish.accepts_changes)
         order.is_resumed, order.accepts_changes = True, wish.accepts_changes
         self._inputs = Inputs(latest["inputs"] or found.by_name, frozenset(found.large))
@@ -203,7 +203,9 @@ class Part(RunPart):
             self._folder.delete()
         elif is_done and ending.when_safe:
             ending.when_safe(self._folder.delete)
-        _brought_back.setdefault(name, set()).update(ending.returned)
+        else:
+            changed = Fingerprints(ending.namespace, ending.returned)
+            _brought_back.setdefault(name, {}).update(changed.by_name)
         is_exact = self._folder.has_checkpoint and ending.was_killed
         self._is_again = is_exact and self._restarts < _MOST_RESTARTS
 

@@ -216,9 +216,9 @@ class Passes:
 def _held_by(loader: Any) -> list[Any]:
     found = [loader.generator, loader.sampler, loader.batch_sampler]
     found += [loader.dataset] * isinstance(loader.dataset, IterableDataset)
-    inner = (raw.attributes(each).values() for each in found)
-    wrapped = [it for each in inner for it in each if "sampler" in type(it).__name__.lower()]
-    found += wrapped
+    for each in found:  # which grows, as frameworks wrap samplers in each other
+        inner = (it for it in raw.attributes(each).values() if "Sampler" in type(it).__name__)
+        found += [it for it in inner if not any(it is known for known in found)]
     held = [it for each in found for it in raw.attributes(each).values()]
     return [*found, *generators.among(held)]
 

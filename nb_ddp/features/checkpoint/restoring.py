@@ -97,7 +97,8 @@ class Restoring:
         if saved not in self._can_build:
             self._can_build[saved] = True
             record = self._checkpoint.record(saved)
-            is_complete = not self._passes or all(map(self.can_give, _needed(record)))
+            is_lenient = record.kind == "object" and not self._passes
+            is_complete = is_lenient or all(map(self.can_give, _needed(record)))
             is_due = record.kind != "pass" or self._tensors.is_final
             self._can_build[saved] = record.kind not in _NEVER_BUILT and is_complete and is_due
         return self._can_build[saved]

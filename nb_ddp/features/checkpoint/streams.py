@@ -15,12 +15,12 @@ class Streams:
 
     def read(self, own: list[Any] | None = None) -> Any:
         """`own` has explicit generators."""
-        streams = self._draws.read() if self._draws else random_streams.read()
+        streams = self._draws.read() if self._draws else (random_streams.read(), {})
         return streams, dict(self._counts), [generators.read(each) for each in own or ()]
 
     def write(self, state: Any, own: list[Any] | None = None) -> None:
         streams, counts, states = state
-        self._draws.write(streams) if self._draws else random_streams.write(streams)
+        self._draws.write(streams) if self._draws else random_streams.write(streams[0])
         self._counts.clear()
         self._counts.update(counts)
         for each, saved in zip(own or (), states, strict=False):

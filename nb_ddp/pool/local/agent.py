@@ -36,7 +36,7 @@ def run(order: Order, files: Files, can_fork_ranks: bool) -> None:
     for descriptor in own:
         os.set_inheritable(descriptor, False)
     if can_fork_ranks:
-        forked_ranks.prepare(order.size, own)  # fork before the store starts its thread
+        forked_ranks.prepare(order.folder, order.size, own)  # before the store starts its thread
     gc.disable()  # the agent only starts up, and then waits
     import torch
     from torch.distributed import TCPStore

@@ -5,19 +5,25 @@ import os
 import pickle
 import runpy
 import sys
+import time
+from pathlib import Path
 from typing import Any
 
 import threadpoolctl
 
+from nb_ddp.base import workspace
 from nb_ddp.compat import patches
 from nb_ddp.compat.environment import LATE_THREADS
 from nb_ddp.pool.local.order import fork, take_environment
+
+_TIME_TO_NOTICE = 0.1
 
 
 class _Worker:
     """The part of `Popen` that torchrun uses. It never polls, as its monitor interval is a year."""
 
-    def __init__(self, to_close: list[int]) -> None:
+    def __init__(self, folder: Path, to_close: list[int]) -> None:
+        self._folder = folder
         reading, self._pipe = os.pipe()
         to_close.append(self._pipe)
         self.pid = fork(functools.partial(_become_rank, reading, to_close))
@@ -31,15 +37,19 @@ class _Worker:
     def poll(self) -> None:
         return None
 
-    def wait(self, timeout: float | None = None) -> None:
-        return None
+    def wait(self, timeout: float = 0) -> None:
+        """torchrun has passed on a SIGTERM, and kills the rank when this returns."""
+        end = time.monotonic() + timeout
+        time.sleep(_TIME_TO_NOTICE)
+        while workspace.is_saving(self._folder) and time.monotonic() < end:
+            time.sleep(_TIME_TO_NOTICE)
 
 
-def prepare(count: int, agents_files: list[int]) -> None:
+def prepare(folder: Path, count: int, agents_files: list[int]) -> None:
     """Forks the ranks, which then wait for their command and environment from torchrun."""
     if patches.WORKER_START.is_whole():
         to_close = list(agents_files)
-        waiting = [_Worker(to_close) for _ in range(count)]
+        waiting = [_Worker(folder, to_close) for _ in range(count)]
         patches.WORKER_START.wrap(lambda _, __, *launch: waiting.pop(0).start(*launch))
 
 

@@ -25,7 +25,7 @@ _TIME_TO_SAVE = 35.0
 
 class Reaper:
     def __init__(self, folder: Path, files: Files, be_agent: Callable[[], None]) -> None:
-        self._files, self._saving = files, workspace.saving_file(folder, "*")
+        self._folder, self._files = folder, files
         self._adopts = system.adopt_orphans()
         self._known: set[psutil.Process] = set()
         self._is_told_to_stop = False
@@ -63,14 +63,13 @@ class Reaper:
         self._known = {process for process in self._known if system.is_alive(process)}
         return self._known
 
-    def _is_saving(self) -> bool:
-        return any(self._saving.parent.glob(self._saving.name))
-
     def end_everything(self) -> None:
         # Wait first: idle ranks exit by themselves without the kernel, and close the user's files.
         self._descendants()
         deadline = time.monotonic() + _TIME_TO_EXIT
-        while self._agent and time.monotonic() < deadline + _TIME_TO_SAVE * self._is_saving():
+        while self._agent and (late := time.monotonic() - deadline) < _TIME_TO_SAVE:
+            if late > 0 and not workspace.is_saving(self._folder):
+                break
             time.sleep(0.002)
             self._reap()
         deadline = time.monotonic() + 0.5

@@ -1,11 +1,11 @@
 """Runs a cell undisturbed, and then its twin, which is killed after a checkpoint and resumed."""
 
 import collections
+import contextlib
 import hashlib
 import itertools
 import os
 import re
-import signal
 import textwrap
 import time
 from pathlib import Path
@@ -46,13 +46,28 @@ def hasten():
     saver._NOTICE, saver._LOOK_EVERY = 0.05, 0.01
 
 
+def leave_free(size):
+    from nb_ddp.features.checkpoint import store
+
+    hasten()
+    store._LEFT_FREE = size
+
+
+def note_large_blobs(log):
+    """Each by the moment at which it was written."""
+    with open(log, "a") as file, contextlib.suppress(FileNotFoundError):
+        for each in Path(os.environ["NB_DDP_RUNS"]).glob("checkpoints/*/blobs/[!d]*"):
+            if (status := each.stat()).st_size > 1 << 20:
+                print(status.st_mtime_ns, file=file)
+
+
 def checkpoints():
     from nb_ddp.features.checkpoint.store import Folder
 
     return Folder.all()
 
 
-def die_after(step, number=signal.SIGKILL):
+def die_after(step, signal=9):
     """In a rank: the last rank dies once there is a checkpoint of that step or a later one."""
     from torch.optim.optimizer import register_optimizer_step_post_hook
 
@@ -66,8 +81,8 @@ def die_after(step, number=signal.SIGKILL):
         for file in place.glob("*/latest") if is_last else ():
             descriptor = _open(file, os.O_RDONLY)
             saved = int(re.search(rb'"step": (\d+)', os.read(descriptor, 1 << 20))[1])
-            if saved >= step and os.fstat(descriptor).st_mtime > began:
-                os.kill(os.getpid(), number)
+            if signal and saved >= step and os.fstat(descriptor).st_mtime > began:
+                os.kill(os.getpid(), signal)
             os.close(descriptor)
 
     register_optimizer_step_post_hook(look)
@@ -109,6 +124,7 @@ def begin(nb, before, folder=None, seed=0):
     """A notebook's earlier cells. Only the model's first weights depend on the seed."""
     folder = folder or nb.folder / f"twin{next(_folders)}"
     folder.mkdir(exist_ok=True)
+    nb.run("random.seed(); np.random.seed(); torch.seed();")  # so that the next seeds are news
     nb.clear()
     nb.run(f"os.chdir({str(folder)!r}); random.seed(0); np.random.seed(0); torch.manual_seed(0)")
     nb.run(BEFORE + textwrap.dedent(before))
@@ -118,21 +134,25 @@ def begin(nb, before, folder=None, seed=0):
     return folder
 
 
+def prepare_to_kill(nb, flags, before, step):
+    """With no step, nothing dies. The ranks' noise depends on how many cells they have run."""
+    nb.run(f"%ddp restart --discard {re.search(r'--[cg]pus [0-9]+', flags)[0]}")
+    nb.run(f"%%ddp\ntwins.die_after({step})" if step else "%%ddp\ntwins.hasten()")
+    folder = begin(nb, before)
+    nb.run("" if step else "%config DDP.checkpoint_every = 0")
+    return folder
+
+
 def killed(nb, flags, source, before="", step=20):
     """Returns the folder, once the run has died."""
-    nb.run(f"%ddp restart --discard {re.search(r'--[cg]pus [0-9]+', flags)[0]}")
-    nb.run(f"%%ddp\ntwins.die_after({step})")
-    folder = begin(nb, before)
+    folder = prepare_to_kill(nb, flags, before, step)
     failed = nb.fails(f"%%ddp {flags}\n{textwrap.dedent(source).strip()}", "RankError")
     assert "SIGKILL" in failed.traceback and "`%ddp resume c" in failed.traceback, failed.traceback
     return folder
 
 
 def undisturbed(nb, flags, source, before=""):
-    nb.run(f"%ddp restart --discard {re.search(r'--[cg]pus [0-9]+', flags)[0]}")
-    nb.run("%%ddp\ntwins.hasten()")  # the ranks' noise depends on how many cells they have run
-    begin(nb, before)
-    nb.run("%config DDP.checkpoint_every = 0")
+    prepare_to_kill(nb, flags, before, None)
     nb.run(f"%%ddp {flags}\n{textwrap.dedent(source).strip()}")
     return nb.value("twins.summary(globals())")
 

@@ -1,0 +1,57 @@
+"""A framework's trainer goes on through the framework's own checkpoint."""
+
+import pytest
+import twins
+
+pytestmark = [pytest.mark.any_pool, pytest.mark.slow]
+
+HUGGING_FACE = """
+import transformers as hf
+model = hf.GPT2LMHeadModel(hf.GPT2Config(vocab_size=20, n_embd=16, n_layer=1, n_head=2))
+rows = [dict(input_ids=it, labels=it) for it in torch.randint(20, (96, 6))]
+def trainer_of(model, steps):
+    settings = hf.TrainingArguments(
+        "out", per_device_train_batch_size=4, max_steps=steps, save_strategy="no", report_to=[],
+        disable_tqdm=True, logging_steps=1, use_cpu=not torch.cuda.is_available(),
+    )
+    return hf.Trainer(model, settings, train_dataset=rows)
+"""
+TRAIN = """
+trainer = trainer_of(model, 45); trainer.train()
+losses = [it["loss"] for it in trainer.state.log_history if "loss" in it]; del trainer
+"""
+FOLDS = """
+models = []
+for fold in range(2):
+    trainer_of(net := copy.deepcopy(model), 15 + 20 * fold).train(); models.append(net)
+"""
+LIGHTNING = """
+import lightning as L
+class Lit(L.LightningModule):
+    def __init__(self): super().__init__(); self.net = nn.Linear(6, 3)
+    def training_step(self, batch, _): return F.cross_entropy(self.net(batch[0]), batch[1])
+    def configure_optimizers(self): return torch.optim.Adam(self.parameters(), 0.01)
+model = Lit()
+"""
+FIT = """
+trainer = L.Trainer(max_steps=45, logger=False, enable_checkpointing=False, enable_progress_bar=False)
+trainer.fit(model, DataLoader(TensorDataset(X[:1].repeat(96, 1), Y[:1].repeat(96)), 4))
+steps = trainer.global_step; del trainer
+"""
+
+
+@pytest.mark.parametrize("flags", ["", "--auto", "--auto --shard"])
+@pytest.mark.feature("auto")
+def test_hugging_faces_trainer(kernel, ranks, flags):
+    twins.assert_resumes_exactly(kernel, f"{flags} --{ranks.kind}s 2", TRAIN, HUGGING_FACE)
+
+
+def test_a_trainer_for_each_fold(kernel, ranks):
+    twins.assert_resumes_exactly(kernel, f"--{ranks.kind}s 2", FOLDS, HUGGING_FACE)
+
+
+@pytest.mark.parametrize("flags", ["", "--auto"])
+@pytest.mark.feature("auto")
+def test_lightning(kernel, ranks, flags):
+    """Its loader begins the epoch anew, so every batch is the same here."""
+    twins.assert_resumes_exactly(kernel, f"{flags} --{ranks.kind}s 2", FIT, LIGHTNING)
