@@ -61,6 +61,11 @@ class DDP(Configurable):
         [Unicode(), Dict(Unicode())],
         help="Where ranks on other hosts work, or a dict by host. Empty: the notebook's, or home.",
     ).tag(config=True)
+    slurm_options = Unicode(
+        None,
+        allow_none=True,
+        help="salloc's options, with which --nodes requests an allocation where there is none.",
+    ).tag(config=True)
     interface = Unicode(
         help="The network interface between hosts. Empty: the fastest that they share."
     ).tag(config=True)

@@ -36,7 +36,7 @@ class Death:
 
     @property
     def is_from_outside(self) -> bool:
-        signals = -signal.SIGKILL, -signal.SIGTERM, -signal.SIGHUP
+        signals = None, -signal.SIGKILL, -signal.SIGTERM, -signal.SIGHUP
         return bool(self.lost) or (self.status in signals and not self.by_us)
 
     def __str__(self) -> str:

@@ -19,6 +19,7 @@ from nb_ddp.model.options import BadOption, Request
 from nb_ddp.output.record import PoolRecord
 from nb_ddp.pool.local import launch
 from nb_ddp.pool.remote import planning
+from nb_ddp.pool.remote.allocation import Allocation
 from nb_ddp.settings import DDP
 
 Level = Literal["ok", "warning", "problem"]
@@ -130,7 +131,10 @@ def check_up(
     if request == Request():
         more = [*(_examine_patches(pool) if own.torch else ()), *_examine_front_end()]
         return report(own, as_json, more), _has_problem(examine(own))
-    hosts = planning.describe(planning.hosts_of(request, settings), settings, own, with_gpus=True)
+    with Allocation.only_for(lambda: pool.layout.hosts if pool else ()):
+        hosts = planning.describe(
+            planning.hosts_of(request, settings), settings, own, with_gpus=True
+        )
     findings = {
         name: [Finding("problem", "host", f"{it}.")] if isinstance(it, str) else examine(it)
         for name, it in hosts.items()

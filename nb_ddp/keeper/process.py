@@ -104,9 +104,12 @@ class Keeper:
         while self._has_pool and self._first.is_there:
             time.sleep(_TICK)
         with self._using_ranks:
-            if self._has_pool:
+            if is_alone := self._has_pool:
                 self._has_pool = False
                 self._pool.stop()
+        if self._execution.error and self._folder and is_alone:
+            for part in record.parts.values():
+                part.again_without_a_kernel()
         retry_at = time.monotonic() + _RETRY_EVERY
         while not self._is_released and (self._why_not_stored or self._owner.is_there):
             time.sleep(_TICK)

@@ -14,3 +14,4 @@ class Host:
     """If empty, the notebook's folder is used if the host has it, or else the home folder."""
     gpus: int = 0
     """The number of GPUs that the Slurm job has on this host."""
+    job: str = ""

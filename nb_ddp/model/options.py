@@ -55,7 +55,7 @@ class Request:
         is_list=True,
     )
     nodes: int | None = _keyword(
-        None, "--nodes", "the same on N nodes of this Slurm allocation, through srun", "N", int
+        None, "--nodes", "the same on N nodes of a Slurm allocation, through srun", "N", int
     )
 
     def __post_init__(self) -> None:

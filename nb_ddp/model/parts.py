@@ -80,8 +80,9 @@ class RunPart:
         """Returns an extra line for the run's error. `raised` names a rank's exception type."""
         return ""
 
-    def leave(self, detached_as: str) -> None:
-        """Called in the kernel before the run goes to a keeper."""
+    def leave(self, detached_as: str) -> list[str]:
+        """Called in the kernel before the run goes to a keeper. Returns notices."""
+        return []
 
     def settle(self, ending: Ending) -> None:
         """Called in the kernel that has started the run."""
@@ -89,6 +90,9 @@ class RunPart:
     def again(self, error: BaseException) -> Callable[[], object] | None:
         """For a run that has failed in the background: returns what starts it again, if any."""
         return None
+
+    def again_without_a_kernel(self) -> None:
+        """Called in the keeper of a detached run that has failed, if no kernel is there."""
 
     def finished_work(self) -> tuple[int, Any] | None:
         """The number of its results, and plain data for a later `take_work`."""

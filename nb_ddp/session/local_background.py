@@ -26,7 +26,7 @@ class LocalBackgroundRun(Background):
         record, used, bring = run.record, names.usage(run.cell.code), run.options.bring
         record.detached_as, record.is_background = folder.id if folder else "", True
         for part in record.parts.values():
-            part.leave(record.detached_as)
+            record.notices += part.leave(record.detached_as)
         self._start_keeper = functools.partial(KeeperProcess, run.execution, folder, bring)
         self._keeper, self._keepers = self._start_keeper(), 1
         kernel_edits = KernelEdits(pools.namespace, used.writes - pools.state.bound.keys())

@@ -24,6 +24,7 @@ from nb_ddp.pool.exchange import Exchange
 from nb_ddp.pool.local import forking
 from nb_ddp.pool.pool import Pool
 from nb_ddp.pool.remote import planning
+from nb_ddp.pool.remote.allocation import Allocation
 from nb_ddp.session.displaced import Displaced
 from nb_ddp.session.handles import Handles, Requests
 from nb_ddp.session.kept import Kept
@@ -44,6 +45,7 @@ class Pools:
         """Whether the last cell was written for one device, as the ordinary ones then are."""
         self._last: tuple[Layout | None, Request] = (None, Request())
         """The last pool's layout, and the request that it was started for."""
+        self._is_providing = False
         self.news = ""
         """A sentence on how the last pool ended. It is cleared when another cell runs."""
         self.read_set_up: Callable[[], SetUp] = SetUp
@@ -85,13 +87,24 @@ class Pools:
         self, request: Request, fresh: bool, stop: Callable[[bool], list[str]]
     ) -> list[str]:
         """Keeps the running pool, or calls `stop` and starts another. Returns notices."""
+        with Allocation.only_for(lambda: self.current.layout.hosts if self.current else ()):
+            try:
+                self._is_providing = True
+                return self._provide(request, fresh, stop)
+            finally:
+                self._is_providing = False
+
+    def _provide(
+        self, request: Request, fresh: bool, stop: Callable[[bool], list[str]]
+    ) -> list[str]:
         old = self.current
         before = old.layout if old else None
         is_lasting = old and not fresh and not old.damage
         layout = self._known_layout(request, fresh)
         if layout and request == Request():
             request = self._last[1]
-        if layout is None or (layout.gpus and not is_lasting):  # a GPU may be gone, or busy by now
+        # A GPU may be gone, or busy by now, and an allocation may have ended.
+        if layout is None or ((layout.gpus or request.nodes) and not is_lasting):
             layout = self._plan(request, before)
         if old and is_lasting and layout.has_ranks_of(old.layout):
             old.layout = _like(old.layout, layout)
@@ -127,7 +140,7 @@ class Pools:
         return self._last[0] if request == Request() and fresh else None
 
     def _plan(self, request: Request, running: Layout | None) -> Layout:
-        if hosts := planning.hosts_of(request, self.settings):
+        if hosts := planning.hosts_of(request, self.settings, is_for_a_new_pool=True):
             with interrupts.abortable():
                 return planning.plan(request, hosts, self.settings, running)
         snapshot = machine.snapshot(with_gpus=not request.cpus)
@@ -228,6 +241,8 @@ class Pools:
         if pool:
             pool.stop()
             state.release_all()
+        if not self._is_providing:
+            Allocation.release()
         if not keeps_server:
             forking.end_server()
 

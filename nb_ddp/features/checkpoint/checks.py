@@ -61,10 +61,14 @@ def require_same(
             "under `--auto` can change that"
         )
     earlier = latest["inputs"]
-    if missing := [it for it in earlier if it not in found.by_name]:
+    if missing := [it for it in earlier if it not in found.by_name.keys() | facts.namespace.keys()]:
         words = f"the notebook has no {_quoted(missing)}. Run its earlier cells first"
         raise StateError(f"run {folder.id} cannot go on yet: {words}.")
-    changed = {it for it in earlier if found.by_name[it] not in (earlier[it], own_changes.get(it))}
+    changed = {
+        it
+        for it in earlier.keys() & found.by_name.keys()
+        if found.by_name[it] not in (earlier[it], own_changes.get(it))
+    }
     changed |= {it for key, it in latest.get("left_out", {}).items() if key not in found.large}
     words = f"{_quoted(sorted(changed))} {'has' if len(changed) == 1 else 'have'} changed"
     if changed and not accepts_changes:

@@ -100,4 +100,6 @@ def _line(latest: Json, given: list[str]) -> str:
         kept += [word] * (not is_dropped)
     line = shlex.join([*kept, *given])
     is_unsized = options.parse_options(line).request == Request()
-    return f"{line} {latest['pool_flags']}" if is_unsized and not latest["has_one_voice"] else line
+    return (
+        f"{line} {latest['pool_flags']}" if is_unsized and not latest.get("has_one_voice") else line
+    )

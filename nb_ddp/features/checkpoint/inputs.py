@@ -16,7 +16,6 @@ from nb_ddp.features.checkpoint.memory import Content
 from nb_ddp.features.checkpoint.messages import Inputs
 from nb_ddp.model import names
 
-_TABLES = frozenset({"_modules", "_parameters", "_buffers", CLASS})
 _PASSING = re.compile(r"training|state|.*time.*")
 _HAVE_STEADY_PICKLES = "pandas", "scipy", "numpy", "pathlib", "builtins", "__main__"
 
@@ -85,7 +84,7 @@ class Fingerprints:
         return {
             label: each
             for label, each in parts.items()
-            if label in _TABLES
+            if label in (CLASS, *kinds.TABLES)
             or not (label.startswith("_") or type(each) is str or _PASSING.fullmatch(label))
         }
 

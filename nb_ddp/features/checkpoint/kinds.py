@@ -27,6 +27,7 @@ from nb_ddp.features.checkpoint.memory import Content
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, range})
 CLASS = ("class",)
 """The label of an object's class, if that is the user's. An attribute's label is its name."""
+TABLES = frozenset({"_modules", "_parameters", "_buffers"})
 _MANY = 64
 _HAVE_NO_TRAINING_STATE = (
     *("tqdm", "rich", "fastprogress", "IPython", "ipywidgets", "matplotlib", "logging", "nb_ddp"),

@@ -24,6 +24,7 @@ def _entry(folder: Folder) -> Entry | None:
         return Entry(folder.id, str(error).rstrip("."), stored=folder)
     place = f"{'item' if latest.get('is_a_map') else 'step'} {latest['step']:,}"
     words = f"a checkpoint of {place}, from {_age(time.time() - latest['time'])} ago"
+    words = words if latest["name"] else "perhaps a checkpoint on its hosts"
     notebook = notebooks.renamed(latest["notebook"], latest["cell"])
     entry = Entry(
         folder.id, f"has {words}", latest["pool"], notebook, latest["time"], stored=folder

@@ -45,8 +45,9 @@ class Part(RankPart):
         self._saver = Saver(tools, self._order, cell.selected, self._want)
         self._earlier_steps = 0
 
-    def result(self) -> None:
-        return None
+    def result(self) -> bool:
+        """Tells the kernel that this rank has got to the cell's end."""
+        return True
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:

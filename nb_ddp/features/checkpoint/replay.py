@@ -62,12 +62,18 @@ class Replay:
 
     def __enter__(self) -> "Replay":
         folder = self._aside(lambda: Folder.to_read(self._order.id))
-        latest = self._meetings.share("resume", self._is_first and self._aside(folder.latest))[0]
+        own = self._aside(folder.latest) if self._is_first and folder.is_here else None
+        if not (latest := self._meetings.share("resume", own)[0]):
+            raise StateError(f"the first host has no checkpoint in {folder.path}.")
+        if latest["obstacle"]:
+            raise StateError(f"the run cannot go on exactly: {latest['obstacle']}.")
+        if self._is_first:
+            self._tools.notify(f"Going on from step {latest['step']:,}.")
         rank = place.RANK
         if latest["has_one_voice"]:  # each host's first rank has written what all ranks share
-            own = rank - place.LOCAL_RANK
+            leader = rank - place.LOCAL_RANK
             is_shared = self._aside((folder.path / f"{latest['name']}.0").exists)
-            rank = 0 if is_shared else own
+            rank = 0 if is_shared else leader
         self._checkpoint = Checkpoint(folder, latest["name"], rank, self._aside)
         state = self._checkpoint.state
         self.path, self.trained = state["path"], set(state["trained"])

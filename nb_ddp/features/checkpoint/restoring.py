@@ -97,7 +97,7 @@ class Restoring:
         if saved not in self._can_build:
             self._can_build[saved] = True
             record = self._checkpoint.record(saved)
-            is_lenient = record.kind == "object" and not self._passes
+            is_lenient = record.kind in ("object", "dtensor") and not self._passes
             is_complete = is_lenient or all(map(self.can_give, _needed(record)))
             is_due = record.kind != "pass" or self._tensors.is_final
             self._can_build[saved] = record.kind not in _NEVER_BUILT and is_complete and is_due
@@ -106,7 +106,7 @@ class Restoring:
     def require(self, saved: Any, name: str) -> None:
         """For what cannot be given. An open file or a progress bar may well be missing."""
         record = self._checkpoint.record(saved)
-        if record.kind not in _LEAVES and self._passes and self._tensors.is_final:
+        if record.kind not in _LEAVES and self._tensors.is_final:
             seen, todo = set(), [saved]
             while (record := self._checkpoint.record(at := todo.pop())).kind not in _NEVER_BUILT:
                 seen.add(at)
@@ -137,7 +137,7 @@ class Restoring:
                 self._of_loaders.append(each)
             elif self.can_give(each):
                 found[label] = self.value(each)
-            elif type(label) is not str or not label.startswith("_"):
+            elif label in kinds.TABLES or (self._passes and not str(label).startswith("_")):
                 self.require(each, f"{record.cls[1]}.{label}" if type(label) is str else "a part")
         return found
 

@@ -15,7 +15,7 @@ class Streams:
 
     def read(self, own: list[Any] | None = None) -> Any:
         """`own` has explicit generators."""
-        streams = self._draws.read() if self._draws else (random_streams.read(), {})
+        streams: Any = self._draws.read() if self._draws else (random_streams.read(), {})
         return streams, dict(self._counts), [generators.read(each) for each in own or ()]
 
     def write(self, state: Any, own: list[Any] | None = None) -> None:

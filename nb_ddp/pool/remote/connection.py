@@ -18,6 +18,7 @@ from nb_ddp.base.threads import reporting
 from nb_ddp.model.host import Host
 from nb_ddp.pool.local import launch
 from nb_ddp.pool.remote import messages
+from nb_ddp.pool.remote.allocation import Allocation
 from nb_ddp.settings import DDP
 
 
@@ -46,6 +47,7 @@ class Connection:
                 stdout=log,
                 stderr=log,
                 start_new_session=True,
+                pass_fds=[it.lifeline] if (it := Allocation.current) and it.job == host.job else [],
             )
         self._channel = Channel(own)
         environment = launch.inherited_environment()

@@ -68,6 +68,7 @@ def command(host: Host, connect_timeout: float) -> list[str]:
         return [
             *("env", *(f"-uSLURM_{name}" for name in _SHARES_OF_GPUS)),
             *("srun", "--nodes=1", "--ntasks=1", f"--nodelist={host.name}", "--job-name=nb_ddp"),
+            f"--jobid={host.job}",
             # Use all that the job has on that node, even if the kernel runs in a job step there.
             *("--overlap", "--whole", "--cpu-bind=none", "--mpi=none", "--export=ALL"),
             *[f"--gpus-per-node={host.gpus}"] * bool(host.gpus),

@@ -19,17 +19,19 @@ from nb_ddp.model.host import Host
 from nb_ddp.model.layout import Layout
 from nb_ddp.model.options import Request
 from nb_ddp.pool.local import launch
+from nb_ddp.pool.remote.allocation import Allocation
 from nb_ddp.pool.remote.connection import Connection, Unusable
 from nb_ddp.settings import DDP
 
 _MENTION_WAIT_AFTER = 3.0
 
 
-def hosts_of(request: Request, settings: DDP) -> tuple[Host, ...]:
+def hosts_of(request: Request, settings: DDP, is_for_a_new_pool: bool = False) -> tuple[Host, ...]:
     if not (request.hosts or request.nodes):
         return ()
-    names = request.hosts or _slurm_nodes(request.nodes or 0)
-    gpus = {} if request.hosts else _slurm_gpus(os.environ["SLURM_JOB_ID"])
+    job, nodes = ("", "") if request.hosts else _slurm_job(request, settings, is_for_a_new_pool)
+    names = request.hosts or _slurm_nodes(job, nodes, request.nodes or 0)
+    gpus = {} if request.hosts else _slurm_gpus(job)
     return tuple(
         Host(
             name,
@@ -37,18 +39,28 @@ def hosts_of(request: Request, settings: DDP) -> tuple[Host, ...]:
             settings.for_host("remote_python", name),
             settings.for_host("remote_directory", name),
             gpus.get(name, 0),
+            job,
         )
         for name in names
     )
 
 
-def _slurm_nodes(count: int) -> list[str]:
+def _slurm_job(request: Request, settings: DDP, is_for_a_new_pool: bool) -> tuple[str, str]:
+    """Its number, and its list of nodes."""
     job, nodes = os.environ.get("SLURM_JOB_ID"), os.environ.get("SLURM_JOB_NODELIST")
-    if not (job and nodes):
+    if job and nodes:
+        return job, nodes
+    if settings.slurm_options is None:
         raise PreflightError(
-            "--nodes needs a Slurm allocation, and this kernel is in none. Start Jupyter inside "
-            f"`salloc --nodes={count}` or `sbatch`, or name machines for ssh with `--hosts a,b`."
+            "--nodes needs a Slurm allocation, and this kernel is in none. To request one, give "
+            'salloc\'s options, as in `%config DDP.slurm_options = "--time=2:00:00"`. Or name '
+            "machines for ssh with `--hosts a,b`."
         )
+    granted = Allocation.provide(request, settings.slurm_options, is_for_a_new_pool)
+    return granted.job, granted.nodes
+
+
+def _slurm_nodes(job: str, nodes: str, count: int) -> list[str]:
     names = _expand(nodes)
     if count > len(names):
         raise PreflightError(

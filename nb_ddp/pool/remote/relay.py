@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
 
-from nb_ddp.base import system
+from nb_ddp.base import system, workspace
 from nb_ddp.base.channel import Delivery
 from nb_ddp.base.threads import in_background
 from nb_ddp.compat import machine
@@ -22,6 +22,7 @@ from nb_ddp.pool.remote.tunnel import Tunnel
 
 _FIRST_PATIENCE = 30.0
 _VITALS_EVERY = 1.0
+_MOMENT = 0.2
 # If a host drops off every network, the kernel should notice before the other hosts report it.
 _HEAD_START = 1.0
 
@@ -42,6 +43,14 @@ class Relay:
             if self._launcher:
                 self._launcher.stop()
             forking.end_server()
+
+    def end_after_saving(self, *_: object) -> None:
+        """Slurm kills all of a step when this process ends, and the ranks have had SIGTERM too."""
+        time.sleep(_MOMENT)
+        while self._launcher and workspace.is_saving(self._launcher.folder):
+            time.sleep(_MOMENT)
+        time.sleep(_MOMENT)  # the kernel is yet to hear of the checkpoint
+        sys.exit(1)
 
     def _obey(self, delivery: Delivery) -> None:
         match delivery.message, self._launcher:
@@ -114,4 +123,6 @@ def main() -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
     signal.signal(signal.SIGUSR1, signal.SIG_IGN)  # Slurm's warning, which is for the ranks
-    Relay(Tunnel(reading, writing, _FIRST_PATIENCE)).serve()
+    relay = Relay(Tunnel(reading, writing, _FIRST_PATIENCE))
+    signal.signal(signal.SIGTERM, relay.end_after_saving)
+    relay.serve()

@@ -34,7 +34,8 @@ class Lit(L.LightningModule):
 model = Lit()
 """
 FIT = """
-trainer = L.Trainer(max_steps=45, logger=False, enable_checkpointing=False, enable_progress_bar=False)
+quiet = dict(logger=False, enable_checkpointing=False, enable_progress_bar=False)
+trainer = L.Trainer(max_steps=45, **quiet)
 trainer.fit(model, DataLoader(TensorDataset(X[:1].repeat(96, 1), Y[:1].repeat(96)), 4))
 steps = trainer.global_step; del trainer
 """

@@ -94,13 +94,15 @@ LOOPS = {
             for at in range(count): loss = step(net, opt, X[at::12], Y[at::12])
             return loss
         first = fit(12)
-        if rank == 0: torch.save(model.state_dict(), "first.pt"); open("first.txt", "w").write(str(first))
+        if rank == 0: torch.save(model.state_dict(), "first.pt")
+        if rank == 0: open("first.txt", "w").write(str(first))
         dist.barrier(); opt = torch.optim.SGD(net.parameters(), 0.05, momentum=0.9)
         for epoch in range(3): losses.append(fit(12))
         kept = torch.load("first.pt")
     """,
     "an early epoch has unfrozen a layer and made another optimizer": """
-        model[2].p = 0; model[0].requires_grad_(False); opt = torch.optim.SGD(model[3].parameters(), 0.1)
+        model[2].p = 0; model[0].requires_grad_(False)
+        opt = torch.optim.SGD(model[3].parameters(), 0.1)
         for epoch in range(6):
             if epoch == 1:
                 model.requires_grad_(); opt = torch.optim.Adam(model.parameters())
@@ -119,9 +121,10 @@ LOOPS = {
     """,
     "a class of the user's holds the loop and its counters": (
         """
+        from collections import deque
         class Config: rate, seen = 0.1, 0
         class Runner:
-            def __init__(self): self.epoch, self.recent = 0, __import__("collections").deque(maxlen=5)
+            def __init__(self): self.epoch, self.recent = 0, deque(maxlen=5)
             def fit(self, net, opt, epochs):
                 for self.epoch in range(self.epoch, epochs):
                     for x, y in DataLoader(data, 8, shuffle=True):

@@ -196,8 +196,10 @@ def test_a_run_in_the_background_starts_again_by_itself(kernel, two, flag):
 
 
 def test_it_starts_again_three_times_at_most(kernel, two):
-    dying = LOOP + "        twins.hasten(); time.sleep(0.05)\n"
-    dying += "        if len(losses) == 25: open('deaths', 'a').write('x' * rank); os.kill(os.getpid(), 9 * rank)"
+    dying = f"""{LOOP}        twins.hasten(); time.sleep(0.05)
+        if len(losses) == 25 and rank:
+            with open("deaths", "a") as file: file.write("x")
+            os.kill(os.getpid(), 9)"""
     folder = twins.begin(kernel, "")
     kernel.run(f"%%ddp {two} --background\n{dying}")
     assert "SIGKILL" in kernel.fails("%ddp wait", "RankError").traceback
@@ -285,7 +287,8 @@ results = nb_ddp.run(main, model, "KIND".replace("gpu", "cuda"), KINDs=2)""",
 ENGINE = """
 import torch
 def main(device):
-    torch.manual_seed(0); net = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1).to(device))
+    torch.manual_seed(0)
+    net = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1).to(device))
     opt = torch.optim.Adam(net.parameters())
     for at in range(45):
         opt.zero_grad(); net(torch.randn(8, 4).to(device)).square().mean().backward(); opt.step()

@@ -13,8 +13,8 @@ from pathlib import Path
 PRELUDE = f"""
 %load_ext nb_ddp
 import sys; sys.path.insert(0, {str(Path(__file__).parent)!r})
-import nb_ddp, twins, copy, itertools, os, random, time, numpy as np, torch, torch.distributed as dist
-import torch.nn.functional as F
+import nb_ddp, twins, copy, itertools, os, random, time, numpy as np, torch
+import torch.distributed as dist, torch.nn.functional as F
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, TensorDataset
