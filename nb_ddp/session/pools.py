@@ -104,7 +104,8 @@ class Pools:
         if layout and request == Request():
             request = self._last[1]
         # A GPU may be gone, or busy by now, and an allocation may have ended.
-        if layout is None or ((layout.gpus or request.nodes) and not is_lasting):
+        is_proven = is_lasting and (not request.nodes or (old and old.is_ready))
+        if layout is None or ((layout.gpus or request.nodes) and not is_proven):
             layout = self._plan(request, before)
         if old and is_lasting and layout.has_ranks_of(old.layout):
             old.layout = _like(old.layout, layout)

@@ -132,8 +132,8 @@ class _Reads(NamedTuple):
     others: frozenset[str]
     tested: frozenset[str]
     """The names on the lines that compare or branch."""
-    rebinds: bool
-    """Whether the code assigns to a `nonlocal` variable."""
+    rebinds: str
+    """What the code assigns to that a snapshot could not put back, if anything."""
 
 
 @functools.lru_cache(maxsize=1024)
@@ -147,8 +147,15 @@ def _read_by(code: types.CodeType) -> _Reads:
         frozenset(each.argval for each in steps if each.opname.endswith("_GLOBAL")) - {"len"},
         frozenset({*code.co_names, *(it for it in code.co_consts if type(it) is str)}),
         frozenset(each for each in tested if type(each) is str),
-        any(it.opname == "STORE_DEREF" and it.argval in code.co_freevars for it in steps),
+        next(filter(None, (_rebound_by(each, code) for each in steps)), ""),
     )
+
+
+def _rebound_by(step: dis.Instruction, code: types.CodeType) -> str:
+    if step.opname == "STORE_DEREF" and step.argval in code.co_freevars:
+        return "a `nonlocal` variable"
+    is_data = step.opname == "STORE_ATTR" and step.argval == "data"
+    return "a tensor's `.data`" * (is_data and code.co_name != "__init__")
 
 
 class Follower:
@@ -204,7 +211,7 @@ class Follower:
         self.names |= others
         if is_users:
             if rebinds and self._recorder:
-                raise self._recorder.object("assigns to a `nonlocal` variable")
+                raise self._recorder.object(f"assigns to {rebinds}")
             self.tested |= tested
             self.tests_arguments |= any(type(variables.get(it)) in (int, float) for it in tested)
             self.has_own_backward |= code.co_name == "forward" and isinstance(

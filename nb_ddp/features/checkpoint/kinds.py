@@ -9,6 +9,7 @@ import io
 import marshal
 import operator
 import pickle
+import re
 import sys
 import types
 import warnings
@@ -76,9 +77,11 @@ def is_users(module: str) -> bool:
 
 
 @functools.lru_cache(maxsize=4096)
-def has_no_training_state(module: str) -> bool:
-    is_tokenizer = module.startswith("transformers") and "tokenization" in module
-    return is_tokenizer or any(f"{module}.".startswith(f"{it}.") for it in _HAVE_NO_TRAINING_STATE)
+def has_no_training_state(module: str, name: str) -> bool:
+    is_tokenizer = re.match(r"transformers.*token", module) and name != "BatchEncoding"
+    return bool(is_tokenizer) or any(
+        f"{module}.".startswith(f"{it}.") for it in _HAVE_NO_TRAINING_STATE
+    )
 
 
 def is_trained(value: Any) -> bool:
@@ -108,7 +111,7 @@ def describe(value: Any, is_running: bool, of_pass: Callable[[Any], Description 
         return _of_file(value)
     if cls.__module__ in ("builtins", "itertools") and issubclass(cls, Iterator):
         return _of_iterator(value, is_running)
-    if has_no_training_state(cls.__module__):
+    if has_no_training_state(cls.__module__, cls.__name__):
         return KEPT
     is_plain = cls.__basicsize__ <= _PLAIN_SIZE and cls.__dictoffset__
     is_known = is_users(cls.__module__) or cls.__module__.startswith(("torch", "accel", "types"))

@@ -164,7 +164,7 @@ def _unsaved_iterator(capture: Capture) -> str:
 def _unsaved(capture: Capture) -> list[str]:
     """The classes of objects that may have a state, and cannot be saved."""
     kept = (record.cls for _, record in capture.records() if record.kind == "kept")
-    unknown = (it for it in kept if not kinds.has_no_training_state(it[0]))
+    unknown = (it for it in kept if not kinds.has_no_training_state(*it))
     return sorted({name for module, name in unknown if module.split(".")[0] not in _KNOWN})
 
 

@@ -1,7 +1,9 @@
 """Checkpoints on other hosts, and Slurm from a login node. Both run in network namespaces."""
 
 import re
+import sys
 import time
+from pathlib import Path
 
 import cluster as machines
 import pytest
@@ -39,6 +41,7 @@ def on_desk(cluster, request):
         nb.run(f"{twins.BEFORE}\n{SETTINGS}\n%config DDP.slurm_options = {options!r}")
         return nb
 
+    make.folder = runs_folder
     yield make
     for each in made:
         each.close()
@@ -112,18 +115,14 @@ def test_a_detached_run_goes_on_in_the_next_job(cluster, slurm, on_desk, has_ker
     (first,) = jobs(cluster, slurm)
     waiting = nb.start("%ddp wait") if has_kernel else nb.kill()
     cluster.desk.run(f"scontrol update job {first.partition('/')[0]} EndTime=now+2", **slurm)
-    machines.wait_for(
-        lambda: (
-            jobs(cluster, slurm) not in ([], [first])
-            and first.partition("/")[0] not in str(jobs(cluster, slurm))
-        ),
-        150,
-        "the next job",
-    )
     if has_kernel:
-        assert nb.wait(waiting).error is None, waiting.traceback
+        assert nb.wait(waiting, deadline=150).error is None, waiting.text + waiting.traceback
+        assert jobs(cluster, slurm) not in ([], [first])
     else:
-        machines.wait_for(lambda: not jobs(cluster, slurm), 90, "the run's end")
+        is_over = lambda: "finished" in cluster.desk.run(listing)  # noqa: E731
+        listing = f"NB_DDP_RUNS={on_desk.folder} {Path(sys.executable).with_name('nb-ddp')} ls"
+        machines.wait_for(is_over, 150, "the run's end")
+        machines.wait_for(lambda: not jobs(cluster, slurm), 40, "the release")
         nb = on_desk(slurm)
         nb.run(f"%ddp attach {re.search(r'(?m)^(......) .* finished', nb.run('%ddp ls').text)[1]}")
     assert nb.value(WHOLE) and nb.value("count") > 100

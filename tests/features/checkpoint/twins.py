@@ -36,6 +36,7 @@ def step(net, opt, x, y):
     return loss.item()
 model, data, losses = make(), Noisy(), []
 """
+_hooks = []
 _folders = itertools.count()
 
 
@@ -44,6 +45,16 @@ def hasten():
     from nb_ddp.features.checkpoint import saver
 
     saver._NOTICE, saver._LOOK_EVERY = 0.05, 0.01
+
+
+def dawdle():
+    """In a rank: each step takes long enough for a soak's kill to land in the training."""
+    from torch.optim.optimizer import register_optimizer_step_post_hook
+
+    hasten()
+    os.close(_open("started", os.O_CREAT | os.O_RDONLY))
+    if not _hooks:
+        _hooks.append(register_optimizer_step_post_hook(lambda *_: time.sleep(0.015)))
 
 
 def leave_free(size):
@@ -69,6 +80,7 @@ def checkpoints():
 
 def die_after(step, signal=9):
     """In a rank: the last rank dies once there is a checkpoint of that step or a later one."""
+    import torch
     from torch.optim.optimizer import register_optimizer_step_post_hook
 
     hasten()
@@ -86,6 +98,8 @@ def die_after(step, signal=9):
             os.close(descriptor)
 
     register_optimizer_step_post_hook(look)
+    clip = torch.nn.utils.clip_grad_norm_  # for a loop that has no optimizer
+    torch.nn.utils.clip_grad_norm_ = lambda *args, **kwargs: (look(), clip(*args, **kwargs))[1]
 
 
 _open = os.open

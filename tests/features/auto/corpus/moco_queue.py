@@ -39,6 +39,7 @@ class MoCo(nn.Module):
 
 
 model = MoCo().to(where)
+model.key[0].weight.mul_(0.5)  # as in the middle of a training, when each update counts
 # %%
 optimizer = torch.optim.SGD(model.parameters(), lr=0.03, momentum=0.9)
 for epoch in range(3):
