@@ -15,8 +15,8 @@ from pathlib import Path
 
 import psutil
 
-TESTS = Path(__file__).resolve().parent.parent / "tests"
-sys.path[:0] = str(TESTS), str(TESTS / "features/checkpoint")
+sys.path.insert(0, TESTS := str(Path(__file__).resolve().parent.parent / "tests"))
+sys.path.insert(0, f"{TESTS}/features/checkpoint")
 import twins
 from notebook_driver import Notebook, survivors
 from test_frameworks import HUGGING_FACE
@@ -93,7 +93,7 @@ class Soak:
             self.counts[kind] += 1
             if self._kill():
                 self.nb.close(), self._open()
-            elif self.nb.wait(cell).error is None or cell.error != "RankError" or "StateError" in cell.traceback:
+            elif self.nb.wait(cell).error != "RankError" or "StateError" in cell.traceback:
                 break
         self.counts["resumed to the end"] += is_resumed
         if cell.error or self.nb.value(RESULT) != expected:

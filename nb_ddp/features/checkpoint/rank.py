@@ -147,7 +147,8 @@ class Part(RankPart):
             "unsaved": _unsaved(capture),
         }
         given = self._saver.inputs.large if self._saver.inputs else ()
-        return Snapshot(self._saver.folder, summary, state, capture, given, self._saver.stored)
+        saver = self._saver
+        return Snapshot(saver.folder, summary, state, capture, given, saver.stored, saver.host)
 
 
 def _unsaved_iterator(capture: Capture) -> str:

@@ -25,14 +25,16 @@ import torch.distributed as dist
 from nb_ddp.base import text, workspace
 from nb_ddp.base.threads import in_background, reporting
 from nb_ddp.compat import training
+from nb_ddp.compat.internals import tensors
 from nb_ddp.features.checkpoint import messages, place
+from nb_ddp.features.checkpoint.memory import HostCopy
 from nb_ddp.features.checkpoint.messages import Inputs
 from nb_ddp.features.checkpoint.snapshot import Snapshot
 from nb_ddp.features.checkpoint.store import Folder, Json, digests_in
 from nb_ddp.rank.notebook import link
 from nb_ddp.rank.parts import Tools
 
-_LOOK_EVERY = 0.1
+_LOOK_EVERY, _LOOK_IN_PEACE = 0.1, 0.5
 _LOOK_WHILE_MEETING = 0.01
 _NOTICE = 0.3
 """The step that rank 0 names lies this many seconds ahead, so that all ranks hear of it."""
@@ -87,6 +89,7 @@ class Saver:
         self._is_hosts_first = self._is_first or place.LOCAL_RANK == 0
         self._meetings = Meetings(order, ranks, self._pause)
         self.folder = Folder.at_home(order.id)
+        self.host = HostCopy()
         self.inputs: Inputs | None = None
         self.is_ready = not order.is_resumed
         """False while a resumed cell is on its way back."""
@@ -169,6 +172,10 @@ class Saver:
     def _is_training(self) -> bool:
         return self.is_ready and self._tools.steps.has_trained
 
+    def _is_near(self) -> bool:
+        is_soon = time.monotonic() + 2 * _LOOK_IN_PEACE > self._saved_at + self._order.every
+        return bool(is_soon or self._urgency or self._misses > self._tried)
+
     def _hurry(self) -> None:
         if self._urgency is None:
             workspace.saving_file(self._tools.folder, place.RANK).touch()
@@ -211,7 +218,7 @@ class Saver:
         try:
             with reporting("checkpoint", self._say), contextlib.suppress(_CellEnded):
                 while True:
-                    self._pause(_LOOK_EVERY)
+                    self._pause(_LOOK_EVERY if self._is_near() else _LOOK_IN_PEACE)
                     if self._is_training() and (target := self._next_target()):
                         self._save(target)
         finally:
@@ -234,11 +241,13 @@ class Saver:
         if not self._has_asked and (self._urgency or age > min(every / 2, _ASK_FOR_INPUTS_AFTER)):
             self._has_asked = True
             in_background(self._ask_for_inputs)
-            self._foresee_room()
+            self._has_room()
         if self._urgency:
             self._meetings.post(f"{self._round}/urgent", True)
         if time.time() > self._limit - _BEFORE_SLURMS_LIMIT:
             self._limit, self._saved_at = math.inf, -math.inf
+        if self._is_near() and not self._urgency:
+            self.host.prepare(self.host.last_size or self._estimate(), lambda: self._pause(0))
         if self._is_first:
             is_due = self.inputs and time.monotonic() > self._saved_at + every
             if is_due or self._misses > self._tried or self._meetings.look(f"{self._round}/urgent"):
@@ -254,25 +263,32 @@ class Saver:
             self.inputs = notebook.request("checkpoint", "inputs")
             time.sleep(_LOOK_WHILE_MEETING)
 
-    def _foresee_room(self) -> None:
-        size = 0
+    def _estimate(self) -> int:
+        """The bytes of the optimizers' weights, gradients and state."""
+        found = []
         with contextlib.suppress(RuntimeError):  # the main thread is changing an optimizer
             for optimizer in self._tools.steps.optimizers:
-                size += sum(
-                    2 * it.nbytes for it in training.parameters_of(optimizer) if it.grad is not None
-                )
-                size += sum(it.nbytes for it, _ in training.optimizer_state(optimizer))
+                found += 2 * [it for it in training.parameters_of(optimizer) if it.requires_grad]
+                found += [each for each, _ in training.optimizer_state(optimizer)]
+        return sum(tensors.local(each).nbytes for each in found)
+
+    def _has_room(self) -> bool:
+        """A framework writes its own files, and would stop only at a full disk."""
         try:
-            self.folder.require_room(size)
+            self.folder.require_room(self._estimate())
         except OSError as error:
             self._say_unsaved(str(error))
+            return False
+        return True
 
     def _save(self, target: list[int]) -> None:
         self._has_verdict.clear()
         self._target = target
         self._want(True)
         is_in_time = self._clock()[target[0]] < target[1]
-        self._is_agreed = all(self._meetings.share(f"{self._round}/ready", is_in_time))
+        told = self._meetings.share(f"{self._round}/ready", [is_in_time, self._has_room()])
+        is_in_time, has_room = map(all, zip(*told, strict=True))
+        self._is_agreed = is_in_time and has_room
         if not self._is_agreed:
             self._target = []
             self._want(False)
@@ -281,6 +297,8 @@ class Saver:
             while self._copied.empty():
                 self._pause()
             self._write(self._copied.get())
+        if is_in_time:
+            self.host.release()
             self._saved_at = time.monotonic()
             self._tried = self._misses = max(0, self._misses - 1)
             self._relax()

@@ -4,12 +4,10 @@ import threading
 from collections.abc import Callable, Collection
 from typing import Any
 
-from nb_ddp.base import system
 from nb_ddp.features.checkpoint import place, variables
 from nb_ddp.features.checkpoint.capture import INLINE_BELOW, Capture, Record
+from nb_ddp.features.checkpoint.memory import HostCopy
 from nb_ddp.features.checkpoint.store import Folder, Json
-
-_SHARE_OF_FREE_MEMORY = 0.6
 
 
 class Snapshot:
@@ -21,6 +19,7 @@ class Snapshot:
         capture: Capture,
         given: Collection[str],
         stored: Collection[str],
+        host: HostCopy,
     ) -> None:
         """`summary` is what the kernel may read, and `state` is what a rank needs to go on.
 
@@ -29,12 +28,7 @@ class Snapshot:
         self._folder, self._summary, self._state = folder, summary, state
         self._tables, self._roots = capture.tables, capture.roots
         self._is_released = threading.Event()
-        contents = capture.to_copy(given, stored.__contains__)
-        room = _SHARE_OF_FREE_MEMORY * system.free_memory() / place.ON_THIS_HOST
-        self._size = sum(each.size for each in contents)
-        self._is_copied = self._size < room
-        for each in contents if self._is_copied else ():
-            each.detach()
+        self._is_copied = host.take(capture.to_copy(given, stored.__contains__))
         self.blobs: set[str] = set()
 
     def await_release(self) -> None:

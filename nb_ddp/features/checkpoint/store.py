@@ -1,6 +1,7 @@
 """A run's checkpoints on disk. docs/contributing/stored-runs.md describes the format."""
 
 import contextlib
+import fcntl
 import json
 import os
 import pickle
@@ -18,7 +19,7 @@ from nb_ddp.base import system, text, workspace
 from nb_ddp.errors import StateError
 
 FORMAT = 1
-CHUNK = 32 << 20
+CHUNK, DIRECT_FROM, PAGE = 32 << 20, 1 << 20, 4096
 _LEFT_FREE = 256 << 20
 _SILENT_FOR_AT_MOST = 30.0
 Json = dict[str, Any]
@@ -187,7 +188,9 @@ class Folder:
         draft = self.path / "blobs" / f"draft-{os.urandom(6).hex()}"
         try:
             with open(os.open(draft, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
-                file.writelines(chunks)
+                for chunk in chunks:
+                    each = memoryview(chunk)
+                    file.write(each[_write_directly(file, each) :])
                 file.flush()
                 os.fsync(file.fileno())
             draft.replace(path)
@@ -200,6 +203,19 @@ class Folder:
             yield
         except (OSError, ValueError) as error:
             raise StateError(f"checkpoint {self.id}, in {self.path}, is damaged: {error}") from None
+
+
+def _write_directly(file: Any, chunk: memoryview) -> int:
+    """Past the page cache, which takes most of a write's time. Returns how much it could write."""
+    if len(chunk) < DIRECT_FROM or file.tell() % PAGE or not hasattr(os, "O_DIRECT"):
+        return 0
+    file.flush()
+    flags, done = fcntl.fcntl(file, fcntl.F_GETFL), 0
+    with contextlib.suppress(OSError):  # the memory or the file system does not allow it
+        fcntl.fcntl(file, fcntl.F_SETFL, flags | os.O_DIRECT)
+        done = os.write(file.fileno(), chunk[: len(chunk) - len(chunk) % PAGE])
+    fcntl.fcntl(file, fcntl.F_SETFL, flags)
+    return done
 
 
 def _flush_folder(path: Path) -> None:
