@@ -43,7 +43,9 @@ class Rewriting:
         defined = (it for it in ast.walk(tree) if isinstance(it, ast.FunctionDef))
         self._defined = [(each.name, _called(each)) for each in defined]
         self.follow_functions(scope)
-        return self._compiled(code, tree)
+        with contextlib.suppress(SyntaxError):  # Python allows only twenty nested blocks
+            return self._compiled(code, tree)
+        return code
 
     def follow_functions(self, scope: dict[str, Any]) -> None:
         """For the functions that other cells and the user's modules have defined."""

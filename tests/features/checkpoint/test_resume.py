@@ -2,6 +2,7 @@
 
 import os
 import re
+import runpy
 import signal
 import subprocess
 import sys
@@ -336,3 +337,10 @@ def test_a_map_runs_only_its_unfinished_items(kernel, ranks):
     kernel.run("%ddp resume")
     assert kernel.value("found") == expected and not stored(kernel)
     assert min(map(int, (folder / "begun.log").read_text().split())) > 25
+
+
+@pytest.mark.timeout(400)
+def test_a_short_soak(ranks):
+    path = Path(__file__).parents[3] / "benchmarks/soak_checkpoints.py"
+    result = runpy.run_path(str(path))["soak"](8, 0, ranks.kind)
+    assert result.faults == [] and result.counts["resumed to the end"]
