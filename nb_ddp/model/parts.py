@@ -94,11 +94,11 @@ class RunPart:
     def again_without_a_kernel(self) -> None:
         """Called in the keeper of a detached run that has failed, if no kernel is there."""
 
-    def finished_work(self) -> tuple[int, Any] | None:
-        """The number of its results, and plain data for a later `take_work`."""
-        return None
+    def finished_work(self) -> tuple[Any, dict[int, bytes]]:
+        """Plain data that describes the work, and the results so far."""
+        raise NotImplementedError
 
-    def take_work(self, work: Any) -> None:
+    def take_work(self, plan: Any, results: dict[int, bytes]) -> None:
         """Called before `prepare`, when the run is resumed."""
 
 

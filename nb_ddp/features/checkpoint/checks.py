@@ -3,7 +3,7 @@
 import contextlib
 import importlib
 import sys
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 from nb_ddp.base import text
@@ -20,13 +20,13 @@ from nb_ddp.model.parts import Facts
 BROUGHT = "from_checkpoint"
 
 
-def fingerprints(namespace: dict[str, Any], read: Collection[str]) -> Fingerprints:
-    """A call's function and its arguments count too, but not a map's own seeds."""
-    if call := namespace.get(names.CALL):
-        own = {"function": call[0], "arguments": call[1] if len(call) == 2 else None}
-        labelled = {f"the call's {name}": each for name, each in own.items()}
-        return Fingerprints(namespace | labelled, {*read, *labelled})
-    return Fingerprints(namespace, read)
+def fingerprints(facts: Facts, is_needless: Callable[[], bool] = bool) -> Fingerprints:
+    """A call's function and its arguments count too. A map compares its items itself."""
+    own = {}
+    if call := facts.namespace.get(names.CALL):
+        own = {"the call's function": call[0], "the call's arguments": len(call) == 2 and call[1]}
+    read = {*facts.read, *own} - {names.CALL}
+    return Fingerprints(facts.namespace | own, read, is_needless)
 
 
 def require_whole(folder: Folder, latest: Json) -> None:

@@ -5,7 +5,7 @@ They leave out what differs from one kernel to the next, such as a new model's r
 
 import re
 import types
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 from nb_ddp.base import raw
@@ -21,7 +21,14 @@ _HAVE_STEADY_PICKLES = "pandas", "scipy", "numpy", "pathlib", "builtins", "__mai
 
 
 class Fingerprints:
-    def __init__(self, namespace: dict[str, Any], read: Collection[str]) -> None:
+    def __init__(
+        self,
+        namespace: dict[str, Any],
+        read: Collection[str],
+        is_needless: Callable[[], bool] = bool,
+    ) -> None:
+        """It raises `InterruptedError` once `is_needless` is true."""
+        self._is_needless = is_needless
         self.large: dict[str, Content] = {}
         self.by_name: dict[str, str] = {}
         for name in sorted(filter(names.may_travel, read)):
@@ -46,6 +53,8 @@ class Fingerprints:
         return store.digest_of(each.encode(errors="replace") for each in words)
 
     def _revise(self, value: Any, found: Description) -> Description:
+        if self._is_needless():
+            raise InterruptedError
         module = type(value).__module__
         match found.kind:
             case "tensor":

@@ -11,16 +11,16 @@ from collections.abc import Callable
 from typing import Any
 
 from nb_ddp.base import sources, text
-from nb_ddp.base.threads import in_background, reporting
+from nb_ddp.base.threads import in_background
 from nb_ddp.compat import notebooks
 from nb_ddp.errors import StateError
 from nb_ddp.features.checkpoint import checks, messages, successor
 from nb_ddp.features.checkpoint.inputs import Fingerprints
 from nb_ddp.features.checkpoint.messages import Inputs
 from nb_ddp.features.checkpoint.reach import SIGNS_OF_TRAINING, Reach
-from nb_ddp.features.checkpoint.store import Folder, Json
+from nb_ddp.features.checkpoint.store import UNSAVED, Folder, Json
 from nb_ddp.features.checkpoint.wishes import Wish, wishes
-from nb_ddp.model import names
+from nb_ddp.features.checkpoint.work import Work
 from nb_ddp.model.layout import Layout
 from nb_ddp.model.parts import Ending, Facts, RunPart
 from nb_ddp.model.protocol import Execute
@@ -35,24 +35,24 @@ _AUDITS_OF_A_WHOLE_RUN = frozenset(
 """They would take the passes that a resumed cell skips or repeats for mistakes."""
 
 
-_inputs_of: dict[str, Callable[[], Inputs]] = {}
+_facts: dict[str, Facts] = {}
 """By a run's attempt. A part cannot hold the namespace, since it may go to a keeper."""
-_leave_inputs: dict[str, Callable[[], None]] = {}
 _brought_back: dict[str, dict[str, str]] = {}
 """By a run's ID: the fingerprints of the variables that it changed in this kernel, as it failed."""
 _runs_in_cell: list[Any] = [None, 0]
+"""The notebook's running cell, and the number of its latest run, since it may make several."""
 
 
 def part_for(facts: Facts) -> RunPart | None:
-    has_work = any(each.holds_results for each in facts.parts.values())
-    if not (has_work or _may_train(facts)):
+    holder = next((each for each in facts.parts.values() if each.holds_results), None)
+    if not (holder or _may_train(facts)):
         return None
     _runs_in_cell[:] = facts.typed, _runs_in_cell[1] + 1 if _runs_in_cell[0] is facts.typed else 0
     is_wished = wishes and wishes[0].latest["number"] == _runs_in_cell[1]
     wish = wishes.pop() if is_wished else None
     if not (wish or facts.settings.checkpoint_every):
         return None
-    return Part(facts, _runs_in_cell[1], wish, has_work)
+    return Part(facts, _runs_in_cell[1], wish, holder)
 
 
 def _may_train(facts: Facts) -> bool:
@@ -74,7 +74,7 @@ def _is_users_module(name: str) -> bool:
 
 
 class Part(RunPart):
-    def __init__(self, facts: Facts, number: int, wish: Wish | None, has_work: bool) -> None:
+    def __init__(self, facts: Facts, number: int, wish: Wish | None, holder: Any) -> None:
         about = {"flags": facts.typed.flags, "cell": facts.typed.text, "number": number}
         about |= {"notebook": notebooks.at_start(), "python": "{}.{}".format(*sys.version_info)}
         about |= {"pool": str(facts.layout), "pool_flags": _flags_for(facts.layout)}
@@ -83,43 +83,38 @@ class Part(RunPart):
             facts.settings.checkpoint_every,
             about,
             facts.tree or ast.parse(facts.source),
-            bool(facts.layout.hosts),
+            bool(facts.layout.hosts) and not holder,
             os.urandom(6).hex(),
         )
-        self._folder = Folder.at_home(self._order.id)
-        self._others = [*facts.parts.values()] if has_work else []
+        self._folder, self._count = Folder.at_home(self._order.id), facts.selected
+        self._work = Work(self._folder, holder) if holder else None
         self._inputs: Inputs | None = None
-        self._is_reading = self._is_writing = self._is_cut_off = False
+        self._is_busy = self._is_over = self._is_cut_off = self._was_killed = False
         self._quiet: set[int] = set()
-        self._count = facts.selected
-        self._saved_at = time.monotonic()
-        self._restarts, self._notices = 0, list[str]()
-        self._was_killed, self._first_step = False, wish.latest["step"] if wish else 0
-        namespace, read = facts.namespace, facts.read - {names.CALL}
-        _inputs_of[self._order.attempt] = lambda: checks.fingerprints(namespace, read).inputs()
+        self._saved_at, self._notices = time.monotonic(), list[str]()
+        self._restarts, self._first_step = (wish.restarts, wish.latest["step"]) if wish else (0, 0)
         jobs = {each.job for each in facts.layout.hosts} - {"", os.environ.get("SLURM_JOB_ID")}
         self._requested_job = min(jobs, default="")
-        if self._requested_job:
-            arguments = self._folder, namespace, read, facts.settings
-            _leave_inputs[self._order.attempt] = lambda: successor.leave_inputs(*arguments)
         if wish:
-            self._resume(wish, facts, checks.fingerprints(namespace, read))
+            self._resume(wish, facts)
+        _facts.clear()
+        _facts[self._order.attempt] = facts
 
-    def _resume(self, wish: Wish, facts: Facts, found: Fingerprints) -> None:
-        latest, order = wish.latest, self._order
+    def _resume(self, wish: Wish, facts: Facts) -> None:
+        latest, order, found = wish.latest, self._order, checks.fingerprints(facts)
         own = _brought_back.get(order.id, {})
         notices = checks.require_same(wish.folder, latest, facts, found, own, wish.accepts_changes)
         order.is_resumed, order.accepts_changes = True, wish.accepts_changes
         self._inputs = Inputs(latest["inputs"] or found.by_name, frozenset(found.large))
-        self._restarts = wish.restarts
         self._notices = [*wish.notices, *notices]
-        self._notices += [f"Going on from item {latest['step']:,}."] * bool(self._others)
-        for each in self._others:
-            each.take_work(wish.folder.get_object(wish.folder.read("save-work.0")["state"]))
+        if self._work:
+            self._work.resume(wish.folder)
+            self._notices.append(f"Going on with {latest['step']:,} items done.")
 
     def prepare(self, cell: Execute, report: RunReport) -> None:
         report.notices += self._notices
-        if not self._others:
+        self._notices = report.notices
+        if not self._work:
             cell.features.append("checkpoint")
             cell.orders["checkpoint"] = dataclasses.replace(self._order)
         self._order.tree = None
@@ -127,36 +122,50 @@ class Part(RunPart):
             cell.checks -= _AUDITS_OF_A_WHOLE_RUN
 
     def leave(self, detached_as: str) -> list[str]:
-        self._read_inputs()
-        self._inputs = self._inputs and self._inputs._replace(detached_as=detached_as)
-        if detached_as and (leave_inputs := _leave_inputs.pop(self._order.attempt, None)):
-            try:
-                leave_inputs()
-            except (OSError, CannotTravel) as error:
-                return [f"Without this kernel, the run cannot go on in another job: {error}"]
+        self._await_thread()
+        self._inputs = self._read_inputs()._replace(detached_as=detached_as)
+        try:
+            if detached_as and self._requested_job:
+                successor.leave_inputs(self._folder, _facts[self._order.attempt])
+        except (OSError, CannotTravel) as error:
+            return [f"Without this kernel, the run cannot go on in another job: {error}"]
         return []
 
-    def _read_inputs(self) -> None:
-        found = Inputs({}, frozenset())
-        if self._inputs is None:
-            with reporting("checkpoint", self._notices.append):
-                found = _inputs_of[self._order.attempt]()
-            self._inputs = found
-        self._note_remote(None)
+    def _in_a_thread(self, work: Callable[[], object]) -> None:
+        def run() -> None:
+            try:
+                work()
+            finally:
+                self._is_busy = False
 
-    def _note_remote(self, latest: Json | None) -> None:
-        """With None, notes that the hosts may take one that this kernel will never hear of."""
+        if not (self._is_busy or self._is_over):
+            self._is_busy = True
+            in_background(run)
+
+    def _await_thread(self) -> None:
+        while self._is_busy:
+            time.sleep(0.005)
+
+    def _read_inputs(self) -> Inputs:
+        """If that fails, a checkpoint holds all inputs, and none is compared."""
+        if self._inputs is None:
+            found = Inputs({}, frozenset())
+            with contextlib.suppress(Exception):
+                facts = _facts[self._order.attempt]
+                found = checks.fingerprints(facts, lambda: self._is_over).inputs()
+            self._inputs = found
         if (
-            not self._order.is_remote
-            or self._others
-            or (not latest and self._folder.has_checkpoint)
-        ):
-            return
-        guess = {"name": "", "step": 0, "time": time.time(), "ranks": [*range(self._count)]}
-        guess |= {"inputs": self._inputs.fingerprints if self._inputs else {}}
-        with contextlib.suppress(OSError):
-            self._folder.make()
-            self._folder.write("told", latest or self._order.about | guess)
+            not self._folder.has_checkpoint
+        ):  # the hosts may take one that this kernel never hears of
+            guess = {"name": "", "step": 0, "time": time.time(), "ranks": [*range(self._count)]}
+            self._note_remote(self._order.about | guess | {"inputs": self._inputs.fingerprints})
+        return self._inputs
+
+    def _note_remote(self, latest: Json) -> None:
+        if self._order.is_remote:
+            with contextlib.suppress(OSError):
+                self._folder.make()
+                self._folder.write("told", latest)
 
     def answer(self, rank: int, request: messages.Request) -> Inputs | None:
         if request == "replaying":
@@ -165,122 +174,95 @@ class Part(RunPart):
             self._quiet.discard(rank)
         elif isinstance(request, dict):
             self._note_remote(request)
-        elif self._inputs is None and not self._is_reading:
-            self._is_reading = True
-            in_background(self._read_inputs)
+        elif self._inputs is None:
+            self._in_a_thread(self._read_inputs)
         return self._inputs if request == "inputs" else None
 
     def mutes(self, rank: int) -> bool:
         return rank in self._quiet
 
     def progress(self) -> None:
-        """A map's results are here, not on the ranks."""
-        is_due = 0 < self._order.every < time.monotonic() - self._saved_at
-        if self._others and is_due and not self._is_writing:
-            self._is_writing = True
-            in_background(self._save_work)
+        if self._work and 0 < self._order.every < time.monotonic() - self._saved_at:
+            self._in_a_thread(self._save_work)
 
     def _save_work(self) -> None:
-        with contextlib.suppress(OSError):
-            self._read_inputs()
-            assert self._inputs
-            count, work = next(filter(None, (each.finished_work() for each in self._others)))
-            self._folder.make()
-            state = self._folder.put_object(work)
-            self._folder.flush_blobs()
-            self._folder.write("save-work.0", {"state": state, "blobs": [state]})
-            latest = {"name": "save-work", "step": count, "time": time.time(), "ranks": [0]}
-            latest |= {"inputs": self._inputs.fingerprints, "is_a_map": True}
-            self._folder.write("latest", self._order.about | latest)
-            self._folder.keep_only("save-work")
-        self._saved_at, self._is_writing = time.monotonic(), False
+        assert self._work
+        try:
+            self._work.save(self._order.about | {"inputs": self._read_inputs().fingerprints})
+        except OSError as error:
+            if not any(each.startswith(UNSAVED) for each in self._notices):
+                self._notices.append(self._folder.unsaved(error.strerror or str(error)))
+        self._saved_at = time.monotonic()
 
     def conclude(
         self, results: dict[int, Any], report: RunReport, layout: Layout, has_failed: bool
     ) -> None:
-        while self._is_writing:
-            time.sleep(0.01)
         self._is_cut_off = has_failed and self._order.is_remote and len(results) < self._count
-        if self._is_cut_off and self._order.every:
+        self._is_over = not self._is_cut_off
+        self._await_thread()  # the results are about to change what it reads
+        if self._is_cut_off:
             self._read_inputs()
-        self._order.every = 0
-        if self._others or self._order.is_remote or has_failed:
+        if self._work or self._order.is_remote or has_failed:
             self._folder.end_life()
 
     def hint(self, error: BaseException, raised: str) -> str:
-        if isinstance(error, KeyboardInterrupt) or not self._folder.has_checkpoint:
+        if isinstance(error, KeyboardInterrupt) or not (latest := self._latest()):
             return ""
+        command = f"`%ddp resume {self._order.id}`"
+        if not latest["name"]:
+            return f"{command} goes on if the hosts have taken a checkpoint." * self._is_cut_off
+        if latest.get("obstacle"):
+            return f"{command} brings the models of step {latest['step']:,}."
+        place = f"{'item' if self._work else 'step'} {latest['step']:,}"
+        later = "" if self._folder.is_here else ", or from a later one"
+        return f"{command} goes on from the checkpoint of {place}{later}."
+
+    def _latest(self) -> Json | None:
         with contextlib.suppress(StateError):
-            latest = self._folder.latest()
-            place = f"{'item' if self._others else 'step'} {latest['step']:,}"
-            if not latest["name"] or not self._folder.is_here:
-                words = f"`%ddp resume {self._order.id}` goes on from the hosts' last checkpoint"
-                return (
-                    f"{words}."
-                    if latest["name"]
-                    else f"{words}, if they have one." * self._is_cut_off
-                )
-            if latest.get("obstacle"):
-                return f"`%ddp resume {self._order.id}` brings the models of {place}."
-            return f"`%ddp resume {self._order.id}` goes on from the checkpoint of {place}."
-        return ""
+            return self._folder.latest()
+        return None
 
     def settle(self, ending: Ending) -> None:
-        name = self._order.id
-        _inputs_of.pop(self._order.attempt, None)
-        _leave_inputs.pop(self._order.attempt, None)
+        _facts.clear()
+        self._was_killed = ending.was_killed
         if not self._folder.path.exists():
             return
-        is_done = ending.error is None or (
-            isinstance(ending.error, KeyboardInterrupt) and not self._order.is_resumed
-        )
-        if not (self._is_whole() or self._is_cut_off):
+        is_guess = (latest := self._latest()) and not (latest["name"] or self._is_cut_off)
+        is_stopped = isinstance(ending.error, KeyboardInterrupt) and not self._order.is_resumed
+        if is_guess or not self._folder.has_checkpoint:
             self._folder.delete()
-        elif is_done and ending.when_safe:
+        elif (ending.error is None or is_stopped) and ending.when_safe:
             ending.when_safe(self._folder.delete)
         else:
             changed = Fingerprints(ending.namespace, ending.returned)
-            _brought_back.setdefault(name, {}).update(changed.by_name)
-        self._was_killed = ending.was_killed
-
-    def _is_whole(self) -> bool:
-        """Whether a checkpoint is known to exist. A damaged one counts, so that it is kept."""
-        with contextlib.suppress(StateError):
-            return self._folder.has_checkpoint and bool(self._folder.latest()["name"])
-        return True
+            _brought_back.setdefault(self._order.id, {}).update(changed.by_name)
 
     def _has_run_out(self) -> bool | None:
         return allocation.has_run_out(self._requested_job) if self._requested_job else None
 
-    def _can_go_on(self) -> bool:
-        with contextlib.suppress(StateError):
-            return self._folder.has_checkpoint and not self._folder.latest().get("obstacle")
-        return False
-
     def again_without_a_kernel(self) -> None:
-        has_advanced = self._can_go_on() and self._folder.latest()["step"] > self._first_step
-        if has_advanced and (self._folder.path / "inputs").exists() and self._has_run_out():
-            successor.start(self._folder, self._order.about["notebook"])
+        if (latest := self._latest()) and not latest.get("obstacle"):
+            is_possible = (
+                latest["step"] > self._first_step and (self._folder.path / "inputs").exists()
+            )
+            if is_possible and self._has_run_out():
+                successor.start(self._folder, latest["notebook"])
 
     def again(self, error: BaseException) -> Callable[[], None] | None:
-        if (
-            not (self._was_killed and self._can_go_on())
-            or (ran_out := self._has_run_out()) is False
-        ):
+        if not (self._was_killed and (latest := self._latest())) or latest.get("obstacle"):
             return None
-        if ran_out and self._folder.latest()["step"] > self._first_step:
+        has_run_out = self._has_run_out()
+        if has_run_out and latest["step"] > self._first_step:
             self._restarts = 0  # a run may need any number of jobs
-        if self._restarts == _MOST_RESTARTS:
+        if latest["flags"] is None or has_run_out is False or self._restarts == _MOST_RESTARTS:
             return None
         from nb_ddp.features.checkpoint import commands  # a keeper has no need of it
 
-        words = (
-            f"The run has started again by itself ({self._restarts + 1} of at most "
-            f"{_MOST_RESTARTS} times), because {text.message(error).splitlines()[0]}"
-        )
-        latest = self._folder.latest()
         wish = Wish(self._folder, latest, self._order.accepts_changes, self._restarts + 1)
-        wish.notices.append(words)
+        wish.notices.append(
+            f"The run has started again by itself ({wish.restarts} of at most {_MOST_RESTARTS} "
+            f"times), because {text.message(error).splitlines()[0]}"
+        )
         is_leaving = {"--background", "--detach"} & {*(latest["flags"] or "").split()}
         return lambda: commands.resume(wish, [] if is_leaving else ["--background"])
 

@@ -107,7 +107,7 @@ class Saver:
         self._began = self._saved_at = time.monotonic()
         self._marks = [(self._began, 0)] * 2
         self._limit = float(os.environ.get("SLURM_JOB_END_TIME") or math.inf)
-        self._said: set[str] = set()
+        self._has_complained = False
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -216,7 +216,7 @@ class Saver:
 
     def _serve(self) -> None:
         try:
-            with reporting("checkpoint", self._say), contextlib.suppress(_CellEnded):
+            with reporting("checkpoint", self._tools.notify), contextlib.suppress(_CellEnded):
                 while True:
                     self._pause(_LOOK_EVERY if self._is_near() else _LOOK_IN_PEACE)
                     if self._is_training() and (target := self._next_target()):
@@ -356,15 +356,9 @@ class Saver:
         return ""
 
     def _say_unsaved(self, why: str) -> None:
-        if self._is_first and "unsaved" not in self._said:
-            self._said.add("unsaved")
-            self._say(
-                f"No checkpoint can be written in {self.folder.path.parent}: {why}. Training goes "
-                "on, and tries again later. NB_DDP_RUNS can name another place."
-            )
-
-    def _say(self, words: str) -> None:
-        self._tools.notify(words)
+        if self._is_hosts_first and not self._has_complained:
+            self._has_complained = True
+            self._tools.notify(self.folder.unsaved(why))
 
 
 _in_children: list[dict[Any, Any]] = []

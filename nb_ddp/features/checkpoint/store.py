@@ -20,6 +20,7 @@ from nb_ddp.errors import StateError
 
 FORMAT = 1
 CHUNK, DIRECT_FROM, PAGE = 32 << 20, 1 << 20, 4096
+UNSAVED = "No checkpoint can be written"
 _LEFT_FREE = 256 << 20
 _SILENT_FOR_AT_MOST = 30.0
 Json = dict[str, Any]
@@ -117,6 +118,12 @@ class Folder:
         place = next(filter(Path.exists, (self.path, *self.path.parents)))
         if size > (free := shutil.disk_usage(place).free - _LEFT_FREE):
             raise NoRoom(f"it needs {text.size(size)}, and {text.size(max(0, free))} can be spared")
+
+    def unsaved(self, why: str) -> str:
+        return (
+            f"{UNSAVED} in {self.path.parent}: {why}. The run goes on, and tries again later. "
+            "NB_DDP_RUNS can name another place."
+        )
 
     def write(self, name: str, content: Json) -> None:
         body = json.dumps(content | {"format": FORMAT}).encode()

@@ -8,25 +8,21 @@ import os
 import pickle
 import subprocess
 import sys
-from collections.abc import Collection
-from typing import Any
 
 from nb_ddp.base import sources
 from nb_ddp.base.buffers import BufferWriter
 from nb_ddp.features.checkpoint.store import Folder
 from nb_ddp.model.delta import Delta
-from nb_ddp.settings import DDP
+from nb_ddp.model.parts import Facts
 from nb_ddp.state import pack_copy, unpack_copy
 
 
-def leave_inputs(
-    folder: Folder, namespace: dict[str, Any], read: Collection[str], settings: DDP
-) -> None:
-    values = {name: namespace[name] for name in read if name in namespace}
+def leave_inputs(folder: Folder, facts: Facts) -> None:
+    values = {name: facts.namespace[name] for name in facts.read & facts.namespace.keys()}
     stored = {
         "variables": vars(pack_copy("inputs", values, BufferWriter(inline=True))),
         "cells": {file: it for file in list(linecache.cache) if (it := sources.cell_lines(file))},
-        "settings": settings.trait_values(config=True),
+        "settings": facts.settings.trait_values(config=True),
         "path": sys.path,
     }
     folder.make()

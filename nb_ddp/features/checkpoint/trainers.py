@@ -6,11 +6,11 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest import mock
 
 import wrapt
 
 from nb_ddp.compat import patches
-from nb_ddp.compat.internals import trainers
 from nb_ddp.features.checkpoint.loops import TRAINER, Loops
 
 
@@ -64,7 +64,7 @@ class Trainers:
             kwargs.pop("resume_from_checkpoint", None)
             return train(trainer, str(next(saved.glob("checkpoint-*"))), *args[1:], **kwargs)
 
-        save = functools.partial(trainers.save_transformers, trainer)
+        save = functools.partial(_save_transformers, trainer)
         return self._run(Framework(save, trainer.model), run)
 
     def _end_step(self, end: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
@@ -88,6 +88,14 @@ class Trainers:
         if self._loops.running[-1].framework and self._loops.tick():
             loop.trainer.should_stop = True
         return found
+
+
+def _save_transformers(trainer: Any, folder: Path) -> None:
+    """Writes a checkpoint that `resume_from_checkpoint` takes, and leaves the user's own alone."""
+    ((_, name),) = patches.TRAINER_SAVE.targets()
+    settings: Any = {"output_dir": str(folder), "save_strategy": "no", "save_total_limit": None}
+    with mock.patch.multiple(trainer.args, push_to_hub=False, save_only_model=False, **settings):
+        getattr(trainer, name)(trainer.model_wrapped, None)
 
 
 _MODULES = patches.TRAINER_TRAIN.module, *patches.LIGHTNING_FIT.module.split("|")

@@ -46,16 +46,16 @@ class WorkQueue(RunPart):
         cell.has_own_noise = False  # each item has its own seed
         report.notices += self._notices
 
-    def finished_work(self) -> tuple[int, Any]:
+    def finished_work(self) -> tuple[Any, dict[int, bytes]]:
         with self._lock:
             done = {index: it for index, it in self.results.items() if it}
-        return len(done), (self._digest, list(self.seeds), done)
+        return (self._digest, list(self.seeds)), done
 
-    def take_work(self, work: Any) -> None:
-        digest, self.seeds[:], done = work
+    def take_work(self, plan: Any, results: dict[int, bytes]) -> None:
+        digest, self.seeds[:] = plan
         if digest != self._digest:
             raise StateError("the map's items have changed since its checkpoint, which is kept.")
-        self.results |= done
+        self.results |= results
         self._plan()
 
     def _plan(self) -> None:

@@ -52,9 +52,9 @@ def _slurm_job(request: Request, settings: DDP, is_for_a_new_pool: bool) -> tupl
         return job, nodes
     if settings.slurm_options is None:
         raise PreflightError(
-            "--nodes needs a Slurm allocation, and this kernel is in none. To request one, give "
-            'salloc\'s options, as in `%config DDP.slurm_options = "--time=2:00:00"`. Or name '
-            "machines for ssh with `--hosts a,b`."
+            "--nodes needs a Slurm allocation, and this kernel is in none. To request one, set "
+            'its options, as in `%config DDP.slurm_options = "--time=2:00:00"`. Or start Jupyter '
+            f"inside `salloc --nodes={request.nodes}`, or name machines for ssh with `--hosts a,b`."
         )
     granted = Allocation.provide(request, settings.slurm_options, is_for_a_new_pool)
     return granted.job, granted.nodes

@@ -132,6 +132,80 @@ LOOPS = {
         """,
         "(runner := Runner()).fit(net, opt, 4); seen = Config.seen",
     ),
+    "an average with its own counter, a warm-up, and a swap of weights for validation": (
+        """
+        class Average:
+            def __init__(self, net):
+                self.net, self.updates = copy.deepcopy(net).requires_grad_(False), 0
+            def update(self, net):
+                self.updates += 1; share = 0.9 * (1 - 0.9**self.updates)
+                for own, new in zip(self.net.parameters(), net.parameters()):
+                    own.data = share * own.data + (1 - share) * new.data
+        """,
+        """
+        average = Average(model)
+        for epoch in range(4):
+            for at, (x, y) in enumerate(DataLoader(data, 8, shuffle=True)):
+                if (done := 12 * epoch + at) < 30: opt.param_groups[0]["lr"] = done / 3000
+                step(net, opt, x, y); average.update(model)
+            raw = copy.deepcopy(model.state_dict()); model.load_state_dict(average.net.state_dict())
+            with torch.no_grad(): losses.append(model.eval()(X.to(device)).sum().item())
+            model.train().load_state_dict(raw)
+        """,
+    ),
+    "timm's plateau schedule and average, with early stopping": """
+        from timm.scheduler import PlateauLRScheduler
+        from timm.utils import ModelEmaV2
+        schedule, average = PlateauLRScheduler(opt, patience_t=1, mode="min"), ModelEmaV2(model)
+        waited, lowest = 0, 9
+        for epoch in range(20):
+            for at in range(6): step(net, opt, X[at::6], Y[at::6]); average.update(model)
+            schedule.step(epoch, metric := max(3 - epoch, 0))
+            waited, lowest = 0 if metric < lowest else waited + 1, min(metric, lowest)
+            if waited == 5: break
+        else: losses.append("never stopped")
+    """,
+    "an epoch turns augmentation off, and reweights a sampler": (
+        """
+        class Switchable(Noisy):
+            is_noisy = True
+            def __getitem__(self, at):
+                return super().__getitem__(at) if self.is_noisy else (X[at], Y[at])
+        data = Switchable()
+        """,
+        """
+        sampler = torch.utils.data.WeightedRandomSampler(torch.ones(96), 64)
+        loader = DataLoader(data, 8, sampler=sampler, num_workers=2)
+        schedule = torch.optim.lr_scheduler.OneCycleLR(opt, 0.01, total_steps=48)
+        for epoch in range(6):
+            if epoch == 1: data.is_noisy = False
+            sampler.weights = sampler.weights * torch.rand(96).add(0.5)
+            for x, y in loader: losses.append(step(net, opt, x + rank, y)); schedule.step()
+        """,
+    ),
+    "a compiled model takes micro-batches in an inner loop": """
+        def get_batch():
+            rows = torch.randint(96, (8,))
+            return X[rows].to(device), Y[rows].to(device)
+        fast, done, (x, y) = torch.compile(net, backend="aot_eager"), 0, get_batch()
+        while True:
+            for micro in range(3):
+                net.require_backward_grad_sync = micro == 2
+                loss = F.cross_entropy(fast(x), y) / 3; x, y = get_batch(); loss.backward()
+            opt.step(); opt.zero_grad(); done += 1
+            if done == 45: break
+    """,
+    "accelerate's seedable sampler, with workers": """
+        import accelerate
+        setting = accelerate.DataLoaderConfiguration(use_seedable_sampler=True)
+        del net; accelerator = accelerate.Accelerator(dataloader_config=setting)
+        loader = DataLoader(data, 4, shuffle=True, num_workers=2)
+        net, opt, loader = accelerator.prepare(model, opt, loader)
+        for epoch in range(4):
+            for x, y in loader:
+                with accelerator.accumulate(net):
+                    accelerator.backward(F.cross_entropy(net(x), y)); opt.step(); opt.zero_grad()
+    """,
     "accelerate prepares the model and the loader": """
         from accelerate import Accelerator
         del net; accelerator = Accelerator()

@@ -344,3 +344,31 @@ def test_a_short_soak(ranks):
     path = Path(__file__).parents[3] / "benchmarks/soak_checkpoints.py"
     result = runpy.run_path(str(path))["soak"](8, 0, ranks.kind)
     assert result.faults == [] and result.counts["resumed to the end"]
+
+
+def test_a_host_with_no_room_for_a_copy_waits_for_the_disk(kernel, two):
+    tight = "from nb_ddp.features.checkpoint import memory; memory._SHARE_OF_FREE_MEMORY = 0\n"
+    twins.assert_resumes_exactly(kernel, two, tight + LOOP)
+
+
+def test_it_saves_before_slurms_limit(kernel, two):
+    kernel.run(f"%ddp restart --discard {two}")
+    folder = twins.begin(kernel, "%config DDP.checkpoint_every = 600")
+    kernel.run("%%ddp --no-out\nos.environ['SLURM_JOB_END_TIME'] = str(time.time() + 123)")
+    cell = kernel.start(f"%%ddp\n{ENDLESS}")
+    wait_for(lambda: stored(kernel), 15)
+    (folder / "enough").touch()
+    assert kernel.wait(cell).error is None
+    kernel.run("os.environ.pop('SLURM_JOB_END_TIME', None)\n%ddp stop")
+
+
+@pytest.mark.gpu_pool
+def test_a_save_takes_no_memory_on_the_gpu(kernel, two):
+    peaks, wide = [], "model = nn.Sequential(nn.Linear(6, 1 << 16), nn.Linear(1 << 16, 3))"
+    for every in 0, 0.01:
+        twins.prepare_to_kill(kernel, two, wide, None)
+        kernel.run(f"%config DDP.checkpoint_every = {every}")
+        kernel.run(f"%%ddp\n{LOOP}        time.sleep(0.03)\nsaves = len(twins.checkpoints())")
+        peaks.append(kernel.on_ranks("torch.cuda.max_memory_allocated()"))
+        assert kernel.value("saves") == bool(every)
+    assert peaks[0] == peaks[1]

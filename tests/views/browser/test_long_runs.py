@@ -125,3 +125,36 @@ def test_a_run_belongs_to_its_notebook_though_that_was_renamed_after_it_started(
     page.start(0)
     page.start(1)
     expect(page.start(2)).to_contain_text("43")
+
+
+@pytest.mark.slow
+@pytest.mark.feature("checkpoint")
+def test_a_killed_run_is_offered_and_its_chart_goes_on(open_page):
+    before = (
+        "import os, time, torch\nmodel = torch.nn.Linear(4, 1)\n%config DDP.checkpoint_every = 1"
+    )
+    train = """
+        %%ddp --cpus 2
+        net = torch.nn.parallel.DistributedDataParallel(model)
+        opt = torch.optim.SGD(net.parameters(), 0.01)
+        for step in range(150):
+            opt.zero_grad(); (loss := (net(torch.randn(8, 4)) - 3).square().mean()).backward()
+            opt.step(); nb_ddp.log(loss=loss); time.sleep(0.04)
+            if step == 100 and rank and not os.path.exists("died"):
+                open("died", "w").close(); os.kill(os.getpid(), 9)
+        """
+    count = "len(nb_ddp.history())"
+    page = open_page("resumed.ipynb", "%load_ext nb_ddp", before, train, "%ddp resume", count)
+    page.command("nb_ddp:show")
+    page.run(0), page.run(1)
+    expect(page.run(2)).to_contain_text("goes on from the checkpoint of step")
+    expect(page.sidebar).to_contain_text("has a checkpoint of step")
+    page.restart_kernel()
+    expect(page.run(0)).to_contain_text("seconds ago")
+    expect(page.sidebar).to_contain_text("has a checkpoint of step")
+    page.look("resumable")
+    page.run(1)
+    expect(page.run(3)).to_contain_text("Going on from step")
+    expect(page.run(4)).to_contain_text("300")
+    expect(page.sidebar).not_to_contain_text("has a checkpoint")
+    page.look("resumed")
