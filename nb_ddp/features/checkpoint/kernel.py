@@ -92,7 +92,8 @@ class Part(RunPart):
         self._is_busy = self._is_over = self._is_cut_off = self._was_killed = False
         self._quiet: set[int] = set()
         self._saved_at, self._notices = time.monotonic(), list[str]()
-        self._restarts, self._first_step = (wish.restarts, wish.latest["step"]) if wish else (0, 0)
+        self._restarts = wish.restarts if wish else 0
+        self._first_step: int = wish.latest["step"] if wish else 0
         jobs = {each.job for each in facts.layout.hosts} - {"", os.environ.get("SLURM_JOB_ID")}
         self._requested_job = min(jobs, default="")
         if wish:

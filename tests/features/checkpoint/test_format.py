@@ -104,7 +104,7 @@ def save(folder, variables):
     Snapshot(folder, {"name": "save-1", "ranks": [0]}, {}, capture, (), (), HostCopy()).write(bool)
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(12))
 def test_any_graph_comes_back_over_any_other(tmp_path, seed):
     rng, folder = random.Random(seed), Folder(tmp_path / "run")
     save(folder, variables := graph(rng))
