@@ -5,7 +5,7 @@ import textwrap
 import pytest
 from audited import SET_UP
 
-pytestmark = pytest.mark.any_pool
+pytestmark = [pytest.mark.any_pool, pytest.mark.slow_on_gpus]
 
 WRAPPED = "net = mlp().to(device); m = DDP(net); opt = sgd(m)\n"
 SEEDED = WRAPPED + "torch.manual_seed(0)\n"

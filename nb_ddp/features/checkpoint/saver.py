@@ -41,6 +41,8 @@ _NOTICE = 0.3
 _ASK_FOR_INPUTS_AFTER = 10.0
 _WORTH_OUTLIVING_THE_KERNEL = 30.0
 _LAST_STEP_MAY_TAKE = 3.0
+_VOTE_MAY_TAKE, _MOST_MISSES = 2.0, 12
+"""A rank that has finished its cell does not vote."""
 _BEFORE_SLURMS_LIMIT = 120.0
 _SIGNALS = signal.SIGTERM, signal.SIGUSR1
 
@@ -73,6 +75,15 @@ class Meetings:
         while not self.store.check(keys):
             self._pause()
         return [json.loads(self.store.get(each)) for each in keys]
+
+    def vote(self, topic: str, objection: str) -> str:
+        """Returns an objection, if any, and the same on all ranks. Silence counts as "late"."""
+        keys, due = [f"{topic}/{each}" for each in self._ranks], time.monotonic() + _VOTE_MAY_TAKE
+        self.post(f"{topic}/{self._rank}", objection)
+        while not (is_complete := self.store.check(keys)) and time.monotonic() < due:
+            self._pause()
+        found = max(map(self.look, keys)) if is_complete else "late"
+        return str(json.loads(self.store.compare_set(topic, "", json.dumps(found))))
 
 
 class Saver:
@@ -285,10 +296,10 @@ class Saver:
         self._has_verdict.clear()
         self._target = target
         self._want(True)
-        is_in_time = self._clock()[target[0]] < target[1]
-        told = self._meetings.share(f"{self._round}/ready", [is_in_time, self._has_room()])
-        is_in_time, has_room = map(all, zip(*told, strict=True))
-        self._is_agreed = is_in_time and has_room
+        is_late = self._clock()[target[0]] >= target[1]
+        own = "late" if is_late else "no room" * (not self._has_room())
+        objection = self._meetings.vote(f"{self._round}/ready", own)
+        self._is_agreed = not objection
         if not self._is_agreed:
             self._target = []
             self._want(False)
@@ -297,7 +308,7 @@ class Saver:
             while self._copied.empty():
                 self._pause()
             self._write(self._copied.get())
-        if is_in_time:
+        if objection != "late" or self._misses == _MOST_MISSES:
             self.host.release()
             self._saved_at = time.monotonic()
             self._tried = self._misses = max(0, self._misses - 1)

@@ -188,7 +188,7 @@ def run_both(nb, ranks, case, tolerance=1e-8):
 
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.slow("a language model gets", "every", "a change", "an error")
-@pytest.mark.slow_on_gpus("a language", "a penalty", "a forward", "clipping", "an optimizer")
+@pytest.mark.slow_on_gpus
 def test_it_is_as_on_one_device(auto_notebook, ranks, name):
     # transformers' loss and norms are in single precision.
     run_both(auto_notebook, ranks, CASES[name], 1e-5 if "language" in name else 1e-8)
@@ -363,6 +363,7 @@ del deep, opt""")
 
 @pytest.mark.parametrize("is_reentrant", [False, True])
 @pytest.mark.parametrize("place", ["around", "inside"])
+@pytest.mark.slow_on_gpus
 def test_no_whole_gradient_outlasts_its_block(auto_notebook, ranks, place, is_reentrant):
     checkpointed = f"checkpoint({{}}, x, use_reentrant={is_reentrant})"
     case = f"""

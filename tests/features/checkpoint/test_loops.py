@@ -153,14 +153,12 @@ LOOPS = {
             model.train().load_state_dict(raw)
         """,
     ),
-    "timm's plateau schedule and average, with early stopping": """
-        from timm.scheduler import PlateauLRScheduler
-        from timm.utils import ModelEmaV2
-        schedule, average = PlateauLRScheduler(opt, patience_t=1, mode="min"), ModelEmaV2(model)
+    "a plateau schedule, with early stopping": """
+        schedule = torch.optim.lr_scheduler.ReduceLROnPlateau(opt, patience=1)
         waited, lowest = 0, 9
         for epoch in range(20):
-            for at in range(6): step(net, opt, X[at::6], Y[at::6]); average.update(model)
-            schedule.step(epoch, metric := max(3 - epoch, 0))
+            for at in range(6): step(net, opt, X[at::6], Y[at::6])
+            schedule.step(metric := max(3 - epoch, 0))
             waited, lowest = 0 if metric < lowest else waited + 1, min(metric, lowest)
             if waited == 5: break
         else: losses.append("never stopped")

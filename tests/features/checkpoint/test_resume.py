@@ -372,3 +372,14 @@ def test_a_save_takes_no_memory_on_the_gpu(kernel, two):
         peaks.append(kernel.on_ranks("torch.cuda.max_memory_allocated()"))
         assert kernel.value("saves") == bool(every)
     assert peaks[0] == peaks[1]
+
+
+def test_a_rank_does_not_wait_for_one_that_has_finished(kernel, two):
+    twins.begin(kernel, "")
+    kernel.run(
+        f"""%%ddp {two}
+twins.hasten(); opt = torch.optim.SGD(model.to(device).parameters(), 0.1)
+for count in range(2 if rank else 100): step(model, opt, X, Y); time.sleep(0.02)""",
+        deadline=30,
+    )
+    assert kernel.value("count") == 99
