@@ -78,11 +78,13 @@ def test_a_new_kernel_finds_it_after_every_process_was_killed(kernel, new_notebo
     assert "there is no checkpoint" in second.fails("%ddp resume", "UsageError").text
 
 
-def test_it_goes_on_in_the_same_kernel_and_a_new_start_leaves_it(kernel, two):
+@pytest.mark.parametrize("is_run_again", [False, True], ids=["at once", "after a new start"])
+def test_it_goes_on_in_the_same_kernel(kernel, two, is_run_again):
     expected = twins.undisturbed(kernel, two, LOOP)
-    twins.killed(kernel, two, LOOP)
-    kernel.run(f"%%ddp {two}\n{LOOP}")
-    assert len(stored(kernel)) == 1
+    folder = twins.killed(kernel, two, LOOP)
+    if is_run_again:
+        kernel.run(f"%%ddp {two}\n{LOOP}")
+        twins.begin(kernel, "", folder)
     kernel.run("%ddp resume")
     twins.assert_same(kernel, expected)
     assert not stored(kernel)
