@@ -6,6 +6,7 @@ scripts/simulated.sh python benchmarks/soak_checkpoints.py [KILLS] [SEED] gpu
 
 import collections
 import contextlib
+import itertools
 import queue
 import random
 import sys
@@ -81,13 +82,15 @@ class Soak:
         return victims == "everything"
 
     def run(self, kind, expected):
-        """One run, killed until it gets to its end."""
-        while True:
+        """One run, killed until it gets to its end. Each life may be longer than the last."""
+        for life in itertools.count():
             cell, started = self._begin(kind, is_resumed := any(self._places.glob("*/latest")))
             end = time.monotonic() + 60
             while not started.exists() and time.monotonic() < end:
                 time.sleep(0.01)
-            time.sleep(self._random.uniform(0, 1.6))
+            end = time.monotonic() + self._random.uniform(0, 1.2 + 0.4 * life)
+            while time.monotonic() < end and not self._has_ended(cell):
+                time.sleep(0.01)
             if self._has_ended(cell):
                 break
             self.counts[kind] += 1
@@ -115,6 +118,7 @@ def soak(kills=200, seed=0, device="cpu"):
             while test.counts["kills"] < kills:
                 kind = min(KINDS, key=test.counts.__getitem__)
                 test.run(kind, expected[kind])
+                print(dict(test.counts), *test.faults, file=sys.stderr)
         finally:
             test.nb.close()
     return test

@@ -95,6 +95,14 @@ def file_identities(paths: Collection[str]) -> dict[str, tuple[int, str | None]]
     return found
 
 
+def size_of_folder(folder: Path) -> int:
+    total = 0
+    for path in folder.rglob("*"):
+        with contextlib.suppress(OSError):
+            total += path.stat().st_size
+    return total
+
+
 def main_thread_clock() -> Callable[[], float]:
     """Returns a function that reads the main thread's CPU time. Call it from one other thread."""
     if LINUX:

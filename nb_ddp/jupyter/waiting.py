@@ -1,7 +1,6 @@
 """Mentions this notebook's runs that no kernel has collected, or that can be resumed."""
 
 import os
-import sys
 
 from nb_ddp.base.workspace import checkpoint_places, runs_folder
 
@@ -18,4 +17,4 @@ def sentences() -> list[str]:
 
 def mention() -> None:
     for words in sentences():
-        print(f"[ddp] {words}", file=sys.stderr)
+        print(f"[ddp] {words}")

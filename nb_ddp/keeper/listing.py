@@ -49,8 +49,9 @@ class Entry:
         return (self.run or Folder(self.folder or Path())).logs()
 
     def sentence(self) -> str:
-        when = "" if self.stored else f", started {_when(self.started)}"
-        return f"Run {self.id} ({self.pool}{when}): {self.state}."
+        if self.stored:
+            return f"Run {self.id} {self.state}."
+        return f"Run {self.id} ({self.pool}, started {_when(self.started)}): {self.state}."
 
 
 def _when(moment: float) -> str:

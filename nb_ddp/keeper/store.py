@@ -165,11 +165,7 @@ class Folder:
             (self.path / "collected").touch(0o600)
 
     def size(self) -> int:
-        total = 0
-        for path in self.path.rglob("*"):
-            with contextlib.suppress(OSError):
-                total += path.stat().st_size
-        return total
+        return system.size_of_folder(self.path)
 
     def delete(self) -> None:
         with contextlib.suppress(OSError):  # first, so a half-deleted folder is not listed as a run

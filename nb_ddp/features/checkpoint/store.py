@@ -103,11 +103,7 @@ class Folder:
         return False
 
     def size(self) -> int:
-        total = 0
-        for path in self.path.rglob("*"):
-            with contextlib.suppress(OSError):
-                total += path.stat().st_size
-        return total
+        return system.size_of_folder(self.path)
 
     def delete(self) -> None:
         with contextlib.suppress(OSError):  # first, so that a part is never taken for the whole
