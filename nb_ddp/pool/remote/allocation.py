@@ -53,7 +53,7 @@ class Allocation:
         cls.release()
         made = cls.current = cls(words)
         try:
-            made._await()
+            made.wait()
         except BaseException:
             cls.release()
             raise
@@ -88,7 +88,7 @@ class Allocation:
         except (OSError, subprocess.TimeoutExpired):
             return ""
 
-    def _await(self) -> None:
+    def wait(self) -> None:
         began, due, shown = time.monotonic(), 0.0, ""
         while not (granted := re.search(rf"^{_GRANTED} (\d+) (\S+)\n", said := self._said(), re.M)):
             if _ENDED in said:

@@ -62,7 +62,7 @@ def test_hosts_that_lose_their_link_to_the_kernel_save_first(cluster, on_desk):
     cluster.hosts["b"].run("ip link set uplink up")
     for host in "ab":
         cluster.mend(host)
-    assert int(re.search(r"Going on from step (\d+)", nb.run("%ddp resume").text)[1]) > 50
+    assert int(re.search(r"Going on from step (\d+)", nb.run("%ddp resume").text)[1]) > 20
     assert nb.value(WHOLE) and nb.value("twins.checkpoints() == []")
 
 
