@@ -22,7 +22,8 @@ CLOCKS = {"time": time.time, "perf_counter": time.perf_counter, "monotonic": tim
 
 def _frames() -> list[types.FrameType]:
     """From the cell's own frame inwards."""
-    found = list(stacks.outward(sys._getframe()))[::-1]
+    # With this frame among them, a cycle would keep its callers' tensors on the GPU.
+    found = list(stacks.outward(sys._getframe(1)))[::-1]
     first = next((at for at, it in enumerate(found) if is_users_file(it.f_code.co_filename)), 0)
     return [each for each in found[first:] if not each.f_code.co_filename.startswith(OWN_FOLDER)]
 

@@ -1,5 +1,6 @@
 """What a user meets around a checkpoint: finding it, refusals, signals, a full disk."""
 
+import json
 import os
 import re
 import runpy
@@ -51,7 +52,8 @@ def wait_for(condition, seconds=30):
 
 def test_a_new_kernel_finds_it_after_every_process_was_killed(kernel, new_notebook, two, tmp_path):
     expected = twins.undisturbed(kernel, two, LOOP)
-    env = {"NB_DDP_RUNS": str(tmp_path / "runs"), "JPY_SESSION_NAME": "long.ipynb"}
+    notebook = tmp_path / "long.ipynb"
+    env = {"NB_DDP_RUNS": str(tmp_path / "runs"), "JPY_SESSION_NAME": str(notebook)}
     first = new_notebook(env=env, prelude=twins.PRELUDE)
     first.run(f"%%ddp {two}\ntwins.die_after(20, signal=None)")
     twins.begin(first, "")
@@ -73,7 +75,8 @@ def test_a_new_kernel_finds_it_after_every_process_was_killed(kernel, new_notebo
     assert "the notebook has no `" in early and "Run its earlier cells first" in early
     second._prelude = twins.PRELUDE
     twins.begin(second, "", seed=1)
-    second.run("%ddp resume")
+    notebook.write_text(json.dumps({"cells": [{"source": LOOP.replace("range(4)", "range(9)")}]}))
+    assert "long.ipynb no longer has the run's cell" in second.run("%ddp resume").text
     twins.assert_same(second, expected)
     assert "there is no checkpoint" in second.fails("%ddp resume", "UsageError").text
 
