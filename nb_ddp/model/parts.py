@@ -25,7 +25,8 @@ class Facts(NamedTuple):
     code: CodeType
     tree: ast.Module | None
     source: str
-    is_a_script: bool
+    script: str
+    """The source of the script that the cell runs, if it runs one."""
     typed: Typed
     namespace: dict[str, Any]
     read: set[str]

@@ -199,7 +199,13 @@ class Run:
     def _joining_parts(self, plan: Outgoing) -> dict[str, RunPart]:
         cell, pools, record = self.cell, self._pools, self.record
         facts = Facts(
-            *(cell.code, cell.tree, cell.source, cell.filename == SCRIPT, pools.typed()),
+            *(
+                cell.code,
+                cell.tree,
+                cell.source,
+                cell.script or cell.source * (cell.filename == SCRIPT),
+                pools.typed(),
+            ),
             *(pools.namespace, plan.read, pools.settings, pools.require().layout),
             *(len(record.selected), record.parts),
         )

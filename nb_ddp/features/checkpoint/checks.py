@@ -6,9 +6,9 @@ import sys
 from collections.abc import Callable, Collection
 from typing import Any
 
-from nb_ddp.base import text
+from nb_ddp.base import sources, text
 from nb_ddp.errors import StateError
-from nb_ddp.features.checkpoint import store
+from nb_ddp.features.checkpoint import reach, store
 from nb_ddp.features.checkpoint.inputs import Fingerprints
 from nb_ddp.features.checkpoint.reading import Checkpoint
 from nb_ddp.features.checkpoint.restoring import Restoring
@@ -21,10 +21,16 @@ BROUGHT = "from_checkpoint"
 
 
 def fingerprints(facts: Facts, is_needless: Callable[[], bool] = bool) -> Fingerprints:
-    """A call's function and its arguments count too. A map compares its items itself."""
-    own = {}
+    """The user's modules count too, as do a call's function and arguments."""
+    own: dict[str, Any] = {}
     if call := facts.namespace.get(names.CALL):
         own = {"the call's function": call[0], "the call's arguments": len(call) == 2 and call[1]}
+    called = reach.Reach(facts.code, facts.namespace).functions
+    packages = {str(each.__module__).partition(".")[0] for each in called} - {"__main__"}
+    for tree in facts.tree, sources.parse(facts.script):
+        packages |= reach.users_imports(tree)
+    own |= {f"the module `{each}`": sources.fingerprint(each) for each in packages}
+    own |= {"the script": facts.script} if facts.script else {}
     read = {*facts.read, *own} - {names.CALL}
     return Fingerprints(facts.namespace | own, read, is_needless)
 

@@ -3,18 +3,17 @@
 import ast
 import contextlib
 import dataclasses
-import importlib.util
 import os
 import sys
 import time
 from collections.abc import Callable
 from typing import Any
 
-from nb_ddp.base import sources, text
+from nb_ddp.base import text
 from nb_ddp.base.threads import in_background
 from nb_ddp.compat import notebooks
 from nb_ddp.errors import StateError
-from nb_ddp.features.checkpoint import checks, messages, successor
+from nb_ddp.features.checkpoint import checks, messages, reach, successor
 from nb_ddp.features.checkpoint.inputs import Fingerprints
 from nb_ddp.features.checkpoint.messages import Inputs
 from nb_ddp.features.checkpoint.reach import SIGNS_OF_TRAINING, Reach
@@ -56,21 +55,8 @@ def part_for(facts: Facts) -> RunPart | None:
 
 
 def _may_train(facts: Facts) -> bool:
-    if facts.is_a_script:
-        return True
-    if not SIGNS_OF_TRAINING.isdisjoint(Reach(facts.code, facts.namespace).words):
-        return True
-    statements = facts.tree.body if facts.tree else ()
-    imports = [it for it in statements if isinstance(it, ast.Import | ast.ImportFrom)]
-    homes = {getattr(it, "module", None) or each.name for it in imports for each in it.names}
-    return any(_is_users_module(each.partition(".")[0]) for each in homes)
-
-
-def _is_users_module(name: str) -> bool:
-    with contextlib.suppress(ValueError):
-        spec = importlib.util.find_spec(name)
-        return bool(spec and spec.has_location and sources.is_users_file(spec.origin or ""))
-    return False
+    words = Reach(facts.code, facts.namespace).words
+    return bool(facts.script or words & SIGNS_OF_TRAINING or reach.users_imports(facts.tree))
 
 
 class Part(RunPart):

@@ -1,6 +1,9 @@
 """Finds the user's functions that a cell may call, and which of them train."""
 
+import ast
+import contextlib
 import functools
+import importlib.util
 import types
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -66,3 +69,19 @@ def training_names(uses: Iterable[tuple[str, Iterable[str]]]) -> frozenset[str]:
     while more := {name for name, it in uses if name not in found and found.intersection(it)}:
         found |= more
     return frozenset(found - {"__init__", "__call__", "forward"})
+
+
+def users_imports(tree: ast.Module | None) -> set[str]:
+    """The user's own packages that the code imports at its top level."""
+    imports = [
+        it for it in (tree.body if tree else ()) if isinstance(it, ast.Import | ast.ImportFrom)
+    ]
+    homes = {getattr(it, "module", None) or each.name for it in imports for each in it.names}
+    return set(filter(_is_users_package, {each.partition(".")[0] for each in homes}))
+
+
+def _is_users_package(name: str) -> bool:
+    with contextlib.suppress(ValueError):
+        spec = importlib.util.find_spec(name)
+        return bool(spec and spec.has_location and is_users_file(spec.origin or ""))
+    return False

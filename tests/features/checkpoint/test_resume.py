@@ -316,6 +316,9 @@ def test_a_call_a_script_and_a_module_go_on_too(kernel, ranks, two, name):
     assert {"result", "results"} & {*expected} and (name == "run" or expected.pop("model"))
     folder = twins.prepare_to_kill(kernel, two, before, 20)
     kernel.fails(source, "RankError")
+    if name != "run":
+        (folder / "engine.py").write_text(ENGINE.replace("45", "50"))
+        assert "`engine` has changed" in kernel.fails("%ddp resume", "StateError").traceback
     twins.begin(kernel, before, folder, seed=1)
     assert "Going on from step" in kernel.run("%ddp resume").text
     twins.assert_same(kernel, expected)
