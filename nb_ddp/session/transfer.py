@@ -181,8 +181,9 @@ class Transfer:
             (plan.size, (system.free_memory(), "")),
         ):
             if need > free:
+                own = (name for name in plan.names if not name.startswith(ASSIGNED))
                 raise StateError(
-                    f"sending {text.listing(plan.names)} needs {text.size(need)} of memory, and "
+                    f"sending {text.listing(own)} needs {text.size(need)} of memory, and "
                     f"{text.size(free)} is free{host and f' on host {host}'}. Load it inside the "
                     "cell, each rank its own part, or keep it in a file (`np.memmap`, a Hugging "
                     "Face data set on disk)."
