@@ -510,6 +510,9 @@ _RESUMES = "A checkpoint is the trainer's own.", "Such a run cannot be resumed."
 TRAINER_TRAIN = Patch("transformers.trainer", "Trainer.train", *_RESUMES)
 TRAINER_STEP_END = Patch("transformers.trainer", "Trainer._maybe_log_save_evaluate", *_RESUMES)
 TRAINER_SAVE = Patch("transformers.trainer", "Trainer._save_checkpoint", *_RESUMES)
+MAKE_FOLDER = Patch(
+    "os", "mkdir", "A resumed cell makes its folders again.", "Such a cell needs `exist_ok=True`."
+)
 LIGHTNING_FIT = Patch(_TRAINER, "Trainer.fit", *_RESUMES)
 LIGHTNING_STEP_END = Patch(
     _TRAINER, "loops.training_epoch_loop._TrainingEpochLoop.on_advance_end", *_RESUMES

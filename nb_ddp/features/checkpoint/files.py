@@ -33,6 +33,7 @@ class Files:
         events = "open", "os.remove", "os.rename", "os.truncate", "shutil.rmtree"
         with (
             python_events.listening(events, self._hear),
+            patches.MAKE_FOLDER.wrapped(_make_folder_again),
             patches.SAVE.wrapped(lambda call, *it: self._before(it[0], call, *it)),
             patches.TENSORS_WRITE.wrapped(lambda call, *a, **k: self._before(a[1], call, *a, **k)),
         ):
@@ -77,6 +78,14 @@ class Files:
                 shutil.copyfile(copy, file)
                 copy.with_suffix(".path").unlink()
                 copy.unlink()
+
+
+def _make_folder_again(make: Any, path: Any, *args: Any, **kwargs: Any) -> None:
+    try:
+        make(path, *args, **kwargs)
+    except FileExistsError:
+        if not os.path.isdir(path) or _is_a_librarys(Path(os.path.abspath(os.fsdecode(path)))):
+            raise
 
 
 def go_on_writing(put_back: list[Path], saved: list[tuple[Any, Any]]) -> None:
