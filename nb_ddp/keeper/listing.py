@@ -127,7 +127,9 @@ def of_this_notebook() -> list[Folder]:
 
 def waiting() -> list[Entry]:
     """Returns this notebook's runs that wait for a kernel to collect or to resume them."""
-    entries = [each for each in of_features() if each.notebook == notebooks.current()]
+    stored = of_features()
+    own = notebooks.current() if stored else None  # it asks the server
+    entries = [each for each in stored if each.notebook == own]
     if not all(each.is_collected for each in Folder.all()):
         entries += (of_run(each) for each in of_this_notebook() if not each.is_collected)
     return [each for each in entries if each.advice]

@@ -17,9 +17,9 @@ def of(tree: ast.AST) -> frozenset[str]:
                 scratch |= _stored(target)
             case ast.AugAssign(ast.Name(name), _, value):
                 is_part_of_step = is_in_batch_loop and name in scratch
-                (scratch if is_part_of_step or _calls(value) & _CLOCKS else kept).add(name)
+                (scratch if is_part_of_step or calls(value) & _CLOCKS else kept).add(name)
         for target, value in _assignments(node):
-            is_scratch = is_in_batch_loop or _calls(value) & _CLOCKS
+            is_scratch = is_in_batch_loop or calls(value) & _CLOCKS
             (scratch if is_scratch else kept).update(_stored(target))
     return frozenset(scratch - kept)
 
@@ -46,12 +46,12 @@ def _walk(node: ast.AST, is_in_batch_loop: bool) -> Iterator[tuple[ast.AST, bool
 def _is_over_batches(loop: ast.For | ast.AsyncFor | ast.While) -> bool:
     """Tells loops over batches from loops over epochs, whose variables (accuracy) are results."""
     own = [each for each in loop.body if not isinstance(each, _LOOPS)]
-    if any("backward" in _calls(each) for each in own):
+    if any("backward" in calls(each) for each in own):
         return True
-    return not isinstance(loop, ast.While) and not _calls(loop.iter) & {"range", "trange"}
+    return not isinstance(loop, ast.While) and not calls(loop.iter) & {"range", "trange"}
 
 
-def _calls(tree: ast.AST) -> set[str]:
+def calls(tree: ast.AST) -> set[str]:
     functions = [node.func for node in ast.walk(tree) if isinstance(node, ast.Call)]
     return {getattr(each, "attr", None) or getattr(each, "id", "") for each in functions}
 

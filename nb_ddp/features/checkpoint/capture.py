@@ -31,8 +31,8 @@ class Record(NamedTuple):
     """Whether it belongs to a weight that learns, to a gradient, or to an optimizer."""
 
 
-def holds_running(kind: str, label: Any) -> bool:
-    """Whether that part of an object is an iterator that only its holder can replace."""
+def holds_running(kind: str) -> bool:
+    """Whether the iterators in an object of that kind are ones that only it can replace."""
     return kind in ("running", "frame", "pass")
 
 
@@ -78,7 +78,7 @@ class Capture:
                 label: refer(
                     each,
                     changes or (is_optimizer and label == "state"),
-                    holds_running(kind, label),
+                    holds_running(kind),
                 )
                 for label, each in parts.items()
             }

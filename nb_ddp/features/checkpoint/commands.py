@@ -43,7 +43,8 @@ def _choose(name: str) -> Folder:
     if name:
         found = [it for it in known if it.id.startswith(name) or _is_of_run(folders[it.id], name)]
     else:
-        found = [it for it in known if it.notebook in ("", notebooks.current())]
+        own = notebooks.current()
+        found = [it for it in known if it.notebook in ("", own)]
         found = [it for it in found if not it.is_running] or found
     if len(found) == 1:
         return folders[found[0].id]

@@ -24,7 +24,6 @@ class Reach:
         self.functions: dict[types.FunctionType, None] = {}
         self.words: set[str] = set()
         """Every name that the cell or those functions mention."""
-        self.has_users_import = False
         seen: set[int] = set()
         todo = [(code, scope)]
         while todo:

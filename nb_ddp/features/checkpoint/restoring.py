@@ -77,8 +77,7 @@ class Restoring:
                 self._taken.add(id(value))
                 for label, each in record.parts.items():
                     if label in found.parts and (record.kind != "pass" or label == "loader"):
-                        is_held = capture.holds_running(record.kind, label)
-                        todo.append((each, found.parts[label], is_held))
+                        todo.append((each, found.parts[label], capture.holds_running(record.kind)))
 
     def _fits(self, record: Record, value: Any, found: Description) -> bool:
         if record.kind in Tensors.KINDS:

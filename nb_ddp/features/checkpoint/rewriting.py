@@ -1,6 +1,6 @@
 """Makes the user's training loops report where they are, for as long as one cell runs.
 
-with HOOK(key):
+with HOOK.enter(key):
     for x in HOOK.over(HOOK.iter(loader)):
         if HOOK.tick(): break
         ...
@@ -20,12 +20,12 @@ from typing import Any
 from nb_ddp.base import sources
 from nb_ddp.features.checkpoint import reach
 from nb_ddp.features.checkpoint.reach import Reach
-from nb_ddp.model import names
+from nb_ddp.model import names, scratch
 
 HOOK = "__nb_ddp_loops__"
 _SOUNDS_LIKE_TRAINING = re.compile(r"train|fit|epoch|step|learn|fine_tune")
 """For a loop at the top level, which may call what the cell has yet to import."""
-_FUTURES = sum(getattr(__future__, each).compiler_flag for each in ["annotations"])
+_ANNOTATIONS = __future__.annotations.compiler_flag
 _OWN_SCOPES = (ast.Lambda, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 _Place = tuple[str, str, int]
 
@@ -41,7 +41,7 @@ class Rewriting:
         """Returns the code to run for a cell or a script. It changes `tree`."""
         self._code = code
         defined = (it for it in ast.walk(tree) if isinstance(it, ast.FunctionDef))
-        self._defined = [(each.name, _called(each)) for each in defined]
+        self._defined = [(each.name, scratch.calls(each)) for each in defined]
         self.follow_functions(scope)
         with contextlib.suppress(SyntaxError):  # Python allows only twenty nested blocks
             return self._compiled(code, tree)
@@ -70,7 +70,7 @@ class Rewriting:
     def _compiled(self, plain: types.CodeType, tree: Any) -> types.CodeType:
         self._plain |= _codes_in(plain)
         tree = ast.fix_missing_locations(_Rewriter(self.training, tree).visit(tree))
-        flags = plain.co_flags & _FUTURES | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
+        flags = plain.co_flags & _ANNOTATIONS | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
         made: types.CodeType = compile(tree, plain.co_filename, "exec", flags, dont_inherit=True)
         return made
 
@@ -102,11 +102,6 @@ def _is_version_of(new: types.CodeType, old: types.CodeType) -> bool:
     constants = {repr(it) for it in new.co_consts}
     has_constants = all(repr(it) in constants for it in old.co_consts if type(it) in (int, float))
     return HOOK in own.words and plain.words <= own.words and has_same_variables and has_constants
-
-
-def _called(tree: ast.AST) -> set[str]:
-    functions = (node.func for node in ast.walk(tree) if isinstance(node, ast.Call))
-    return {getattr(each, "attr", None) or getattr(each, "id", "") for each in functions}
 
 
 def _hook(method: str, *arguments: ast.expr) -> ast.Call:
@@ -149,7 +144,7 @@ class _Rewriter(ast.NodeTransformer):
     visit_Import = visit_ImportFrom = _imported
 
     def _loop(self, node: ast.For | ast.While) -> ast.AST:
-        called = _called(node)
+        called = scratch.calls(node)
         may_train = not self._name and any(map(_SOUNDS_LIKE_TRAINING.search, called))
         self.generic_visit(node)
         if not may_train and self._training.isdisjoint(called):

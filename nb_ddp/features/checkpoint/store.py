@@ -26,10 +26,6 @@ _SILENT_FOR_AT_MOST = 30.0
 Json = dict[str, Any]
 
 
-class NoRoom(OSError):
-    pass
-
-
 def digest_of(chunks: Iterable[Any]) -> str:
     found = xxhash.xxh3_128()
     for each in chunks:
@@ -113,7 +109,8 @@ class Folder:
     def require_room(self, size: int) -> None:
         place = next(filter(Path.exists, (self.path, *self.path.parents)))
         if size > (free := shutil.disk_usage(place).free - _LEFT_FREE):
-            raise NoRoom(f"it needs {text.size(size)}, and {text.size(max(0, free))} can be spared")
+            spare = text.size(max(0, free))
+            raise OSError(f"it needs {text.size(size)}, and {spare} can be spared")
 
     def unsaved(self, why: str) -> str:
         return (
