@@ -41,12 +41,23 @@ class Readers:
 
         False means that `end` was called: the reader must return, and leave the source as it is.
         """
-        poll, signal = select.poll(), self._signal.fileno()
-        if (descriptor := source.fileno()) < 0:
+        # Another thread may close the source, and `poll` would then wait on whichever file got its
+        # number next, and keep that file open. So it waits on a copy.
+        try:
+            copy = os.dup(source.fileno())
+        except OSError:
+            if source.fileno() >= 0:
+                raise
             return True
-        poll.register(descriptor, select.POLLIN)
-        poll.register(signal, select.POLLIN)
-        return signal not in dict(poll.poll())
+        try:
+            if source.fileno() < 0:
+                return True
+            poll, signal = select.poll(), self._signal.fileno()
+            poll.register(copy, select.POLLIN)
+            poll.register(signal, select.POLLIN)
+            return signal not in dict(poll.poll())
+        finally:
+            os.close(copy)
 
     def end(self) -> None:
         self.have_ended = True
