@@ -15,6 +15,7 @@ import { askQuestions } from "./questions";
 import { Sidebar } from "./sidebar";
 import { StatusItem } from "./status";
 import { followTranscripts } from "./transcripts";
+import { drawViews } from "./views";
 
 const icon = new LabIcon({
   name: "nb_ddp:ranks",
@@ -32,6 +33,7 @@ function activate(
 ): void {
   const tend = (notebook: NotebookPanel) => {
     tendOutputs(notebook);
+    drawViews(notebook);
     followTranscripts(notebook, app.serviceManager.sessions);
   };
   tracker.forEach(tend);

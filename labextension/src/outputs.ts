@@ -1,11 +1,12 @@
 /** Serves the runs' views, and marks those whose kernel is gone. See nb_ddp/views/rich.py. */
 
-import type { ICodeCellModel } from "@jupyterlab/cells";
+import type { CodeCell, ICodeCellModel } from "@jupyterlab/cells";
 import type { NotebookPanel } from "@jupyterlab/notebook";
-import type { KernelMessage } from "@jupyterlab/services";
+import type { Kernel, KernelMessage } from "@jupyterlab/services";
 
 import { send } from "./requests";
 
+export type Output = Parameters<ICodeCellModel["outputs"]["add"]>[0];
 type Content = Pick<KernelMessage.IDisplayDataMsg["content"], "data" | "metadata">;
 
 interface Live {
@@ -14,14 +15,25 @@ interface Live {
   kernel: string;
 }
 
+export const codeCells = (notebook: NotebookPanel) =>
+  notebook.content.widgets.filter(({ model }) => model.type === "code") as CodeCell[];
+
+export const hasEnded = (status: Kernel.Status) =>
+  status === "restarting" || status === "autorestarting" || status === "dead";
+
+export const isUnfinished = (output: object) =>
+  Boolean((output as { metadata?: { nb_ddp?: Live } }).metadata?.nb_ddp);
+
+export const showsUnfinished = ({ outputs }: ICodeCellModel) =>
+  Array.from({ length: outputs.length }, (_, index) => outputs.get(index)).some(isUnfinished);
+
 /** Replaces each unfinished output for which `change` gives new content. */
 function replaceLive(
   notebook: NotebookPanel,
   change: (live: Live, content: Content) => Content | false,
 ): void {
-  for (const { model } of notebook.content.widgets) {
-    const outputs = "outputs" in model ? (model as ICodeCellModel).outputs : null;
-    for (let index = 0; outputs && index < outputs.length; index++) {
+  for (const { outputs } of codeCells(notebook).map(({ model }) => model)) {
+    for (let index = 0; index < outputs.length; index++) {
       const output = outputs.get(index);
       const live = output.metadata.nb_ddp as unknown as Live | undefined;
       const content = live && change(live, output.toJSON() as Content);
@@ -53,7 +65,7 @@ export function tendOutputs(notebook: NotebookPanel): void {
     replaceLive(notebook, (live, content) => live.kernel !== kernel && ended(content));
 
   context.statusChanged.connect((_, status) => {
-    if (status === "restarting" || status === "autorestarting" || status === "dead") {
+    if (hasEnded(status)) {
       endAllBut(null);
     }
   }, notebook);

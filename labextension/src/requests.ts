@@ -4,8 +4,11 @@ import type { Request } from "./snapshot";
 
 export const TARGET = "nb_ddp";
 
-/** See nb_ddp/views/sidebar.py for why a request takes this form. */
-export function send(kernel: Kernel.IKernelConnection | null | undefined, request: Request): void {
+/** Whether the kernel has heard it. See nb_ddp/views/sidebar.py for why it takes this form. */
+export async function send(
+  kernel: Kernel.IKernelConnection | null | undefined,
+  request: Request,
+): Promise<boolean> {
   if (kernel?.connectionStatus === "connected" && kernel.status !== "dead") {
     const message = KernelMessage.createMessage<KernelMessage.ICommInfoRequestMsg>({
       msgType: "comm_info_request",
@@ -16,6 +19,7 @@ export function send(kernel: Kernel.IKernelConnection | null | undefined, reques
     });
     const control = { ...message, channel: "control" } as unknown as KernelMessage.IControlMessage;
     // If the kernel goes away first, its status tells.
-    kernel.sendControlMessage(control, true).done.catch(() => undefined);
+    return kernel.sendControlMessage(control, true).done.then(Boolean, () => false);
   }
+  return false;
 }

@@ -164,6 +164,7 @@ export class Sidebar extends ReactWidget {
           watched = current;
           current?.watch();
         }
+        pools.current?.lookForRuns();
         this.update();
       }
     });

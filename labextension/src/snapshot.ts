@@ -68,8 +68,9 @@ export interface Pool {
 export interface Run extends Origin {
   seconds: number;
   activity: string;
-  /** Empty while its cell runs. An older kernel sends neither of these. */
+  /** Empty while its cell runs. An older kernel sends none of these three. */
   whereabouts?: string[];
+  detachedAs?: string;
   canLeave?: boolean;
 }
 
@@ -81,8 +82,8 @@ export interface Consent {
 
 /** What the page sends. nb_ddp/jupyter/buttons.py takes it. */
 export type Request =
-  | { request: "watch" | "cancel" | "background" | "interrupt" }
-  | { request: "recall"; client: string }
+  | { request: "watch" | "ping" | "cancel" | "background" | "interrupt" }
+  | { request: "recall"; client: string; since: number; includesOwn: boolean }
   | ({ request: Action; pool: number | null } & Consent);
 
 /** The action would cost these variables. */

@@ -1,14 +1,17 @@
-/** Shows the cells that another page has run, such as this one before it was closed. */
+/** Shows the cells whose messages this page has missed, as while it was closed or cut off. */
 
-import type { Cell, ICodeCellModel } from "@jupyterlab/cells";
+import type { Cell, CodeCell, ICodeCellModel } from "@jupyterlab/cells";
 import type { NotebookPanel } from "@jupyterlab/notebook";
 import { type Kernel, KernelMessage, type Session } from "@jupyterlab/services";
 
+import { sendThroughSpare, watchConnection } from "./connection";
+import { codeCells, hasEnded, isUnfinished, type Output, showsUnfinished } from "./outputs";
 import { send, TARGET } from "./requests";
+import type { Request } from "./snapshot";
+import { withOwnView } from "./views";
 
-const SPARE_LASTS_MS = 4000;
-
-type Output = Parameters<ICodeCellModel["outputs"]["add"]>[0];
+/** A cell's last messages travel on another channel than a reply, and may come after it. */
+const STRAGGLERS_MS = 2000;
 
 /** nb_ddp/views/transcripts.py makes these. Times are in seconds since 1970. */
 interface Transcript {
@@ -20,6 +23,8 @@ interface Transcript {
   began: number;
   changed: number;
   isOver: boolean;
+  /** The page that ran the cell has missed some of its messages. */
+  isMissed: boolean;
   outputs: Output[];
   prompt: {
     header: KernelMessage.IInputReplyMsg["parent_header"];
@@ -28,22 +33,36 @@ interface Transcript {
   } | null;
 }
 
-const isUnfinished = (output: Output) => Boolean((output.metadata as { nb_ddp?: object })?.nb_ddp);
+/** Two views of one notebook share their cells' models. */
+const shown = new WeakMap<ICodeCellModel, Transcript>();
+
+const sourceOf = (model: ICodeCellModel) => model.sharedModel.getSource();
+
+/** Undefined in a cell that this page has not run. */
+const futureOf = (cell: CodeCell) => cell.outputArea.future as Kernel.IShellFuture | undefined;
 
 /** Leaves unchanged outputs alone, so that a widget or a selection in them survives. */
-function showOutputs(model: ICodeCellModel, outputs: Output[], before: Output[] | undefined): void {
-  const isContinued =
-    before?.length === model.outputs.length &&
-    before.every((old, index) => old.output_type === outputs[index]?.output_type);
-  if (!isContinued) {
+function showOutputs(model: ICodeCellModel, outputs: Output[], before: Output[]): void {
+  // Only `add` applies a stream's carriage returns, so a stream can only grow, and only the last.
+  const canBecome = (old: Output, index: number) =>
+    old.output_type === outputs[index]?.output_type &&
+    (old.text === outputs[index].text ||
+      (index + 1 === before.length &&
+        old.name === outputs[index].name &&
+        `${outputs[index].text}`.startsWith(`${old.text}`)));
+  const kept = before.length === model.outputs.length && before.every(canBecome) ? before : [];
+  if (!kept.length) {
     model.outputs.clear();
     model.trusted = true; // all of it is the kernel's now, as after running the cell
   }
   outputs.forEach((output, index) => {
-    if (index >= model.outputs.length) {
-      model.outputs.add({ ...output });
-    } else if (JSON.stringify(output) !== JSON.stringify(before?.[index])) {
-      model.outputs.set(index, { ...output });
+    const old = kept[index];
+    if (!old) {
+      model.outputs.add(withOwnView(output));
+    } else if (old.text !== output.text) {
+      model.outputs.add({ ...output, text: `${output.text}`.slice(`${old.text}`.length) });
+    } else if (JSON.stringify(output) !== JSON.stringify(old)) {
+      model.outputs.set(index, withOwnView(output));
     }
   });
 }
@@ -73,85 +92,155 @@ function showPrompt(cell: Cell, { prompt }: Transcript, kernel: Kernel.IKernelCo
   }
 }
 
+function show(cell: CodeCell, transcript: Transcript, kernel: Kernel.IKernelConnection): void {
+  const { model } = cell;
+  const before = shown.get(model);
+  const future = futureOf(cell);
+  if (future) {
+    // From now on the transcript alone writes into this cell.
+    future.onIOPub = future.onStdin = () => undefined;
+  }
+  if (transcript.isOver) {
+    future?.dispose();
+  }
+  if (before?.id !== transcript.id || before.changed < transcript.changed) {
+    showOutputs(model, transcript.outputs, before?.id === transcript.id ? before.outputs : []);
+    shown.set(model, transcript);
+    model.executionCount = transcript.isOver ? transcript.count : null;
+    model.executionState = transcript.isOver ? "idle" : "running";
+  }
+  showPrompt(cell, transcript, kernel);
+}
+
+/** A request that was itself lost has no transcript, and would wait for ever. */
+async function endLostRequests(notebook: NotebookPanel): Promise<void> {
+  const waiting = codeCells(notebook).map((cell) => ({ cell, future: futureOf(cell) }));
+  await notebook.sessionContext.session?.kernel?.requestKernelInfo(); // it queues behind them
+  await new Promise((resolve) => window.setTimeout(resolve, STRAGGLERS_MS));
+  for (const { cell, future } of waiting) {
+    if (!cell.isDisposed && cell.model.executionState === "running") {
+      future?.dispose();
+    }
+  }
+}
+
 export function followTranscripts(notebook: NotebookPanel, sessions: Session.IManager): void {
   const { context, sessionContext } = notebook;
-  const shown = new Map<string, Output[]>();
+  /** The cells' texts by their ids, as the file or the kernel gave them. */
+  const givenSources = new Map<string, string>();
+  /** This page's id of a cell, by the kernel's. */
+  const ownIds = new Map<string, string>();
+  /** When the file that this page opened was saved. */
+  let saved = 0;
+  const opened = context.ready.then(() => {
+    saved = Date.parse(context.contentsModel?.last_modified ?? "") / 1000 || 0;
+    codeCells(notebook).forEach(({ model }) => givenSources.set(model.id, sourceOf(model)));
+  });
 
   /** A notebook from before nbformat 4.5 gets new ids each time that it opens. */
-  function findCell({ cellId, source }: Transcript): Cell | undefined {
-    const cells = notebook.content.widgets.filter(({ model }) => model.type === "code");
-    return (
-      cells.find(({ model }) => model.id === cellId) ??
-      cells.find(({ model }) => model.sharedModel.getSource() === source)
-    );
-  }
-
-  /** The cell, unless the saved notebook knows better than the kernel does. */
-  function adoptCell(transcript: Transcript, kernel: Kernel.IKernelConnection): Cell | undefined {
-    const { cellId, source, began, changed, isOver, outputs } = transcript;
-    const saved = Date.parse(context.contentsModel?.last_modified ?? "") / 1000;
-    const isShared = [...sessions.running()].filter((it) => it.kernel?.id === kernel.id).length > 1;
-    if (!findCell(transcript) && saved < began && !isShared) {
-      context.model.sharedModel.addCell({ cell_type: "code", id: cellId, source });
-    }
-    const cell = findCell(transcript);
-    const own = (cell?.model as ICodeCellModel | undefined)?.outputs.toJSON() ?? [];
-    if (saved > changed && isOver && ![...outputs, ...own].some(isUnfinished)) {
-      return undefined;
-    }
-    if (cell && saved < began && !edited.has(cell.model.id)) {
-      cell.model.sharedModel.setSource(source);
+  function findCell({ cellId, source }: Transcript): CodeCell | undefined {
+    const id = ownIds.get(cellId) ?? cellId;
+    const taken = new Set(ownIds.values());
+    const cells = codeCells(notebook);
+    const isLike = ({ model }: CodeCell) => sourceOf(model) === source && !taken.has(model.id);
+    const cell =
+      cells.find(({ model }) => model.id === id) ??
+      (givenSources.has(id) ? undefined : cells.find(isLike));
+    if (cell) {
+      ownIds.set(cellId, cell.model.id);
     }
     return cell;
   }
 
-  const edited = new Set<string>();
-  notebook.node.addEventListener(
-    "keydown",
-    () => {
-      edited.add(notebook.content.activeCell?.model.id ?? "");
-    },
-    true,
-  );
+  /** Another page's cell, unless this page or the saved notebook knows better than the kernel. */
+  function adoptCell(transcript: Transcript, kernel: Kernel.IKernelConnection): CodeCell | null {
+    const { id, cellId, source, began, changed, isOver, outputs } = transcript;
+    const isShared = [...sessions.running()].filter((it) => it.kernel?.id === kernel.id).length > 1;
+    const isNew = !findCell(transcript) && !givenSources.has(ownIds.get(cellId) ?? cellId);
+    if (isNew && saved < began && !isShared) {
+      context.model.sharedModel.addCell({ cell_type: "code", id: cellId, source });
+      givenSources.set(cellId, source);
+    }
+    const cell = findCell(transcript);
+    if (!cell || Date.parse(futureOf(cell)?.msg.header.date ?? "") / 1000 > began) {
+      return null;
+    }
+    const { model } = cell;
+    if (shown.get(model)?.id === id) {
+      return cell;
+    }
+    if (saved > changed && isOver && !outputs.some(isUnfinished) && !showsUnfinished(model)) {
+      return null;
+    }
+    const isUnedited = givenSources.get(model.id) === sourceOf(model);
+    if (saved < began && isUnedited && sourceOf(model) !== source) {
+      model.sharedModel.setSource(source);
+      givenSources.set(model.id, source);
+    }
+    return cell;
+  }
 
-  function show(transcript: Transcript, kernel: Kernel.IKernelConnection): void {
-    const before = shown.get(transcript.id);
-    const cell = before ? findCell(transcript) : adoptCell(transcript, kernel);
+  function take(transcript: Transcript, kernel: Kernel.IKernelConnection): void {
+    const { id, client, isMissed } = transcript;
+    const isIts = (cell: CodeCell) =>
+      (futureOf(cell)?.msg.header.msg_id ?? shown.get(cell.model)?.id) === id;
+    const cell =
+      client === kernel.clientId
+        ? isMissed && codeCells(notebook).find(isIts)
+        : adoptCell(transcript, kernel);
     if (cell) {
-      const model = cell.model as ICodeCellModel;
-      showOutputs(model, transcript.outputs, before);
-      shown.set(transcript.id, transcript.outputs);
-      model.executionCount = transcript.isOver ? transcript.count : null;
-      Object.assign(model, { executionState: transcript.isOver ? "idle" : "running" });
-      showPrompt(cell, transcript, kernel);
+      show(cell, transcript, kernel);
     }
   }
 
-  function recall(through = sessionContext.session?.kernel): void {
-    send(through, { request: "recall", client: sessionContext.session?.kernel?.clientId ?? "" });
+  /** A recall can be lost too, so it is repeated until the kernel has heard it. */
+  const unheard = new Set<Request>();
+  function sendRecalls(): void {
+    for (const request of unheard) {
+      void send(sessionContext.session?.kernel, request).then(
+        (is) => is && unheard.delete(request),
+      );
+    }
   }
 
-  /** A new page holds its messages to a busy kernel back for 3 s. A spare connection does not. */
-  function recallSoon(): void {
-    const spare = sessionContext.session?.kernel?.clone({ handleComms: false });
-    spare?.connectionStatusChanged.connect(() => recall(spare));
-    window.setTimeout(() => spare?.dispose(), SPARE_LASTS_MS);
+  function recall(since: number, includesOwn: boolean): Request {
+    const client = sessionContext.session?.kernel?.clientId ?? "";
+    const request = { request: "recall", client, since, includesOwn } as const;
+    unheard.add(request);
+    sendRecalls();
+    return request;
   }
 
-  sessionContext.connectionStatusChanged.connect(() => recall(), notebook);
-  sessionContext.kernelChanged.connect(recallSoon, notebook);
-  recallSoon();
+  async function recallAtFirst(): Promise<void> {
+    await opened;
+    unheard.clear();
+    const kernel = sessionContext.session?.kernel;
+    if (kernel) {
+      const since = codeCells(notebook).some(({ model }) => showsUnfinished(model)) ? 0 : saved;
+      // A new page holds its messages to a busy kernel back for 3 s. A spare connection does not.
+      sendThroughSpare(kernel, recall(since, false));
+    }
+  }
+
+  void recallAtFirst();
+  sessionContext.kernelChanged.connect(recallAtFirst, notebook);
+  sessionContext.connectionStatusChanged.connect(sendRecalls, notebook);
+  watchConnection(notebook, (since) => {
+    recall(since, true);
+    endLostRequests(notebook).catch(() => undefined); // a restart ends them too
+  });
   sessionContext.statusChanged.connect((_, status) => {
-    if (status === "restarting" || status === "autorestarting" || status === "dead") {
+    if (hasEnded(status)) {
       notebook.node.querySelectorAll(".nb-ddp-prompt").forEach((box) => box.remove());
+      codeCells(notebook).forEach(({ model }) => (model.executionState = "idle"));
     }
   }, notebook);
   sessionContext.iopubMessage.connect((_, message) => {
     const kernel = sessionContext.session?.kernel;
     const data = KernelMessage.isCommMsgMsg(message) ? message.content.data : undefined;
     const transcript = data?.[`${TARGET}_transcript`] as unknown as Transcript | undefined;
-    if (kernel && transcript && transcript.client !== kernel.clientId) {
-      void context.ready.then(() => show(transcript, kernel));
+    if (kernel && transcript) {
+      void opened.then(() => take(transcript, kernel));
     }
   }, notebook);
 }

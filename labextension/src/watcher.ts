@@ -4,12 +4,13 @@ import { Signal } from "@lumino/signaling";
 
 import { send, TARGET } from "./requests";
 import type { Action, Consent, Pending, Pool, Question, Request, Run, Snapshot } from "./snapshot";
+import { storedRuns } from "./stored";
 
-const RESTARTED = "The kernel was restarted, and its pool ended with it.";
-const DIED = "The kernel died, and its pool ended with it.";
-const GONE = "The kernel has ended, and its pool with it.";
+const RESTARTED = "The kernel was restarted";
+const DIED = "The kernel died";
+const GONE = "The kernel is gone";
 
-/** What is known about one kernel's pool. It sends requests, and never any code. */
+/** What is known about one kernel's pool. */
 export class Watcher {
   readonly changed = new Signal<this, void>(this);
   kernel: Kernel.IKernelConnection | null = null;
@@ -33,6 +34,7 @@ export class Watcher {
   private receivedAt = 0;
   private lastNews = "";
   private isDismissed = false;
+  private hasLookedForRuns = false;
 
   constructor(readonly id: string) {}
 
@@ -76,6 +78,20 @@ export class Watcher {
     if (this.isLoaded && this.kernel?.status === "idle") {
       this.send({ request: "watch" });
     }
+    this.hasLookedForRuns &&= this.uncollected.length === 0; // their states may have changed
+    this.lookForRuns();
+  }
+
+  /** Asks once, when the kernel is idle. A kernel that has loaded nb_ddp tells of them itself. */
+  lookForRuns(): void {
+    if (!this.hasLookedForRuns && !this.isLoaded && this.kernel?.status === "idle") {
+      this.hasLookedForRuns = true;
+      const take = (runs: string[]) => {
+        this.uncollected = this.isLoaded ? this.uncollected : runs;
+        this.changed.emit();
+      };
+      storedRuns(this.kernel).then(take, () => (this.hasLookedForRuns = false));
+    }
   }
 
   /** The kernel answers with a question if the action needs more consent than this. */
@@ -112,7 +128,7 @@ export class Watcher {
   }
 
   private send(request: Request): void {
-    send(this.kernel, request);
+    void send(this.kernel, request);
   }
 
   /** An idle kernel is silent, so a new connection asks. */
@@ -128,10 +144,12 @@ export class Watcher {
       this.forget(RESTARTED);
     } else if (status === "autorestarting") {
       // A death is first announced as a restart.
-      this.lastNews = this.lastNews === RESTARTED ? DIED : this.lastNews;
+      this.lastNews = this.lastNews.replace(RESTARTED, DIED);
       this.forget(DIED);
     } else if (status === "dead") {
       this.forget(GONE);
+    } else if (status === "idle" && !this.hasLookedForRuns && !this.isLoaded) {
+      this.changed.emit(); // a sidebar that shows this kernel looks for its runs now
     }
   }
 
@@ -172,10 +190,14 @@ export class Watcher {
 
   private forget(reason: string): void {
     if (this.pool) {
-      this.lastNews = reason;
+      const detached = this.run?.detachedAs;
+      this.lastNews = detached
+        ? `${reason}. Run ${detached} is detached, and outlives it.`
+        : `${reason}, and its pool ended with it.`;
       this.isDismissed = false;
     }
     this.uncollected = [];
+    this.hasLookedForRuns = false;
     this.pool = this.run = this.pending = this.question = this.commId = this.kernelSession = null;
     this.changed.emit();
   }

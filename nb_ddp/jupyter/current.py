@@ -14,7 +14,6 @@ from nb_ddp.jupyter.buttons import Buttons
 from nb_ddp.jupyter.history import History
 from nb_ddp.settings import DDP
 from nb_ddp.views import jupyter, sidebar
-from nb_ddp.views.transcripts import transcripts
 
 if TYPE_CHECKING:
     from nb_ddp.output.record import SessionRecord
@@ -26,7 +25,6 @@ opened: "Session | None" = None
 
 def session() -> "Session":
     global opened
-    transcripts.keep_running_cell()
     if opened is None:
         with interrupts.postponed():  # an interrupted import cannot be resumed
             from nb_ddp.jupyter.set_up import SetUpReader

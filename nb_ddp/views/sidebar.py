@@ -3,7 +3,8 @@
 A thread broadcasts whole snapshots as comm messages, which any page may pick up. The comm is
 registered but never announced: a front end without the sidebar would report an error. While the
 kernel is idle and no sidebar is open, only changes are sent, so that a server still sees an idle
-kernel as idle.
+kernel as idle. The messages are numbered, and keep coming while anything runs, so that a page can
+tell that it has missed some.
 
 A comm message to the kernel would wait behind every queued cell. So a request rides on a
 `comm_info_request` on the control channel, which a busy kernel hears too, and which neither the
@@ -30,6 +31,7 @@ TARGET = "nb_ddp"
 _TICK = 0.3
 _SAMPLE_EVERY = 1.0
 _WATCH_LASTS = 40.0
+_LONGEST_SILENCE = 2.0
 _BUTTONS = ("stop", "restart", "doctor")
 
 
@@ -61,7 +63,8 @@ class Feed:
         self._mishaps: set[str] = set()
         self._thread: threading.Thread | None = None
         self._lock = threading.Lock()
-        self._sampled_at = self._watched_until = 0.0
+        self._sampled_at = self._watched_until = self._broadcast_at = 0.0
+        self._broadcasts = 0
         self._is_busy = False
         self._kernel.comm_manager.register_comm(self)
         self._list_comms = self._kernel.control_handlers["comm_info_request"]
@@ -100,6 +103,10 @@ class Feed:
         if is_due or outline != self._sent:
             self._send()
             self._sent = outline
+        is_active = running or self._is_busy or transcripts.changed > self._broadcast_at
+        if is_active and time.time() - self._broadcast_at > _LONGEST_SILENCE:
+            with self._lock:
+                self._broadcast({})
 
     def _report_mishap(self, words: str) -> None:
         if words not in self._mishaps:
@@ -133,7 +140,8 @@ class Feed:
 
     def _broadcast(self, data: dict[str, Any]) -> None:
         """Sends the message with no parent header, so that it belongs to no cell."""
-        content = {"comm_id": self.comm_id, "data": data}
+        self._broadcasts, self._broadcast_at = self._broadcasts + 1, time.time()
+        content = {"comm_id": self.comm_id, "data": data | {f"{TARGET}_number": self._broadcasts}}
         self._kernel.session.send(self._kernel.iopub_socket, "comm_msg", content)
 
     def _hear(self, stream: Any, identity: Any, message: dict[str, Any]) -> Any:
@@ -144,7 +152,8 @@ class Feed:
                     self._uncollected = self._list_uncollected()
                     self._watched_until = time.monotonic() + _WATCH_LASTS
                 elif data["request"] == "recall":
-                    transcripts.recall(data["client"])
+                    since, includes_own = data.get("since", 0), data.get("includesOwn", False)
+                    transcripts.recall(data["client"], since, includes_own)
                     self._send_transcripts()
                 elif data["request"] in (*_BUTTONS, "cancel", "background", "interrupt"):
                     self._buttons.take(data)

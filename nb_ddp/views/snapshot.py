@@ -49,6 +49,7 @@ def of_run(record: RunRecord) -> dict[str, Any]:
         "seconds": time.monotonic() - record.started,
         "activity": record.activity,
         "whereabouts": status.whereabouts(record),
+        "detachedAs": record.detached_as,
         "canLeave": record.offers_to_leave,
     }
 

@@ -1,5 +1,6 @@
 """The live view's model. `widget.js` only switches tabs and puts the HTML in place."""
 
+import threading
 from collections import deque
 from pathlib import Path
 from typing import Any, ClassVar
@@ -7,7 +8,10 @@ from typing import Any, ClassVar
 import anywidget
 from traitlets import Dict, Unicode
 
+from nb_ddp.views.transcripts import transcripts
+
 _KEPT = 4
+_sending = threading.Lock()
 
 
 class RunWidget(anywidget.AnyWidget):
@@ -23,10 +27,19 @@ class RunWidget(anywidget.AnyWidget):
     charts = Unicode().tag(sync=True)
     final = Unicode().tag(sync=True)
 
+    def __init__(self, **state: Any) -> None:
+        super().__init__(**state)
+        transcripts.widgets.add(self)
+
+    def send_again(self) -> None:
+        """Sends the whole state, from any thread. `labextension/src/views.ts` draws it."""
+        with _sending:
+            self.send_state()
+
     def change(self, **state: Any) -> dict[str, Any]:
         """Sets the values that have changed, and returns them."""
         changed = {name: each for name, each in state.items() if each != getattr(self, name)}
-        with self.hold_sync():
+        with _sending, self.hold_sync():
             for name, value in changed.items():
                 setattr(self, name, value)
         return changed
@@ -38,6 +51,7 @@ class RunWidget(anywidget.AnyWidget):
 
     def retire(self, html: str) -> None:
         """Keeps the final HTML, for a page that was reloaded during the run and missed it."""
+        transcripts.widgets.discard(self)
         self.change(final=html, tabs={}, rich_outputs={}, charts="")
         self._retired.append(self)
         if len(self._retired) > _KEPT:

@@ -30,11 +30,11 @@ def open_page(server, browser):
     for gate in ("first", "second"):
         (server.folder / gate).unlink(missing_ok=True)
 
-    def make(name, *sources, app="lab"):
+    def make(name, *sources, app="lab", **options):
         if sources:
             server.write(name, *sources)
         place = f"lab/workspaces/{name.partition('.')[0]}/tree" if app == "lab" else app
-        pages.append(Page(browser, server, f"{place}/{name}"))
+        pages.append(Page(browser, server, f"{place}/{name}", **options))
         return pages[-1]
 
     yield make

@@ -105,16 +105,19 @@ class Server:
 
 
 class Page:
-    def __init__(self, browser, server, path, width=1400, height=900, scale=1):
+    def __init__(
+        self, browser, server, path, width=1400, height=900, scale=1, url=None, is_busy=False
+    ):
         self.server = server
         size = {"width": width, "height": height}
         self.page = browser.new_context(viewport=size, device_scale_factor=scale).new_page()
         self.page.set_default_timeout(DEADLINE * 1000)
         self.page.on("dialog", lambda dialog: dialog.accept())  # about unsaved changes
-        self._address = f"{server.url}{path}?token={server.token}"
+        self._address = f"{url or server.url}{path}?token={server.token}"
         self.page.goto(self._address)
         self.sidebar = self.page.locator(".nb-ddp-sidebar")
-        self.wait_for_kernel()
+        if not is_busy:
+            self.wait_for_kernel()
 
     def close_tab(self):
         self.page.goto("about:blank")

@@ -1,0 +1,142 @@
+"""What the page says of bars, long logs, values, the time of a step, and the debugger."""
+
+import json
+import re
+
+import pytest
+from jupyter_driver import SETUP, Page
+from playwright.sync_api import expect
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
+
+JOB = """
+    import torch, torch.distributed as dist
+    from torch.nn.parallel import DistributedDataParallel as DDP
+    from torch.utils.data import DataLoader, Dataset
+    from tqdm.auto import tqdm
+    class Slow(Dataset):
+        def __len__(self): return 50
+        def __getitem__(self, at): time.sleep(0.06); return torch.ones(8) * at
+    def train(batches, pause=0):
+        net = DDP(torch.nn.Linear(8, 1)); opt = torch.optim.SGD(net.parameters(), 1e-9)
+        for x in batches:
+            time.sleep(pause); opt.zero_grad(); net(x).sum().backward(); opt.step()
+    """
+
+
+@pytest.fixture(scope="module")
+def page(server, browser):
+    server.write("truth.ipynb", SETUP + JOB, "", "")
+    page = Page(browser, server, "lab/workspaces/truth/tree/truth.ipynb")
+    page.run(0)
+    page.command("notebook:hide-cell-code")
+    yield page
+    page.close()
+
+
+def run(page, source, index=1):
+    page.type(index, source)
+    return page.run(index)
+
+
+def visible_lines(output):
+    return [it.strip() for it in output.inner_text().splitlines() if it.strip()]
+
+
+@pytest.mark.parametrize("say", ["print", "tqdm.write"])
+def test_lines_stand_above_nested_bars_in_order_and_once(page, say):
+    source = f"""
+        %%ddp
+        for epoch in tqdm(range(3), desc="epochs"):
+            for at in tqdm(range(2 + rank), leave=False, mininterval=0):
+                time.sleep(0.05)
+                if at == 1: {say}(f"halfway {{epoch}}")
+            {say}(f"epoch {{epoch}}")
+        """
+    lines = visible_lines(run(page, source))
+    page.look(f"bars-{say}")
+    expected = [f"{words} {epoch}" for epoch in range(3) for words in ("halfway", "epoch")]
+    assert lines[:7] == ["all", *expected]
+    assert all("3/3" in it for it in lines if "epochs" in it) and any("3/3" in it for it in lines)
+
+
+def test_a_thousand_equal_lines_are_all_saved_and_a_longer_log_says_where_it_is_cut(page):
+    run(page, "%%ddp\nfor at in range(1000): print(f'line {at:04} of the training')")
+    page.save()
+    (saved,) = (
+        it["data"]["text/plain"]
+        for it in json.loads((page.server.folder / "truth.ipynb").read_text())["cells"][1][
+            "outputs"
+        ]
+        if it["data"]
+    )
+    assert re.findall(r"line (\d+)", "".join(saved)) == [f"{it:04}" for it in range(1000)]
+    shown = run(page, "%%ddp\nfor at in range(9000): print(f'line {at}')").inner_text()
+    last, hidden, first = re.search(
+        r"(\d+)\s+... ([\d,]+) lines not shown.*\s+line (\d+)", shown
+    ).groups()
+    assert int(first) - int(last) - 1 == int(hidden.replace(",", ""))
+
+
+def test_the_footer_is_one_line_that_opens(page):
+    output = run(page, "%%ddp\ntrain(torch.ones(20, 8), 0.06); done = True")
+    (line,) = visible_lines(output)
+    assert re.fullmatch(r"✓ 2 CPU ranks \(gloo\) · [\d.]+ s", line)
+    page.look("footer")
+    output.get_by_text("2 CPU ranks").click()
+    for words in "back: done", "steps/s", "share of the time":
+        expect(output.get_by_text(words)).to_be_visible()
+    page.look("footer-open")
+
+
+def test_a_value_that_differs_is_labelled(page):
+    output = run(page, "%%ddp\n10 + rank")
+    expect(output.get_by_text("value is rank 0's, and differs on rank 1")).to_be_visible()
+    expect(output.locator("code")).to_have_text("11")
+    page.look("value")
+    assert "differs" not in run(page, "%%ddp\nobject()").inner_text()
+
+
+def test_ordinary_news_is_not_red_and_a_failure_is_named_once(page):
+    run(page, "%%ddp --background\ntime.sleep(3)")
+    output = run(page, "%ddp wait\n%ddp restart", 2)
+    expect(output).to_contain_text("has finished")
+    expect(output.locator("[data-mime-type='application/vnd.jupyter.stderr']")).to_have_count(0)
+    shown = run(page, "%%ddp\nraise ValueError('no' + ' good')").inner_text()
+    assert "ranks 0-1 failed" in shown and "ranks 0-1 raised" in shown
+
+
+def test_slow_loaders_are_blamed_and_get_workers(page):
+    late = "DataLoader(Slow(), 2, num_workers=1, worker_init_fn=lambda _: time.sleep(0.12 * rank))"
+    output = run(page, f"%%ddp\ntrain({late})")
+    for words in "The loader is the bottleneck", "Loading mostly waits", "share of the time":
+        expect(output.get_by_text(words)).to_be_visible()
+    assert "straggler" not in output.inner_text()
+    page.look("loader")
+
+
+@pytest.mark.feature("profile")
+def test_the_profile_has_pythons_time_and_keeps_its_columns_in_a_narrow_pane(page):
+    page.page.set_viewport_size({"width": 640, "height": 900})
+    try:
+        table = run(page, "%%ddp --profile\ntrain(torch.ones(14, 8), 0.1)").locator("table").first
+        row = table.get_by_role("row").filter(has_text="Python").first
+        expect(row).to_contain_text(re.compile(r"1\d\d(\.\d+)? ms"))
+        page.look("profile")
+        assert row.bounding_box()["height"] < 40
+    finally:
+        page.page.set_viewport_size({"width": 1400, "height": 900})
+
+
+def test_the_debugger_opens_the_users_frame_on_the_rank_that_failed(page):
+    run(page, "%%ddp\ndef work(own): return 1 / (1 - own)\nwork(rank)")
+    page.type(2, "%debug")
+    output = page.start(2)
+    for command, answer in ("p own + 40", "41"), ("w", "work(rank)"), ("q", "work"):
+        expect(output).to_contain_text("[rank 1] (Pdb)")
+        output.locator("input").fill(command)
+        output.locator("input").press("Enter")
+        expect(output).to_contain_text(answer)
+    page.wait(2)
+    page.look("debugger")
+    assert "nb_ddp/" not in output.inner_text()
