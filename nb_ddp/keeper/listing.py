@@ -164,8 +164,9 @@ def overview() -> str:
     entries = [*pools(), *runs(), *of_features()]
     if not entries:
         return f"There is no pool, and no detached run in {workspace.runs_folder()}."
-    advice = {each.advice.replace(each.id, "ID"): None for each in entries if each.advice}
-    return "\n".join([table(entries), *(f"In a notebook, {each}" for each in advice)])
+    # Each kind of advice stands once, for the newest run that it suits.
+    advice = {each.advice.replace(each.id, ""): each.advice for each in entries if each.advice}
+    return "\n".join([table(entries), *(f"In a notebook, {each}" for each in advice.values())])
 
 
 def find(name: str) -> Entry:
