@@ -61,6 +61,7 @@ libraries() {
     alembic polars soundfile faiss-cpu lightgbm xgboost-cpu deepspeed &&
     scripts/build_simulator.sh || return
   local run=(scripts/simulated.sh pytest tests/features/auto/test_libraries.py "${options[@]}")
+  run+=(tests/features/checkpoint/test_library_loops.py)
   PYTHONPATH=$folder CUDA_VISIBLE_DEVICES= "${run[@]}" || status=$?
   run+=(tests/compat/adapters/test_deepspeed.py)
   PYTHONPATH=$folder "${run[@]}" --gpus 2 && return "$status"

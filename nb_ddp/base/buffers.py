@@ -48,6 +48,7 @@ class BufferWriter:
         progress: Callable[[int], None] | None = None,
         inline: bool = False,
         share: bool = True,
+        new_file: Callable[[], int] = system.anonymous_file,
     ) -> None:
         """`share` says whether the reader's objects may keep using these files as their memory."""
         self.share = share
@@ -55,7 +56,7 @@ class BufferWriter:
         self._files: dict[int, int] = {}
         """For each lane (a file that is written separately), the file's index in `descriptors`."""
         self._progress = progress
-        self._inline = inline
+        self._inline, self._new_file = inline, new_file
         self._written = 0
 
     def put(self, chunks: Iterable[memoryview], size: int, lasting: bool) -> Blob:
@@ -95,7 +96,7 @@ class BufferWriter:
     def _reserve(self, lane: int, size: int) -> Span:
         if lane not in self._files:
             self._files[lane] = len(self.descriptors)
-            self.descriptors.append(system.anonymous_file())
+            self.descriptors.append(self._new_file())
         end = os.fstat(self.descriptors[self._files[lane]]).st_size
         return Span(self._files[lane], end + -end % _ALIGNMENT, size, lane == _LASTING_LANE)
 

@@ -107,9 +107,8 @@ class Keeper:
             if is_alone := self._has_pool:
                 self._has_pool = False
                 self._pool.stop()
-        if self._execution.error and self._folder and is_alone:
-            for part in record.parts.values():
-                part.again_without_a_kernel()
+        for part in record.parts.values() if self._folder and is_alone else ():
+            part.settle_without_a_kernel(self._execution.error, self._execution.was_killed)
         retry_at = time.monotonic() + _RETRY_EVERY
         while not self._is_released and (self._why_not_stored or self._owner.is_there):
             time.sleep(_TICK)

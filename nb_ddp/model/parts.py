@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol
 from nb_ddp.model.layout import Layout
 from nb_ddp.model.protocol import Execute
 from nb_ddp.model.report import RunReport
+from nb_ddp.model.set_up import SetUp
 from nb_ddp.settings import DDP
 
 
@@ -35,6 +36,11 @@ class Facts(NamedTuple):
     selected: int
     parts: dict[str, Any]
     """The other features' `RunPart`s."""
+    read_set_up: Callable[[], SetUp]
+    set_up_cells: dict[str, CodeType]
+    """By their source."""
+    made_everywhere: Collection[str]
+    """The variables that those cells make in each process, since they cannot travel."""
 
 
 class Ending(NamedTuple):
@@ -92,8 +98,8 @@ class RunPart:
         """For a run that has failed in the background: returns what starts it again, if any."""
         return None
 
-    def again_without_a_kernel(self) -> None:
-        """Called in the keeper of a detached run that has failed, if no kernel is there."""
+    def settle_without_a_kernel(self, error: BaseException | None, was_killed: bool) -> None:
+        """Called in the keeper of a detached run whose kernel has gone, once its pool has ended."""
 
     def finished_work(self) -> tuple[Any, dict[int, bytes]]:
         """Plain data that describes the work, and the results so far."""

@@ -69,6 +69,8 @@ class RunReport:
     differences: list[str] = field(default_factory=list)
     """The variables that differ between the ranks."""
     difference_rules: DifferenceRules = field(default_factory=DifferenceRules)
+    value_note: str = ""
+    """Says that the cell's last expression has another value on other ranks."""
     summaries: list[str] = field(default_factory=list)
     """The features' lines in the footer."""
     timing: list[str] = field(default_factory=list)
@@ -87,9 +89,13 @@ class RunReport:
 
     @property
     def footer(self) -> list[str]:
-        first, rest = self.transfer[:1], self.transfer[1:]
         rehearsal = ["REHEARSAL on CPU ranks"] * self.is_rehearsal
-        return [*first, *self.differences, *rest, *self.summaries, *rehearsal]
+        return [*self.transfer[:1], *self.remarks, *self.summaries, *rehearsal]
+
+    @property
+    def remarks(self) -> list[str]:
+        """The footer's lines on what is not as after an ordinary cell."""
+        return [*self.differences, *self.transfer[1:], *filter(None, [self.value_note])]
 
     @property
     def all_notices(self) -> list[str]:

@@ -13,7 +13,7 @@ from collections.abc import Callable, Collection
 from nb_ddp.base import text
 from nb_ddp.base.threads import reporting
 from nb_ddp.compat.accelerators import runtime, vendor_of
-from nb_ddp.diagnose import cause
+from nb_ddp.diagnose import cause, last_value
 from nb_ddp.errors import RankError
 from nb_ddp.model import protocol
 from nb_ddp.model.report import Failure, RunReport
@@ -57,6 +57,8 @@ class Execution:
             self.recovery = recovery.recover(self.exchange, outcome, has_failed, self._patience)
             self.final_checks.run(self.exchange, self.supervisor, has_failed)
             self._conclude_features()
+            if not record.has_one_voice:
+                record.value_note = last_value.note(outcome.finished, record.selected)
             self.is_over = True
 
     def _add_holders(self) -> None:
@@ -145,6 +147,12 @@ class Execution:
         if killed := [rank for rank, death in deaths.items() if death.by_us]:
             remarks.append(f"{text.ranks(killed).capitalize()} did not stop, and had to be killed.")
         return remarks
+
+    @property
+    def was_killed(self) -> bool:
+        """Whether a rank has died of something outside its own code."""
+        is_from_outside = any(each.is_from_outside for each in self.outcome.deaths.values())
+        return is_from_outside and not self.exchange.interrupts
 
     def abandon(self, reason: str) -> None:
         """Ends the run and the pool when the process that supervised them is gone.

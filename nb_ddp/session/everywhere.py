@@ -22,7 +22,7 @@ class SetUpCells:
     ) -> None:
         """`run` runs a cell on the ranks, and `send` gives them the kernel's variables."""
         self._pools, self._run, self._send = pools, run, send
-        self.cells: dict[str, Cell] = {}
+        self.cells = pools.set_up_cells
 
     def catch_up(self, request: Request) -> None:
         """Runs the set-up cells that the current pool has not run yet."""

@@ -49,6 +49,7 @@ class Pools:
         self.news = ""
         """A sentence on how the last pool ended. It is cleared when another cell runs."""
         self.read_set_up: Callable[[], SetUp] = SetUp
+        self.set_up_cells: dict[str, Cell] = {}
         self.typed: Callable[[], Typed] = Typed
         self.own: dict[str, Any] = {}
         """Values that set-up cells have made and that cannot be sent. Each process has its own."""

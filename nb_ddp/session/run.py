@@ -207,15 +207,15 @@ class Run:
                 pools.typed(),
             ),
             *(pools.namespace, plan.read, pools.settings, pools.require().layout),
-            *(len(record.selected), record.parts),
+            *(len(record.selected), record.parts, pools.read_set_up),
+            *({it.source: it.code for it in pools.set_up_cells.values()}, pools.own_names()),
         )
         wanted = (name for name, it in features.declared().items() if it.joins_any_run)
         parts = {name: features.module(name, "kernel").part_for(facts) for name in wanted}
         return {name: part for name, part in parts.items() if part}
 
     def _settle(self, end: Conclusion, is_whole: bool) -> None:
-        deaths, pools = self.execution.outcome.deaths.values(), self._pools
-        was_killed = any(each.is_from_outside for each in deaths) and not self._exchange.interrupts
+        pools, was_killed = self._pools, self.execution.was_killed
         when_safe = pools.once_safe.append if is_whole else None
         for part in self.record.parts.values():
             part.settle(Ending(self._error, pools.namespace, end.returned, was_killed, when_safe))

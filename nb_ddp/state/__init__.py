@@ -18,6 +18,7 @@ from nb_ddp.state.moves import free_storage
 from nb_ddp.state.outgoing import Outgoing
 from nb_ddp.state.parts import unpack as unpack_part
 from nb_ddp.state.placement import move
+from nb_ddp.state.process_settings import ProcessSettings
 from nb_ddp.state.rank_state import RankState
 from nb_ddp.state.reachable import reach
 from nb_ddp.state.references import swap, swap_everywhere
@@ -28,6 +29,7 @@ __all__ = [
     "CannotTravel",
     "KernelState",
     "Outgoing",
+    "ProcessSettings",
     "RankState",
     "can_travel",
     "content_digests",

@@ -4,8 +4,10 @@ A checkpoint is taken where an iteration of the user's loop begins. To resume, t
 from its top, skips to that iteration, and gets the saved values into the objects that it has made.
 
     kernel -> inputs: what the cell read      commands, listing: resume, and what can be resumed
+           -> successor: goes on with no kernel
     rank -> rewriting -> loops, trainers: where the cell is, and the way back there
          -> saver -> store: when the ranks save, and what is on disk
+         -> data_files, files: what the cell reads and writes
          -> variables -> capture, restoring -> kinds, memory, passes: the values
 """
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from nb_ddp.base import sources, text
 from nb_ddp.errors import StateError
-from nb_ddp.features.checkpoint import reach, store
+from nb_ddp.features.checkpoint import data_files, reach, store
 from nb_ddp.features.checkpoint.inputs import Fingerprints
 from nb_ddp.features.checkpoint.reading import Checkpoint
 from nb_ddp.features.checkpoint.restoring import Restoring
@@ -67,7 +67,8 @@ def require_same(
             "under `--auto` can change that"
         )
     earlier = latest["inputs"]
-    if missing := [it for it in earlier if it not in found.by_name.keys() | facts.namespace.keys()]:
+    absent = earlier.keys() - found.by_name.keys() - facts.namespace.keys()
+    if missing := sorted(filter(str.isidentifier, absent)):
         words = f"the notebook has no {_quoted(missing)}. Run its earlier cells first"
         raise StateError(f"run {folder.id} cannot go on yet: {words}.")
     changed = {
@@ -75,7 +76,10 @@ def require_same(
         for it in earlier.keys() & found.by_name.keys()
         if found.by_name[it] not in (earlier[it], own_changes.get(it))
     }
+    changed |= absent  # a module or a script
     changed |= {it for key, it in latest.get("left_out", {}).items() if key not in found.large}
+    if folder.is_here and not facts.layout.hosts:
+        changed |= {*data_files.named(data_files.changed(latest.get("data_files", {})))}
     words = f"{_quoted(sorted(changed))} {'has' if len(changed) == 1 else 'have'} changed"
     if changed and not accepts_changes:
         raise refusal(
@@ -101,21 +105,40 @@ def refuse(
     words = f"run {folder.id} cannot go on exactly: {why}.\n"
     if latest.get("is_a_map"):
         return StateError(f"{words}Its checkpoint is kept.")
-    importlib.import_module("torch")
     try:
-        checkpoint = Checkpoint(folder, latest["name"], latest["ranks"][0])
-        checkpoint.given = found.large
-        restoring = Restoring(checkpoint, Tensors(checkpoint, None, is_final=True))
-        brought, lacking = {}, []
-        for label, saved in checkpoint.record(checkpoint.state["roots"]["models"]).parts.items():
-            with contextlib.suppress(Exception):  # the notebook's classes may raise anything
-                brought[label[1]] = restoring.value(saved)
-            lacking += [label[1]] * (label[1] not in brought)
+        words += _bring(folder, folder.interim_after(latest) or latest, namespace, found)
     except StateError as error:
         return StateError(f"{words}Its models cannot be read here: {error}")
+    return StateError(f"{words}The checkpoint is kept.")
+
+
+def bring_interim(
+    folder: Folder, latest: Json, namespace: dict[str, Any], found: Fingerprints
+) -> list[str]:
+    """For a run that has gone further in a library's loop, where it cannot go on."""
+    if not (interim := folder.interim_after(latest)):
+        return []
+    words = "The run had got further, in a library's loop, which has to begin anew. "
+    try:
+        return [(words + _bring(folder, interim, namespace, found)).strip()]
+    except StateError as error:
+        return [f"{words}Its models of that time cannot be read here: {error}"]
+
+
+def _bring(folder: Folder, latest: Json, namespace: dict[str, Any], found: Fingerprints) -> str:
+    """Puts the models and the optimizers into the kernel, and returns the words that say so."""
+    importlib.import_module("torch")
+    checkpoint = Checkpoint(folder, latest["name"], latest["ranks"][0])
+    checkpoint.given = found.large
+    restoring = Restoring(checkpoint, Tensors(checkpoint, None, is_final=True))
+    brought, lacking, words = {}, [], ""
+    for label, saved in checkpoint.record(checkpoint.state["roots"]["models"]).parts.items():
+        with contextlib.suppress(Exception):  # the notebook's classes may raise anything
+            brought[label[1]] = restoring.value(saved)
+        lacking += [label[1]] * (label[1] not in brought)
     namespace[BROUGHT] = brought
     if brought:
         words += f"The dict `{BROUGHT}` has {_quoted(brought)} of step {latest['step']:,}. "
     if lacking:
         words += f"{_quoted(lacking)} needs the classes and frozen weights of the earlier cells. "
-    return StateError(f"{words}The checkpoint is kept.")
+    return words

@@ -8,6 +8,7 @@ import fcntl
 import os
 import shutil
 import threading
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path, PurePath
 from typing import Any
@@ -26,11 +27,11 @@ class Files:
     def __init__(self, folder: Folder, aside: Callable[[Callable[[], Any]], Any]) -> None:
         self._folder, self._aside = folder, aside
         self._copies = folder.path / "files"
-        self._cells = os.getpid(), threading.get_ident()
+        self._cells, self._began = (os.getpid(), threading.get_ident()), time.time()
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        events = "open", "os.remove", "os.rename", "os.truncate", "shutil.rmtree"
+        events = "open", "os.remove", "os.rename", "os.truncate", "shutil.rmtree", "os.symlink"
         with (
             python_events.listening(events, self._hear),
             patches.MAKE_FOLDER.wrapped(_make_folder_again),
@@ -44,16 +45,28 @@ class Files:
         return call(*args, **kwargs)
 
     def _hear(self, event: str, arguments: tuple[Any, ...]) -> None:
-        if event != "open" or arguments[2] & _WRITES:
+        if event == "os.symlink":
+            self._keep(arguments[1], must_be_new=True)
+        elif event == "open" and arguments[2] & _WRITES:
+            self._keep(arguments[0], must_be_new=bool(arguments[2] & os.O_EXCL))
+        elif event != "open":
             for each in arguments[: 1 + (event == "os.rename")]:
                 self._keep(each)
 
-    def _keep(self, target: Any) -> None:
+    def _keep(self, target: Any, must_be_new: bool = False) -> None:
         is_cells = (os.getpid(), threading.get_ident()) == self._cells
         if is_cells and isinstance(target, str | bytes | os.PathLike):
             path = Path(os.path.abspath(os.fsdecode(target)))
-            if not _is_a_librarys(path):
-                self._aside(lambda: self._copy_all(path))
+            if not is_a_librarys(path):
+                self._aside(lambda: self._make_way(path) if must_be_new else self._copy_all(path))
+
+    def _make_way(self, path: Path) -> None:
+        """The first try has made it. One that is newer may be another rank's lock."""
+        with contextlib.suppress(FileNotFoundError):
+            if path.lstat().st_ctime < self._began and (path.is_symlink() or path.is_file()):
+                if not path.is_symlink():
+                    self._copy_all(path)
+                path.unlink()
 
     def _copy_all(self, path: Path) -> None:
         for file in filter(Path.is_file, [path, *path.rglob("*")]):
@@ -84,7 +97,7 @@ def _make_folder_again(make: Any, path: Any, *args: Any, **kwargs: Any) -> None:
     try:
         make(path, *args, **kwargs)
     except FileExistsError:
-        if not os.path.isdir(path) or _is_a_librarys(Path(os.path.abspath(os.fsdecode(path)))):
+        if not os.path.isdir(path) or is_a_librarys(Path(os.path.abspath(os.fsdecode(path)))):
             raise
 
 
@@ -100,7 +113,7 @@ def go_on_writing(put_back: list[Path], saved: list[tuple[Any, Any]]) -> None:
             file.truncate()
 
 
-def _is_a_librarys(path: Path) -> bool:
+def is_a_librarys(path: Path) -> bool:
     """As a cache is. Another process may be using that."""
     is_hidden = any(it.startswith((".", "__")) and it != ".." for it in _relative(path).parts)
     is_ours = workspace.is_in_a_checkpoint(path)

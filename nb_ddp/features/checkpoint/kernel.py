@@ -13,11 +13,12 @@ from nb_ddp.base import text
 from nb_ddp.base.threads import in_background
 from nb_ddp.compat import notebooks
 from nb_ddp.errors import StateError
-from nb_ddp.features.checkpoint import checks, messages, reach, successor
+from nb_ddp.features.checkpoint import checks, messages, reach
 from nb_ddp.features.checkpoint.inputs import Fingerprints
 from nb_ddp.features.checkpoint.messages import Inputs
 from nb_ddp.features.checkpoint.reach import SIGNS_OF_TRAINING, Reach
 from nb_ddp.features.checkpoint.store import UNSAVED, Folder, Json
+from nb_ddp.features.checkpoint.successor import Legacy
 from nb_ddp.features.checkpoint.wishes import Wish, wishes
 from nb_ddp.features.checkpoint.work import Work
 from nb_ddp.model.layout import Layout
@@ -28,6 +29,7 @@ from nb_ddp.pool.remote import allocation
 from nb_ddp.state import CannotTravel
 
 _MOST_RESTARTS = 3
+_MAP_SAVES_WITHIN = 10.0
 _AUDITS_OF_A_WHOLE_RUN = frozenset(
     {"optimizer", "schedule", "same_batches", "sampler_epoch", "data", "noise", "file_race"}
 )
@@ -75,9 +77,11 @@ class Part(RunPart):
         self._folder, self._count = Folder.at_home(self._order.id), facts.selected
         self._work = Work(self._folder, holder) if holder else None
         self._inputs: Inputs | None = None
+        self._legacy: Legacy | None = None
         self._is_busy = self._is_over = self._is_cut_off = self._was_killed = False
         self._quiet: set[int] = set()
-        self._saved_at, self._notices = time.monotonic(), list[str]()
+        self._began = self._saved_at = time.monotonic()
+        self._notices: list[str] = []
         self._restarts = wish.restarts if wish else 0
         self._first_step: int = wish.latest["step"] if wish else 0
         jobs = {each.job for each in facts.layout.hosts} - {"", os.environ.get("SLURM_JOB_ID")}
@@ -90,10 +94,13 @@ class Part(RunPart):
     def _resume(self, wish: Wish, facts: Facts) -> None:
         latest, order, found = wish.latest, self._order, checks.fingerprints(facts)
         own = _brought_back.get(order.id, {})
+        if wish.has_copied_inputs:
+            own = {name: it for name, it in found.by_name.items() if name.isidentifier()}
         notices = checks.require_same(wish.folder, latest, facts, found, own, wish.accepts_changes)
         order.is_resumed, order.accepts_changes = True, wish.accepts_changes
         self._inputs = Inputs(latest["inputs"] or found.by_name, frozenset(found.large))
         self._notices = [*wish.notices, *notices]
+        self._notices += checks.bring_interim(wish.folder, latest, facts.namespace, found)
         if self._work:
             self._work.resume(wish.folder)
             self._notices.append(f"Going on with {latest['step']:,} items done.")
@@ -111,11 +118,14 @@ class Part(RunPart):
     def leave(self, detached_as: str) -> list[str]:
         self._await_thread()
         self._inputs = self._read_inputs()._replace(detached_as=detached_as)
+        if not detached_as or self._order.about["flags"] is None or not self._order.every:
+            return []
         try:
-            if detached_as and self._requested_job:
-                successor.leave_inputs(self._folder, _facts[self._order.attempt])
+            (legacy := Legacy(detached_as)).write(_facts[self._order.attempt])
         except (OSError, CannotTravel) as error:
-            return [f"Without this kernel, the run cannot go on in another job: {error}"]
+            legacy.delete()
+            return [f"If it is killed, only this kernel can start the run again: {error}"]
+        self._legacy = legacy
         return []
 
     def _in_a_thread(self, work: Callable[[], object]) -> None:
@@ -169,8 +179,12 @@ class Part(RunPart):
         return rank in self._quiet
 
     def progress(self) -> None:
-        if self._work and 0 < self._order.every < time.monotonic() - self._saved_at:
-            self._in_a_thread(self._save_work)
+        if self._work and self._order.every:
+            # Each result is written once, so a map can afford frequent checkpoints.
+            share = (self._saved_at - self._began) / 20
+            every = min(self._order.every, max(1.0, share), _MAP_SAVES_WITHIN)
+            if time.monotonic() > self._saved_at + every:
+                self._in_a_thread(self._save_work)
 
     def _save_work(self) -> None:
         assert self._work
@@ -185,8 +199,11 @@ class Part(RunPart):
         self, results: dict[int, Any], report: RunReport, layout: Layout, has_failed: bool
     ) -> None:
         self._is_cut_off = has_failed and self._order.is_remote and len(results) < self._count
-        self._is_over = not self._is_cut_off
+        has_lost_work = bool(self._work and self._order.every) and has_failed
+        self._is_over = not (self._is_cut_off or has_lost_work)
         self._await_thread()  # the results are about to change what it reads
+        if has_lost_work:
+            self._save_work()
         if self._is_cut_off:
             self._read_inputs()
         if self._work or self._order.is_remote or has_failed:
@@ -195,6 +212,8 @@ class Part(RunPart):
     def hint(self, error: BaseException, raised: str) -> str:
         if isinstance(error, KeyboardInterrupt) or not (latest := self._latest()):
             return ""
+        if self._is_needless(was_killed=not raised):
+            return ""
         command = f"`%ddp resume {self._order.id}`"
         if not latest["name"]:
             return f"{command} goes on if the hosts have taken a checkpoint." * self._is_cut_off
@@ -202,7 +221,11 @@ class Part(RunPart):
             return f"{command} brings the models of step {latest['step']:,}."
         place = f"{'item' if self._work else 'step'} {latest['step']:,}"
         later = "" if self._folder.is_here else ", or from a later one"
-        return f"{command} goes on from the checkpoint of {place}{later}."
+        words = f"{command} goes on from the checkpoint of {place}{later}."
+        may_restart = self._legacy and not raised and self._restarts < _MOST_RESTARTS
+        return words + " If it was killed with no kernel, `%ddp ls` shows its next try." * bool(
+            may_restart
+        )
 
     def _latest(self) -> Json | None:
         with contextlib.suppress(StateError):
@@ -212,11 +235,13 @@ class Part(RunPart):
     def settle(self, ending: Ending) -> None:
         _facts.clear()
         self._was_killed = ending.was_killed
+        if self._legacy:
+            self._legacy.delete()
         if not self._folder.path.exists():
             return
         is_guess = (latest := self._latest()) and not (latest["name"] or self._is_cut_off)
         is_stopped = isinstance(ending.error, KeyboardInterrupt) and not self._order.is_resumed
-        if is_guess or not self._folder.has_checkpoint:
+        if is_guess or not self._folder.has_checkpoint or self._is_needless(ending.was_killed):
             self._folder.delete()
         elif (ending.error is None or is_stopped) and ending.when_safe:
             ending.when_safe(self._folder.delete)
@@ -224,34 +249,40 @@ class Part(RunPart):
             changed = Fingerprints(ending.namespace, ending.returned)
             _brought_back.setdefault(self._order.id, {}).update(changed.by_name)
 
-    def _has_run_out(self) -> bool | None:
-        return allocation.has_run_out(self._requested_job) if self._requested_job else None
+    def _is_needless(self, was_killed: bool) -> bool:
+        """A map's early checkpoints are only against a crash. Its own error has its results."""
+        is_early = time.monotonic() < self._began + self._order.every
+        return bool(self._work) and is_early and not (was_killed or self._order.is_resumed)
 
-    def again_without_a_kernel(self) -> None:
-        if (latest := self._latest()) and not latest.get("obstacle"):
-            is_possible = (
-                latest["step"] > self._first_step and (self._folder.path / "inputs").exists()
-            )
-            if is_possible and self._has_run_out():
-                successor.start(self._folder, latest["notebook"])
+    def settle_without_a_kernel(self, error: BaseException | None, was_killed: bool) -> None:
+        if self._legacy and error and was_killed and (wish := self._wish_after(error)):
+            self._legacy.hand_on(wish)
+        elif self._legacy:
+            self._legacy.delete()
 
     def again(self, error: BaseException) -> Callable[[], None] | None:
-        if not (self._was_killed and (latest := self._latest())) or latest.get("obstacle"):
+        if not (self._was_killed and (wish := self._wish_after(error))):
             return None
-        has_run_out = self._has_run_out()
+        from nb_ddp.features.checkpoint import commands  # a keeper has no need of it
+
+        is_leaving = {"--background", "--detach"} & {*wish.latest["flags"].split()}
+        return lambda: commands.resume(wish, [] if is_leaving else ["--background"])
+
+    def _wish_after(self, error: BaseException) -> Wish | None:
+        """For a run that was killed, if it may start again by itself."""
+        if not (latest := self._latest()) or latest.get("obstacle"):
+            return None
+        has_run_out = allocation.has_run_out(self._requested_job) if self._requested_job else None
         if has_run_out and latest["step"] > self._first_step:
             self._restarts = 0  # a run may need any number of jobs
         if latest["flags"] is None or has_run_out is False or self._restarts == _MOST_RESTARTS:
             return None
-        from nb_ddp.features.checkpoint import commands  # a keeper has no need of it
-
         wish = Wish(self._folder, latest, self._order.accepts_changes, self._restarts + 1)
         wish.notices.append(
             f"The run has started again by itself ({wish.restarts} of at most {_MOST_RESTARTS} "
             f"times), because {text.message(error).splitlines()[0]}"
         )
-        is_leaving = {"--background", "--detach"} & {*(latest["flags"] or "").split()}
-        return lambda: commands.resume(wish, [] if is_leaving else ["--background"])
+        return wish
 
 
 def _flags_for(layout: Layout) -> str:

@@ -141,7 +141,9 @@ def _of_model(model: Any) -> Description:
     parts = _attributes(model)
     for name in [*parts]:
         is_empty_table = type(name) is str and "_hooks" in name and not parts[name]
-        if is_empty_table or (name in _SET_BY_FRAMEWORKS and type(parts[name]) is not int):
+        # The user's own `step` may be a counter, where a scheduler puts a function.
+        is_counter = name == "step" and not callable(parts[name])
+        if is_empty_table or (name in _SET_BY_FRAMEWORKS and not is_counter):
             del parts[name]
     if "param_groups" in parts:  # so the parameters are matched by their order in the groups
         parts = {"param_groups": None} | parts

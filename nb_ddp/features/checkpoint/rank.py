@@ -3,12 +3,16 @@
 import ast
 import builtins
 import contextlib
+import functools
 import marshal
 import sys
+import threading
 import types
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from nb_ddp.compat.adapters.base import mode
 from nb_ddp.compat.internals import modules
@@ -54,9 +58,13 @@ class Part(RankPart):
         with contextlib.ExitStack() as stack:
             self._follow_loops(stack)
             self._passes.install(stack, self._order.is_resumed)
-            self._at_steps = stack.enter_context(
-                events.STEP_ENDS.subscribed(Order.CHECKPOINTS, self._offer_without_a_loop)
-            )
+            self._at_steps = [
+                stack.enter_context(event.subscribed(Order.CHECKPOINTS, handler))
+                for event, handler in (
+                    (events.STEP_ENDS, self._offer_interim),
+                    (events.BACKWARD, self._before_backward),
+                )
+            ]
             self._want(False)
             if notebook := link.current():
                 stack.enter_context(notebook.keeping_points(self._order.is_resumed))
@@ -93,23 +101,32 @@ class Part(RankPart):
 
     def _want(self, is_wanted: bool) -> None:
         self._loops.is_wanted = is_wanted
-        self._at_steps.turn(is_wanted)
+        for each in self._at_steps:
+            each.turn(is_wanted)
 
     def _offer(self) -> None:
         self._saver.offer(self._take)
 
-    def _offer_without_a_loop(self) -> None:
-        if len(self._loops.running) == 1:
-            self._offer()
+    def _offer_interim(self, clock: int = 0) -> None:
+        take = functools.partial(self._take, has_only_models=True)
+        self._saver.offer_interim(clock, take, is_in_a_loop=len(self._loops.running) > 1)
 
-    def _take(self, name: str) -> Snapshot:
-        running, found = self._loops.running[1:], Variables(self._rewriting.words)
+    def _before_backward(self, run: Any, *args: Any, **kwargs: Any) -> Any:
+        """A library's optimizer may be none of torch's, and so end no step."""
+        if threading.get_ident() == self._loops.thread and not torch.compiler.is_compiling():
+            self._offer_interim(clock=1)
+        return run(*args, **kwargs)
+
+    def _take(self, name: str, has_only_models: bool = False) -> Snapshot:
+        running = [] if has_only_models else self._loops.running[1:]
+        found = Variables(self._rewriting.words)
         framework = running[-1].framework if running else None
         if framework:
             framework.save(self._saver.folder.path / f"{name}.files")
         capture, obstacle = Capture(self._passes.describe), _NO_LOOP
         models = found.models() | ({"trainer.model": framework.model} if framework else {})
         if not running:
+            models = found.in_libraries_objects() | models
             known = set(map(id, models.values()))
             others = (*self._tools.replicas.trained, *self._tools.steps.optimizers)
             models |= {type(it).__name__: it for it in others if id(it) not in known}
@@ -142,6 +159,7 @@ class Part(RankPart):
             + (self._tools.steps.progress.steps or self._tools.steps.passes),
             "ranks": self._cell.selected,
             "has_one_voice": has_one_voice,
+            "has_only_models": has_only_models,
             "framework": f"{name}.files" if framework else "",
             "obstacle": obstacle or _unsaved_iterator(capture),
             "unsaved": _unsaved(capture),

@@ -10,17 +10,17 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
-from nb_ddp.base import threads
+from nb_ddp.base import text, threads
 from nb_ddp.compat.internals import modules
 from nb_ddp.errors import StateError
-from nb_ddp.features.checkpoint import files, messages, place, store, variables
+from nb_ddp.features.checkpoint import data_files, files, messages, place, store, variables
 from nb_ddp.features.checkpoint.capture import RUNNING
 from nb_ddp.features.checkpoint.loops import Loop, Loops
+from nb_ddp.features.checkpoint.meetings import Meetings
 from nb_ddp.features.checkpoint.passes import Passes
 from nb_ddp.features.checkpoint.reading import Checkpoint
 from nb_ddp.features.checkpoint.restoring import Restoring
 from nb_ddp.features.checkpoint.rewriting import Rewriting
-from nb_ddp.features.checkpoint.saver import Meetings
 from nb_ddp.features.checkpoint.store import Folder
 from nb_ddp.features.checkpoint.streams import Streams
 from nb_ddp.features.checkpoint.tensors import Tensors
@@ -80,8 +80,17 @@ class Replay:
         self.frameworks_folder: Path = folder.path / latest["framework"]
         if self._is_first and self._order.is_remote:
             self._aside(lambda: store.verify_files(folder, latest))
+            self._require_same_data(latest.get("data_files", {}))
         self._watching.enter_context(self._files.watching())
         return self
+
+    def _require_same_data(self, stamps: dict[str, str]) -> None:
+        """The kernel cannot see this host's files."""
+        if changed := self._aside(lambda: data_files.named(data_files.changed(stamps))):
+            words = f"Changed since the run began: {text.listing(changed)}."
+            if not self._order.accepts_changes:
+                raise StateError(f"the run cannot go on exactly. {words} `--force` goes on anyway.")
+            self._tools.notify(words)
 
     def __exit__(self, *_: object) -> None:
         self._watching.close()
@@ -161,7 +170,7 @@ class Replay:
         ]
         self._aside(self._files.put_back)
         self._meetings.share("files are back", True)
-        files.go_on_writing(changed, restoring.files)
+        self._aside(lambda: files.go_on_writing(changed, restoring.files))
         self._random.write(pickle.loads(state["random"]))
         self._speak()
         if notebook := link.current():

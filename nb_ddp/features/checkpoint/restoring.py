@@ -107,7 +107,10 @@ class Restoring:
         record = self._checkpoint.record(saved)
         if record.kind not in _LEAVES and self._tensors.is_final:
             seen, todo = set(), [saved]
-            while (record := self._checkpoint.record(at := todo.pop())).kind not in _NEVER_BUILT:
+            while (
+                todo
+                and (record := self._checkpoint.record(at := todo.pop())).kind not in _NEVER_BUILT
+            ):
                 seen.add(at)
                 todo += [it for it in _needed(record) if not (it in seen or self.can_give(it))]
             raise StateError(

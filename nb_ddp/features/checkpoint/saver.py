@@ -4,12 +4,13 @@
     -> each has written -> rank 0 makes it the latest -> the earlier one goes
 
 The ranks meet at their store, so a checkpoint needs neither the kernel nor a collective.
+
+Inside a library's loop they can save only the models, in an interim checkpoint. They then owe a
+whole one, and stop for it where the next iteration of the user's loop begins.
 """
 
 import contextlib
 import ctypes
-import datetime
-import json
 import math
 import os
 import queue
@@ -18,15 +19,15 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
-
-import torch.distributed as dist
+from typing import Any, NamedTuple
 
 from nb_ddp.base import text, workspace
 from nb_ddp.base.threads import in_background, reporting
 from nb_ddp.compat import training
 from nb_ddp.compat.internals import tensors
 from nb_ddp.features.checkpoint import messages, place
+from nb_ddp.features.checkpoint.data_files import DataFiles
+from nb_ddp.features.checkpoint.meetings import Meetings
 from nb_ddp.features.checkpoint.memory import HostCopy
 from nb_ddp.features.checkpoint.messages import Inputs
 from nb_ddp.features.checkpoint.snapshot import Snapshot
@@ -41,8 +42,10 @@ _NOTICE = 0.3
 _ASK_FOR_INPUTS_AFTER = 10.0
 _WORTH_OUTLIVING_THE_KERNEL = 30.0
 _LAST_STEP_MAY_TAKE = 3.0
-_VOTE_MAY_TAKE, _MOST_MISSES = 2.0, 12
-"""A rank that has finished its cell does not vote."""
+_MOST_MISSES = 12
+_NEXT_ITERATION_MAY_TAKE, _STEPS_IN_AN_ITERATION = 1.0, 3
+"""If both have passed and no iteration of the user's has begun, a library's loop is running."""
+_OWED_MAY_TAKE = 30.0
 _BEFORE_SLURMS_LIMIT = 120.0
 _SIGNALS = signal.SIGTERM, signal.SIGUSR1
 
@@ -51,39 +54,13 @@ class _CellEnded(Exception):
     pass
 
 
-class Meetings:
-    def __init__(self, order: messages.Order, ranks: tuple[int, ...], pause: Callable[[], None]):
-        self._prefix, self._ranks, self._pause = f"nb_ddp/{order.attempt}", ranks, pause
-        self._rank, self._store = place.RANK, None
-
-    @property
-    def store(self) -> Any:
-        if self._store is None:
-            client = dist.TCPStore(*place.STORE, timeout=datetime.timedelta(seconds=60))
-            self._store = dist.PrefixStore(self._prefix, client)  # type: ignore[assignment]
-        return self._store
-
-    def post(self, key: str, value: Any) -> None:
-        self.store.set(key, json.dumps(value))
-
-    def look(self, key: str) -> Any:
-        return json.loads(self.store.get(key)) if self.store.check([key]) else None
-
-    def share(self, topic: str, value: Any) -> list[Any]:
-        keys = [f"{topic}/{each}" for each in self._ranks]
-        self.post(f"{topic}/{self._rank}", value)
-        while not self.store.check(keys):
-            self._pause()
-        return [json.loads(self.store.get(each)) for each in keys]
-
-    def vote(self, topic: str, objection: str) -> str:
-        """Returns an objection, if any, and the same on all ranks. Silence counts as "late"."""
-        keys, due = [f"{topic}/{each}" for each in self._ranks], time.monotonic() + _VOTE_MAY_TAKE
-        self.post(f"{topic}/{self._rank}", objection)
-        while not (is_complete := self.store.check(keys)) and time.monotonic() < due:
-            self._pause()
-        found = max(map(self.look, keys)) if is_complete else "late"
-        return str(json.loads(self.store.compare_set(topic, "", json.dumps(found))))
+class _Target(NamedTuple):
+    clock: int
+    reading: int
+    patience: int
+    """After so many more steps, the checkpoint is an interim one."""
+    is_owed: bool
+    """Then the next iteration gets it, whatever the clock reads."""
 
 
 class Saver:
@@ -104,14 +81,18 @@ class Saver:
         self.inputs: Inputs | None = None
         self.is_ready = not order.is_resumed
         """False while a resumed cell is on its way back."""
-        self.kept = ""
+        self.kept = self._interim = ""
+        """The names of the last whole checkpoint, and of a later interim one."""
         self.stored: set[str] = set()
-        """The name of the last whole checkpoint, and this rank's blobs in it."""
+        """This rank's blobs in the one that was written last."""
+        self._data_files = DataFiles()
+        self._is_owed = self._awaits_owed = False
+        self._can_go_on = order.is_resumed
         self._is_over = self._has_asked = self._has_folder = False
         self._round = self._misses = self._tried = 0
         self._urgency: float | None = None
         self._is_terminated = False
-        self._target: list[int] = []
+        self._target: _Target | None = None
         self._is_agreed, self._has_verdict = False, threading.Event()
         self._copied: queue.SimpleQueue[Snapshot | str] = queue.SimpleQueue()
         self._is_writing, self._may_end = False, threading.Event()
@@ -122,6 +103,11 @@ class Saver:
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
+        with self._data_files.watching(), self._serving():
+            yield
+
+    @contextlib.contextmanager
+    def _serving(self) -> Iterator[None]:
         self._signals, writing = os.pipe()
         os.set_blocking(writing, False)
         self._handler = lambda *_: None
@@ -143,22 +129,53 @@ class Saver:
     # The main thread calls these.
 
     def offer(self, take: Callable[[str], Snapshot]) -> None:
-        """Between two steps. `take` gets the checkpoint's name."""
-        if not (target := self._target) or self._clock()[target[0]] < target[1]:
-            return
-        self._has_verdict.wait()
-        if self._is_agreed and self._target is target:
-            self._target = []
+        """Where an iteration begins. `take` gets the checkpoint's name."""
+        if self._is_owed:
+            self._await_owed_round()
+        is_agreed = self._agreed_target(is_patient=False)
+        self._is_owed = self._awaits_owed = False
+        if is_agreed:
             self._want(False)
-            found: Snapshot | str = "it was interrupted"
-            try:
-                found = take(self._name())
-            except Exception as error:
-                found = text.error(error)
-            finally:
-                self._copied.put(found)
-            if isinstance(found, Snapshot):
-                found.await_release()
+            self._copy(take)
+
+    def offer_interim(
+        self, clock: int, take: Callable[[str], Snapshot], is_in_a_loop: bool
+    ) -> None:
+        """At a step's end, or before a backward pass, as `clock` says."""
+        if (it := self._target) and it.clock == clock and self._agreed_target(is_in_a_loop):
+            self._is_owed = is_in_a_loop
+            self._want(is_in_a_loop)
+            self._copy(take)
+
+    def _await_owed_round(self) -> None:
+        """Not for ever, since rank 0 may be waiting in a collective that comes after this place."""
+        self._awaits_owed, due = True, time.monotonic() + _OWED_MAY_TAKE
+        while self._is_owed and time.monotonic() < due:
+            if self._agreed_target(is_patient=False):
+                return
+            due = time.monotonic() + _OWED_MAY_TAKE if self._is_writing else due
+            time.sleep(_LOOK_WHILE_MEETING)
+
+    def _agreed_target(self, is_patient: bool) -> _Target | None:
+        if (target := self._target) is None:
+            return None
+        due = target.reading + target.patience if is_patient else target.reading
+        if self._clock()[target.clock] < due and (is_patient or not target.is_owed):
+            return None
+        self._has_verdict.wait()
+        return target if self._is_agreed and self._target is target else None
+
+    def _copy(self, take: Callable[[str], Snapshot]) -> None:
+        self._target = None
+        found: Snapshot | str = "it was interrupted"
+        try:
+            found = take(self._name())
+        except Exception as error:
+            found = text.error(error)
+        finally:
+            self._copied.put(found)
+        if isinstance(found, Snapshot):
+            found.await_release()
 
     def _clock(self) -> tuple[int, int]:
         """A loop that updates its weights by hand has only backward passes to count."""
@@ -185,13 +202,13 @@ class Saver:
 
     def _is_near(self) -> bool:
         is_soon = time.monotonic() + 2 * _LOOK_IN_PEACE > self._saved_at + self._order.every
-        return bool(is_soon or self._urgency or self._misses > self._tried)
+        return bool(is_soon or self._urgency or self._misses > self._tried or self._is_owed)
 
     def _hurry(self) -> None:
         if self._urgency is None:
             workspace.saving_file(self._tools.folder, place.RANK).touch()
             self._may_end.clear()
-            patience = max(_LAST_STEP_MAY_TAKE, 3 * self._seconds_per(0))
+            patience = max(_LAST_STEP_MAY_TAKE, (2 + _STEPS_IN_AN_ITERATION) * self._seconds_per(0))
             self._urgency = time.monotonic() + patience
 
     def _relax(self) -> None:
@@ -233,7 +250,7 @@ class Saver:
                     if self._is_training() and (target := self._next_target()):
                         self._save(target)
         finally:
-            self._is_agreed = False
+            self._is_agreed = self._is_owed = False
             self._has_verdict.set()
             while not self._copied.empty():
                 if isinstance(left := self._copied.get(), Snapshot):
@@ -247,7 +264,7 @@ class Saver:
                     self._pause(_LOOK_EVERY)
             os.close(self._signals)
 
-    def _next_target(self) -> list[int] | None:
+    def _next_target(self) -> _Target | None:
         age, every = time.monotonic() - self._began, self._order.every
         if not self._has_asked and (self._urgency or age > min(every / 2, _ASK_FOR_INPUTS_AFTER)):
             self._has_asked = True
@@ -261,13 +278,18 @@ class Saver:
             self.host.prepare(self.host.last_size or self._estimate(), lambda: self._pause(0))
         if self._is_first:
             is_due = self.inputs and time.monotonic() > self._saved_at + every
-            if is_due or self._misses > self._tried or self._meetings.look(f"{self._round}/urgent"):
-                clock = 0 if self._clock()[0] else 1
-                ahead = _NOTICE * 2**self._misses / self._seconds_per(clock)
-                target = self._clock()[clock] + max(self._misses + 1, math.ceil(ahead))
-                self._meetings.post(f"{self._round}/target", [clock, target])
-        found: list[int] | None = self._meetings.look(f"{self._round}/target")
-        return found
+            is_due = is_due or self._misses > self._tried or self._awaits_owed
+            if is_due or self._meetings.look(f"{self._round}/urgent"):
+                self._meetings.post(f"{self._round}/target", self._choose_target())
+        found = self._meetings.look(f"{self._round}/target")
+        return _Target(*found) if found else None
+
+    def _choose_target(self) -> _Target:
+        clock = 0 if self._clock()[0] else 1
+        count, seconds = self._clock()[clock], self._seconds_per(clock)
+        ahead = max(self._misses + 1, math.ceil(_NOTICE * 2**self._misses / seconds))
+        patience = max(_STEPS_IN_AN_ITERATION, math.ceil(_NEXT_ITERATION_MAY_TAKE / seconds))
+        return _Target(clock, count + ahead, patience, self._is_owed)
 
     def _ask_for_inputs(self) -> None:
         while self.inputs is None and not self._is_over and (notebook := link.current()):
@@ -292,17 +314,19 @@ class Saver:
             return False
         return True
 
-    def _save(self, target: list[int]) -> None:
+    def _save(self, target: _Target) -> None:
         self._has_verdict.clear()
         self._target = target
         self._want(True)
-        is_late = self._clock()[target[0]] >= target[1]
+        is_late = self._clock()[target.clock] >= target.reading
         own = "late" if is_late else "no room" * (not self._has_room())
+        own = own if target.is_owed == self._is_owed else "one has not waited"
         objection = self._meetings.vote(f"{self._round}/ready", own)
         self._is_agreed = not objection
         if not self._is_agreed:
-            self._target = []
-            self._want(False)
+            self._target = None
+            self._is_owed &= objection == "late"
+            self._want(self._is_owed)
         self._has_verdict.set()
         if self._is_agreed:
             while self._copied.empty():
@@ -330,10 +354,15 @@ class Saver:
             if trouble := self._meetings.share(f"{self._round}/latest", trouble)[0]:
                 self._say_unsaved(trouble)
             elif isinstance(snapshot, Snapshot):
-                self.kept, self.stored = name, snapshot.blobs
+                self.stored = snapshot.blobs
+                if self._is_interim(told):
+                    self._interim = name
+                else:
+                    self.kept, self._interim = name, ""
+                    self._can_go_on = not any(each["obstacle"] for each in told)
             if self._is_hosts_first and self._has_folder:
                 with contextlib.suppress(OSError):
-                    self.folder.keep_only(self.kept)
+                    self.folder.keep_only(self.kept, self._interim)
             self._meetings.share(f"{self._round}/tidy", True)
         finally:
             self._is_writing = False
@@ -342,11 +371,17 @@ class Saver:
         try:
             self.folder.make()
             self._has_folder = True
-            return snapshot.write(lambda: self._pause(0))
+            return snapshot.write(lambda: self._pause(0)) | {
+                "data_files": self._data_files.stamps()
+            }
         except OSError as error:
             return {"trouble": error.strerror or str(error)}
         finally:
             snapshot.release()
+
+    def _is_interim(self, told: list[Json]) -> bool:
+        """One that has only the models never replaces one from which the run can go on."""
+        return bool(self._can_go_on and told[0]["has_only_models"])
 
     def _make_latest(self, told: list[Json]) -> str:
         inputs = self.inputs or Inputs({}, frozenset())
@@ -355,14 +390,15 @@ class Saver:
         latest["obstacle"] = next(filter(None, (each["obstacle"] for each in told)), "")
         if not latest["cell"]:
             latest["obstacle"] = "it began outside a notebook"
-        latest["left_out"] = {k: v for each in told for k, v in each["left_out"].items()}
+        for field in "left_out", "data_files":
+            latest[field] = {k: v for each in told for k, v in each[field].items()}
         try:
             if latest["framework"]:
                 latest["files"] = digests_in(self.folder.path / latest["framework"])
-            self.folder.write("latest", latest)
+            self.folder.write("interim" if self._is_interim(told) else "latest", latest)
         except OSError as error:
             return error.strerror or str(error)
-        if notebook := link.current():
+        if not self._is_interim(told) and (notebook := link.current()):
             notebook.tell("checkpoint", latest)
         return ""
 

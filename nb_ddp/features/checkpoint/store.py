@@ -73,6 +73,11 @@ class Folder:
     def latest(self) -> Json:
         return self.read(self._latest_file().name)
 
+    def interim_after(self, latest: Json) -> Json | None:
+        """A later checkpoint, which has only the models."""
+        found = self.read("interim") if (self.path / "interim").exists() else None
+        return found if found and found["step"] > latest["step"] else None
+
     def make(self) -> None:
         for each in self.path.parent, self.path, self.path / "blobs":
             each.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -172,11 +177,13 @@ class Folder:
             for _ in self.chunks(digest):
                 pass
 
-    def keep_only(self, name: str) -> None:
-        """Removes all but that checkpoint. No rank may be writing."""
+    def keep_only(self, name: str, interim: str) -> None:
+        """Removes all but those checkpoints. No rank may be writing."""
         needed: set[str] = set()
+        if not interim:
+            (self.path / "interim").unlink(missing_ok=True)
         for path in self.path.glob("save-*"):
-            if not path.name.startswith(f"{name}."):
+            if path.name.partition(".")[0] not in (name, interim):
                 shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
             elif path.is_file():
                 needed.update(self.read(path.name)["blobs"])

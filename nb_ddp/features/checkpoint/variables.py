@@ -11,7 +11,7 @@ from typing import Any
 from nb_ddp.base import raw, sources
 from nb_ddp.base.sources import OWN_FOLDER, is_users_file
 from nb_ddp.compat import training
-from nb_ddp.features.checkpoint import rewriting
+from nb_ddp.features.checkpoint import kinds, rewriting
 from nb_ddp.model import names
 from nb_ddp.rank import stacks
 
@@ -53,6 +53,16 @@ class Variables:
         by_name = {shown(key): each for key, each in self.values.items()}
         found = training.parts_of(by_name).items()
         return dict(sorted(found, key=lambda pair: not hasattr(pair[1], "param_groups")))
+
+    def in_libraries_objects(self) -> dict[str, Any]:
+        """The models and optimizers that a trainer or an agent holds."""
+        holders = {shown(k): it for k, it in self.values.items() if not kinds.is_trained(it)}
+        return {
+            f"{name}.{attribute}": each
+            for name, holder in holders.items()
+            for attribute, each in raw.attributes(holder).items()
+            if kinds.is_trained(each) or hasattr(type(each), "param_groups")
+        }
 
     def has_place_for(self, key: str) -> bool:
         return key.rpartition(" ")[0] in self._homes

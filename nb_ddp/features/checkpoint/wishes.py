@@ -14,6 +14,8 @@ class Wish:
     accepts_changes: bool = False
     restarts: int = 0
     notices: list[str] = field(default_factory=list)
+    has_copied_inputs: bool = False
+    """Whether the variables are copies of the run's own, which may have other fingerprints."""
 
 
 wishes: list[Wish] = []

@@ -13,14 +13,14 @@ class Work:
     def __init__(self, folder: Folder, holder: RunPart) -> None:
         self._folder, self._holder = folder, holder
         self._blobs: list[str] = []
-        """Each has the results that one checkpoint has added."""
+        """The first has the plan, and each other one the results that a checkpoint has added."""
         self._saved: set[int] = set()
 
     def resume(self, source: Folder) -> None:
         manifest, results = source.read(f"{_NAME}.0"), dict[int, Any]()
-        for digest in manifest["blobs"]:
-            plan, more = source.get_object(digest)
-            results |= more
+        plan, *parts = map(source.get_object, manifest["blobs"])
+        for each in parts:
+            results |= each
         self._holder.take_work(plan, results)
         if source.path == self._folder.path:
             self._blobs, self._saved = manifest["blobs"], set(results)
@@ -30,7 +30,7 @@ class Work:
         if not (new := {index: results[index] for index in results.keys() - self._saved}):
             return
         self._folder.make()
-        blobs = [*self._blobs, self._folder.put_object((plan, new))]
+        blobs = [*(self._blobs or [self._folder.put_object(plan)]), self._folder.put_object(new)]
         self._folder.flush_blobs()
         self._folder.write(f"{_NAME}.0", {"blobs": blobs})
         self._blobs, self._saved = blobs, {*self._saved, *new}

@@ -53,6 +53,7 @@ def graph(rng, size=14):
             rng.choice([torch.half, torch.int8])
         ),
         lambda: np.random.rand(rng.choice([2, 700]), 3)[:, :: rng.choice([1, 2])],
+        lambda: rng.choice([np.array(2.5), np.arange(6)[::-1], np.arange(3).astype("M8[D]")]),
         lambda: torch.nn.Linear(2, rng.choice([1, 3])),
         lambda: dict(zip("abc", some(), strict=False)),
         lambda: collections.OrderedDict(zip([(1, 2), "b"], some(), strict=False)),

@@ -201,6 +201,48 @@ def test_a_run_in_the_background_starts_again_by_itself(kernel, two, flag):
     assert not stored(kernel)
 
 
+SET_UP = """
+import threading, math
+torch.set_default_dtype(torch.double); model.double(); X = X.double(); math.scale = 3
+large = torch.rand(1 << 20)
+"""
+
+
+@pytest.mark.parametrize("deaths", [1, 4])
+def test_a_detached_run_starts_again_with_no_kernel(kernel, new_notebook, two, tmp_path, deaths):
+    """With the notebook's settings, its assignments to modules, and its set-up cells."""
+    source = f"""{LOOP}        twins.hasten(); time.sleep(0.05)
+        losses[-1] *= math.scale * large[5].item()
+        with lock: scale = torch.zeros(1).dtype, math.offset, len(counts)
+        if len(losses) == 25 and rank and os.path.getsize("deaths") < DEATHS:
+            with open("deaths", "a") as file: file.write("x")
+            os.kill(os.getpid(), 9)"""
+
+    def begin(nb):
+        (twins.begin(nb, SET_UP) / "deaths").touch()
+        nb.run("counts = []")
+        nb.run(f"%%ddp {two} --everywhere\nlock = threading.Lock(); math.offset = 1; counts += [1]")
+
+    env = {"NB_DDP_RUNS": str(tmp_path / "runs")}
+    twin, first, last = (new_notebook(env=env, prelude=twins.PRELUDE) for _ in range(3))
+    begin(twin)
+    twin.run(f"%%ddp {two}\n{source.replace('DEATHS', '0')}")
+    begin(first)
+    first.run(f"%%ddp {two} --detach\n{source.replace('DEATHS', str(deaths))}")
+    first.kill()
+    kept = lambda: [*(tmp_path / "runs").glob("*/ended")]  # noqa: E731
+    left = lambda: [*(tmp_path / "runs").glob("*/notebook")]  # noqa: E731
+    wait_for(lambda: len(kept()) == min(deaths + 1, 4) and not left(), 120)
+    latest = max(kept(), key=os.path.getmtime).parent.name
+    if deaths == 4:
+        assert "SIGKILL" in last.fails(f"%ddp attach {latest}", "RankError").traceback
+    else:
+        shown = str(last.run(f"%ddp attach {latest}").messages)
+        assert "started again by itself (1 of" in shown and "has changed" not in shown
+        found = "twins.spelled([model, losses]), str(scale)"
+        assert last.value(found) == twin.value(found)
+
+
 def test_it_starts_again_three_times_at_most(kernel, two):
     dying = f"""{LOOP}        twins.hasten(); time.sleep(0.05)
         if len(losses) == 25 and rank:
@@ -345,6 +387,36 @@ def test_a_map_runs_only_its_unfinished_items(kernel, ranks):
     kernel.run("%ddp resume")
     assert kernel.value("found") == expected and not stored(kernel)
     assert min(map(int, (folder / "begun.log").read_text().split())) > 25
+
+
+@pytest.mark.feature("map")
+@pytest.mark.parametrize("victims", ["ranks", "all"])
+def test_a_map_that_is_terminated_keeps_its_results(new_notebook, ranks, tmp_path, victims):
+    before = """
+        %config DDP.checkpoint_every = 600
+        def work(item):
+            with open("begun.log", "a") as file: print(item, file=file)
+            time.sleep(0.1); return item
+    """
+    env = {"NB_DDP_RUNS": str(tmp_path / "runs"), "JPY_SESSION_NAME": str(tmp_path / "map.ipynb")}
+    first, second = (new_notebook(env=env, prelude=twins.PRELUDE) for _ in range(2))
+    log = (folder := twins.begin(first, before)) / "begun.log"
+    first.fails(
+        f"nb_ddp.map(lambda it: work(it) / (it - 39), range(40), {ranks.kind}s=2)", "RankError"
+    )
+    assert first.value("twins.checkpoints()") == []  # an early error of its own leaves none
+    log.write_text("")
+    cell = first.start(f"found = nb_ddp.map(work, range(100), {ranks.kind}s=2)")
+    wait_for(lambda: len(log.read_text().split()) > 70)
+    for each in *first.pool_processes(), *[first.process] * (victims == "all"):
+        each.terminate()
+    assert victims == "all" or "`%ddp resume c" in first.wait(cell).traceback
+    first.kill()
+    log.write_text("")
+    twins.begin(second, before, folder)
+    second.run("%ddp resume")
+    assert second.value("found") == [*range(100)]
+    assert len(log.read_text().split()) < (65 if victims == "all" else 40)
 
 
 @pytest.mark.timeout(400)

@@ -90,7 +90,7 @@ def die_after(step, signal=9):
 
     def look(*_):
         time.sleep(0.1 if next(taken) >= step - 2 else 0.01)
-        for file in place.glob("*/latest") if is_last else ():
+        for file in (*place.glob("*/latest"), *place.glob("*/interim")) if is_last else ():
             descriptor = _open(file, os.O_RDONLY)
             saved = int(re.search(rb'"step": (\d+)', os.read(descriptor, 1 << 20))[1])
             if signal and saved >= step and os.fstat(descriptor).st_mtime > began:
