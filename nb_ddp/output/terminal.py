@@ -99,7 +99,7 @@ class Terminal:
         """The kept lines from number `since` on, or only the `first` and the `last` of those."""
         self._store()
         end = len(self._lines)
-        while end > self._row and not self._lines[end - 1]:
+        while end > self._row and not self._lines[end - 1].strip(" "):
             end -= 1
         start = max(0, since - self._first)
         rows = range(start if start < self._head else max(self._head, start - self._dropped), end)
@@ -171,6 +171,9 @@ class Terminal:
         self._column += len(text)
         if not text:
             return
+        if not start and self._text.isspace():  # a bar has wiped itself, so this is a new line
+            self._text, self._styles, self._times[self._row] = "", [], 0.0
+            self._redrawn.discard(self.cursor)
         self._times[self._row] = self._times[self._row] or time.monotonic()
         if start < LONGEST_LINE:
             self._overwrite(start, text[: LONGEST_LINE - start], style)
@@ -219,6 +222,8 @@ class Terminal:
             self._go_to(max(min(top, self._row), self._row - steps))
         elif letter in "BE":
             self._go_to(min(len(self._lines) - 1, self._row + steps))
+        elif letter == "L":
+            self._insert_line()
         elif letter in "KJ" and number == 0:
             self._text = self._text[: self._column]
             del self._styles[self._column :]
@@ -229,7 +234,15 @@ class Terminal:
         elif letter == "K":
             self._text, self._styles = "", []
         columns = {"C": self._column + steps, "D": self._column - steps, "G": steps - 1}
-        self._column = 0 if letter in "EF" else max(0, columns.get(letter, self._column))
+        self._column = 0 if letter in "EFL" else max(0, columns.get(letter, self._column))
+
+    def _insert_line(self) -> None:
+        if self._text or any(self._lines[self._row + 1 :]):
+            self._store()
+            self._lines.insert(self._row, "")
+            self._times.insert(self._row, 0.0)
+            self._text, self._styles, cursor = "", [], self.cursor
+            self._redrawn = {each + (each >= cursor) for each in self._redrawn}
 
     def _restyle(self, codes: str) -> None:
         for attribute in attributes(re.sub(r"(?<![0-9])(?=;|$)", "0", codes)):

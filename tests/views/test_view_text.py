@@ -50,3 +50,17 @@ def test_one_huge_line_is_cut(nb, flag):
     cell = nb.run(f"%%ddp --ranks 0 {flag}\nprint('x' * 100_000_000)\nprint('after')")
     text = cell.text if flag else "\n".join(saved(cell)[1])
     assert size(cell) < 1_000_000 and "x ... (line cut)\n[rank 0] after" in text
+
+
+@pytest.mark.any_pool
+def test_what_a_loop_prints_stands_above_its_bar(nb):
+    nb.front_end = False
+    cell = nb.run("""
+        %%ddp
+        from tqdm.auto import tqdm
+        for at in tqdm(range(2), mininterval=0):
+            print("step", at); tqdm.write("written"); print("two\\nlines"); print("open", end="")
+        """)
+    *lines, bar = [it.rstrip() for it in cell.lines(1)]
+    assert lines == [it for at in "01" for it in (f"step {at}", "written", "two", "lines", "open")]
+    assert bar.startswith("100%")

@@ -9,7 +9,7 @@ import wrapt
 
 from nb_ddp.base.channel import Channel
 from nb_ddp.compat import patches
-from nb_ddp.rank.notebook import display, link, prompts
+from nb_ddp.rank.notebook import bars, display, link, prompts
 
 
 def install(channel: Channel) -> link.Link:
@@ -19,6 +19,7 @@ def install(channel: Channel) -> link.Link:
     patches.DEBUGGER.wrap(prompts.set_up_debugger)
     wrapt.register_post_import_hook(_redirect_displays, patches.DISPLAY.module)
     wrapt.register_post_import_hook(_draw_bars_as_text, patches.BARS.module)
+    wrapt.register_post_import_hook(bars.keep_apart, "tqdm.std")
     vars(sys)["__getattr__"] = _prompt
     return link.connect(channel)
 
