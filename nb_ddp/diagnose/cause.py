@@ -217,7 +217,8 @@ def _raised(
     others = _others(outcome, lines, alike)
     if different := sorted(failures.keys() - set(alike)):
         kinds = text.listing(dict.fromkeys(failures[other].type_name for other in different))
-        rows.append(f"Later, {text.ranks(different)} raised {kinds}: see `sys.last_value.others`.")
+        where = "`import sys; sys.last_value.others`"
+        rows.append(f"Later, {text.ranks(different)} raised {kinds}: see {where}.")
     return RankError("\n".join(rows), rank, None, tuple(alike), others)
 
 

@@ -35,8 +35,13 @@ def describe(
             stayed[each.reason].append(name)
     if rank_names:
         stayed["each rank has its own"] = rank_names
-    lines = [f"stayed on the ranks: {text.listing(names)} ({why})" for why, names in stayed.items()]
+    lines = [f"stayed on the ranks: {_with_reason(names, why)}" for why, names in stayed.items()]
     return [" · ".join(parts), *lines] if parts else lines
+
+
+def _with_reason(names: list[str], why: str) -> str:
+    is_named = len(names) == 1 and why.startswith(f"{names[0]} (")
+    return why if is_named else f"{text.listing(names)} ({why})"
 
 
 def of_stored(values: Iterable[str], left: dict[str, str], namespace: dict[str, Any]) -> list[str]:

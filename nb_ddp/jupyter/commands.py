@@ -84,7 +84,8 @@ class Commands:
         tell(self.session.start(request, fresh, self._discard))
         pool = self.session.pools.require()
         if pool.layout.is_rehearsal:
-            tell([f"REHEARSAL: {pool.layout.lack_of_gpus}, so the pool has CPU ranks."])
+            words = f"REHEARSAL: {pool.layout.lack_of_gpus}, so the pool has CPU ranks."
+            print(f"[ddp] {words}", file=sys.stderr)
         print(f"{pool.layout}: {'ready' if pool.is_ready else 'starting in the background'}.")
 
     def _stop(self, words: list[str]) -> None:
@@ -175,4 +176,4 @@ def check_up(session: Session, request: Request, as_json: bool) -> str:
 
 def tell(notices: list[str]) -> None:
     for notice in notices:
-        print(f"[ddp] {notice}", file=sys.stderr)
+        print(f"[ddp] {notice}")

@@ -78,7 +78,7 @@ class OrdinaryCells:
         if not is_ours and (displaced := session.pools.displaced) and not session.background:
             used = self._usage(info.raw_cell or "")
             if notice := displaced.before_cell(used, session.namespace):
-                print(f"[ddp] {notice}", file=sys.stderr)
+                print(f"[ddp] {notice}")
 
     def _fetch_held(self, session: "Session", source: str) -> None:
         reads = self._reads(source)
@@ -141,7 +141,8 @@ class OrdinaryCells:
         if run and (stale := run.changes.read_by(reads, tree, run.kernel_edits.assigned)):
             way = f'`nb_ddp.peek("{stale[0]}")`' if stale[0].isidentifier() else "`nb_ddp.peek`"
             shown = text.listing((f"`{name}`" for name in stale), 4)
-            session.wait(True, f"It is changing {shown}. {way} gives a copy with no wait. ")
+            other = f"After an interrupt, {way} gives a copy at its next optimizer step."
+            session.wait(True, f"It is changing {shown}. {other} ")
 
     def _note_sharded(self, source: str, loaders: dict[str, int]) -> None:
         reads, seen = self._reads(source) if loaders else set(), set[str]()

@@ -17,6 +17,7 @@ from nb_ddp.session.session import Session
 from nb_ddp.views import rows
 
 _SHOWN = 400_000
+_CUT = "... the log is cut here: the rest of that cell's output did not fit"
 _NO_TIMEOUT = 1e9
 
 
@@ -58,14 +59,16 @@ def _ending(rank: int, log: Log, budget: int) -> str:
     for data in log.read(start):
         terminal.write(data)
     every = terminal.lines()
-    lines = rows.fitting(every[::-1], budget, str)[::-1]
-    heading = [f"--- rank {rank}: {text.size(log.size)}"]
-    heading += [f" in {log.path}"] if log.path.exists() else []
+    whole = every[1:] if start and len(every) > 1 else every
+    lines = [each.text for each in rows.fitting(whole[::-1], budget, str)[::-1]]
+    heading = f"--- rank {rank}: {text.size(log.size)}" + f" in {log.path}" * log.path.exists()
     if start or len(lines) < len(every):
-        heading.append(
-            f". These are its last lines: `%ddp logs {rank} --save FILE` writes all of it"
+        hidden = text.count(log.lines_before(start) + len(every) - len(lines), "line")
+        command = f"`%ddp logs {rank} --save rank{rank}.log`"
+        lines.insert(
+            0, f"... {hidden} not shown above these last lines: {command} writes all of it"
         )
-    return "\n".join(["".join(heading) + _losses(log), *(line.text for line in lines)])
+    return "\n".join([heading + _losses(log), *lines, *[_CUT] * log.is_cut])
 
 
 def _losses(log: Log) -> str:
@@ -82,6 +85,7 @@ def _save(found: dict[int, Log], path: str) -> None:
                 if len(found) > 1:
                     file.write(f"--- rank {rank}\n".encode())
                 file.writelines(log.read())
+                file.write(f"\n{_CUT}\n".encode() * log.is_cut)
     except OSError as error:
         raise BadOption(f"cannot write {path}: {error.strerror}.") from None
     for rank, log in found.items():

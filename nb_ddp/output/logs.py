@@ -45,11 +45,21 @@ class Log:
         self.size += written
         self.lost += len(data) - written
 
+    @property
+    def is_cut(self) -> bool:
+        """A process that only reads the file does not know how much was lost."""
+        return bool(self.lost) or self.size >= self.cap
+
     def make_room(self) -> None:
         """Empties the file if need be, so that every cell has at least half of the cap."""
         if self.lost or self.size > self.cap // 2:
             self._file.truncate(0)
             self.size, self.lost, self.has_restarted = 0, 0, True
+
+    def lines_before(self, offset: int) -> int:
+        starts = range(0, offset, 1 << 20)
+        parts = (os.pread(self._file.fileno(), min(1 << 20, offset - it), it) for it in starts)
+        return sum(each.count(b"\n") for each in parts)
 
     def read(self, start: int = 0) -> Iterator[bytes]:
         for offset in range(start, self.size, 1 << 20):

@@ -57,7 +57,7 @@ class Execution:
             self.recovery = recovery.recover(self.exchange, outcome, has_failed, self._patience)
             self.final_checks.run(self.exchange, self.supervisor, has_failed)
             self._conclude_features()
-            if not record.has_one_voice:
+            if not (record.has_one_voice or has_failed):
                 record.value_note = last_value.note(outcome.finished, record.selected)
             self.is_over = True
 

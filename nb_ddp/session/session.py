@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable, Collection, Container, Iterator
 from concurrent.futures import Future
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from nb_ddp.base import interrupts, text
 from nb_ddp.errors import DDPError, PreflightError, StateError, releasing_frames, without_frames
@@ -39,6 +39,11 @@ _UNNOTICED = 0.3
 _BUSY = "the pool is busy with another call. Try again when that has ended."
 
 
+class _News(NamedTuple):
+    words: str
+    is_bad: bool
+
+
 class Session:
     def __init__(
         self, namespace: dict[str, Any], settings: DDP, open_view: Callable[[RunRecord, bool], View]
@@ -54,7 +59,7 @@ class Session:
         self.on_background_end: Callable[[], None] = lambda: None
         """Called from the background run's thread when the run ends. `settle` should follow."""
         self.on_late_error: Callable[[str, BaseException], None] = lambda file, error: None
-        self._news: list[str] = []
+        self._news: list[_News] = []
         self._unraised: BaseException | None = None
         self.origin: Callable[[str], Origin | None] = lambda file: None
         self._set_up = SetUpCells(self.pools, lambda *it: self._begin(*it).apply(), self._send)
@@ -243,7 +248,7 @@ class Session:
                 run.cancel()
             else:
                 is_warned = True
-                _say("The run is stopping. Interrupt again to kill it, and lose its results.")
+                _warn("The run is stopping. Interrupt again to kill it, and lose its results.")
         error, self._unraised = self._unraised, None
         return error
 
@@ -264,7 +269,8 @@ class Session:
             finally:
                 self.background = self.running = None
             self._metrics = run.record.metrics or self._metrics
-            self._news += [run.summary(self._unraised), *run.kernel_edits.remarks]
+            has_failed = isinstance(self._unraised, Exception)
+            self._news += [_News(run.summary(self._unraised), has_failed), *_remarks_of(run)]
             if (error := self._unraised) and not (run.future or run.is_cancelled):
                 self._start_again(run, error)
 
@@ -276,13 +282,15 @@ class Session:
                 error.args = (f"{error}\nIt could not start again: {text.message(failure)}",)
                 self._unraised = error
             else:
-                self._news[:] = [f"{run.label.capitalize()} was killed, and has started again."]
+                self._news[:] = [
+                    _News(f"{run.label.capitalize()} was killed, and has started again.", True)
+                ]
 
     def _settle_if_allowed(self, run: Background) -> None:
         if run is self.background and _may_settle(run):
             run.has_ended.wait()
             self.settle()
-            self._news[:], self._unraised = run.kernel_edits.remarks, None
+            self._news[:], self._unraised = _remarks_of(run), None
             self.tell_news()
 
     @property
@@ -291,7 +299,8 @@ class Session:
 
     def tell_news(self) -> None:
         while self._news:
-            _say(self._news.pop(0))
+            news = self._news.pop(0)
+            (_warn if news.is_bad else _say_progress)(news.words)
 
     @interrupts.guarded()
     def peek(self, expression: str) -> Any:
@@ -446,7 +455,11 @@ class Session:
             self.running = None
 
 
-def _say(words: str) -> None:
+def _remarks_of(run: Background) -> list[_News]:
+    return [_News(each, is_bad=True) for each in run.kernel_edits.remarks]
+
+
+def _warn(words: str) -> None:
     print(f"[ddp] {words}", file=sys.stderr, flush=True)
 
 

@@ -102,7 +102,8 @@ class PlainView:
     def _draw_output(self, is_last: bool) -> None:
         record = self._record
         for notice in record.all_notices[self._notices :]:
-            print(f"[ddp] {notice}", file=sys.stderr, flush=True)
+            stream = sys.stderr if notice == record.alert else sys.stdout
+            print(f"[ddp] {notice}", file=stream, flush=True)
         self._notices = len(record.all_notices)
         # Write once for all ranks, since in a kernel each flush sends a message.
         pending: list[str] = []

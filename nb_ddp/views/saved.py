@@ -51,9 +51,28 @@ def bundle(record: RunRecord) -> dict[str, str]:
         facts.insert(0, "stopped" if record.culprit is None else f"{text.ranks(blamed)} failed")
     facts += [f"detached as {record.detached_as}"] * bool(record.detached_as)
     summary = " · ".join(filter(None, [*facts, *record.timing[:1], *record.footer]))
+    output = _output(record, by_rank, merged)
+    return _assembled(record, merged, output, _footer(record, facts), summary)
+
+
+def _footer(record: RunRecord, facts: list[str]) -> str:
+    """One line that opens to the detail. Only what needs attention stands outside it."""
     mark, colour = ("✕", markup.RED) if record.failure else ("✓", markup.GREEN)
-    last_line = f'<span style="color:{colour}">{mark}</span> {markup.sentence(summary)}'
-    return _assembled(record, merged, _output(record, by_rank, merged), last_line, summary)
+    words = " · ".join(filter(None, [*facts, *record.summaries]))
+    line = f'<span style="color:{colour}">{mark}</span> {markup.sentence(words)}'
+    is_slowed = len(record.timing) > 1
+    shares = costs.shares(record.ranks) if record.timing else ""
+    detail = _lines([*record.timing[:1], *record.transfer[:1]])
+    if detail := detail + shares * (not is_slowed):
+        line = (
+            f'<details class="nb-ddp-footer"><summary style="cursor:pointer">{line}</summary>'
+            f'<div style="padding-left:1.2em">{detail}</div></details>'
+        )
+    return line + _lines(record.remarks) + shares * is_slowed
+
+
+def _lines(sentences: list[str]) -> str:
+    return "".join(f"<div>{markup.sentence(each)}</div>" for each in sentences if each)
 
 
 def unfinished(record: RunRecord, name: str, holdups: str, has_widget: bool) -> dict[str, str]:
@@ -110,7 +129,6 @@ def _assembled(
         markup.warnings(record.warnings),
         markup.pre(escape(unstyled(error)), f"color:{markup.RED}") if error else "",
         f'<div style="color:{markup.GREY};font-size:0.9em">{last_line}</div>',
-        costs.shares(record.ranks) if record.timing else "",
         markup.notices(record.timing[1:]),
     ]
     plain = [

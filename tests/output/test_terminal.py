@@ -5,6 +5,7 @@ import random
 
 import pytest
 
+from nb_ddp.jupyter import tools
 from nb_ddp.model.protocol import Display
 from nb_ddp.output import terminal
 from nb_ddp.output.logs import Log
@@ -16,6 +17,7 @@ from nb_ddp.views import chart, markup, rows
 PIECES = [
     *("a", "bc", "hello ", "é", "█", "<b>", "\n", "\n", "\n\n", "x\ny\n", "\r", "\b", "\r\n"),
     *("\x1b[A", "\x1b[2A", "\x1b[B", "\x1b[K", "\x1b[2K", "\x1b[3C", "\x1b[2D", "\x1b[4G"),
+    *("\x1b[L", "\r  \r"),
     *("\x1b[31m", "\x1b[32m", "\x1b[0m", "\x1b[?25l", "\x1b]0;title\x07"),
 ]
 
@@ -31,6 +33,8 @@ def on_a_grid(pieces):
     """The same rules, one cell at a time."""
     grid, row, column, colour = [[]], 0, 0, ""
     for piece in pieces:
+        if piece == "\x1b[L":
+            grid[row:row], column = [[]] * any(grid[row:]), 0
         if piece.startswith("\x1b"):
             row = {"[A": row - 1, "[2A": row - 2, "[B": row + 1}.get(piece[1:], row)
             row = min(max(row, 0), len(grid) - 1)
@@ -45,10 +49,12 @@ def on_a_grid(pieces):
             elif letter in "\r\b":
                 column = max(0, column - 1) if letter == "\b" else 0
             else:
+                if not column and all(it == " " for _, it in grid[row]):
+                    grid[row] = []
                 grid[row] += [("", " ")] * (column + 1 - len(grid[row]))
                 grid[row][column] = (colour, letter)
                 column += 1
-    while len(grid) > row and not grid[-1]:
+    while len(grid) > row and all(it == ("", " ") for it in grid[-1]):
         grid.pop()
     return grid
 
@@ -172,3 +178,12 @@ def test_any_numbers_can_be_charted():
             metrics.add(rank, [("<x>", step, chance.choice(values)) for step in steps])
         html = chart.charts(metrics)
         assert "Chart of &lt;x&gt;" in html and "<x>" not in html
+
+
+def test_a_log_that_has_reached_its_cap_says_where(tmp_path, capsys):
+    (log := Log(tmp_path / "rank0.log", cap=12)).write(b"first\nsecond\nthird\n")
+    for each in log, Log(log.path, cap=12, is_written=True):
+        tools.show_logs({0: each}, [], None, "")
+        tools.show_logs({0: each}, [], str(tmp_path / "saved"), "")
+        for shown in capsys.readouterr().out, (tmp_path / "saved").read_text():
+            assert "second\n... the log is cut here" in shown

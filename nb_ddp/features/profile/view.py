@@ -17,6 +17,8 @@ _KINDS = {
     "communication": _PURPLE,
 }
 _WIDTH, _LEFT, _LANE = 760, 110, 15
+_NAME = "text-align:left;padding:1px 6px;white-space:pre-wrap;overflow-wrap:anywhere;min-width:5em"
+_NUMBER = "text-align:right;padding:1px 6px;white-space:nowrap"
 _MOST_COLUMNS, _LONGEST_NAME = 8, 48
 
 
@@ -54,14 +56,20 @@ def picture(profile: Profile) -> str:
     steps = text.count(profile.steps, "step") if profile.steps else "the cell's beginning"
     image = markup.image("image/svg+xml", svg, f"The ranks on one clock, over {steps}", _WIDTH)
     kinds = (name for name in profile.phases if name != UNTRACED)
-    keys = (f'<span style="color:{_KINDS[name]}">■</span> {name}' for name in kinds)
+    keys = (f'<span style="color:{_KINDS[name]}">■</span>&nbsp;{name}' for name in kinds)
     legend = " &nbsp; ".join([*keys, f"blank: {UNTRACED}"])
     return f'<div>{image}</div><div style="font-size:0.85em;margin-bottom:6px">{legend}</div>'
 
 
 def as_html(profile: Profile) -> str:
-    *rows, _ = as_text(profile).splitlines()
-    numbers = markup.pre(escape("\n".join(rows)), "white-space:pre;overflow-x:auto")
+    """In a narrow pane the names wrap, so that the numbers stay in sight."""
+    rows = "".join(
+        f'<tr><td style="{_NAME}">{escape(name)}</td>'
+        + "".join(f'<td style="{_NUMBER}">{each}</td>' for each in values)
+        + "</tr>"
+        for name, *values in table(profile)
+    )
+    numbers = f'<div style="overflow-x:auto"><table style="table-layout:auto">{rows}</table></div>'
     return f"{picture(profile)}{numbers}<div>{markup.sentence(_whereabouts(profile))}</div>"
 
 

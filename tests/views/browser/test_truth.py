@@ -17,10 +17,11 @@ JOB = """
     class Slow(Dataset):
         def __len__(self): return 50
         def __getitem__(self, at): time.sleep(0.06); return torch.ones(8) * at
+    model = torch.nn.Linear(8, 1)
     def train(batches, pause=0):
-        net = DDP(torch.nn.Linear(8, 1)); opt = torch.optim.SGD(net.parameters(), 1e-9)
+        net = DDP(model); opt = torch.optim.SGD(net.parameters(), 1e-9)
         for x in batches:
-            time.sleep(pause); opt.zero_grad(); net(x).sum().backward(); opt.step()
+            time.sleep(pause); opt.zero_grad(); net(x + rank).sum().backward(); opt.step()
     """
 
 
@@ -57,7 +58,8 @@ def test_lines_stand_above_nested_bars_in_order_and_once(page, say):
     page.look(f"bars-{say}")
     expected = [f"{words} {epoch}" for epoch in range(3) for words in ("halfway", "epoch")]
     assert lines[:7] == ["all", *expected]
-    assert all("3/3" in it for it in lines if "epochs" in it) and any("3/3" in it for it in lines)
+    bars = lines[7 : lines.index("rank 0")]
+    assert bars and all("3/3" in it or it in ("0", "1", "all") for it in bars) and "3/3" in bars[-1]
 
 
 def test_a_thousand_equal_lines_are_all_saved_and_a_longer_log_says_where_it_is_cut(page):
@@ -79,12 +81,12 @@ def test_a_thousand_equal_lines_are_all_saved_and_a_longer_log_says_where_it_is_
 
 
 def test_the_footer_is_one_line_that_opens(page):
-    output = run(page, "%%ddp\ntrain(torch.ones(20, 8), 0.06); done = True")
+    output = run(page, "%%ddp\ntrain(torch.ones(40, 8), 0.08); done = True")
     (line,) = visible_lines(output)
     assert re.fullmatch(r"✓ 2 CPU ranks \(gloo\) · [\d.]+ s", line)
     page.look("footer")
     output.get_by_text("2 CPU ranks").click()
-    for words in "back: done", "steps/s", "share of the time":
+    for words in "back: model, done", "steps/s", "share of the time":
         expect(output.get_by_text(words)).to_be_visible()
     page.look("footer-open")
 
@@ -119,20 +121,23 @@ def test_slow_loaders_are_blamed_and_get_workers(page):
 def test_the_profile_has_pythons_time_and_keeps_its_columns_in_a_narrow_pane(page):
     page.page.set_viewport_size({"width": 640, "height": 900})
     try:
-        table = run(page, "%%ddp --profile\ntrain(torch.ones(14, 8), 0.1)").locator("table").first
-        row = table.get_by_role("row").filter(has_text="Python").first
-        expect(row).to_contain_text(re.compile(r"1\d\d(\.\d+)? ms"))
+        output = run(page, "%%ddp --profile\ntrain(torch.ones(14, 8), 0.1)")
+        cells = output.get_by_role("row", name="Python and waiting").get_by_role("cell")
+        expect(cells).to_have_text(["Python and waiting", *[re.compile(r"^1\d\d\.\d")] * 2])
         page.look("profile")
-        assert row.bounding_box()["height"] < 40
+        pane, last = output.bounding_box(), cells.last.bounding_box()
+        assert last["x"] + last["width"] <= pane["x"] + pane["width"] < 640
     finally:
         page.page.set_viewport_size({"width": 1400, "height": 900})
 
 
 def test_the_debugger_opens_the_users_frame_on_the_rank_that_failed(page):
-    run(page, "%%ddp\ndef work(own): return 1 / (1 - own)\nwork(rank)")
+    failed = run(page, "%%ddp\ndef work(own): return 1 / (1 - own)\nwork(rank)")
+    assert "differs" not in failed.inner_text()
     page.type(2, "%debug")
     output = page.start(2)
     for command, answer in ("p own + 40", "41"), ("w", "work(rank)"), ("q", "work"):
+        expect(output.locator("input")).to_have_count(1)
         expect(output).to_contain_text("[rank 1] (Pdb)")
         output.locator("input").fill(command)
         output.locator("input").press("Enter")
