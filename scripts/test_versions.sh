@@ -63,7 +63,7 @@ libraries() {
   local run=(scripts/simulated.sh pytest tests/features/auto/test_libraries.py "${options[@]}")
   run+=(tests/features/checkpoint/test_library_loops.py)
   PYTHONPATH=$folder CUDA_VISIBLE_DEVICES= "${run[@]}" || status=$?
-  run+=(tests/compat/adapters/test_deepspeed.py)
+  run+=(tests/compat/adapters/test_deepspeed.py tests/features/checkpoint/test_frameworks.py)
   PYTHONPATH=$folder "${run[@]}" --gpus 2 && return "$status"
 }
 

@@ -139,6 +139,8 @@ def _of_model(model: Any) -> Description:
     if plain_class(type(model)) is not type(model) and hasattr(model, "reshard"):
         model.reshard()  # after a forward pass alone, FSDP's root holds whole parameters
     parts = _attributes(model)
+    if type(model).__name__ == "FullyShardedDataParallel":  # its first call sets up the rest
+        parts = {name: it for name, it in parts.items() if name in (*TABLES, "training")}
     for name in [*parts]:
         is_empty_table = type(name) is str and "_hooks" in name and not parts[name]
         # The user's own `step` may be a counter, where a scheduler puts a function.

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch.utils.data import IterableDataset, get_worker_info
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from nb_ddp.base import raw
 from nb_ddp.base.threads import in_background
@@ -107,7 +107,9 @@ class Passes:
 
     def _begin(self, start: Any, iterator: Any, loader: Any, *args: Any, **kwargs: Any) -> Any:
         is_second_call = any((*args, *kwargs.values()))
-        if not is_second_call and threading.current_thread() is threading.main_thread():
+        is_repeatable = isinstance(loader, DataLoader)  # fastai passes a stand-in
+        is_cells = threading.current_thread() is threading.main_thread()
+        if is_repeatable and is_cells and not is_second_call:
             earlier = self._passes.get(iterator)
             workers = earlier.workers if earlier else None
             if not loaders.has_workers(iterator) and _has_forked_workers(loader):

@@ -17,7 +17,7 @@ import torch
 from nb_ddp.compat.adapters.base import mode
 from nb_ddp.compat.internals import modules
 from nb_ddp.errors import StateError
-from nb_ddp.features.checkpoint import kinds, loops, messages, place, variables
+from nb_ddp.features.checkpoint import engines, kinds, loops, messages, place, variables
 from nb_ddp.features.checkpoint.capture import RUNNING, Capture
 from nb_ddp.features.checkpoint.loops import Loops
 from nb_ddp.features.checkpoint.passes import Passes
@@ -121,8 +121,9 @@ class Part(RankPart):
         running = [] if has_only_models else self._loops.running[1:]
         found = Variables(self._rewriting.words)
         framework = running[-1].framework if running else None
+        own_files = self._saver.folder.path / f"{name}.files"
         if framework:
-            framework.save(self._saver.folder.path / f"{name}.files")
+            framework.save(own_files)
         capture, obstacle = Capture(self._passes.describe), _NO_LOOP
         models = found.models() | ({"trainer.model": framework.model} if framework else {})
         if not running:
@@ -137,6 +138,8 @@ class Part(RankPart):
                 capture.add(key, value)
             if self._tools.draws:
                 capture.add("held", self._tools.draws.held.read())
+        loose = engines.among(capture) if running and not framework else {}
+        obstacle = engines.save([*loose.values()], own_files) or obstacle
         has_one_voice = mode.is_alone and self._cell.has_one_device
         if has_one_voice and place.LOCAL_RANK:
             capture.drop_shared_contents()
@@ -146,6 +149,7 @@ class Part(RankPart):
             "trained": sorted(self._loops.trained | {it.key for it in running}),
             "random": kinds.dumps(self._random.read()),
             "points": list(notebook.points or ()) if notebook else [],
+            "engines": [*loose],
             "clocks": {clock: read() for clock, read in CLOCKS.items()},
             "buckets": {
                 at: order
@@ -160,7 +164,7 @@ class Part(RankPart):
             "ranks": self._cell.selected,
             "has_one_voice": has_one_voice,
             "has_only_models": has_only_models,
-            "framework": f"{name}.files" if framework else "",
+            "framework": own_files.name if framework or loose else "",
             "obstacle": obstacle or _unsaved_iterator(capture),
             "unsaved": _unsaved(capture),
         }

@@ -13,7 +13,7 @@ from typing import Any
 from nb_ddp.base import text, threads
 from nb_ddp.compat.internals import modules
 from nb_ddp.errors import StateError
-from nb_ddp.features.checkpoint import data_files, files, messages, place, store, variables
+from nb_ddp.features.checkpoint import data_files, engines, files, messages, place, store, variables
 from nb_ddp.features.checkpoint.capture import RUNNING
 from nb_ddp.features.checkpoint.loops import Loop, Loops
 from nb_ddp.features.checkpoint.meetings import Meetings
@@ -164,6 +164,9 @@ class Replay:
         if self._tools.draws and "held" in state["roots"]:
             self._tools.draws.held.write(restoring.value(state["roots"]["held"]))
         self._watching.close()
+        engines.load(
+            [restoring.value(it) for it in state.get("engines", ())], self.frameworks_folder
+        )
         changed = [*self._aside(self._files.originals)]
         changed = [
             Path(it) for each in self._meetings.share("files", [*map(str, changed)]) for it in each

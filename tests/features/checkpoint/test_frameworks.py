@@ -1,5 +1,7 @@
 """A framework's trainer goes on through the framework's own checkpoint."""
 
+from importlib.util import find_spec
+
 import pytest
 import twins
 
@@ -9,10 +11,10 @@ HUGGING_FACE = """
 import transformers as hf
 model = hf.GPT2LMHeadModel(hf.GPT2Config(vocab_size=20, n_embd=16, n_layer=1, n_head=2))
 rows = [dict(input_ids=it, labels=it) for it in torch.randint(20, (96, 6))]
-def trainer_of(model, steps):
+def trainer_of(model, steps, **more):
     settings = hf.TrainingArguments(
         "out", per_device_train_batch_size=4, max_steps=steps, save_strategy="no", report_to=[],
-        disable_tqdm=True, logging_steps=1, use_cpu=not torch.cuda.is_available(),
+        disable_tqdm=True, logging_steps=1, use_cpu=not torch.cuda.is_available(), **more
     )
     return hf.Trainer(model, settings, train_dataset=rows)
 """
@@ -56,3 +58,43 @@ def test_a_trainer_for_each_fold(kernel, ranks):
 def test_lightning(kernel, ranks, flags):
     """Its loader begins the epoch anew, so every batch is the same here."""
     twins.assert_resumes_exactly(kernel, f"{flags} --{ranks.kind}s 2", FIT, LIGHTNING)
+
+
+ZERO = """dict(
+    zero_optimization=dict(stage={}, stage3_param_persistence_threshold=0),
+    train_micro_batch_size_per_gpu=4, gradient_accumulation_steps=1,
+)"""
+WITH_ACCELERATE = """
+from accelerate import Accelerator, DeepSpeedPlugin
+accelerator = Accelerator(deepspeed_plugin=DeepSpeedPlugin(hf_ds_config=ZERO))
+opt = torch.optim.Adam(model.parameters(), 0.01)
+net, opt, loader = accelerator.prepare(model, opt, DataLoader(TensorDataset(X, Y), 4))
+for epoch in range(4):
+    for x, y in loader:
+        accelerator.backward(loss := F.cross_entropy(net(x), y)); opt.step(); opt.zero_grad()
+        losses.append(loss.item())
+del net, opt, loader, accelerator
+"""
+
+
+@pytest.mark.gpu_pool
+def test_a_trainer_with_its_own_fsdp(kernel):
+    source = TRAIN.replace("45", "45, fsdp=True")
+    twins.assert_resumes_exactly(kernel, "--gpus 2", source, HUGGING_FACE)
+
+
+@pytest.mark.parametrize("stage", [1, 2, 3])
+@pytest.mark.parametrize("through", ["trainer", "accelerate"])
+@pytest.mark.gpu_pool
+def test_deepspeed(kernel, through, stage):
+    if not find_spec("deepspeed"):
+        pytest.skip("scripts/test_versions.sh libraries runs them")
+    source, before = WITH_ACCELERATE, ""
+    if through == "trainer":
+        source, before = (
+            TRAIN.replace("45", "45, optim='adamw_torch', deepspeed=ZERO"),
+            HUGGING_FACE,
+        )
+    twins.assert_resumes_exactly(
+        kernel, "--gpus 2", source.replace("ZERO", ZERO.format(stage)), before
+    )

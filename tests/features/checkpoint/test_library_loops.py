@@ -74,3 +74,13 @@ def test_fastais_own_optimizer_ends_no_step_and_is_saved_too(kernel, ranks):
     assert "`learn.opt`" in kernel.fails("%ddp resume", "StateError").traceback
     kernel.run("net, opt = from_checkpoint['learn.model'], from_checkpoint['learn.opt']")
     assert kernel.value("opt.state[net[0].weight]['step']") >= 19
+
+
+def test_a_loop_over_fastais_loader_trains_and_is_not_resumed_in_silence(kernel, ranks):
+    pytest.importorskip("fastai", reason="scripts/test_versions.sh libraries runs them")
+    source = f"""{WRAP}
+batches = DataLoaders.from_dsets(rows, rows, bs=8, num_workers=0, device=device).train
+for epoch in range(4):
+    for x, y in batches: losses.append(step(net, opt, x + rank, y))"""
+    twins.begin(kernel, FASTAI, twins.killed(kernel, f"--{ranks.kind}s 2", source, FASTAI))
+    assert "DataLoaderIter` cannot be saved" in kernel.fails("%ddp resume", "StateError").traceback

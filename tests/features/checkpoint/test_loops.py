@@ -260,6 +260,24 @@ def test_also_under_fsdp2(kernel, ranks):
     twins.assert_resumes_exactly(kernel, f"--{ranks.kind}s 2", FSDP)
 
 
+@pytest.mark.parametrize("use_orig_params", [False, True])
+@pytest.mark.slow
+@pytest.mark.gpu_pool
+def test_also_under_the_first_fsdp(kernel, use_orig_params):
+    source = f"""
+        from torch.distributed.fsdp import FullyShardedDataParallel as FSDP, wrap
+        policy = wrap.ModuleWrapPolicy([nn.Linear])
+        options = dict(device_id=device, use_orig_params={use_orig_params})
+        net = FSDP(model, auto_wrap_policy=policy, **options)
+        opt = torch.optim.AdamW(net.parameters(), 0.01)
+        for epoch in range(4):
+            loader = loader_of(data); loader.sampler.set_epoch(epoch)
+            for x, y in loader: losses.append(step(net, opt, x, y))
+        del opt, net
+    """
+    twins.assert_resumes_exactly(kernel, "--gpus 2", source, "")
+
+
 @pytest.mark.parametrize(("flags", "workers"), [("", 0), ("", 2), ("--shard", 0)])
 @pytest.mark.slow
 @pytest.mark.feature("auto")
