@@ -9,12 +9,12 @@ print(json.dumps(waiting.sentences()))`;
 
 // The runs are on the kernel's host, which need not be the server's. A process of its own reads
 // them, so that the kernel imports nothing of ours. With -P, no file beside the notebook is run.
-const EXPRESSION = `__import__("IPython").display.JSON(__import__("json").loads(
+const EXPRESSION = `__import__("IPython").display.JSON(__import__("json").loads((
   __import__("subprocess").run(
     [__import__("sys").executable, "-P", "-c", ${JSON.stringify(LISTING)}],
     capture_output=True, timeout=15,
-  ).stdout.splitlines()[-1]
-))`;
+  ).stdout or "[]"
+).splitlines()[-1]))`;
 
 /** A sentence for each run that waits for this notebook. None if the kernel lacks nb_ddp. */
 export async function storedRuns(kernel: Kernel.IKernelConnection): Promise<string[]> {

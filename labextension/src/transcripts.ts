@@ -132,10 +132,19 @@ export function followTranscripts(notebook: NotebookPanel, sessions: Session.IMa
   const ownIds = new Map<string, string>();
   /** When the file that this page opened was saved. */
   let saved = 0;
+  /** Its outputs are older than that if something else than a live page has written it. */
+  let outputsSaved = Infinity;
   const opened = context.ready.then(() => {
     saved = Date.parse(context.contentsModel?.last_modified ?? "") / 1000 || 0;
     codeCells(notebook).forEach(({ model }) => givenSources.set(model.id, sourceOf(model)));
   });
+
+  function sharesKernel(): boolean {
+    const own = sessionContext.session;
+    return [...sessions.running()].some(
+      (it) => it.kernel?.id === own?.kernel?.id && it.id !== own?.id,
+    );
+  }
 
   /** A notebook from before nbformat 4.5 gets new ids each time that it opens. */
   function findCell({ cellId, source }: Transcript): CodeCell | undefined {
@@ -145,7 +154,7 @@ export function followTranscripts(notebook: NotebookPanel, sessions: Session.IMa
     const isLike = ({ model }: CodeCell) => sourceOf(model) === source && !taken.has(model.id);
     const cell =
       cells.find(({ model }) => model.id === id) ??
-      (givenSources.has(id) ? undefined : cells.find(isLike));
+      (givenSources.has(id) || sharesKernel() ? undefined : cells.find(isLike));
     if (cell) {
       ownIds.set(cellId, cell.model.id);
     }
@@ -153,11 +162,10 @@ export function followTranscripts(notebook: NotebookPanel, sessions: Session.IMa
   }
 
   /** Another page's cell, unless this page or the saved notebook knows better than the kernel. */
-  function adoptCell(transcript: Transcript, kernel: Kernel.IKernelConnection): CodeCell | null {
+  function adoptCell(transcript: Transcript): CodeCell | null {
     const { id, cellId, source, began, changed, isOver, outputs } = transcript;
-    const isShared = [...sessions.running()].filter((it) => it.kernel?.id === kernel.id).length > 1;
     const isNew = !findCell(transcript) && !givenSources.has(ownIds.get(cellId) ?? cellId);
-    if (isNew && saved < began && !isShared) {
+    if (isNew && saved < began && !sharesKernel()) {
       context.model.sharedModel.addCell({ cell_type: "code", id: cellId, source });
       givenSources.set(cellId, source);
     }
@@ -169,8 +177,11 @@ export function followTranscripts(notebook: NotebookPanel, sessions: Session.IMa
     if (shown.get(model)?.id === id) {
       return cell;
     }
-    if (saved > changed && isOver && !outputs.some(isUnfinished) && !showsUnfinished(model)) {
-      return null;
+    if (Math.min(saved, outputsSaved) > changed && isOver && !outputs.some(isUnfinished)) {
+      if (!showsUnfinished(model)) {
+        return null;
+      }
+      outputsSaved = changed;
     }
     const isUnedited = givenSources.get(model.id) === sourceOf(model);
     if (saved < began && isUnedited && sourceOf(model) !== source) {
@@ -187,7 +198,7 @@ export function followTranscripts(notebook: NotebookPanel, sessions: Session.IMa
     const cell =
       client === kernel.clientId
         ? isMissed && codeCells(notebook).find(isIts)
-        : adoptCell(transcript, kernel);
+        : adoptCell(transcript);
     if (cell) {
       show(cell, transcript, kernel);
     }
@@ -222,16 +233,20 @@ export function followTranscripts(notebook: NotebookPanel, sessions: Session.IMa
     }
   }
 
+  const removePrompts = () =>
+    notebook.node.querySelectorAll(".nb-ddp-prompt").forEach((box) => box.remove());
+
   void recallAtFirst();
   sessionContext.kernelChanged.connect(recallAtFirst, notebook);
   sessionContext.connectionStatusChanged.connect(sendRecalls, notebook);
   watchConnection(notebook, (since) => {
+    removePrompts(); // one whose answer was lost comes again
     recall(since, true);
     endLostRequests(notebook).catch(() => undefined); // a restart ends them too
   });
   sessionContext.statusChanged.connect((_, status) => {
     if (hasEnded(status)) {
-      notebook.node.querySelectorAll(".nb-ddp-prompt").forEach((box) => box.remove());
+      removePrompts();
       codeCells(notebook).forEach(({ model }) => (model.executionState = "idle"));
     }
   }, notebook);

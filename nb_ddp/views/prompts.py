@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from nb_ddp.output.record import RunRecord
-from nb_ddp.views.transcripts import transcripts
 
 # Long enough for the other ranks' states to settle, and for the same rank to ask again.
 _PAUSE = 0.7
@@ -58,8 +57,6 @@ def _ask(rank: int, text: str, is_secret: bool) -> str | None:
             answer = getpass.getpass(question) if is_secret else input(question)
     except (EOFError, OSError, NotImplementedError):  # IPython raises the last with no front end
         print(question, flush=True)
-    finally:
-        transcripts.end_prompt("" if is_secret else answer or "")
     return answer
 
 

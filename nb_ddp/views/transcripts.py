@@ -108,6 +108,9 @@ class Transcripts:
         self._kernel, self._pid = kernel, os.getpid()
         self._begin(kernel.get_parent())
         kernel.session.send = functools.partial(self._send, kernel.session.send)
+        # The public methods become `input` and `getpass`, which a user's variable may hold.
+        if hasattr(kernel, "_input_request"):
+            kernel._input_request = functools.partial(self._ask, kernel._input_request)
 
     def _send(self, send: Callable[..., Any], *args: Any, **named: Any) -> Any:
         message = send(*args, **named)
@@ -195,12 +198,20 @@ class Transcripts:
             else:
                 del kept[largest.id]
 
-    def end_prompt(self, answer: str) -> None:
-        with self._lock:
-            for cell in [each for each in self._kept.values() if each.prompt]:
-                cell.write("stdout", f"{(cell.prompt or {})['prompt']} {answer}\n")
-                cell.prompt = None
-                self._touch(cell)
+    def _ask(self, ask: Callable[..., str], *args: Any, **named: Any) -> str:
+        """No message from the kernel says that a prompt has been answered or interrupted."""
+        answer = ""
+        try:
+            answer = ask(*args, **named)
+        finally:
+            with self._lock:
+                for cell in list(self._kept.values()):
+                    if prompt := cell.prompt:
+                        shown = "" if prompt["password"] else answer
+                        cell.write("stdout", f"{prompt['prompt']} {shown}\n")
+                        cell.prompt = None
+                        self._touch(cell)
+        return answer
 
     def recall(self, client: str, since: float, includes_own: bool) -> None:
         """A page has heard nothing after `since`. It also gets other clients' cells from now on."""
@@ -212,7 +223,7 @@ class Transcripts:
                 if each.client != client:
                     each.is_followed = True
                     each.is_news |= is_newer or not each.is_over
-                elif includes_own and is_newer:
+                elif includes_own and (is_newer or each.prompt):  # its answer may have been lost
                     each.is_followed = each.is_missed = each.is_news = True
                 each.due = 0
         for widget in self.widgets.copy():

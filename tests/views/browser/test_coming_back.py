@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 from jupyter_driver import DEADLINE, SETUP
@@ -75,7 +76,7 @@ def wait_until_idle(page):
     wait_until(is_idle)
 
 
-@pytest.mark.parametrize("back", ["after-the-end", "before-the-end"])
+@pytest.mark.parametrize("back", ["after-the-end", "before-the-end", "after-an-edit"])
 def test_the_cells_queued_behind_a_training_come_back(open_page, server, back):
     name = f"queued-{back}.ipynb"
     page = open_page(name, SETUP, TRAIN, REPORT, CHECK, "print('then', accuracy)")
@@ -94,9 +95,14 @@ def test_the_cells_queued_behind_a_training_come_back(open_page, server, back):
         page.save()
         (server.folder / "first").touch()
     else:
+        if back == "after-an-edit":
+            page.save()
         page.close_tab()
         (server.folder / "first").touch()
         wait_until_idle(page)
+        if back == "after-an-edit":
+            file = server.folder / name
+            file.write_text(file.read_text().replace("'then'", "'at last'"))
         page.reopen()
 
     expect(output_of(page, 3)).to_contain_text("AssertionError: too good")
@@ -110,6 +116,7 @@ def test_the_cells_queued_behind_a_training_come_back(open_page, server, back):
     assert (result["data"], result["execution_count"]) == ({"text/plain": ["98.6"]}, 8)
     assert [each["output_type"] for each in cells[3]["outputs"]] == ["error"]
     assert cells[4]["outputs"] == []
+    assert ("at last" in cells[4]["source"][0]) == (back == "after-an-edit")
 
 
 def test_a_flood_is_cut_and_edits_and_deletions_stand(open_page, server):
@@ -239,6 +246,27 @@ def test_a_run_that_outlasts_a_dead_connection_goes_on_in_its_cell(link, open_pa
     assert cells[2]["outputs"][0]["text"] == ["queued\n"]
 
 
+def test_a_prompt_whose_answer_was_lost_is_asked_again(link, open_page, server):
+    asks = "import getpass\nprint(len(getpass.getpass('secret?')), 'letters'); wait_for('first')"
+    page = open_page("asks.ipynb", SETUP, asks, url=link.url)
+    page.run(0)
+    output = page.start(1)
+    output.locator("input").fill("lost")
+    page.page.wait_for_timeout(3000)  # so that the page is sure of having heard the prompt
+    link.sleep()
+    output.locator("input").press("Enter")
+    page.page.wait_for_timeout(1000)
+    link.wake("reset")
+    again = page.cell(1).locator(".nb-ddp-prompt input")
+    again.fill("hunter2")
+    again.press("Enter")
+    expect(output).to_contain_text("7 letters")
+    expect(again).to_have_count(0)
+    (server.folder / "first").touch()
+    page.wait(1)
+    assert "hunter2" not in str(saved_cells(page, "asks.ipynb"))
+
+
 def test_a_kernel_that_holds_the_gil_keeps_its_connection(open_page):
     holds = "import ctypes\nctypes.PyDLL(None).sleep(14)\nprint('done')"
     page = open_page("gil.ipynb", "%load_ext nb_ddp", holds)
@@ -251,7 +279,31 @@ def test_a_kernel_that_holds_the_gil_keeps_its_connection(open_page):
     assert page.page.evaluate("window.hasReconnected") is None
 
 
-def test_a_detached_run_is_shown_after_a_restart_with_nothing_loaded(open_page, server):
+def use_kernel(page, name, **env):
+    """Changes to a kernel whose environment is not the server's."""
+    folder = Path(page.server.env["JUPYTER_DATA_DIR"], "kernels", name)
+    folder.mkdir(parents=True)
+    command = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
+    spec = {"argv": command, "display_name": name, "language": "python", "env": env}
+    (folder / "kernel.json").write_text(json.dumps(spec))
+    change = """async name => {
+        await jupyterapp.serviceManager.kernelspecs.refreshSpecs();
+        await jupyterapp.shell.currentWidget.sessionContext.changeKernel({ name });
+    }"""
+    page.page.evaluate(change, name)
+    page.wait_for_kernel()
+
+
+def test_the_sidebar_leaves_no_error_in_a_kernel_that_lacks_nb_ddp(open_page, tmp_path):
+    (tmp_path / "nb_ddp.py").write_text(f"open('{tmp_path}/asked', 'w'); raise ImportError")
+    page = open_page("lacking.ipynb", "import sys; hasattr(sys, 'last_value')")
+    use_kernel(page, "lacking", PYTHONPATH=str(tmp_path))
+    page.command("nb_ddp:show")
+    wait_until((tmp_path / "asked").exists)
+    expect(page.run(0)).to_have_text("[1]:False")
+
+
+def test_a_detached_run_is_shown_after_a_restart_with_nothing_loaded(open_page, server, tmp_path):
     untouched = """
         import sys
         print(len(In), [it for it in sys.modules if it.startswith(("torch", "nb_ddp"))])
@@ -259,6 +311,8 @@ def test_a_detached_run_is_shown_after_a_restart_with_nothing_loaded(open_page, 
         """
     detached = TRAIN.replace("%%ddp", "%%ddp --detach")
     page = open_page("outlives.ipynb", SETUP, detached, untouched)
+    runs = {"NB_DDP_RUNS": str(tmp_path)}
+    use_kernel(page, "apart", **runs)
     page.command("nb_ddp:show")
     page.run(0)
     expect(page.sidebar).to_contain_text("Ready")
@@ -287,4 +341,6 @@ def test_a_detached_run_is_shown_after_a_restart_with_nothing_loaded(open_page, 
         expect(page.sidebar).to_contain_text("finished, not collected")
     finally:
         stop = f"from nb_ddp.keeper import listing; listing.stop(listing.find('{run}'))"
-        subprocess.run([sys.executable, "-c", stop], env=server.env, check=True, timeout=DEADLINE)
+        subprocess.run(
+            [sys.executable, "-c", stop], env=server.env | runs, check=True, timeout=DEADLINE
+        )
