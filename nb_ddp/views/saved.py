@@ -14,7 +14,7 @@ from nb_ddp.views.rows import Omission, Row
 
 # The text is saved three times (merged, by rank and plain), and must stay well under 1 MB.
 TEXT_BUDGET = 160_000
-_MOST_UNSCROLLED = 40
+_MOST_UNSCROLLED, _SHORT_LINE = 40, 50
 _UNFINISHED_TEXT, _UNFINISHED_DISPLAYS = 30_000, 200_000
 
 
@@ -58,12 +58,14 @@ def bundle(record: RunRecord) -> dict[str, str]:
 def _footer(record: RunRecord, facts: list[str]) -> str:
     """One line that opens to the detail. Only what needs attention stands outside it."""
     mark, colour = ("✕", markup.RED) if record.failure else ("✓", markup.GREEN)
-    words = " · ".join(filter(None, [*facts, *record.summaries]))
+    shown, folded = [*facts, *record.summaries], [*record.timing[:1], *record.transfer[:1]]
+    if not record.timing and len(" · ".join([*shown, *folded])) <= _SHORT_LINE:
+        shown, folded = [*shown, *folded], []
+    words = " · ".join(filter(None, shown))
     line = f'<span style="color:{colour}">{mark}</span> {markup.sentence(words)}'
     is_slowed = len(record.timing) > 1
     shares = costs.shares(record.ranks) if record.timing else ""
-    detail = _lines([*record.timing[:1], *record.transfer[:1]])
-    if detail := detail + shares * (not is_slowed):
+    if detail := _lines(folded) + shares * (not is_slowed):
         line = (
             f'<details class="nb-ddp-footer"><summary style="cursor:pointer">{line}</summary>'
             f'<div style="padding-left:1.2em">{detail}</div></details>'
