@@ -40,7 +40,7 @@ def require_whole(folder: Folder, latest: Json) -> None:
         raise StateError(f"checkpoint {folder.id} needs a kernel of Python {python}.")
     if folder.is_here:
         names = [f"{latest['name']}.{rank}" for rank in latest["ranks"]]
-        is_on_hosts = " on " in latest["pool"]
+        is_on_hosts = latest.get("is_on_hosts")
         found = [it for it in names if not is_on_hosts or (folder.path / it).exists()]
         folder.verify(map(folder.read, found))
         store.verify_files(folder, latest)

@@ -66,6 +66,7 @@ class Part(RunPart):
         about = {"flags": facts.typed.flags, "cell": facts.typed.text, "number": number}
         about |= {"notebook": notebooks.at_start(), "python": "{}.{}".format(*sys.version_info)}
         about |= {"pool": str(facts.layout), "pool_flags": _flags_for(facts.layout)}
+        about |= {"is_on_hosts": bool(facts.layout.hosts)}
         self._order = messages.Order(
             wish.folder.id if wish else f"c{os.urandom(3).hex()}",
             facts.settings.checkpoint_every,

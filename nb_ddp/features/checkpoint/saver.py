@@ -46,6 +46,7 @@ _MOST_MISSES = 12
 _NEXT_ITERATION_MAY_TAKE, _STEPS_IN_AN_ITERATION = 1.0, 3
 """If both have passed and no iteration of the user's has begun, a library's loop is running."""
 _OWED_MAY_TAKE = 30.0
+_SHOW_LIFE_EVERY = 5.0
 _BEFORE_SLURMS_LIMIT = 120.0
 _SIGNALS = signal.SIGTERM, signal.SIGUSR1
 
@@ -96,7 +97,7 @@ class Saver:
         self._is_agreed, self._has_verdict = False, threading.Event()
         self._copied: queue.SimpleQueue[Snapshot | str] = queue.SimpleQueue()
         self._is_writing, self._may_end = False, threading.Event()
-        self._began = self._saved_at = time.monotonic()
+        self._began = self._saved_at = self._shown_at = time.monotonic()
         self._marks = [(self._began, 0)] * 2
         self._limit = float(os.environ.get("SLURM_JOB_END_TIME") or math.inf)
         self._has_complained = False
@@ -233,7 +234,8 @@ class Saver:
             raise _CellEnded
         if now > self._marks[-1][0] + 1 and (count := max(self._clock())) > self._marks[-1][1]:
             self._marks = [self._marks[-1], (now, count)]
-        if self._has_folder and self._is_first and int(now) % 5 == 0:
+        if self._has_folder and self._is_first and now > self._shown_at + _SHOW_LIFE_EVERY:
+            self._shown_at = now
             self.folder.show_life()
 
     def _seconds_per(self, clock: int) -> float:
