@@ -106,7 +106,7 @@ UNUSED = {
 }
 NOT_TORCHS = """
 _asdict _replace _fields _exit _run_exitfuncs _getframe _current_frames _current_exceptions _config
-_worker _WorkItem _DummyThread _fmt _style _name_ _value_ _nb_ddp_history
+_worker _WorkItem _DummyThread _fmt _style _name_ _value_ _nb_ddp_history _input_request
 """
 
 
