@@ -240,4 +240,4 @@ class TestTwoNcclRanks:
         monkeypatch.setattr(settings, "trial_timeout", 0)
         found = nb_ddp.run(lambda: (os.environ["NCCL_P2P_DISABLE"], total()), gpus=2, fresh=True)
         assert found == [("1", 2)] * 2
-        assert "without peer-to-peer" in capsys.readouterr().err
+        assert "without peer-to-peer" in capsys.readouterr().out

@@ -244,7 +244,7 @@ def test_a_card_that_is_lost_during_a_cell_is_the_cause(mended, capsys, then):
     assert "Hint: That is a fault of the machine" in said
     if len(GPUS) > 2:
         assert nb_ddp.run(lambda: (uuid(), total())) == [(GPUS[0].uuid, 2), (GPUS[2].uuid, 2)]
-        assert f"Physical GPU {physical} has fallen off the bus." in capsys.readouterr().err
+        assert f"Physical GPU {physical} has fallen off the bus." in capsys.readouterr().out
 
 
 @simulated
@@ -255,7 +255,7 @@ def test_a_card_that_is_lost_before_the_start_hides_no_other(mended, capsys):
     with pytest.raises(nb_ddp.PreflightError, match=f"too few GPUs.*{words}.*dmesg"):
         nb_ddp.run(uuid, gpus=len(GPUS))
     assert nb_ddp.run(uuid) == [gpu.uuid for gpu in GPUS[1:]]
-    assert words in capsys.readouterr().err
+    assert words in capsys.readouterr().out
     findings = report.examine(machine.snapshot())
     assert [words in each.text for each in findings if each.level == "problem"] == [True]
     assert sum("physical" in each.text for each in findings if each.level == "ok") == len(GPUS) - 1
@@ -268,6 +268,6 @@ def test_a_first_all_reduce_that_stalls_is_retried_without_p2p(own_pool, monkeyp
         monkeypatch.setenv(name, value)
     monkeypatch.setattr(current.session().settings, "trial_timeout", 3)
     assert nb_ddp.run(total, gpus=2) == [2, 2]
-    assert "started again without peer-to-peer" in capsys.readouterr().err
+    assert "started again without peer-to-peer" in capsys.readouterr().out
     assert nb_ddp.run(total, fresh=True) == [2, 2]
-    assert "stalled" not in capsys.readouterr().err
+    assert "stalled" not in capsys.readouterr().out
