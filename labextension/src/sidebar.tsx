@@ -14,6 +14,7 @@ import type { Watcher } from "./watcher";
 const WATCH_EVERY_MS = 30_000;
 // In a bigger pool, the row that matters may be scrolled away, so the heading names it.
 const ROWS_IN_SIGHT = 4;
+const LOAD_FIRST = "Run `%load_ext nb_ddp` first.";
 
 function Ranks({ label, ranks, watcher }: { label: string; ranks: Rank[]; watcher: Watcher }) {
   return (
@@ -209,7 +210,7 @@ export class Sidebar extends ReactWidget {
           {current && <Messages watcher={current} />}
           {current?.uncollected.map((words) => (
             <p key={words} className="nb-ddp-alert">
-              <Sentence text={words} />
+              <Sentence text={current.isLoaded ? words : `${words} ${LOAD_FIRST}`} />
             </p>
           ))}
           {current?.pool ? (

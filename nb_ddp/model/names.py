@@ -100,6 +100,16 @@ def usage(code: CodeType) -> Usage:
     return Usage(*map(frozenset, (direct, direct | indirect, writes, certain, words, strings)))
 
 
+def first_assignments(code: CodeType) -> dict[str, int]:
+    """The globals that a cell assigns above its first read of them, each with that line."""
+    first: dict[str, dis.Instruction] = {}
+    for step in dis.get_instructions(code):
+        if step.opname in _LOADS | _STORES:
+            first.setdefault(step.argval, step)
+    stores = {name: it.positions for name, it in first.items() if it.opname in _STORES}
+    return {name: (place and place.lineno) or 0 for name, place in stores.items()}
+
+
 def _assigned_before(
     bytecode: dis.Bytecode, steps: list[dis.Instruction]
 ) -> dict[int, frozenset[str]]:

@@ -19,7 +19,7 @@ def describe(summary: Summary) -> str:
     return f"{summary.name[:60]} {summary.latest:.4g}{spoiled}"
 
 
-def charts(metrics: Metrics) -> str:
+def charts(metrics: Metrics, has_one_voice: bool = False) -> str:
     summaries = metrics.summaries(MOST_CHARTS)
     if not summaries:
         return ""
@@ -30,7 +30,7 @@ def charts(metrics: Metrics) -> str:
         picture = markup.image("image/svg+xml", svg, f"Chart of {describe(each)}", _WIDTH)
         title = f'<div style="padding-left:{_LEFT}px"><b>{escape(describe(each))}</b></div>'
         figures.append(f'<div style="margin-right:12px">{title}{picture}</div>')
-    ranks = sorted({rank for each in summaries for rank in each.curves})
+    ranks = [] if has_one_voice else sorted({rank for each in summaries for rank in each.curves})
     keys = [f'<span style="color:{_colour(r)}">{_name(r)}</span>' for r in ranks[:8]]
     keys += ["..."] * (len(ranks) > 8) + [f'<b style="color:{_MEAN}">mean</b>'] * (len(ranks) > 1)
     if len(metrics) > MOST_CHARTS:

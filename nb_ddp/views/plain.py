@@ -82,7 +82,8 @@ class PlainView:
             latest = ", ".join(map(chart.describe, record.metrics.summaries(chart.MOST_CHARTS)))
             data = {"text/plain": f"[ddp] logged: {latest}"}
             if self._is_notebook:
-                jupyter.publish(data | {"text/html": chart.charts(record.metrics)}, self._id)
+                html = chart.charts(record.metrics, record.has_one_voice)
+                jupyter.publish(data | {"text/html": html}, self._id)
             else:
                 print(data["text/plain"])
         for number, data in enumerate(record.displays):

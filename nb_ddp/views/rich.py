@@ -177,4 +177,5 @@ class RichView:
             spell(row, ranks[0]) + ([] if record.has_one_voice else margin(ranks))
             for ranks, row in rows.merge(by_rank, is_live=True)
         ]
-        return {"tabs": tabs, "rich_outputs": rich_outputs, "charts": chart.charts(record.metrics)}
+        charts = chart.charts(record.metrics, record.has_one_voice)
+        return {"tabs": tabs, "rich_outputs": rich_outputs, "charts": charts}

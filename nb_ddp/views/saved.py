@@ -16,6 +16,7 @@ from nb_ddp.views.rows import Omission, Row
 TEXT_BUDGET = 160_000
 _MOST_UNSCROLLED, _SHORT_LINE = 40, 50
 _UNFINISHED_TEXT, _UNFINISHED_DISPLAYS = 30_000, 200_000
+_STOPS = "KeyboardInterrupt", "HangError"
 
 
 def windows(record: RunRecord, budget: int) -> dict[int, list[Row]]:
@@ -48,7 +49,8 @@ def bundle(record: RunRecord) -> dict[str, str]:
         facts.insert(1, f"on {text.ranks(record.selected)}")
     if record.failure:
         blamed = record.failure.ranks or [record.culprit or 0]
-        facts.insert(0, "stopped" if record.culprit is None else f"{text.ranks(blamed)} failed")
+        ending = "stopped" if record.failure.type in _STOPS else "failed"
+        facts.insert(0, ending if record.culprit is None else f"{text.ranks(blamed)} failed")
     facts += [f"detached as {record.detached_as}"] * bool(record.detached_as)
     summary = " · ".join(filter(None, [*facts, *record.timing[:1], *record.footer]))
     output = _output(record, by_rank, merged)
@@ -126,7 +128,7 @@ def _assembled(
     parts = [
         markup.notices(record.notices, record.alert),
         output,
-        chart.charts(record.metrics),
+        chart.charts(record.metrics, record.has_one_voice),
         *(each["text/html"] for each in record.displays),
         markup.warnings(record.warnings),
         markup.pre(escape(unstyled(error)), f"color:{markup.RED}") if error else "",

@@ -1,5 +1,6 @@
 """Says, before anything runs, why a run cannot go on from its checkpoint."""
 
+import ast
 import contextlib
 import importlib
 import sys
@@ -31,8 +32,16 @@ def fingerprints(facts: Facts, is_needless: Callable[[], bool] = bool) -> Finger
         packages |= reach.users_imports(tree)
     own |= {f"the module `{each}`": sources.fingerprint(each) for each in packages}
     own |= {"the script": facts.script} if facts.script else {}
-    read = {*facts.read, *own} - {names.CALL}
+    read = {*facts.read, *own} - {names.CALL} - _made_by_loops(facts)
     return Fingerprints(facts.namespace | own, read, is_needless)
+
+
+def _made_by_loops(facts: Facts) -> set[str]:
+    """Such as `loss`. The kernel may have one from an earlier run, but that is no input."""
+    nodes = ast.walk(facts.tree) if facts.tree else ()
+    loops = [it for it in nodes if isinstance(it, ast.For | ast.While)]
+    lines = {line for it in loops for line in range(it.lineno, (it.end_lineno or 0) + 1)}
+    return {name for name, line in names.first_assignments(facts.code).items() if line in lines}
 
 
 def require_whole(folder: Folder, latest: Json) -> None:
@@ -68,6 +77,7 @@ def require_same(
         )
     earlier = latest["inputs"]
     absent = earlier.keys() - found.by_name.keys() - facts.namespace.keys()
+    absent -= names.first_assignments(facts.code).keys()  # as in `if mixed: scaler = ...`
     if missing := sorted(filter(str.isidentifier, absent)):
         words = f"the notebook has no {_quoted(missing)}. Run its earlier cells first"
         raise StateError(f"run {folder.id} cannot go on yet: {words}.")

@@ -33,7 +33,7 @@ def _entry(folder: Folder) -> Entry | None:
         entry.state, entry.is_running = f"running, with {words}", True
     else:
         purpose = "brings its models" if latest.get("obstacle") else "goes on from there"
-        entry.advice = f"`%ddp resume {folder.id}` {purpose}."
+        entry.advice = f"`%ddp resume {folder.id}` {purpose}, after the notebook's earlier cells."
     return entry
 
 

@@ -93,6 +93,28 @@ def test_it_goes_on_in_the_same_kernel(kernel, two, is_run_again):
     assert not stored(kernel)
 
 
+LEAVES_VARIABLES = f"""{WRAP}
+if len(X) > 8: weight = 2
+for epoch in range(4):
+    for x, y in DataLoader(data, 8):
+        loss = step(net, opt, x * weight, y)
+    losses.append((epoch, loss))
+last = epoch
+"""
+
+
+@pytest.mark.parametrize("now", ["", "loss = epoch = 7"], ids=["absent", "of yet another run"])
+def test_what_an_earlier_run_of_the_cell_has_left_is_no_input(kernel, two, now):
+    left = "loss, epoch, weight = 0.5, 3, 2"
+    expected = twins.undisturbed(kernel, two, LEAVES_VARIABLES, left)
+    folder = twins.killed(kernel, two, LEAVES_VARIABLES, left)
+    twins.begin(kernel, "weight = 3", folder)
+    assert "`weight` has changed" in kernel.fails("%ddp resume", "StateError").traceback
+    twins.begin(kernel, now, folder)
+    kernel.run("%ddp resume")
+    twins.assert_same(kernel, expected)
+
+
 CHANGES = {
     "X": "X[3, 2] += 1",
     "model": "model = nn.Sequential(nn.Linear(6, 3))",

@@ -329,6 +329,7 @@ def test_a_detached_run_is_shown_after_a_restart_with_nothing_loaded(open_page, 
         expect(page.sidebar).to_contain_text(listed)
         expect(page.sidebar).to_contain_text(f"Run {run} is detached, and outlives it.")
         expect(page.sidebar).not_to_contain_text("ended with it")
+        expect(page.sidebar).to_contain_text("collects it. Run %load_ext nb_ddp first.")
         page.look("outlives")
         expect(page.run(2)).to_have_text("2 []\nsys")
         expect(prompt_of(page, 2)).to_have_text("[1]:")
