@@ -60,6 +60,8 @@ class GpuMemory:
     all_gradients: int = 0
     all_optimizer: int = 0
     """The three `all_` fields are the sizes that a complete training step would reach."""
+    weight_copies: int = 0
+    """How much of the activations and of the failed request does not depend on the batch."""
     progress: float = 1
     """The fraction of the forward pass that was done."""
     blocks: int = 1

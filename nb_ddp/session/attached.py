@@ -179,7 +179,8 @@ class AttachedRun(Background):
             )
         if shown := footer.worth_naming(older, namespace):
             namespace[_REPLACED] = {name: older[name] for name in shown}
-            self.record.transfer.append(f"what it replaced is in the dict `{_REPLACED}`")
+            words = f"The values that the run has replaced are in the dict `{_REPLACED}`."
+            self.record.transfer.append(words)
         self.record.warnings += self.kernel_edits.remarks
 
     def _keep(self, parts: Parts, first: dict[str, Any]) -> None:

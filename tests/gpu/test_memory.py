@@ -82,6 +82,27 @@ def test_activations():
         nb_ddp.run(train, 16, batch, 240, remedy)
 
 
+def train_words(batch, room, is_tied):
+    ballast = leave_room(room * MIB)  # noqa: F841
+    model = nn.Sequential(nn.Embedding(1 << 15, 256), nn.Linear(256, 1 << 15, bias=False))
+    if is_tied:
+        model[1].weight = model[0].weight  # 32 MiB
+    opt = torch.optim.Adam(model.cuda().parameters(), foreach=True)
+    for _ in range(2):
+        model(torch.arange(batch, device="cuda")).sum().backward()
+        opt.step()
+        opt.zero_grad()
+
+
+@pytest.mark.slow_on_gpus
+@pytest.mark.parametrize(("room", "is_tied"), [(185, True), (310, False)], ids=["tied", "Adam"])
+def test_a_smaller_batch_is_not_advised_against_copies_of_weights(room, is_tied):
+    words, _, enough = report(8, room, is_tied, work=train_words)
+    assert "Not enough by itself: a smaller batch" in words and "checkpoint" not in enough, words
+    report(1, room, is_tied, work=train_words)
+    nb_ddp.run(train_words, 8, room + 60, is_tied)
+
+
 def test_gradients_that_are_views_of_buckets_count_once_with_two_models():
     words, sizes, _ = report(work=train_two_with_views)
     assert sizes["gradients"] == pytest.approx(32, abs=1), words

@@ -50,8 +50,9 @@ def remedies(memory: GpuMemory, ranks: int) -> list[str]:
         trained
         + max(memory.buckets, memory.all_gradients * has_buckets)
         + sum(memory.variables.values())
+        + _MARGIN * memory.weight_copies
     )
-    varying = _MARGIN * (memory.activations + memory.asked) / memory.progress
+    varying = _MARGIN * (memory.activations + memory.asked - memory.weight_copies) / memory.progress
     room = memory.reserved + memory.free
     options = dict(_options(memory, ranks, trained, fixed, varying, room))
     enough = [name for name, need in options.items() if need <= room]
@@ -63,7 +64,7 @@ def remedies(memory: GpuMemory, ranks: int) -> list[str]:
 
 
 def _options(
-    memory: GpuMemory, ranks: int, trained: int, fixed: int, varying: float, room: int
+    memory: GpuMemory, ranks: int, trained: int, fixed: float, varying: float, room: int
 ) -> Iterator[tuple[str, float]]:
     """Yields each possible remedy, with the bytes that a step would then need."""
     parts = 2 ** max(1, math.ceil(math.log2(varying / max(1, room - fixed) or 1)))
@@ -99,6 +100,7 @@ def _by_sharding(
         # Once sharded, `varying` has the gathered blocks too, which more GPUs do not divide.
         batch = ranks / count if memory.has_one_device else 1
         lasting = trained * copies / count + gathered + sum(memory.variables.values())
+        lasting += _MARGIN * memory.weight_copies
         return lasting + varying * (1 if memory.is_sharded else batch)
 
     if ranks > 1 and not memory.is_sharded:

@@ -1,6 +1,7 @@
 """Finds what holds a GPU's memory, while the frames of an out-of-memory error still exist."""
 
 import gc
+import math
 import re
 import sys
 import traceback
@@ -27,6 +28,8 @@ _UNITS = {"bytes": 1, "KiB": 1 << 10, "MiB": 1 << 20, "GiB": 1 << 30}
 _AMOUNT = r"([\d.]+) (bytes|[KMG]iB)"
 _HALF = (torch.float16, torch.bfloat16)
 _MOST_OBJECTS = 200_000
+_ROUNDING = 0.05
+"""The allocator rounds a request up, and the error's text rounds it again."""
 _OPAQUE = (type, types.ModuleType, types.FunctionType, types.FrameType, str, int, float)
 
 
@@ -82,7 +85,21 @@ def survey(error: BaseException) -> GpuMemory:
     if mode.is_alone and torch.distributed.get_world_size() > 1 and not found.is_sharded:
         copied = found.all_gradients if found.optimizer else found.gradients
         found.buckets = min(copied, found.activations)
+    found.weight_copies = _weight_copies(found, frames, held.values())
     return found
+
+
+def _weight_copies(found: GpuMemory, frames: list[types.FrameType], weights: Iterable[Any]) -> int:
+    """An optimizer's temporaries have the weights' size. So have the parts of a weight's gradient.
+
+    A tied weight, such as a vocabulary's, has three at once: one from each use, and their sum.
+    """
+    temporaries = found.activations + found.asked
+    if frames and frames[-1].f_globals.get("__name__", "").startswith("torch.optim."):
+        return temporaries
+    sizes = (it.numel() * it.element_size() for it in weights if it.requires_grad)
+    is_of_a_weight = any(math.isclose(it, found.asked, rel_tol=_ROUNDING) for it in sizes)
+    return min(temporaries, 3 * found.asked) * is_of_a_weight
 
 
 def _amount(error: BaseException, pattern: str) -> int:
