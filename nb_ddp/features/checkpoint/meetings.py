@@ -26,6 +26,9 @@ class Meetings:
             self._store = dist.PrefixStore(self._prefix, client)  # type: ignore[assignment]
         return self._store
 
+    def close(self) -> None:
+        self._store = None
+
     def post(self, key: str, value: Any) -> None:
         self.store.set(key, json.dumps(value))
 

@@ -126,6 +126,9 @@ class Saver:
                     signal.signal(number, handler)
             os.close(writing)
             thread.join()
+            # This object is in a reference cycle, which may wait long for the garbage collector.
+            self._meetings.close()
+            self.host.release()
 
     # The main thread calls these.
 
