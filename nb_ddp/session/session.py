@@ -270,7 +270,9 @@ class Session:
                 self.background = self.running = None
             self._metrics = run.record.metrics or self._metrics
             has_failed = isinstance(self._unraised, Exception)
-            self._news += [_News(run.summary(self._unraised), has_failed), *_remarks_of(run)]
+            is_repeated = has_failed and run.record.is_awaited_in_view  # `wait` raises it there
+            self._news += [_News(run.summary(self._unraised), has_failed)] * (not is_repeated)
+            self._news += _remarks_of(run)
             if (error := self._unraised) and not (run.future or run.is_cancelled):
                 self._start_again(run, error)
 
