@@ -59,6 +59,7 @@ class Outcome:
     """How the ranks' part of a run ended."""
 
     name_ranks: Callable[[Collection[int]], str] = text.ranks
+    slurm_job: str = ""
     failures: dict[int, Failed] = field(default_factory=dict)
     finished: dict[int, Finished] = field(default_factory=dict)
     deaths: dict[int, Death] = field(default_factory=dict)
@@ -186,6 +187,11 @@ def _died(rank: int, deaths: dict[int, Death], outcome: Outcome, lines: Lines) -
     if death.by_oom_killer:
         rows.append(
             "Every rank has its own copy of what the cell makes. Use less memory, or fewer ranks."
+        )
+    elif outcome.slurm_job and death.is_from_outside and not death.lost:
+        rows.append(
+            f"It ran under srun, whose processes Slurm ends if job {outcome.slurm_job} is "
+            f"cancelled, preempted or out of time. `sacct -j {outcome.slurm_job}` shows its state."
         )
     elif hint := hint_for(Evidence(output[-2000:], output)):
         rows.append(f"Hint: {hint}")

@@ -31,7 +31,8 @@ _LOST_LINK = (
 class Supervisor:
     def __init__(self, exchange: Exchange, cell: protocol.Execute, timeout: float | None) -> None:
         """Starts the cell, unless there has already been an interrupt or the pool is damaged."""
-        self.outcome = Outcome(exchange.pool.layout.name_ranks)
+        layout = exchange.pool.layout
+        self.outcome = Outcome(layout.name_ranks, layout.hosts[0].job if layout.hosts else "")
         self._exchange = exchange
         self._pool = exchange.pool
         self._record = exchange.record
