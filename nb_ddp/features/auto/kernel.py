@@ -10,7 +10,7 @@ from nb_ddp.features.auto.words import is_distributed
 from nb_ddp.model import names
 from nb_ddp.model.layout import Layout
 from nb_ddp.model.parts import RunPart
-from nb_ddp.model.protocol import Execute
+from nb_ddp.model.protocol import AFTERWARDS, Execute
 from nb_ddp.model.report import RunReport
 
 UNAUDITED = frozenset({"same_batches", "sampler_epoch", "data", "noise", "file_race", "devices"})
@@ -28,6 +28,7 @@ class Part(RunPart):
         # The ranks notice a distributed cell that its names do not give away.
         self._is_on = not is_distributed(names.usage(marshal.loads(cell.code)).words)
         self._report, report.has_one_voice = report, self._is_on
+        self._is_a_cell = cell.filename != AFTERWARDS  # and no call of a handle
         self.is_a_mode = report.difference_rules.allows_rounding = self._is_on
         if self._is_on:
             cell.features.append("auto")
@@ -47,7 +48,8 @@ class Part(RunPart):
         self, results: dict[int, Outcome], report: RunReport, layout: Layout, has_failed: bool
     ) -> None:
         outcome = results.get(0) if self._is_on else Outcome(is_left_alone=True)
-        if outcome and (outcome.split or outcome.is_left_alone or not has_failed):
+        is_expected = self._is_a_cell and not has_failed
+        if outcome and (outcome.split or outcome.is_left_alone or is_expected):
             report.summaries.append(summary(outcome, len(report.selected)))
 
     def hint(self, error: BaseException, raised: str) -> str:
