@@ -59,7 +59,7 @@ class User:
         found = [it for it in COMMAND.finditer(said) if it[1].startswith(beginning)]
         assert found, said
         same = (it for it in found if it[1] == found[0][1])
-        self._followed += [said[max(0, it.start() - 120) : it.end() + 30] for it in same]
+        self._followed += [said[max(0, it.start() - 120) : it.end() + 60] for it in same]
         command = found[0][1].replace("nb-ddp", f"!{Path(sys.executable).with_name('nb-ddp')}")
         return self.nb.run(f"{command}\n{body}")
 

@@ -217,6 +217,13 @@ def test_recovery_unpickles_nothing_from_a_rank_without_the_pools_secret(nb):
     assert nb.on_ranks("(verdict, os.path.exists('unpickled'))") == [(refusal, False)] * 4
 
 
+# On one host, `--auto` would sum over sockets of its own, whose order rounds otherwise.
+SUMS_IN_GLOO = """
+from nb_ddp.rank.collectives.neighbours import Neighbours
+Neighbours.is_available = property(lambda _: False)
+"""
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "name", ["ddp", pytest.param("quickstart", marks=pytest.mark.feature("auto"))]
@@ -227,6 +234,7 @@ def test_an_example_trains_as_on_four_local_ranks(nb, cluster, name):
     nb.run(data)
     nb.run("%env OMP_NUM_THREADS=1\nweights = []")
     for flags in (POOL, "--cpus 4"):
+        nb.run(f"%%ddp {flags}{SUMS_IN_GLOO}")
         nb.run(model)
         assert nb.run(train.replace("--gpus 2", flags).replace(".cuda()", "")).warnings == []
         assert float(re.search(r"([\d.]+)%", nb.run(score).text)[1]) > 95
