@@ -60,6 +60,7 @@ class Outcome:
 
     name_ranks: Callable[[Collection[int]], str] = text.ranks
     slurm_job: str = ""
+    offered_gpus: int = 0
     failures: dict[int, Failed] = field(default_factory=dict)
     finished: dict[int, Finished] = field(default_factory=dict)
     deaths: dict[int, Death] = field(default_factory=dict)
@@ -214,7 +215,8 @@ def _raised(
     rows += [*lines.traceback(failure.stack), failure.message]
     story = "\n".join([*(message for message, _ in failure.causes), failure.message])
     facts = failure.facts | {"kernel_names": kernel_names}
-    remedies = memory.remedies(failure.memory, len(outcome.outputs)) if failure.memory else []
+    sizes = len(outcome.outputs), outcome.offered_gpus
+    remedies = memory.remedies(failure.memory, *sizes) if failure.memory else []
     rows += [*memory.holders(failure.memory), *remedies] if failure.memory else []
     if not remedies and (hint := hint_for(Evidence(story, outcome.outputs.get(rank, ""), facts))):
         rows.append(f"Hint: {hint}")

@@ -91,6 +91,7 @@ def _place(request: Request, machine: Machine, settings: DDP, running: int) -> L
         "gloo" if request.share_gpu else "nccl",
         has_all_gpus=len(gpus) == len(machine.offered),
         notices=tuple(notices),
+        offered_gpus=len(machine.offered),
     )
 
 

@@ -22,6 +22,8 @@ class Layout:
     notices: tuple[str, ...] = ()
     hosts: tuple[Host, ...] = ()
     """Empty if the ranks run on the kernel's machine. Ranks are split evenly, in this order."""
+    offered_gpus: int = 0
+    """How many a pool could have on the kernel's machine."""
 
     @property
     def local_size(self) -> int:

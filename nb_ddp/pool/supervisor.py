@@ -32,7 +32,8 @@ class Supervisor:
     def __init__(self, exchange: Exchange, cell: protocol.Execute, timeout: float | None) -> None:
         """Starts the cell, unless there has already been an interrupt or the pool is damaged."""
         layout = exchange.pool.layout
-        self.outcome = Outcome(layout.name_ranks, layout.hosts[0].job if layout.hosts else "")
+        job = layout.hosts[0].job if layout.hosts else ""
+        self.outcome = Outcome(layout.name_ranks, job, layout.offered_gpus)
         self._exchange = exchange
         self._pool = exchange.pool
         self._record = exchange.record

@@ -40,7 +40,7 @@ def holders(memory: GpuMemory) -> list[str]:
     ]
 
 
-def remedies(memory: GpuMemory, ranks: int) -> list[str]:
+def remedies(memory: GpuMemory, ranks: int, offered_gpus: int) -> list[str]:
     """Says which changes would make a training step fit. Empty if the rank was not training."""
     if not memory.all_gradients:
         return []
@@ -54,7 +54,7 @@ def remedies(memory: GpuMemory, ranks: int) -> list[str]:
     )
     varying = _MARGIN * (memory.activations + memory.asked - memory.weight_copies) / memory.progress
     room = memory.reserved + memory.free
-    options = dict(_options(memory, ranks, trained, fixed, varying, room))
+    options = dict(_options(memory, ranks, offered_gpus, trained, fixed, varying, room))
     enough = [name for name, need in options.items() if need <= room]
     short = [name for name, need in options.items() if need > room]
     need, has = text.size(max(fixed + varying, memory.allocated + memory.asked)), text.size(room)
@@ -64,7 +64,13 @@ def remedies(memory: GpuMemory, ranks: int) -> list[str]:
 
 
 def _options(
-    memory: GpuMemory, ranks: int, trained: int, fixed: float, varying: float, room: int
+    memory: GpuMemory,
+    ranks: int,
+    offered: int,
+    trained: int,
+    fixed: float,
+    varying: float,
+    room: int,
 ) -> Iterator[tuple[str, float]]:
     """Yields each possible remedy, with the bytes that a step would then need."""
     parts = 2 ** max(1, math.ceil(math.log2(varying / max(1, room - fixed) or 1)))
@@ -79,7 +85,7 @@ def _options(
         by_block = 1 / memory.blocks + memory.blocks / memory.layers
         kept = min(1, by_block, 2 / math.sqrt(memory.blocks))
         yield "activation checkpointing", fixed + kept * varying
-    yield from _by_sharding(memory, ranks, trained, varying, room)
+    yield from _by_sharding(memory, ranks, offered, trained, varying, room)
     others = memory.total - room - memory.kernel - (memory.own_context or 0)
     freed = {f"freeing `{name}`": size for name, size in memory.variables.items()}
     freed["freeing the kernel's GPU memory"] = memory.kernel
@@ -90,7 +96,7 @@ def _options(
 
 
 def _by_sharding(
-    memory: GpuMemory, ranks: int, trained: int, varying: float, room: int
+    memory: GpuMemory, ranks: int, offered: int, trained: int, varying: float, room: int
 ) -> Iterator[tuple[str, float]]:
     copies = ranks if memory.is_sharded else 1
     # FSDP holds two unsharded blocks at a time, each with its gradients.
@@ -109,8 +115,9 @@ def _by_sharding(
     if memory.is_sharded or (memory.has_one_device and need(ranks) > room):
         count = next((it for it in range(ranks + 1, _MOST_GPUS + 1) if need(it) <= room), 0)
         flag = " --shard" * (not memory.is_sharded)
-        yield (
-            (f"{count} GPUs (`--gpus {count}{flag}`)", need(count))
-            if count
-            else ("more GPUs", math.inf)
-        )
+        if not count:
+            yield "more GPUs", math.inf
+        elif count <= offered:
+            yield f"{count} GPUs (`--gpus {count}{flag}`)", need(count)
+        else:
+            yield f"a machine with {count} such GPUs" + ", and `--shard`" * bool(flag), need(count)

@@ -138,6 +138,7 @@ def _join(hosts: tuple[Host, ...], parts: dict[str, Layout], settings: DDP) -> L
         has_all_gpus=all(part.has_all_gpus for part in parts.values()),
         notices=tuple(f"On {name}: {it}" for name, part in parts.items() for it in part.notices),
         hosts=hosts,
+        offered_gpus=0,
     )
 
 
