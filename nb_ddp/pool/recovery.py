@@ -174,7 +174,7 @@ def _describe_repair(replies: list[protocol.Recovered]) -> list[str]:
     remarks = []
     if sources := {rank for each in replies for rank in each.sources}:
         whose = "their first rank" if 0 in sources else text.ranks(sources)
-        remarks.append(f"Each DDP model and its optimizer now match {whose}'s.")
+        remarks.append(f"Each model and its optimizer now match {whose}'s.")
     if any(each.dropped_gradients for each in replies):
         remarks.append("The gradients of the unfinished step were dropped.")
     return remarks
