@@ -41,7 +41,7 @@ def _affine(values: Any, weight: Any, bias: Any, mean: Any, variance: Any, eps: 
     return torch.native_batch_norm(values, weight, bias, mean, variance, False, 0, eps)[0]
 
 
-class _Normalize(torch.autograd.Function):
+class BatchNormOverRanks(torch.autograd.Function):
     """On a GPU it uses the kernels of `SyncBatchNorm`, and never waits for the device."""
 
     @staticmethod
@@ -87,7 +87,7 @@ class _Normalize(torch.autograd.Function):
         return *(each if is_needed else None for each, is_needed in wanted), *[None] * 4
 
 
-normalize: Any = _Normalize.apply
+normalize: Any = BatchNormOverRanks.apply
 
 
 def _on_gpu(ctx: Any, gradient: Any) -> tuple[Any, ...]:

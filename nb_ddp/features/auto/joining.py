@@ -127,7 +127,8 @@ def _own_rows(whole: Any, rows: Rows, scale: float) -> torch.Tensor:
     return _scaled(own.contiguous() if rows.dim else own, scale)
 
 
-class _Split(torch.autograd.Function):
+# `--profile` lists these classes as operators, under their names.
+class SplitAmongRanks(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, whole: Any, rows: Rows, scale: float) -> Any:
         ctx.rows, ctx.scale, ctx.was_lazy = rows, scale, is_lazy(whole)
@@ -141,7 +142,7 @@ class _Split(torch.autograd.Function):
         return _join(own, ctx.rows, scale, False), None, None
 
 
-class _Join(torch.autograd.Function):
+class JoinFromRanks(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, own: Any, rows: Rows, scale: float, waits: bool) -> Any:
         ctx.rows, ctx.scale = rows, scale
@@ -154,7 +155,7 @@ class _Join(torch.autograd.Function):
         return _split(whole, ctx.rows, ctx.scale * ranks.count), None, None, None
 
 
-class _Read(torch.autograd.Function):
+class ReadFromRanks(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, pending: Pending) -> Any:
         ctx.is_of_pending = True
@@ -165,7 +166,7 @@ class _Read(torch.autograd.Function):
         return gradient
 
 
-class _Average(torch.autograd.Function):
+class AverageOverRanks(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, own: Any) -> Any:
         return ranks.add_up(own / ranks.count).detach()
@@ -175,7 +176,7 @@ class _Average(torch.autograd.Function):
         return _enter(gradient)
 
 
-class _Enter(torch.autograd.Function):
+class SameOnRanks(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, same: Any) -> Any:
         return same.detach()
@@ -185,11 +186,11 @@ class _Enter(torch.autograd.Function):
         return _average(gradient)
 
 
-_split: Any = _Split.apply
-_join: Any = _Join.apply
-_read: Any = _Read.apply
-_average: Any = _Average.apply
-_enter: Any = _Enter.apply
+_split: Any = SplitAmongRanks.apply
+_join: Any = JoinFromRanks.apply
+_read: Any = ReadFromRanks.apply
+_average: Any = AverageOverRanks.apply
+_enter: Any = SameOnRanks.apply
 
 
 def split(whole: Any, rows: Rows) -> Any:

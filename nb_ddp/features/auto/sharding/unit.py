@@ -71,7 +71,7 @@ def _lending(lent: dict[int, Any]) -> Iterator[None]:
             cls.__torch_function__ = _torch.no_torch_function
 
 
-class _Lend(torch.autograd.Function):
+class LendWeights(torch.autograd.Function):
     """Gives each weight's gradient to FSDP or, where FSDP cannot serve, to the weight itself.
 
     FSDP reduces a unit's gradients when its input has got one. `token` is that input.
@@ -91,7 +91,7 @@ class _Lend(torch.autograd.Function):
         return None, None, None, *left, *taken
 
 
-_lend: Any = _Lend.apply
+_lend: Any = LendWeights.apply
 
 
 class _Holder(torch.nn.Module):

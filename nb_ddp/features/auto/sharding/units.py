@@ -27,7 +27,7 @@ _torch = dispatch.require()
 _jit: Any = torch.jit
 
 
-class _Cut(torch.autograd.Function):
+class CutIntoShards(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, whole: Any) -> Any:
         return tensor.sharded(whole)
@@ -37,7 +37,7 @@ class _Cut(torch.autograd.Function):
         return gradient.clone()  # which is whole, in a backward pass
 
 
-_cut: Any = _Cut.apply
+_cut: Any = CutIntoShards.apply
 
 
 def _reduce(gradient: Any) -> Any:
