@@ -51,6 +51,17 @@ def is_alive(it: psutil.Process | None) -> bool:
     return False
 
 
+def birth(pid: int) -> float:
+    """With the pid, this names a process to others, who pass both to `still_runs`."""
+    return float(psutil.Process(pid).create_time())
+
+
+def still_runs(pid: int, born: float) -> bool:
+    with contextlib.suppress(psutil.Error):
+        return is_alive(process(pid)) and abs(birth(pid) - born) < 2
+    return False
+
+
 def adopt_orphans() -> bool:
     """Makes this process the parent of its orphaned descendants. Returns False if it cannot."""
     return bool(LINUX and ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0) == 0)

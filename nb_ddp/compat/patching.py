@@ -5,13 +5,17 @@ import functools
 import importlib
 import inspect
 import pickle
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
+import wrapt
+
 from nb_ddp.compat import private
 
 _Wrapper = TypeVar("_Wrapper", bound=Callable[..., Any])
+_on_import: dict[str, list[Callable[[], object]]] = {}
 
 
 @dataclass(frozen=True)
@@ -118,6 +122,27 @@ class Patch:
                     delattr(holder, name)
                 else:
                     setattr(holder, name, original)
+
+
+@contextlib.contextmanager
+def when_imported(module: str, apply: Callable[[], object]) -> Iterator[None]:
+    """Calls `apply` now if the module is imported, or else if that happens inside the block."""
+    if module in sys.modules:
+        apply()
+        yield
+        return
+    if module not in _on_import:  # wrapt cannot remove a hook, so each module gets only one
+        wrapt.register_post_import_hook(functools.partial(_announce, module), module)
+    _on_import.setdefault(module, []).append(apply)
+    try:
+        yield
+    finally:
+        _on_import[module].remove(apply)
+
+
+def _announce(name: str, _module: Any) -> None:
+    for apply in _on_import[name]:
+        apply()
 
 
 def _around(wrapper: Callable[..., Any], original: Any) -> Any:

@@ -123,13 +123,12 @@ class Folder:
     def note_keeper(self, pid: int) -> None:
         # the keeper can still be found by its socket
         with contextlib.suppress(OSError, psutil.Error):
-            _write(self.path / "keeper.json", json.dumps([pid, _birth(pid)]).encode())
+            _write(self.path / "keeper.json", json.dumps([pid, system.birth(pid)]).encode())
 
     @property
     def has_keeper(self) -> bool:
-        with contextlib.suppress(OSError, ValueError, psutil.Error):
-            pid, born = json.loads((self.path / "keeper.json").read_bytes())
-            return system.is_alive(psutil.Process(pid)) and abs(_birth(pid) - born) < 2
+        with contextlib.suppress(OSError, ValueError):
+            return system.still_runs(*json.loads((self.path / "keeper.json").read_bytes()))
         return False
 
     def describe(self, about: About) -> None:
@@ -248,10 +247,6 @@ class Folder:
             yield
         except (OSError, ValueError, TypeError, KeyError, EOFError, pickle.PickleError) as error:
             raise StateError(f"run {self.id}'s folder, {self.path}, is damaged: {error}") from None
-
-
-def _birth(pid: int) -> float:
-    return float(psutil.Process(pid).create_time())
 
 
 def _fields(copy: Standalone) -> dict[str, Any]:

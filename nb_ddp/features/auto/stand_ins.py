@@ -8,11 +8,7 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-import wrapt
-
-from nb_ddp.compat.patching import Patch
-
-_on_import: dict[str, list[Callable[[], None]]] = {}
+from nb_ddp.compat.patching import Patch, when_imported
 
 
 class _StandIn:
@@ -51,14 +47,7 @@ class StandIns(contextlib.ExitStack):
             self.when_imported(name, functools.partial(self._apply, patch, name, wrapper))
 
     def when_imported(self, module: str, apply: Callable[[], None]) -> None:
-        if module not in _on_import:
-            _on_import[module] = []
-            wrapt.register_post_import_hook(functools.partial(_announce, module), module)
-        if module in sys.modules:
-            apply()
-        else:
-            _on_import[module].append(apply)
-            self.callback(_on_import[module].clear)
+        self.enter_context(when_imported(module, apply))
 
     def _apply(self, patch: Patch, module: str, wrapper: Callable[..., Any]) -> None:
         patch = patch.within(sys.modules[module])
@@ -80,11 +69,6 @@ class StandIns(contextlib.ExitStack):
     def _rebind(self, old: Any, new: Any) -> None:
         """As after `from time import time`."""
         self._namespace.update({name: new for name, it in self._namespace.items() if it is old})
-
-
-def _announce(name: str, _module: Any) -> None:
-    for apply in _on_import[name]:
-        apply()
 
 
 def original(function: Any) -> Any:

@@ -12,7 +12,6 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-import psutil
 import xxhash
 
 from nb_ddp.base import system, text, workspace
@@ -84,7 +83,7 @@ class Folder:
         self.show_life()
 
     def show_life(self) -> None:
-        own = json.dumps([platform.node(), os.getpid(), psutil.Process().create_time()])
+        own = json.dumps([platform.node(), os.getpid(), system.birth(os.getpid())])
         with contextlib.suppress(OSError):
             (draft := self.path / f"alive.{os.urandom(4).hex()}").write_text(own)
             draft.replace(self.path / "alive")
@@ -95,12 +94,11 @@ class Folder:
 
     @property
     def is_live(self) -> bool:
-        with contextlib.suppress(OSError, ValueError, psutil.Error):
+        with contextlib.suppress(OSError, ValueError):
             host, pid, born = json.loads((file := self.path / "alive").read_text())
             if host != platform.node():
                 return time.time() - file.stat().st_mtime < _SILENT_FOR_AT_MOST
-            process = psutil.Process(pid)
-            return system.is_alive(process) and abs(process.create_time() - born) < 2
+            return system.still_runs(pid, born)
         return False
 
     def size(self) -> int:

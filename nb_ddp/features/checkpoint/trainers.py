@@ -8,9 +8,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import mock
 
-import wrapt
-
 from nb_ddp.compat import patches
+from nb_ddp.compat.patching import when_imported
 from nb_ddp.features.checkpoint.loops import TRAINER, Loops
 
 
@@ -20,23 +19,18 @@ class Framework(NamedTuple):
 
 
 class Trainers:
-    current: "Trainers | None" = None
-
     def __init__(self, loops: Loops, saved_in: Callable[[], Path]) -> None:
         self._loops, self._saved_in = loops, saved_in
         self._stack = contextlib.ExitStack()
 
     def __enter__(self) -> None:
-        Trainers.current = self
-        _hear_of_imports()
-        for module in filter(sys.modules.__contains__, _MODULES):
-            self.patch(module)
+        for module in patches.TRAINER_TRAIN.module, *patches.LIGHTNING_FIT.module.split("|"):
+            self._stack.enter_context(when_imported(module, functools.partial(self._patch, module)))
 
     def __exit__(self, *_: object) -> None:
-        Trainers.current = None
         self._stack.close()
 
-    def patch(self, module: str) -> None:
+    def _patch(self, module: str) -> None:
         wrappers: list[Any] = [
             (patches.LIGHTNING_FIT, self._fit),
             (patches.LIGHTNING_STEP_END, self._end_lightnings_step),
@@ -96,20 +90,3 @@ def _save_transformers(trainer: Any, folder: Path) -> None:
     settings: Any = {"output_dir": str(folder), "save_strategy": "no", "save_total_limit": None}
     with mock.patch.multiple(trainer.args, push_to_hub=False, save_only_model=False, **settings):
         getattr(trainer, name)(trainer.model_wrapped, None)
-
-
-_MODULES = patches.TRAINER_TRAIN.module, *patches.LIGHTNING_FIT.module.split("|")
-
-
-def _patch_in_this_cell(module: Any) -> None:
-    if Trainers.current and _is_hearing:
-        Trainers.current.patch(module.__name__)
-
-
-_is_hearing: list[bool] = []
-
-
-def _hear_of_imports() -> None:
-    for module in () if _is_hearing else _MODULES:
-        wrapt.register_post_import_hook(_patch_in_this_cell, module)
-    _is_hearing[:] = [True]
