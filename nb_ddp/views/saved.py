@@ -16,7 +16,7 @@ from nb_ddp.views.rows import Omission, Row
 TEXT_BUDGET = 160_000
 _MOST_UNSCROLLED, _SHORT_LINE = 40, 50
 _UNFINISHED_TEXT, _UNFINISHED_DISPLAYS = 30_000, 200_000
-_STOPS = "KeyboardInterrupt", "HangError"
+_STOPS = "KeyboardInterrupt", "HangError", "BdbQuit"
 
 
 def windows(record: RunRecord, budget: int) -> dict[int, list[Row]]:
