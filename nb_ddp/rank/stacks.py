@@ -1,7 +1,8 @@
 """Python stacks as the user should see them."""
 
-import ctypes
+import _thread
 import linecache
+import signal
 import sys
 import threading
 import time
@@ -16,7 +17,11 @@ from nb_ddp.model.traffic import Frame, Stack
 _LOOK_MAY_TAKE = 1.0
 _TRACER = "fx/experimental/proxy_tensor.py"
 _borrowed: list[FrameType] = []
-_returned: set[FrameType] = set()
+_returned: dict[int, set[FrameType]] = {}
+_giving_back = threading.Lock()
+_PULSE = signal.SIGIO  # this must differ from the signal that makes a rank write its stack
+_release = _returned.pop
+"""The signal's handler. It is C code, which `torch.compile` does not trace."""
 
 
 def tops() -> dict[int, FrameType]:
@@ -51,19 +56,31 @@ def _outside_tracing(top: FrameType) -> FrameType:
     return top
 
 
+def accept_frames() -> None:
+    """Call this from the main thread, which will free the frames that `give_back` is given."""
+    signal.signal(_PULSE, _release)
+
+
 def give_back() -> None:
     """Call this after a side thread has looked at the main thread's frames.
 
     A frame that has returned meanwhile would free its variables in the side thread, where some of
     torch's objects crash. So the main thread releases the frames, as soon as it runs any Python.
+    A pending call would not do: Python 3.11 spins for ever if one arrives while another is traced.
     """
-    while _borrowed:
-        is_new = _borrowed[-1] not in _returned
-        _returned.add(_borrowed.pop())
-        if is_new and len(_returned) == 1:
-            api = ctypes.pythonapi
-            if api.Py_AddPendingCall(api.PySet_Clear, ctypes.py_object(_returned)):
-                _returned.clear()  # Python's queue of pending calls is full
+    with _giving_back:
+        while _borrowed:
+            # No variable may hold a frame here, since the main thread can release them at any time.
+            _returned[_PULSE] = {_borrowed.pop(), *_returned.get(_PULSE, ())}
+        if _returned and signal.getsignal(_PULSE) is _release:
+            _thread.interrupt_main(_PULSE)  # this only simulates it, so no system call notices
+        else:
+            _returned.clear()
+
+
+def has_run_no_python() -> bool:
+    """Whether the main thread has been inside one call since its frames were last given back."""
+    return _PULSE in _returned or signal.getsignal(_PULSE) is not _release
 
 
 def await_giving_back() -> None:
@@ -72,7 +89,7 @@ def await_giving_back() -> None:
     The main thread calls this where it matters that a frame's variables are freed on return.
     """
     deadline = time.monotonic() + _LOOK_MAY_TAKE
-    while _borrowed and time.monotonic() < deadline:
+    while (_borrowed or _giving_back.locked()) and time.monotonic() < deadline:
         time.sleep(0.0005)
 
 

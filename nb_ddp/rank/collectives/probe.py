@@ -1,6 +1,5 @@
 """Answers the kernel's probes from a side thread, whatever the main thread is blocked in."""
 
-import _thread
 import itertools
 import linecache
 import os
@@ -37,7 +36,6 @@ _FOR_THE_WHOLE_GPU = tuple(
 )
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _IDLE_CALL = re.compile(r"[\w.]*\b(sleep|input|acquire|system)\(")
-_PULSE = signal.SIGIO  # this must differ from the signal that makes a rank write its stack
 
 
 class Prober:
@@ -48,10 +46,7 @@ class Prober:
         self._cpu_time = system.main_thread_clock()
         self._last: tuple[object, float, float] = (None, 0.0, 0.0)
         self._last_counters: object = None
-        self._unheard: dict[int, object] = {}
-        # This handler is C code, which `torch.compile` does not trace.
-        self._hear = self._unheard.pop
-        signal.signal(_PULSE, self._hear)
+        stacks.accept_frames()
 
     def traffic(self) -> Traffic:
         return self._look_at_threads(None)[0]
@@ -74,7 +69,7 @@ class Prober:
         if self._kernels:
             active = next((f for f in stacks.tops().values() if _is_autograds(f)), top)
             has_stayed, is_asleep = self._observe(active, traffic)
-            is_in_one_call = self._ran_no_python() and has_stayed
+            is_in_one_call = stacks.has_run_no_python() and has_stayed
             is_working = is_in_one_call and traffic.is_counted and not _is_idle(active)
             counters, self._last_counters = self._last_counters, traffic.counters
             is_at_the_store = (current := self._tracker.current) and not current.is_on_gpu
@@ -84,7 +79,7 @@ class Prober:
                 recorded, waits = self._waits_on_gpu(active, traffic, on_gpu, is_done, is_asleep)
         else:
             has_stayed, is_asleep = self._observe(top, traffic)
-            is_in_one_call = probe.is_stopping and self._ran_no_python()
+            is_in_one_call = probe.is_stopping and stacks.has_run_no_python()
             is_working = is_in_one_call and not is_asleep
             if traffic.is_counted and has_stayed and is_asleep and _is_in_wait(top):
                 recorded, waits = self._tracker.unfinished(traffic)
@@ -164,19 +159,6 @@ class Prober:
             on_cpu, unfinished = self._tracker.unfinished(traffic)
             return recorded + on_cpu, on_gpu.awaited + unfinished
         return recorded, on_gpu.awaited
-
-    def _ran_no_python(self) -> bool:
-        """Whether the main thread has run no Python since the last probe.
-
-        The main thread handles a signal only when it runs Python, so an unhandled one shows that.
-        """
-        if signal.getsignal(_PULSE) is not self._hear:
-            return True
-        is_unheard = _PULSE in self._unheard
-        self._unheard[_PULSE] = None
-        # This only simulates a signal, so it interrupts no system call.
-        _thread.interrupt_main(_PULSE)
-        return is_unheard
 
     def _handles_interrupt(self) -> bool:
         handled = collector.without(sys._current_exceptions).get(self._main)
