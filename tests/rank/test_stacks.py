@@ -21,7 +21,7 @@ def watch():
         time.sleep(0)
 
 def batches(depth):
-    time.sleep(0)
+    time.sleep(0.001 if depth == 0 and len(depths) >= 3000 else 0)  # so that the watcher gets to 18
     yield depth and next(batches(depth - 1))
 
 depths, watcher = [], threading.Thread(target=watch)
@@ -60,7 +60,7 @@ class Slow(Local):
 
 def work(kept): side.submit(look).result()
 
-sys.setprofile(lambda *_: None)
+sys.setprofile(slice)  # any C function of three arguments; inside a Python one, nothing is traced
 work(Slow())
 side.submit(stacks.give_back).result()
 print(*freed_in)
