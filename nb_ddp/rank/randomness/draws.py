@@ -223,12 +223,14 @@ class Draws:
         set_compiler = self._set_compiler
         compiler = set_compiler(None) if set_compiler else None
         try:
-            target = next(it for it in (*args, kwargs.get("out")) if isinstance(it, torch.Tensor))
-            stream, frame = self._tensors.get(target.device.type), sys._getframe().f_back
-            while frame and frame.f_code.co_name == "__torch_function__":
+            frame = sys._getframe().f_back
+            while frame and (caller := frame.f_code.co_name) == "__torch_function__":
                 frame = frame.f_back
-            is_part_of_a_draw = frame is None or frame.f_code.co_name == "redispatch"
-            if not (frame and stream and stream.is_split) or is_part_of_a_draw:
+            # Dropout is each rank's own, and an operator inside another has its generator already.
+            if frame is None or caller in ("dropout", "redispatch"):
+                return operator.redispatch(keys.remove(_KEY), *args, **kwargs)
+            target = next(it for it in (*args, kwargs.get("out")) if isinstance(it, torch.Tensor))
+            if not ((stream := self._tensors.get(target.device.type)) and stream.is_split):
                 return operator.redispatch(keys.remove(_KEY), *args, **kwargs)
             is_given = isinstance(args[-1], torch.Generator)  # passed by position, as for `poisson`
             if not is_given and stream.is_global(kwargs.get("generator")):
@@ -244,7 +246,7 @@ class Draws:
     def _generator_for(self, stream: TorchStream, target: Any, frame: FrameType, kind: Kind) -> Any:
         """The generator to use for this draw, or None to use the global one."""
         is_elsewhere = not target.is_cpu and target.device != self._device
-        if frame.f_code.co_name == "dropout" or is_elsewhere or not autograd.may_use_tensors():
+        if is_elsewhere or not autograd.may_use_tensors():
             return None
         purpose = self._purposes.of(
             frame, "one" if kind == "many" and target.numel() == 1 else kind

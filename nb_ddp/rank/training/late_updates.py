@@ -36,17 +36,20 @@ def find(variables: dict[str, Any], parameters: Iterable[Any]) -> dict[str, Any]
     shapes, places = Counter(each.shape for each in trained), set(map(_place, trained))
     found: dict[str, Any] = {}
 
-    def search(path: str, value: Any, depth: int) -> None:
-        held = tensors_of(value)
+    def is_an_average(value: Any) -> bool:
+        if not 0 < len(trained) <= len(held := tensors_of(value)):
+            return False
         own = [
             it
             for it in held
             if _place(it) not in places and not (it.is_leaf and it.grad is not None)
         ]
-        is_whole = bool(shapes) and shapes <= Counter(each.shape for each in own)
+        is_whole = shapes <= Counter(each.shape for each in own)
         others = Counter(each.shape for each in held if each.numel() > 1) - shapes
-        is_only_that = not others or isinstance(value, torch.nn.Module | dict | list)
-        if isinstance(value, torch.amp.GradScaler) or (is_whole and is_only_that):
+        return is_whole and (not others or isinstance(value, torch.nn.Module | dict | list))
+
+    def search(path: str, value: Any, depth: int) -> None:
+        if isinstance(value, torch.amp.GradScaler) or is_an_average(value):
             found[path] = value
         elif depth and not isinstance(value, torch.nn.Module):
             for key, inner in _inside(value):
