@@ -2,7 +2,6 @@
 
 import re
 import sys
-import time
 from pathlib import Path
 
 import cluster as machines
@@ -52,6 +51,11 @@ def jobs(cluster, slurm):
     return cluster.desk.run("squeue -ho %i/%T", **slurm).split()
 
 
+def await_step_100(nb):
+    is_there = lambda: int(nb.attempt("nb_ddp.peek('count')").result or 0) > 100  # noqa: E731
+    machines.wait_for(is_there, 60, "the 100th step")
+
+
 def test_hosts_that_lose_their_link_to_the_kernel_save_first(cluster, on_desk):
     nb = on_desk()
     cell = nb.wait(nb.start(f"%%ddp --hosts a,b --cpus 1\n{LOOP}"), until="under way")
@@ -94,7 +98,7 @@ def test_a_login_node_requests_nodes_waits_for_them_and_releases_them(cluster, s
 def test_slurms_warning_saves_and_a_cancelled_job_stays_cancelled(cluster, slurm, on_desk):
     nb = on_desk(slurm, "--time=5")
     nb.run(f"%%ddp --nodes 2 --cpus 1 --background\n{LOOP}")
-    time.sleep(5)
+    await_step_100(nb)
     job = jobs(cluster, slurm)[0].partition("/")[0]
     cluster.desk.run(f"scancel --signal=USR1 {job}", **slurm)
     machines.wait_for(lambda: "running, with a checkpoint" in nb.run("%ddp ls").text, 15, "a save")
@@ -111,7 +115,7 @@ def test_slurms_warning_saves_and_a_cancelled_job_stays_cancelled(cluster, slurm
 def test_a_detached_run_goes_on_in_the_next_job(cluster, slurm, on_desk, has_kernel):
     nb = on_desk(slurm, "--time=5")
     nb.run(f"%%ddp --nodes 2 --cpus 1 --detach\n{LOOP}")
-    time.sleep(5)
+    await_step_100(nb)
     (first,) = jobs(cluster, slurm)
     waiting = nb.start("%ddp wait") if has_kernel else nb.kill()
     cluster.desk.run(f"scontrol update job {first.partition('/')[0]} EndTime=now+2", **slurm)

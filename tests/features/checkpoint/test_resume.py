@@ -1,5 +1,6 @@
 """What a user meets around a checkpoint: finding it, refusals, signals, a full disk."""
 
+import contextlib
 import json
 import os
 import re
@@ -10,6 +11,7 @@ import sys
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 import twins
 from notebook_driver import survivors
@@ -200,7 +202,8 @@ def test_a_signal_takes_a_checkpoint_at_once(kernel, two, number):
     kernel.wait(cell := kernel.start(f"%%ddp {two}\n{ENDLESS}"), until="under way")
     targets = [it for it in kernel.descendants() if it.pid in pids or it.ppid() in pids]
     for each in kernel.pool_processes() if number == signal.SIGTERM else targets[:1]:
-        each.send_signal(number)
+        with contextlib.suppress(psutil.NoSuchProcess):  # it has ended with an earlier one
+            each.send_signal(number)
     (saved,) = wait_for(lambda: stored(kernel), 10)
     assert saved.latest()["step"] >= 20
     (folder / "enough").touch()
