@@ -80,6 +80,7 @@ def test_a_trainer_gives_the_run_of_one_device(auto_notebook, ranks, name, toler
     assert cell.warnings == [] and "split among" in cell.text, cell.text
 
 
+@pytest.mark.gpu_pool
 def test_a_learner_of_the_kernels_gives_the_distributed_run_of_one_that_the_ranks_make(
     auto_notebook, ranks
 ):
