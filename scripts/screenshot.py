@@ -52,6 +52,9 @@ for epoch in trange(30, desc="epochs", ncols=80, mininterval=0):
 
 
 def take(page: Page, file: Path) -> None:
+    # A bare machine has no `system-ui`, and would fall back on a serif font.
+    fonts = "--jp-ui-font-family: 'Liberation Sans', 'DejaVu Sans'"
+    page.page.add_style_tag(content=f"body {{ {fonts}; font-family: var(--jp-ui-font-family) }}")
     page.command("nb_ddp:show")
     page.command("application:toggle-left-area")
     page.run(0)
@@ -79,7 +82,7 @@ def main() -> None:
         server = Server(Path(name), install_wheel(wheel(Path(name)), Path(name)))
         try:
             server.write("digits.ipynb", SETUP, TRAINING)
-            page = Page(browser, server, "lab/tree/digits.ipynb", 1350, 750, scale=1.5)
+            page = Page(browser, server, "lab/tree/digits.ipynb", 1350, 790, scale=1.5)
             page.page.emulate_media(color_scheme="dark" if arguments.dark else "light")
             take(page, arguments.file)
         finally:
