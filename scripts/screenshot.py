@@ -53,8 +53,8 @@ for epoch in trange(30, desc="epochs", ncols=80, mininterval=0):
 
 def take(page: Page, file: Path) -> None:
     # A bare machine has no `system-ui`, and would fall back on a serif font.
-    fonts = "--jp-ui-font-family: 'Liberation Sans', 'DejaVu Sans'"
-    page.page.add_style_tag(content=f"body {{ {fonts}; font-family: var(--jp-ui-font-family) }}")
+    fonts = "'Liberation Sans', 'DejaVu Sans' !important"
+    page.page.add_style_tag(content=f"* {{ --jp-ui-font-family: {fonts}; --body-font: {fonts} }}")
     page.command("nb_ddp:show")
     page.command("application:toggle-left-area")
     page.run(0)
