@@ -98,7 +98,7 @@ LOOPS = {
         if rank == 0: open("first.txt", "w").write(str(first))
         dist.barrier(); opt = torch.optim.SGD(net.parameters(), 0.05, momentum=0.9)
         for epoch in range(3): losses.append(fit(12))
-        kept = torch.load("first.pt")
+        kept = torch.load("first.pt", map_location=device)
     """,
     "an early epoch has unfrozen a layer and made another optimizer": """
         model[2].p = 0; model[0].requires_grad_(False)
