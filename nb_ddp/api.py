@@ -9,7 +9,6 @@ from nb_ddp.base import interrupts
 from nb_ddp.errors import PreflightError
 from nb_ddp.jupyter import current
 from nb_ddp.model import cells, options
-from nb_ddp.model.names import CALL
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
@@ -68,26 +67,22 @@ def run(
     _require_kernel()
     if not callable(function):
         raise TypeError(f"nb_ddp.run needs a function, not {type(function).__name__}")
-    return call(cells.call_cell(), (function, args), options.from_keywords("run", flags))
+    return call(cells.call_cell, (function, args), options.from_keywords("run", flags))
 
 
 show_keywords(run)
 
 
 def call(
-    cell: cells.Cell, arguments: object, asked: options.Options
+    make_cell: Callable[[], cells.Cell], arguments: object, asked: options.Options
 ) -> "list[Any] | Future[list[Any]]":
     """Runs a generated cell that reads `arguments`, and returns the values that it produced."""
     opened = session()
     with interrupts.guarded(), opened.turn():
-        opened.namespace[CALL] = arguments
-        try:
-            if asked.background:
-                return opened.execute_in_background(cell, asked)
-            return opened.execute(cell, asked).values
-        finally:
-            if not opened.background:
-                opened.namespace.pop(CALL, None)
+        if asked.background:
+            return opened.call_in_background(make_cell, arguments, asked)
+        with opened.calling_with(arguments):
+            return opened.execute(make_cell(), asked).values
 
 
 def peek(name: str) -> Any:

@@ -290,8 +290,12 @@ PYTHON_SEED = Patch("random", "seed", *_SAME)
 GENERATOR_SEED = Patch("random", "Random.seed", *_SAME)
 TORCH_ENTROPY = Patch("torch", "seed", *_SAME)
 _ONE_RANK = "One rank does it for all.", "Under `--auto`, every rank does it."
-OPEN = Patch("builtins", "open", *_ONE_RANK)
-IO_OPEN = Patch("io", "open", *_ONE_RANK)
+_OPENS = (
+    "One rank does it for all. A resume takes back what was added.",
+    "Under `--auto`, every rank does it. After a resume, a log has some steps twice.",
+)
+OPEN = Patch("builtins", "open", *_OPENS)
+IO_OPEN = Patch("io", "open", *_OPENS)
 TAR_OPEN = Patch("tarfile", "bltn_open", *_ONE_RANK)
 FILE_CHANGES = Patch(
     "os", "rename replace remove unlink mkdir makedirs rmdir link symlink truncate", *_ONE_RANK
@@ -513,7 +517,20 @@ TRAINER_SAVE = Patch("transformers.trainer", "Trainer._save_checkpoint", *_RESUM
 MAKE_FOLDER = Patch(
     "os", "mkdir", "A resumed cell makes its folders again.", "Such a cell needs `exist_ok=True`."
 )
+EVENT_WRITER = Patch(
+    "tensorboard.summary.writer.event_file_writer",
+    "EventFileWriter.add_event",
+    "A checkpoint flushes the writer.",
+    "After a resume, TensorBoard may lack some steps.",
+)
 LIGHTNING_FIT = Patch(_TRAINER, "Trainer.fit", *_RESUMES)
+LIGHTNING_TABLE = Patch(
+    _FABRIC,
+    "loggers.csv_logs._ExperimentWriter._check_log_dir_exists",
+    "It deletes the table that a resumed run goes on with.",
+    "After a resume, a CSVLogger with a fixed version lacks the earlier rows.",
+)
+LIGHTNING_STEP = Patch(_TRAINER, "loops.training_epoch_loop._TrainingEpochLoop.advance", *_RESUMES)
 LIGHTNING_STEP_END = Patch(
     _TRAINER, "loops.training_epoch_loop._TrainingEpochLoop.on_advance_end", *_RESUMES
 )

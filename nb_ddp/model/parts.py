@@ -94,8 +94,13 @@ class RunPart:
     def settle(self, ending: Ending) -> None:
         """Called in the kernel that has started the run."""
 
-    def again(self, error: BaseException) -> Callable[[], object] | None:
-        """For a run that has failed in the background: returns what starts it again, if any."""
+    def again(
+        self, error: BaseException, repeat: Callable[[], None]
+    ) -> Callable[[], object] | None:
+        """For a run that has failed in the background: returns what starts it again, if any.
+
+        `repeat` runs the same code with the same options, in the background.
+        """
         return None
 
     def settle_without_a_kernel(self, error: BaseException | None, was_killed: bool) -> None:

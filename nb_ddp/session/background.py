@@ -5,7 +5,6 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from concurrent.futures import Future
 from typing import Any
 
 from nb_ddp.base import interrupts, text
@@ -18,6 +17,7 @@ from nb_ddp.keeper.mirror import Mirror
 from nb_ddp.keeper.store import Folder
 from nb_ddp.output.record import PoolRecord, RunRecord, View
 from nb_ddp.session.changes import Changes
+from nb_ddp.session.future import RunFuture
 from nb_ddp.session.kernel_edits import KernelEdits
 
 _ASK_EVERY = 0.03
@@ -41,9 +41,11 @@ class Background(ABC):
         self.thread = threading.current_thread()
         self.label = f"run {record.detached_as}" if folder else "the run"
         self.changes = changes
-        self.is_cancelled = False
+        self.is_cancelled = self.is_settling = False
         self.redefined: frozenset[str] = frozenset()
-        self.future: Future[list[Any]] | None = None
+        self.future: RunFuture | None = None
+        self.repeat: Callable[[], Any] = lambda: None
+        """Runs the same code again, in the background."""
         self._is_mirrored = False
         self._peeking = threading.Lock()
 

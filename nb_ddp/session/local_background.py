@@ -1,10 +1,6 @@
 """A run that this kernel started, and that continues in the background."""
 
-import contextlib
 import functools
-from collections.abc import Callable
-from concurrent.futures import Future, InvalidStateError
-from typing import Any
 
 from nb_ddp.base import text
 from nb_ddp.errors import DDPError
@@ -57,11 +53,12 @@ class LocalBackgroundRun(Background):
             if not isinstance(error, Gone):
                 self.record.warnings.append(f"Taking the pool back failed: {text.error(error)}")
         if future := self.future:
-            with contextlib.suppress(InvalidStateError):  # the future was cancelled
-                try:
-                    future.set_result(self._run.values())
-                except (DDPError, KeyboardInterrupt) as error:
-                    future.set_exception(error)
+            try:
+                future.succeed(self._run.values())
+            except (DDPError, KeyboardInterrupt) as error:
+                (future.fail_unless_repeated if self._run.execution.was_killed else future.fail)(
+                    error
+                )
 
     def apply(self, kept_runs: int | None) -> None:
         try:
@@ -70,30 +67,3 @@ class LocalBackgroundRun(Background):
             for name in (names.CALL, names.VALUE):
                 self._namespace.pop(name, None)
             self._release(kept_runs)
-
-
-class RunFuture(Future[list[Any]]):
-    """A future that is done when the ranks are. Waiting for it also applies their changes."""
-
-    def __init__(self, run: Background, settle: Callable[[Background], None]) -> None:
-        super().__init__()
-        self._run, self._settle = run, settle
-
-    def running(self) -> bool:
-        return not self.done()
-
-    def cancel(self) -> bool:
-        """Stops the run even though it has started, which an executor's future cannot do."""
-        if self.done():
-            return self.cancelled()
-        self._run.cancel()
-        return super().cancel() and not self.set_running_or_notify_cancel()
-
-    def result(self, timeout: float | None = None) -> list[Any]:
-        self.exception(timeout)
-        return super().result(0)
-
-    def exception(self, timeout: float | None = None) -> BaseException | None:
-        error = super().exception(timeout)
-        self._settle(self._run)
-        return error

@@ -26,7 +26,8 @@ from nb_ddp.pool.pool import Pool
 from nb_ddp.session import attached, peeking, shares
 from nb_ddp.session.background import Background
 from nb_ddp.session.everywhere import SetUpCells
-from nb_ddp.session.local_background import LocalBackgroundRun, RunFuture
+from nb_ddp.session.future import RunFuture
+from nb_ddp.session.local_background import LocalBackgroundRun
 from nb_ddp.session.pool_backup import PoolBackup, WouldLose
 from nb_ddp.session.pools import Pools
 from nb_ddp.session.run import Run, RunResult
@@ -147,6 +148,7 @@ class Session:
         run = self._execute(cell, options)
         if isinstance(run, RunResult):
             return run
+        run.repeat = lambda: self.execute(cell, replace(options, background=True))
         self._follow(run)
         return RunResult()
 
@@ -167,12 +169,29 @@ class Session:
             late = KeyboardInterrupt("the interrupt came after the cell had finished.")
             raise ending or without_frames(late)
 
+    @contextlib.contextmanager
+    def calling_with(self, arguments: object) -> Iterator[None]:
+        self.namespace[names.CALL] = arguments
+        try:
+            yield
+        finally:
+            if not self.background:
+                self.namespace.pop(names.CALL, None)
+
     @interrupts.guarded()
-    def execute_in_background(self, cell: Cell, options: Options) -> "Future[list[Any]]":
-        run = self._execute(cell, replace(options, background=True))
-        assert isinstance(run, LocalBackgroundRun), "a cell that never began has raised its error"
-        future = run.future = RunFuture(run, self._settle_if_allowed)
-        self._follow(run)
+    def call_in_background(
+        self, make_cell: Callable[[], Cell], arguments: object, options: Options
+    ) -> "Future[list[Any]]":
+        future = RunFuture(self._settle_if_allowed)
+
+        def begin() -> None:
+            with self.calling_with(arguments):
+                run = self._execute(make_cell(), replace(options, background=True))
+                assert isinstance(run, LocalBackgroundRun), "a cell that never began has raised"
+                run.future, run.repeat, future.run = future, begin, run
+                self._follow(run)
+
+        begin()
         return future
 
     def send_to_background(self) -> None:
@@ -261,6 +280,7 @@ class Session:
         with self._turn:
             if run is not self.background:
                 return
+            run.is_settling = True
             try:
                 run.apply(self.settings.kept_runs)
             except (Exception, KeyboardInterrupt) as failure:
@@ -273,11 +293,15 @@ class Session:
             is_repeated = has_failed and run.record.is_awaited_in_view  # `wait` raises it there
             self._news += [_News(run.summary(self._unraised), has_failed)] * (not is_repeated)
             self._news += _remarks_of(run)
-            if (error := self._unraised) and not (run.future or run.is_cancelled):
-                self._start_again(run, error)
+            if error := self._unraised:
+                if not (run.is_cancelled or (run.future and run.future.is_decided)):
+                    self._start_again(run, error)
+                if run.future and not self.background:
+                    run.future.fail(error)
 
     def _start_again(self, run: Background, error: BaseException) -> None:
-        for again in filter(None, (each.again(error) for each in run.record.parts.values())):
+        ways = (each.again(error, run.repeat) for each in run.record.parts.values())
+        for again in filter(None, ways):
             try:
                 again()
             except (Exception, KeyboardInterrupt) as failure:
@@ -288,12 +312,14 @@ class Session:
                     _News(f"{run.label.capitalize()} was killed, and has started again.", True)
                 ]
 
-    def _settle_if_allowed(self, run: Background) -> None:
-        if run is self.background and _may_settle(run):
+    def _settle_if_allowed(self, run: Background) -> bool:
+        if is_allowed := run is self.background and _may_settle(run):
             run.has_ended.wait()
             self.settle()
-            self._news[:], self._unraised = _remarks_of(run), None
+            if not self.background:
+                self._news[:], self._unraised = _remarks_of(run), None
             self.tell_news()
+        return is_allowed
 
     @property
     def has_news(self) -> bool:

@@ -17,7 +17,7 @@ from typing import Any, Literal
 from urllib.parse import quote, unquote, urlsplit
 
 from nb_ddp.base import text, workspace
-from nb_ddp.base.sources import is_users_file
+from nb_ddp.base.sources import OWN_FOLDER, is_users_file
 from nb_ddp.compat import patches
 from nb_ddp.compat.internals import autograd
 from nb_ddp.compat.slices import Slice
@@ -84,7 +84,8 @@ class Files:
             if file.startswith("<frozen importlib") or _HAS_OWN_LOCKS.search(file):
                 return "each"
             is_due |= any(each in file for each in _WRITE_WHEN_DUE)
-            depth += "/site-packages/" in file or "/dist-packages/" in file
+            is_installed = "/site-packages/" in file or "/dist-packages/" in file
+            depth += is_installed and not file.startswith(OWN_FOLDER)
         else:
             if not is_due:
                 return "each"

@@ -9,7 +9,8 @@ from typing import Any
 
 from nb_ddp.base import sources, text
 from nb_ddp.errors import StateError
-from nb_ddp.features.checkpoint import data_files, reach, store
+from nb_ddp.features.checkpoint import reach, store
+from nb_ddp.features.checkpoint.disk import data_files
 from nb_ddp.features.checkpoint.inputs import Fingerprints
 from nb_ddp.features.checkpoint.reading import Checkpoint
 from nb_ddp.features.checkpoint.restoring import Restoring
@@ -23,9 +24,7 @@ BROUGHT = "from_checkpoint"
 
 def fingerprints(facts: Facts, is_needless: Callable[[], bool] = bool) -> Fingerprints:
     """The user's modules count too, as do a call's function and arguments."""
-    own: dict[str, Any] = {}
-    if call := facts.namespace.get(names.CALL):
-        own = {"the call's function": call[0], "the call's arguments": len(call) == 2 and call[1]}
+    own = of_the_call(facts.namespace)
     called = reach.Reach(facts.code, facts.namespace).functions
     packages = {str(each.__module__).partition(".")[0] for each in called} - {"__main__"}
     for tree in facts.tree, sources.parse(facts.script):
@@ -34,6 +33,12 @@ def fingerprints(facts: Facts, is_needless: Callable[[], bool] = bool) -> Finger
     own |= {"the script": facts.script} if facts.script else {}
     read = {*facts.read, *own} - {names.CALL} - _made_by_loops(facts)
     return Fingerprints(facts.namespace | own, read, is_needless)
+
+
+def of_the_call(namespace: dict[str, Any]) -> dict[str, Any]:
+    if not (call := namespace.get(names.CALL)):
+        return {}
+    return {"the call's function": call[0], "the call's arguments": len(call) == 2 and call[1]}
 
 
 def _made_by_loops(facts: Facts) -> set[str]:

@@ -1,6 +1,7 @@
 """`%ddp resume`: runs the cell of a checkpoint again, with the wish to go on from there."""
 
 import shlex
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -86,6 +87,15 @@ def resume(wish: Wish, flags: list[str]) -> Any:
     finally:
         wishes.clear()
         history.flags = flags_before
+
+
+def resume_by(repeat: Callable[[], None], wish: Wish) -> None:
+    checks.require_whole(wish.folder, wish.latest)
+    wishes[:], wish.is_repeat = [wish], True
+    try:
+        repeat()
+    finally:
+        wishes.clear()
 
 
 def _line(latest: Json, given: list[str]) -> str:

@@ -21,6 +21,7 @@ from nb_ddp.features.checkpoint.store import UNSAVED, Folder, Json
 from nb_ddp.features.checkpoint.successor import Legacy
 from nb_ddp.features.checkpoint.wishes import Wish, wishes
 from nb_ddp.features.checkpoint.work import Work
+from nb_ddp.model import names
 from nb_ddp.model.layout import Layout
 from nb_ddp.model.parts import Ending, Facts, RunPart
 from nb_ddp.model.protocol import Execute
@@ -49,7 +50,7 @@ def part_for(facts: Facts) -> RunPart | None:
     if not (holder or _may_train(facts)):
         return None
     _runs_in_cell[:] = facts.typed, _runs_in_cell[1] + 1 if _runs_in_cell[0] is facts.typed else 0
-    is_wished = wishes and wishes[0].latest["number"] == _runs_in_cell[1]
+    is_wished = wishes and (wishes[0].is_repeat or wishes[0].latest["number"] == _runs_in_cell[1])
     wish = wishes.pop() if is_wished else None
     if not (wish or facts.settings.checkpoint_every):
         return None
@@ -64,6 +65,8 @@ def _may_train(facts: Facts) -> bool:
 class Part(RunPart):
     def __init__(self, facts: Facts, number: int, wish: Wish | None, holder: Any) -> None:
         about = {"flags": facts.typed.flags, "cell": facts.typed.text, "number": number}
+        if wish and wish.is_repeat:  # the notebook has gone on to other cells
+            about = {key: wish.latest[key] for key in about}
         about |= {"notebook": notebooks.at_start(), "python": "{}.{}".format(*sys.version_info)}
         about |= {"pool": str(facts.layout), "pool_flags": _flags_for(facts.layout)}
         about |= {"is_on_hosts": bool(facts.layout.hosts)}
@@ -105,6 +108,8 @@ class Part(RunPart):
         if self._work:
             self._work.resume(wish.folder)
             self._notices.append(f"Going on with {latest['step']:,} items done.")
+        elif not order.is_remote:
+            self._notices.append(f"Going on from step {latest['step']:,}.")
 
     def prepare(self, cell: Execute, report: RunReport) -> None:
         report.notices += self._notices
@@ -247,7 +252,8 @@ class Part(RunPart):
         elif (ending.error is None or is_stopped) and ending.when_safe:
             ending.when_safe(self._folder.delete)
         else:
-            changed = Fingerprints(ending.namespace, ending.returned)
+            call = checks.of_the_call(ending.namespace) if names.CALL in ending.returned else {}
+            changed = Fingerprints(ending.namespace | call, [*ending.returned, *call])
             _brought_back.setdefault(self._order.id, {}).update(changed.by_name)
 
     def _is_needless(self, was_killed: bool) -> bool:
@@ -261,11 +267,13 @@ class Part(RunPart):
         elif self._legacy:
             self._legacy.delete()
 
-    def again(self, error: BaseException) -> Callable[[], None] | None:
+    def again(self, error: BaseException, repeat: Callable[[], None]) -> Callable[[], None] | None:
         if not (self._was_killed and (wish := self._wish_after(error))):
             return None
         from nb_ddp.features.checkpoint import commands  # a keeper has no need of it
 
+        if wish.latest["flags"] is None:
+            return lambda: commands.resume_by(repeat, wish)
         is_leaving = {"--background", "--detach"} & {*wish.latest["flags"].split()}
         return lambda: commands.resume(wish, [] if is_leaving else ["--background"])
 
@@ -276,7 +284,7 @@ class Part(RunPart):
         has_run_out = allocation.has_run_out(self._requested_job) if self._requested_job else None
         if has_run_out and latest["step"] > self._first_step:
             self._restarts = 0  # a run may need any number of jobs
-        if latest["flags"] is None or has_run_out is False or self._restarts == _MOST_RESTARTS:
+        if has_run_out is False or self._restarts == _MOST_RESTARTS:
             return None
         wish = Wish(self._folder, latest, self._order.accepts_changes, self._restarts + 1)
         wish.notices.append(

@@ -12,7 +12,10 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Protocol
 
+import torch
+
 from nb_ddp.errors import StateError
+from nb_ddp.features.checkpoint.disk.named_files import NamedFiles
 from nb_ddp.features.checkpoint.rewriting import Rewriting
 
 TRAINER = "trainer"
@@ -22,6 +25,7 @@ class Replay(Protocol):
     path: list[dict[str, Any]]
     """The loops that were running, outermost first, as `Loop.position` gives them."""
     trained: set[str]
+    named_files: NamedFiles
 
     def restore(self, is_final: bool) -> None: ...
     def without_loading(self) -> AbstractContextManager[None]: ...
@@ -80,6 +84,22 @@ class Loops:
 
     def imported(self) -> None:
         self._rewriting.follow_functions(sys._getframe(1).f_globals)
+
+    def _watcher(self) -> NamedFiles | None:
+        return None if torch.compiler.is_compiling() or not self.replay else self.replay.named_files
+
+    def begin_call(self) -> int:
+        return watcher.begin_call() if (watcher := self._watcher()) else 0
+
+    def argument(self, value: Any) -> Any:
+        if watcher := self._watcher():
+            watcher.name(value)
+        return value
+
+    def end_call(self, begun: int, result: Any) -> Any:
+        if watcher := self._watcher():
+            watcher.end_call(begun)
+        return result
 
     def enter(self, key: str) -> AbstractContextManager[Any]:
         if threading.get_ident() != self.thread:

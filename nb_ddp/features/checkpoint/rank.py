@@ -7,6 +7,7 @@ import functools
 import marshal
 import sys
 import threading
+import time
 import types
 from collections.abc import Iterator
 from pathlib import Path
@@ -17,8 +18,9 @@ import torch
 from nb_ddp.compat.adapters.base import mode
 from nb_ddp.compat.internals import modules
 from nb_ddp.errors import StateError
-from nb_ddp.features.checkpoint import engines, kinds, loops, messages, place, variables
+from nb_ddp.features.checkpoint import engines, handlers, kinds, loops, messages, place, variables
 from nb_ddp.features.checkpoint.capture import RUNNING, Capture
+from nb_ddp.features.checkpoint.disk.since import Since
 from nb_ddp.features.checkpoint.loops import Loops
 from nb_ddp.features.checkpoint.passes import Passes
 from nb_ddp.features.checkpoint.replay import Replay, running_iterators
@@ -41,13 +43,14 @@ class Part(RankPart):
     def __init__(self, tools: Tools, cell: Execute) -> None:
         self._tools, self._cell = tools, cell
         self._order: messages.Order = cell.orders["checkpoint"]
-        self._rewriting, self._random = Rewriting(), Streams(tools)
+        self._rewriting, self._random = Rewriting(self._order.is_resumed), Streams(tools)
         self._passes, steps = Passes(self._random), tools.steps
         self._loops = Loops(
             self._rewriting, lambda: (steps.progress.steps, steps.passes), self._offer
         )
         self._saver = Saver(tools, self._order, cell.selected, self._want)
-        self._earlier_steps = 0
+        self._since = Since(self._saver.folder, lambda: self._saver.kept)
+        self._earlier_steps, self._began = 0, time.time()
 
     def result(self) -> bool:
         """Tells the kernel that this rank has got to the cell's end."""
@@ -66,6 +69,7 @@ class Part(RankPart):
                 )
             ]
             self._want(False)
+            stack.enter_context(self._since.watching())
             if notebook := link.current():
                 stack.enter_context(notebook.keeping_points(self._order.is_resumed))
             if self._order.every:
@@ -73,8 +77,10 @@ class Part(RankPart):
                 handler = self._saver.save_before_the_end
                 stack.enter_context(events.LINK_LOST.subscribed(Order.CHECKPOINTS, handler))
             if self._order.is_resumed:
-                facts = self._loops, self._rewriting, self._passes, self._random, self._go_on
-                self._replay = Replay(self._tools, self._order, self._cell.selected, *facts)
+                facts = self._loops, self._rewriting, self._passes, self._random, self._since
+                self._replay = Replay(
+                    self._tools, self._order, self._cell.selected, *facts, self._go_on
+                )
                 self._loops.replay = stack.enter_context(self._replay)
             yield
             if self._loops.replay:
@@ -91,13 +97,13 @@ class Part(RankPart):
         stack.callback(setattr, self._loops, "thread", None)
         stack.callback(self._rewriting.undo)
         stack.enter_context(scripts.rewritten_by(for_script))
-        stack.enter_context(Trainers(self._loops, lambda: self._replay.frameworks_folder))
+        stack.enter_context(Trainers(self._loops, self._passes, lambda: self._replay.for_trainer()))
         plain, scope = marshal.loads(self._cell.code), vars(sys.modules["__main__"])
         self._cell.code = marshal.dumps(self._rewriting.module(plain, self._order.tree, scope))
 
     def _go_on(self, name: str, steps: int) -> None:
         self._earlier_steps = steps - self._tools.steps.progress.steps
-        self._saver.kept, self._saver.is_ready = name, True
+        self._saver.kept, self._saver.is_ready, self._began = name, True, self._replay.run_began
 
     def _want(self, is_wanted: bool) -> None:
         self._loops.is_wanted = is_wanted
@@ -138,6 +144,7 @@ class Part(RankPart):
                 capture.add(key, value)
             if self._tools.draws:
                 capture.add("held", self._tools.draws.held.read())
+            self._since.begin(name, capture.objects.values(), bool(framework))
         loose = engines.among(capture) if running and not framework else {}
         obstacle = engines.save([*loose.values()], own_files) or obstacle
         has_one_voice = mode.is_alone and self._cell.has_one_device
@@ -150,6 +157,9 @@ class Part(RankPart):
             "random": kinds.dumps(self._random.read()),
             "points": list(notebook.points or ()) if notebook else [],
             "engines": [*loose],
+            "began": self._began,
+            "places": framework.places() if framework else [],
+            "handlers": handlers.count(),
             "clocks": {clock: read() for clock, read in CLOCKS.items()},
             "buckets": {
                 at: order

@@ -1,20 +1,23 @@
 """A resumed cell's way back to its checkpoint, in one rank."""
 
 import contextlib
+import os
 import pickle
 import sys
 import time
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
-from nb_ddp.base import text, threads
+from nb_ddp.base import text
 from nb_ddp.compat.internals import modules
 from nb_ddp.errors import StateError
-from nb_ddp.features.checkpoint import data_files, engines, files, messages, place, store, variables
+from nb_ddp.features.checkpoint import engines, handlers, messages, place, store, variables
 from nb_ddp.features.checkpoint.capture import RUNNING
+from nb_ddp.features.checkpoint.disk import data_files, guard
+from nb_ddp.features.checkpoint.disk.named_files import NamedFiles
+from nb_ddp.features.checkpoint.disk.since import REPLAY, Since
 from nb_ddp.features.checkpoint.loops import Loop, Loops
 from nb_ddp.features.checkpoint.meetings import Meetings
 from nb_ddp.features.checkpoint.passes import Passes
@@ -24,6 +27,7 @@ from nb_ddp.features.checkpoint.rewriting import Rewriting
 from nb_ddp.features.checkpoint.store import Folder
 from nb_ddp.features.checkpoint.streams import Streams
 from nb_ddp.features.checkpoint.tensors import Tensors
+from nb_ddp.features.checkpoint.trainers import Saved
 from nb_ddp.features.checkpoint.variables import CLOCKS, MODELS, Variables
 from nb_ddp.rank.notebook import link
 from nb_ddp.rank.parts import Tools
@@ -45,20 +49,17 @@ class Replay:
         rewriting: Rewriting,
         passes: Passes,
         random: Streams,
+        since: Since,
         go_on: Callable[[str, int], None],
     ) -> None:
         self._tools, self._order, self._go_on = tools, order, go_on
         self._loops, self._rewriting, self._passes, self._random = loops, rewriting, passes, random
         self._meetings = Meetings(order, ranks, lambda: time.sleep(0.005))
         self._is_first = ranks[0] == place.RANK
-        # Under `--auto`, the ranks would open a file together if the cell's thread did it.
-        self._thread = ThreadPoolExecutor(1, threads.PREFIX + "checkpoint")
-        self._files = files.Files(Folder.at_home(order.id), self._aside)
+        self._since, self._aside = since, since.aside
+        self._guard = guard.Guard(Folder.at_home(order.id), self._aside)
         self._watching = contextlib.ExitStack()
         self._is_quiet = False
-
-    def _aside(self, work: Callable[[], Any]) -> Any:
-        return self._thread.submit(work).result()
 
     def __enter__(self) -> "Replay":
         folder = self._aside(lambda: Folder.to_read(self._order.id))
@@ -67,7 +68,7 @@ class Replay:
             raise StateError(f"the first host has no checkpoint in {folder.path}.")
         if latest["obstacle"]:
             raise StateError(f"the run cannot go on exactly: {latest['obstacle']}.")
-        if self._is_first:
+        if self._is_first and self._order.is_remote:  # the kernel may not know of this checkpoint
             self._tools.notify(f"Going on from step {latest['step']:,}.")
         rank = place.RANK
         if latest["has_one_voice"]:  # each host's first rank has written what all ranks share
@@ -77,11 +78,14 @@ class Replay:
         self._checkpoint = Checkpoint(folder, latest["name"], rank, self._aside)
         state = self._checkpoint.state
         self.path, self.trained = state["path"], set(state["trained"])
-        self.frameworks_folder: Path = folder.path / latest["framework"]
+        self._frameworks_folder: Path = folder.path / latest["framework"]
         if self._is_first and self._order.is_remote:
             self._aside(lambda: store.verify_files(folder, latest))
             self._require_same_data(latest.get("data_files", {}))
-        self._watching.enter_context(self._files.watching())
+        self.run_began: float = state.get("began", 0.0)
+        self.named_files = NamedFiles(self._guard.copies, self._aside, self.run_began)
+        self._watching.enter_context(self._guard.watching())
+        self._watching.enter_context(self.named_files.watching())
         return self
 
     def _require_same_data(self, stamps: dict[str, str]) -> None:
@@ -95,8 +99,16 @@ class Replay:
     def __exit__(self, *_: object) -> None:
         self._watching.close()
         self._speak()
-        self._aside(self._files.put_back)
-        self._thread.shutdown()
+        if self._loops.replay:
+            self._spare_open_files()
+            self._aside(self._guard.copies.put_back)
+
+    def for_trainer(self) -> Saved:
+        places = self._checkpoint.state.get("places", [])
+        return Saved(self._frameworks_folder, places, self._restore_random)
+
+    def _restore_random(self) -> None:
+        self._random.write(pickle.loads(self._checkpoint.state["random"]))
 
     def without_loading(self) -> AbstractContextManager[None]:
         return self._passes.without_loading()
@@ -105,6 +117,8 @@ class Replay:
         """What the cell prints from here to the checkpoint is of a training that did not happen."""
         if not self._is_quiet:
             self._is_quiet = True
+            self._guard.is_cut_short = True
+            self._since.begin(REPLAY)
             _tell("replaying")
 
     def _speak(self) -> None:
@@ -165,20 +179,57 @@ class Replay:
             self._tools.draws.held.write(restoring.value(state["roots"]["held"]))
         self._watching.close()
         engines.load(
-            [restoring.value(it) for it in state.get("engines", ())], self.frameworks_folder
+            [restoring.value(it) for it in state.get("engines", ())], self._frameworks_folder
         )
-        changed = [*self._aside(self._files.originals)]
-        changed = [
-            Path(it) for each in self._meetings.share("files", [*map(str, changed)]) for it in each
-        ]
-        self._aside(self._files.put_back)
-        self._meetings.share("files are back", True)
-        self._aside(lambda: files.go_on_writing(changed, restoring.files))
-        self._random.write(pickle.loads(state["random"]))
+        self._rewriting.stop_watching_calls()
+        self._restore_files(restoring.files)
+        if "handlers" in state:
+            handlers.remove_surplus(state["handlers"])
+        self._restore_random()
         self._speak()
         if notebook := link.current():
             notebook.go_on_from(state["points"])
         self._go_on(self._checkpoint.name, self._checkpoint.manifest["step"])
+
+    def _spare_open_files(self, known: Collection[Any] = ()) -> None:
+        self._since.begin("", known)
+        for notice in self._aside(self._guard.spare_open_ones):
+            self._tools.notify(notice)
+
+    def _judge_new_files(self) -> None:
+        shared = self._meetings.share("new files", self._aside(self._guard.new_files))
+        new = [it for each in shared for it in each]
+        listed = {} if place.LOCAL_RANK else self._checkpoint.state.get("present", {})
+        own = self._aside(lambda: guard.remove_wrong(new, listed, self._order.accepts_changes))
+        if missing := sorted({it for each in self._meetings.share("missing", own) for it in each}):
+            named = text.listing(data_files.named(missing))
+            raise StateError(
+                f"the run cannot go on exactly: it misses {named}, which it wrote after a training "
+                "that is not repeated. Put that back, or add `--force` to go on with what the cell "
+                "writes there without that training."
+            )
+
+    def _restore_files(self, open_files: list[tuple[Any, Any]]) -> None:
+        """First to their state at the run's end, and then to that at the checkpoint."""
+        since, name = self._since, self._checkpoint.name
+        self._spare_open_files([file for file, _ in open_files])
+        self._judge_new_files()
+        own, earlier = self._aside(lambda: (since.read(REPLAY), since.read(name)))
+
+        def take_back() -> list[str]:
+            found = [*since.take_back(own), *map(str, self._guard.copies.put_back())]
+            return found + since.take_back(earlier)
+
+        changed: list[Path] = []
+        firsts = self._meetings.share("notes are read", None if place.LOCAL_RANK else place.RANK)
+        for turn in (it for it in firsts if it is not None):  # hosts may share a file or not
+            found = self._aside(take_back) if turn == place.RANK else []
+            for each in self._meetings.share(f"turn {turn}", found):
+                changed += map(Path, each)
+        self._aside(lambda: guard.go_on_writing(changed, open_files))
+        since.allow_again([*filter(os.path.lexists, earlier.made)])
+        self._meetings.share("files are back", True)
+        since.begin(name, is_in_a_trainer=bool(self._loops.running[-1].framework))
 
 
 def _tell(request: messages.Request) -> None:

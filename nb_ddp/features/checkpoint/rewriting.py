@@ -4,11 +4,16 @@ with HOOK.enter(key):
     for x in HOOK.over(HOOK.iter(loader)):
         if HOOK.tick(): break
         ...
+
+On a resumed cell's way back, calls also tell of their arguments, which may name files:
+
+HOOK.end_call(HOOK.begin_call(), save(HOOK.argument(path)))
 """
 
 import __future__
 
 import ast
+import builtins
 import contextlib
 import linecache
 import re
@@ -27,11 +32,16 @@ _SOUNDS_LIKE_TRAINING = re.compile(r"train|fit|epoch|step|learn|fine_tune")
 """For a loop at the top level, which may call what the cell has yet to import."""
 _ANNOTATIONS = __future__.annotations.compiler_flag
 _OWN_SCOPES = (ast.Lambda, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
+_NO_TEXT = (*_OWN_SCOPES, ast.Starred, ast.Dict, ast.List, ast.Tuple, ast.UnaryOp, ast.Compare)
+_WRITE_IN_PYTHON = frozenset({"torch", "nn", "F", "shutil", "Path", "join", "makedirs", "format"})
+"""Calls that are common, and need no watching."""
 _Place = tuple[str, str, int]
 
 
 class Rewriting:
-    def __init__(self) -> None:
+    def __init__(self, watches_calls: bool) -> None:
+        self._watches_calls = watches_calls
+        self._own_names: set[str] = set()
         self._plain: dict[_Place, types.CodeType] = {}
         self._changed: weakref.WeakKeyDictionary[Any, types.CodeType] = weakref.WeakKeyDictionary()
         self.training = frozenset[str]()
@@ -52,10 +62,12 @@ class Rewriting:
         found = Reach(self._code, scope)
         self.words |= found.words
         self.training = reach.training_names([*found.uses(), *self._defined])
+        self._own_names = {name for name, _ in (*found.uses(), *self._defined)}
         compiled: dict[str, dict[_Place, types.CodeType]] = {}
         for function in found.functions:
-            code = function.__code__
-            if function in self._changed or self.training.isdisjoint(names.usage(code).words):
+            code = self._changed.get(function, function.__code__)
+            trains = not self.training.isdisjoint(names.usage(code).words)
+            if _has_loops(function.__code__) or not (trains or self._watches_calls):
                 continue
             if (file := code.co_filename) not in compiled:
                 tree = sources.parse.__wrapped__("".join(linecache.getlines(file)))
@@ -69,7 +81,8 @@ class Rewriting:
 
     def _compiled(self, plain: types.CodeType, tree: Any) -> types.CodeType:
         self._plain |= _codes_in(plain)
-        tree = ast.fix_missing_locations(_Rewriter(self.training, tree).visit(tree))
+        unwatched = {*self._own_names, *vars(builtins)} if self._watches_calls else None
+        tree = ast.fix_missing_locations(_Rewriter(self.training, unwatched, tree).visit(tree))
         flags = plain.co_flags & _ANNOTATIONS | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
         made: types.CodeType = compile(tree, plain.co_filename, "exec", flags, dont_inherit=True)
         return made
@@ -77,7 +90,14 @@ class Rewriting:
     def note(self, function: types.FunctionType) -> types.FunctionType:
         """Decorates each function that rewritten code defines."""
         self._changed[function] = self._plain[_place(function.__code__)]
+        if not (self._watches_calls or _has_loops(function.__code__)):
+            function.__code__ = self._changed.pop(function)
         return function
+
+    def stop_watching_calls(self) -> None:
+        self._watches_calls = False
+        for function in [it for it in self._changed if not _has_loops(it.__code__)]:
+            function.__code__ = self._changed.pop(function)
 
     def undo(self) -> None:
         for function, code in list(self._changed.items()):
@@ -95,8 +115,13 @@ def _codes_in(code: types.CodeType) -> Iterator[tuple[_Place, types.CodeType]]:
             yield from _codes_in(each)
 
 
+def _has_loops(code: types.CodeType) -> bool:
+    """Whether it is rewritten code with a training loop."""
+    return {HOOK, "tick"} <= names.usage(code).words
+
+
 def _is_version_of(new: types.CodeType, old: types.CodeType) -> bool:
-    """False if it has no training loop, or its file has been edited since it was imported."""
+    """False if nothing in it is rewritten, or its file has been edited since it was imported."""
     own, plain = names.usage(new), names.usage(old)
     has_same_variables = (new.co_varnames, new.co_freevars) == (old.co_varnames, old.co_freevars)
     constants = {repr(it) for it in new.co_consts}
@@ -116,24 +141,46 @@ def _at(place: Any, node: Any) -> Any:
 
 
 class _Rewriter(ast.NodeTransformer):
-    def __init__(self, training: frozenset[str], tree: ast.Module) -> None:
-        self._training, self._count = training, 0
+    def __init__(
+        self, training: frozenset[str], unwatched: set[str] | None, tree: ast.Module
+    ) -> None:
+        """With `unwatched`, the calls of all functions but those tell of their arguments."""
+        self._training, self._unwatched, self._count = training, unwatched, 0
         self._name, self._first_line = "", tree.body[0].lineno if tree.body else 0
 
     def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
         is_generator = any(isinstance(it, ast.Yield | ast.YieldFrom) for it in ast.walk(node))
         if is_generator or re.search("compile|jit", "".join(map(ast.dump, node.decorator_list))):
             return node
-        outer, count = (self._name, self._first_line), self._count
+        outer, count = (self._name, self._first_line, self._unwatched), self._count
         self._name, self._first_line = node.name, node.lineno
+        self._unwatched = None if node.name == "forward" else self._unwatched
         self.generic_visit(node)
-        self._name, self._first_line = outer
+        self._name, self._first_line, self._unwatched = outer
         if self._count > count:
             node.decorator_list.append(_at(node, _hook("note").func))
         return node
 
-    def visit_AsyncFunctionDef(self, node: ast.AsyncFunctionDef) -> ast.AST:
+    def _leave_alone(self, node: ast.AST) -> ast.AST:
+        """Such code may outlive the cell, and cannot be changed back."""
         return node
+
+    visit_AsyncFunctionDef = visit_Lambda = visit_GeneratorExp = _leave_alone
+
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        words = ast.unparse(node.func).split(".")
+        self.generic_visit(node)
+        given = [*node.args, *(it.value for it in node.keywords if it.arg)]
+        is_plain = self._unwatched is None or (len(words) == 1 and words[0] in self._unwatched)
+        if is_plain or {words[0], words[-1]} & _WRITE_IN_PYTHON or words == ["trange"]:
+            return node
+        if not any(map(_may_be_text, given)):
+            return node
+        self._count += 1
+        node.args = [*map(_told, node.args)]
+        for each in node.keywords:
+            each.value = _told(each.value) if each.arg else each.value
+        return ast.copy_location(_hook("end_call", _hook("begin_call"), node), node)
 
     def _imported(self, node: ast.Import | ast.ImportFrom) -> Any:
         homes = [getattr(node, "module", None) or each.name for each in node.names]
@@ -161,6 +208,16 @@ class _Rewriter(ast.NodeTransformer):
         return _at(node, ast.With([ast.withitem(_hook("enter", key))], [node]))  # type: ignore[no-any-return]
 
     visit_For = visit_While = _loop
+
+
+def _may_be_text(node: ast.expr) -> bool:
+    if isinstance(node, ast.Constant):
+        return isinstance(node.value, str)
+    return not isinstance(node, _NO_TEXT)
+
+
+def _told(node: ast.expr) -> ast.expr:
+    return ast.copy_location(_hook("argument", node), node) if _may_be_text(node) else node
 
 
 def _note_bounds(node: ast.AST) -> None:

@@ -26,7 +26,7 @@ from nb_ddp.base.threads import in_background, reporting
 from nb_ddp.compat import training
 from nb_ddp.compat.internals import tensors
 from nb_ddp.features.checkpoint import messages, place
-from nb_ddp.features.checkpoint.data_files import DataFiles
+from nb_ddp.features.checkpoint.disk.data_files import DataFiles
 from nb_ddp.features.checkpoint.meetings import Meetings
 from nb_ddp.features.checkpoint.memory import HostCopy
 from nb_ddp.features.checkpoint.messages import Inputs
@@ -332,6 +332,9 @@ class Saver:
             self._target = None
             self._is_owed &= objection == "late"
             self._want(self._is_owed)
+        else:
+            with contextlib.suppress(OSError):  # the notes of what is added to files come at once
+                self._make_folder()
         self._has_verdict.set()
         if self._is_agreed:
             while self._copied.empty():
@@ -372,10 +375,13 @@ class Saver:
         finally:
             self._is_writing = False
 
+    def _make_folder(self) -> None:
+        self.folder.make()
+        self._has_folder = True
+
     def _write_own(self, snapshot: Snapshot) -> Json:
         try:
-            self.folder.make()
-            self._has_folder = True
+            self._make_folder()
             return snapshot.write(lambda: self._pause(0)) | {
                 "data_files": self._data_files.stamps()
             }

@@ -6,6 +6,7 @@ from typing import Any
 
 from nb_ddp.features.checkpoint import place, variables
 from nb_ddp.features.checkpoint.capture import INLINE_BELOW, Capture, Record
+from nb_ddp.features.checkpoint.disk import present
 from nb_ddp.features.checkpoint.memory import HostCopy
 from nb_ddp.features.checkpoint.store import Folder, Json
 
@@ -58,7 +59,8 @@ class Snapshot:
             for name, table in self._tables.items()
             if table
         }
-        state = folder.put_object(self._state | {"tables": tables, "roots": self._roots})
+        listed = {} if place.LOCAL_RANK else {"present": present.now()}
+        state = folder.put_object(self._state | {"tables": tables, "roots": self._roots} | listed)
         summary = self._summary | {"left_out": left_out}
         blobs = sorted({*self.blobs, *tables.values(), state})
         own = {"state": state, "blobs": blobs}

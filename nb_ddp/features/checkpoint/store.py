@@ -19,6 +19,7 @@ from nb_ddp.errors import StateError
 
 FORMAT = 1
 CHUNK, DIRECT_FROM, PAGE = 32 << 20, 1 << 20, 4096
+SINCE = "since-"
 UNSAVED = "No checkpoint can be written"
 _LEFT_FREE = 256 << 20
 _SILENT_FOR_AT_MOST = 30.0
@@ -185,6 +186,9 @@ class Folder:
                 shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
             elif path.is_file():
                 needed.update(self.read(path.name)["blobs"])
+        for path in self.path.glob(f"{SINCE}*"):
+            if path.stem != SINCE + name:
+                shutil.rmtree(path, True) if path.is_dir() else path.unlink(missing_ok=True)
         for path in self.path.glob("blobs/*"):
             if path.name not in needed:
                 path.unlink(missing_ok=True)

@@ -1,7 +1,9 @@
 """A framework's trainer counts as one loop, which saves and resumes by the framework's means."""
 
 import contextlib
+import csv
 import functools
+import pickle
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -9,39 +11,52 @@ from typing import Any, NamedTuple
 from unittest import mock
 
 from nb_ddp.compat import patches
-from nb_ddp.compat.patching import when_imported
+from nb_ddp.compat.patching import Patch, when_imported
 from nb_ddp.features.checkpoint.loops import TRAINER, Loops
+from nb_ddp.features.checkpoint.passes import Passes
+
+Places = list[bytes]
 
 
 class Framework(NamedTuple):
     save: Callable[[Path], object]
     model: Any
+    places: Callable[[], Places] = list
+    """Where its loaders are, if its own checkpoint lacks that."""
+
+
+class Saved(NamedTuple):
+    folder: Path
+    places: Places
+    restore_random: Callable[[], None]
 
 
 class Trainers:
-    def __init__(self, loops: Loops, saved_in: Callable[[], Path]) -> None:
-        self._loops, self._saved_in = loops, saved_in
+    def __init__(self, loops: Loops, passes: Passes, saved: Callable[[], Saved]) -> None:
+        self._loops, self._passes, self._saved = loops, passes, saved
+        self._fetcher: Any = None
+        self._resumed: Saved | None = None
         self._stack = contextlib.ExitStack()
 
     def __enter__(self) -> None:
-        for module in patches.TRAINER_TRAIN.module, *patches.LIGHTNING_FIT.module.split("|"):
-            self._stack.enter_context(when_imported(module, functools.partial(self._patch, module)))
+        wrappers: list[tuple[Patch, Any]] = [
+            (patches.TRAINER_TRAIN, self._train),
+            (patches.TRAINER_STEP_END, self._end_step),
+            (patches.LIGHTNING_FIT, self._fit),
+            (patches.LIGHTNING_STEP, self._begin_lightnings_step),
+            (patches.LIGHTNING_STEP_END, self._end_lightnings_step),
+            (patches.LIGHTNING_TABLE, self._open_lightnings_table),
+        ]
+        for patch, wrapper in wrappers:
+            for module in patch.module.split("|"):
+                apply = functools.partial(self._patch, patch, module, wrapper)
+                self._stack.enter_context(when_imported(module, apply))
 
     def __exit__(self, *_: object) -> None:
         self._stack.close()
 
-    def _patch(self, module: str) -> None:
-        wrappers: list[Any] = [
-            (patches.LIGHTNING_FIT, self._fit),
-            (patches.LIGHTNING_STEP_END, self._end_lightnings_step),
-        ]
-        if module == patches.TRAINER_TRAIN.module:
-            wrappers = [
-                (patches.TRAINER_TRAIN, self._train),
-                (patches.TRAINER_STEP_END, self._end_step),
-            ]
-        for patch, wrapper in wrappers:
-            self._stack.enter_context(patch.within(sys.modules[module]).wrapped(wrapper))
+    def _patch(self, patch: Patch, module: str, wrapper: Any) -> None:
+        self._stack.enter_context(patch.within(sys.modules[module]).wrapped(wrapper))
 
     def _run(self, framework: Framework, run: Callable[[Path | None], Any]) -> Any:
         with self._loops.enter(TRAINER) as loop:
@@ -49,7 +64,7 @@ class Trainers:
                 return run(None)
             loop.framework, is_resumed = framework, loop.saved is not None
             self._loops.tick()
-            return run(self._saved_in() if is_resumed else None)
+            return run(self._saved().folder if is_resumed else None)
 
     def _train(self, train: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
         def run(saved: Path | None) -> Any:
@@ -69,19 +84,59 @@ class Trainers:
 
     def _fit(self, fit: Any, trainer: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
         def run(saved: Path | None) -> Any:
+            self._resumed = self._saved() if saved else None
             more = {"ckpt_path": saved / "last.ckpt"} if saved else {}
             return fit(trainer, model, *args, **kwargs | more)
 
         def save(folder: Path) -> None:
+            for logger in trainer.loggers:
+                logger.save()
             trainer.save_checkpoint(folder / "last.ckpt")
 
-        return self._run(Framework(save, model), run)
+        return self._run(Framework(save, model, self._lightnings_places), run)
+
+    def _open_lightnings_table(self, make_room: Any, writer: Any) -> None:
+        table = Path(writer.metrics_file_path)
+        if (self._loops.replay or self._resumed) and table.is_file():
+            with open(table, newline="") as file:
+                writer.metrics_keys = next(csv.reader(file), [])
+        else:
+            make_room(writer)
+
+    def _lightnings_places(self) -> Places:
+        """The batches that it has fetched ahead, and then each loader's pass."""
+        found = map(self._passes.describe, _iterators_of(self._fetcher))
+        places = [it.data if it and it.kind == "pass" else b"" for it in found]
+        ahead = pickle.dumps(getattr(self._fetcher, "batches", []))
+        return [ahead, *places] if places and all(places) else []
+
+    def _begin_lightnings_step(self, step: Any, loop: Any, fetcher: Any) -> Any:
+        """Lightning itself would begin its loaders anew."""
+        self._fetcher = fetcher
+        saved, self._resumed = self._resumed, None
+        if saved and loop.batch_progress.current.ready and saved.places:
+            ahead, *places = saved.places
+            running = fetcher.combined_loader.flattened, _iterators_of(fetcher), places
+            for loader, iterator, place in zip(*running, strict=True):
+                self._passes.repeat(loader, place, iterator)
+            fetcher.batches = pickle.loads(ahead)
+        if saved:
+            saved.restore_random()
+        return step(loop, fetcher)
 
     def _end_lightnings_step(self, end: Any, loop: Any, *args: Any, **kwargs: Any) -> Any:
         found = end(loop, *args, **kwargs)
-        if self._loops.running[-1].framework and self._loops.tick():
+        # After an epoch's last batch, Lightning would go on with a loader that it has not reset.
+        done, per_step = loop.batch_progress.current.ready, loop.trainer.accumulate_grad_batches
+        is_last = loop.batch_progress.is_last_batch or done == loop.trainer.num_training_batches
+        is_between_steps = done <= per_step if is_last else not done % per_step
+        if is_between_steps and self._loops.running[-1].framework and self._loops.tick():
             loop.trainer.should_stop = True
         return found
+
+
+def _iterators_of(fetcher: Any) -> list[Any]:
+    return getattr(getattr(fetcher.combined_loader, "_iterator", None), "iterators", [])
 
 
 def _save_transformers(trainer: Any, folder: Path) -> None:

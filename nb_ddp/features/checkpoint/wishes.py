@@ -16,6 +16,8 @@ class Wish:
     notices: list[str] = field(default_factory=list)
     has_copied_inputs: bool = False
     """Whether the variables are copies of the run's own, which may have other fingerprints."""
+    is_repeat: bool = False
+    """Whether the next run is the one, without the notebook's cell that had started it."""
 
 
 wishes: list[Wish] = []

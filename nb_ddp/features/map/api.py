@@ -49,10 +49,13 @@ def map(
     asked, work = options.from_keywords("map", flags), Map(function, items, resume, namespace)
     if not (work.items or asked.background):
         return []
-    queue = WorkQueue(work.items, dict.fromkeys(work.done, b""), work.notices, work.seeds)
-    cell = cells.own_cell(_SOURCE, "<nb_ddp.map>")
-    cell = replace(cell, in_notebook=False, parts={"map": queue}, results=work)
-    return api.call(cell, (function, work.shared, work.generators), asked)
+
+    def make_cell() -> cells.Cell:
+        queue = WorkQueue(work.items, dict.fromkeys(work.done, b""), work.notices, work.seeds)
+        cell = cells.own_cell(_SOURCE, "<nb_ddp.map>")
+        return replace(cell, in_notebook=False, parts={"map": queue}, results=work)
+
+    return api.call(make_cell, (function, work.shared, work.generators), asked)
 
 
 api.show_keywords(map)

@@ -1,8 +1,14 @@
 """The files that a run reads and writes, around a resume."""
 
+import random
+import textwrap
+
 import pytest
 import twins
 from test_loops import WRAP
+
+from nb_ddp.features.checkpoint.disk import appends
+from nb_ddp.features.checkpoint.store import digest_of
 
 pytestmark = [pytest.mark.any_pool, pytest.mark.slow]
 
@@ -56,3 +62,153 @@ for count in range(45): print(step(net, opt, X[:8], Y[:8]), file=log)
 log.close()
 """
     twins.assert_resumes_exactly(kernel, f"{auto} --{ranks.kind}s 2", source)
+
+
+ONE_DEVICE = "net = model.to(device); opt = torch.optim.SGD(net.parameters(), 0.1)\n"
+WRITERS = {
+    "a table that gets its header in the set-up, and a row at each step": """
+        import csv
+        if first:
+            with open("rows.txt", "a") as file: csv.writer(file).writerow(["at", "loss"])
+        for at in range(45):
+            loss = step(net, opt, X[:8], Y[:8])
+            if first:
+                with open("rows.txt", "a") as file: csv.writer(file).writerow([at, loss])
+            if first and at >= 18:
+                import pandas as pd
+                frame, name = pd.DataFrame({"loss": [loss]}), f"late{at // 2}.txt"
+                frame.to_csv(name, mode="a", header=not os.path.exists(name))
+    """,
+    "loggers and buffered files that stay open": """
+        import csv, logging
+        log = logging.getLogger(f"of {os.getcwd()}"); log.setLevel("INFO")
+        for mode in "aw" * first: log.addHandler(logging.FileHandler(f"{mode}.txt", mode))
+        held = open(f"held{first}.txt", "a")
+        rows = csv.writer(open(f"rows{first}.txt", "w", buffering=1))
+        log.info("begun")
+        for at in range(45):
+            loss = step(net, opt, X[:8], Y[:8])
+            log.info("%s %s", at, loss); print(at, file=held); rows.writerow([at])
+        held.close(); [it.close() for it in log.handlers]; log.handlers.clear()
+    """,
+    "files that the loop reads back, replaces and removes": """
+        import json, pathlib, shutil
+        own = pathlib.Path(f"of{first}"); own.mkdir(); (own / "history").write_text("[]")
+        torch.save(0, own / "best.pt"); open(f"last-1-{first}.txt", "w").close()
+        os.symlink("nothing", own / "latest"); (own / "step-1").mkdir(); (own / "step-1/a").touch()
+        for at in range(45):
+            loss = step(net, opt, X[:8], Y[:8])
+            losses.append(torch.load(own / "best.pt")); torch.save(loss, own / "best.pt")
+            history = json.loads((own / "history").read_text())
+            (own / "draft").write_text(json.dumps([*history, at]))
+            (own / "draft").replace(own / "history")
+            open(f"last{at}-{first}.txt", "x").close(); os.remove(f"last{at - 1}-{first}.txt")
+            losses.append(os.readlink(own / "latest")); os.remove(own / "latest")
+            os.symlink(f"{at}", own / "latest")
+            os.mkdir(own / "new"); (own / "new/a").touch()
+            os.rename(own / "new", own / f"step{at}")
+            shutil.rmtree(own / f"step{at - 1}")
+            os.mkdir(own / f"shell{at}"); os.system(f"touch {own}/shell{at}/a")
+    """,
+    "what libraries write in native code, before the checkpoint and on the way back": """
+        import h5py, pyarrow as pa, pyarrow.orc, subprocess
+        def export(name, values):
+            pyarrow.orc.write_table(pa.table({"loss": values}), f"{name}.orc")
+            with h5py.File(f"{name}.h5", "w") as file: file["loss"] = values
+        for at in range(8): losses.append(step(net, opt, X[:8], Y[:8]))
+        if first:
+            export("warm", losses)
+            subprocess.run(f"echo {len(losses)} > count.txt", shell=True)
+        for at in range(45): step(net, opt, X[:8], Y[:8])
+        if first:
+            read = pyarrow.orc.read_table("warm.orc").to_pydict(), h5py.File("warm.h5")["loss"][:]
+    """,
+    "TensorBoard's curves": """
+        from torch.utils.tensorboard import SummaryWriter
+        from tensorboard.backend.event_processing.event_file_loader import EventFileLoader
+        writers = [SummaryWriter("board", max_queue=1, flush_secs=0.01)] if first else []
+        for name, count in ("warm", 5), ("loss", 45):
+            for at in range(count):
+                loss = step(net, opt, X[:8], Y[:8])
+                for each in writers: each.add_scalar(name, loss, at)
+        for each in writers: each.close()
+        if dist.is_initialized(): dist.barrier()
+        else: open("barrier", "w").close()
+        names = (f"board/{it}" for it in sorted(os.listdir("board")))
+        events = (it for name in names for it in EventFileLoader(name).Load())
+        curves = [(it.step, str(it.summary)) for it in events if it.summary.value]
+        assert len(curves) == 50, [it[0] for it in curves]
+    """,
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("auto", ["", pytest.param("--auto", marks=pytest.mark.feature("auto"))])
+@pytest.mark.parametrize("shape", WRITERS)
+def test_files_end_as_in_an_undisturbed_run(kernel, ranks, shape, auto):
+    head = ONE_DEVICE + "first = True" if auto else WRAP + "first = rank == 0"
+    source = head + textwrap.dedent(WRITERS[shape])
+    twins.assert_resumes_exactly(kernel, f"{auto} --{ranks.kind}s 2", source)
+
+
+def test_lines_that_others_have_added_stay(kernel, ranks):
+    source = f"""{WRAP}
+for at in range(45):
+    step(net, opt, X[:8], Y[:8])
+    with open("all.log", "a") as file: print(rank, at, file=file)
+    if rank == 0 and not os.path.exists("alone"): os.system(f"echo other {{at}} >> all.log")
+"""
+    log = (folder := twins.killed(kernel, f"--{ranks.kind}s 2", source)) / "all.log"
+    log.write_text(log.read_text() + "other 0 19\n")
+    others = [it for it in log.read_text().splitlines() if it.startswith("other")]
+    (folder / "alone").touch()
+    twins.begin(kernel, "", folder, seed=1)
+    kernel.run("%ddp resume")
+    own = [f"{rank} {at}" for rank in range(2) for at in range(45)]
+    assert sorted(log.read_text().splitlines()) == sorted(own + others)
+
+
+def test_a_database_that_the_set_up_makes_anew_is_kept_beside_it(kernel, ranks):
+    source = f"""{WRAP}import h5py
+store = h5py.File(f"steps{{rank}}.h5", "w")
+for at in range(45):
+    store[f"at{{at}}"] = [step(net, opt, X[:8], Y[:8])]; store.flush()
+store.close()
+"""
+    folder = twins.killed(kernel, f"--{ranks.kind}s 2", source)
+    twins.begin(kernel, "", folder, seed=1)
+    assert "is in `steps0-before-resume-1.h5`" in kernel.run("%ddp resume").text
+    kernel.run("import h5py; parts = map(h5py.File, ['steps0.h5', 'steps0-before-resume-1.h5'])")
+    assert kernel.value("{name for each in parts for name in each}") == {
+        f"at{at}" for at in range(45)
+    }
+
+
+def test_a_missing_result_of_an_earlier_training_is_not_replaced_by_a_useless_one(kernel, ranks):
+    source = f"""{WRAP}
+for at in range(8): step(net, opt, X[:8], Y[:8])
+if rank == 0: torch.save(model.state_dict(), "warm.pt")
+for at in range(45): step(net, opt, X[:8], Y[:8])
+"""
+    folder = twins.killed(kernel, f"--{ranks.kind}s 2", source)
+    (folder / "warm.pt").unlink()
+    twins.begin(kernel, "", folder, seed=1)
+    assert "it misses the file `warm.pt`" in kernel.fails("%ddp resume", "RankError").traceback
+    assert not (folder / "warm.pt").exists()
+    twins.begin(kernel, "", folder, seed=1)
+    assert "Going on from step" in kernel.run("%ddp resume --force").text
+    assert (folder / "warm.pt").exists()
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_only_the_noted_bytes_are_taken_out(tmp_path, seed):
+    rng, file = random.Random(seed), tmp_path / "log"
+    whole, rest, noted = b"", b"", set()
+    for _ in range(rng.randrange(30)):
+        line, kind = rng.randbytes(rng.randint(1, 40)), rng.choice(["ours", "theirs", "lost"])
+        if kind != "theirs":
+            noted.add((len(whole), len(line), digest_of([line])))
+        whole += line * (kind != "lost")
+        rest += line * (kind == "theirs")
+    file.write_bytes(whole)
+    appends.take_out(str(file), noted)
+    assert file.read_bytes() == rest

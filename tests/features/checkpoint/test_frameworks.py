@@ -29,16 +29,19 @@ for fold in range(2):
 """
 LIGHTNING = """
 import lightning as L
+random.seed(0)  # its first import draws
 class Lit(L.LightningModule):
-    def __init__(self): super().__init__(); self.net = nn.Linear(6, 3)
+    def __init__(self): super().__init__(); self.net = make()
     def training_step(self, batch, _): return F.cross_entropy(self.net(batch[0]), batch[1])
     def configure_optimizers(self): return torch.optim.Adam(self.parameters(), 0.01)
+class Stream(IterableDataset):
+    def __iter__(self): return (data[at] for at in torch.randperm(52).tolist())
 model = Lit()
 """
 FIT = """
 quiet = dict(logger=False, enable_checkpointing=False, enable_progress_bar=False)
-trainer = L.Trainer(max_steps=45, **quiet)
-trainer.fit(model, DataLoader(TensorDataset(X[:1].repeat(96, 1), Y[:1].repeat(96)), 4))
+trainer = L.Trainer(max_steps=45, accumulate_grad_batches=BATCHES, **quiet)
+trainer.fit(model, LOADER)
 steps = trainer.global_step; del trainer
 """
 
@@ -54,10 +57,50 @@ def test_a_trainer_for_each_fold(kernel, ranks):
 
 
 @pytest.mark.parametrize("flags", ["", "--auto"])
+@pytest.mark.parametrize(
+    ("loader", "batches"),
+    [
+        ("DataLoader(data, 4, shuffle=True)", 1),
+        ("DataLoader(data, 4, shuffle=True, num_workers=1)", 5),
+        ("DataLoader(Stream(), 4)", 1),
+    ],
+)
 @pytest.mark.feature("auto")
-def test_lightning(kernel, ranks, flags):
-    """Its loader begins the epoch anew, so every batch is the same here."""
-    twins.assert_resumes_exactly(kernel, f"{flags} --{ranks.kind}s 2", FIT, LIGHTNING)
+def test_lightning(kernel, ranks, flags, loader, batches):
+    source = FIT.replace("LOADER", loader).replace("BATCHES", str(batches))
+    twins.assert_resumes_exactly(kernel, f"{flags} --{ranks.kind}s 2", source, LIGHTNING)
+
+
+CALLBACKS = """
+from lightning.pytorch.callbacks import EarlyStopping
+from lightning.pytorch.loggers import CSVLogger
+class Tired(Lit):
+    def training_step(self, batch, _):
+        self.log("score", float(abs(self.global_step - 14)))
+        return super().training_step(batch, _)
+    def configure_optimizers(self):
+        opt = super().configure_optimizers()
+        cycle = torch.optim.lr_scheduler.OneCycleLR(opt, 0.1, total_steps=60)
+        return [opt], [dict(scheduler=cycle, interval="step")]
+model = Tired()
+"""
+WITH_CALLBACKS = """
+stop = EarlyStopping("score", patience=6, check_on_train_epoch_end=True)
+trainer = L.Trainer(
+    max_steps=60, callbacks=[stop], enable_checkpointing=False, enable_progress_bar=False,
+    logger=CSVLogger("logs", "", "", flush_logs_every_n_steps=5), log_every_n_steps=1,
+)
+trainer.fit(model, DataLoader(TensorDataset(X, Y), 24))
+steps = trainer.global_step; del trainer, stop
+with open("logs/metrics.csv") as file: rows = file.read()
+"""
+
+
+@pytest.mark.feature("auto")
+def test_lightning_with_early_stopping_a_schedule_and_a_table(kernel, ranks):
+    flags, before = f"--auto --{ranks.kind}s 2", LIGHTNING + CALLBACKS
+    twins.assert_resumes_exactly(kernel, flags, WITH_CALLBACKS, before, step=22)
+    assert kernel.value("steps") < 60
 
 
 ZERO = """dict(

@@ -7,6 +7,25 @@ pytestmark = pytest.mark.any_pool
 
 WRAP = "net = DDP(model.to(device)); opt = torch.optim.AdamW(net.parameters(), 0.01)\n"
 LOOPS = {
+    "a warm-up before a cosine, and early stopping that goes back to the best file": """
+        from torch.optim import lr_scheduler as rates
+        parts = [rates.LinearLR(opt, 0.1, total_iters=2), rates.CosineAnnealingLR(opt, 9)]
+        schedule = rates.SequentialLR(opt, parts, [2])
+        class Stopper:
+            best, waited = 9, 0
+            def __call__(self, score):
+                self.waited += 1
+                if score < self.best:
+                    self.best, self.waited = score, 0
+                    torch.save(model.state_dict(), f"best{rank}.pt")
+                return self.waited == 7
+        stopper = Stopper()
+        for epoch in range(30):
+            for x, y in DataLoader(data, 24): losses.append(step(net, opt, x + rank, y))
+            schedule.step()
+            if stopper(abs(epoch - 2)): break
+        model.load_state_dict(torch.load(f"best{rank}.pt"))
+    """,
     "epochs, with a scheduler, a best model, a log file and a chart": """
         loader, best, lowest = loader_of(data), None, 9
         schedule = torch.optim.lr_scheduler.StepLR(opt, 1, 0.5)

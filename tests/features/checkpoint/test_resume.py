@@ -226,6 +226,58 @@ def test_a_run_in_the_background_starts_again_by_itself(kernel, two, flag):
     assert not stored(kernel)
 
 
+FUNCTIONS = """
+def train(model):
+    net = DDP(model.to(device)); opt = torch.optim.AdamW(net.parameters(), 0.01)
+    found = []
+    for at in range(45): found.append(step(net, opt, X[:8] + rank, Y[:8]))
+    return found
+def work(item):
+    time.sleep(0.05)
+    if item == 40 and os.path.exists("fatal"): os.remove("fatal"), os.kill(os.getpid(), 9)
+    return item, random.random()
+"""
+WAITS = {
+    "result": "",
+    "polling": "while not future.done(): time.sleep(0.05)",
+    "a queued cell": "%ddp wait",
+}
+
+
+@pytest.mark.parametrize("wait", WAITS)
+def test_a_call_in_the_background_starts_again_by_itself(kernel, two, ranks, wait):
+    def result(step):
+        twins.prepare_to_kill(kernel, two, FUNCTIONS, step)
+        kernel.run(f"future = nb_ddp.run(train, model, {ranks.kind}s=2, background=True)")
+        return kernel.run(f"{WAITS[wait]}\nfound = future.result(); del future").text
+
+    result(None)
+    expected = kernel.value("twins.summary(globals())")
+    assert "was killed, and has started again" in result(20)
+    twins.assert_same(kernel, expected)
+    assert not stored(kernel)
+
+
+@pytest.mark.feature("map")
+def test_a_map_in_the_background_starts_again_by_itself(kernel, ranks):
+    call = f"nb_ddp.map(work, range(60), {ranks.kind}s=2, background=True).result()"
+    twins.begin(kernel, FUNCTIONS)
+    expected = kernel.value(call)
+    (twins.begin(kernel, FUNCTIONS) / "fatal").touch()
+    assert "has started again" in kernel.run(f"found = {call}").text
+    assert kernel.value("found") == expected and not stored(kernel)
+
+
+def test_a_future_fails_if_the_kernel_is_not_free_to_start_it_again(kernel, two, ranks):
+    twins.prepare_to_kill(kernel, two, FUNCTIONS, 20)
+    kernel.run(f"""
+        import concurrent.futures
+        future = nb_ddp.run(train, model, {ranks.kind}s=2, background=True)
+        concurrent.futures.wait([future])
+    """)
+    assert "`%ddp resume c" in kernel.fails("future.result()", "RankError").traceback
+
+
 SET_UP = """
 import threading, math
 torch.set_default_dtype(torch.double); model.double(); X = X.double(); math.scale = 3

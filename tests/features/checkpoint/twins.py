@@ -130,8 +130,8 @@ def summary(namespace):
 
     own = {k: v for k, v in namespace.items() if k[0] != "_" and k not in ("In", "Out")}
     found = {name: it for name, each in own.items() if (it := spelled(each)) is not None}
-    texts = {str(it): it.read_text() for it in Path().glob("*.txt")}
-    return found | {"files": texts, "history": repr(nb_ddp.history())}
+    texts = {f"file {it}": it.read_text() for it in Path().glob("*.txt")}
+    return found | texts | {"files": sorted(texts), "history": repr(nb_ddp.history())}
 
 
 def begin(nb, before, folder=None, seed=0):

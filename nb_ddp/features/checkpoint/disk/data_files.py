@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from nb_ddp.base import sources, system
-from nb_ddp.features.checkpoint import files
+from nb_ddp.features.checkpoint.disk import changes
 from nb_ddp.features.checkpoint.store import digest_of
 from nb_ddp.rank import python_events
 
@@ -67,7 +67,7 @@ class DataFiles:
 
 
 def _may_be_data(path: str) -> bool:
-    is_users = sources.is_users_file(f"{path}/") and not files.is_a_librarys(Path(path))
+    is_users = sources.is_users_file(f"{path}/") and not changes.is_a_librarys(Path(path))
     return is_users and not (path.startswith(_SYSTEMS) or path.endswith(_CODE))
 
 

@@ -1,0 +1,1 @@
+"""Keeps the user's files in step with a checkpoint."""

@@ -1,0 +1,92 @@
+"""The future of a call in the background."""
+
+import contextlib
+import math
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, InvalidStateError
+from typing import TYPE_CHECKING, Any
+
+from nb_ddp.base.threads import in_background
+
+if TYPE_CHECKING:
+    from nb_ddp.session.background import Background
+
+_LOOK_EVERY = 0.05
+_KERNEL_MAY_TAKE = 3.0
+
+
+class RunFuture(Future[list[Any]]):
+    """A future that is done when the ranks are. Waiting for it also applies their changes.
+
+    A run that was killed may start again. Only the notebook's own thread can do that: between
+    cells, or when it asks this future.
+    """
+
+    run: "Background"
+
+    def __init__(self, settle: Callable[["Background"], bool]) -> None:
+        """`settle` applies the run's results. It returns False if this thread may not."""
+        super().__init__()
+        self._settle = settle
+        self._killed: Background | None = None
+        self._is_awaited_elsewhere = False
+        self._is_over = threading.Event()
+        super().add_done_callback(lambda _: self._is_over.set())
+
+    @property
+    def is_decided(self) -> bool:
+        return super().done()
+
+    def succeed(self, values: list[Any]) -> None:
+        with contextlib.suppress(InvalidStateError):  # it was cancelled
+            self.set_result(values)
+
+    def fail(self, error: BaseException) -> None:
+        with contextlib.suppress(InvalidStateError):
+            self.set_exception(error)
+
+    def fail_unless_repeated(self, error: BaseException) -> None:
+        self._killed = self.run
+        in_background(self._fail_if_blocked, self.run, error)
+
+    def _fail_if_blocked(self, run: "Background", error: BaseException) -> None:
+        """The notebook's thread may itself be waiting, for a callback or for another thread."""
+        due = math.inf
+        while not (run.is_settling or self._is_over.wait(_LOOK_EVERY)):
+            if self._is_awaited_elsewhere or self._waiters:
+                due = min(due, time.monotonic() + _KERNEL_MAY_TAKE)
+            if time.monotonic() > due:
+                self.fail(error)
+
+    def add_done_callback(self, fn: Callable[[Future[list[Any]]], object]) -> None:
+        self._is_awaited_elsewhere = True
+        super().add_done_callback(fn)
+
+    def done(self) -> bool:
+        if (run := self.run) is self._killed and not (self.is_decided or run.is_settling):
+            self._is_awaited_elsewhere |= not self._settle(run)
+        return self.is_decided
+
+    def running(self) -> bool:
+        return not self.done()
+
+    def cancel(self) -> bool:
+        """Stops the run even though it has started, which an executor's future cannot do."""
+        if self.is_decided:
+            return self.cancelled()
+        self.run.cancel()
+        return super().cancel() and not self.set_running_or_notify_cancel()
+
+    def result(self, timeout: float | None = None) -> list[Any]:
+        self.exception(timeout)
+        return super().result(0)
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        due = time.monotonic() + (math.inf if timeout is None else timeout)
+        while not self.done() and (left := due - time.monotonic()) > 0:
+            self._is_over.wait(min(left, _LOOK_EVERY))
+        error = super().exception(0)
+        self._settle(self.run)
+        return error
