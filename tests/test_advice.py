@@ -84,7 +84,8 @@ def values_that_differ(user, nb):
 def errors(user, nb):
     nb.run("hidden = 5")
     said = nb.fails("%%ddp\nprint(eval('hid' + 'den'))", "RankError")
-    assert user.pastes(said, "%%ddp --in", "print(eval('hid' + 'den'))").lines(1) == ["5"]
+    user.pastes(said, "%%ddp --in", "seen = eval('hid' + 'den')")
+    assert nb.on_ranks("seen") == [5, 5]
     said = nb.fails("%%ddp\nraise [KeyError, ValueError][rank]", "RankError")
     assert "Error" in user.pastes(said, "import sys").result
     said = nb.fails("nb_ddp.map(lambda it: 1 // (3 - it), range(4))", "RankError")
@@ -236,7 +237,12 @@ def test_each_piece_of_advice_works_when_it_is_pasted(new_notebook, tmp_path):
     def make():
         return new_notebook(env={"NB_DDP_RUNS": str(tmp_path)})
 
-    user = User(nb := make(), followed := [])
+    follow_all_advice(make(), make)
+
+
+def follow_all_advice(nb, make):
+    """`make` gives another kernel, with the same folder of runs."""
+    user = User(nb, followed := [])
     for moment in MOMENTS:
         nb.run("%ddp restart --cpus 2 --discard")
         moment(user, nb)

@@ -43,6 +43,7 @@ _BUSY = "the pool is busy with another call. Try again when that has ended."
 class _News(NamedTuple):
     words: str
     is_bad: bool
+    is_an_ending: bool = False
 
 
 class Session:
@@ -236,20 +237,27 @@ class Session:
 
     @interrupts.guarded()
     def wait(self, is_queued: bool = False, reason: str = "", has_view: bool = False) -> None:
-        """Waits for the background run, and raises its error unless that was raised before."""
+        """Waits for the background run, and raises its error unless that was raised before.
+
+        With `has_view`, the run's view is in the cell that waits.
+        """
         run = None
         while self.background:  # a run that was killed may start again
             run = self.background
             who = "This cell waits for" if is_queued else "Waiting for"
             why = f"{who} {run.label}, which runs in the background. {reason}"
-            if not _await_end(run, f"{why}Interrupt to stop waiting."):
+            if not _await_end(run, f"{why}Interrupt to stop waiting." * (not has_view)):
                 words = f"only the wait was stopped: {run.label} goes on. `%ddp cancel` stops it."
                 raise without_frames(KeyboardInterrupt(words + _NOT_RUN * is_queued))
             run.record.is_awaited_in_view = has_view
             self.settle()
-        self.tell_news()
         error, self._unraised = self._unraised, None
-        if error and not (is_queued and run and run.future):  # a future reports its own error
+        if is_queued and run and run.future:  # a future reports its own error
+            error = None
+        if error or has_view:  # the error or the view says how the run has ended
+            self._news[:] = [each for each in self._news if not each.is_an_ending]
+        self.tell_news()
+        if error:
             if is_queued and run:
                 error.args = (f"{error}\nThat was in {run.label}.{_NOT_RUN}",)
             raise error if isinstance(error, DDPError) else without_frames(error)
@@ -290,8 +298,7 @@ class Session:
                 self.background = self.running = None
             self._metrics = run.record.metrics or self._metrics
             has_failed = isinstance(self._unraised, Exception)
-            is_repeated = has_failed and run.record.is_awaited_in_view  # `wait` raises it there
-            self._news += [_News(run.summary(self._unraised), has_failed)] * (not is_repeated)
+            self._news.append(_News(run.summary(self._unraised), has_failed, is_an_ending=True))
             self._news += _remarks_of(run)
             if error := self._unraised:
                 if not (run.is_cancelled or (run.future and run.future.is_decided)):

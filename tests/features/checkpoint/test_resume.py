@@ -291,12 +291,12 @@ def test_a_detached_run_starts_again_with_no_kernel(kernel, new_notebook, two, t
     source = f"""{LOOP}        twins.hasten(); time.sleep(0.05)
         losses[-1] *= math.scale * large[5].item()
         with lock: scale = torch.zeros(1).dtype, math.offset, len(counts)
-        if len(losses) == 25 and rank and os.path.getsize("deaths") < DEATHS:
-            with open("deaths", "a") as file: file.write("x")
+        if len(losses) == 25 and rank and os.path.getsize(".deaths") < DEATHS:
+            with open(".deaths", "a") as file: file.write("x")
             os.kill(os.getpid(), 9)"""
 
     def begin(nb):
-        (twins.begin(nb, SET_UP) / "deaths").touch()
+        (twins.begin(nb, SET_UP) / ".deaths").touch()
         nb.run("counts = []")
         nb.run(f"%%ddp {two} --everywhere\nlock = threading.Lock(); math.offset = 1; counts += [1]")
 
@@ -321,14 +321,15 @@ def test_a_detached_run_starts_again_with_no_kernel(kernel, new_notebook, two, t
 
 
 def test_it_starts_again_three_times_at_most(kernel, two):
+    """It counts in a hidden file, which a resume does not take back."""
     dying = f"""{LOOP}        twins.hasten(); time.sleep(0.05)
         if len(losses) == 25 and rank:
-            with open("deaths", "a") as file: file.write("x")
+            with open(".deaths", "a") as file: file.write("x")
             os.kill(os.getpid(), 9)"""
     folder = twins.begin(kernel, "")
     kernel.run(f"%%ddp {two} --background\n{dying}")
     assert "SIGKILL" in kernel.fails("%ddp wait", "RankError").traceback
-    assert (folder / "deaths").read_text() == "xxxx" and stored(kernel)
+    assert (folder / ".deaths").read_text() == "xxxx" and stored(kernel)
 
 
 def test_with_no_room_it_says_so_and_trains_on(kernel, two):
@@ -346,10 +347,10 @@ def test_what_has_not_changed_is_not_written_again(kernel, two):
     source = f"""{WRAP}made = torch.rand(1 << 20); table.to(device); seen = set()
 for at in range(60):
     step(net, opt, X[:8] + made[0] + table.weight[:8].cpu(), Y[:8])
-    if rank == 0: twins.note_large_blobs("large.log")
+    if rank == 0: twins.note_large_blobs(".large")
     """
     folder = twins.killed(kernel, two, source, before, step=30)
-    assert len(set((folder / "large.log").read_text().split())) <= 2  # each rank's `made`
+    assert len(set((folder / ".large").read_text().split())) <= 2  # each rank's `made`
     assert stored(kernel)[0].size() < 9 << 20
     twins.begin(kernel, f"{before}; table.weight[5, 0] = 0", folder)
     assert "`table" in kernel.fails("%ddp resume", "StateError").traceback
@@ -364,17 +365,17 @@ def test_a_long_epoch_does_not_load_what_it_has_passed(kernel, two, workers):
         class Noted(Noisy):
             def __len__(self): return 200
             def __getitem__(self, at):
-                with open("loaded.log", "a") as file: print(at, file=file)
+                with open(".loaded", "a") as file: print(at, file=file)
                 return super().__getitem__(at % 96)
     """
     source = (
         f"{WRAP}for x, y in DataLoader(Noted(), 4, num_workers={workers}): step(net, opt, x, y)"
     )
     folder = twins.killed(kernel, two, source, before, step=30)
-    (folder / "loaded.log").unlink()
+    (folder / ".loaded").unlink()
     twins.begin(kernel, before, folder)
     kernel.run("%ddp resume")
-    loaded = set(map(int, (folder / "loaded.log").read_text().split()))
+    loaded = set(map(int, (folder / ".loaded").read_text().split()))
     assert loaded >= set(range(180, 200)) and not loaded & set(range(24, 112))
 
 

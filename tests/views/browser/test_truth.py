@@ -2,6 +2,8 @@
 
 import json
 import re
+import time
+from pathlib import Path
 
 import pytest
 from jupyter_driver import SETUP, Page
@@ -9,6 +11,7 @@ from playwright.sync_api import expect
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
+GAP = r"(\d+)\s+... ([\d,]+) lines not shown.*\s+line (\d+)"
 JOB = """
     import torch, torch.distributed as dist
     from torch.nn.parallel import DistributedDataParallel as DDP
@@ -44,6 +47,13 @@ def visible_lines(output):
     return [it.strip() for it in output.inner_text().splitlines() if it.strip()]
 
 
+def saved_lines(page, name):
+    page.save()
+    outputs = json.loads((page.server.folder / name).read_text())["cells"][1]["outputs"]
+    (saved,) = (it["data"]["text/plain"] for it in outputs if it["data"])
+    return re.findall(r"line (\d+)", "".join(saved))
+
+
 @pytest.mark.parametrize("say", ["print", "tqdm.write"])
 def test_lines_stand_above_nested_bars_in_order_and_once(page, say):
     source = f"""
@@ -64,19 +74,9 @@ def test_lines_stand_above_nested_bars_in_order_and_once(page, say):
 
 def test_a_thousand_equal_lines_are_all_saved_and_a_longer_log_says_where_it_is_cut(page):
     run(page, "%%ddp\nfor at in range(1000): print(f'line {at:04} of the training')")
-    page.save()
-    (saved,) = (
-        it["data"]["text/plain"]
-        for it in json.loads((page.server.folder / "truth.ipynb").read_text())["cells"][1][
-            "outputs"
-        ]
-        if it["data"]
-    )
-    assert re.findall(r"line (\d+)", "".join(saved)) == [f"{it:04}" for it in range(1000)]
+    assert saved_lines(page, "truth.ipynb") == [f"{it:04}" for it in range(1000)]
     shown = run(page, "%%ddp\nfor at in range(9000): print(f'line {at}')").inner_text()
-    last, hidden, first = re.search(
-        r"(\d+)\s+... ([\d,]+) lines not shown.*\s+line (\d+)", shown
-    ).groups()
+    last, hidden, first = re.search(GAP, shown).groups()
     assert int(first) - int(last) - 1 == int(hidden.replace(",", ""))
 
 
@@ -131,17 +131,87 @@ def test_the_profile_has_pythons_time_and_keeps_its_columns_in_a_narrow_pane(pag
         page.page.set_viewport_size({"width": 1400, "height": 900})
 
 
-def test_the_debugger_opens_the_users_frame_on_the_rank_that_failed(page):
-    failed = run(page, "%%ddp\ndef work(own): return 1 / (1 - own)\nwork(rank)")
-    assert "differs" not in failed.inner_text()
-    page.type(2, "%debug")
+def debug(page, magic, rank, *exchanges):
+    page.type(2, magic)
     output = page.start(2)
-    for command, answer in ("p own + 40", "41"), ("w", "work(rank)"), ("q", "work"):
+    for command, answer in *exchanges, ("q", ""):
         expect(output.locator("input")).to_have_count(1)
-        expect(output).to_contain_text("[rank 1] (Pdb)")
+        expect(output).to_contain_text(f"[rank {rank}] (Pdb)")
         output.locator("input").fill(command)
         output.locator("input").press("Enter")
         expect(output).to_contain_text(answer)
     page.wait(2)
-    page.look("debugger")
     assert "nb_ddp/" not in output.inner_text()
+
+
+def test_the_debugger_opens_the_users_frame_on_the_rank_that_failed_or_waited(page):
+    failed = run(page, "%%ddp\ndef work(own): 1 / (1 - own); dist.barrier()\nwork(rank)")
+    assert "differs" not in failed.inner_text()
+    debug(page, "%debug", 1, ("p own + 40", "41"), ("w", "work(rank)"))
+    page.look("debugger")
+    debug(page, "%ddp debug 0", 0, ("p own + 70", "70"), ("w", "work(rank)"))
+    page.look("debugger-waiting")
+
+
+def test_after_a_hang_the_debugger_opens_the_rank_that_waited(page):
+    hung = run(page, "%%ddp\ndef wait(own): dist.barrier()\nif rank: wait(5)")
+    expect(hung).to_contain_text("HangError")
+    debug(page, "%ddp debug", 1, ("p own + 50", "55"), ("w", "wait(5)"))
+
+
+@pytest.mark.parametrize("pause", [0, 4])
+def test_a_wait_shows_a_failure_once(page, pause):
+    run(page, "%%ddp --background\ntime.sleep(2); 1 / rank")
+    time.sleep(pause)
+    shown = run(page, "%ddp wait", 2).inner_text()
+    page.look(f"wait-{pause}")
+    assert shown.count("division by zero") == 1 and "has failed with" not in shown
+
+
+@pytest.mark.parametrize("ending", ["pass", "1 / rank"])
+def test_an_attached_run_counts_its_hidden_lines_and_tells_its_end_once(page, new_notebook, ending):
+    (page.server.folder / "attached").unlink(missing_ok=True)
+    (other := new_notebook()).run(f"""
+        %%ddp --cpus 2 --detach
+        for at in range(30_000): print(f"line {{at}}")
+        while not os.path.exists({str(page.server.folder / "attached")!r}): time.sleep(0.05)
+        {ending}
+    """)
+    name = other.value("nb_ddp.api.session().background.record.detached_as")
+    other.kill()
+    page.type(1, f"%ddp attach {name}")
+    expect(output := page.start(1)).to_contain_text("line 29999")
+    time.sleep(1)
+    (page.server.folder / "attached").touch()
+    page.wait(1)
+    expect(output.locator(".nb-ddp-live")).to_have_count(0)
+    page.look(f"attached-{len(ending)}")
+    last, hidden, first = re.search(GAP, shown := output.inner_text()).groups()
+    assert int(first) - int(last) - 1 == int(hidden.replace(",", ""))
+    assert shown.count("division by zero") == (ending != "pass")
+    assert "Waiting" not in shown and "has finished" not in shown
+
+
+def test_lines_that_eight_ranks_share_count_once(open_page):
+    source = "%%ddp --cpus 8\nfor at in range(1000): print(f'line {at:04} of the training')"
+    page = open_page("eight.ipynb", "%load_ext nb_ddp", source)
+    page.run(0), page.run(1)
+    assert saved_lines(page, "eight.ipynb") == [f"{it:04}" for it in range(1000)]
+
+
+def test_a_rehearsals_footer_says_what_it_is(open_page):
+    page = open_page("rehearsal.ipynb", "%load_ext nb_ddp", *["%%ddp --gpus 2\nmade = 1"] * 2)
+    page.run(0), page.run(1)
+    (line,) = visible_lines(page.run(2))
+    page.look("rehearsal")
+    assert line.endswith("REHEARSAL on CPU ranks")
+
+
+def test_the_fix_in_the_tour_of_failures_has_no_warning(open_page):
+    example = json.loads((Path(__file__).parents[3] / "examples/failures.ipynb").read_text())
+    sources = ["".join(it["source"]) for it in example["cells"] if it["cell_type"] == "code"]
+    page = open_page("failures.ipynb", *sources)
+    _, crash, hang, fix, drift = (page.run(at).inner_text() for at in range(len(sources)))
+    page.look("failures")
+    assert "KeyError" in crash and "HangError" in hang and "Warning" in drift
+    assert "done" in fix and "Warning" not in fix

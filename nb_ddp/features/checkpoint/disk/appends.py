@@ -165,7 +165,7 @@ def take_out(path: str, writes: set[_Write]) -> None:
     """Only bytes that are still as they were written. In place, since the file may be open."""
     with contextlib.suppress(FileNotFoundError), open(path, "r+b", buffering=0) as file:
         descriptor, to, since = file.fileno(), -1, 0
-        for start, size, digest in sorted(writes):
+        for start, size, digest in sorted(writes, key=lambda it: (it[0], -it[1])):
             if start >= since and digest_of([os.pread(descriptor, size, start)]) == digest:
                 to = start if to < 0 else _move(descriptor, since, start, to)
                 since = start + size
