@@ -47,6 +47,12 @@ def is_users_file(filename: str) -> bool:
     return not (installed or _LIBRARY.search(filename))
 
 
+@lru_cache(maxsize=4096)
+def is_users_module(module: str) -> bool:
+    file = getattr(sys.modules.get(module), "__file__", None)
+    return module == "__main__" or bool(file and is_users_file(file))
+
+
 def cell_lines(filename: str) -> list[str] | None:
     """Returns the source lines of a cell, or None for a real file.
 

@@ -113,6 +113,9 @@ class Execute(Message):
     orders: dict[str, Any] = field(default_factory=dict)
     """What a feature's part in the kernel has for its part in a rank."""
     switches: tuple[str, ...] = ()
+    is_rewritten: bool = False
+    """Whether a feature changes the code in the rank, for which that needs `tree`."""
+    tree: Any = None
     preparation: Prepare | None = None
     """A `Prepare` that no rank can refuse comes with the cell, which saves a round trip."""
     sent_at: float = field(default_factory=time.monotonic)

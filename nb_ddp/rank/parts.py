@@ -13,6 +13,7 @@ from nb_ddp.rank.collectives.neighbours import Neighbours
 from nb_ddp.rank.collectives.tracker import Tracker
 from nb_ddp.rank.libraries import Libraries
 from nb_ddp.rank.randomness.draws import Draws
+from nb_ddp.rank.rewriting.code import Rewriting
 from nb_ddp.rank.training.object_gather import ObjectGather
 from nb_ddp.rank.training.replicas import Replicas
 from nb_ddp.rank.training.steps import Steps
@@ -35,6 +36,9 @@ class Tools(NamedTuple):
     """None for a lone rank."""
     counts: Counter[str]
     """Numbers from which a feature derives seeds. A checkpoint keeps them, and a cell does not."""
+    rewriting: Rewriting
+    after_a_stop: list[Callable[[bool], None]]
+    """Each is called once the cell has ended, and told whether the ranks can communicate again."""
     notify: Callable[[str], None]
     give_own_noise: Callable[[Execute], None]
     """Gives each rank its own random noise for the rest of the cell, as in a plain `%%ddp` cell."""

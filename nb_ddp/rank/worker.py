@@ -48,6 +48,7 @@ from nb_ddp.rank.local_modules import LocalModules
 from nb_ddp.rank.notebook import frontend, helper, muting
 from nb_ddp.rank.parts import RankPart, Tools
 from nb_ddp.rank.randomness import draws
+from nb_ddp.rank.rewriting.code import Rewriting
 from nb_ddp.rank.training import weights
 from nb_ddp.rank.training.object_gather import ObjectGather
 from nb_ddp.rank.training.pause import Pause
@@ -115,7 +116,7 @@ class Worker:
         self._tools = Tools(
             *(self._device, carrier, folder, neighbours, self._libraries, gather, self._replicas),
             *(self._tracker, self._steps, self._draws, Counter[str]()),
-            *(self._give_notice, self._split_streams),
+            *(Rewriting(self._namespace), [], self._give_notice, self._split_streams),
         )
         for name, feature in features.declared().items():
             if feature.is_always_on:
@@ -160,12 +161,18 @@ class Worker:
         try:
             if not isinstance(delivery.message, protocol.NEED_NO_GPU):
                 self._parking.bring_back()
+            if not isinstance(delivery.message, protocol.Recover):
+                self._finish_stop(is_recovered=False)
             self._handlers[type(delivery.message)](delivery)
         except Exception as error:
             traceback.print_exception(error, file=sys.__stderr__)
             self._reply(protocol.Trouble(text.error(error)))
         finally:
             delivery.close()
+
+    def _finish_stop(self, is_recovered: bool) -> None:
+        while self._tools.after_a_stop:
+            self._tools.after_a_stop.pop()(is_recovered)
 
     def _serve_briefly(self) -> None:
         """Serves one request, if one arrives soon, while the cell is paused."""
@@ -375,6 +382,7 @@ class Worker:
         if self._rank and (words := muting.notice(self._assignments)):
             self._give_notice(words)
         self._tools.counts.clear()
+        self._tools.rewriting.begin_cell()
         self._tracker.begin_cell()
         self._replicas.begin_cell()
         self._libraries.begin_cell()
@@ -384,6 +392,7 @@ class Worker:
         }
         self._stopwatch.begin_cell()
         around = [part.running() for part in parts.values()]
+        around += [self._tools.rewriting.applied(cell)] if cell.is_rewritten else []
         around += [] if cell.has_one_device else [self._libraries.with_the_group()]
         if cell.has_own_noise:
             self._split_streams(cell)
@@ -471,4 +480,5 @@ class Worker:
         copied = self._replicas.resync(request.progress) if request.resync else {}
         for source, parameters in copied.items():
             self._steps.take_over(request.progress[source], parameters)
+        self._finish_stop(is_recovered=True)
         self._reply(protocol.Recovered(sorted(copied), self._steps.progress, dropped))

@@ -1,5 +1,6 @@
 """Runs one cell on a pool. `Run._phases` has every step, from top to bottom."""
 
+import ast
 import marshal
 import signal
 import threading
@@ -191,6 +192,8 @@ class Run:
             record.parts |= self._joining_parts(plan)
         for part in record.parts.values():
             part.prepare(request, record)
+        if request.is_rewritten:
+            request.tree = cell.tree or ast.parse(cell.source)
         pools.handles.modes = tuple(name for name, it in record.parts.items() if it.is_a_mode)
         for output in record.outputs:
             output.parts = record.parts

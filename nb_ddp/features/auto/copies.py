@@ -1,8 +1,9 @@
-"""A rank's own copies of the databases that another rank writes for all."""
+"""A rank's own copies of the files that another rank writes for all."""
 
 import os
 import shutil
 import tempfile
+from collections.abc import Iterable
 from pathlib import Path
 
 import psutil
@@ -30,13 +31,23 @@ class Copies:
                 shutil.copyfile(path + suffix, copy + suffix)
         return copy
 
+    def stand_in(self, path: str, is_copied: bool) -> str:
+        """A path with the same ending, for one call that writes. Earlier ones go if closed."""
+        self.remove_unused(keeps=self._made.values())
+        self._folder.mkdir(exist_ok=True)
+        other = os.path.join(tempfile.mkdtemp(dir=self._folder), os.path.basename(path))
+        if is_copied:
+            (shutil.copytree if os.path.isdir(path) else shutil.copyfile)(path, other)
+        return other
+
     def forget(self, path: str) -> None:
         self._made.pop(path, None)
 
-    def remove_unused(self) -> None:
+    def remove_unused(self, keeps: Iterable[str] = ()) -> None:
         """A connection may outlive the cell. Its copy then goes later, or with the pool."""
         if self._folder.exists():
-            used = {Path(each.path).parent.name for each in psutil.Process().open_files()}
+            files = *keeps, *(each.path for each in psutil.Process().open_files())
+            used = {part for each in files for part in Path(each).parts}
             for each in self._folder.iterdir():
                 if each.name not in used:
                     shutil.rmtree(each)

@@ -17,12 +17,14 @@ from typing import Any, Literal
 from urllib.parse import quote, unquote, urlsplit
 
 from nb_ddp.base import text, workspace
+from nb_ddp.base.rewritten import Watcher
 from nb_ddp.base.sources import OWN_FOLDER, is_users_file
 from nb_ddp.compat import patches
 from nb_ddp.compat.internals import autograd
 from nb_ddp.compat.slices import Slice
 from nb_ddp.features.auto import joining, stand_ins
 from nb_ddp.features.auto.copies import Copies
+from nb_ddp.features.auto.native_writes import NativeWrites
 from nb_ddp.features.auto.ranks import ranks
 from nb_ddp.features.auto.sharding import saving
 from nb_ddp.features.auto.trees import Tree
@@ -51,6 +53,9 @@ class Files:
         self._temporary: set[str] = set()
         self._opened: set[str] = set()
         self._writes_in: dict[str, bool] = {}
+        self._native = NativeWrites(
+            self._copies, self._opened, lambda it: self._who(it) == "one", self._is_writer
+        )
 
     def install(self, patched: stand_ins.StandIns) -> None:
         patched.callback(self._copies.remove_unused)  # once the patches are off
@@ -69,6 +74,15 @@ class Files:
         patched.replace(patches.MLFLOW, self._do_once)
         patched.replace(patches.MLFLOW_EXIT, self._do_once)
         patched.enter_context(helper.around_shell(self._do_once))
+
+    def watch_libraries(self, patched: stand_ins.StandIns, watchers: list[Watcher]) -> None:
+        def stop(error: object, *_: object) -> None:
+            watchers.remove(self._native)
+            if error is None:
+                self._native.end()
+
+        watchers.append(self._native)
+        patched.push(stop)
 
     def _who(self, path: str) -> _Who:
         """Who changes that file: each rank, one while the others wait, or one without waiting."""
@@ -132,13 +146,14 @@ class Files:
         self, path: str, work: Callable[[], Any], instead: Callable[[], Any] | None = None
     ) -> Any:
         """The other ranks call `instead`. Without it, they return the writer's result."""
+        ranks.let_others_go()
         if (who := self._who(path)) == "each":
             return work()
         if who == "one at once":
             is_writer = ranks.rank % ranks.on_each_host == 0
             with ranks.apart() if ranks.are_together() else contextlib.nullcontext():
                 return work() if is_writer else instead and instead()
-        is_writer = self._is_writer(path)
+        is_writer, self._native.has_just_waited = self._is_writer(path), False
         ranks.wait_for_all()  # the others may still be looking at the files as they were
         result, failure = None, None
         try:
@@ -261,6 +276,7 @@ class Files:
         is_ours = self._opened and _is_path(path) and (known := _absolute(path)) in self._opened
         if (
             is_ours
+            and not self._native.has_just_waited
             and threading.current_thread() is threading.main_thread()
             and self._who(known) == "one"
         ):

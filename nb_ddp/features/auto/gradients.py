@@ -68,7 +68,7 @@ class _Bucket:
             ranks.add_up(flat)
             self._sent = None, gradients, parts
             return
-        ranks.collectives += 1
+        ranks.let_others_go()
         if self._gloo:
             self._count(self.size)
         work = self._gloo.allreduce([flat]) if self._gloo else dist.all_reduce(flat, async_op=True)

@@ -201,6 +201,8 @@ def join(own: Any, rows: Rows, must_wait: bool = False) -> Any:
     size = own.nbytes // rows.sizes[ranks.rank] * sum(rows.sizes)
     if not (must_wait or size >= LAZY_FROM):
         return _join(own, rows, 1.0, False)
+    # If a rank has failed, no other goes on to drop the rows of an earlier output.
+    ranks.wait_for_all()
     global _made
     _made += 1
     made = _living[_made] = _join(own, rows, 1.0, True)
@@ -237,8 +239,12 @@ def waiting() -> dict[int, Pending]:
 
 def join_all() -> None:
     """Joins the tensors that every rank still has. The others are garbage."""
-    found = waiting()
-    for serial in sorted(set(found).intersection(*ranks.share(list(found))) if _made else ()):
+    if _made:
+        join_common(found := waiting(), ranks.share(list(found)))
+
+
+def join_common(found: dict[int, Pending], of_each_rank: list[list[int]]) -> None:
+    for serial in sorted(set(found).intersection(*of_each_rank)):
         if type(found[serial]) is Pending:
             found[serial].become_ordinary()
 

@@ -32,6 +32,7 @@ class Part(RunPart):
         self.is_a_mode = report.difference_rules.allows_rounding = self._is_on
         if self._is_on:
             cell.features.append("auto")
+            cell.is_rewritten = self._is_a_cell
             cell.checks -= UNAUDITED
             self._wandb_run = trackers.kernels_wandb_run()
             cell.has_one_device, cell.has_own_noise = True, False

@@ -75,21 +75,21 @@ class Part(RankPart):
         try:
             with self._patched as patched:
                 made.install(patched)
-                files.Files(self._cell.request_id, self._tools.folder).install(patched)
+                (writer := files.Files(self._cell.request_id, self._tools.folder)).install(patched)
                 made.sharding.install(patched, "shard" in self._cell.switches)
                 one_device.follow_rank_0(patched)
                 if ranks.rank:
                     trackers.silence(patched)
                 if self._is_alone:
                     one_device.hide_the_rank(patched, self._namespace)
+                    writer.watch_libraries(patched, self._tools.rewriting.watchers)
                 self._hide_the_group(patched)
                 yield
             if not self._is_left_alone:
                 joining.join_all()
         except BaseException:
             if not self._is_left_alone:
-                made.join_after_stop()
-                made.drop_unjoined(self._namespace)
+                made.join_after_stop(self._namespace)
             raise
         finally:
             ranks.end_cell()
@@ -115,6 +115,7 @@ class Part(RankPart):
         if self._is_left_alone:
             return
         self._is_left_alone = True
+        ranks.let_others_go()
         self._join_all()
         if self._splitting:
             self._splitting.sharding.make_whole()

@@ -10,7 +10,7 @@ import os
 import pickle
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -41,12 +41,13 @@ class Ranks:
     carrier = torch.device("cpu")
     is_apart = False
     """Whether each rank is doing work of its own, such as loading its samples."""
-    collectives = 0
+    owed: Callable[[], None] | None = None
+    """The others are waiting for this rank to call it, before anything that they do together."""
 
     def begin_cell(self, tools: Tools) -> None:
         self.rank, self.count = dist.get_rank(), dist.get_world_size()
         self.on_each_host = int(os.environ["LOCAL_WORLD_SIZE"])
-        self.carrier, self.is_apart, self.collectives = tools.carrier, False, 0
+        self.carrier, self.is_apart, self.owed = tools.carrier, False, None
         self._neighbours, self._gather = tools.neighbours, tools.gather
         self._pid, self._thread = os.getpid(), threading.get_ident()
 
@@ -60,7 +61,15 @@ class Ranks:
         return os.getpid() == self._pid
 
     def are_together(self) -> bool:
+        """Whoever asks may go on to a collective, so ranks that wait for this one are let go."""
+        if self.owed:
+            self.let_others_go()
         return not self.is_apart and self.is_cells_thread()
+
+    def let_others_go(self) -> None:
+        if (owed := self.owed) and self.is_cells_thread():
+            self.owed = None
+            owed()
 
     def is_working_apart(self) -> bool:
         """Also true in a loader's worker, and false in a thread of the user's."""
@@ -72,7 +81,16 @@ class Ranks:
         return self.are_together() and not is_stopping
 
     def end_cell(self) -> None:
-        self._pid = 0
+        self._pid, self.owed = 0, None
+
+    @contextlib.contextmanager
+    def once_more(self) -> Iterator[None]:
+        """After the cell's end."""
+        try:
+            self._pid, self.is_apart = os.getpid(), False
+            yield
+        finally:
+            self.end_cell()
 
     @contextlib.contextmanager
     def apart(self) -> Iterator[None]:
@@ -87,7 +105,7 @@ class Ranks:
         return (least + 1,) * more + (least,) * (self.count - more)
 
     def _carried(self, tensor: torch.Tensor) -> torch.Tensor:
-        self.collectives += 1
+        self.let_others_go()
         carried = tensor if tensor.is_cpu else tensor.to(self.carrier)
         return carried.resolve_conj().resolve_neg().contiguous()
 
@@ -121,6 +139,7 @@ class Ranks:
 
     def share(self, value: Any) -> list[Any]:
         """Returns every rank's value of any picklable object."""
+        self.let_others_go()
         if not self._neighbours.is_available:
             return self._gather.all_gather(value)
         own = memoryview(pickle.dumps(value, pickle.HIGHEST_PROTOCOL))

@@ -2,12 +2,13 @@
 
 import contextlib
 import functools
-import time
+import json
 import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
 from nb_ddp import state
@@ -30,8 +31,6 @@ from nb_ddp.model.protocol import Execute
 from nb_ddp.rank import events
 from nb_ddp.rank.events import Order
 from nb_ddp.rank.parts import Tools
-
-_OTHERS_STOP_WITHIN = 0.5
 
 
 class Splitting:
@@ -151,22 +150,29 @@ class Splitting:
             "would not make this cell faster, so run it without the magic."
         )
 
-    def join_after_stop(self) -> None:
-        """Joins what is left, if all ranks have stopped at one place, as for a plain error."""
-        if not joining.waiting():
+    def join_after_stop(self, namespace: dict[str, Any]) -> None:
+        """The ranks may be at different places now, so they join their rows once they recover."""
+        if not (waiting := joining.waiting()):
             return
         store, key = self._tools.tracker.store, f"nb_ddp/auto/{self._cell_id}"
-        place, due = f"{key}/{ranks.collectives}", time.monotonic() + _OTHERS_STOP_WITHIN
-        with contextlib.suppress(RuntimeError):  # the group has been aborted
-            store.add(place, 1)
-            while (
-                not (are_all_here := store.add(place, 0) == ranks.count) and time.monotonic() < due
-            ):
-                time.sleep(0.005)
-            if store.compare_set(key, "", place if are_all_here else "apart") == place.encode():
-                joining.join_all()
 
-    def drop_unjoined(self, namespace: dict[str, Any]) -> None:
+        def serials_of(rank: int) -> list[int]:
+            """A rank that has said nothing has none."""
+            return json.loads(store.get(f"{key}/{rank}")) if store.check([f"{key}/{rank}"]) else []
+
+        def finish(is_recovered: bool) -> None:
+            try:
+                with ranks.once_more(), contextlib.suppress(dist.DistError):  # the store was shut
+                    others = [*map(serials_of, range(ranks.count))] if is_recovered else [[]]
+                    joining.join_common(waiting, others)
+            finally:
+                self._drop_unjoined(namespace)
+
+        self._tools.after_a_stop.append(finish)
+        with contextlib.suppress(RuntimeError):
+            store.set(f"{key}/{ranks.rank}", json.dumps([*waiting]))
+
+    def _drop_unjoined(self, namespace: dict[str, Any]) -> None:
         if left := list(joining.waiting().values()):
             names = [f"`{name}`" for name, it in namespace.items() if type(it) is joining.Pending]
             state.swap([(each, None) for each in left], namespace)

@@ -7,7 +7,7 @@ from its top, skips to that iteration, and gets the saved values into the object
            -> successor: goes on with no kernel
     rank -> rewriting -> loops, trainers: where the cell is, and the way back there
          -> saver -> store: when the ranks save, and what is on disk
-         -> data_files, files: what the cell reads and writes
+         -> disk: the files that the cell reads and writes
          -> variables -> capture, restoring -> kinds, memory, passes: the values
 """
 

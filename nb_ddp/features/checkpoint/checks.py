@@ -18,6 +18,7 @@ from nb_ddp.features.checkpoint.store import Folder, Json
 from nb_ddp.features.checkpoint.tensors import Tensors
 from nb_ddp.model import names
 from nb_ddp.model.parts import Facts
+from nb_ddp.model.reach import Reach
 
 BROUGHT = "from_checkpoint"
 
@@ -25,7 +26,7 @@ BROUGHT = "from_checkpoint"
 def fingerprints(facts: Facts, is_needless: Callable[[], bool] = bool) -> Fingerprints:
     """The user's modules count too, as do a call's function and arguments."""
     own = of_the_call(facts.namespace)
-    called = reach.Reach(facts.code, facts.namespace).functions
+    called = Reach(facts.code, facts.namespace).functions
     packages = {str(each.__module__).partition(".")[0] for each in called} - {"__main__"}
     for tree in facts.tree, sources.parse(facts.script):
         packages |= reach.users_imports(tree)

@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from nb_ddp.base import raw
+from nb_ddp.base.sources import is_users_module
 from nb_ddp.features.checkpoint import kinds, store
 from nb_ddp.features.checkpoint.capture import LEFT_OUT_FROM, Capture
 from nb_ddp.features.checkpoint.kinds import CLASS, Description
@@ -63,7 +64,7 @@ class Fingerprints:
             case "function":
                 return found._replace(data=_spelled(value.__code__))
             case "class":
-                own = (it for it in value.__mro__ if kinds.is_users(it.__module__))
+                own = (it for it in value.__mro__ if is_users_module(it.__module__))
                 members = {k: v for each in own for k, v in vars(each).items()}
                 code = {k: v for k, v in members.items() if type(v) is types.FunctionType}
                 return found._replace(parts=found.parts | code)
@@ -88,7 +89,7 @@ class Fingerprints:
         module = type(value).__module__
         if kinds.is_trained(value):
             self._weights.update(map(id, parts.get("_buffers", {}).values()))
-        elif kinds.is_users(module) or module in ("types", "argparse"):
+        elif is_users_module(module) or module in ("types", "argparse"):
             return parts
         return {
             label: each

@@ -1,6 +1,5 @@
 """Decides whether a run takes checkpoints, checks one before a resume, and removes them."""
 
-import ast
 import contextlib
 import dataclasses
 import os
@@ -16,7 +15,7 @@ from nb_ddp.errors import StateError
 from nb_ddp.features.checkpoint import checks, messages, reach
 from nb_ddp.features.checkpoint.inputs import Fingerprints
 from nb_ddp.features.checkpoint.messages import Inputs
-from nb_ddp.features.checkpoint.reach import SIGNS_OF_TRAINING, Reach
+from nb_ddp.features.checkpoint.reach import SIGNS_OF_TRAINING
 from nb_ddp.features.checkpoint.store import UNSAVED, Folder, Json
 from nb_ddp.features.checkpoint.successor import Legacy
 from nb_ddp.features.checkpoint.wishes import Wish, wishes
@@ -25,6 +24,7 @@ from nb_ddp.model import names
 from nb_ddp.model.layout import Layout
 from nb_ddp.model.parts import Ending, Facts, RunPart
 from nb_ddp.model.protocol import Execute
+from nb_ddp.model.reach import Reach
 from nb_ddp.model.report import RunReport
 from nb_ddp.pool.remote import allocation
 from nb_ddp.state import CannotTravel
@@ -74,7 +74,6 @@ class Part(RunPart):
             wish.folder.id if wish else f"c{os.urandom(3).hex()}",
             facts.settings.checkpoint_every,
             about,
-            facts.tree or ast.parse(facts.source),
             bool(facts.layout.hosts) and not holder,
             os.urandom(6).hex(),
         )
@@ -116,8 +115,8 @@ class Part(RunPart):
         self._notices = report.notices
         if not self._work:
             cell.features.append("checkpoint")
+            cell.is_rewritten = True
             cell.orders["checkpoint"] = dataclasses.replace(self._order)
-        self._order.tree = None
         if self._order.is_resumed:
             cell.checks -= _AUDITS_OF_A_WHOLE_RUN
 

@@ -17,7 +17,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from nb_ddp.base import raw
-from nb_ddp.base.sources import is_users_file
+from nb_ddp.base.sources import is_users_file, is_users_module
 from nb_ddp.compat import generators
 from nb_ddp.compat.adapters.sharding import plain_class
 from nb_ddp.compat.internals import tensors
@@ -71,12 +71,6 @@ def path_of(cls: type) -> tuple[str, str]:
 
 
 @functools.lru_cache(maxsize=4096)
-def is_users(module: str) -> bool:
-    file = getattr(sys.modules.get(module), "__file__", None)
-    return module == "__main__" or bool(file and is_users_file(file))
-
-
-@functools.lru_cache(maxsize=4096)
 def has_no_training_state(module: str, name: str) -> bool:
     is_tokenizer = re.match(r"transformers.*token", module) and name != "BatchEncoding"
     return bool(is_tokenizer) or any(
@@ -114,7 +108,9 @@ def describe(value: Any, is_running: bool, of_pass: Callable[[Any], Description 
     if has_no_training_state(cls.__module__, cls.__name__):
         return KEPT
     is_plain = cls.__basicsize__ <= _PLAIN_SIZE and cls.__dictoffset__
-    is_known = is_users(cls.__module__) or cls.__module__.startswith(("torch", "accel", "types"))
+    is_known = is_users_module(cls.__module__) or cls.__module__.startswith(
+        ("torch", "accel", "types")
+    )
     if is_plain and (is_known or not _pickles_itself(cls)):
         return Description("object", None, _attributes(value))
     try:
@@ -131,7 +127,7 @@ def _pickles_itself(cls: type) -> bool:
 def _attributes(value: Any) -> dict[Any, Any]:
     cls = plain_class(type(value))
     return dict[Any, Any](raw.attributes(value)) | (
-        {CLASS: cls} if is_users(cls.__module__) else {}
+        {CLASS: cls} if is_users_module(cls.__module__) else {}
     )
 
 
@@ -229,7 +225,7 @@ def _of_code(value: Any) -> Description | None:
         parts = value.__closure__, value.__defaults__, value.__kwdefaults__
         facts = value.__globals__.get("__name__"), marshal.dumps(value.__code__, 2)
         return Description("function", facts, dict(enumerate(parts)))
-    if issubclass(cls, type) and is_users(value.__module__):
+    if issubclass(cls, type) and is_users_module(value.__module__):
         own = {name: it for name, it in vars(value).items() if not name.startswith("_")}
         data = {name: it for name, it in own.items() if not hasattr(type(it), "__get__")}
         return Description("class", path_of(value), {} if hasattr(value, "_member_map_") else data)

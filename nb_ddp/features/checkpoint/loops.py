@@ -6,17 +6,12 @@ it finds its variables. A loop that was running skips to the iteration that it w
 
 import collections
 import itertools
-import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Protocol
 
-import torch
-
 from nb_ddp.errors import StateError
-from nb_ddp.features.checkpoint.disk.named_files import NamedFiles
-from nb_ddp.features.checkpoint.rewriting import Rewriting
 
 TRAINER = "trainer"
 
@@ -25,7 +20,6 @@ class Replay(Protocol):
     path: list[dict[str, Any]]
     """The loops that were running, outermost first, as `Loop.position` gives them."""
     trained: set[str]
-    named_files: NamedFiles
 
     def restore(self, is_final: bool) -> None: ...
     def without_loading(self) -> AbstractContextManager[None]: ...
@@ -70,36 +64,14 @@ class Loops:
 
     iter = staticmethod(iter)
 
-    def __init__(
-        self, rewriting: Rewriting, work: Callable[[], object], on_tick: Callable[[], None]
-    ) -> None:
+    def __init__(self, work: Callable[[], object], on_tick: Callable[[], None]) -> None:
         """`work` changes with each backward pass. `on_tick` is called while `is_wanted`."""
-        self.note, self._rewriting = rewriting.note, rewriting
         self.work, self._on_tick = work, on_tick
         self.thread: int | None = threading.get_ident()
         self.running = [Loop(self, "", 0)]
         self.trained: set[str] = set()
         self.replay: Replay | None = None
         self.is_wanted = False
-
-    def imported(self) -> None:
-        self._rewriting.follow_functions(sys._getframe(1).f_globals)
-
-    def _watcher(self) -> NamedFiles | None:
-        return None if torch.compiler.is_compiling() or not self.replay else self.replay.named_files
-
-    def begin_call(self) -> int:
-        return watcher.begin_call() if (watcher := self._watcher()) else 0
-
-    def argument(self, value: Any) -> Any:
-        if watcher := self._watcher():
-            watcher.name(value)
-        return value
-
-    def end_call(self, begun: int, result: Any) -> Any:
-        if watcher := self._watcher():
-            watcher.end_call(begun)
-        return result
 
     def enter(self, key: str) -> AbstractContextManager[Any]:
         if threading.get_ident() != self.thread:

@@ -1,7 +1,7 @@
 """What the kernel's part and the ranks' parts tell each other."""
 
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from nb_ddp.features.checkpoint.store import Json
 
@@ -12,7 +12,6 @@ class Order:
     every: float
     about: Json
     """What `%ddp resume` needs to run the cell again."""
-    tree: Any
     is_remote: bool
     attempt: str
     """It is new for each time that the cell runs, so that no two checkpoints have one name."""

@@ -1,16 +1,11 @@
 """One cell in a rank: follows its loops, takes its checkpoints, and resumes from one."""
 
-import ast
 import builtins
 import contextlib
 import functools
-import marshal
-import sys
 import threading
 import time
-import types
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -24,7 +19,7 @@ from nb_ddp.features.checkpoint.disk.since import Since
 from nb_ddp.features.checkpoint.loops import Loops
 from nb_ddp.features.checkpoint.passes import Passes
 from nb_ddp.features.checkpoint.replay import Replay, running_iterators
-from nb_ddp.features.checkpoint.rewriting import HOOK, Rewriting
+from nb_ddp.features.checkpoint.rewriting import HOOK, TrainingLoops
 from nb_ddp.features.checkpoint.saver import Saver
 from nb_ddp.features.checkpoint.snapshot import Snapshot
 from nb_ddp.features.checkpoint.streams import Streams
@@ -33,7 +28,7 @@ from nb_ddp.features.checkpoint.variables import CLOCKS, MODELS, Variables
 from nb_ddp.model.protocol import Execute
 from nb_ddp.rank import events
 from nb_ddp.rank.events import Order
-from nb_ddp.rank.notebook import link, scripts
+from nb_ddp.rank.notebook import link
 from nb_ddp.rank.parts import RankPart, Tools
 
 _NO_LOOP = "its steps are in no loop of the notebook's, nor in a trainer that can resume"
@@ -43,11 +38,9 @@ class Part(RankPart):
     def __init__(self, tools: Tools, cell: Execute) -> None:
         self._tools, self._cell = tools, cell
         self._order: messages.Order = cell.orders["checkpoint"]
-        self._rewriting, self._random = Rewriting(self._order.is_resumed), Streams(tools)
+        self._rewrite, self._random = TrainingLoops(), Streams(tools)
         self._passes, steps = Passes(self._random), tools.steps
-        self._loops = Loops(
-            self._rewriting, lambda: (steps.progress.steps, steps.passes), self._offer
-        )
+        self._loops = Loops(lambda: (steps.progress.steps, steps.passes), self._offer)
         self._saver = Saver(tools, self._order, cell.selected, self._want)
         self._since = Since(self._saver.folder, lambda: self._saver.kept)
         self._earlier_steps, self._began = 0, time.time()
@@ -77,7 +70,7 @@ class Part(RankPart):
                 handler = self._saver.save_before_the_end
                 stack.enter_context(events.LINK_LOST.subscribed(Order.CHECKPOINTS, handler))
             if self._order.is_resumed:
-                facts = self._loops, self._rewriting, self._passes, self._random, self._since
+                facts = self._loops, self._passes, self._random, self._since
                 self._replay = Replay(
                     self._tools, self._order, self._cell.selected, *facts, self._go_on
                 )
@@ -89,17 +82,10 @@ class Part(RankPart):
             self._saver.folder.delete()  # the kernel cannot reach this host's disk
 
     def _follow_loops(self, stack: contextlib.ExitStack) -> None:
-        def for_script(code: types.CodeType, scope: dict[str, Any]) -> types.CodeType:
-            tree = ast.parse(Path(code.co_filename).read_bytes())
-            return self._rewriting.module(code, tree, scope)
-
         setattr(builtins, HOOK, self._loops)
         stack.callback(setattr, self._loops, "thread", None)
-        stack.callback(self._rewriting.undo)
-        stack.enter_context(scripts.rewritten_by(for_script))
         stack.enter_context(Trainers(self._loops, self._passes, lambda: self._replay.for_trainer()))
-        plain, scope = marshal.loads(self._cell.code), vars(sys.modules["__main__"])
-        self._cell.code = marshal.dumps(self._rewriting.module(plain, self._order.tree, scope))
+        self._tools.rewriting.rewrites.append(self._rewrite)
 
     def _go_on(self, name: str, steps: int) -> None:
         self._earlier_steps = steps - self._tools.steps.progress.steps
@@ -125,7 +111,7 @@ class Part(RankPart):
 
     def _take(self, name: str, has_only_models: bool = False) -> Snapshot:
         running = [] if has_only_models else self._loops.running[1:]
-        found = Variables(self._rewriting.words)
+        found = Variables(self._tools.rewriting.words)
         framework = running[-1].framework if running else None
         own_files = self._saver.folder.path / f"{name}.files"
         if framework:
@@ -139,7 +125,7 @@ class Part(RankPart):
             models |= {type(it).__name__: it for it in others if id(it) not in known}
         capture.add(MODELS, models)
         if running:
-            obstacle = variables.obstacle(self._rewriting.training, bool(framework))
+            obstacle = variables.obstacle(self._rewrite.training, bool(framework))
             for key, value in (running_iterators(running) | found.values).items():
                 capture.add(key, value)
             if self._tools.draws:

@@ -23,7 +23,6 @@ from nb_ddp.features.checkpoint.meetings import Meetings
 from nb_ddp.features.checkpoint.passes import Passes
 from nb_ddp.features.checkpoint.reading import Checkpoint
 from nb_ddp.features.checkpoint.restoring import Restoring
-from nb_ddp.features.checkpoint.rewriting import Rewriting
 from nb_ddp.features.checkpoint.store import Folder
 from nb_ddp.features.checkpoint.streams import Streams
 from nb_ddp.features.checkpoint.tensors import Tensors
@@ -46,14 +45,13 @@ class Replay:
         order: messages.Order,
         ranks: tuple[int, ...],
         loops: Loops,
-        rewriting: Rewriting,
         passes: Passes,
         random: Streams,
         since: Since,
         go_on: Callable[[str, int], None],
     ) -> None:
         self._tools, self._order, self._go_on = tools, order, go_on
-        self._loops, self._rewriting, self._passes, self._random = loops, rewriting, passes, random
+        self._loops, self._passes, self._random = loops, passes, random
         self._meetings = Meetings(order, ranks, lambda: time.sleep(0.005))
         self._is_first = ranks[0] == place.RANK
         self._since, self._aside = since, since.aside
@@ -83,9 +81,9 @@ class Replay:
             self._aside(lambda: store.verify_files(folder, latest))
             self._require_same_data(latest.get("data_files", {}))
         self.run_began: float = state.get("began", 0.0)
-        self.named_files = NamedFiles(self._guard.copies, self._aside, self.run_began)
+        named = NamedFiles(self._guard.copies, self._aside, self.run_began)
         self._watching.enter_context(self._guard.watching())
-        self._watching.enter_context(self.named_files.watching())
+        self._watching.enter_context(named.watching(self._tools.rewriting.watchers))
         return self
 
     def _require_same_data(self, stamps: dict[str, str]) -> None:
@@ -132,7 +130,7 @@ class Replay:
         device, roots = self._tools.device, checkpoint.state["roots"]
         tensors = Tensors(checkpoint, device, is_final, self._order.accepts_changes)
         restoring = Restoring(checkpoint, tensors, self._passes, framework[1:] if framework else ())
-        found = Variables(self._rewriting.words)
+        found = Variables(self._tools.rewriting.words)
         iterators = running_iterators(running) if is_final else {}
         limit = sys.getrecursionlimit()
         sys.setrecursionlimit(max(limit, _DEEPEST))
@@ -181,7 +179,6 @@ class Replay:
         engines.load(
             [restoring.value(it) for it in state.get("engines", ())], self._frameworks_folder
         )
-        self._rewriting.stop_watching_calls()
         self._restore_files(restoring.files)
         if "handlers" in state:
             handlers.remove_surplus(state["handlers"])

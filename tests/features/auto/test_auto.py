@@ -646,8 +646,32 @@ for step, (x, y) in enumerate(itertools.cycle(DataLoader(Rows(), 8))):
 def test_after_an_error_a_large_output_is_whole(nb):
     assert auto(nb, WIDE.format("1 / 0")).error == "RankError"
     assert nb.value("type(logits) is torch.Tensor, len(logits.unique(dim=0))") == (True, 8)
-    cell = auto(nb, WIDE.format("dist.get_rank() or 1 / 0"))
-    assert "joined their rows of `logits`" in cell.text and nb.value("logits") is None
+
+
+FAILING = """
+class Picky(nn.Linear):
+    def forward(self, x):
+        if os.getenv("STEP") == "3" and dist.get_rank() == {rank} and {in_forward}: 1 / 0
+        return super().forward(x)
+torch.manual_seed(0); wide, outputs = Picky(6, 5000).to(where), []
+for step in range(6):
+    os.environ["STEP"] = str(step)
+    logits = wide((X[:16] + step).to(where))
+    outputs.append(logits)
+    if step == 2 and dist.get_rank() == {rank} and not {in_forward}: 1 / 0
+"""
+
+
+@pytest.mark.parametrize(
+    ("rank", "in_forward"), [(1, True), pytest.param(0, False, marks=pytest.mark.slow)]
+)
+def test_large_outputs_are_whole_though_one_rank_alone_has_failed(nb, rank, in_forward):
+    cell = auto(nb, FAILING.format(rank=rank, in_forward=in_forward))
+    assert cell.error == "RankError" and "None stands" not in cell.text, cell.text + cell.traceback
+    plain = "F.linear(X[:16] + at, wide.weight.cpu(), wide.bias.cpu())"
+    right = f"[torch.allclose(it.cpu(), {plain}) for at, it in enumerate(outputs)]"
+    assert nb.value(f"{right}, logits is outputs[-1]") == ([True] * 3, True)
+    assert all(it == [True] * 3 for it in nb.on_ranks(right))
 
 
 def test_an_interrupt_leaves_equal_replicas_that_train_on(nb, ranks):

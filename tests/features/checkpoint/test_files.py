@@ -1,6 +1,7 @@
 """The files that a run reads and writes, around a resume."""
 
 import random
+import re
 import textwrap
 
 import pytest
@@ -94,18 +95,20 @@ WRITERS = {
     "files that the loop reads back, replaces and removes": """
         import json, pathlib, shutil
         own = pathlib.Path(f"of{first}"); own.mkdir(); (own / "history").write_text("[]")
-        torch.save(0, own / "best.pt"); open(f"last-1-{first}.txt", "w").close()
-        os.symlink("nothing", own / "latest"); (own / "step-1").mkdir(); (own / "step-1/a").touch()
+        def fill(name):
+            with open(name, "x") as file: file.write("weights" * 9)
+        torch.save(0, own / "best.pt"); fill(f"last-1-{first}.txt")
+        os.symlink("nothing", own / "latest"); (own / "step-1").mkdir(); fill(own / "step-1/a")
         for at in range(45):
             loss = step(net, opt, X[:8], Y[:8])
             losses.append(torch.load(own / "best.pt")); torch.save(loss, own / "best.pt")
             history = json.loads((own / "history").read_text())
             (own / "draft").write_text(json.dumps([*history, at]))
             (own / "draft").replace(own / "history")
-            open(f"last{at}-{first}.txt", "x").close(); os.remove(f"last{at - 1}-{first}.txt")
+            fill(f"last{at}-{first}.txt"); os.remove(f"last{at - 1}-{first}.txt")
             losses.append(os.readlink(own / "latest")); os.remove(own / "latest")
             os.symlink(f"{at}", own / "latest")
-            os.mkdir(own / "new"); (own / "new/a").touch()
+            os.mkdir(own / "new"); fill(own / "new/a")
             os.rename(own / "new", own / f"step{at}")
             shutil.rmtree(own / f"step{at - 1}")
             os.mkdir(own / f"shell{at}"); os.system(f"touch {own}/shell{at}/a")
@@ -148,6 +151,32 @@ def test_files_end_as_in_an_undisturbed_run(kernel, ranks, shape, auto):
     head = ONE_DEVICE + "first = True" if auto else WRAP + "first = rank == 0"
     source = head + textwrap.dedent(WRITERS[shape])
     twins.assert_resumes_exactly(kernel, f"{auto} --{ranks.kind}s 2", source)
+
+
+FLAGS = {
+    "made": ("not os.path.exists('died')", "open('died', 'w').close()"),
+    "removed": ("os.path.exists('doom')", "os.remove('doom')"),
+    "counted": ("not open('doom').read()", "open('doom', 'a').write('x')"),
+}
+
+
+@pytest.mark.parametrize("flag", FLAGS)
+def test_only_a_flag_of_the_last_steps_stays(kernel, ranks, flag):
+    is_due, note = FLAGS[flag]
+    source = f"""{WRAP}
+for at in range(45):
+    step(net, opt, X[:8], Y[:8]); time.sleep(0.05 * (at < 20))
+    if at == 19 and rank == 0: os.kill(os.getpid(), signal.SIGUSR1)
+    time.sleep(1.5 * (at in (19, 20, 21)))
+    if at == 38: losses.append(os.path.exists(f"done{{rank}}")); open(f"done{{rank}}", "x").close()
+    if at == 42 and rank and {is_due}: {note}; os.kill(os.getpid(), 9)
+"""
+    (twins.begin(kernel, "import signal") / "doom").touch()
+    kernel.run(f"%config DDP.checkpoint_every = 600\n%ddp restart --{ranks.kind}s 2")
+    kernel.run("%%ddp\ntwins.hasten()")
+    kernel.fails(f"%%ddp\n{source}", "RankError")
+    assert int(re.search(r"from step (\d+)", kernel.run("%ddp resume").text)[1]) < 38
+    assert kernel.value("at, losses") == (44, [False])
 
 
 def test_lines_that_others_have_added_stay(kernel, ranks):

@@ -291,12 +291,12 @@ def test_a_detached_run_starts_again_with_no_kernel(kernel, new_notebook, two, t
     source = f"""{LOOP}        twins.hasten(); time.sleep(0.05)
         losses[-1] *= math.scale * large[5].item()
         with lock: scale = torch.zeros(1).dtype, math.offset, len(counts)
-        if len(losses) == 25 and rank and os.path.getsize(".deaths") < DEATHS:
-            with open(".deaths", "a") as file: file.write("x")
+        if len(losses) == 25 and rank and os.path.getsize("deaths") < DEATHS:
+            with open("deaths", "a") as file: file.write("x")
             os.kill(os.getpid(), 9)"""
 
     def begin(nb):
-        (twins.begin(nb, SET_UP) / ".deaths").touch()
+        (twins.begin(nb, SET_UP) / "deaths").touch()
         nb.run("counts = []")
         nb.run(f"%%ddp {two} --everywhere\nlock = threading.Lock(); math.offset = 1; counts += [1]")
 
@@ -321,15 +321,14 @@ def test_a_detached_run_starts_again_with_no_kernel(kernel, new_notebook, two, t
 
 
 def test_it_starts_again_three_times_at_most(kernel, two):
-    """It counts in a hidden file, which a resume does not take back."""
     dying = f"""{LOOP}        twins.hasten(); time.sleep(0.05)
         if len(losses) == 25 and rank:
-            with open(".deaths", "a") as file: file.write("x")
+            with open("deaths", "a") as file: file.write("x")
             os.kill(os.getpid(), 9)"""
     folder = twins.begin(kernel, "")
     kernel.run(f"%%ddp {two} --background\n{dying}")
     assert "SIGKILL" in kernel.fails("%ddp wait", "RankError").traceback
-    assert (folder / ".deaths").read_text() == "xxxx" and stored(kernel)
+    assert (folder / "deaths").read_text() == "xxxx" and stored(kernel)
 
 
 def test_with_no_room_it_says_so_and_trains_on(kernel, two):

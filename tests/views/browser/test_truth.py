@@ -147,16 +147,16 @@ def debug(page, magic, rank, *exchanges):
 def test_the_debugger_opens_the_users_frame_on_the_rank_that_failed_or_waited(page):
     failed = run(page, "%%ddp\ndef work(own): 1 / (1 - own); dist.barrier()\nwork(rank)")
     assert "differs" not in failed.inner_text()
-    debug(page, "%debug", 1, ("p own + 40", "41"), ("w", "work(rank)"))
+    debug(page, "%debug", 1, ("p [own]", "[1]"), ("w", "work(rank)"))
     page.look("debugger")
-    debug(page, "%ddp debug 0", 0, ("p own + 70", "70"), ("w", "work(rank)"))
+    debug(page, "%ddp debug 0", 0, ("p [own]", "[0]"), ("w", "work(rank)"))
     page.look("debugger-waiting")
 
 
 def test_after_a_hang_the_debugger_opens_the_rank_that_waited(page):
     hung = run(page, "%%ddp\ndef wait(own): dist.barrier()\nif rank: wait(5)")
     expect(hung).to_contain_text("HangError")
-    debug(page, "%ddp debug", 1, ("p own + 50", "55"), ("w", "wait(5)"))
+    debug(page, "%ddp debug", 1, ("p [own]", "[5]"), ("w", "wait(5)"))
 
 
 @pytest.mark.parametrize("pause", [0, 4])
@@ -199,12 +199,13 @@ def test_lines_that_eight_ranks_share_count_once(open_page):
     assert saved_lines(page, "eight.ipynb") == [f"{it:04}" for it in range(1000)]
 
 
-def test_a_rehearsals_footer_says_what_it_is(open_page):
+def test_a_rehearsal_is_explained_once_and_ends_no_footer(open_page):
     page = open_page("rehearsal.ipynb", "%load_ext nb_ddp", *["%%ddp --gpus 2\nmade = 1"] * 2)
     page.run(0), page.run(1)
     (line,) = visible_lines(page.run(2))
     page.look("rehearsal")
-    assert line.endswith("REHEARSAL on CPU ranks")
+    assert re.fullmatch(r"✓ 2 CPU ranks \(gloo\) · [\d.]+ s", line)
+    assert "so the cell runs on 2 CPU ranks" in page.cell(1).inner_text()
 
 
 def test_the_fix_in_the_tour_of_failures_has_no_warning(open_page):

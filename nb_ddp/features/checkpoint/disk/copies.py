@@ -13,6 +13,8 @@ MARKS = CHANGED, CHANGED_NATIVELY, NAMED, ABSENT = ".path", ".native", ".named",
 """Beside each copy, a link with one of these endings leads to its file."""
 BEGUN = ".begun"
 """Like `ABSENT`, for a file to which others may add too."""
+SETTLED = ".settled"
+"""The run went on after it had changed this file."""
 
 
 class Copies:
@@ -44,9 +46,9 @@ class Copies:
         """The first rank to get here copies it."""
         copy = self._copy_of(file)
         with self._locked():
-            if self.has(file, (mark, ABSENT)):
+            if self.has(file, (mark,) if mark == SETTLED else (mark, ABSENT)):
                 return
-            is_needless = mark in (ABSENT, BEGUN) or self.has(file)
+            is_needless = mark in (ABSENT, BEGUN, SETTLED) or self.has(file)
             if not (is_needless or (is_removed and _link(file, copy))):
                 self._folder.require_room(file.stat().st_size)
                 shutil.copyfile(file, copy)

@@ -1,7 +1,7 @@
 """Guards the files that a resumed cell hands to a library, which may write them in native code.
 
-The rewritten code tells of each call's arguments. A file among them that the first try has written
-is copied before the call. If the call has changed it, the copy is put back like any other.
+A file among a call's arguments that the first try has written is copied before the call. If the
+call has changed it, the copy is put back like any other.
 """
 
 import contextlib
@@ -14,6 +14,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from nb_ddp.base.rewritten import Call, Watcher
 from nb_ddp.features.checkpoint.disk import changes
 from nb_ddp.features.checkpoint.disk.copies import CHANGED_NATIVELY, NAMED, Copies
 from nb_ddp.rank import python_events
@@ -32,34 +33,39 @@ class NamedFiles:
         self._named: list[tuple[Path, object]] = []
         self._in_folder: dict[str, list[Path]] = {}
 
-    def watching(self) -> contextlib.AbstractContextManager[None]:
-        return python_events.listening(("subprocess.Popen", "os.system"), self._hear_command)
+    @contextlib.contextmanager
+    def watching(self, watchers: list[Watcher]) -> Iterator[None]:
+        watchers.insert(0, self)
+        try:
+            with python_events.listening(("subprocess.Popen", "os.system"), self._hear_command):
+                yield
+        finally:
+            watchers.remove(self)
 
     def _hear_command(self, event: str, arguments: tuple[Any, ...]) -> None:
         command = arguments[event != "os.system"]
         for each in command if isinstance(command, list | tuple) else [command]:
             whole = os.fsdecode(each)
             for word in {whole, *_BETWEEN_WORDS.split(whole)[:_MOST_WORDS]}:
-                self.name(word)
+                self._name(word)
 
-    def _is_cells(self) -> bool:
-        return (os.getpid(), threading.get_ident()) == self._cells
+    def begin(self, call: Call) -> None:
+        self.end()
+        for each in call.arguments.values():
+            self._name(each)
 
-    def begin_call(self) -> int:
-        return len(self._named)
-
-    def name(self, argument: Any) -> None:
-        if issubclass(type(argument), str | Path) and self._is_cells():
+    def _name(self, argument: Any) -> None:
+        is_cells = (os.getpid(), threading.get_ident()) == self._cells
+        if issubclass(type(argument), str | Path) and is_cells:
             for file in self._written_at(str(argument)):
                 self._keep(file, NAMED)
                 self._named.append((file, _stamp(file)))
 
-    def end_call(self, begun: int) -> None:
-        if len(self._named) > begun and self._is_cells():
-            for file, stamp in self._named[begun:]:
-                if _stamp(file) != stamp and self._copies.has(file):
-                    self._keep(file, CHANGED_NATIVELY)
-            del self._named[begun:]
+    def end(self) -> None:
+        while self._named:
+            file, stamp = self._named.pop()
+            if _stamp(file) != stamp and self._copies.has(file):
+                self._keep(file, CHANGED_NATIVELY)
 
     def _keep(self, file: Path, mark: str) -> None:
         if not self._copies.has(file, (mark,)):

@@ -1,0 +1,80 @@
+"""Makes calls that may name a file tell of themselves, since no hook sees native code open one.
+
+`save(path, data)` becomes `end(prepare(save, path, data)())`: see base/rewritten.py.
+"""
+
+import ast
+import builtins
+import re
+from collections.abc import Iterable
+from types import CodeType
+
+from nb_ddp.model import names
+from nb_ddp.rank.rewriting import nodes
+
+WRITES = re.compile(r"(?i)write|save(?!_for_)|dump|export")
+PATH = re.compile(r"[^\n]*(/[^\n]*|\.[A-Za-z]\w{0,9})")
+"""Text with a slash or with a file's ending."""
+_OPENS = re.compile(r"open|connect|system|run|call|check_call|check_output")
+_NAME_OF_A_PATH = re.compile(r"(?i)(path|file|(?<![a-z])f_?name|filename|dir|folder)s?(?![a-z])")
+_SEEN_OTHERWISE = frozenset({"torch", "nn", "F", "shutil", "Path", "logging", "re"})
+
+
+class PathCalls(ast.NodeTransformer):
+    def learn(self, uses: Iterable[tuple[str, Iterable[str]]]) -> None:
+        pass
+
+    def applies_to(self, code: CodeType) -> bool:
+        used = names.usage(code)
+        words = *used.words, *code.co_varnames, *code.co_freevars
+        has_path = any(map(_NAME_OF_A_PATH.search, words)) or any(map(_is_a_path, used.strings))
+        return has_path or any(map(_may_write, words))
+
+    def change(self, tree: ast.Module) -> None:
+        self.visit(tree)
+
+    def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
+        may_be_traced = node.name in ("forward", "backward") or nodes.is_compiled(node)
+        return node if may_be_traced else self.generic_visit(node)
+
+    def _leave_alone(self, node: ast.AST) -> ast.AST:
+        """Such code may outlive the cell, and cannot be changed back."""
+        return node
+
+    visit_AsyncFunctionDef = visit_Lambda = _leave_alone
+
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        is_wanted = not nodes.has_ours(node.func) and _may_name_a_file(node)
+        self.generic_visit(node)
+        if not is_wanted:
+            return node
+        prepared = ast.Call(nodes.hook("prepare"), [node.func, *node.args], node.keywords)
+        made = ast.copy_location(ast.Call(prepared, [], []), node)
+        return ast.copy_location(ast.Call(nodes.hook("end"), [made], []), node)
+
+
+def _is_a_path(text: str) -> bool:
+    return len(text) < 4096 and bool(PATH.fullmatch(text))
+
+
+def _may_write(name: str) -> bool:
+    return bool(WRITES.search(name) or _OPENS.fullmatch(name))
+
+
+def _may_name_a_file(call: ast.Call) -> bool:
+    first, last = call.func, _name(call.func)
+    while isinstance(first, ast.Attribute):
+        first = first.value
+    is_builtin = isinstance(call.func, ast.Name) and hasattr(builtins, last)
+    if is_builtin or _name(first) in _SEEN_OTHERWISE or (_name(first) == "os" and last != "system"):
+        return False
+    given = [it for each in (*call.args, *call.keywords) for it in ast.walk(each)]
+    texts = (it.value for it in given if isinstance(it, ast.Constant) and type(it.value) is str)
+    has_path = any(map(_is_a_path, texts)) or any(map(_NAME_OF_A_PATH.search, map(_name, given)))
+    return has_path or (bool(given) and _may_write(last))
+
+
+def _name(node: ast.AST) -> str:
+    return (
+        getattr(node, "attr", None) or getattr(node, "id", None) or getattr(node, "arg", "") or ""
+    )
