@@ -59,3 +59,23 @@ def px_kernel():
             yield nb
         finally:
             nb.attempt("cluster.stop_cluster_sync()")
+
+
+_RANK = f"""{IMPORTS}import sys
+os.environ["GLOO_SOCKET_IFNAME"] = "lo"; torch.set_num_threads(1)
+store = "file://" + os.path.abspath("store")
+dist.init_process_group("gloo", init_method=store, rank=int(sys.argv[1]), world_size=2)
+for line in sys.stdin: exec(line); print(flush=True)
+"""
+BARE_MAGIC = f"""
+import subprocess, sys
+from IPython.display import HTML, display
+pipes = dict(stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, bufsize=1)
+ranks = [subprocess.Popen([sys.executable, "-c", {_RANK!r}, it], **pipes) for it in "01"]
+def bare(_, cell):
+    for each in ranks: each.stdin.write(cell.strip() + "\\n")
+    for each in ranks: each.stdout.readline()
+    display(HTML("done"))
+get_ipython().register_magic_function(bare, "cell")
+"""
+"""The least that any magic must do: a line to two ranks, their answers, and a footer."""

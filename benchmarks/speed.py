@@ -31,10 +31,12 @@ def latency():
         cold["torchrun"] = warm["torchrun"] = median(nb, peers.torchrun(nb, ALL_REDUCE), 3)
         cell = f"%%ddp --cpus 2\n{ALL_REDUCE}"
         first = median(nb, cell, 3, "%ddp stop")
-        with peers.px_kernel() as px:
+        with peers.px_kernel() as px, kernel(peers.BARE_MAGIC) as bare:
             cold["ipyparallel"] = once(px, peers.start_px(2))
             contenders = (nb, cell), (px, f"%%px\n{ALL_REDUCE}"), (px, "torch.ones(1).sum();")
-            ours, warm["%%px"], warm["plain cell"] = in_turns(*contenders)
+            least = bare, f"%%bare\n{ALL_REDUCE}"
+            ours, *others = in_turns(*contenders, least)
+            warm |= zip(("%%px", "plain cell", "a bare magic"), others, strict=True)
             in_a_row, theirs = in_turns(*contenders[:2], turns=5, cells=40)
         row("The first cell, cold", first, cold, "torchrun", "0.6")
         row("A warm cell with one all-reduce", ours, warm, "%%px", "0.6")

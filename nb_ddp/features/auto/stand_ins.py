@@ -40,6 +40,14 @@ class StandIns(contextlib.ExitStack):
     def __init__(self, namespace: dict[str, Any]) -> None:
         super().__init__()
         self._namespace = namespace
+        self._covered: list[tuple[Any, str, _StandIn]] = []
+
+    def __exit__(self, *error: Any) -> Any:
+        """Another patch may have lain on top of one when this was first closed."""
+        covered, self._covered = self._covered, []
+        for each in covered:
+            self._undo(*each)
+        return super().__exit__(*error)
 
     def replace(self, patch: Patch, wrapper: Callable[..., Any]) -> None:
         """`wrapper` gets the original first. A library is patched as soon as it is imported."""
@@ -64,6 +72,8 @@ class StandIns(contextlib.ExitStack):
         made.wrapper = None
         if getattr(holder, name) is made:
             setattr(holder, name, made.original)
+        else:
+            self._covered.append((holder, name, made))
         self._rebind(made, made.original)
 
     def _rebind(self, old: Any, new: Any) -> None:

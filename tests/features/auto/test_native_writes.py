@@ -62,3 +62,10 @@ CASES = {
 def test_its_files_are_those_of_one_device(auto_notebook, ranks, case):
     source = f"{CASES[case]}    fit(model, sgd(model), loader)"
     oracle.run_both(auto_notebook, ranks, BEFORE + LIBRARIES, source)
+
+
+def test_a_cell_that_turns_out_to_be_distributed_leaves_pythons_open(auto_notebook, ranks):
+    auto_notebook.clear(), oracle.begin_in(auto_notebook, ranks, BEFORE + "Wrapper = DDP")
+    source = "Wrapper(model)(X.to(where)).sum().backward()"
+    assert "left alone" in auto_notebook.run(f"%%ddp --auto {ranks.flag}\n{source}").text
+    assert set(auto_notebook.on_ranks("type(open).__name__")) == {"builtin_function_or_method"}

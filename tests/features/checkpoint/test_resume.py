@@ -258,6 +258,18 @@ def test_a_call_in_the_background_starts_again_by_itself(kernel, two, ranks, wai
     assert not stored(kernel)
 
 
+def test_a_script_in_the_background_starts_again_by_itself(kernel, two):
+    folder = twins.prepare_to_kill(kernel, two, "", 20)
+    (folder / "job.py").write_text(
+        "import torch\nnet = torch.nn.Linear(1, 1); opt = torch.optim.Adam(net.parameters())\n"
+        "for at in range(45):\n    net(torch.ones(1)).backward(); opt.step()\n"
+        "    torch.distributed.barrier()"
+    )
+    kernel.run("%ddp run --background job.py")
+    assert "was killed, and has started again" in kernel.run("%ddp wait").text
+    assert kernel.value("opt.state[net.bias]['step'].item()") == 45 and not stored(kernel)
+
+
 @pytest.mark.feature("map")
 def test_a_map_in_the_background_starts_again_by_itself(kernel, ranks):
     call = f"nb_ddp.map(work, range(60), {ranks.kind}s=2, background=True).result()"

@@ -119,6 +119,30 @@ def test_the_cells_queued_behind_a_training_come_back(open_page, server, back):
     assert ("at last" in cells[4]["source"][0]) == (back == "after-an-edit")
 
 
+COUNTING = """for at in range(30):
+    print("count", at); time.sleep(0.05)
+    if at % 10 == 9: wait_for(["first", "second", "first"][at // 10])"""
+
+
+@pytest.mark.parametrize("where", ["on the ranks", "queued behind them"])
+def test_another_browser_gets_the_lines_before_and_after_it_came(open_page, server, where):
+    cells = [f"%%ddp\n{COUNTING}"] if where == "on the ranks" else ["%%ddp\npass", COUNTING]
+    first = open_page(name := f"counting{len(cells)}.ipynb", SETUP, *cells)
+    first.command("notebook:run-all-cells")
+    expect(output_of(first, len(cells))).to_contain_text("count 9")
+    first.close_tab()
+    (server.folder / "first").touch()
+    time.sleep(2)
+    output = output_of(page := open_page(name, is_busy=True), len(cells))
+    expect(output).to_contain_text("count 19")
+    (server.folder / "second").touch()
+    expect(output).to_contain_text("count 29")
+    expect(prompt_of(page, len(cells))).to_have_text(f"[{len(cells) + 1}]:")
+    expect(output.locator(".nb-ddp-live")).to_have_count(0)
+    assert re.findall(r"count (\d+)", output.inner_text()) == [*map(str, range(30))]
+    first.reopen(), first.wait_for_kernel()
+
+
 def test_a_flood_is_cut_and_edits_and_deletions_stand(open_page, server):
     flood = "for n in range(300_000): print(n)"
     bar = """

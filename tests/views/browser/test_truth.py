@@ -72,6 +72,54 @@ def test_lines_stand_above_nested_bars_in_order_and_once(page, say):
     assert bars and all("3/3" in it or it in ("0", "1", "all") for it in bars) and "3/3" in bars[-1]
 
 
+BARS = {
+    "three levels that all stay": (
+        """from tqdm import trange
+        for _ in trange(2, desc="outer"):
+            for _ in trange(2, desc="middle"):
+                for _ in trange(5, desc="inner", mininterval=0): time.sleep(0.02)""",
+        {"outer": 1, "middle": 2, "inner": 4},
+    ),
+    "fixed positions": (
+        """import tqdm as plain
+        for _ in plain.tqdm(range(3), desc="outer", position=0):
+            for _ in plain.tqdm(range(3), desc="inner", position=1, leave=False):
+                time.sleep(0.1)""",
+        {"outer": 1, "inner": 0},
+    ),
+    "the notebook's own bars": (
+        """import tqdm.notebook as widgets
+        for _ in widgets.tqdm(range(2), desc="outer"):
+            for _ in widgets.tqdm(range(3), desc="inner", leave=False): time.sleep(0.1)""",
+        {"outer": 1, "inner": 0},
+    ),
+    "a logger that writes through the bar": (
+        """import logging, tqdm.contrib.logging as through
+        with through.logging_redirect_tqdm():
+            for at in tqdm(range(3), desc="outer", mininterval=0): logging.warning(f"said {at}")""",
+        {"outer": 1, "said": 3},
+    ),
+    "a frame's bar, and one that is updated by hand": (
+        """import pandas as pd
+        tqdm.pandas(desc="inner"); pd.Series(range(9)).progress_apply(lambda _: time.sleep(0.03))
+        with tqdm(total=3, desc="outer") as bar:
+            for at in range(3): bar.set_postfix(at=at); bar.update(); print("said", at)""",
+        {"outer": 1, "inner": 1, "said": 3},
+    ),
+}
+
+
+@pytest.mark.parametrize("shape", BARS)
+@pytest.mark.feature("auto")
+def test_each_bar_and_each_line_appears_once(page, shape):
+    source, counts = BARS[shape]
+    lines = visible_lines(run(page, f"\n        %%ddp --auto\n        {source}"))
+    page.look(f"bars-{shape}")
+    assert {name: sum(name in it for it in lines[:-1]) for name in counts} == counts, lines
+    bars = [it for it in lines if "%|" in it]
+    assert all(it.count("100%|") == it.count("%|") == 1 and "said" not in it for it in bars), lines
+
+
 def test_a_thousand_equal_lines_are_all_saved_and_a_longer_log_says_where_it_is_cut(page):
     run(page, "%%ddp\nfor at in range(1000): print(f'line {at:04} of the training')")
     assert saved_lines(page, "truth.ipynb") == [f"{it:04}" for it in range(1000)]
@@ -190,6 +238,7 @@ def test_an_attached_run_counts_its_hidden_lines_and_tells_its_end_once(page, ne
     assert int(first) - int(last) - 1 == int(hidden.replace(",", ""))
     assert shown.count("division by zero") == (ending != "pass")
     assert "Waiting" not in shown and "has finished" not in shown
+    expect(page.page.locator(".nb-ddp-status")).to_have_text("DDP: 2 idle")
 
 
 def test_lines_that_eight_ranks_share_count_once(open_page):
@@ -212,7 +261,11 @@ def test_the_fix_in_the_tour_of_failures_has_no_warning(open_page):
     example = json.loads((Path(__file__).parents[3] / "examples/failures.ipynb").read_text())
     sources = ["".join(it["source"]) for it in example["cells"] if it["cell_type"] == "code"]
     page = open_page("failures.ipynb", *sources)
-    _, crash, hang, fix, drift = (page.run(at).inner_text() for at in range(len(sources)))
+    outputs = [page.run(at) for at in range(len(sources))]
     page.look("failures")
-    assert "KeyError" in crash and "HangError" in hang and "Warning" in drift
-    assert "done" in fix and "Warning" not in fix
+    for output, words in zip(
+        outputs[1:], ["KeyError", "HangError", "done", "Warning"], strict=True
+    ):
+        output.scroll_into_view_if_needed()
+        expect(output).to_contain_text(words)
+    assert "Warning" not in outputs[3].text_content()

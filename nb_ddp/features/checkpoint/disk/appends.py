@@ -80,7 +80,9 @@ class Appends:
         add(writer, event)
 
     def _see(self, file: Any) -> None:
-        if not self._is_over and (raw := _raw(file)) and raw.writable():
+        """A file with no name may be a pipe, whose flush would wait."""
+        raw = None if self._is_over else _raw(file)
+        if raw and raw.writable() and changes.is_path(raw.name):
             self._files[id(file)] = file
             if "a" in raw.mode:
                 self._follow(raw)
@@ -97,7 +99,7 @@ class Appends:
             self._follow(raw)
 
     def _follow(self, raw: io.FileIO) -> None:
-        if "write" in vars(raw) or not isinstance(raw.name, str | bytes | os.PathLike):
+        if "write" in vars(raw):
             return
         path = os.path.realpath(os.fsdecode(raw.name))
         with contextlib.suppress(OSError):

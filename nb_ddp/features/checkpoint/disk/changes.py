@@ -27,7 +27,7 @@ def watching(on_change: Callable[[Path, Change], None]) -> Iterator[None]:
     cells, temporary = (os.getpid(), threading.get_ident()), f"{tempfile.gettempdir()}/tmp"
 
     def tell(target: Any, change: Change) -> None:
-        if is_path(target) and (os.getpid(), threading.get_ident()) == cells:
+        if is_path(target) and (os.getpid(), threading.get_ident()) == cells and _has_a_folder():
             path = Path(os.path.abspath(os.fsdecode(target)))
             is_temporary = f"{path.parent}/{path.name[:3]}" == temporary
             if not (is_temporary or is_a_librarys(path)):
@@ -50,6 +50,13 @@ def watching(on_change: Callable[[Path, Change], None]) -> Iterator[None]:
         for each in _NATIVE:
             stack.enter_context(when_imported(each.module, functools.partial(wrap, each)))
         yield
+
+
+def _has_a_folder() -> bool:
+    """The cell may have removed its working folder."""
+    with contextlib.suppress(OSError):
+        return bool(os.getcwd())
+    return False
 
 
 def _changes_by(event: str, arguments: tuple[Any, ...]) -> list[tuple[Any, Change]]:
