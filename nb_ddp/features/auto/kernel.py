@@ -18,7 +18,7 @@ UNAUDITED = frozenset({"same_batches", "sampler_epoch", "data", "noise", "file_r
 LEFT_ALONE = "--auto: left alone, for this code is distributed already"
 FORKED = (
     "Hint: Under --auto, every rank must take the same branches. Look for a condition on a value "
-    "that differs between processes, such as the GPU's free memory, or an error that only one rank "
+    "that differs between processes, such as a GPU's temperature, or an error that only one rank "
     "has caught."
 )
 

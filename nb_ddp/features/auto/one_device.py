@@ -74,7 +74,8 @@ def _count_gpus(count: Any) -> int:
 
 
 def follow_rank_0(patched: stand_ins.StandIns) -> None:
-    for each in (patches.CLOCK, patches.DEFAULT_TIMER, patches.URANDOM, patches.UUID):
+    clocks = patches.CLOCK, patches.DEFAULT_TIMER
+    for each in *clocks, patches.URANDOM, patches.UUID, patches.FREE_MEMORY:
         patched.replace(each, _as_on_rank_0)
     patched.enter_context(_dates_of_rank_0())
     secret, counts = ranks.first_ranks(os.urandom(16).hex()), Counter[Any]()
@@ -107,10 +108,11 @@ def follow_rank_0(patched: stand_ins.StandIns) -> None:
     patched.replace(patches.TORCH_ENTROPY, seed_torch)
 
 
-def _as_on_rank_0(read: Any, *args: Any) -> Any:
+def _as_on_rank_0(read: Any, *args: Any, **kwargs: Any) -> Any:
     file = stand_ins.caller().f_code.co_filename
     is_followed = (is_users_file(file) or _KEEP_TIMES.search(file)) and ranks.are_in_step()
-    return ranks.first_ranks(read(*args)) if is_followed else read(*args)
+    own = read(*args, **kwargs)
+    return ranks.first_ranks(own) if is_followed else own
 
 
 @contextlib.contextmanager

@@ -404,6 +404,17 @@ def test_ranks_that_part_stop_with_the_cause_and_equal_weights(nb, source, error
     assert len(set(map(str, nb.on_ranks("[it.tolist() for it in model.parameters()]")))) == 1
 
 
+@pytest.mark.gpu_pool
+@pytest.mark.slow
+def test_a_branch_on_free_memory_follows_rank_0(nb):
+    source = """
+        ballast = torch.empty(dist.get_rank() << 22, device=where)
+        free = torch.cuda.mem_get_info(device=0)[0]; del ballast
+        """
+    succeeds(nb, source)
+    assert len(set(nb.on_ranks("free"))) == 1
+
+
 def test_values_that_a_gpu_has_rounded_otherwise_are_not_said_to_differ(nb, ranks):
     source = """
         class Meter: pass

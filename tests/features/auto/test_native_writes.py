@@ -9,6 +9,7 @@ pytestmark = [pytest.mark.any_pool, pytest.mark.slow]
 LIBRARIES = """
 import pathlib, tokenizers, pyarrow as pa, pyarrow.dataset, pyarrow.orc, pyarrow.parquet as pq
 """
+WRAPPER = "Wrapper = nn.parallel.DistributedDataParallel"
 CASES = {
     "a whole file, read back and removed at once": """
         def store(step, path):
@@ -65,7 +66,7 @@ def test_its_files_are_those_of_one_device(auto_notebook, ranks, case):
 
 
 def test_a_cell_that_turns_out_to_be_distributed_leaves_pythons_open(auto_notebook, ranks):
-    auto_notebook.clear(), oracle.begin_in(auto_notebook, ranks, BEFORE + "Wrapper = DDP")
+    auto_notebook.clear(), oracle.begin_in(auto_notebook, ranks, BEFORE + WRAPPER)
     source = "Wrapper(model)(X.to(where)).sum().backward()"
     assert "left alone" in auto_notebook.run(f"%%ddp --auto {ranks.flag}\n{source}").text
     assert set(auto_notebook.on_ranks("type(open).__name__")) == {"builtin_function_or_method"}

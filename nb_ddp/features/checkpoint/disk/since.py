@@ -34,7 +34,8 @@ class Changed(NamedTuple):
     made: list[Path]
     """Files, links and folders that were not there, the innermost first."""
     begun: list[Path]
-    flags: set[Path]
+    late: set[Path]
+    """What has changed only in the last steps, and may be a flag."""
 
 
 class Since:
@@ -106,19 +107,19 @@ class Since:
         made, begun = sorted(copies.marked(ABSENT), reverse=True), [*copies.marked(BEGUN)]
         added, kept = appends.noted_since(self._folder, name), copies.marked(CHANGED)
         late = {*made, *kept, *map(Path, added)} - copies.marked(SETTLED).keys()
-        flags = {it for it in late if _is_a_flag(it) and _is_a_flag(kept.get(it, it))}
-        return Changed(name, added, made, begun, set() if name == REPLAY else flags)
+        late = {it for it in late if it not in kept or _is_a_flag(kept[it])}
+        return Changed(name, added, made, begun, set() if name == REPLAY else late)
 
     def take_back(self, changed: Changed) -> list[str]:
         """For one rank of a host. Returns the files that have changed."""
-        copies = self._copies(changed.since)
-        for flag in changed.flags:
+        copies, flags = self._copies(changed.since), set(filter(_is_a_flag, changed.late))
+        for flag in flags:
             copies.drop(flag)
         put_back = copies.put_back()
         for name, writes in changed.added.items():
-            appends.take_out(name, set() if Path(name) in changed.flags else writes)
+            appends.take_out(name, set() if Path(name) in flags else writes)
         empty = [it for it in changed.begun if it.exists() and not it.stat().st_size]
-        for path in *empty, *(it for it in changed.made if it not in changed.flags):
+        for path in *empty, *(it for it in changed.made if it not in flags):
             with contextlib.suppress(OSError):  # a folder has something else in it
                 path.rmdir() if path.is_dir() and not path.is_symlink() else path.unlink()
         for notes in self._folder.path.glob(f"{SINCE}{changed.since}.*"):
