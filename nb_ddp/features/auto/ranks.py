@@ -5,7 +5,6 @@ does not hold for other threads and processes, or for work that each rank does f
 """
 
 import contextlib
-import functools
 import os
 import pickle
 import sys
@@ -22,7 +21,6 @@ from nb_ddp.rank.parts import Tools
 
 _MOST_IN_EXCESS = 1 << 20
 """Each rank sends to each of its neighbours, which for more than two is more than gloo sends."""
-_FITS_THE_CACHE = 512 << 10
 
 
 class Rows(NamedTuple):
@@ -122,9 +120,7 @@ class Ranks:
         if not self.is_for_neighbours(carried := self._carried(tensor)):
             dist.all_reduce(carried)
             return carried.to(tensor.device)
-        for piece in carried.view(-1).split(_FITS_THE_CACHE // carried.itemsize):
-            *firsts, last = self._from_neighbours("all_reduce", piece)
-            torch.add(functools.reduce(torch.Tensor.add_, firsts), last, out=piece)
+        self._neighbours.add_up(carried.view(-1))
         return carried
 
     def stack(self, tensor: torch.Tensor) -> torch.Tensor:

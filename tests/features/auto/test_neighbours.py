@@ -12,7 +12,7 @@ def test_bytes_of_any_length_and_tensors_of_any_type_arrive(auto_notebook):
             parts = [draw.randbytes(max(0, size + draw.randint(-20, 20))) for size in sizes]
             assert ranks.share(parts[ranks.rank]) == parts
             dtype = draw.choice([torch.bfloat16, torch.int64, torch.complex64])
-            table = torch.randint(9, (3, draw.choice([1, 7, 40_000]), 2)).to(dtype).conj()
+            table = torch.randint(9, (3, draw.choice([1, 7, 16_384, 40_000]), 2)).to(dtype).conj()
             assert torch.equal(ranks.stack(table[ranks.rank].T), table.mT)
             assert torch.equal(ranks.add_up(table[ranks.rank].clone()), table.sum(0))
         del ranks
