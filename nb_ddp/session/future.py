@@ -6,15 +6,18 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from nb_ddp.base.threads import in_background
 
-if TYPE_CHECKING:
-    from nb_ddp.session.background import Background
-
 _LOOK_EVERY = 0.05
 _KERNEL_MAY_TAKE = 3.0
+
+
+class _Run(Protocol):
+    is_settling: bool
+
+    def cancel(self) -> None: ...
 
 
 class RunFuture(Future[list[Any]]):
@@ -24,13 +27,13 @@ class RunFuture(Future[list[Any]]):
     cells, or when it asks this future.
     """
 
-    run: "Background"
+    run: _Run
 
-    def __init__(self, settle: Callable[["Background"], bool]) -> None:
+    def __init__(self, settle: Callable[[Any], bool]) -> None:
         """`settle` applies the run's results. It returns False if this thread may not."""
         super().__init__()
         self._settle = settle
-        self._killed: Background | None = None
+        self._killed: _Run | None = None
         self._is_awaited_elsewhere = False
         self._is_over = threading.Event()
         super().add_done_callback(lambda _: self._is_over.set())
@@ -51,7 +54,7 @@ class RunFuture(Future[list[Any]]):
         self._killed = self.run
         in_background(self._fail_if_blocked, self.run, error)
 
-    def _fail_if_blocked(self, run: "Background", error: BaseException) -> None:
+    def _fail_if_blocked(self, run: _Run, error: BaseException) -> None:
         """The notebook's thread may itself be waiting, for a callback or for another thread."""
         due = math.inf
         while not (run.is_settling or self._is_over.wait(_LOOK_EVERY)):
