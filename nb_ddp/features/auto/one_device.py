@@ -74,7 +74,7 @@ def _count_gpus(count: Any) -> int:
 
 
 def follow_rank_0(patched: stand_ins.StandIns) -> None:
-    clocks = patches.CLOCK, patches.DEFAULT_TIMER
+    clocks = (patches.CLOCK, patches.DEFAULT_TIMER)
     for each in *clocks, patches.URANDOM, patches.UUID, patches.FREE_MEMORY:
         patched.replace(each, _as_on_rank_0)
     patched.enter_context(_dates_of_rank_0())
