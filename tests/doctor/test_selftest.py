@@ -59,6 +59,7 @@ def doctor(*words, **variables):
     return subprocess.run([*DOCTOR, *words], env=os.environ | variables, **options)
 
 
+@pytest.mark.slow
 def test_it_passes_and_leaves_the_notebook_alone(nb):
     nb.run("import random; model = 'mine'; torch.manual_seed(1); random.seed(1)")
     nb.run("%%ddp\nown = rank")

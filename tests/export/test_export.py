@@ -132,6 +132,7 @@ def run_as(nb, cell_id, code):
     return nb.wait(Cell(message["header"]["msg_id"]))
 
 
+@pytest.mark.slow
 def test_the_ddp_example_reaches_the_same_weights(nb, tmp_path):
     script = tmp_path / "train.py"
     tool = [Path(sys.executable).with_name("nb-ddp"), "export", EXAMPLE, script]

@@ -64,3 +64,15 @@ def test_what_a_loop_prints_stands_above_its_bar(nb):
     *lines, bar = [it.rstrip() for it in cell.lines(1)]
     assert lines == [it for at in "01" for it in (f"step {at}", "written", "two", "lines", "open")]
     assert bar.startswith("100%")
+
+
+@pytest.mark.slow
+def test_bars_stay_apart_once_wandb_listens_to_the_output(new_notebook):
+    cell = new_notebook().run("""
+        %%ddp --cpus 2
+        from tqdm import tqdm
+        import wandb.sdk.lib.console_capture
+        for at in tqdm(range(2), mininterval=0): print("step", at)
+        """)
+    *lines, bar = [it.rstrip() for it in cell.lines(1)]
+    assert lines == ["step 0", "step 1"] and "2/2" in bar

@@ -2,7 +2,7 @@
 
 import re
 import sys
-from types import ModuleType
+from types import FrameType, ModuleType
 from typing import Any
 
 _INSERT_LINE = "\x1b[L"
@@ -20,7 +20,7 @@ class _AboveBars:
             if not (self._bars and words and type(words) is str):
                 self._is_mid_line &= not words
                 return int(plain(words))
-            is_bars = sys._getframe(1).f_globals.get("__name__", "").startswith("tqdm.")
+            is_bars = _is_tqdms(sys._getframe(1))
             plain(self._for_bar(words) if is_bars else self._for_text(words))
             return len(words)
 
@@ -33,6 +33,13 @@ class _AboveBars:
     def _for_text(self, words: str) -> str:
         start, self._is_mid_line = _INSERT_LINE * (not self._is_mid_line), words[-1] != "\n"
         return start + _LINE_START.sub(_INSERT_LINE, words)
+
+
+def _is_tqdms(frame: FrameType) -> bool:
+    """A library such as wandb puts a `write` of its own in between."""
+    if frame.f_globals.get("__name__", "").startswith("tqdm."):
+        return True
+    return bool("write" in frame.f_code.co_name and frame.f_back and _is_tqdms(frame.f_back))
 
 
 def keep_apart(module: ModuleType) -> None:

@@ -1,8 +1,10 @@
 """A detached run's ssh connections outlive the kernel that made them."""
 
+import pytest
 from long_runs import NET, run_id, training, weights
 
 
+@pytest.mark.slow
 def test_a_run_on_two_hosts_outlives_its_kernel(cluster):
     first, second = cluster.new_notebook(), cluster.new_notebook()
     try:

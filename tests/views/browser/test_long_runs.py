@@ -27,6 +27,7 @@ def outputs_on_disk(server, name, index):
     return json.dumps(json.loads((server.folder / name).read_text())["cells"][index]["outputs"])
 
 
+@pytest.mark.slow
 def test_a_cell_that_was_never_saved_comes_back_with_its_prompt_and_error(open_page, server):
     page = open_page("closed.ipynb", SETUP)
     page.run(0)
@@ -109,6 +110,7 @@ def test_a_run_goes_to_the_background_and_a_detached_one_outlasts_a_restart(open
     page.look("collected")
 
 
+@pytest.mark.slow
 def test_a_run_belongs_to_its_notebook_though_that_was_renamed_after_it_started(open_page, server):
     page = open_page("Untitled.ipynb", SETUP, "%%ddp --detach\nanswer = 42", "%ddp wait")
     page.run(0)
