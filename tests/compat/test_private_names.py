@@ -194,6 +194,7 @@ def test_without_one(notebook, ranks, path):
 
 @pytest.mark.any_pool
 @pytest.mark.from_torch_2_8
+@pytest.mark.slow_on_gpus
 def test_without_any(notebook, ranks):
     said, asked = without(notebook, [*filter(can_be_hidden, NAMES)], f"--{ranks.kind}s 2")
     assert len(said) == len(set(said)) > 15 and set(said) <= asked

@@ -41,6 +41,7 @@ def but_for_rounding(value):
 @pytest.mark.slow(
     "compiled_by", "pretrained_chat", "pretrained_onto", "pretrained_speech", "pretrained_vision"
 )
+@pytest.mark.slow_on_gpus
 def test_one_rank_gives_the_same(notebook, ranks, name):
     notebook.run(f"expected = outcome({name}, {ranks.device_type!r})", deadline=400)
     expected = notebook.value("expected")

@@ -230,6 +230,7 @@ def assert_as_twin(nb, steps="batches"):
     """)
 
 
+@pytest.mark.slow_on_gpus
 def test_the_next_cells_train_on_the_same_slices_with_the_kernels_changes(auto_notebook, ranks):
     nb = auto_notebook
     begin_with_a_twin(nb, ranks)

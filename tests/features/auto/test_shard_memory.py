@@ -106,7 +106,7 @@ torch.save(model.state_dict(), "last.pt"); model.load_state_dict(torch.load("las
 
 
 @pytest.mark.parametrize("home", ["cpu", "cuda"])
-@pytest.mark.slow("cpu")
+@pytest.mark.slow
 def test_plain_auto_shards_what_would_not_train_whole_and_nothing_else(small_cards, home):
     nb = begin(small_cards, 2)
     for depth in 2, 14:

@@ -320,6 +320,7 @@ def test_the_pool_of_a_closed_notebook_is_listed_and_can_be_stopped(open_page, s
 
 
 @pytest.mark.gpu_pool
+@pytest.mark.slow
 def test_the_gauges_show_each_ranks_own_card(open_page, server):
     for card in range(4) if faults.is_simulated() else ():
         Path(server.env["SIMULATED_MACHINE"], f"busy-{card}").write_text(f"7{card}")
