@@ -1,11 +1,13 @@
 """Runs a notebook without a browser, and prints its output as it comes."""
 
 import sys
+import tempfile
 from pathlib import Path
 
 import nbformat
 from nbclient import NotebookClient
 from nbclient.exceptions import CellExecutionError
+from traitlets.config import Config
 
 
 class PrintingClient(NotebookClient):
@@ -21,6 +23,10 @@ class PrintingClient(NotebookClient):
 if __name__ == "__main__":
     path = Path(sys.argv[1])
     try:
-        PrintingClient(nbformat.read(path, as_version=4)).execute(cwd=path.parent)
+        with tempfile.TemporaryDirectory() as sockets:  # a TCP port may be taken before its use
+            config = Config(KernelManager={"transport": "ipc", "ip": f"{sockets}/kernel"})
+            PrintingClient(nbformat.read(path, as_version=4), config=config).execute(
+                cwd=path.parent
+            )
     except CellExecutionError as error:
         sys.exit(f"{error.ename}: {error.evalue}")

@@ -103,7 +103,8 @@ def diverted(to: Callable[[], None]) -> Iterator[None]:
             to()
         yield
     finally:
-        signal.signal(signal.SIGINT, previous)
+        if _is_main():  # another thread may finish a run that has gone to the background
+            signal.signal(signal.SIGINT, previous)
 
 
 @contextmanager

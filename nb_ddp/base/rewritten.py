@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 import sys
 import threading
 from collections.abc import Callable
@@ -11,19 +12,28 @@ from typing import Any, NamedTuple, Protocol
 
 from nb_ddp.base.sources import is_users_module
 
+WRITES = re.compile(r"(?i)write|save(?!_for_)|dump|export")
+
 
 @dataclass
 class Call:
     """A call of a library, which may read or write a file in native code."""
 
     name: str
-    place: object
-    """Is equal for all calls from one place in the user's code."""
+    kind: object
+    """Is equal for calls from one place in the user's code with equal short options, as a mode."""
     arguments: dict[int | str, Any]
     """By position or by keyword. A watcher may replace one."""
 
+    @property
+    def may_write(self) -> bool:
+        return bool(WRITES.search(self.name))
+
 
 class Watcher(Protocol):
+    is_thorough: bool
+    """Without it, only calls whose name tells of writing or opening are watched."""
+
     def begin(self, call: Call) -> None: ...
 
     def end(self) -> None:
@@ -75,8 +85,9 @@ def prepare(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     if _is_watched() and _is_a_librarys(function):
         frame = sys._getframe(1)
         arguments: dict[int | str, Any] = {**dict(enumerate(args)), **kwargs}  # type: ignore[dict-item]
-        name = getattr(function, "__name__", "")
-        call = Call(str(name), (frame.f_code, frame.f_lasti), arguments)
+        name = str(getattr(function, "__name__", ""))
+        options = (it for it in arguments.values() if type(it) is str and len(it) < 3)
+        call = Call(name, (frame.f_code, frame.f_lasti, name, *options), arguments)
         for each in watchers:
             each.begin(call)
         args = tuple(arguments.pop(at) for at in range(len(args)))

@@ -5,6 +5,7 @@ import functools
 import importlib
 import inspect
 import pickle
+import pkgutil
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -122,6 +123,26 @@ class Patch:
                     delattr(holder, name)
                 else:
                     setattr(holder, name, original)
+
+
+class StandIn:
+    """Like the built-in function that it replaces, it does not become a method in a class."""
+
+    def __init__(self, wrapper: Callable[..., Any], path: str, original: Any) -> None:
+        functools.update_wrapper(self, original, updated=())
+        self.wrapper: Callable[..., Any] | None = wrapper
+        self.path, self.original = path, original
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self.wrapper is None:
+            return self.original(*args, **kwargs)
+        return self.wrapper(self.original, *args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.original, name)
+
+    def __reduce__(self) -> Any:
+        return pkgutil.resolve_name, (self.path,)
 
 
 @contextlib.contextmanager

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from nb_ddp.session.session import Session
 
 
-_WAITS = re.compile(r"\s*%ddp\s+wait\b")
+_WAITS = re.compile(r"(?m)^\s*%ddp\s+wait\b")
 """Such a cell tells the news itself."""
 
 
@@ -27,7 +27,7 @@ class BetweenCells:
     def _begin(self, info: Any) -> None:
         if self._outermost is None or info.store_history:
             self._outermost, self._is_watched = info, jupyter.has_front_end()
-            self._settle(is_seen=not _WAITS.match(info.raw_cell))
+            self._settle(is_seen=not _WAITS.search(info.raw_cell))
 
     def _end(self, result: Any) -> None:
         if result is None or self._outermost is None or result.info is self._outermost:

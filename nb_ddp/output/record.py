@@ -49,6 +49,8 @@ class RankStatus:
     pace: Pace | None = None
     """The training speed in the rank's running cell, or else in its last one."""
     slows_the_steps: bool = False
+    was_stopped: bool = False
+    """Whether it is dead because its pool was stopped."""
     silent_for: float = 0
     """The age of `stack` in seconds, if the rank has stopped answering."""
 

@@ -254,6 +254,7 @@ class Pool:
             forking.end_server()
         death.stack = death.stack or status.stack
         status.state, status.detail = "dead", "stopped" if self.is_stopped else str(death)
+        status.was_stopped = self.is_stopped
         self._deaths[rank] = death
         self._fail_start(f"{self.layout.name_ranks([rank])} {death} while starting", rank)
 

@@ -98,7 +98,7 @@ class AttachedRun(Background):
         self._failure: BaseException = StateError(f"run {folder.id} cannot be read.")
 
     def pool(self, own: PoolRecord | None) -> PoolRecord | None:
-        is_over = all(each.detail == "stopped" for each in self.record.ranks)
+        is_over = all(each.was_stopped for each in self.record.ranks)
         if (info := self._info) is None or (is_over and self.record.ranks):
             return own
         return PoolRecord(info.layout, info.pool_started, self.record.ranks, True, None, {}, dict)

@@ -183,13 +183,13 @@ class Session:
     def call_in_background(
         self, make_cell: Callable[[], Cell], arguments: object, options: Options
     ) -> "Future[list[Any]]":
-        future = RunFuture(self._settle_if_allowed)
+        future, caller = RunFuture(self._settle_if_allowed), threading.current_thread()
 
         def begin() -> None:
             with self.calling_with(arguments):
                 run = self._execute(make_cell(), replace(options, background=True))
                 assert isinstance(run, LocalBackgroundRun), "a cell that never began has raised"
-                run.future, run.repeat, future.run = future, begin, run
+                run.future, run.repeat, run.thread, future.run = future, begin, caller, run
                 self._follow(run)
 
         begin()
@@ -319,8 +319,8 @@ class Session:
                     _News(f"{run.label.capitalize()} was killed, and has started again.", True)
                 ]
 
-    def _settle_if_allowed(self, run: Background) -> bool:
-        if is_allowed := run is self.background and _may_settle(run):
+    def _settle_if_allowed(self, run: Background, is_notebook_waiting: bool) -> bool:
+        if is_allowed := run is self.background and (is_notebook_waiting or _may_settle(run)):
             run.has_ended.wait()
             self.settle()
             if not self.background:

@@ -8,6 +8,14 @@ import pytest
 from nbformat.v4 import new_code_cell, new_notebook
 
 CELL = "%%ddp --cpus 1\nprint('hello', word)\nanswer = 42"
+# Another test's ranks may take a TCP port between its choice and the kernel's start.
+PAPERMILL = """
+import papermill, traitlets.config
+config = traitlets.config.Config(KernelManager={"transport": "ipc"})
+papermill.execute_notebook(
+    "in.ipynb", "out.ipynb", kernel_name="python3", language="python", config=config
+)
+"""
 
 
 def python(folder, *arguments, typed=None):
@@ -23,7 +31,7 @@ def test_papermill(tmp_path):
     cells = ["%load_ext nb_ddp\nword = 'there'", CELL, "print(answer)"]
     notebook = new_notebook(cells=[new_code_cell(source) for source in cells])
     nbformat.write(notebook, tmp_path / "in.ipynb")
-    python(tmp_path, "-m", "papermill", "-k", "python3", "-l", "python", "in.ipynb", "out.ipynb")
+    python(tmp_path, "-c", PAPERMILL)
     saved = nbformat.read(tmp_path / "out.ipynb", as_version=4).cells
     texts = ["".join(output.get("text", "") for output in cell.outputs) for cell in saved]
     assert "[rank 0] hello there" in texts[1] and texts[2] == "42\n"

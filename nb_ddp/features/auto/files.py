@@ -17,6 +17,7 @@ from typing import Any, Literal
 from urllib.parse import quote, unquote, urlsplit
 
 from nb_ddp.base import text, workspace
+from nb_ddp.base.files import is_path
 from nb_ddp.base.rewritten import Watcher
 from nb_ddp.base.sources import OWN_FOLDER, is_users_file
 from nb_ddp.compat import patches
@@ -177,7 +178,7 @@ class Files:
     def _change(self, call: Any, *args: Any, **kwargs: Any) -> Any:
         """Of two paths, the second is the one that is made."""
         given = *args[:2], *kwargs.values()
-        paths = [_absolute(it) for it in given if _is_path(it)][:2]
+        paths = [_absolute(it) for it in given if is_path(it)][:2]
         is_open = any(hasattr(type(it), "write") for it in given)  # and any text is an option
         is_open |= any(kwargs.get(it) is not None for it in ("dir_fd", "src_dir_fd"))
         if is_open or not paths:
@@ -195,7 +196,7 @@ class Files:
         return result
 
     def _save(self, save: Any, obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
-        if not _is_path(f):
+        if not is_path(f):
             save(obj, f, *args, **kwargs)
             return
         if ranks.are_in_step():
@@ -210,7 +211,7 @@ class Files:
     def _open(self, plain: Any, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
         if not (isinstance(mode, str) and {*mode} & {*"wax+"}):
             return self._read(plain, file, mode, *args, **kwargs)
-        if not _is_path(file):
+        if not is_path(file):
             return plain(file, mode, *args, **kwargs)
         path = _absolute(file)
 
@@ -249,7 +250,7 @@ class Files:
         def open_at(path: str | None) -> Any:
             return init(file, path or name, mode, *args, **kwargs)
 
-        if not _is_path(name):
+        if not is_path(name):
             return open_at(None)
         return self._open_database(_absolute(name), open_at, mode)
 
@@ -273,7 +274,7 @@ class Files:
 
     def _read(self, read: Any, path: Any, *args: Any, **kwargs: Any) -> Any:
         """The writer may not have closed the file yet."""
-        is_ours = self._opened and _is_path(path) and (known := _absolute(path)) in self._opened
+        is_ours = self._opened and is_path(path) and (known := _absolute(path)) in self._opened
         if (
             is_ours
             and not self._native.has_just_waited
@@ -282,10 +283,6 @@ class Files:
         ):
             ranks.wait_for_all()
         return read(path, *args, **kwargs)
-
-
-def _is_path(value: Any) -> bool:
-    return isinstance(value, str | bytes | os.PathLike)
 
 
 def _absolute(path: Any) -> str:

@@ -1,31 +1,38 @@
 """For a library's call with a path, which may write there in native code.
 
 Rank 0 makes the call first. If it has changed the file, the others get a path of their own. If it
-needs the others before it returns, as Python's `open` does, they go on with the true path.
+needs the others before it returns, as Python's `open` does, they go on with the true path. If it
+writes a file that it does not name, each rank writes that, and none goes on before all have.
 """
 
-import contextlib
 import os
-import re
-import stat
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
-import psutil
-
-from nb_ddp.base import system
+from nb_ddp.base import files, system
 from nb_ddp.base.rewritten import Call
 from nb_ddp.features.auto.copies import Copies
 from nb_ddp.features.auto.ranks import ranks
-from nb_ddp.rank.rewriting.paths import PATH, WRITES
+from nb_ddp.rank.rewriting.paths import PATH, Trials
 
-_READS = re.compile(r"(?i)read|load|^(from|scan)_")
 _MOST_COPIED = 256 << 20
+_UNNAMED = "a file that is not named"
 _Key = int | str
+_Outcome = tuple[dict[_Key, bool], bool]
+"""Whether each named file that has changed was there before, and whether any other has changed."""
+
+
+class _Sight(NamedTuple):
+    stamps: dict[_Key, object]
+    held: dict[_Key, int]
+    """How often each is open for writing."""
+    nearby: object
 
 
 class NativeWrites:
+    is_thorough = True
+
     def __init__(
         self,
         copies: Copies,
@@ -38,17 +45,15 @@ class NativeWrites:
         self._is_shared, self._is_writer = is_shared, is_writer
         self.has_just_waited = False
         """Then a reader need not wait for the writer again."""
-        self._harmless: set[object] = set()
+        self._trials = Trials()
         self._finish: Callable[[], None] | None = None
 
     def begin(self, call: Call) -> None:
-        may_write = bool(WRITES.search(call.name))
-        paths = _paths_in(call, may_write)
-        options = (it for it in call.arguments.values() if type(it) is str and len(it) < 3)
-        kind = call.place, call.name, *options  # such as the mode
-        is_tried = kind not in self._harmless and (may_write or not _READS.search(call.name))
+        paths, is_tried = _paths_in(call), self._trials.is_due(call)
         if not (is_tried or self._opened.intersection(paths.values())):
             return
+        if call.may_write and not paths:  # the library has the path already
+            paths = {_UNNAMED: os.path.abspath(_UNNAMED)}
         if not (paths := {key: it for key, it in paths.items() if self._is_shared(it)}):
             return
         self.end()
@@ -57,59 +62,51 @@ class NativeWrites:
         if not is_tried:
             return
         if self._is_writer(next(iter(paths.values()))):
-            before = {key: _look_at(it) for key, it in paths.items()}
-            ranks.owed = lambda: self._agree(None, kind, paths, None)
-            self._finish = lambda: self._tell(before, paths, kind, may_write)
+            before = _look_at(paths, call)
+            ranks.owed = lambda: self._agree(None, call, paths)
+            self._finish = lambda: self._tell(before, call, paths)
         else:
-            self._agree(None, kind, paths, call, may_write)
+            self._agree(None, call, paths, is_writer=False)
 
     def end(self) -> None:
         finish, self._finish, self.has_just_waited = self._finish, None, False
         if finish:
             finish()
 
-    def _tell(
-        self, before: dict[_Key, Any], paths: dict[_Key, str], kind: object, may_write: bool
-    ) -> None:
-        ranks.owed, written = None, {}
-        for key, path in paths.items():
-            (stamp, held), (earlier, held_before) = _look_at(path), before[key]
-            if stamp != earlier or held > held_before:
-                written[key] = earlier is not None
-        self._agree(written, kind, paths, None, may_write)
+    def _tell(self, before: _Sight, call: Call, paths: dict[_Key, str]) -> None:
+        ranks.owed, now = None, _look_at(paths, call)
+        written = {
+            key: earlier is not None
+            for key, earlier in before.stamps.items()
+            if now.stamps[key] != earlier or now.held[key] > before.held[key]
+        }
+        self._agree((written, now.nearby != before.nearby), call, paths)
         self.end()
 
     def _agree(
-        self,
-        own: dict[_Key, bool] | None,
-        kind: object,
-        paths: dict[_Key, str],
-        call: Call | None,
-        may_write: bool = False,
+        self, own: _Outcome | None, call: Call, paths: dict[_Key, str], is_writer: bool = True
     ) -> None:
-        """`own` tells whether each file that the writer's call has changed was there before.
-
-        It is None if that call has not returned. The other ranks pass `call`.
-        """
-        written: dict[_Key, bool] | None = ranks.first_ranks(own)
-        self._finish = None if written == {} else ranks.wait_for_all
-        if written is None or not (written or may_write):
-            self._harmless.add(kind)
-        for key, was_there in (written or {}).items():
+        """`own` is None if the writer's call has not returned."""
+        outcome: _Outcome | None = ranks.first_ranks(own)
+        written, has_changed_others = outcome or ({}, False)
+        self._finish = ranks.wait_for_all
+        if not (outcome and (written or has_changed_others or call.may_write)):
+            self._trials.end(call)
+        for key, was_there in written.items():
             self._opened.add(path := paths[key])
             with ranks.apart():
-                if call and not (was_there and _size(path) > _MOST_COPIED):
+                if not (is_writer or (was_there and _size(path) > _MOST_COPIED)):
                     other = self._copies.stand_in(path, was_there)
                     call.arguments[key] = type(call.arguments[key])(other)
-        if written and call:  # the writer waits for the call's end, also if it raises
+        if outcome and not is_writer:  # the writer waits for the call's end, also if it raises
             ranks.owed, self._finish = ranks.wait_for_all, ranks.let_others_go
 
 
-def _paths_in(call: Call, may_write: bool) -> dict[_Key, str]:
+def _paths_in(call: Call) -> dict[_Key, str]:
     found = {}
     for key, value in call.arguments.items():
         is_text = type(value) is str and 0 < len(value) < 1024 and value.isprintable()
-        if isinstance(value, Path) or (is_text and (may_write or PATH.fullmatch(value))):
+        if isinstance(value, Path) or (is_text and (call.may_write or PATH.fullmatch(value))):
             found[key] = os.path.abspath(value)
     return found
 
@@ -118,12 +115,13 @@ def _size(path: str) -> int:
     return system.size_of_folder(Path(path)) if os.path.isdir(path) else os.lstat(path).st_size
 
 
-def _look_at(path: str) -> tuple[object, int]:
-    """What tells of a change, and how often it is open for writing. Anyone may add to a folder."""
-    with contextlib.suppress(OSError), ranks.apart():
-        status, files = os.lstat(real := os.path.realpath(path)), psutil.Process().open_files()
-        near = (it for it in files if real in (it.path, os.path.dirname(it.path)))
-        held = sum(getattr(it, "mode", "r") != "r" for it in near)
-        is_folder = stat.S_ISDIR(status.st_mode)
-        return is_folder or (status.st_ino, status.st_size, status.st_mtime_ns), held
-    return None, 0
+def _look_at(paths: dict[_Key, str], call: Call) -> _Sight:
+    """Anyone may add to a folder, so only its open files count."""
+    with ranks.apart():
+        real = {key: os.path.realpath(it) for key, it in paths.items() if key != _UNNAMED}
+        stamps = {key: os.path.isdir(it) or files.stamp(it) for key, it in real.items()}
+        names = [it.path for it in files.open_for_writing()] if any(stamps.values()) else []
+        names += map(os.path.dirname, [*names])
+        folders = () if call.may_write else {os.getcwd(), *map(os.path.dirname, real.values())}
+        held = {key: names.count(it) for key, it in real.items()}
+        return _Sight(stamps, held, {it: files.stamps_in(it) for it in folders})

@@ -111,10 +111,6 @@ class Ranks:
         is_little = tensor.nbytes * (self.count - 2) <= _MOST_IN_EXCESS
         return is_little and tensor.is_cpu and tensor.numel() > 0 and self._neighbours.is_available
 
-    def _from_neighbours(self, name: str, own: torch.Tensor) -> list[torch.Tensor]:
-        parts = self._neighbours.gather(name, bytes_at(own.data_ptr(), own.nbytes), own)
-        return [torch.frombuffer(each, dtype=own.dtype).view(own.shape) for each in parts]
-
     def add_up(self, tensor: torch.Tensor) -> torch.Tensor:
         """The sum over the ranks. It overwrites `tensor`, if that is dense and on the carrier."""
         if not self.is_for_neighbours(carried := self._carried(tensor)):
@@ -126,7 +122,10 @@ class Ranks:
     def stack(self, tensor: torch.Tensor) -> torch.Tensor:
         """Every rank's tensor, along a new first dimension. It travels as bytes, for any dtype."""
         if self.is_for_neighbours(carried := self._carried(tensor)):
-            return torch.stack(self._from_neighbours("all_gather", carried))
+            content = bytes_at(carried.data_ptr(), carried.nbytes)
+            parts = self._neighbours.gather("all_gather", content, carried)
+            flat = torch.stack([torch.frombuffer(it, dtype=carried.dtype) for it in parts])
+            return flat.view(self.count, *carried.shape)
         own = as_bytes(carried)
         table = own.new_empty(self.count, len(own))
         if len(own):

@@ -2,33 +2,12 @@
 
 import contextlib
 import functools
-import pkgutil
 import sys
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-from nb_ddp.compat.patching import Patch, when_imported
-
-
-class _StandIn:
-    """Like the built-in function that it replaces, it does not become a method in a class."""
-
-    def __init__(self, wrapper: Callable[..., Any], path: str, original: Any) -> None:
-        functools.update_wrapper(self, original, updated=())
-        self.wrapper: Callable[..., Any] | None = wrapper
-        self.path, self.original = path, original
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self.wrapper is None:
-            return self.original(*args, **kwargs)
-        return self.wrapper(self.original, *args, **kwargs)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.original, name)
-
-    def __reduce__(self) -> Any:
-        return pkgutil.resolve_name, (self.path,)
+from nb_ddp.compat.patching import Patch, StandIn, when_imported
 
 
 def caller() -> FrameType:
@@ -40,7 +19,7 @@ class StandIns(contextlib.ExitStack):
     def __init__(self, namespace: dict[str, Any]) -> None:
         super().__init__()
         self._namespace = namespace
-        self._covered: list[tuple[Any, str, _StandIn]] = []
+        self._covered: list[tuple[Any, str, StandIn]] = []
 
     def __exit__(self, *error: Any) -> Any:
         """Another patch may have lain on top of one when this was first closed."""
@@ -63,12 +42,12 @@ class StandIns(contextlib.ExitStack):
             self.enter_context(patch.wrapped(wrapper))
             return
         for holder, name in patch.targets():
-            made = _StandIn(wrapper, f"{holder.__name__}:{name}", getattr(holder, name))
+            made = StandIn(wrapper, f"{holder.__name__}:{name}", getattr(holder, name))
             self.callback(self._undo, holder, name, made)
             setattr(holder, name, made)
             self._rebind(made.original, made)
 
-    def _undo(self, holder: Any, name: str, made: _StandIn) -> None:
+    def _undo(self, holder: Any, name: str, made: StandIn) -> None:
         made.wrapper = None
         if getattr(holder, name) is made:
             setattr(holder, name, made.original)
@@ -83,4 +62,4 @@ class StandIns(contextlib.ExitStack):
 
 def original(function: Any) -> Any:
     """For our own call of a function that a cell has replaced."""
-    return function.original if type(function) is _StandIn else function
+    return function.original if type(function) is StandIn else function

@@ -4,7 +4,6 @@ import builtins
 import contextlib
 import functools
 import threading
-import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -43,7 +42,7 @@ class Part(RankPart):
         self._loops = Loops(lambda: (steps.progress.steps, steps.passes), self._offer)
         self._saver = Saver(tools, self._order, cell.selected, self._want)
         self._since = Since(self._saver.folder, lambda: self._saver.kept)
-        self._earlier_steps, self._began = 0, time.time()
+        self._earlier_steps = 0
 
     def result(self) -> bool:
         """Tells the kernel that this rank has got to the cell's end."""
@@ -62,7 +61,7 @@ class Part(RankPart):
                 )
             ]
             self._want(False)
-            stack.enter_context(self._since.watching())
+            stack.enter_context(self._since.watching(self._tools.rewriting.watchers))
             if notebook := link.current():
                 stack.enter_context(notebook.keeping_points(self._order.is_resumed))
             if self._order.every:
@@ -89,7 +88,7 @@ class Part(RankPart):
 
     def _go_on(self, name: str, steps: int) -> None:
         self._earlier_steps = steps - self._tools.steps.progress.steps
-        self._saver.kept, self._saver.is_ready, self._began = name, True, self._replay.run_began
+        self._saver.kept, self._saver.is_ready = name, True
 
     def _want(self, is_wanted: bool) -> None:
         self._loops.is_wanted = is_wanted
@@ -130,7 +129,7 @@ class Part(RankPart):
                 capture.add(key, value)
             if self._tools.draws:
                 capture.add("held", self._tools.draws.held.read())
-            self._since.begin(name, capture.objects.values(), bool(framework))
+            self._since.note_for(name, capture.objects.values(), bool(framework))
         loose = engines.among(capture) if running and not framework else {}
         obstacle = engines.save([*loose.values()], own_files) or obstacle
         has_one_voice = mode.is_alone and self._cell.has_one_device
@@ -143,7 +142,7 @@ class Part(RankPart):
             "random": kinds.dumps(self._random.read()),
             "points": list(notebook.points or ()) if notebook else [],
             "engines": [*loose],
-            "began": self._began,
+            "began": self._since.run_began,
             "places": framework.places() if framework else [],
             "handlers": handlers.count(),
             "clocks": {clock: read() for clock, read in CLOCKS.items()},

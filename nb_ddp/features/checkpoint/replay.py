@@ -1,7 +1,6 @@
 """A resumed cell's way back to its checkpoint, in one rank."""
 
 import contextlib
-import os
 import pickle
 import sys
 import time
@@ -16,7 +15,6 @@ from nb_ddp.errors import StateError
 from nb_ddp.features.checkpoint import engines, handlers, messages, place, store, variables
 from nb_ddp.features.checkpoint.capture import RUNNING
 from nb_ddp.features.checkpoint.disk import data_files, guard
-from nb_ddp.features.checkpoint.disk.named_files import NamedFiles
 from nb_ddp.features.checkpoint.disk.since import REPLAY, Since
 from nb_ddp.features.checkpoint.loops import Loop, Loops
 from nb_ddp.features.checkpoint.meetings import Meetings
@@ -32,6 +30,7 @@ from nb_ddp.rank.notebook import link
 from nb_ddp.rank.parts import Tools
 
 _DEEPEST = 20_000
+_THREADS_MAY_TAKE = 10.0
 
 
 def running_iterators(running: list[Loop]) -> dict[str, Any]:
@@ -57,11 +56,11 @@ class Replay:
         self._since, self._aside = since, since.aside
         self._guard = guard.Guard(Folder.at_home(order.id), self._aside)
         self._watching = contextlib.ExitStack()
-        self._is_quiet = False
 
     def __enter__(self) -> "Replay":
         folder = self._aside(lambda: Folder.to_read(self._order.id))
         own = self._aside(folder.latest) if self._is_first and folder.is_here else None
+        ended = self._aside(folder.last_written)
         if not (latest := self._meetings.share("resume", own)[0]):
             raise StateError(f"the first host has no checkpoint in {folder.path}.")
         if latest["obstacle"]:
@@ -80,10 +79,12 @@ class Replay:
         if self._is_first and self._order.is_remote:
             self._aside(lambda: store.verify_files(folder, latest))
             self._require_same_data(latest.get("data_files", {}))
-        self.run_began: float = state.get("began", 0.0)
-        named = NamedFiles(self._guard.copies, self._aside, self.run_began)
-        self._watching.enter_context(self._guard.watching())
-        self._watching.enter_context(named.watching(self._tools.rewriting.watchers))
+        since, watchers = self._since, self._tools.rewriting.watchers
+        since.run_began = state.get("began", 0.0)
+        if not place.LOCAL_RANK:
+            for each in self._aside(lambda: since.spare_later_changes(latest["name"], ended)):
+                self._tools.notify(each)
+        self._watching.enter_context(self._guard.watching(since.writers, watchers, since.run_began))
         return self
 
     def _require_same_data(self, stamps: dict[str, str]) -> None:
@@ -113,15 +114,14 @@ class Replay:
 
     def cut_short(self) -> None:
         """What the cell prints from here to the checkpoint is of a training that did not happen."""
-        if not self._is_quiet:
-            self._is_quiet = True
+        if not self._guard.is_cut_short:
             self._guard.is_cut_short = True
-            self._since.begin(REPLAY)
+            self._since.note_for(REPLAY)
             _tell("replaying")
 
     def _speak(self) -> None:
-        if self._is_quiet:
-            self._is_quiet = False
+        if self._guard.is_cut_short:
+            self._guard.is_cut_short = False
             _tell("resumed")
 
     def restore(self, is_final: bool) -> None:
@@ -175,6 +175,7 @@ class Replay:
         state = self._checkpoint.state
         if self._tools.draws and "held" in state["roots"]:
             self._tools.draws.held.write(restoring.value(state["roots"]["held"]))
+        self._since.writers.catch_up(_THREADS_MAY_TAKE)
         self._watching.close()
         engines.load(
             [restoring.value(it) for it in state.get("engines", ())], self._frameworks_folder
@@ -189,7 +190,7 @@ class Replay:
         self._go_on(self._checkpoint.name, self._checkpoint.manifest["step"])
 
     def _spare_open_files(self, known: Collection[Any] = ()) -> None:
-        self._since.begin("", known)
+        self._since.note_for("", known)
         for notice in self._aside(self._guard.spare_open_ones):
             self._tools.notify(notice)
 
@@ -224,9 +225,9 @@ class Replay:
             for each in self._meetings.share(f"turn {turn}", found):
                 changed += map(Path, each)
         self._aside(lambda: guard.go_on_writing(changed, open_files))
-        since.allow_again([*filter(os.path.lexists, earlier.made)])
+        self._aside(lambda: since.allow_again(earlier))
         self._meetings.share("files are back", True)
-        since.begin(name, is_in_a_trainer=bool(self._loops.running[-1].framework))
+        since.note_for(name, is_in_a_trainer=bool(self._loops.running[-1].framework))
 
 
 def _tell(request: messages.Request) -> None:

@@ -31,7 +31,7 @@ from nb_ddp.features.checkpoint.meetings import Meetings
 from nb_ddp.features.checkpoint.memory import HostCopy
 from nb_ddp.features.checkpoint.messages import Inputs
 from nb_ddp.features.checkpoint.snapshot import Snapshot
-from nb_ddp.features.checkpoint.store import Folder, Json, digests_in
+from nb_ddp.features.checkpoint.store import SHOW_LIFE_EVERY, Folder, Json, digests_in
 from nb_ddp.rank.notebook import link
 from nb_ddp.rank.parts import Tools
 
@@ -46,7 +46,6 @@ _MOST_MISSES = 12
 _NEXT_ITERATION_MAY_TAKE, _STEPS_IN_AN_ITERATION = 1.0, 3
 """If both have passed and no iteration of the user's has begun, a library's loop is running."""
 _OWED_MAY_TAKE = 30.0
-_SHOW_LIFE_EVERY = 5.0
 _BEFORE_SLURMS_LIMIT = 120.0
 _SIGNALS = signal.SIGTERM, signal.SIGUSR1
 
@@ -237,7 +236,7 @@ class Saver:
             raise _CellEnded
         if now > self._marks[-1][0] + 1 and (count := max(self._clock())) > self._marks[-1][1]:
             self._marks = [self._marks[-1], (now, count)]
-        if self._has_folder and self._is_first and now > self._shown_at + _SHOW_LIFE_EVERY:
+        if self._has_folder and self._is_first and now > self._shown_at + SHOW_LIFE_EVERY:
             self._shown_at = now
             self.folder.show_life()
 

@@ -22,7 +22,7 @@ CHUNK, DIRECT_FROM, PAGE = 32 << 20, 1 << 20, 4096
 SINCE = "since-"
 UNSAVED = "No checkpoint can be written"
 _LEFT_FREE = 256 << 20
-_SILENT_FOR_AT_MOST = 30.0
+SHOW_LIFE_EVERY, _SILENT_FOR_AT_MOST = 5.0, 30.0
 Json = dict[str, Any]
 
 
@@ -101,6 +101,12 @@ class Folder:
                 return time.time() - file.stat().st_mtime < _SILENT_FOR_AT_MOST
             return system.still_runs(pid, born)
         return False
+
+    def last_written(self) -> float:
+        """A time by which the run had ended, since each sign of its life changes the folder."""
+        if not self.path.exists():
+            return time.time()
+        return self.path.stat().st_mtime + 1 + SHOW_LIFE_EVERY * (self.path / "alive").exists()
 
     def size(self) -> int:
         return system.size_of_folder(self.path)

@@ -9,23 +9,44 @@ import re
 from collections.abc import Iterable
 from types import CodeType
 
+from nb_ddp.base.rewritten import WRITES, Call
 from nb_ddp.model import names
 from nb_ddp.rank.rewriting import nodes
 
-WRITES = re.compile(r"(?i)write|save(?!_for_)|dump|export")
 PATH = re.compile(r"[^\n]*(/[^\n]*|\.[A-Za-z]\w{0,9})")
 """Text with a slash or with a file's ending."""
+_READS = re.compile(r"(?i)read|load|^(from|scan)_")
+_PLAINLY_WRITES = re.compile(f"{WRITES.pattern}|^open$|(?-i:File)$")
 _OPENS = re.compile(r"open|connect|system|run|call|check_call|check_output")
 _NAME_OF_A_PATH = re.compile(r"(?i)(path|file|(?<![a-z])f_?name|filename|dir|folder)s?(?![a-z])")
 _SEEN_OTHERWISE = frozenset({"torch", "nn", "F", "shutil", "Path", "logging", "re"})
 
 
+class Trials:
+    """Remembers the calls that need no more watching."""
+
+    def __init__(self) -> None:
+        self._ended: set[object] = set()
+
+    def is_due(self, call: Call) -> bool:
+        return (call.may_write or not _READS.search(call.name)) and call.kind not in self._ended
+
+    def end(self, call: Call) -> None:
+        self._ended.add(call.kind)
+
+
 class PathCalls(ast.NodeTransformer):
+    def __init__(self, is_thorough: bool) -> None:
+        """A thorough one may also change a model's own code, which then compiles anew."""
+        self._is_thorough = is_thorough
+
     def learn(self, uses: Iterable[tuple[str, Iterable[str]]]) -> None:
         pass
 
     def applies_to(self, code: CodeType) -> bool:
         used = names.usage(code)
+        if not self._is_thorough:
+            return any(map(_PLAINLY_WRITES.search, used.words))
         words = *used.words, *code.co_varnames, *code.co_freevars
         has_path = any(map(_NAME_OF_A_PATH.search, words)) or any(map(_is_a_path, used.strings))
         return has_path or any(map(_may_write, words))
@@ -45,6 +66,7 @@ class PathCalls(ast.NodeTransformer):
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
         is_wanted = not nodes.has_ours(node.func) and _may_name_a_file(node)
+        is_wanted &= self._is_thorough or bool(_PLAINLY_WRITES.search(_name(node.func)))
         self.generic_visit(node)
         if not is_wanted:
             return node
@@ -71,7 +93,7 @@ def _may_name_a_file(call: ast.Call) -> bool:
     given = [it for each in (*call.args, *call.keywords) for it in ast.walk(each)]
     texts = (it.value for it in given if isinstance(it, ast.Constant) and type(it.value) is str)
     has_path = any(map(_is_a_path, texts)) or any(map(_NAME_OF_A_PATH.search, map(_name, given)))
-    return has_path or (bool(given) and _may_write(last))
+    return has_path or bool(_may_write(last) if given else WRITES.search(last))
 
 
 def _name(node: ast.AST) -> str:

@@ -42,6 +42,23 @@ CASES = {
             except pa.ArrowInvalid: print("it is there")
         print(os.listdir("rows"))
     """,
+    "a path that the library has got earlier, or makes from a prefix": """
+        import random, time, pyarrow.csv
+        library = dict(__name__="library", pa=pa, time=time, random=random.SystemRandom())
+        exec(r'''if 1:
+            def train(rows, source, prefix):
+                with pa.OSFile(f"{prefix}.csv", "w") as file:
+                    time.sleep(random.random() / 20); file.write(b"a\\n" + b"1\\n" * rows)
+            class Table:
+                def save(self): train(self.rows, "", "saved")
+        ''', library)
+        train, table = library["train"], library["Table"]()
+        for table.rows in range(1, 12):
+            table.save(); time.sleep(0.005); print(pyarrow.csv.read_csv("saved.csv").num_rows)
+            train(table.rows, "corpus.txt", "trained"); time.sleep(0.005)
+            print(pyarrow.csv.read_csv("trained.csv").num_rows)
+        del library, train, table
+    """,
     "a native reader after Python's own writing": """
         import pyarrow.csv
         for step in range(30):

@@ -3,6 +3,7 @@
 import random
 import re
 import textwrap
+import time
 
 import pytest
 import twins
@@ -126,6 +127,39 @@ WRITERS = {
         if first:
             read = pyarrow.orc.read_table("warm.orc").to_pydict(), h5py.File("warm.h5")["loss"][:]
     """,
+    "what libraries write in native code after the checkpoint": """
+        import h5py, pyarrow as pa, pyarrow.orc
+        for at in range(45):
+            loss = step(net, opt, X[:8], Y[:8])
+            if first:
+                with h5py.File("steps.h5", "a") as file: file[f"at{at}"] = [loss]
+                earlier = pyarrow.orc.read_table("all.orc")["at"].to_pylist() if at else []
+                pyarrow.orc.write_table(pa.table({"at": [*earlier, at]}), "all.orc")
+                with h5py.File(f"step{at}.h5", "x") as file: file["loss"] = [loss]
+    """,
+    "lines and files that other threads write": """
+        import concurrent.futures, logging.handlers, queue
+        pool, records = concurrent.futures.ThreadPoolExecutor(1), queue.Queue()
+        def add(at):
+            time.sleep(0.02)
+            with open("pool.txt", "a") as file: print("the step", at, "has ended", file=file)
+            os.rename(f"{at - 1}.txt", f"{at}.txt") if at else open("0.txt", "w").close()
+        handler = logging.FileHandler(f"queue{first}.txt")
+        (listener := logging.handlers.QueueListener(records, handler)).start()
+        for at in range(45):
+            loss = step(net, opt, X[:8], Y[:8])
+            records.put(logging.makeLogRecord({"msg": f"{at} {loss}"}))
+            if first: pool.submit(add, at)
+        pool.shutdown(), listener.stop(), handler.close()
+    """,
+    "a counter, and empty files that are made and removed": """
+        for at in range(45):
+            step(net, opt, X[:8], Y[:8])
+            count = int(open(f"count{first}.txt").read()) if at else 0
+            with open(f"count{first}.txt", "w") as file: file.write(str(count + 1))
+            open(f"at{at}-{first}.txt", "x").close()
+            if at > 4: os.remove(f"at{at - 5}-{first}.txt")
+    """,
     "TensorBoard's curves": """
         from torch.utils.tensorboard import SummaryWriter
         from tensorboard.backend.event_processing.event_file_loader import EventFileLoader
@@ -194,6 +228,21 @@ for at in range(45):
     kernel.run("%ddp resume")
     own = [f"{rank} {at}" for rank in range(2) for at in range(45)]
     assert sorted(log.read_text().splitlines()) == sorted(own + others)
+
+
+def test_what_has_changed_since_the_runs_end_is_kept(kernel, ranks):
+    source = f"""{WRAP}
+for at in range(45):
+    step(net, opt, X[:8], Y[:8])
+    if rank == 0: print(*range(at + 20), file=open("scores.txt", "w"), flush=True)
+"""
+    folder = twins.killed(kernel, f"--{ranks.kind}s 2", source)
+    time.sleep(1.1)
+    (folder / "scores.txt").write_text("another run's")
+    twins.begin(kernel, "", folder, seed=1)
+    assert "content is in `scores-before-resume-1.txt`" in kernel.run("%ddp resume").text
+    assert (folder / "scores-before-resume-1.txt").read_text() == "another run's"
+    assert (folder / "scores.txt").read_text().split() == [*map(str, range(64))]
 
 
 def test_a_database_that_the_set_up_makes_anew_is_kept_beside_it(kernel, ranks):

@@ -241,6 +241,10 @@ WAITS = {
     "result": "",
     "polling": "while not future.done(): time.sleep(0.05)",
     "a queued cell": "%ddp wait",
+    "among other futures": "import concurrent.futures; concurrent.futures.wait([future])",
+    "await": "import asyncio; await asyncio.wrap_future(future)",
+    "another thread": "import concurrent.futures\n"
+    "concurrent.futures.ThreadPoolExecutor().submit(future.result).result()",
 }
 
 
@@ -256,6 +260,18 @@ def test_a_call_in_the_background_starts_again_by_itself(kernel, two, ranks, wai
     assert "was killed, and has started again" in result(20)
     twins.assert_same(kernel, expected)
     assert not stored(kernel)
+
+
+def test_a_future_fails_if_the_cell_spins_until_it_is_done(kernel, two, ranks):
+    twins.prepare_to_kill(kernel, two, FUNCTIONS, 20)
+    kernel.run(f"""
+        from unittest import mock
+        with mock.patch("nb_ddp.session.future._KERNEL_MAY_TAKE", 2):
+            future, ended = nb_ddp.run(train, model, {ranks.kind}s=2, background=True), []
+            future.add_done_callback(ended.append)
+            while not ended: pass
+    """)
+    assert "`%ddp resume c" in kernel.fails("future.result()", "RankError").traceback
 
 
 def test_a_script_in_the_background_starts_again_by_itself(kernel, two):
@@ -278,16 +294,6 @@ def test_a_map_in_the_background_starts_again_by_itself(kernel, ranks):
     (twins.begin(kernel, FUNCTIONS) / "fatal").touch()
     assert "has started again" in kernel.run(f"found = {call}").text
     assert kernel.value("found") == expected and not stored(kernel)
-
-
-def test_a_future_fails_if_the_kernel_is_not_free_to_start_it_again(kernel, two, ranks):
-    twins.prepare_to_kill(kernel, two, FUNCTIONS, 20)
-    kernel.run(f"""
-        import concurrent.futures
-        future = nb_ddp.run(train, model, {ranks.kind}s=2, background=True)
-        concurrent.futures.wait([future])
-    """)
-    assert "`%ddp resume c" in kernel.fails("future.result()", "RankError").traceback
 
 
 SET_UP = """

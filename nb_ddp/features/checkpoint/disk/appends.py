@@ -8,16 +8,15 @@ import functools
 import io
 import json
 import os
-import pkgutil
-import threading
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from nb_ddp.base.files import is_path
 from nb_ddp.compat import patches
-from nb_ddp.compat.patching import when_imported
+from nb_ddp.compat.patching import StandIn, when_imported
 from nb_ddp.features.checkpoint import handlers, place
 from nb_ddp.features.checkpoint.disk import changes
 from nb_ddp.features.checkpoint.store import CHUNK, SINCE, Folder, digest_of
@@ -27,25 +26,9 @@ _Write = tuple[int, int, str]
 Noted = dict[str, set[_Write]]
 
 
-class _Open:
-    """Stands for `open`. A function would become a method where a class keeps it."""
-
-    def __init__(self, plain: Any, see: Callable[[Any], None]) -> None:
-        functools.update_wrapper(self, plain)
-        self._plain, self._see = plain, see
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        self._see(file := self._plain(*args, **kwargs))
-        return file
-
-    def __reduce__(self) -> Any:
-        return pkgutil.resolve_name, ("io:open",)
-
-
 class Appends:
-    def __init__(self, journals_for: Callable[[Path], list[Path]]) -> None:
+    def __init__(self, journals_for: Callable[[str], list[Path]]) -> None:
         self._journals_for = journals_for
-        self._process, self._thread = os.getpid(), threading.get_ident()
         self._is_over = self._has_flushed = False
         self._files = weakref.WeakValueDictionary[int, Any]()
         self._trackers: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -57,12 +40,16 @@ class Appends:
             def watch_trackers() -> None:
                 stack.enter_context(patches.EVENT_WRITER.wrapped(self._add_event))
 
-            opening = functools.cache(lambda plain: _Open(plain, self._see))
+            opening = functools.cache(lambda plain: StandIn(self._open, "io:open", plain))
             stack.enter_context(patches.OPEN.replaced(opening))
             stack.enter_context(patches.IO_OPEN.replaced(opening))
             stack.enter_context(when_imported(patches.EVENT_WRITER.module, watch_trackers))
             stack.callback(self._stop)
             yield
+
+    def _open(self, plain: Any, /, *args: Any, **kwargs: Any) -> Any:
+        self._see(file := plain(*args, **kwargs))
+        return file
 
     def _stop(self) -> None:
         if self._has_flushed:  # a checkpoint may outlive the cell
@@ -82,7 +69,7 @@ class Appends:
     def _see(self, file: Any) -> None:
         """A file with no name may be a pipe, whose flush would wait."""
         raw = None if self._is_over else _raw(file)
-        if raw and raw.writable() and changes.is_path(raw.name):
+        if raw and raw.writable() and is_path(raw.name):
             self._files[id(file)] = file
             if "a" in raw.mode:
                 self._follow(raw)
@@ -111,7 +98,7 @@ class Appends:
                 vars(raw)["write"] = lambda data: self._write(file(), path, data)
 
     def _write(self, raw: Any, path: str, data: Any) -> int:
-        if not (self._is_in_step() and (journals := self._journals_for(Path(path)))):
+        if not (journals := self._journals_for(path)):
             return io.FileIO.write(raw, data)
         end, content = os.fstat(raw.fileno()).st_size, memoryview(data)
         if "a" not in raw.mode and raw.tell() != end:
@@ -122,13 +109,6 @@ class Appends:
         if (start := raw.tell() - count) != end:  # another process was faster
             _note(journals, path, (start, count, digest))
         return count
-
-    def _is_in_step(self) -> bool:
-        """Another thread may write of a step before the checkpoint, unless it is flushed."""
-        is_trackers = type(threading.current_thread()).__module__.startswith("tensorboard.")
-        return os.getpid() == self._process and (
-            threading.get_ident() == self._thread or is_trackers
-        )
 
 
 def own_journal(folder: Folder, name: str) -> Path:

@@ -1,15 +1,15 @@
-"""Tells of each file that the cell's thread is about to change."""
+"""Tells of each file that the cell is about to change."""
 
 import contextlib
 import functools
 import os
 import tempfile
-import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path, PurePath
 from typing import Any, Literal
 
 from nb_ddp.base import workspace
+from nb_ddp.base.files import is_path
 from nb_ddp.compat import patches
 from nb_ddp.compat.patching import Patch, when_imported
 from nb_ddp.rank import python_events
@@ -23,14 +23,17 @@ _NATIVE = patches.SAVE, patches.TENSORS_WRITE, *patches.NATIVE_WRITES
 
 
 @contextlib.contextmanager
-def watching(on_change: Callable[[Path, Change], None]) -> Iterator[None]:
-    cells, temporary = (os.getpid(), threading.get_ident()), f"{tempfile.gettempdir()}/tmp"
+def watching(
+    on_change: Callable[[Path, Change], None], counts: Callable[[], bool]
+) -> Iterator[None]:
+    """`counts` tells whether the calling thread's changes do."""
+    temporary = f"{tempfile.gettempdir()}/tmp"
 
     def tell(target: Any, change: Change) -> None:
-        if is_path(target) and (os.getpid(), threading.get_ident()) == cells and _has_a_folder():
+        if is_path(target) and _has_a_folder():
             path = Path(os.path.abspath(os.fsdecode(target)))
             is_temporary = f"{path.parent}/{path.name[:3]}" == temporary
-            if not (is_temporary or is_a_librarys(path)):
+            if not (is_temporary or is_a_librarys(path)) and counts():
                 on_change(Path(os.path.realpath(path.parent), path.name), change)
 
     def hear(event: str, arguments: tuple[Any, ...]) -> None:
@@ -83,10 +86,6 @@ def _arriving(source: Any, target: Any) -> Iterator[tuple[Any, Change]]:
     for parent, folders, names in os.walk(source := os.fsdecode(source)):
         inner = Path(os.fsdecode(target), os.path.relpath(parent, source))
         yield from ((inner / each, "write") for each in (*folders, *names))
-
-
-def is_path(value: Any) -> bool:
-    return isinstance(value, str | bytes | os.PathLike)
 
 
 def is_a_librarys(path: Path) -> bool:

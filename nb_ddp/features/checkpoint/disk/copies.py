@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import itertools
 import os
 import shutil
 from collections.abc import Iterator
@@ -11,6 +12,8 @@ from nb_ddp.features.checkpoint.store import Folder, digest_of
 
 MARKS = CHANGED, CHANGED_NATIVELY, NAMED, ABSENT = ".path", ".native", ".named", ".absent"
 """Beside each copy, a link with one of these endings leads to its file."""
+WHOLE = CHANGED, CHANGED_NATIVELY, ABSENT
+"""A resume puts such a file back whole, or removes it."""
 BEGUN = ".begun"
 """Like `ABSENT`, for a file to which others may add too."""
 SETTLED = ".settled"
@@ -78,6 +81,11 @@ class Copies:
             for file in self.marked(NAMED):
                 self.drop(file)
         return [*changed]
+
+
+def free_name_beside(file: Path) -> Path:
+    names = (file.with_stem(f"{file.stem}-before-resume-{it}") for it in itertools.count(1))
+    return next(it for it in names if not it.exists())
 
 
 def _link(file: Path, copy: Path) -> bool:

@@ -4,7 +4,6 @@ That code opens logs anew, and after a loop that is cut short it may save a usel
 """
 
 import contextlib
-import itertools
 import os
 import shutil
 import time
@@ -12,12 +11,15 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import psutil
-
+from nb_ddp.base import files
+from nb_ddp.base.rewritten import Watcher
 from nb_ddp.compat import patches
 from nb_ddp.features.checkpoint.disk import changes, copies, present
 from nb_ddp.features.checkpoint.disk.changes import Aside, Change
+from nb_ddp.features.checkpoint.disk.named_files import OnTheWayBack
+from nb_ddp.features.checkpoint.disk.writers import Writers
 from nb_ddp.features.checkpoint.store import Folder
+from nb_ddp.rank import python_events
 
 
 class Guard:
@@ -29,12 +31,29 @@ class Guard:
         """The files that were not there, and whether each was written after a loop was cut."""
 
     @contextlib.contextmanager
-    def watching(self) -> Iterator[None]:
-        with (
-            changes.watching(lambda *it: self._aside(lambda: self._keep(*it))),
-            patches.MAKE_FOLDER.wrapped(_make_folder_again),
-        ):
+    def watching(self, writers: Writers, watchers: list[Watcher], began: float) -> Iterator[None]:
+        def hear_command(*facts: Any) -> None:
+            if writers.is_cells_thread():
+                named.hear_command(*facts)
+
+        watchers.insert(0, named := OnTheWayBack(self._keep_named, self._aside, began))
+        with contextlib.ExitStack() as stack:
+            stack.callback(watchers.remove, named)
+            for each in (
+                changes.watching(
+                    lambda *it: self._aside(lambda: self._keep(*it)), writers.is_users
+                ),
+                python_events.listening(("subprocess.Popen", "os.system"), hear_command),
+                patches.MAKE_FOLDER.wrapped(_make_folder_again),
+            ):
+                stack.enter_context(each)
             yield
+
+    def _keep_named(self, file: Path, mark: str) -> None:
+        is_due = mark == copies.NAMED or (mark != copies.ABSENT and self.copies.has(file))
+        if is_due and not self.copies.has(file, (mark,)):
+            with contextlib.suppress(OSError):  # most such files are only read
+                self._aside(lambda: self.copies.keep(file, mark))
 
     def _keep(self, path: Path, change: Change) -> None:
         if change != "remove" and not os.path.lexists(path):
@@ -55,17 +74,17 @@ class Guard:
 
     def new_files(self) -> list[tuple[str, bool]]:
         """But for those that are still open."""
-        held = {Path(it.path) for it in _open_for_writing()}
+        held = {Path(it.path) for it in files.open_for_writing()}
         return [(str(k), v) for k, v in self._new.items() if k.is_file() and k not in held]
 
     def spare_open_ones(self) -> list[str]:
         """A file must not change under the native library that holds it open. Returns notices."""
-        notices, held = [], {Path(it.path) for it in _open_for_writing()}
+        notices, held = [], {Path(it.path) for it in files.open_for_writing()}
         for file, copy in self.copies.marked(copies.CHANGED_NATIVELY).items():
             if file in held and not self.copies.has(file, (copies.CHANGED,)):
                 with contextlib.suppress(FileNotFoundError):  # another rank holds it too
                     if file.stat().st_size < copy.stat().st_size:
-                        shutil.copyfile(copy, spare := _free_name_beside(file))
+                        shutil.copyfile(copy, spare := copies.free_name_beside(file))
                         notices.append(
                             f"The cell has made `{file.name}` anew, and a library holds it open. "
                             f"What the run had written there is in `{spare.name}`."
@@ -88,15 +107,6 @@ def remove_wrong(
     return missing
 
 
-def _free_name_beside(file: Path) -> Path:
-    names = (file.with_stem(f"{file.stem}-before-resume-{it}") for it in itertools.count(1))
-    return next(it for it in names if not it.exists())
-
-
-def _open_for_writing() -> list[Any]:
-    return [it for it in psutil.Process().open_files() if getattr(it, "mode", "w") != "r"]
-
-
 def _make_folder_again(make: Any, path: Any, *args: Any, **kwargs: Any) -> None:
     try:
         make(path, *args, **kwargs)
@@ -108,7 +118,7 @@ def _make_folder_again(make: Any, path: Any, *args: Any, **kwargs: Any) -> None:
 
 def go_on_writing(put_back: list[Path], saved: list[tuple[Any, Any]]) -> None:
     """`saved` has the files among the variables, each with its name and position."""
-    for each in _open_for_writing():
+    for each in files.open_for_writing():
         if Path(each.path) in put_back:
             os.lseek(each.fd, 0, os.SEEK_END)
     for file, facts in saved:

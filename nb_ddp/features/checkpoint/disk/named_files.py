@@ -1,7 +1,7 @@
-"""Guards the files that a resumed cell hands to a library, which may write them in native code.
+"""Keeps the files that a cell hands to a library, which may write them in native code.
 
-A file among a call's arguments that the first try has written is copied before the call. If the
-call has changed it, the copy is put back like any other.
+A file among a call's arguments that the run has written is copied before the call. If the call
+has changed it or holds it open for writing, the copy is put back like any other.
 """
 
 import contextlib
@@ -9,79 +9,50 @@ import itertools
 import os
 import re
 import stat
-import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from nb_ddp.base.rewritten import Call, Watcher
+from nb_ddp.base import files
+from nb_ddp.base.rewritten import Call
 from nb_ddp.features.checkpoint.disk import changes
-from nb_ddp.features.checkpoint.disk.copies import CHANGED_NATIVELY, NAMED, Copies
-from nb_ddp.rank import python_events
+from nb_ddp.features.checkpoint.disk.copies import ABSENT, CHANGED_NATIVELY, NAMED
+from nb_ddp.rank.rewriting.paths import Trials
 
 _LONGEST_PATH, _MOST_WORDS, _MOST_IN_A_FOLDER = 4096, 64, 10_000
 _CLOCKS_MAY_DIFFER = 60.0
 _GUARDED_OTHERWISE = ".pt", ".pth", ".bin", ".ckpt", ".safetensors"
-"""Such files are large, and `Guard` sees them written."""
+"""Such files are large, and `changes.watching` sees them written."""
 _BETWEEN_WORDS = re.compile(r"""[\s=<>|;&'"]+""")
 
 
 class NamedFiles:
-    def __init__(self, copies: Copies, aside: changes.Aside, run_began: float) -> None:
-        self._copies, self._aside, self._since = copies, aside, run_began - _CLOCKS_MAY_DIFFER
-        self._cells = os.getpid(), threading.get_ident()
-        self._named: list[tuple[Path, object]] = []
-        self._in_folder: dict[str, list[Path]] = {}
+    is_thorough = True
 
-    @contextlib.contextmanager
-    def watching(self, watchers: list[Watcher]) -> Iterator[None]:
-        watchers.insert(0, self)
-        try:
-            with python_events.listening(("subprocess.Popen", "os.system"), self._hear_command):
-                yield
-        finally:
-            watchers.remove(self)
-
-    def _hear_command(self, event: str, arguments: tuple[Any, ...]) -> None:
-        command = arguments[event != "os.system"]
-        for each in command if isinstance(command, list | tuple) else [command]:
-            whole = os.fsdecode(each)
-            for word in {whole, *_BETWEEN_WORDS.split(whole)[:_MOST_WORDS]}:
-                self._name(word)
+    def __init__(self, keep: Callable[[Path, str], None], aside: changes.Aside, began: float):
+        """`keep` gets a file and its mark. `began` is the time of the run's first try."""
+        self._keep, self._aside, self._since = keep, aside, began - _CLOCKS_MAY_DIFFER
+        self._stamps: dict[Path, object] = {}
+        self._held: dict[str, int] | None = None
 
     def begin(self, call: Call) -> None:
         self.end()
-        for each in call.arguments.values():
-            self._name(each)
+        self._name(str(it) for it in call.arguments.values() if issubclass(type(it), str | Path))
 
-    def _name(self, argument: Any) -> None:
-        is_cells = (os.getpid(), threading.get_ident()) == self._cells
-        if issubclass(type(argument), str | Path) and is_cells:
-            for file in self._written_at(str(argument)):
-                self._keep(file, NAMED)
-                self._named.append((file, _stamp(file)))
-
-    def end(self) -> None:
-        while self._named:
-            file, stamp = self._named.pop()
-            if _stamp(file) != stamp and self._copies.has(file):
-                self._keep(file, CHANGED_NATIVELY)
-
-    def _keep(self, file: Path, mark: str) -> None:
-        if not self._copies.has(file, (mark,)):
-            with contextlib.suppress(OSError):  # most such files are only read
-                self._aside(lambda: self._copies.keep(file, mark))
-
-    def _written_at(self, name: str) -> list[Path]:
+    def _name(self, names: Iterable[str]) -> None:
         """A separator, such as `"/"` or `"."`, is not meant as a folder."""
-        if len(name) > _LONGEST_PATH or not name.strip("./") or not os.path.lexists(name):
-            return []
-        if name not in self._in_folder:
-            path = Path(os.path.realpath(name))
-            inner = itertools.islice(_files_in(path), _MOST_IN_A_FOLDER)
-            found = [path, *(it for it in inner if it.suffix not in _GUARDED_OTHERWISE)]
-            self._in_folder[name] = [*filter(self._is_written, found)]
-        return self._in_folder[name]
+        likely = (it for it in names if len(it) < _LONGEST_PATH and it.isprintable())
+        for file in (it for name in likely if name.strip("./") for it in self._files_at(name)):
+            if self._is_written(file):
+                self._keep(file, NAMED)
+                if self._held is None:
+                    self._held = self._aside(files.times_open_for_writing)
+            elif os.path.lexists(file):
+                continue
+            self._stamps[file] = files.stamp(file)
+
+    def _files_at(self, name: str) -> list[Path]:
+        return [Path(os.path.realpath(name))]
 
     def _is_written(self, path: Path) -> bool:
         with contextlib.suppress(OSError):
@@ -89,14 +60,60 @@ class NamedFiles:
             return is_new and not changes.is_a_librarys(path)
         return False
 
+    def end(self) -> None:
+        self._keep_changed()
+
+    def _keep_changed(self) -> bool:
+        stamps, before, self._stamps, self._held = self._stamps, self._held, {}, None
+        held = {} if before is None else self._aside(files.times_open_for_writing)
+        opened = {Path(name) for name, count in held.items() if count > (before or {}).get(name, 0)}
+        changed = [it for it in stamps if it in opened or files.stamp(it) != stamps[it]]
+        for file in changed:
+            self._keep(file, CHANGED_NATIVELY if stamps[file] else ABSENT)
+        return bool(changed)
+
+
+class InTraining(NamedFiles):
+    """It must be cheap, so it passes over a call that has changed nothing the first time."""
+
+    def __init__(self, *facts: Any) -> None:
+        super().__init__(*facts)
+        self._trials = Trials()
+        self._call: Call | None = None
+
+    def begin(self, call: Call) -> None:
+        if self._trials.is_due(call):
+            super().begin(call)
+            self._call = call
+
+    def end(self) -> None:
+        call, self._call = self._call, None
+        if call and not self._keep_changed() and not call.may_write:
+            self._trials.end(call)
+
+
+class OnTheWayBack(NamedFiles):
+    """It also looks into folders and commands, since these would get a useless model's results."""
+
+    def __init__(self, *facts: Any) -> None:
+        super().__init__(*facts)
+        self._in_folder: dict[str, list[Path]] = {}
+
+    def hear_command(self, event: str, arguments: tuple[Any, ...]) -> None:
+        command = arguments[event != "os.system"]
+        for each in map(os.fsdecode, command if isinstance(command, list | tuple) else [command]):
+            self._name({each, *_BETWEEN_WORDS.split(each)[:_MOST_WORDS]})
+
+    def _files_at(self, name: str) -> list[Path]:
+        if name not in self._in_folder and os.path.lexists(name):
+            path = Path(os.path.realpath(name))
+            inner = itertools.islice(_files_in(path), _MOST_IN_A_FOLDER)
+            found = [path, *(it for it in inner if it.suffix not in _GUARDED_OTHERWISE)]
+            self._in_folder[name] = [*filter(self._is_written, found)]
+        return self._in_folder.get(name, [])
+
 
 def _files_in(folder: Path) -> Iterator[Path]:
     for parent, folders, names in os.walk(folder):
         folders[:] = [it for it in folders if not it.startswith(".")]
         yield from (Path(parent, it) for it in names)
-
-
-def _stamp(file: Path) -> object:
-    with contextlib.suppress(OSError):
-        return (it := os.lstat(file)).st_ino, it.st_size, it.st_mtime_ns
-    return None
