@@ -524,6 +524,8 @@ EVENT_WRITER = Patch(
     "After a resume, TensorBoard may lack some steps.",
 )
 LIGHTNING_FIT = Patch(_TRAINER, "Trainer.fit", *_RESUMES)
+FASTAI_EPOCHS = Patch("fastai.learner", "Learner._do_fit", *_RESUMES)
+FASTAI_BATCHES = Patch("fastai.learner", "Learner.all_batches", *_RESUMES)
 LIGHTNING_TABLE = Patch(
     _FABRIC,
     "loggers.csv_logs._ExperimentWriter._check_log_dir_exists",

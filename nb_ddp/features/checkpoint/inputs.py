@@ -19,6 +19,11 @@ from nb_ddp.model import names
 
 _PASSING = re.compile(r"training|state|.*time.*")
 _HAVE_STEADY_PICKLES = "pandas", "scipy", "numpy", "pathlib", "builtins", "__main__"
+_COMPARED: dict[tuple[str, str], tuple[str, ...]] = {
+    ("transformers.trainer", "Trainer"): ("model", "train_dataset"),
+    ("fastai.data.load", "DataLoader"): ("dataset", "bs"),
+    ("fastai.learner", "Learner"): ("model", "dls"),
+}
 
 
 class Fingerprints:
@@ -57,6 +62,8 @@ class Fingerprints:
         if self._is_needless():
             raise InterruptedError
         module = type(value).__module__
+        if compared := kinds.named_in(_COMPARED, value):
+            return Description("holder", None, compared)
         match found.kind:
             case "tensor":
                 self._note_storage(value, found)

@@ -48,6 +48,12 @@ _HAVE_NO_TRAINING_STATE = (
     *("accelerate.tracking", "lightning", "pytorch_lightning", "h5py", "sqlite3", "lmdb"),
 )
 """A resumed cell keeps what its own code has made of these."""
+_HOLD_SOME_STATE: dict[tuple[str, str], tuple[str, ...]] = {
+    ("transformers.trainer", "Trainer"): ("model", "state"),
+    ("fastai.data.load", "DataLoader"): ("rng", "dl"),
+}
+"""It keeps these too, but for the attributes that are named."""
+_ARE_PLAIN = "torch", "accel", "types", "fastai", "fastcore"
 _SET_BY_FRAMEWORKS = frozenset(
     {"forward", "_original_forward", "_is_accelerate_prepared", "step", "_trainer"}
     | {"_has_rebuilt_buckets", tensors.COMPILED_CALL}
@@ -105,18 +111,26 @@ def describe(value: Any, is_running: bool, of_pass: Callable[[Any], Description 
         return _of_file(value)
     if cls.__module__ in ("builtins", "itertools") and issubclass(cls, Iterator):
         return _of_iterator(value, is_running)
+    if held := named_in(_HOLD_SOME_STATE, value):
+        return Description("holder", None, held)
     if has_no_training_state(cls.__module__, cls.__name__):
         return KEPT
     is_plain = cls.__basicsize__ <= _PLAIN_SIZE and cls.__dictoffset__
-    is_known = is_users_module(cls.__module__) or cls.__module__.startswith(
-        ("torch", "accel", "types")
-    )
+    is_known = is_users_module(cls.__module__) or cls.__module__.startswith(_ARE_PLAIN)
     if is_plain and (is_known or not _pickles_itself(cls)):
         return Description("object", None, _attributes(value))
     try:
         return Description("pickled", None, {}, Content(dumps(value)))
     except Exception:
         return Description("object", None, _attributes(value)) if is_plain else KEPT
+
+
+def named_in(table: dict[tuple[str, str], tuple[str, ...]], value: Any) -> dict[str, Any] | None:
+    """The attributes that the table names for its class. A subclass of the user's has no entry."""
+    known = (table.get((it.__module__, it.__qualname__)) for it in type(value).__mro__)
+    if is_users_module(type(value).__module__) or not (names := next(filter(None, known), None)):
+        return None
+    return {name: it for name, it in raw.attributes(value).items() if name in names}
 
 
 def _pickles_itself(cls: type) -> bool:
@@ -221,7 +235,7 @@ def _of_code(value: Any) -> Description | None:
         with contextlib.suppress(ValueError):
             return Description("cell", None, {0: value.cell_contents})
         return Description("cell")
-    if cls is types.FunctionType and is_users_file(value.__code__.co_filename):
+    if cls is types.FunctionType and _may_hold_state(value):
         parts = value.__closure__, value.__defaults__, value.__kwdefaults__
         facts = value.__globals__.get("__name__"), marshal.dumps(value.__code__, 2)
         return Description("function", facts, dict(enumerate(parts)))
@@ -232,6 +246,12 @@ def _of_code(value: Any) -> Description | None:
     if cls is types.ModuleType:
         return Description("module", value.__name__)
     return None
+
+
+def _may_hold_state(function: Any) -> bool:
+    """fastai's schedules are closures."""
+    is_schedule = function.__module__ == "fastai.callback.schedule" and function.__closure__
+    return bool(is_schedule or is_users_file(function.__code__.co_filename))
 
 
 def _of_file(file: Any) -> Description:

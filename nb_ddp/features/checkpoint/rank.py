@@ -83,7 +83,8 @@ class Part(RankPart):
     def _follow_loops(self, stack: contextlib.ExitStack) -> None:
         setattr(builtins, HOOK, self._loops)
         stack.callback(setattr, self._loops, "thread", None)
-        stack.enter_context(Trainers(self._loops, self._passes, lambda: self._replay.for_trainer()))
+        facts = self._loops, self._passes, self._random
+        stack.enter_context(Trainers(*facts, lambda: self._replay.for_trainer()))
         self._tools.rewriting.rewrites.append(self._rewrite)
 
     def _go_on(self, name: str, steps: int) -> None:
@@ -124,7 +125,9 @@ class Part(RankPart):
             models |= {type(it).__name__: it for it in others if id(it) not in known}
         capture.add(MODELS, models)
         if running:
-            obstacle = variables.obstacle(self._rewrite.training, bool(framework))
+            obstacle = variables.obstacle(
+                self._rewrite.training, running[-1].key.startswith(loops.TRAINER)
+            )
             for key, value in (running_iterators(running) | found.values).items():
                 capture.add(key, value)
             if self._tools.draws:

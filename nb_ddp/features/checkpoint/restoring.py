@@ -27,7 +27,7 @@ from nb_ddp.features.checkpoint.reading import Checkpoint
 from nb_ddp.features.checkpoint.tensors import Tensors
 
 ABSENT = object()
-_NEVER_BUILT = frozenset({"kept", "file", "frame", "running"})
+_NEVER_BUILT = frozenset({"kept", "holder", "file", "frame", "running"})
 _LEAVES = frozenset({"kept", "file"})
 _BASES = (collections.deque, list, set)
 
@@ -176,6 +176,8 @@ class Restoring:
                 self._done[each] = self.claimed[each] = own[label]
         _set_attributes(made, self._parts(record))
         return made
+
+    _holder = _object
 
     def _mapping(self, saved: Reference, record: Record, old: Any) -> Any:
         made = self._shell(saved, record, old)

@@ -12,8 +12,10 @@ from unittest import mock
 
 from nb_ddp.compat import patches
 from nb_ddp.compat.patching import Patch, when_imported
+from nb_ddp.features.checkpoint.learners import Learners
 from nb_ddp.features.checkpoint.loops import TRAINER, Loops
 from nb_ddp.features.checkpoint.passes import Passes
+from nb_ddp.features.checkpoint.streams import Streams
 
 Places = list[bytes]
 
@@ -32,7 +34,10 @@ class Saved(NamedTuple):
 
 
 class Trainers:
-    def __init__(self, loops: Loops, passes: Passes, saved: Callable[[], Saved]) -> None:
+    def __init__(
+        self, loops: Loops, passes: Passes, random: Streams, saved: Callable[[], Saved]
+    ) -> None:
+        self._learners = Learners(loops, random)
         self._loops, self._passes, self._saved = loops, passes, saved
         self._fetcher: Any = None
         self._resumed: Saved | None = None
@@ -46,6 +51,8 @@ class Trainers:
             (patches.LIGHTNING_STEP, self._begin_lightnings_step),
             (patches.LIGHTNING_STEP_END, self._end_lightnings_step),
             (patches.LIGHTNING_TABLE, self._open_lightnings_table),
+            (patches.FASTAI_EPOCHS, self._learners.run_epochs),
+            (patches.FASTAI_BATCHES, self._learners.run_batches),
         ]
         for patch, wrapper in wrappers:
             for module in patch.module.split("|"):

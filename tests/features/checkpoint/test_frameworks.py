@@ -56,6 +56,25 @@ def test_a_trainer_for_each_fold(kernel, ranks):
     twins.assert_resumes_exactly(kernel, f"--{ranks.kind}s 2", FOLDS, HUGGING_FACE)
 
 
+def test_a_trainer_from_an_earlier_cell_goes_on_unless_its_data_has_changed(kernel, ranks):
+    flags, before = f"--{ranks.kind}s 2", f"{HUGGING_FACE}trainer = trainer_of(model, 45)"
+    expected = twins.undisturbed(kernel, flags, "trainer.train();", before)
+    folder = twins.killed(kernel, flags, "trainer.train();", before)
+    twins.begin(kernel, f"{before}; rows.reverse()", folder)
+    assert "`trainer` has changed" in kernel.fails("%ddp resume", "StateError").traceback
+    twins.begin(kernel, before, folder, seed=1)
+    assert "Going on from step" in kernel.run("%ddp resume").text
+    twins.assert_same(kernel, expected)
+
+
+def test_an_earlier_trainer_has_its_own_model_and_history(kernel, ranks):
+    source = """
+        first = trainer_of(copy.deepcopy(model), 10); first.train(); trainer_of(model, 35).train()
+        found = first.model, [it.get("loss") for it in first.state.log_history]; del first
+    """
+    twins.assert_resumes_exactly(kernel, f"--{ranks.kind}s 2", source, HUGGING_FACE)
+
+
 @pytest.mark.parametrize("flags", ["", "--auto"])
 @pytest.mark.parametrize(
     ("loader", "batches"),

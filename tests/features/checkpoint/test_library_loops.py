@@ -58,22 +58,85 @@ from fastai.callback.core import Callback
 rows = list(zip(X, Y))
 def dying(_): torch.nn.utils.clip_grad_norm_([], 1)
 """
-LEARNING = """
-for fold in range(2):
-    batches = DataLoaders.from_dsets(rows[:80], rows[80:], bs=8, num_workers=0, device=device)
-    learn = Learner(batches, make(), CrossEntropyLossFlat(), cbs=[Callback(after_batch=dying)])
-    learn.fit(30)
-"""
+VISION = """
+from fastai.vision.all import *
+from PIL import Image as Picture
+import pandas
+for at in range(40):
+    if not os.path.exists(name := f"{'ab'[at % 2]}{at}.png"):
+        pixels = np.random.RandomState(at).randint(255, size=(12, 12, 3), dtype="B")
+        Picture.fromarray(pixels).save(name); del pixels
+def loaders(workers):
+    return ImageDataLoaders.from_name_func(
+        ".", sorted(Path().glob("*.png")), lambda it: it[0], bs=4, num_workers=workers, seed=1,
+        item_tfms=RandomResizedCrop(8), batch_tfms=[Flip(), Brightness()],
+    )
+def small():
+    return nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.Flatten(), nn.Linear(144, 2))
+def records(it):
+    return [[*map(float, row)] for row in it.recorder.values], [*map(float, it.recorder.losses)]
+random.seed(0); np.random.seed(0); torch.manual_seed(0); model = nn.Identity()
+"""  # fmt: skip
+NEW = "Learner(loaders(WORKERS), small(), metrics=accuracy, cbs=[Callback(after_batch=dying), CBS])"
+LEARNING = {
+    "fine-tuning that keeps its best model": ("SaveModelCallback()", 0, """
+        learn = NEW; learn.fine_tune(5, 1e-2)
+        found = records(learn), learn.model, learn.opt.state_dict()["state"]; del learn
+    """),
+    "workers, gradients that add up, and a table": ("GradientAccumulation(12), CSVLogger()", 2, """
+        learn = NEW; learn.fit_one_cycle(6, 1e-2)
+        table = pandas.read_csv("history.csv").drop(columns="time").values
+        found = records(learn), learn.model; del learn
+    """),
+    "folds": ("EarlyStoppingCallback(patience=9)", 0, """
+        found = []
+        for fold in range(3):
+            learn = NEW; learn.fit(2); found.append((records(learn), learn.model))
+        del learn
+    """),
+    "a rate that an earlier training has found": ("", 0, """
+        first = NEW; rate = first.lr_find(num_it=12, show_plot=False, suggest_funcs=()) or 1e-2
+        first.fit(1); learn = NEW
+        learn.fit_one_cycle(4, rate * first.recorder.values[0][0])
+        found = records(first), first.model, records(learn), learn.model; del first, learn
+    """),
+}  # fmt: skip
 
 
+@pytest.mark.parametrize("shape", LEARNING)
 @pytest.mark.feature("auto")
-def test_fastais_own_optimizer_ends_no_step_and_is_saved_too(kernel, ranks):
+def test_fastais_learner_goes_on_inside_its_epoch(kernel, ranks, shape):
     pytest.importorskip("fastai", reason="scripts/test_versions.sh libraries runs them")
-    folder = twins.killed(kernel, f"--auto --{ranks.kind}s 2", LEARNING, FASTAI)
-    twins.begin(kernel, FASTAI, folder)
-    assert "`learn.opt`" in kernel.fails("%ddp resume", "StateError").traceback
-    kernel.run("net, opt = from_checkpoint['learn.model'], from_checkpoint['learn.opt']")
-    assert kernel.value("opt.state[net[0].weight]['step']") >= 19
+    callbacks, workers, source = LEARNING[shape]
+    new = NEW.replace("CBS", callbacks).replace("WORKERS", str(workers))
+    source, step = source.replace("NEW", new), 34 if "lr_find" in source else 20
+    twins.assert_resumes_exactly(kernel, f"--auto --{ranks.kind}s 2", source, FASTAI + VISION, step)
+
+
+def test_a_learner_from_an_earlier_cell_goes_on_unless_its_data_has_changed(kernel, ranks):
+    pytest.importorskip("fastai", reason="scripts/test_versions.sh libraries runs them")
+    new = NEW.replace("CBS", "MixedPrecision()" * (ranks.kind == "gpu")).replace("WORKERS", "0")
+    before, flags = f"{FASTAI}{VISION}learn = {new}", f"--auto --{ranks.kind}s 2"
+    source = "learn.fit_one_cycle(6, 1e-2); found = records(learn), learn.model"
+    expected = twins.undisturbed(kernel, flags, source, before)
+    folder = twins.killed(kernel, flags, source, before)
+    twins.begin(kernel, before.replace("seed=1", "seed=2"), folder)
+    assert "`learn` has changed" in kernel.fails("%ddp resume", "StateError").traceback
+    twins.begin(kernel, before.replace("torch.manual_seed(0)", "torch.manual_seed(1)"), folder)
+    assert "Going on from step" in kernel.run("%ddp resume").text
+    twins.assert_same(kernel, expected)
+
+
+@pytest.mark.gpu_pool
+def test_a_learner_that_is_distributed_by_hand_goes_on(kernel, ranks):
+    pytest.importorskip("fastai", reason="scripts/test_versions.sh libraries runs them")
+    source = f"""
+        learn = {NEW.replace("CBS", "").replace("WORKERS", "0")}
+        with learn.distrib_ctx(sync_bn=False): learn.fit_one_cycle(10, 1e-2)
+        found = records(learn), learn.model; del learn
+    """
+    before = f"{FASTAI}{VISION}import fastai.distributed"
+    twins.assert_resumes_exactly(kernel, f"--{ranks.kind}s 2", source, before)
 
 
 def test_a_loop_over_fastais_loader_trains_and_is_not_resumed_in_silence(kernel, ranks):

@@ -109,6 +109,8 @@ def spelled(value, depth=0):
     """Equal only for values that are equal to the bit."""
     import torch
 
+    if hasattr(value, "any_name_at_all"):  # as with fastcore's `Self`
+        return None
     if hasattr(value, "state_dict") and not isinstance(value, type):
         return spelled(value.state_dict())
     if isinstance(value, torch.Tensor):
@@ -118,7 +120,7 @@ def spelled(value, depth=0):
         return {str(key): spelled(each) for key, each in value.items()}
     if isinstance(value, list | tuple | collections.deque):
         return [spelled(each) for each in value]
-    if hasattr(value, "tolist"):
+    if hasattr(value, "tolist") and not isinstance(value, type):
         return repr(value.tolist())
     if type(value).__module__ == "__main__" and not isinstance(value, type) and depth < 2:
         return {name: spelled(each, depth + 1) for name, each in vars(value).items()}
