@@ -21,6 +21,7 @@ _PASSING = re.compile(r"training|state|.*time.*")
 _HAVE_STEADY_PICKLES = "pandas", "scipy", "numpy", "pathlib", "builtins", "__main__"
 _COMPARED: dict[tuple[str, str], tuple[str, ...]] = {
     ("transformers.trainer", "Trainer"): ("model", "train_dataset"),
+    ("datasets.arrow_dataset", "Dataset"): ("_fingerprint",),
     ("fastai.data.load", "DataLoader"): ("dataset", "bs"),
     ("fastai.learner", "Learner"): ("model", "dls"),
 }

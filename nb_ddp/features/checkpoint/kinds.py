@@ -49,11 +49,13 @@ _HAVE_NO_TRAINING_STATE = (
 )
 """A resumed cell keeps what its own code has made of these."""
 _HOLD_SOME_STATE: dict[tuple[str, str], tuple[str, ...]] = {
-    ("transformers.trainer", "Trainer"): ("model", "state"),
+    ("transformers.trainer", "Trainer"): ("model", "state", "train_dataset", "eval_dataset"),
     ("fastai.data.load", "DataLoader"): ("rng", "dl"),
 }
 """It keeps these too, but for the attributes that are named."""
-_ARE_PLAIN = "torch", "accel", "types", "fastai", "fastcore"
+_HAVE_ROWS = "datasets.arrow_dataset", "datasets.table", "datasets.info", "datasets.splits"
+"""A data set may hold what an earlier training has predicted."""
+_ARE_PLAIN = "torch", "accel", "types", "fastai", "fastcore", "datasets.arrow_dataset"
 _SET_BY_FRAMEWORKS = frozenset(
     {"forward", "_original_forward", "_is_accelerate_prepared", "step", "_trainer"}
     | {"_has_rebuilt_buckets", tensors.COMPILED_CALL}
@@ -78,6 +80,8 @@ def path_of(cls: type) -> tuple[str, str]:
 
 @functools.lru_cache(maxsize=4096)
 def has_no_training_state(module: str, name: str) -> bool:
+    if module in _HAVE_ROWS:
+        return False
     is_tokenizer = re.match(r"transformers.*token", module) and name != "BatchEncoding"
     return bool(is_tokenizer) or any(
         f"{module}.".startswith(f"{it}.") for it in _HAVE_NO_TRAINING_STATE
@@ -117,7 +121,7 @@ def describe(value: Any, is_running: bool, of_pass: Callable[[Any], Description 
         return KEPT
     is_plain = cls.__basicsize__ <= _PLAIN_SIZE and cls.__dictoffset__
     is_known = is_users_module(cls.__module__) or cls.__module__.startswith(_ARE_PLAIN)
-    if is_plain and (is_known or not _pickles_itself(cls)):
+    if is_plain and (is_known or not (_pickles_itself(cls) or cls.__module__ in _HAVE_ROWS)):
         return Description("object", None, _attributes(value))
     try:
         return Description("pickled", None, {}, Content(dumps(value)))

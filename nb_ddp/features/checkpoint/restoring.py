@@ -217,7 +217,11 @@ class Restoring:
     def _pickled(self, saved: Reference, record: Record, old: Any) -> Any:
         if self._is_unchanged(saved, record):
             return old
-        return pickle.loads(b"".join(self._checkpoint.chunks(record)))
+        content = b"".join(self._checkpoint.chunks(record))
+        # It may only name a file in a cache, which the cell has filled anew.
+        with contextlib.suppress(*[FileNotFoundError] * (old is not ABSENT)):
+            return pickle.loads(content)
+        return old
 
     def _bulk(self, saved: Reference, record: Record, old: Any) -> Any:
         new = self._pickled(saved, record, old)

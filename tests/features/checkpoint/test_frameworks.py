@@ -67,6 +67,23 @@ def test_a_trainer_from_an_earlier_cell_goes_on_unless_its_data_has_changed(kern
     twins.assert_same(kernel, expected)
 
 
+@pytest.mark.parametrize("place", ["memory", "files"])
+@pytest.mark.feature("auto")
+def test_rows_that_an_earlier_training_has_chosen_stay(kernel, ranks, place):
+    before = f"""{HUGGING_FACE}from datasets import Dataset, load_from_disk
+if not os.path.exists("table"): Dataset.from_list(rows).save_to_disk("table")
+table = load_from_disk("table", keep_in_memory={place == "memory"})"""
+    source = """
+        trainer_of(model, 10).train(); model.eval()
+        with torch.no_grad():
+            guesses = model(torch.tensor(table[:]["labels"]).to(model.device)).logits.argmax(-1)
+        made = table.map(lambda row, at: {"labels": guesses[at].tolist()}, with_indices=True)
+        second = trainer_of(model, 35); second.train_dataset = made; second.train()
+        found = made[:]["labels"]; del second
+    """
+    twins.assert_resumes_exactly(kernel, f"--auto --{ranks.kind}s 2", source, before)
+
+
 def test_an_earlier_trainer_has_its_own_model_and_history(kernel, ranks):
     source = """
         first = trainer_of(copy.deepcopy(model), 10); first.train(); trainer_of(model, 35).train()
