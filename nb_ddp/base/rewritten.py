@@ -1,5 +1,7 @@
 """What the user's rewritten code calls. Outside a cell, as in a worker process, it does nothing."""
 
+import builtins
+import contextlib
 import functools
 import os
 import re
@@ -7,12 +9,22 @@ import sys
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
-from types import FunctionType
+from types import FunctionType, SimpleNamespace
 from typing import Any, NamedTuple, Protocol
 
 from nb_ddp.base.sources import is_users_module
 
 WRITES = re.compile(r"(?i)write|save(?!_for_)|dump|export")
+LOOPS = "__nb_ddp_loops__"
+_NOBODY = SimpleNamespace(
+    enter=contextlib.nullcontext,
+    bounds=lambda *given: given,
+    iter=iter,
+    over=iter,
+    tick=bool,
+    is_resuming=bool,
+    mark=bool,
+)
 
 
 @dataclass
@@ -99,6 +111,11 @@ def end(result: Any) -> Any:
     for each in watchers if _is_watched() else ():
         each.end()
     return result
+
+
+def loops() -> Any:
+    """What a training loop reports to. After this call, it is also a built-in name."""
+    return vars(builtins).setdefault(LOOPS, _NOBODY)
 
 
 def note(function: FunctionType) -> FunctionType:

@@ -14,12 +14,21 @@ from typing import Any, Protocol
 from nb_ddp.errors import StateError
 
 TRAINER = "trainer"
+_Found = dict[tuple[str, int], Any]
+"""By the key of a statement or a loop, and its occurrence."""
+
+
+class Findings(Protocol):
+    def read(self) -> Any: ...
+    def write(self, saved: Any) -> None: ...
 
 
 class Replay(Protocol):
     path: list[dict[str, Any]]
     """The loops that were running, outermost first, as `Loop.position` gives them."""
     trained: set[str]
+    findings: list[_Found]
+    """Those of the cell, and of each of these loops."""
 
     def restore(self, is_final: bool) -> None: ...
     def without_loading(self) -> AbstractContextManager[None]: ...
@@ -34,6 +43,8 @@ class Loop:
     iterator: Any = None
     is_cut = False
     framework: Any = None
+    first_findings: _Found | None = None
+    saved_findings: _Found | None = None
 
     def __init__(self, loops: "Loops", key: str, occurrence: int) -> None:
         self._loops, self.key, self.occurrence = loops, key, occurrence
@@ -41,6 +52,8 @@ class Loop:
         self.bounds: list[Any] = []
         self.inner: dict[str, int] = {}
         """How often each loop has run within this iteration."""
+        self.findings: _Found = {}
+        """What the statements after them have found, and what their first iterations have."""
 
     @property
     def has_trained(self) -> bool:
@@ -57,6 +70,8 @@ class Loop:
         del running[running.index(self) :]
         if self.has_trained:
             self._loops.trained.add(self.key)
+        if first := self.findings if self.first_findings is None else self.first_findings:
+            running[-1].findings[self.key, self.occurrence] = first
 
 
 class Loops:
@@ -64,9 +79,11 @@ class Loops:
 
     iter = staticmethod(iter)
 
-    def __init__(self, work: Callable[[], object], on_tick: Callable[[], None]) -> None:
+    def __init__(
+        self, work: Callable[[], object], on_tick: Callable[[], None], findings: Findings
+    ) -> None:
         """`work` changes with each backward pass. `on_tick` is called while `is_wanted`."""
-        self.work, self._on_tick = work, on_tick
+        self.work, self._on_tick, self._findings = work, on_tick, findings
         self.thread: int | None = threading.get_ident()
         self.running = [Loop(self, "", 0)]
         self.trained: set[str] = set()
@@ -89,10 +106,28 @@ class Loops:
                 if key != TRAINER:
                     replay.restore(is_final=False)
             elif key in replay.trained:
-                loop.is_cut = True
+                loop.is_cut, loop.saved_findings = True, self._saved_findings(key, occurrence)
                 replay.cut_short()
         self.running.append(loop)
         return loop
+
+    def mark(self, key: str) -> None:
+        """A statement has ended, whose results may depend on a training that is not repeated."""
+        loop = self.running[-1]
+        if not (loop.inner and threading.get_ident() == self.thread and loop.has_trained):
+            return
+        loop.inner[key] = occurrence = loop.inner.get(key, 0) + 1
+        found = self._saved_findings(key, occurrence) if self.replay else self._findings.read()
+        if found:
+            loop.findings[key, occurrence] = found
+            if self.replay:
+                self._findings.write(found)
+
+    def _saved_findings(self, key: str, occurrence: int) -> Any:
+        assert self.replay
+        loop, depth, known = self.running[-1], len(self.running) - 1, self.replay.findings
+        is_on_path = (loop.saved or not depth) and depth < len(known)
+        return (known[depth] if is_on_path else loop.saved_findings or {}).get((key, occurrence))
 
     def bounds(self, *given: Any) -> Any:
         if threading.get_ident() != self.thread:
@@ -129,8 +164,10 @@ class Loops:
             return False
         loop = self.running[-1]
         loop.begun += 1
+        if loop.begun == 2:
+            loop.first_findings = dict(loop.findings)
         if loop.inner:
-            loop.inner = {}
+            loop.inner, loop.findings = {}, {}
         if self.replay:
             return self._tick_in_replay(self.replay, loop)
         if self.is_wanted and loop.has_trained:

@@ -9,16 +9,18 @@ from typing import Any
 
 import torch
 
+from nb_ddp.base.rewritten import LOOPS
 from nb_ddp.compat.adapters.base import mode
 from nb_ddp.compat.internals import modules
 from nb_ddp.errors import StateError
 from nb_ddp.features.checkpoint import engines, handlers, kinds, loops, messages, place, variables
 from nb_ddp.features.checkpoint.capture import RUNNING, Capture
 from nb_ddp.features.checkpoint.disk.since import Since
+from nb_ddp.features.checkpoint.findings import Findings
 from nb_ddp.features.checkpoint.loops import Loops
 from nb_ddp.features.checkpoint.passes import Passes
 from nb_ddp.features.checkpoint.replay import Replay, running_iterators
-from nb_ddp.features.checkpoint.rewriting import HOOK, TrainingLoops
+from nb_ddp.features.checkpoint.rewriting import TrainingLoops
 from nb_ddp.features.checkpoint.saver import Saver
 from nb_ddp.features.checkpoint.snapshot import Snapshot
 from nb_ddp.features.checkpoint.streams import Streams
@@ -39,7 +41,8 @@ class Part(RankPart):
         self._order: messages.Order = cell.orders["checkpoint"]
         self._rewrite, self._random = TrainingLoops(), Streams(tools)
         self._passes, steps = Passes(self._random), tools.steps
-        self._loops = Loops(lambda: (steps.progress.steps, steps.passes), self._offer)
+        findings = Findings(tools.rewriting.words)
+        self._loops = Loops(lambda: (steps.progress.steps, steps.passes), self._offer, findings)
         self._saver = Saver(tools, self._order, cell.selected, self._want)
         self._since = Since(self._saver.folder, lambda: self._saver.kept)
         self._earlier_steps = 0
@@ -81,7 +84,7 @@ class Part(RankPart):
             self._saver.folder.delete()  # the kernel cannot reach this host's disk
 
     def _follow_loops(self, stack: contextlib.ExitStack) -> None:
-        setattr(builtins, HOOK, self._loops)
+        setattr(builtins, LOOPS, self._loops)
         stack.callback(setattr, self._loops, "thread", None)
         facts = self._loops, self._passes, self._random
         stack.enter_context(Trainers(*facts, lambda: self._replay.for_trainer()))
@@ -142,6 +145,7 @@ class Part(RankPart):
         state = {
             "path": [each.position() for each in running],
             "trained": sorted(self._loops.trained | {it.key for it in running}),
+            "findings": [dict(each.findings) for each in self._loops.running],
             "random": kinds.dumps(self._random.read()),
             "points": list(notebook.points or ()) if notebook else [],
             "engines": [*loose],

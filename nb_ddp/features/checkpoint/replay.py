@@ -75,6 +75,7 @@ class Replay:
         self._checkpoint = Checkpoint(folder, latest["name"], rank, self._aside)
         state = self._checkpoint.state
         self.path, self.trained = state["path"], set(state["trained"])
+        self.findings = state.get("findings", [])
         self._frameworks_folder: Path = folder.path / latest["framework"]
         if self._is_first and self._order.is_remote:
             self._aside(lambda: store.verify_files(folder, latest))

@@ -1,24 +1,27 @@
 """Makes the user's training loops report where they are, for as long as one cell runs.
 
-with HOOK.enter(key):
-    for x in HOOK.over(HOOK.iter(loader)):
-        if HOOK.tick(): break
+with LOOPS.enter(key):
+    for x in LOOPS.over(LOOPS.iter(loader)):
+        if LOOPS.tick(): break
         ...
+LOOPS.mark(key)
 """
 
 import ast
 import re
 import types
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from nb_ddp.base import sources
+from nb_ddp.base.rewritten import LOOPS
 from nb_ddp.features.checkpoint import reach
 from nb_ddp.model import names, scratch
 from nb_ddp.rank.rewriting import nodes
 
-HOOK = "__nb_ddp_loops__"
 _SOUNDS_LIKE_TRAINING = re.compile(r"train|fit|epoch|step|learn|fine_tune")
 """For a loop at the top level, which may call what the cell has yet to import."""
+_OF_A_STEP = frozenset({"backward", "zero_grad", "step"})
+_DEFINITIONS = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef | ast.ImportFrom
 _OWN_SCOPES = (ast.Lambda, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 
 
@@ -37,7 +40,9 @@ class TrainingLoops:
 
 
 def _hook(method: str, *arguments: ast.expr) -> ast.Call:
-    holder = nodes.ours(ast.Name(HOOK, ast.Load()))
+    holder = nodes.ours(ast.Name(LOOPS, ast.Load()))
+    if method in ("enter", "mark"):  # this may be the first call in another process
+        holder = ast.Call(nodes.hook("loops"), [], [])
     return ast.Call(ast.Attribute(holder, method, ast.Load()), [*arguments], [])
 
 
@@ -45,6 +50,31 @@ class _Rewriter(ast.NodeTransformer):
     def __init__(self, training: frozenset[str], tree: ast.Module) -> None:
         self._training = training
         self._name, self._first_line = "", tree.body[0].lineno if tree.body else 0
+
+    def generic_visit(self, node: ast.AST) -> ast.AST:
+        blocks = (getattr(node, it, None) for it in ("body", "orelse"))
+        marked = [(it, self._to_mark(it)) for it in blocks if isinstance(it, list)]
+        super().generic_visit(node)
+        for block, places in marked:
+            for at in sorted(places, reverse=True):
+                key = ast.Constant(f"after {self._name}:{block[at].lineno - self._first_line}")
+                block.insert(at + 1, nodes.at(block[at], ast.Expr(_hook("mark", key))))
+        return node
+
+    def _to_mark(self, block: list[ast.stmt]) -> set[int]:
+        """Each training loop, and each statement from the first training to the last."""
+        code = {at: it for at, it in enumerate(block) if not isinstance(it, _DEFINITIONS)}
+        loops = {at for at, it in code.items() if isinstance(it, ast.For | ast.While)}
+        loops = {at for at in loops if self._may_train(scratch.calls(code[at]))}
+        calls = (
+            at for at, it in code.items() if self._may_train({*scratch.calls(it)} - _OF_A_STEP)
+        )
+        places = {*loops, *calls}
+        return loops | {at for at in code if places and min(places) <= at < max(places)}
+
+    def _may_train(self, called: Collection[str]) -> bool:
+        sounds_so = not self._name and any(map(_SOUNDS_LIKE_TRAINING.search, called))
+        return sounds_so or not self._training.isdisjoint(called)
 
     def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
         is_generator = any(isinstance(it, ast.Yield | ast.YieldFrom) for it in ast.walk(node))
@@ -60,10 +90,9 @@ class _Rewriter(ast.NodeTransformer):
         return node
 
     def _loop(self, node: ast.For | ast.While) -> ast.AST:
-        called = scratch.calls(node)
-        may_train = not self._name and any(map(_SOUNDS_LIKE_TRAINING.search, called))
+        may_train = self._may_train(scratch.calls(node))
         self.generic_visit(node)
-        if not may_train and self._training.isdisjoint(called):
+        if not may_train:
             return node
         node.body.insert(0, nodes.at(node, ast.If(_hook("tick"), [ast.Break()], [])))
         if isinstance(node, ast.While):

@@ -84,6 +84,17 @@ table = load_from_disk("table", keep_in_memory={place == "memory"})"""
     twins.assert_resumes_exactly(kernel, f"--auto --{ranks.kind}s 2", source, before)
 
 
+def test_a_trainer_has_the_settings_that_a_sweep_has_chosen(kernel, ranks):
+    source = """
+        scores = {}
+        for decay in 0.0, 0.5:
+            scores[decay] = trainer_of(copy.deepcopy(model), 4, weight_decay=decay).train()[1]
+        loss = trainer_of(copy.deepcopy(model), 6).train()[1]
+        trainer_of(model, 15 * len(scores), max_grad_norm=loss / scores[0.5] / 9).train();
+    """
+    twins.assert_resumes_exactly(kernel, f"--{ranks.kind}s 2", source, HUGGING_FACE)
+
+
 def test_an_earlier_trainer_has_its_own_model_and_history(kernel, ranks):
     source = """
         first = trainer_of(copy.deepcopy(model), 10); first.train(); trainer_of(model, 35).train()

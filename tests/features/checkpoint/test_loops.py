@@ -26,6 +26,32 @@ LOOPS = {
             if stopper(abs(epoch - 2)): break
         model.load_state_dict(torch.load(f"best{rank}.pt"))
     """,
+    "a sweep chooses the model's depth, and a function's result its width": """
+        def build(depth, width):
+            inner = [nn.Linear(width, width) for _ in range(depth)]
+            return DDP(nn.Sequential(nn.Linear(6, width), *inner, nn.Linear(width, 3)).to(device))
+        def trial(depth):
+            net, seen = build(depth, 4), []
+            opt = torch.optim.SGD(net.parameters(), 0.1)
+            for _ in range(3): seen.append(step(net, opt, X[:8], Y[:8]))
+            return torch.tensor(seen[2]), seen[0] - net(X[:1].to(device)).sum().item()
+        scores = {}
+        for depth in 0, 1, 2: scores[depth] = trial(depth)[0] - 9 * depth
+        gain = trial(0)[1]
+        final = build(min(scores, key=scores.get), 3 + int(abs(gain) * 1e4) % 20)
+        opt = torch.optim.Adam(final.parameters(), 0.01)
+        for at in range(30): losses.append(step(final, opt, X[:8] + rank, Y[:8]))
+    """,
+    "a function that fits something runs in other processes": """
+        import joblib
+        from sklearn.preprocessing import StandardScaler
+        def means_of(table):
+            found = [StandardScaler().fit(table).mean_[0]]
+            for column in table.T: found.append(StandardScaler().fit(column[:, None]).mean_[0])
+            return found
+        means = joblib.Parallel(2)(joblib.delayed(means_of)(it.numpy()) for it in X.chunk(2))
+        for at in range(45): losses.append(step(net, opt, X[:8] + rank, Y[:8]))
+    """,
     "epochs, with a scheduler, a best model, a log file and a chart": """
         loader, best, lowest = loader_of(data), None, 9
         schedule = torch.optim.lr_scheduler.StepLR(opt, 1, 0.5)
