@@ -298,7 +298,9 @@ OPEN = Patch("builtins", "open", *_OPENS)
 IO_OPEN = Patch("io", "open", *_OPENS)
 TAR_OPEN = Patch("tarfile", "bltn_open", *_ONE_RANK)
 FILE_CHANGES = Patch(
-    "os", "rename replace remove unlink mkdir makedirs rmdir link symlink truncate", *_ONE_RANK
+    "os",
+    "chmod rename replace remove unlink mkdir makedirs rmdir link symlink truncate",
+    *_ONE_RANK,
 )
 FILE_COPIES = Patch(
     "shutil", "copy copy2 copyfile copytree move rmtree make_archive unpack_archive", *_ONE_RANK

@@ -54,6 +54,8 @@ class Files:
         self._temporary: set[str] = set()
         self._opened: set[str] = set()
         self._writes_in: dict[str, bool] = {}
+        self._writers_names: dict[str, str] = {}
+        """A library may name a file by chance or by the time, and so otherwise on each rank."""
         self._native = NativeWrites(
             self._copies, self._opened, lambda it: self._who(it) == "one", self._is_writer
         )
@@ -162,8 +164,10 @@ class Files:
                 result = work() if is_writer else instead and instead()
         except Exception as error:
             failure = error
-        answers = ranks.share(_picklable(None if instead else result, failure))
-        if failure := failure or next((it for _, it in answers if it is not None), None):
+        answers = ranks.share((*_picklable(None if instead else result, failure), path))
+        if not is_writer and answers[0][2] != path:
+            self._writers_names[path] = answers[0][2]
+        if failure := failure or next((it for _, it, _ in answers if it is not None), None):
             raise failure
         return result if is_writer or instead else answers[0][0]
 
@@ -282,6 +286,8 @@ class Files:
             and self._who(known) == "one"
         ):
             ranks.wait_for_all()
+        if self._writers_names and is_path(path):
+            path = self._writers_names.get(_absolute(path), path)
         return read(path, *args, **kwargs)
 
 

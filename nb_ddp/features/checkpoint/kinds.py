@@ -55,6 +55,7 @@ _HOLD_SOME_STATE: dict[tuple[str, str], tuple[str, ...]] = {
 """It keeps these too, but for the attributes that are named."""
 _HAVE_ROWS = "datasets.arrow_dataset", "datasets.table", "datasets.info", "datasets.splits"
 """A data set may hold what an earlier training has predicted."""
+_HAVE_SCORES = ".callbacks.model_checkpoint", ".callbacks.early_stopping"
 _ARE_PLAIN = "torch", "accel", "types", "fastai", "fastcore", "datasets.arrow_dataset"
 _SET_BY_FRAMEWORKS = frozenset(
     {"forward", "_original_forward", "_is_accelerate_prepared", "step", "_trainer"}
@@ -80,7 +81,7 @@ def path_of(cls: type) -> tuple[str, str]:
 
 @functools.lru_cache(maxsize=4096)
 def has_no_training_state(module: str, name: str) -> bool:
-    if module in _HAVE_ROWS:
+    if module in _HAVE_ROWS or module.endswith(_HAVE_SCORES):
         return False
     is_tokenizer = re.match(r"transformers.*token", module) and name != "BatchEncoding"
     return bool(is_tokenizer) or any(

@@ -131,7 +131,8 @@ class Part(RankPart):
             obstacle = variables.obstacle(
                 self._rewrite.training, running[-1].key.startswith(loops.TRAINER)
             )
-            for key, value in (running_iterators(running) | found.values).items():
+            callbacks = framework.callbacks if framework else {}
+            for key, value in (running_iterators(running) | found.values | callbacks).items():
                 capture.add(key, value)
             if self._tools.draws:
                 capture.add("held", self._tools.draws.held.read())

@@ -130,13 +130,17 @@ class Replay:
         framework = running[-1].framework if running else None
         device, roots = self._tools.device, checkpoint.state["roots"]
         tensors = Tensors(checkpoint, device, is_final, self._order.accepts_changes)
-        restoring = Restoring(checkpoint, tensors, self._passes, framework[1:] if framework else ())
+        restoring = Restoring(
+            checkpoint, tensors, self._passes, (framework.model,) if framework else ()
+        )
+        callbacks = framework.callbacks if framework else {}
         found = Variables(self._tools.rewriting.words)
         iterators = running_iterators(running) if is_final else {}
         limit = sys.getrecursionlimit()
         sys.setrecursionlimit(max(limit, _DEEPEST))
         try:
-            for key, value in ({MODELS: found.models()} | iterators | found.values).items():
+            known = {MODELS: found.models()} | iterators | found.values | callbacks
+            for key, value in known.items():
                 restoring.claim(roots.get(key), value, key in iterators)
             for reference, order in checkpoint.state["buckets"].items() if is_final else ():
                 if wrapper := restoring.claimed.get(reference):
@@ -153,6 +157,9 @@ class Replay:
                     or restoring.value(roots[key]) is not iterator
                 ):
                     raise StateError("a loop goes over something else than at the checkpoint.")
+            for key in callbacks:
+                if roots.get(key) in restoring.claimed:
+                    restoring.value(roots[key])
             restoring.finish()
             found.assign(values | (self._moved_readings(found, values) if is_final else {}))
             if is_final:

@@ -14,10 +14,11 @@ import pickle
 import pkgutil
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from nb_ddp.base import raw
+from nb_ddp.base.sources import is_users_module
 from nb_ddp.compat import generators
 from nb_ddp.errors import StateError
 from nb_ddp.features.checkpoint import capture, kinds
@@ -51,6 +52,7 @@ class Restoring:
         self._done: dict[Reference, Any] = {}
         self._can_build: dict[Reference, bool] = {}
         self._of_loaders: list[Reference] = []
+        self._unsaved_by_framework: list[tuple[Any, dict[str, Any]]] = []
         self.files: list[tuple[Any, Any]] = []
         """The open files, with the name and the position that each had."""
 
@@ -67,6 +69,9 @@ class Restoring:
                 self.claimed[reference] = value
             elif id(value) in self._untouched and is_alike:
                 self.claimed[reference] = self._done[reference] = value
+                for module, parts in self._beside_weights(record, value):
+                    self._unsaved_by_framework.append((module, parts))
+                    todo += [(it, vars(module).get(name), False) for name, it in parts.items()]
             elif id(value) not in self._taken and (is_alike or self._tensors.match(record, value)):
                 if self._tensors.is_final:
                     _catch_up(record, value, self._passes)
@@ -78,6 +83,17 @@ class Restoring:
                 for label, each in record.parts.items():
                     if label in found.parts and (record.kind != "pass" or label == "loader"):
                         todo.append((each, found.parts[label], capture.holds_running(record.kind)))
+
+    def _beside_weights(self, record: Record, module: Any) -> Iterator[tuple[Any, dict[str, Any]]]:
+        """A trainer's checkpoint lacks the lists and counters of a model, and its metrics."""
+        if is_users_module(home := record.cls[0]) or home.startswith("torchmetrics."):
+            public = (it for it in record.parts if type(it) is str and not it.startswith("_"))
+            yield module, {it: record.parts[it] for it in public}
+        inner = self._checkpoint.record(record.parts["_modules"]).parts
+        for name, each in vars(module)["_modules"].items():
+            found = self._checkpoint.record(at) if (at := inner.get(("at", name))) else None
+            if found and found.cls == kinds.path_of(type(each)):
+                yield from self._beside_weights(found, each)
 
     def _fits(self, record: Record, value: Any, found: Description) -> bool:
         if record.kind in Tensors.KINDS:
@@ -150,6 +166,10 @@ class Restoring:
         """A loader with persistent workers holds its last pass, which needs the loader whole."""
         for each in self._of_loaders if self._passes and self._tensors.is_final else ():
             self.value(each)
+        for module, parts in self._unsaved_by_framework:
+            _set_attributes(
+                module, {k: self.value(v) for k, v in parts.items() if self.can_give(v)}
+            )
 
     def _shell(self, saved: Reference, record: Record, old: Any) -> Any:
         if old is not ABSENT:

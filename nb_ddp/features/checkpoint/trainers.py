@@ -1,15 +1,18 @@
 """A framework's trainer counts as one loop, which saves and resumes by the framework's means."""
 
 import contextlib
+import copy
 import csv
 import functools
 import pickle
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import mock
 
+from nb_ddp.base import raw
+from nb_ddp.base.sources import is_users_module
 from nb_ddp.compat import patches
 from nb_ddp.compat.patching import Patch, when_imported
 from nb_ddp.features.checkpoint.learners import Learners
@@ -23,6 +26,8 @@ Places = list[bytes]
 class Framework(NamedTuple):
     save: Callable[[Path], object]
     model: Any
+    callbacks: dict[str, Any]
+    """Those whose state its own checkpoint lacks, by a name for each."""
     places: Callable[[], Places] = list
     """Where its loaders are, if its own checkpoint lacks that."""
 
@@ -40,7 +45,9 @@ class Trainers:
         self._learners = Learners(loops, random)
         self._loops, self._passes, self._saved = loops, passes, saved
         self._fetcher: Any = None
+        self._last_step = 0
         self._resumed: Saved | None = None
+        self._put_back: Callable[[], None] = lambda: None
         self._stack = contextlib.ExitStack()
 
     def __enter__(self) -> None:
@@ -78,20 +85,32 @@ class Trainers:
             if saved is None:
                 return train(trainer, *args, **kwargs)
             kwargs.pop("resume_from_checkpoint", None)
-            return train(trainer, str(next(saved.glob("checkpoint-*"))), *args[1:], **kwargs)
+            with _kept_through_its_start(trainer, _keeping(callbacks.values())):
+                return train(trainer, str(next(saved.glob("checkpoint-*"))), *args[1:], **kwargs)
 
         save = functools.partial(_save_transformers, trainer)
-        return self._run(Framework(save, trainer.model), run)
+        callbacks = _with_a_state(trainer.callback_handler.callbacks)
+        return self._run(Framework(save, trainer.model, callbacks), run)
 
     def _end_step(self, end: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
         found = end(trainer, *args, **kwargs)
-        if self._loops.running[-1].framework and not trainer.control.should_training_stop:
+        # This is called again after an epoch's evaluation, which a resume would leave out.
+        step, self._last_step = self._last_step, trainer.state.global_step
+        is_due = step == self._last_step or trainer.state.epoch % 1
+        if (
+            is_due
+            and self._loops.running[-1].framework
+            and not trainer.control.should_training_stop
+        ):
             trainer.control.should_training_stop = self._loops.tick()
         return found
 
     def _fit(self, fit: Any, trainer: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
         def run(saved: Path | None) -> Any:
             self._resumed = self._saved() if saved else None
+            if saved:
+                own = (it for it in model.modules() if is_users_module(type(it).__module__))
+                self._put_back = _keeping([*own, *callbacks.values()])
             more = {"ckpt_path": saved / "last.ckpt"} if saved else {}
             return fit(trainer, model, *args, **kwargs | more)
 
@@ -100,7 +119,8 @@ class Trainers:
                 logger.save()
             trainer.save_checkpoint(folder / "last.ckpt")
 
-        return self._run(Framework(save, model, self._lightnings_places), run)
+        callbacks = _with_a_state(trainer.callbacks)
+        return self._run(Framework(save, model, callbacks, self._lightnings_places), run)
 
     def _open_lightnings_table(self, make_room: Any, writer: Any) -> None:
         table = Path(writer.metrics_file_path)
@@ -129,6 +149,8 @@ class Trainers:
             fetcher.batches = pickle.loads(ahead)
         if saved:
             saved.restore_random()
+        if saved and loop.batch_progress.current.ready:
+            self._put_back()
         return step(loop, fetcher)
 
     def _end_lightnings_step(self, end: Any, loop: Any, *args: Any, **kwargs: Any) -> Any:
@@ -140,6 +162,52 @@ class Trainers:
         if is_between_steps and self._loops.running[-1].framework and self._loops.tick():
             loop.trainer.should_stop = True
         return found
+
+
+def _with_a_state(callbacks: list[Any]) -> dict[str, Any]:
+    classes = ((type(it), it) for it in callbacks)
+    own = [
+        it
+        for cls, it in classes
+        if is_users_module(cls.__module__) or cls.__name__ == "EarlyStoppingCallback"
+    ]
+    return {f"callback {at}": each for at, each in enumerate(own)}
+
+
+def _keeping(holders: Iterable[Any]) -> Callable[[], None]:
+    """A resumed trainer begins again, and its hooks for that may empty lists and counters."""
+    kept = [
+        (own, name, copy.copy(value))
+        for own in map(raw.attributes, holders)
+        for name, value in own.items()
+        if type(value) in (int, float, list, dict) and not name.startswith("_")
+    ]
+
+    def put_back() -> None:
+        for own, name, value in kept:
+            if type(value) is list and type(own.get(name)) is list:  # a variable may share it
+                own[name][:] = value
+            elif type(value) is dict and type(own.get(name)) is dict:
+                own[name].update(value)
+            else:
+                own[name] = value
+
+    return put_back
+
+
+def _kept_through_its_start(trainer: Any, put_back: Callable[[], None]) -> Any:
+    """Inside an epoch, that epoch's beginning is repeated too."""
+    begin, due = trainer.callback_handler.on_epoch_begin, [put_back]
+
+    def begin_epoch(*facts: Any) -> Any:
+        while due and not trainer.state.epoch % 1:
+            due.pop()()
+        control = begin(*facts)
+        while due:
+            due.pop()()
+        return control
+
+    return mock.patch.object(trainer.callback_handler, "on_epoch_begin", begin_epoch)
 
 
 def _iterators_of(fetcher: Any) -> list[Any]:

@@ -188,3 +188,70 @@ def test_deepspeed(kernel, through, stage):
     twins.assert_resumes_exactly(
         kernel, "--gpus 2", source.replace("ZERO", ZERO.format(stage)), before
     )
+
+
+RECORDS = """
+import torchmetrics
+class Keeping(Lit):
+    def __init__(self):
+        super().__init__(); self.seen, self.scores = [], []
+        self.accuracy = torchmetrics.Accuracy("multiclass", num_classes=3)
+    def training_step(self, batch, _):
+        loss = F.cross_entropy(guess := self.net(batch[0]), batch[1])
+        self.accuracy.update(guess, batch[1]); self.seen.append(loss.detach())
+        return loss
+    def on_train_epoch_end(self): self.scores.append(self.accuracy.compute()); self.accuracy.reset()
+class Counting(L.Callback):
+    count = 0
+    def on_train_batch_end(self, *_): self.count += 1
+model, counting = Keeping(), Counting()
+"""
+
+
+@pytest.mark.parametrize("flags", ["", "--auto"])
+@pytest.mark.feature("auto")
+def test_a_lightning_module_keeps_its_own_lists_and_metrics(kernel, ranks, flags):
+    source = FIT.replace("LOADER", "DataLoader(data, 4)").replace(
+        "BATCHES", "1, callbacks=counting"
+    )
+    source += "found = model.seen, model.scores, counting.count"
+    twins.assert_resumes_exactly(kernel, f"{flags} --{ranks.kind}s 2", source, LIGHTNING + RECORDS)
+
+
+CALLED_BACK = {
+    "Lightning": (LIGHTNING, """
+        class Noting(L.Callback):
+            def on_train_start(self, *_): self.steps = []
+            def on_train_batch_end(self, trainer, *_): self.steps.append(trainer.global_step)
+            def on_train_epoch_start(self, trainer, _): self.steps.append(-trainer.current_epoch)
+        trainer = L.Trainer(max_steps=60, callbacks=[Noting()], logger=False)
+        trainer.fit(model, DataLoader(data, 4)); found = trainer.callbacks[0].steps; del trainer
+    """),
+    "Hugging Face": (HUGGING_FACE, """
+        class Noting(hf.TrainerCallback):
+            def on_train_begin(self, *_, **__): self.steps = []
+            def on_step_end(self, args, state, *_, **__): self.steps.append(state.global_step)
+        trainer = trainer_of(model, 45); trainer.add_callback(Noting()); trainer.train()
+        found = trainer.callback_handler.callbacks[-1].steps; del trainer
+    """),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("framework", CALLED_BACK)
+def test_a_callback_that_only_the_trainer_holds_keeps_its_state(kernel, ranks, framework):
+    before, source = CALLED_BACK[framework]
+    twins.assert_resumes_exactly(kernel, f"--{ranks.kind}s 2", source, before)
+
+
+def test_a_checkpoint_at_an_epochs_end_loses_no_evaluation(kernel, ranks):
+    source = """
+        class Noting(hf.TrainerCallback):
+            def on_epoch_begin(self, args, state, *_, **__): self.begun.append(state.global_step)
+        (noting := Noting()).begun = []
+        trainer = trainer_of(model, 45); trainer.args.eval_strategy = "epoch"
+        trainer.train_dataset = trainer.eval_dataset = rows[:8]
+        trainer.add_callback(noting); trainer.train()
+        losses = [it["eval_loss"] for it in trainer.state.log_history if "eval_loss" in it]
+        assert len(losses) == 45; del trainer
+    """
+    twins.assert_resumes_exactly(kernel, f"--{ranks.kind}s 2", source, HUGGING_FACE)
