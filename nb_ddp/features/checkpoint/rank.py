@@ -92,6 +92,7 @@ class Part(RankPart):
 
     def _go_on(self, name: str, steps: int) -> None:
         self._earlier_steps = steps - self._tools.steps.progress.steps
+        self._saver.data_files.go_on(self._since.run_began, self._replay.data_files)
         self._saver.kept, self._saver.is_ready = name, True
 
     def _want(self, is_wanted: bool) -> None:

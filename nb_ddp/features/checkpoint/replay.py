@@ -77,9 +77,10 @@ class Replay:
         self.path, self.trained = state["path"], set(state["trained"])
         self.findings = state.get("findings", [])
         self._frameworks_folder: Path = folder.path / latest["framework"]
+        self.data_files: dict[str, str] = latest.get("data_files", {})
         if self._is_first and self._order.is_remote:
             self._aside(lambda: store.verify_files(folder, latest))
-            self._require_same_data(latest.get("data_files", {}))
+            self._require_same_data(self.data_files)
         since, watchers = self._since, self._tools.rewriting.watchers
         since.run_began = state.get("began", 0.0)
         if not place.LOCAL_RANK:

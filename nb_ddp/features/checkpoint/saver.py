@@ -85,7 +85,7 @@ class Saver:
         """The names of the last whole checkpoint, and of a later interim one."""
         self.stored: set[str] = set()
         """This rank's blobs in the one that was written last."""
-        self._data_files = DataFiles()
+        self.data_files = DataFiles()
         self._is_owed = self._awaits_owed = False
         self._can_go_on = order.is_resumed
         self._is_over = self._has_asked = self._has_folder = False
@@ -103,7 +103,7 @@ class Saver:
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        with self._data_files.watching(), self._serving():
+        with self.data_files.watching(), self._serving():
             yield
 
     @contextlib.contextmanager
@@ -381,9 +381,7 @@ class Saver:
     def _write_own(self, snapshot: Snapshot) -> Json:
         try:
             self._make_folder()
-            return snapshot.write(lambda: self._pause(0)) | {
-                "data_files": self._data_files.stamps()
-            }
+            return snapshot.write(lambda: self._pause(0)) | {"data_files": self.data_files.stamps()}
         except OSError as error:
             return {"trouble": error.strerror or str(error)}
         finally:

@@ -245,6 +245,21 @@ for at in range(45):
     assert (folder / "scores.txt").read_text().split() == [*map(str, range(64))]
 
 
+def test_what_an_earlier_try_has_written_is_no_data(kernel, ranks):
+    source = f"""{WRAP}
+for at in range(60):
+    step(net, opt, X[:8], Y[:8])
+    if at == 0: torch.save(0, f"best{{rank}}.pt")
+    losses.append(torch.load(f"best{{rank}}.pt"))
+"""
+    two = f"--{ranks.kind}s 2"
+    folder = twins.killed(kernel, two, source)
+    kernel.run(f"%%ddp {two}\ntwins.die_after(40)")
+    twins.begin(kernel, "", folder, seed=1)
+    kernel.fails("%ddp resume", "RankError")
+    assert kernel.value("twins.checkpoints()[-1].latest()['data_files']") == {}
+
+
 def test_a_database_that_the_set_up_makes_anew_is_kept_beside_it(kernel, ranks):
     source = f"""{WRAP}import h5py
 store = h5py.File(f"steps{{rank}}.h5", "w")

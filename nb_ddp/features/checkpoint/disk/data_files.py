@@ -4,7 +4,7 @@ import contextlib
 import os
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -22,10 +22,16 @@ _CODE = ".py", ".pyc", ".ipynb"
 
 class DataFiles:
     def __init__(self) -> None:
-        self._began, self._is_full = time.time(), False
+        self._began = self._try_began = time.time()
+        self._is_full = False
         self._noted: set[str] = set()
         self._stamps: dict[str, str] = {}
         self._read = 0
+        self._known: Collection[str] = ()
+
+    def go_on(self, began: float, known: Collection[str]) -> None:
+        """What an earlier try has written is no data. `known` may have been copied since."""
+        self._began, self._known = began, known
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -55,9 +61,10 @@ class DataFiles:
         holders -= {Path(each).absolute() for each in ("", *sys.path)}
         for path in paths:
             with contextlib.suppress(OSError):
-                is_data = (status := path.stat()).st_ctime < self._began and (
-                    path.is_file() or path in holders
+                is_old = (status := path.stat()).st_ctime < self._began or (
+                    str(path) in self._known and status.st_ctime < self._try_began
                 )
+                is_data = is_old and (path.is_file() or path in holders)
                 if is_data and str(path) not in self._stamps and self._read < _MOST_READ:
                     self._read += min(status.st_size, _BLOCK * _MOST_BLOCKS)
                     self._stamps[str(path)] = _stamp(path)
