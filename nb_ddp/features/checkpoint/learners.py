@@ -2,10 +2,10 @@
 
 import itertools
 import pickle
-import sys
 from collections.abc import Iterator
 from typing import Any
 
+from nb_ddp.compat.adapters.fastai import run_epoch
 from nb_ddp.features.checkpoint import kinds
 from nb_ddp.features.checkpoint.loops import TRAINER, Loops
 from nb_ddp.features.checkpoint.streams import Streams
@@ -22,7 +22,6 @@ class Learners:
         if any(type(each).__name__ == "LRFinder" for each in learner.cbs):
             plain(learner)
             return
-        cancelled = sys.modules["fastai.learner"].CancelEpochException
         bars = (it.mbar for it in learner.cbs if "mbar" in vars(it))
         for each in bars if self._loops.replay else ():
             each.update(0)  # only that starts its clock
@@ -30,8 +29,7 @@ class Learners:
             for epoch in self._loops.over(_count(learner.n_epoch, learner)):
                 if self._loops.tick():
                     break
-                learner.epoch = epoch
-                learner._with_events(learner._do_epoch, "epoch", cancelled)
+                run_epoch(learner, epoch)
 
     def run_batches(self, plain: Any, learner: Any) -> None:
         if not (learner.training and self._loops.running[-1].key == _EPOCHS):

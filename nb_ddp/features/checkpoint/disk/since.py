@@ -180,7 +180,11 @@ class Since:
 
     def allow_again(self, changed: Changed) -> None:
         """For the flags that were left, and for folders that could not be removed."""
-        self._flags.left = {k: v for k, v in changed.late.items() if k.exists() == (v is None)}
+        self._flags.left = {
+            path: earlier
+            for path, earlier in changed.late.items()
+            if (path in changed.made if path.exists() else earlier is not None)
+        }
         folders = [*filter(os.path.isdir, changed.made)]
 
         def make(plain: Any, path: Any, *args: Any, **kwargs: Any) -> None:
