@@ -5,7 +5,6 @@ A resumed cell does not repeat that training, but its code may choose the next o
 
 import collections
 import contextlib
-import functools
 import io
 import pickle
 import sys
@@ -19,37 +18,48 @@ from nb_ddp.compat.internals.autograd import may_use_tensors
 from nb_ddp.features.checkpoint.kinds import ATOMS
 from nb_ddp.features.checkpoint.variables import Variables
 
-_LARGEST, _MOST_NUMBERS = 64 << 10, 1024
+_LARGEST, _MOST_NUMBERS, _MOST_TENSORS = 64 << 10, 1024, 256
 _FREE_SECONDS, _SHARE_OF_TIME = 0.1, 0.001
 _CONTAINERS = {list, tuple, dict, set, frozenset, collections.deque}
 _CONTAINERS |= {collections.defaultdict, collections.OrderedDict, collections.Counter}
-_PLAIN = {*ATOMS, *_CONTAINERS, bytearray, functools.partial, torch.dtype, pickle.PickleBuffer}
+_PLAIN = {*ATOMS, *_CONTAINERS, bytearray, torch.dtype, pickle.PickleBuffer}
 _CODE = type, types.FunctionType, types.BuiltinFunctionType
-_HOMES = "builtins", "collections", "functools", "numpy", "torch"
+_HOMES = "builtins", "collections", "numpy"
+_Value = tuple[bytes, list[Any]]
+"""A pickle, and the tensors in it."""
 
 
 class Findings:
     def __init__(self, words: set[str]) -> None:
         self._words, self._began, self._spent = words, time.monotonic(), 0.0
 
-    def read(self) -> dict[str, bytes]:
+    def read(self) -> dict[str, _Value]:
         """A loop that ends many times a second gets only some readings."""
         now = time.monotonic()
         if self._spent > _FREE_SECONDS + _SHARE_OF_TIME * (now - self._began):
             return {}
         values = Variables(self._words).values
-        found = {key: it for key, each in values.items() if (it := _Pickler().bytes_of(each))}
+        found = {key: it for key, each in values.items() if (it := _Pickler().copy_of(each))}
         self._spent += time.monotonic() - now
         return found
 
-    def write(self, saved: dict[str, bytes]) -> None:
+    def write(self, saved: dict[str, _Value]) -> None:
         found, values = Variables(self._words), {}
-        for key, content in saved.items():
+        for key, value in saved.items():
             own = _Pickler()
-            if own.bytes_of(found.values.get(key, ...)) != content:
+            if as_plain_data(own.copy_of(found.values.get(key, ...))) != value:
                 with contextlib.suppress(IndexError):  # nothing can stand for one of its objects
-                    values[key] = _Unpickler(content, own.others).load()
+                    values[key] = _Unpickler(*value, own.others).load()
         found.assign(values)
+
+
+def as_plain_data(found: Any) -> Any:
+    """Only this waits for the GPU, at a checkpoint."""
+    if type(found) is torch.Tensor:
+        return found.tolist(), found.dtype, found.device.type
+    if type(found) is dict:
+        return {key: as_plain_data(each) for key, each in found.items()}
+    return found and (found[0], [it if type(it) is tuple else as_plain_data(it) for it in found[1]])
 
 
 class _Small(io.BytesIO):
@@ -66,36 +76,40 @@ class _Pickler(pickle.Pickler):
         self._file = _Small()
         super().__init__(self._file, 5)
         self.others: dict[str, list[Any]] = collections.defaultdict(list)
+        self._tensors: list[torch.Tensor] = []
 
-    def bytes_of(self, value: Any) -> bytes:
-        """Empty unless the value is small, and plain or a container."""
+    def copy_of(self, value: Any) -> _Value | None:
+        """None unless the value is small, and plain or a container."""
         with contextlib.suppress(Exception):  # it is too large, or holds what cannot be pickled
             if not callable(value) and _is_plain(value) and sys.getsizeof(value) < _LARGEST:
                 self.dump(value)
-                return self._file.getvalue()
-        return b""
+                if len(self._tensors) <= _MOST_TENSORS:
+                    return self._file.getvalue(), [it.clone() for it in self._tensors]
+        return None
 
-    def persistent_id(self, value: Any) -> str | None:
-        if type(value) in _PLAIN or _is_plain(value):
+    def persistent_id(self, value: Any) -> int | str | None:
+        if type(value) in _PLAIN:
             return None
-        self.others[name := type(value).__qualname__].append(value)
-        return name
-
-    def reducer_override(self, value: Any) -> Any:
+        if not _is_plain(value):
+            self.others[name := type(value).__qualname__].append(value)
+            return name
         if type(value) is not torch.Tensor:
-            return NotImplemented
-        make = functools.partial(torch.tensor, dtype=value.dtype, device=value.device.type)
-        return make, (value.tolist(),)
+            return None
+        self._tensors.append(value)
+        return len(self._tensors) - 1
 
 
 class _Unpickler(pickle.Unpickler):
     """The objects that the variable has now stand for those, until the checkpoint is reached."""
 
-    def __init__(self, content: bytes, others: dict[str, list[Any]]) -> None:
+    def __init__(self, content: bytes, tensors: list[Any], others: dict[str, list[Any]]) -> None:
         super().__init__(io.BytesIO(content))
-        self._others = others
+        self._tensors, self._others = tensors, others
 
-    def persistent_load(self, name: str) -> Any:
+    def persistent_load(self, name: int | str) -> Any:
+        if isinstance(name, int):
+            numbers, dtype, device = self._tensors[name]
+            return torch.tensor(numbers, dtype=dtype, device=device)
         alike = self._others[name]
         return alike.pop(0) if len(alike) > 1 else alike[0]
 

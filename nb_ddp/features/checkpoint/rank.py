@@ -16,7 +16,7 @@ from nb_ddp.errors import StateError
 from nb_ddp.features.checkpoint import engines, handlers, kinds, loops, messages, place, variables
 from nb_ddp.features.checkpoint.capture import RUNNING, Capture
 from nb_ddp.features.checkpoint.disk.since import Since
-from nb_ddp.features.checkpoint.findings import Findings
+from nb_ddp.features.checkpoint.findings import Findings, as_plain_data
 from nb_ddp.features.checkpoint.loops import Loops
 from nb_ddp.features.checkpoint.passes import Passes
 from nb_ddp.features.checkpoint.replay import Replay, running_iterators
@@ -147,7 +147,7 @@ class Part(RankPart):
         state = {
             "path": [each.position() for each in running],
             "trained": sorted(self._loops.trained | {it.key for it in running}),
-            "findings": [dict(each.findings) for each in self._loops.running],
+            "findings": [as_plain_data(each.findings) for each in self._loops.running],
             "random": kinds.dumps(self._random.read()),
             "points": list(notebook.points or ()) if notebook else [],
             "engines": [*loose],
