@@ -16,11 +16,13 @@ import torch
 import torch.distributed as dist
 
 from nb_ddp.base.raw import bytes_at
-from nb_ddp.compat.internals import autograd
+from nb_ddp.compat.internals import autograd, dispatch
 from nb_ddp.rank.parts import Tools
 
 _MOST_IN_EXCESS = 1 << 20
 """Each rank sends to each of its neighbours, which for more than two is more than gloo sends."""
+_DISPATCH = dispatch.find()
+_unrecorded = _DISPATCH.without_dispatch if _DISPATCH else contextlib.nullcontext
 
 
 class Rows(NamedTuple):
@@ -116,7 +118,8 @@ class Ranks:
         if not self.is_for_neighbours(carried := self._carried(tensor)):
             dist.all_reduce(carried)
             return carried.to(tensor.device)
-        self._neighbours.add_up(carried.view(-1))
+        with _unrecorded():  # each rank adds with other operators, which a trial must not compare
+            self._neighbours.add_up(carried.view(-1))
         return carried
 
     def stack(self, tensor: torch.Tensor) -> torch.Tensor:
