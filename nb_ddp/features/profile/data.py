@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 UNTRACED = "Python and waiting"
 """The phase in which the host runs no operator."""
+MARK = "nb_ddp: the profile begins or ends"
+"""An event of no length. The profiler's own start and stop lie outside the two."""
 
 
 class Trace(NamedTuple):
@@ -14,8 +16,6 @@ class Trace(NamedTuple):
     """The number of steps recorded, or 0 if the trace has only the cell's beginning."""
     content: bytes
     """The trace in torch's JSON format, compressed."""
-    seconds: float = 0
-    """How long the profiler ran."""
 
 
 class Stretch(NamedTuple):

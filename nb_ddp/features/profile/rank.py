@@ -19,7 +19,7 @@ from torch.profiler import ProfilerActivity
 from nb_ddp.base.threads import in_background, reporting
 from nb_ddp.compat import patches
 from nb_ddp.compat.internals.autograd import may_use_tensors
-from nb_ddp.features.profile.data import Trace
+from nb_ddp.features.profile.data import MARK, Trace
 from nb_ddp.model.protocol import Execute
 from nb_ddp.rank import events
 from nb_ddp.rank.events import Order
@@ -105,18 +105,18 @@ class Part(RankPart):
             self._is_starting = True
             profiler.start()
             self._running, self._started_at = profiler, self._turns
-            self._since = time.perf_counter()
+            _mark()
         self._is_starting = False
 
     def _stop(self) -> None:
         profiler, self._running = self._running, None
         if profiler:
             with reporting("profiler", self._report):
-                seconds = time.perf_counter() - self._since
+                _mark()
                 profiler.stop()
                 steps = self._turns - self._started_at if self._started_at else 0
                 if steps or self.trace is None:
-                    self.trace = Trace(self._began, steps, self._export(profiler), seconds)
+                    self.trace = Trace(self._began, steps, self._export(profiler))
 
     def _export(self, profiler: Any) -> bytes:
         with tempfile.TemporaryDirectory(dir=self._folder) as folder:
@@ -127,3 +127,8 @@ class Part(RankPart):
         if not self._is_starting:
             raise RuntimeError("This cell has a profiler of its own, so it cannot have --profile.")
         return prepare(*args, **kwargs)
+
+
+def _mark() -> None:
+    with torch.profiler.record_function(MARK):
+        pass

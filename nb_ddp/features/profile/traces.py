@@ -1,6 +1,7 @@
 """Joins the ranks' traces on one clock, and sums them up."""
 
 import json
+import math
 import os
 import tempfile
 import time
@@ -10,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from nb_ddp.features.profile.data import UNTRACED, Profile, Stretch, Trace
+from nb_ddp.features.profile.data import MARK, UNTRACED, Profile, Stretch, Trace
 from nb_ddp.model.layout import Layout
 
 Event = dict[str, Any]
@@ -30,7 +31,7 @@ _RESOLUTION = 1500
 def join(traces: dict[int, Trace], layout: Layout, folder: str) -> Profile:
     events = {rank: _events(rank, traces, layout) for rank in sorted(traces)}
     spans = {rank: [it for it in own if _is_work(it)] for rank, own in events.items()}
-    every = [each for own in spans.values() for each in own]
+    every = [it for own in events.values() for it in own if _is_work(it) or it["name"] == MARK]
     start = min((each["ts"] for each in every), default=0)
     length = max((each["ts"] + each["dur"] for each in every), default=0) - start
     for event in (each for own in events.values() for each in own if "ts" in each):
@@ -45,8 +46,8 @@ def join(traces: dict[int, Trace], layout: Layout, folder: str) -> Profile:
             for each in _merged(stretches, 0, per_step):
                 phases[each.kind][rank] += each.end - each.start  # type: ignore[assignment]
         on_host = sum(phases[kind][rank] for kind in _OF_THE_HOST & phases.keys())
-        if seconds := traces[rank].seconds:
-            phases[UNTRACED][rank] = max(0, 1e6 * seconds / per_step - on_host)  # type: ignore[assignment]
+        if len(marks := [it["ts"] for it in events[rank] if it["name"] == MARK]) > 1:
+            phases[UNTRACED][rank] = max(0, (max(marks) - min(marks)) / per_step - on_host)
         for name, spent in _own_times(own):
             operators[name][rank] += spent / per_step  # type: ignore[assignment]
     profile.phases, profile.operators = _by_cost(phases), _by_cost(operators, _MOST_OPERATORS)
@@ -79,7 +80,15 @@ def _events(rank: int, traces: dict[int, Trace], layout: Layout) -> list[Event]:
             if isinstance(event.get("id"), int):
                 event["id"] = event["id"] * layout.size + rank
             kept.append(event)
-    return kept
+    return _ended_with_the_profile(kept)
+
+
+def _ended_with_the_profile(events: list[Event]) -> list[Event]:
+    """The last optimizer's step is still open while the profiler stops and waits for the GPU."""
+    end = max((it["ts"] for it in events if it["name"] == MARK), default=math.inf)
+    for event in (it for it in events if it["ph"] == "X" and it.get("cat") in _ON_HOST):
+        event["dur"] = 0 if event["name"] == MARK else max(0, min(event["dur"], end - event["ts"]))
+    return events
 
 
 def _is_work(event: Event) -> bool:
@@ -94,7 +103,7 @@ def _is_exchange(event: Event) -> bool:
 
 def _lanes(events: list[Event]) -> dict[str, list[Stretch]]:
     lanes: dict[str, list[Stretch]] = {"host": [], "GPU": [], "exchange": []}
-    phase_ends: dict[object, float] = defaultdict(float)
+    counted_until = 0.0  # so that no moment counts twice, in nested calls or in two threads
     for event in sorted(events, key=lambda each: (each["ts"], -each["dur"])):
         start, end, name = event["ts"], event["ts"] + event["dur"], event["name"]
         phase = next((it for key, it in _PHASES.items() if name.startswith(key)), None)
@@ -102,9 +111,9 @@ def _lanes(events: list[Event]) -> dict[str, list[Stretch]]:
             lanes["exchange"].append(Stretch(start, end, "communication"))
         elif event["cat"] in _ON_GPU:
             lanes["GPU"].append(Stretch(start, end, "GPU kernels"))
-        elif start >= phase_ends[event["tid"]] and (phase or event["cat"] == "cpu_op"):
-            lanes["host"].append(Stretch(start, end, phase or "forward and other"))
-            phase_ends[event["tid"]] = end
+        elif end > counted_until and (phase or event["cat"] == "cpu_op"):
+            since, counted_until = max(start, counted_until), end
+            lanes["host"].append(Stretch(since, end, phase or "forward and other"))
     return {name: stretches for name, stretches in lanes.items() if stretches}
 
 

@@ -7,7 +7,7 @@ import zlib
 import pytest
 
 from nb_ddp.features.profile import traces as profile
-from nb_ddp.features.profile.data import Trace
+from nb_ddp.features.profile.data import MARK, Trace
 from nb_ddp.model.host import Host
 from nb_ddp.model.layout import Layout
 
@@ -82,13 +82,25 @@ def trace(began, events):
     return Trace(began, 1, zlib.compress(json.dumps(content).encode()))
 
 
-def test_kernels_of_a_gpu_and_hosts_whose_clocks_differ(tmp_path):
-    def span(name, category, pid, start, length):
-        return {"ph": "X", "name": name, "cat": category, "pid": pid, "tid": 7} | {
-            "ts": start,
-            "dur": length,
-        }
+def span(name, category, pid, start, length, thread=7):
+    facts = {"ph": "X", "name": name, "cat": category, "pid": pid, "tid": thread}
+    return facts | {"ts": start, "dur": length}
 
+
+def test_the_phases_count_each_moment_once_and_not_the_profilers_own_stop(tmp_path):
+    events = [
+        span(MARK, "user_annotation", 4242, 0, 1),
+        span("aten::mm", "cpu_op", 4242, 1000, 2000),
+        span("autograd::engine::evaluate_function", "cpu_op", 4242, 2000, 3000, thread=8),
+        span("Optimizer.step", "user_annotation", 4242, 9000, 50_000),
+        span(MARK, "user_annotation", 4242, 10_000, 1),
+    ]
+    phases = profile.join({0: trace(100, events)}, Layout(1), str(tmp_path)).phases
+    expected = {"Python and waiting": 5, "forward and other": 2, "backward": 2, "optimizer": 1}
+    assert {name: it[0] for name, it in phases.items()} == expected
+
+
+def test_kernels_of_a_gpu_and_hosts_whose_clocks_differ(tmp_path):
     events = [
         span("aten::mm", "cpu_op", 4242, 1000, 100),
         span("nccl:all_reduce", "user_annotation", 4242, 1100, 50),
