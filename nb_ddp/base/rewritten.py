@@ -33,7 +33,7 @@ class Call:
 
     name: str
     kind: object
-    """Is equal for calls from one place in the user's code with equal short options, as a mode."""
+    """Is equal for calls from one place in the user's code with equal modes and first words."""
     arguments: dict[int | str, Any]
     """By position or by keyword. A watcher may replace one."""
 
@@ -87,7 +87,8 @@ def _is_a_librarys(function: Any) -> bool:
         or type(function if holder is None else holder).__module__
     )
     package = module.partition(".")[0]
-    return not (package in sys.stdlib_module_names or package == "torch" or is_users_module(module))
+    is_seen_by_python = package in sys.stdlib_module_names and module != "_sqlite3"
+    return not (is_seen_by_python or package == "torch" or is_users_module(module))
 
 
 def prepare(function: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -98,7 +99,8 @@ def prepare(function: Any, /, *args: Any, **kwargs: Any) -> Any:
         frame = sys._getframe(1)
         arguments: dict[int | str, Any] = {**dict(enumerate(args)), **kwargs}  # type: ignore[dict-item]
         name = str(getattr(function, "__name__", ""))
-        options = (it for it in arguments.values() if type(it) is str and len(it) < 3)
+        texts = (it[:64].split(maxsplit=1) for it in arguments.values() if type(it) is str)
+        options = (it[0] for it in texts if it and (len(it) > 1 or len(it[0]) < 3))
         call = Call(name, (frame.f_code, frame.f_lasti, name, *options), arguments)
         for each in watchers:
             each.begin(call)

@@ -525,6 +525,14 @@ EVENT_WRITER = Patch(
     "A checkpoint flushes the writer.",
     "After a resume, TensorBoard may lack some steps.",
 )
+MADE_BY_THE_CELL = [
+    Patch(module, path, "No checkpoint can build one.", "A resume cannot restore an earlier one.")
+    for module, path in {
+        "transformers.trainer": "Trainer.__init__",
+        _TRAINER: "Trainer.__init__",
+        "fastai.data.load": "DataLoader.__init__",
+    }.items()
+]
 LIGHTNING_FIT = Patch(_TRAINER, "Trainer.fit", *_RESUMES)
 FASTAI_EPOCHS = Patch("fastai.learner", "Learner._do_fit", *_RESUMES)
 FASTAI_BATCHES = Patch("fastai.learner", "Learner.all_batches", *_RESUMES)
@@ -578,7 +586,8 @@ FABRIC_SETUP = Patch(
     _ONCE,
 )
 
-ALL = [value for value in list(globals().values()) if isinstance(value, Patch)] + NATIVE_WRITES
+ALL = [value for value in list(globals().values()) if isinstance(value, Patch)]
+ALL += NATIVE_WRITES + MADE_BY_THE_CELL
 MODULES = {name for patch in ALL for name in patch.module.split("|")}
 
 

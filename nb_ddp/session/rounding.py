@@ -36,17 +36,20 @@ def _is_rounded(name: str, value: Any, fetch: Callable[[str], list[Any]]) -> boo
     return False
 
 
-def _leaves(value: Any, depth: int = _DEPTH) -> Iterator[Any]:
+def _leaves(value: Any, depth: int = _DEPTH, is_a_librarys: bool = False) -> Iterator[Any]:
+    """Of a library's object only the arrays count, since it may note times and draw names."""
     if isinstance(value, sys.modules["torch"].nn.Module):
         value = value.state_dict()
-    elif type(value).__module__ == "__main__":
+    elif type(value).__module__ in ("__main__", "types", "argparse"):
         value = getattr(value, "__dict__", value)
+    elif hasattr(value, "__dict__") and not hasattr(type(value), "__len__"):
+        value, is_a_librarys = vars(value) if depth else type(value), True
     if isinstance(value, dict):
         value = list(itertools.chain(*value.items()))
     if depth and isinstance(value, list | tuple | collections.deque):
         for each in value:
-            yield from _leaves(each, depth - 1)
-    else:
+            yield from _leaves(each, depth - 1, is_a_librarys)
+    elif not is_a_librarys or hasattr(value, "dtype"):
         yield value
 
 

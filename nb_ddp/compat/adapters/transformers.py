@@ -173,3 +173,19 @@ ADAPTER = Adapter(
         ("transformers", "PreTrainedModel"): _unspread,
     },
 )
+
+
+_LOSS_SUMS = "_total_loss_scalar", "_globalstep_last_logged", "_initial_global_step"
+
+
+def loss_sums(trainer: Any, unlogged: Any) -> dict[str, float]:
+    """A resumed Trainer would report the means of only its own steps."""
+    own = {name: it for name, it in vars(trainer).items() if name in _LOSS_SUMS}
+    return own | {"unlogged": float(unlogged)}
+
+
+def go_on_summing(trainer: Any, sums: dict[str, float], unlogged: Any = None) -> None:
+    """Takes out of `sums` what it can. Before release 5, only a step's end shows `unlogged`."""
+    vars(trainer).update({it: sums.pop(it) for it in _LOSS_SUMS if it in sums})
+    if sums and (unlogged := vars(trainer).get("_tr_loss", unlogged)) is not None:
+        unlogged += sums.pop("unlogged")

@@ -6,6 +6,7 @@ writes a file that it does not name, each rank writes that, and none goes on bef
 """
 
 import os
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
@@ -14,11 +15,13 @@ from nb_ddp.base import files, system
 from nb_ddp.base.rewritten import Call
 from nb_ddp.features.auto.copies import Copies
 from nb_ddp.features.auto.ranks import ranks
-from nb_ddp.rank.rewriting.paths import PATH, Trials
+from nb_ddp.rank.rewriting.paths import PATH, QUOTED_PATH, Trials
 
-_MOST_COPIED = 256 << 20
+_MOST_COPIED, _LONGEST_STATEMENT = 256 << 20, 4096
+_STATEMENT = re.compile(r"\s*[A-Za-z]+\s")
 _UNNAMED = "a file that is not named"
-_Key = int | str
+_Key = tuple[int | str, str]
+"""An argument's position or keyword, and the part of it that is a path."""
 _Outcome = tuple[dict[_Key, bool], bool]
 """Whether each named file that has changed was there before, and whether any other has changed."""
 
@@ -53,7 +56,7 @@ class NativeWrites:
         if not (is_tried or self._opened.intersection(paths.values())):
             return
         if call.may_write and not paths:  # the library has the path already
-            paths = {_UNNAMED: os.path.abspath(_UNNAMED)}
+            paths = {(_UNNAMED, ""): os.path.abspath(_UNNAMED)}
         if not (paths := {key: it for key, it in paths.items() if self._is_shared(it)}):
             return
         self.end()
@@ -97,18 +100,28 @@ class NativeWrites:
             with ranks.apart():
                 if not (is_writer or (was_there and _size(path) > _MOST_COPIED)):
                     other = self._copies.stand_in(path, was_there)
-                    call.arguments[key] = type(call.arguments[key])(other)
+                    given = call.arguments[key[0]]
+                    call.arguments[key[0]] = type(given)(_replaced(str(given), key[1], other))
         if outcome and not is_writer:  # the writer waits for the call's end, also if it raises
             ranks.owed, self._finish = ranks.wait_for_all, ranks.let_others_go
 
 
 def _paths_in(call: Call) -> dict[_Key, str]:
-    found = {}
+    found: dict[_Key, str] = {}
     for key, value in call.arguments.items():
         is_text = type(value) is str and 0 < len(value) < 1024 and value.isprintable()
-        if isinstance(value, Path) or (is_text and (call.may_write or PATH.fullmatch(value))):
-            found[key] = os.path.abspath(value)
+        is_statement = type(value) is str and _STATEMENT.match(value)
+        if is_statement and (quoted := QUOTED_PATH.findall(value[:_LONGEST_STATEMENT])):
+            found |= {(key, it): os.path.abspath(it) for it in quoted if it.isprintable()}
+        elif isinstance(value, Path) or (is_text and (call.may_write or PATH.fullmatch(value))):
+            found[key, str(value)] = os.path.abspath(value)
     return found
+
+
+def _replaced(text: str, path: str, other: str) -> str:
+    return (
+        other if text == path else QUOTED_PATH.sub(lambda it: {path: other}.get(it[0], it[0]), text)
+    )
 
 
 def _size(path: str) -> int:
@@ -118,7 +131,7 @@ def _size(path: str) -> int:
 def _look_at(paths: dict[_Key, str], call: Call) -> _Sight:
     """Anyone may add to a folder, so only its open files count."""
     with ranks.apart():
-        real = {key: os.path.realpath(it) for key, it in paths.items() if key != _UNNAMED}
+        real = {key: os.path.realpath(it) for key, it in paths.items() if key[1]}
         stamps = {key: os.path.isdir(it) or files.stamp(it) for key, it in real.items()}
         names = [it.path for it in files.open_for_writing()] if any(stamps.values()) else []
         names += map(os.path.dirname, [*names])

@@ -121,11 +121,18 @@ def refuse(
     words = f"run {folder.id} cannot go on exactly: {why}.\n"
     if latest.get("is_a_map"):
         return StateError(f"{words}Its checkpoint is kept.")
+    return StateError(words + bring_models(folder, latest, namespace, found))
+
+
+def bring_models(
+    folder: Folder, latest: Json, namespace: dict[str, Any], found: Fingerprints
+) -> str:
+    """Returns the words that say what has come."""
     try:
-        words += _bring(folder, folder.interim_after(latest) or latest, namespace, found)
+        words = _bring(folder, folder.interim_after(latest) or latest, namespace, found)
     except StateError as error:
-        return StateError(f"{words}Its models cannot be read here: {error}")
-    return StateError(f"{words}The checkpoint is kept.")
+        return f"Its models cannot be read here: {error}"
+    return f"{words}The checkpoint is kept."
 
 
 def bring_interim(

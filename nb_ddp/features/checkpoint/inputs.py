@@ -10,6 +10,7 @@ from typing import Any
 
 from nb_ddp.base import raw
 from nb_ddp.base.sources import is_users_module
+from nb_ddp.compat import library_state
 from nb_ddp.features.checkpoint import kinds, store
 from nb_ddp.features.checkpoint.capture import LEFT_OUT_FROM, Capture
 from nb_ddp.features.checkpoint.kinds import CLASS, Description
@@ -19,12 +20,6 @@ from nb_ddp.model import names
 
 _PASSING = re.compile(r"training|state|.*time.*")
 _HAVE_STEADY_PICKLES = "pandas", "scipy", "numpy", "pathlib", "builtins", "__main__"
-_COMPARED: dict[tuple[str, str], tuple[str, ...]] = {
-    ("transformers.trainer", "Trainer"): ("model", "train_dataset"),
-    ("datasets.arrow_dataset", "Dataset"): ("_fingerprint",),
-    ("fastai.data.load", "DataLoader"): ("dataset", "bs"),
-    ("fastai.learner", "Learner"): ("model", "dls"),
-}
 
 
 class Fingerprints:
@@ -63,7 +58,7 @@ class Fingerprints:
         if self._is_needless():
             raise InterruptedError
         module = type(value).__module__
-        if compared := kinds.named_in(_COMPARED, value):
+        if compared := library_state.named_in(library_state.COMPARED, value):
             return Description("holder", None, compared)
         match found.kind:
             case "tensor":
@@ -80,6 +75,8 @@ class Fingerprints:
                 return found._replace(parts=self._lasting_parts(value, found.parts))
             case "kept":
                 return Description("kept", raw.attributes(value).get("_fingerprint"))
+            case "holder":
+                return kinds.KEPT
             case "pickled" if not module.startswith(_HAVE_STEADY_PICKLES):
                 return kinds.KEPT
             case "storage" | "device" | "generator" | "file" | "frame" | "reduced":

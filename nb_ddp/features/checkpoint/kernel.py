@@ -222,6 +222,11 @@ class Part(RunPart):
         command = f"`%ddp resume {self._order.id}`"
         if not latest["name"]:
             return f"{command} goes on if the hosts have taken a checkpoint." * self._is_cut_off
+        if raised == StateError.__name__ and self._order.is_resumed and not self._work:
+            facts = _facts.get(self._order.attempt)  # a keeper has none
+            if facts and self._folder.is_here:
+                found = checks.fingerprints(facts)
+                return checks.bring_models(self._folder, latest, facts.namespace, found)
         if latest.get("obstacle"):
             return f"{command} brings the models of step {latest['step']:,}."
         place = f"{'item' if self._work else 'step'} {latest['step']:,}"

@@ -9,7 +9,6 @@ import io
 import marshal
 import operator
 import pickle
-import re
 import sys
 import types
 import warnings
@@ -18,7 +17,7 @@ from typing import Any, NamedTuple
 
 from nb_ddp.base import raw
 from nb_ddp.base.sources import is_users_file, is_users_module
-from nb_ddp.compat import generators
+from nb_ddp.compat import generators, library_state
 from nb_ddp.compat.adapters.sharding import plain_class
 from nb_ddp.compat.internals import tensors
 from nb_ddp.compat.slices import Slice, is_sliced, slice_of
@@ -30,33 +29,6 @@ CLASS = ("class",)
 """The label of an object's class, if that is the user's. An attribute's label is its name."""
 TABLES = frozenset({"_modules", "_parameters", "_buffers"})
 _MANY = 64
-_HAVE_NO_TRAINING_STATE = (
-    *("tqdm", "rich", "fastprogress", "IPython", "ipywidgets", "matplotlib", "logging", "nb_ddp"),
-    *("wandb", "mlflow", "comet_ml", "neptune", "tensorboard", "tensorboardX", "_csv", "re"),
-    *("threading", "_thread", "concurrent", "multiprocessing", "queue", "_queue", "weakref"),
-    *("contextlib", "tempfile", "_io", "socket", "typing", "datasets", "tokenizers", "pyarrow"),
-    *(
-        "torch._C",
-        "torch._dynamo",
-        "torch._ops",
-        "torch.distributed",
-        "torch.profiler",
-        "torch.cuda",
-    ),
-    *("torch.utils.tensorboard", "torch.utils.hooks", "torch.amp.autocast_mode", "torch.autograd"),
-    *("transformers.trainer", "transformers.training_args", "accelerate.state", "deepspeed"),
-    *("accelerate.tracking", "lightning", "pytorch_lightning", "h5py", "sqlite3", "lmdb"),
-)
-"""A resumed cell keeps what its own code has made of these."""
-_HOLD_SOME_STATE: dict[tuple[str, str], tuple[str, ...]] = {
-    ("transformers.trainer", "Trainer"): ("model", "state", "train_dataset", "eval_dataset"),
-    ("fastai.data.load", "DataLoader"): ("rng", "dl"),
-}
-"""It keeps these too, but for the attributes that are named."""
-_HAVE_ROWS = "datasets.arrow_dataset", "datasets.table", "datasets.info", "datasets.splits"
-"""A data set may hold what an earlier training has predicted."""
-_HAVE_SCORES = ".callbacks.model_checkpoint", ".callbacks.early_stopping"
-_ARE_PLAIN = "torch", "accel", "types", "fastai", "fastcore", "datasets.arrow_dataset"
 _SET_BY_FRAMEWORKS = frozenset(
     {"forward", "_original_forward", "_is_accelerate_prepared", "step", "_trainer"}
     | {"_has_rebuilt_buckets", tensors.COMPILED_CALL}
@@ -77,16 +49,6 @@ _PLAIN_SIZE = type("Plain", (), {}).__basicsize__
 
 def path_of(cls: type) -> tuple[str, str]:
     return (cls := plain_class(cls)).__module__, cls.__qualname__
-
-
-@functools.lru_cache(maxsize=4096)
-def has_no_training_state(module: str, name: str) -> bool:
-    if module in _HAVE_ROWS or module.endswith(_HAVE_SCORES):
-        return False
-    is_tokenizer = re.match(r"transformers.*token", module) and name != "BatchEncoding"
-    return bool(is_tokenizer) or any(
-        f"{module}.".startswith(f"{it}.") for it in _HAVE_NO_TRAINING_STATE
-    )
 
 
 def is_trained(value: Any) -> bool:
@@ -116,26 +78,18 @@ def describe(value: Any, is_running: bool, of_pass: Callable[[Any], Description 
         return _of_file(value)
     if cls.__module__ in ("builtins", "itertools") and issubclass(cls, Iterator):
         return _of_iterator(value, is_running)
-    if held := named_in(_HOLD_SOME_STATE, value):
+    if held := library_state.named_in(library_state.HELD, value):
         return Description("holder", None, held)
-    if has_no_training_state(cls.__module__, cls.__name__):
+    if library_state.has_none(cls.__module__, cls.__name__):
         return KEPT
     is_plain = cls.__basicsize__ <= _PLAIN_SIZE and cls.__dictoffset__
-    is_known = is_users_module(cls.__module__) or cls.__module__.startswith(_ARE_PLAIN)
-    if is_plain and (is_known or not (_pickles_itself(cls) or cls.__module__ in _HAVE_ROWS)):
+    is_known = is_users_module(home := cls.__module__) or home.startswith(library_state.ARE_PLAIN)
+    if is_plain and (is_known or not (_pickles_itself(cls) or home in library_state.HAVE_ROWS)):
         return Description("object", None, _attributes(value))
     try:
         return Description("pickled", None, {}, Content(dumps(value)))
     except Exception:
         return Description("object", None, _attributes(value)) if is_plain else KEPT
-
-
-def named_in(table: dict[tuple[str, str], tuple[str, ...]], value: Any) -> dict[str, Any] | None:
-    """The attributes that the table names for its class. A subclass of the user's has no entry."""
-    known = (table.get((it.__module__, it.__qualname__)) for it in type(value).__mro__)
-    if is_users_module(type(value).__module__) or not (names := next(filter(None, known), None)):
-        return None
-    return {name: it for name, it in raw.attributes(value).items() if name in names}
 
 
 def _pickles_itself(cls: type) -> bool:

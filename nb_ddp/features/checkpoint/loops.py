@@ -2,12 +2,15 @@
 
 On the way, a loop that had ended before the checkpoint runs one iteration, so that the code after
 it finds its variables. A loop that was running skips to the iteration that it was in.
+If an iteration has made something that only the user's code can make, such as a fold's trainer,
+its loop is repeated instead: it runs each iteration, and the loops inside are cut short.
 """
 
 import collections
 import itertools
 import threading
-from collections.abc import Callable, Iterator
+import weakref
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Protocol
 
@@ -16,6 +19,10 @@ from nb_ddp.errors import StateError
 TRAINER = "trainer"
 _Found = dict[tuple[str, int], Any]
 """By the key of a statement or a loop, and its occurrence."""
+_ITERATION = "iteration"
+"""With its number, this is the key of all that an earlier iteration has found."""
+_START = "start", 0
+"""The key of what an iteration has got from the one before."""
 
 
 class Findings(Protocol):
@@ -27,6 +34,7 @@ class Replay(Protocol):
     path: list[dict[str, Any]]
     """The loops that were running, outermost first, as `Loop.position` gives them."""
     trained: set[str]
+    repeated: list[str]
     findings: list[_Found]
     """Those of the cell, and of each of these loops."""
 
@@ -40,8 +48,10 @@ class Loop:
 
     saved: dict[str, Any] | None = None
     """Its position in the checkpoint, while it is on its way there."""
+    goal: dict[str, Any] | None = None
+    """The same, while it repeats the iterations before."""
     iterator: Any = None
-    is_cut = False
+    is_cut = has_made_any = False
     framework: Any = None
     first_findings: _Found | None = None
     saved_findings: _Found | None = None
@@ -54,6 +64,8 @@ class Loop:
         """How often each loop has run within this iteration."""
         self.findings: _Found = {}
         """What the statements after them have found, and what their first iterations have."""
+        self.earlier: _Found = {}
+        """Those of its earlier iterations, if they may have to be repeated."""
 
     @property
     def has_trained(self) -> bool:
@@ -61,6 +73,13 @@ class Loop:
 
     def position(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in ("key", "occurrence", "begun", "bounds")}
+
+    def iteration(self) -> tuple[str, object, int]:
+        return self.key, self.work_at_entry, self.begun
+
+    def keep_findings_of(self, iteration: int) -> None:
+        if self.has_made_any and self.findings:
+            self.earlier[_ITERATION, iteration] = self.findings
 
     def __enter__(self) -> "Loop":
         return self
@@ -70,8 +89,10 @@ class Loop:
         del running[running.index(self) :]
         if self.has_trained:
             self._loops.trained.add(self.key)
-        if first := self.findings if self.first_findings is None else self.first_findings:
-            running[-1].findings[self.key, self.occurrence] = first
+        self.keep_findings_of(self.begun)
+        first = self.findings if self.first_findings is None else self.first_findings
+        if first or self.earlier:
+            running[-1].findings[self.key, self.occurrence] = first | self.earlier
 
 
 class Loops:
@@ -89,12 +110,36 @@ class Loops:
         self.trained: set[str] = set()
         self.replay: Replay | None = None
         self.is_wanted = False
+        self._outer: set[str] = set()
+        self._made: dict[int, set[tuple[str, object, int]]] = {}
+        """By an object's id: the iterations that were running when it was made."""
+
+    def note_made(self, value: Any) -> None:
+        if threading.get_ident() == self.thread and self.running[1:]:
+            self._made[id(value)] = {each.iteration() for each in self.running[1:]}
+            weakref.finalize(value, self._made.pop, id(value), None)
+            for each in self.running:
+                each.has_made_any = True
+
+    def has_made(self, value: Any) -> bool:
+        return id(value) in self._made
+
+    def to_repeat(self, made: Iterable[Any]) -> tuple[list[str], str]:
+        """The loops whose earlier iterations have made any of these, and any obstacle to that."""
+        now = {each.iteration() for each in self.running}
+        found = {key: type(it).__name__ for it in made for key, _, _ in self._made[id(it)] - now}
+        # To repeat a loop with no other inside would be to train again.
+        training = self.trained | {each.key for each in self.running}
+        lost = (name for key, name in found.items() if key in training - self._outer)
+        words = (f"an earlier step has made a `{it}`, which cannot be saved" for it in lost)
+        return sorted(found), next(words, "")
 
     def enter(self, key: str) -> AbstractContextManager[Any]:
         if threading.get_ident() != self.thread:
             return nullcontext()
         outer = self.running[-1]
         outer.inner[key] = occurrence = outer.inner.get(key, 0) + 1
+        self._outer.add(outer.key)
         loop = Loop(self, key, occurrence)
         if replay := self.replay:
             saved = (
@@ -102,12 +147,21 @@ class Loops:
             )
             is_on_path = not depth or outer.saved is not None
             if is_on_path and (saved.get("key"), saved.get("occurrence")) == (key, occurrence):
-                loop.saved = saved
-                if key != TRAINER:
-                    replay.restore(is_final=False)
+                found = replay.findings[depth + 1] if depth + 1 < len(replay.findings) else {}
+                if key in replay.repeated and saved["begun"] > 1:
+                    loop.goal = saved
+                    replay.cut_short()
+                else:
+                    loop.saved = saved
+                    if key != TRAINER:
+                        replay.restore(is_final=False)
             elif key in replay.trained:
-                loop.is_cut, loop.saved_findings = True, self._saved_findings(key, occurrence)
+                found = loop.saved_findings = self._saved_findings(key, occurrence) or {}
+                loop.is_cut = key not in replay.repeated
                 replay.cut_short()
+            else:
+                found = {}
+            loop.earlier = {at: it for at, it in found.items() if at[0] == _ITERATION}
         self.running.append(loop)
         return loop
 
@@ -167,7 +221,10 @@ class Loops:
         if loop.begun == 2:
             loop.first_findings = dict(loop.findings)
         if loop.inner:
+            loop.keep_findings_of(loop.begun - 1)
             loop.inner, loop.findings = {}, {}
+            if loop.has_made_any and not self.replay:
+                loop.findings[_START] = self._findings.read()
         if self.replay:
             return self._tick_in_replay(self.replay, loop)
         if self.is_wanted and loop.has_trained:
@@ -175,11 +232,19 @@ class Loops:
         return False
 
     def _tick_in_replay(self, replay: Replay, loop: Loop) -> bool:
-        if loop.saved is None:
+        if loop.goal and loop.begun == loop.goal["begun"]:
+            loop.saved, loop.goal = loop.goal, None
+        elif loop.saved is None:
+            if loop.key in replay.repeated:
+                loop.saved_findings = loop.earlier.get((_ITERATION, loop.begun), {})
+                if found := loop.saved_findings.get(_START):
+                    self._findings.write(loop.findings.setdefault(_START, found))
             return loop.is_cut and loop.begun > 1
-        if loop.begun > 1:
+        elif loop.begun > 1:
             raise StateError(ASTRAY)
         loop.begun, is_final = loop.saved["begun"], len(self.running) > len(replay.path)
+        if found := self._saved_findings(*_START):
+            loop.findings[_START] = found
         replay.restore(is_final)
         if is_final:
             self.replay = None

@@ -10,14 +10,18 @@ from typing import Any
 import torch
 
 from nb_ddp.base.rewritten import LOOPS
+from nb_ddp.compat import library_state
 from nb_ddp.compat.adapters.base import mode
 from nb_ddp.compat.internals import modules
 from nb_ddp.errors import StateError
 from nb_ddp.features.checkpoint import engines, handlers, kinds, loops, messages, place, variables
 from nb_ddp.features.checkpoint.capture import RUNNING, Capture
+from nb_ddp.features.checkpoint.disk import databases
 from nb_ddp.features.checkpoint.disk.since import Since
 from nb_ddp.features.checkpoint.findings import Findings, as_plain_data
+from nb_ddp.features.checkpoint.kinds import Description
 from nb_ddp.features.checkpoint.loops import Loops
+from nb_ddp.features.checkpoint.memory import Content
 from nb_ddp.features.checkpoint.passes import Passes
 from nb_ddp.features.checkpoint.replay import Replay, running_iterators
 from nb_ddp.features.checkpoint.rewriting import TrainingLoops
@@ -120,7 +124,16 @@ class Part(RankPart):
         own_files = self._saver.folder.path / f"{name}.files"
         if framework:
             framework.save(own_files)
-        capture, obstacle = Capture(self._passes.describe), _NO_LOOP
+        opened = functools.cache(_describe_database)
+
+        def revise(value: Any, it: Description) -> Description:
+            if framework and value is framework.trainer and it.kind == "holder":
+                kept = it.parts.keys() & library_state.OF_A_RUNNING_TRAINER
+                return it._replace(parts={name: it.parts[name] for name in sorted(kept)})
+            handle = databases.handle_of(value) if running and it is kinds.KEPT else None
+            return it if handle is None else opened(handle)
+
+        capture, obstacle = Capture(self._passes.describe, revise), _NO_LOOP
         models = found.models() | ({"trainer.model": framework.model} if framework else {})
         if not running:
             models = found.in_libraries_objects() | models
@@ -144,10 +157,18 @@ class Part(RankPart):
         if has_one_voice and place.LOCAL_RANK:
             capture.drop_shared_contents()
         notebook = link.current()
+        made = {at: it for at, it in capture.objects.items() if self._loops.has_made(it)}
+        repeated, unrepeatable = self._loops.to_repeat(made.values())
+        obstacle = obstacle or unrepeatable * bool(running)
         state = {
+            "made": [*made],
+            "repeated": repeated,
+            "databases": [it.data for _, it in capture.records() if it.kind == "database"],
             "path": [each.position() for each in running],
             "trained": sorted(self._loops.trained | {it.key for it in running}),
-            "findings": [as_plain_data(each.findings) for each in self._loops.running],
+            "findings": [
+                as_plain_data(each.findings | each.earlier) for each in self._loops.running
+            ],
             "random": kinds.dumps(self._random.read()),
             "points": list(notebook.points or ()) if notebook else [],
             "engines": [*loose],
@@ -177,6 +198,11 @@ class Part(RankPart):
         return Snapshot(saver.folder, summary, state, capture, given, saver.stored, saver.host)
 
 
+def _describe_database(handle: Any) -> Description:
+    facts, content = databases.read(handle)
+    return Description("database", tuple(facts), {}, Content(content) if content else None)
+
+
 def _unsaved_iterator(capture: Capture) -> str:
     """An iterator that a library keeps elsewhere, as in a thread, cannot be put back."""
     for reference, value in capture.objects.items():
@@ -191,7 +217,7 @@ def _unsaved_iterator(capture: Capture) -> str:
 def _unsaved(capture: Capture) -> list[str]:
     """The classes of objects that may have a state, and cannot be saved."""
     kept = (record.cls for _, record in capture.records() if record.kind == "kept")
-    unknown = (it for it in kept if not kinds.has_no_training_state(*it))
+    unknown = (it for it in kept if not library_state.has_none(*it))
     return sorted({name for module, name in unknown if module.split(".")[0] not in _KNOWN})
 
 

@@ -15,6 +15,7 @@ from nb_ddp.errors import StateError
 from nb_ddp.features.checkpoint import engines, handlers, messages, place, store, variables
 from nb_ddp.features.checkpoint.capture import RUNNING
 from nb_ddp.features.checkpoint.disk import data_files, guard
+from nb_ddp.features.checkpoint.disk.open_databases import OpenDatabases
 from nb_ddp.features.checkpoint.disk.since import REPLAY, Since
 from nb_ddp.features.checkpoint.loops import Loop, Loops
 from nb_ddp.features.checkpoint.meetings import Meetings
@@ -75,7 +76,7 @@ class Replay:
         self._checkpoint = Checkpoint(folder, latest["name"], rank, self._aside)
         state = self._checkpoint.state
         self.path, self.trained = state["path"], set(state["trained"])
-        self.findings = state.get("findings", [])
+        self.findings, self.repeated = state.get("findings", []), state.get("repeated", [])
         self._frameworks_folder: Path = folder.path / latest["framework"]
         self.data_files: dict[str, str] = latest.get("data_files", {})
         if self._is_first and self._order.is_remote:
@@ -83,8 +84,11 @@ class Replay:
             self._require_same_data(self.data_files)
         since, watchers = self._since, self._tools.rewriting.watchers
         since.run_began = state.get("began", 0.0)
+        self._databases = OpenDatabases(self._meetings, state.get("databases", []))
+        self._aside(lambda: self._databases.judge(ended, self._order.accepts_changes))
         if not place.LOCAL_RANK:
-            for each in self._aside(lambda: since.spare_later_changes(latest["name"], ended)):
+            notices = self._aside(lambda: since.spare_later_changes(latest["name"], ended))
+            for each in notices + self._aside(self._databases.spare):
                 self._tools.notify(each)
         self._watching.enter_context(self._guard.watching(since.writers, watchers, since.run_began))
         return self
@@ -131,9 +135,9 @@ class Replay:
         framework = running[-1].framework if running else None
         device, roots = self._tools.device, checkpoint.state["roots"]
         tensors = Tensors(checkpoint, device, is_final, self._order.accepts_changes)
-        restoring = Restoring(
-            checkpoint, tensors, self._passes, (framework.model,) if framework else ()
-        )
+        untouched = (framework.model,) if framework else ()
+        undue = () if is_final else checkpoint.state.get("made", ())
+        restoring = Restoring(checkpoint, tensors, self._passes, untouched, undue)
         callbacks = framework.callbacks if framework else {}
         found = Variables(self._tools.rewriting.words)
         iterators = running_iterators(running) if is_final else {}
@@ -189,6 +193,9 @@ class Replay:
         engines.load(
             [restoring.value(it) for it in state.get("engines", ())], self._frameworks_folder
         )
+        for path in self._databases.put_back(restoring.databases):
+            self._guard.copies.drop(path)
+            self._since.drop(self._checkpoint.name, path)
         self._restore_files(restoring.files)
         if "handlers" in state:
             handlers.remove_surplus(state["handlers"])

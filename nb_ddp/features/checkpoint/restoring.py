@@ -14,7 +14,7 @@ import pickle
 import pkgutil
 import sys
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from nb_ddp.base import raw
@@ -28,8 +28,8 @@ from nb_ddp.features.checkpoint.reading import Checkpoint
 from nb_ddp.features.checkpoint.tensors import Tensors
 
 ABSENT = object()
-_NEVER_BUILT = frozenset({"kept", "holder", "file", "frame", "running"})
-_LEAVES = frozenset({"kept", "file"})
+_NEVER_BUILT = frozenset({"kept", "holder", "file", "database", "frame", "running"})
+_LEAVES = frozenset({"kept", "file", "database"})
 _BASES = (collections.deque, list, set)
 
 
@@ -42,26 +42,36 @@ class Restoring:
         tensors: Tensors,
         passes: Any = None,
         untouched: tuple[Any, ...] = (),
+        undue: Collection[Reference] = (),
     ) -> None:
-        """With no `passes` this is the kernel, which drops the parts that it cannot build."""
+        """With no `passes` this is the kernel, which drops the parts that it cannot build.
+
+        The cell may not have made the objects in `undue` yet, so no other must be taken for one.
+        """
         self._checkpoint, self._tensors, self._passes = checkpoint, tensors, passes
         self._untouched = set(map(id, untouched))
         self.claimed: dict[Reference, Any] = {}
         self._descriptions: dict[Reference, Description] = {}
         self._taken: set[int] = set()
         self._done: dict[Reference, Any] = {}
-        self._can_build: dict[Reference, bool] = {}
+        self._undue, self._can_build = set(undue), dict.fromkeys(undue, False)
         self._of_loaders: list[Reference] = []
         self._unsaved_by_framework: list[tuple[Any, dict[str, Any]]] = []
         self.files: list[tuple[Any, Any]] = []
         """The open files, with the name and the position that each had."""
+        self.databases: list[tuple[Any, Any, Callable[[], bytes]]] = []
+        """Each with its facts, and a function that gives its content."""
 
     def claim(self, saved: Any, existing: Any, is_running: bool = False) -> None:
         todo = collections.deque([(saved, existing, is_running)])
         of_pass = self._passes.describe if self._passes else lambda _: None
         while todo:
             reference, value, is_running = todo.popleft()
-            if type(reference) is not tuple or reference in self.claimed:
+            if (
+                type(reference) is not tuple
+                or reference in self.claimed
+                or reference in self._undue
+            ):
                 continue
             record = self._checkpoint.record(reference)
             is_alike = record.cls == kinds.path_of(type(value))
@@ -141,12 +151,18 @@ class Restoring:
             record, old = self._checkpoint.record(saved), self.claimed.get(saved, ABSENT)
             if old is not ABSENT:
                 self._done[saved] = old
-            if record.kind in Tensors.KINDS:
+            if self._undue and old is not ABSENT and not self._has_all_items(record):
+                made = old
+            elif record.kind in Tensors.KINDS:
                 made = self._tensors.give(saved, record, None if old is ABSENT else old, self.value)
             else:
                 made = getattr(self, f"_{record.kind}")(saved, record, old)
             self._done[saved] = made
         return self._done[saved]
+
+    def _has_all_items(self, record: Record) -> bool:
+        is_container = record.kind in ("items", "mapping")
+        return not is_container or all(map(self.can_give, record.parts.values()))
 
     def _parts(self, record: Record) -> dict[Any, Any]:
         found = {}
@@ -265,6 +281,10 @@ class Restoring:
 
     def _file(self, _: Reference, record: Record, old: Any) -> Any:
         self.files.append((old, record.data))
+        return old
+
+    def _database(self, _: Reference, record: Record, old: Any) -> Any:
+        self.databases.append((old, record.data, lambda: b"".join(self._checkpoint.chunks(record))))
         return old
 
     def _module(self, _: Reference, record: Record, _old: Any) -> Any:

@@ -14,6 +14,7 @@ from unittest import mock
 from nb_ddp.base import raw
 from nb_ddp.base.sources import is_users_module
 from nb_ddp.compat import patches
+from nb_ddp.compat.adapters import transformers
 from nb_ddp.compat.patching import Patch, when_imported
 from nb_ddp.features.checkpoint.learners import Learners
 from nb_ddp.features.checkpoint.loops import TRAINER, Loops
@@ -24,12 +25,13 @@ Places = list[bytes]
 
 
 class Framework(NamedTuple):
+    trainer: Any
     save: Callable[[Path], object]
     model: Any
     callbacks: dict[str, Any]
     """Those whose state its own checkpoint lacks, by a name for each."""
     places: Callable[[], Places] = list
-    """Where its loaders are, if its own checkpoint lacks that."""
+    """What else its own checkpoint lacks, such as where its loaders are."""
 
 
 class Saved(NamedTuple):
@@ -46,12 +48,15 @@ class Trainers:
         self._loops, self._passes, self._saved = loops, passes, saved
         self._fetcher: Any = None
         self._last_step = 0
+        self._unlogged: Any = None
+        self._sums: dict[str, float] = {}
         self._resumed: Saved | None = None
         self._put_back: Callable[[], None] = lambda: None
         self._stack = contextlib.ExitStack()
 
     def __enter__(self) -> None:
         wrappers: list[tuple[Patch, Any]] = [
+            *((each, self._make) for each in patches.MADE_BY_THE_CELL),
             (patches.TRAINER_TRAIN, self._train),
             (patches.TRAINER_STEP_END, self._end_step),
             (patches.LIGHTNING_FIT, self._fit),
@@ -72,6 +77,10 @@ class Trainers:
     def _patch(self, patch: Patch, module: str, wrapper: Any) -> None:
         self._stack.enter_context(patch.within(sys.modules[module]).wrapped(wrapper))
 
+    def _make(self, init: Any, made: Any, /, *args: Any, **kwargs: Any) -> None:
+        self._loops.note_made(made)
+        init(made, *args, **kwargs)
+
     def _run(self, framework: Framework, run: Callable[[Path | None], Any]) -> Any:
         with self._loops.enter(TRAINER) as loop:
             if loop is None:
@@ -85,14 +94,21 @@ class Trainers:
             if saved is None:
                 return train(trainer, *args, **kwargs)
             kwargs.pop("resume_from_checkpoint", None)
-            with _kept_through_its_start(trainer, _keeping(callbacks.values())):
+            self._sums = {k: v for it in self._saved().places for k, v in pickle.loads(it).items()}
+            go_on = functools.partial(transformers.go_on_summing, trainer, self._sums)
+            with _kept_through_its_start(trainer, [go_on, _keeping(callbacks.values())]):
                 return train(trainer, str(next(saved.glob("checkpoint-*"))), *args[1:], **kwargs)
+
+        def places() -> Places:
+            return [pickle.dumps(transformers.loss_sums(trainer, self._unlogged))]
 
         save = functools.partial(_save_transformers, trainer)
         callbacks = _with_a_state(trainer.callback_handler.callbacks)
-        return self._run(Framework(save, trainer.model, callbacks), run)
+        return self._run(Framework(trainer, save, trainer.model, callbacks, places), run)
 
     def _end_step(self, end: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        self._unlogged = args[0]
+        transformers.go_on_summing(trainer, self._sums, self._unlogged)
         found = end(trainer, *args, **kwargs)
         # This is called again after an epoch's evaluation, which a resume would leave out.
         step, self._last_step = self._last_step, trainer.state.global_step
@@ -120,7 +136,7 @@ class Trainers:
             trainer.save_checkpoint(folder / "last.ckpt")
 
         callbacks = _with_a_state(trainer.callbacks)
-        return self._run(Framework(save, model, callbacks, self._lightnings_places), run)
+        return self._run(Framework(trainer, save, model, callbacks, self._lightnings_places), run)
 
     def _open_lightnings_table(self, make_room: Any, writer: Any) -> None:
         table = Path(writer.metrics_file_path)
@@ -195,9 +211,9 @@ def _keeping(holders: Iterable[Any]) -> Callable[[], None]:
     return put_back
 
 
-def _kept_through_its_start(trainer: Any, put_back: Callable[[], None]) -> Any:
+def _kept_through_its_start(trainer: Any, due: list[Callable[[], None]]) -> Any:
     """Inside an epoch, that epoch's beginning is repeated too."""
-    begin, due = trainer.callback_handler.on_epoch_begin, [put_back]
+    begin = trainer.callback_handler.on_epoch_begin
 
     def begin_epoch(*facts: Any) -> Any:
         while due and not trainer.state.epoch % 1:

@@ -15,9 +15,11 @@ from nb_ddp.rank.rewriting import nodes
 
 PATH = re.compile(r"[^\n]*(/[^\n]*|\.[A-Za-z]\w{0,9})")
 """Text with a slash or with a file's ending."""
+QUOTED_PATH = re.compile(r"""(?<=['"])[^'"\n]*(?:/[^'"\n]*|\.[A-Za-z]\w{0,9})(?=['"])""")
+"""As in a statement of SQL."""
 _READS = re.compile(r"(?i)read|load|^(from|scan)_")
-_PLAINLY_WRITES = re.compile(f"{WRITES.pattern}|^open$|(?-i:File)$")
-_OPENS = re.compile(r"open|connect|system|run|call|check_call|check_output")
+_PLAINLY_WRITES = re.compile(f"{WRITES.pattern}|^(open|connect)$|(?-i:File)$")
+_OPENS = re.compile(r"open|connect|system|run|call|check_call|check_output|execute|sql")
 _NAME_OF_A_PATH = re.compile(r"(?i)(path|file|(?<![a-z])f_?name|filename|dir|folder)s?(?![a-z])")
 _SEEN_OTHERWISE = frozenset({"torch", "nn", "F", "shutil", "Path", "logging", "re"})
 
@@ -76,7 +78,7 @@ class PathCalls(ast.NodeTransformer):
 
 
 def _is_a_path(text: str) -> bool:
-    return len(text) < 4096 and bool(PATH.fullmatch(text))
+    return len(text) < 4096 and bool(PATH.fullmatch(text) or QUOTED_PATH.search(text))
 
 
 def _may_write(name: str) -> bool:

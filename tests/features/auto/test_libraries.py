@@ -17,6 +17,10 @@ WRITES = {
         "torchvision.io.write_png(image[None], 'a.png')\n"
         "print(torchvision.io.read_image('a.png').sum())"
     ),
+    "duckdb": (
+        """duckdb.execute(f"COPY (SELECT {step} AS at, 'b.csv' AS name) TO 'a.csv'")\n"""
+        """print(duckdb.sql("SELECT * FROM 'a.csv'").fetchall())"""
+    ),
     "polars": "polars.DataFrame(rows).write_csv('a.csv'); print(polars.read_csv('a.csv').shape)",
     "soundfile": ("soundfile.write('a.wav', rows, 8000); print(soundfile.read('a.wav')[0].shape)"),
     "faiss": (
@@ -46,6 +50,18 @@ def test_what_native_code_writes_can_be_read_and_removed_at_once(auto_notebook, 
         for step in range(30): store(step)
         """
     oracle.run_both(auto_notebook, ranks, f"{BEFORE}\nimport {library}", source)
+
+
+def test_the_times_that_a_library_notes_are_no_difference(auto_notebook, ranks):
+    auto_notebook.run(f"{BEFORE}\nimport optuna; optuna.logging.set_verbosity(0)")
+    source = f"""%%ddp --auto --{ranks.kind}s 2
+def objective(trial):
+    fit(model, torch.optim.SGD(model.parameters(), trial.suggest_float("rate", 0, 0.1)), loader)
+    return trial.number
+study = optuna.create_study(); study.optimize(objective, 2)
+from types import SimpleNamespace; own = SimpleNamespace(process=os.getpid(), time=0)"""
+    said = auto_notebook.run(source).text
+    assert "`own`" in said and "`study`" not in said, said
 
 
 def test_torchinfo_prints_its_summary_once(auto_notebook, ranks):

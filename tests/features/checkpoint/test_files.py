@@ -260,22 +260,6 @@ for at in range(60):
     assert kernel.value("twins.checkpoints()[-1].latest()['data_files']") == {}
 
 
-def test_a_database_that_the_set_up_makes_anew_is_kept_beside_it(kernel, ranks):
-    source = f"""{WRAP}import h5py
-store = h5py.File(f"steps{{rank}}.h5", "w")
-for at in range(45):
-    store[f"at{{at}}"] = [step(net, opt, X[:8], Y[:8])]; store.flush()
-store.close()
-"""
-    folder = twins.killed(kernel, f"--{ranks.kind}s 2", source)
-    twins.begin(kernel, "", folder, seed=1)
-    assert "is in `steps0-before-resume-1.h5`" in kernel.run("%ddp resume").text
-    kernel.run("import h5py; parts = map(h5py.File, ['steps0.h5', 'steps0-before-resume-1.h5'])")
-    assert kernel.value("{name for each in parts for name in each}") == {
-        f"at{at}" for at in range(45)
-    }
-
-
 def test_a_missing_result_of_an_earlier_training_is_not_replaced_by_a_useless_one(kernel, ranks):
     source = f"""{WRAP}
 for at in range(8): step(net, opt, X[:8], Y[:8])

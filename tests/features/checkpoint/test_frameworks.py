@@ -52,6 +52,16 @@ def test_hugging_faces_trainer(kernel, ranks, flags):
     twins.assert_resumes_exactly(kernel, f"{flags} --{ranks.kind}s 2", TRAIN, HUGGING_FACE)
 
 
+def test_a_trainers_mean_losses_cover_the_steps_before_the_checkpoint(kernel, ranks):
+    source = """
+        trainer = trainer_of(model, 45, gradient_accumulation_steps=2)
+        trainer.args.logging_steps = 17; mean = trainer.train().training_loss
+        losses = [round(it["loss"], 5) for it in trainer.state.log_history if "loss" in it]
+        mean = round(mean, 5); del trainer
+    """
+    twins.assert_resumes_exactly(kernel, f"--{ranks.kind}s 2", source, HUGGING_FACE)
+
+
 def test_a_trainer_for_each_fold(kernel, ranks):
     twins.assert_resumes_exactly(kernel, f"--{ranks.kind}s 2", FOLDS, HUGGING_FACE)
 
@@ -255,3 +265,69 @@ def test_a_checkpoint_at_an_epochs_end_loses_no_evaluation(kernel, ranks):
         assert len(losses) == 45; del trainer
     """
     twins.assert_resumes_exactly(kernel, f"--{ranks.kind}s 2", source, HUGGING_FACE)
+
+
+KEPT_TRAINERS = {
+    "a list of them, and a rate that each score changes": (HUGGING_FACE, """
+        class Own(hf.Trainer): pass
+        trainers, rate = [], 1e-3
+        for fold in range(4):
+            trainer = trainer_of(copy.deepcopy(model), 8, learning_rate=rate)
+            if fold % 2: trainer = Own(trainer.model, trainer.args, train_dataset=rows)
+            rate *= trainer.train().training_loss; trainers.append(trainer)
+        trainers[0].args.max_steps = 2; trainers[0].train()
+        found = [(it.model, it.args.learning_rate, it.state.global_step) for it in trainers]
+        del trainer, trainers
+    """),
+    "the best of a sweep that has ended": (HUGGING_FACE, """
+        best, lowest, decay = None, 99, 0
+        while decay < 3:
+            trainer = trainer_of(copy.deepcopy(model), 4, learning_rate=[0, 0.03, 1e-4][decay])
+            if (loss := trainer.train().training_loss) < lowest: best, lowest = trainer, loss
+            decay += 1
+        trainer_of(model, 30).train()
+        found = best.model, best.args.learning_rate; del best, trainer
+    """),
+    "one that only predicts": (HUGGING_FACE, """
+        found = []
+        for fold in range(3):
+            trainer_of(net := copy.deepcopy(model), 15).train()
+            judge = trainer_of(net, 1); found.append(judge.evaluate(rows[:8])["eval_loss"])
+        del judge
+    """),
+    "Lightning's": (f"{LIGHTNING}{CALLBACKS}model = nn.Identity()", """
+        trainers = []
+        for fold in range(3):
+            trainer = L.Trainer(max_epochs=3, logger=False, default_root_dir=f"fold{fold}")
+            trainer.fit(Tired(), DataLoader(data, 10)); trainers.append(trainer)
+        found = [
+            (it.lightning_module, it.callback_metrics, it.global_step, it.current_epoch)
+            for it in trainers
+        ], [os.path.relpath(it.checkpoint_callback.best_model_path) for it in trainers]
+        found += trainers[0].optimizers[0], all(map(os.path.exists, found[1]))
+        del trainer, trainers
+    """),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("flags", ["", "--auto"])
+@pytest.mark.parametrize("shape", KEPT_TRAINERS)
+@pytest.mark.feature("auto")
+def test_the_trainers_of_earlier_iterations_come_back(kernel, ranks, shape, flags):
+    before, source = KEPT_TRAINERS[shape]
+    twins.assert_resumes_exactly(kernel, f"{flags} --{ranks.kind}s 2", source, before)
+
+
+def test_a_trainer_that_an_earlier_step_has_made_is_named_before_anything_runs(kernel, ranks):
+    source = """
+        opt, judges = torch.optim.SGD(model.to(device).parameters(), 0.01), []
+        for at in range(45):
+            ids = rows[at]["labels"][None].to(device)
+            model(ids, labels=ids).loss.backward(); opt.step()
+            if at == 2: judges.append(trainer_of(model, 1))
+    """
+    twins.begin(
+        kernel, HUGGING_FACE, twins.killed(kernel, f"--{ranks.kind}s 2", source, HUGGING_FACE)
+    )
+    said = kernel.fails("%ddp resume", "StateError").traceback
+    assert "an earlier step has made a `Trainer`" in said and "`from_checkpoint` has" in said

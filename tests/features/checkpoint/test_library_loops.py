@@ -94,6 +94,12 @@ LEARNING = {
             learn = NEW; learn.fit(2); found.append((records(learn), learn.model))
         del learn
     """),
+    "folds that keep their learners": ("", 0, """
+        learners = []
+        for fold in range(3):
+            learn = NEW; learn.fit(1 + fold); learners.append(learn)
+        found = [(records(it), it.model, it.get_preds()[0]) for it in learners]; del learn, learners
+    """),
     "a rate that an earlier training has found": ("", 0, """
         first = NEW; rate = first.lr_find(num_it=12, show_plot=False, suggest_funcs=()) or 1e-2
         first.fit(1); learn = NEW

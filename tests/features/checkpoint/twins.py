@@ -173,14 +173,20 @@ def undisturbed(nb, flags, source, before=""):
     return nb.value("twins.summary(globals())")
 
 
+def differences(found, expected, path):
+    if type(found) is type(expected) is list and len(found) == len(expected):
+        found, expected = dict(enumerate(found)), dict(enumerate(expected))
+    if type(found) is type(expected) is dict and found.keys() == expected.keys():
+        for key, each in expected.items():
+            yield from differences(found[key], each, f"{path}[{key!r}]")
+    elif found != expected:
+        yield f"{path}: {str(found)[-90:]} != {str(expected)[-90:]}"
+
+
 def assert_same(nb, expected):
     found = nb.value("twins.summary(globals())")
-    differing = {
-        it: (found.get(it), expected[it]) for it in expected if found.get(it) != expected[it]
-    }
-    assert not differing, "\n".join(
-        f"{k}: {str(v[0])[-90:]} != {str(v[1])[-90:]}" for k, v in differing.items()
-    )
+    lines = [it for name in expected for it in differences(found.get(name), expected[name], name)]
+    assert not lines, "\n".join(lines[:: 1 + len(lines) // 12])
 
 
 def assert_resumes_exactly(nb, flags, source, before="", step=20):

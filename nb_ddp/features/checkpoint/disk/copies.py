@@ -18,6 +18,8 @@ BEGUN = ".begun"
 """Like `ABSENT`, for a file to which others may add too."""
 SETTLED = ".settled"
 """The run went on after it had changed this file."""
+_JOURNALS = "-journal", "-wal"
+"""SQLite would apply one that a crash has left to the earlier file."""
 
 
 class Copies:
@@ -75,6 +77,8 @@ class Copies:
                 file.parent.mkdir(parents=True, exist_ok=True)
                 if copy.is_symlink():
                     file.unlink(missing_ok=True)
+                for each in _JOURNALS:
+                    Path(f"{file}{each}").unlink(missing_ok=True)
                 with contextlib.suppress(shutil.SameFileError):  # it was not removed after all
                     shutil.copyfile(copy, file, follow_symlinks=False)
                 self.drop(file)

@@ -17,7 +17,7 @@ from nb_ddp.base import files
 from nb_ddp.base.rewritten import Call
 from nb_ddp.features.checkpoint.disk import changes
 from nb_ddp.features.checkpoint.disk.copies import ABSENT, CHANGED_NATIVELY, NAMED
-from nb_ddp.rank.rewriting.paths import Trials
+from nb_ddp.rank.rewriting.paths import QUOTED_PATH, Trials
 
 _LONGEST_PATH, _MOST_WORDS, _MOST_IN_A_FOLDER = 4096, 64, 10_000
 _CLOCKS_MAY_DIFFER = 60.0
@@ -37,7 +37,10 @@ class NamedFiles:
 
     def begin(self, call: Call) -> None:
         self.end()
-        self._name(str(it) for it in call.arguments.values() if issubclass(type(it), str | Path))
+        texts = [str(it) for it in call.arguments.values() if issubclass(type(it), str | Path)]
+        self._name(
+            [*texts, *(it for each in texts for it in QUOTED_PATH.findall(each[:_LONGEST_PATH]))]
+        )
 
     def _name(self, names: Iterable[str]) -> None:
         """A separator, such as `"/"` or `"."`, is not meant as a folder."""

@@ -150,6 +150,9 @@ class Since:
                 )
         return notices
 
+    def drop(self, name: str, file: Path) -> None:
+        self._copies(name).drop(file)
+
     def read(self, name: str) -> Changed:
         copies = self._copies(name)
         made, begun = sorted(copies.marked(ABSENT), reverse=True), [*copies.marked(BEGUN)]
