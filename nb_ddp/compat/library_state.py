@@ -67,6 +67,13 @@ def has_none(module: str, name: str) -> bool:
     return bool(is_tokenizer) or any(f"{module}.".startswith(f"{it}.") for it in _HAVE_NONE)
 
 
+def may_have_one(unsaved: Any, module: str, name: str) -> bool:
+    if module in ("queue", "_queue"):
+        return hasattr(unsaved, "empty") and not unsaved.empty()
+    is_known = has_none(module, name) or module.split(".")[0] in ("builtins", "torch", "numpy")
+    return module == "matplotlib.figure" or not is_known
+
+
 def named_in(table: Attributes, value: Any) -> dict[str, Any] | None:
     """The attributes that the table names for its class. A subclass of the user's has no entry."""
     known = (table.get(f"{it.__module__}.{it.__qualname__}") for it in type(value).__mro__)

@@ -43,7 +43,8 @@ def _leaves(value: Any, depth: int = _DEPTH, is_a_librarys: bool = False) -> Ite
     elif type(value).__module__ in ("__main__", "types", "argparse"):
         value = getattr(value, "__dict__", value)
     elif hasattr(value, "__dict__") and not hasattr(type(value), "__len__"):
-        value, is_a_librarys = vars(value) if depth else type(value), True
+        yield type(value).__name__
+        value, is_a_librarys = vars(value), True
     if isinstance(value, dict):
         value = list(itertools.chain(*value.items()))
     if depth and isinstance(value, list | tuple | collections.deque):

@@ -135,7 +135,8 @@ class Splitting:
     def _before_step(self, optimizer: Any, args: Any, kwargs: Any) -> None:
         if optimizer not in self._optimizers and ranks.are_together():
             parameters = training.parameters_of(optimizer)
-            if any(each.grad is not None for each in parameters):
+            has_closure = any(map(callable, (*args[1:], *kwargs.values())))  # which is yet to run
+            if not has_closure and any(each.grad is not None for each in parameters):
                 self._require_a_split()
             self._optimizers.add(optimizer)
             # A GPU's atomic additions could let weights that no split call uses drift apart.

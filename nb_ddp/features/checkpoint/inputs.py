@@ -77,7 +77,7 @@ class Fingerprints:
                 return Description("kept", raw.attributes(value).get("_fingerprint"))
             case "holder":
                 return kinds.KEPT
-            case "pickled" if not module.startswith(_HAVE_STEADY_PICKLES):
+            case "pickled" | "stated" if not module.startswith(_HAVE_STEADY_PICKLES):
                 return kinds.KEPT
             case "storage" | "device" | "generator" | "file" | "frame" | "reduced":
                 return Description(found.kind, None, {}, found.content)

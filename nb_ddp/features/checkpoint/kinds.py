@@ -28,7 +28,8 @@ ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, range})
 CLASS = ("class",)
 """The label of an object's class, if that is the user's. An attribute's label is its name."""
 TABLES = frozenset({"_modules", "_parameters", "_buffers"})
-_MANY = 64
+_MANY, _LARGEST_EXCERPT = 64, 4 << 20
+_REDUCERS = "__reduce__", "__reduce_ex__"
 _SET_BY_FRAMEWORKS = frozenset(
     {"forward", "_original_forward", "_is_accelerate_prepared", "step", "_trainer"}
     | {"_has_rebuilt_buckets", tensors.COMPILED_CALL}
@@ -68,12 +69,16 @@ def describe(value: Any, is_running: bool, of_pass: Callable[[Any], Description 
         dense = value if value.flags.c_contiguous else value.copy()
         content = Content(memoryview(dense.reshape(-1).view("B")))
         return Description("array", (value.dtype.str, value.shape), {}, content)
+    if numpy and cls is numpy.memmap and _stays_in_its_file(value):
+        return KEPT
     if issubclass(cls, _SEQUENCES):
         return _of_container(value)
     if generators.among([value]):
         return Description("generator", dumps(value))
     if found := _of_code(value) or of_pass(value):
         return found
+    if cls in (io.StringIO, io.BytesIO) and not value.closed:
+        return Description("stated", None, {0: value.__getstate__()})
     if issubclass(cls, io.IOBase):
         return _of_file(value)
     if cls.__module__ in ("builtins", "itertools") and issubclass(cls, Iterator):
@@ -87,13 +92,22 @@ def describe(value: Any, is_running: bool, of_pass: Callable[[Any], Description 
     if is_plain and (is_known or not (_pickles_itself(cls) or home in library_state.HAVE_ROWS)):
         return Description("object", None, _attributes(value))
     try:
+        # Unlike a pickle, its state keeps what it shares with other variables.
+        has_slots = is_users_module(home) and hasattr(cls, "__slots__")
+        if (is_plain or has_slots) and not _pickles_itself(cls, _REDUCERS):
+            state = value.__getstate__()
+            if type(state) is dict or (has_slots and "__slots__" in vars(cls.__mro__[-2])):
+                return Description("stated", None, {0: state})
         return Description("pickled", None, {}, Content(dumps(value)))
     except Exception:
         return Description("object", None, _attributes(value)) if is_plain else KEPT
 
 
-def _pickles_itself(cls: type) -> bool:
-    names = "__reduce__", "__reduce_ex__", "__getstate__"
+def _stays_in_its_file(array: Any) -> bool:
+    return array.mode in ("r+", "w+") or (array.mode == "r" and array.nbytes > _LARGEST_EXCERPT)
+
+
+def _pickles_itself(cls: type, names: tuple[str, ...] = (*_REDUCERS, "__getstate__")) -> bool:
     return any(getattr(cls, each) is not getattr(object, each) for each in names)
 
 
@@ -138,7 +152,8 @@ def _of_torch(value: Any, torch: Any) -> Description | None:
     is_parameter = isinstance(value, torch.nn.Parameter)
     facts: dict[str, Any] = {"shape": tuple(value.shape), "is_parameter": is_parameter}
     facts |= {"learns": value.requires_grad and value.is_leaf}
-    parts = {"grad": value.grad} if value.is_leaf else {}
+    parts: dict[Any, Any] = {"grad": value.grad} if value.is_leaf else {}
+    parts |= users_hooks(value) if facts["learns"] else {}
     if type(value).__name__ == "DTensor":
         place = tensors.shard_place(value)
         facts |= {"stride": value.stride(), "placements": dumps(value.placements)}
@@ -155,6 +170,15 @@ def _of_torch(value: Any, torch: Any) -> Description | None:
         return KEPT  # FSDP has freed it
     facts |= {"stride": value.stride(), "start": value.storage_offset()}
     return Description("tensor", facts | {"dtype": _name(value.dtype)}, parts | {"data": storage})
+
+
+def users_hooks(tensor: Any) -> dict[tuple[int, int], Any]:
+    """By their table and their place among the user's."""
+    found: dict[tuple[int, int], Any] = {}
+    for table, hooks in enumerate(tensors.hooks(tensor)):
+        own = (it for it in (hooks or {}).values() if type(it) is types.FunctionType)
+        found |= {(table, at): it for at, it in enumerate(filter(_may_hold_state, own))}
+    return found
 
 
 def _name(dtype: Any) -> str:
@@ -195,12 +219,13 @@ def _of_code(value: Any) -> Description | None:
             return Description("cell", None, {0: value.cell_contents})
         return Description("cell")
     if cls is types.FunctionType and _may_hold_state(value):
-        parts = value.__closure__, value.__defaults__, value.__kwdefaults__
+        own = [vars(value)] if vars(value) else []
+        parts = value.__closure__, value.__defaults__, value.__kwdefaults__, *own
         facts = value.__globals__.get("__name__"), marshal.dumps(value.__code__, 2)
         return Description("function", facts, dict(enumerate(parts)))
     if issubclass(cls, type) and is_users_module(value.__module__):
-        own = {name: it for name, it in vars(value).items() if not name.startswith("_")}
-        data = {name: it for name, it in own.items() if not hasattr(type(it), "__get__")}
+        public = {name: it for name, it in vars(value).items() if not name.startswith("_")}
+        data = {name: it for name, it in public.items() if not hasattr(type(it), "__get__")}
         return Description("class", path_of(value), {} if hasattr(value, "_member_map_") else data)
     if cls is types.ModuleType:
         return Description("module", value.__name__)

@@ -3,6 +3,7 @@
 import builtins
 import contextlib
 import functools
+import io
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -124,14 +125,19 @@ class Part(RankPart):
         own_files = self._saver.folder.path / f"{name}.files"
         if framework:
             framework.save(own_files)
-        opened = functools.cache(_describe_database)
+        opened: dict[object, Description] = {}
 
         def revise(value: Any, it: Description) -> Description:
             if framework and value is framework.trainer and it.kind == "holder":
                 kept = it.parts.keys() & library_state.OF_A_RUNNING_TRAINER
                 return it._replace(parts={name: it.parts[name] for name in sorted(kept)})
-            handle = databases.handle_of(value) if running and it is kinds.KEPT else None
-            return it if handle is None else opened(handle)
+            if it is kinds.KEPT and type(value).__name__ == "memmap":  # it may be from the kernel
+                self._saver.data_files.note(value.filename)
+            if not (running and it is kinds.KEPT and (database := databases.behind(value))):
+                return it
+            if database.identity not in opened:
+                opened[database.identity] = _describe_database(database)
+            return opened[database.identity]
 
         capture, obstacle = Capture(self._passes.describe, revise), _NO_LOOP
         models = found.models() | ({"trainer.model": framework.model} if framework else {})
@@ -190,7 +196,7 @@ class Part(RankPart):
             "has_one_voice": has_one_voice,
             "has_only_models": has_only_models,
             "framework": own_files.name if framework or loose else "",
-            "obstacle": obstacle or _unsaved_iterator(capture),
+            "obstacle": obstacle or _unsaved_stream(capture),
             "unsaved": _unsaved(capture),
         }
         given = self._saver.inputs.large if self._saver.inputs else ()
@@ -198,15 +204,19 @@ class Part(RankPart):
         return Snapshot(saver.folder, summary, state, capture, given, saver.stored, saver.host)
 
 
-def _describe_database(handle: Any) -> Description:
-    facts, content = databases.read(handle)
+def _describe_database(database: databases.Database) -> Description:
+    facts, content = database.read()
     return Description("database", tuple(facts), {}, Content(content) if content else None)
 
 
-def _unsaved_iterator(capture: Capture) -> str:
+def _unsaved_stream(capture: Capture) -> str:
     """An iterator that a library keeps elsewhere, as in a thread, cannot be put back."""
     for reference, value in capture.objects.items():
         name, at = reference
+        if _is_compressing(value):
+            return (
+                f"`{variables.shown(name)}` has a compressed file open, which cannot be continued"
+            )
         is_kept = capture.tables[name][at].kind == "kept"
         if is_kept and hasattr(type(value), "__next__") and not hasattr(value, "fileno"):
             holder = "a loop's" if name.startswith(RUNNING) else f"`{variables.shown(name)}` has a"
@@ -214,11 +224,14 @@ def _unsaved_iterator(capture: Capture) -> str:
     return ""
 
 
+def _is_compressing(value: Any) -> bool:
+    file = value.buffer if type(value) is io.TextIOWrapper else value
+    is_compressed = type(file).__module__ in ("gzip", "bz2", "lzma") and isinstance(file, io.IOBase)
+    return is_compressed and not file.closed and file.writable()
+
+
 def _unsaved(capture: Capture) -> list[str]:
     """The classes of objects that may have a state, and cannot be saved."""
-    kept = (record.cls for _, record in capture.records() if record.kind == "kept")
-    unknown = (it for it in kept if not library_state.has_none(*it))
-    return sorted({name for module, name in unknown if module.split(".")[0] not in _KNOWN})
-
-
-_KNOWN = "builtins", "torch", "numpy"
+    found = ((capture.tables[name][at], it) for (name, at), it in capture.objects.items())
+    kept = ((record.cls, it) for record, it in found if record.kind == "kept")
+    return sorted({cls[1] for cls, it in kept if library_state.may_have_one(it, *cls)})

@@ -215,6 +215,17 @@ class Restoring:
 
     _holder = _object
 
+    def _stated(self, saved: Reference, record: Record, old: Any) -> Any:
+        made = self._shell(saved, record, old)
+        for state in self._parts(record).values():
+            if hasattr(made, "__setstate__"):
+                made.__setstate__(state)
+                continue
+            for own in state if type(state) is tuple else [state]:  # the second has its slots
+                for name, each in (own or {}).items():
+                    object.__setattr__(made, name, each)
+        return made
+
     def _mapping(self, saved: Reference, record: Record, old: Any) -> Any:
         made = self._shell(saved, record, old)
         base: Any = collections.OrderedDict if isinstance(made, collections.OrderedDict) else dict
@@ -310,10 +321,12 @@ class Restoring:
         parts, (module, stored) = self._parts(record), record.data
         code = marshal.loads(stored)
         if old is not ABSENT and old.__code__.co_qualname == code.co_qualname:
-            return old
-        scope = vars(sys.modules[module])
-        made = types.FunctionType(code, scope, None, parts.get(1), parts.get(0))
-        made.__kwdefaults__ = parts.get(2)
+            made = old
+        else:
+            made = types.FunctionType(code, vars(sys.modules[module]), None, None, parts.get(0))
+        made.__defaults__ = parts.get(1, made.__defaults__)
+        made.__kwdefaults__ = parts.get(2, made.__kwdefaults__)
+        vars(made).update(parts.get(3, {}))
         return made
 
     def _call(self, saved: Reference, record: Record, old: Any, make: Callable[..., Any]) -> Any:

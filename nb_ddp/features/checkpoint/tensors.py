@@ -9,7 +9,7 @@ from nb_ddp.compat.internals import tensors
 from nb_ddp.compat.slices import Slice, is_sliced, slice_of
 from nb_ddp.features.checkpoint import memory
 from nb_ddp.features.checkpoint.capture import Record, Reference
-from nb_ddp.features.checkpoint.kinds import Description
+from nb_ddp.features.checkpoint.kinds import Description, users_hooks
 from nb_ddp.features.checkpoint.memory import Content
 from nb_ddp.features.checkpoint.reading import Checkpoint, size_of
 
@@ -156,6 +156,10 @@ class Tensors:
             tensor.requires_grad_(record.data["learns"])
         if self._device and self.is_final:
             tensor.grad = give(record.parts.get("grad"))
+            adders = tensor.register_hook, tensor.register_post_accumulate_grad_hook
+            for label, each in record.parts.items():  # a skipped step may have added a hook
+                if type(label) is tuple and label not in users_hooks(tensor):
+                    adders[label[0]](give(each))
         return tensor
 
     def _rows(self, saved: Reference, record: Record, _old: Any, _give: Give) -> Any:

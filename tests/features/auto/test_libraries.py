@@ -53,8 +53,9 @@ def test_what_native_code_writes_can_be_read_and_removed_at_once(auto_notebook, 
 
 
 def test_the_times_that_a_library_notes_are_no_difference(auto_notebook, ranks):
-    auto_notebook.run(f"{BEFORE}\nimport optuna; optuna.logging.set_verbosity(0)")
+    auto_notebook.run(f"where = 'cpu'\n{BEFORE}\nimport optuna; optuna.logging.set_verbosity(0)")
     source = f"""%%ddp --auto --{ranks.kind}s 2
+where = device; model.to(where)
 def objective(trial):
     fit(model, torch.optim.SGD(model.parameters(), trial.suggest_float("rate", 0, 0.1)), loader)
     return trial.number

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from nb_ddp.base import sources, system
+from nb_ddp.base.files import is_path
 from nb_ddp.features.checkpoint.disk import changes
 from nb_ddp.features.checkpoint.store import digest_of
 from nb_ddp.rank import python_events
@@ -43,12 +44,15 @@ class DataFiles:
             yield
 
     def _hear(self, event: str, arguments: tuple[Any, ...]) -> None:
-        if self._is_full or not isinstance(arguments[0], str | bytes | os.PathLike):
+        if event != "open" or not arguments[2] & os.O_WRONLY:
+            self.note(arguments[0])
+
+    def note(self, file: Any) -> None:
+        if self._is_full or not is_path(file):
             return
         with contextlib.suppress(OSError, ValueError):
-            path = os.path.abspath(os.fsdecode(arguments[0]))
-            is_read = event != "open" or not arguments[2] & os.O_WRONLY
-            if is_read and path not in self._noted and _may_be_data(path):
+            path = os.path.abspath(os.fsdecode(file))
+            if path not in self._noted and _may_be_data(path):
                 self._noted.add(path)
                 self._notes.write(os.fsencode(path) + b"\0")
                 self._is_full = self._notes.tell() > _MOST_NOTES

@@ -1,8 +1,9 @@
-"""A SQLite database or an HDF5 file that a variable holds open is saved and put back through it.
+"""A file that a variable holds open for changes in place is saved and put back through that.
 
-Its bytes on disk lack what is not committed, and must not change under the library.
+Its bytes on disk may lack the latest changes, and must not change under the library.
 """
 
+import abc
 import contextlib
 import importlib
 import io
@@ -32,54 +33,90 @@ class Facts(NamedTuple):
     stamps: str
 
 
-def handle_of(value: Any) -> Any:
-    """The open connection or the writable file, also behind a cursor or a data set. Or None."""
-    sqlite, hdf5, cls = sys.modules.get("sqlite3"), sys.modules.get("h5py"), type(value)
-    if sqlite and issubclass(cls, sqlite.Connection | sqlite.Cursor):
-        connection = getattr(value, "connection", value)
+class Database(abc.ABC):
+    is_shared = has_uncommitted = False
+
+    def __init__(self, handle: Any, path: str, identity: object) -> None:
+        self._handle, self.identity = handle, identity
+        self.path = os.path.realpath(path) if files.stamp(path) else ""
+
+    def read(self) -> tuple[Facts, bytes]:
+        content, precedence = self._content(), [self.has_uncommitted, time.time()]
+        facts = self.path, bool(content), self.is_shared, precedence, stamps(self.path)
+        return Facts(*facts), content
+
+    def let_go(self) -> None:  # noqa: B027
+        """Ends what the resumed cell has begun, whose lock would stop another rank."""
+
+    @abc.abstractmethod
+    def _content(self) -> bytes: ...
+
+    @abc.abstractmethod
+    def write(self, content: bytes) -> None: ...
+
+
+def behind(value: Any) -> Database | None:
+    """Also behind a cursor, a data set or a view."""
+    sqlite, hdf5, numpy = map(sys.modules.get, ("sqlite3", "h5py", "numpy"))
+    if sqlite and issubclass(type(value), sqlite.Connection | sqlite.Cursor):
         with contextlib.suppress(sqlite.ProgrammingError):  # it is closed, or of another thread
-            return connection.cursor().connection
-    if hdf5 and issubclass(cls, hdf5.HLObject) and value and value.file.mode == "r+":
-        return value.file
+            return _SQLite(getattr(value, "connection", value))
+    if hdf5 and issubclass(type(value), hdf5.HLObject) and value and value.file.mode == "r+":
+        return _HDF5(value.file, value.file.filename, value.file.id)
+    if numpy and type(value) is numpy.memmap and value.mode in ("r+", "w+"):
+        while type(value.base) is numpy.memmap:
+            value = value.base
+        return _Mapped(value, value.filename or "", id(value))
     return None
 
 
-def path_of(handle: Any) -> str:
-    if _is_hdf5(handle):
-        return os.path.realpath(handle.filename) if files.stamp(handle.filename) else ""
-    return os.fsdecode(_ask(handle, "database_list")[2])
+class _SQLite(Database):
+    is_shared = True
+
+    def __init__(self, connection: Any) -> None:
+        self._handle, self.has_uncommitted = connection, connection.in_transaction
+        super().__init__(connection, os.fsdecode(self._ask("database_list")[2]), connection)
+
+    def _ask(self, pragma: str) -> Any:
+        """With a cursor of our own, since the user's may give rows of another form."""
+        return sys.modules["sqlite3"].Cursor(self._handle).execute(f"PRAGMA {pragma}").fetchall()[0]
+
+    def _content(self) -> bytes:
+        size = self._ask("page_count")[0] * self._ask("page_size")[0]
+        return self._handle.serialize() if self._handle.total_changes and size <= _LARGEST else b""
+
+    def let_go(self) -> None:
+        self._handle.rollback()
+
+    def write(self, content: bytes) -> None:
+        with tempfile.TemporaryDirectory() as folder:
+            (file := Path(folder, "saved")).write_bytes(content)
+            with _connected(file) as saved:
+                saved.backup(self._handle, progress=_refuse_to_wait)
 
 
-def read(handle: Any) -> tuple[Facts, bytes]:
-    path, content, is_open = path_of(handle), b"", False
-    if _is_hdf5(handle):
-        handle.flush()
-        if handle.id.get_filesize() <= _LARGEST:
-            with sys.modules["h5py"].File(file := io.BytesIO(), "w") as copy:
-                _mirror(handle, copy)
-            content = file.getvalue()
-    elif handle.total_changes:
-        size = _ask(handle, "page_count")[0] * _ask(handle, "page_size")[0]
-        content, is_open = handle.serialize() if size <= _LARGEST else b"", handle.in_transaction
-    facts = path, bool(content), not _is_hdf5(handle), [is_open, time.time()], stamps(path)
-    return Facts(*facts), content
+class _HDF5(Database):
+    def _content(self) -> bytes:
+        self._handle.flush()
+        if self._handle.id.get_filesize() > _LARGEST:
+            return b""
+        with sys.modules["h5py"].File(file := io.BytesIO(), "w") as copy:
+            _mirror(self._handle, copy)
+        return file.getvalue()
 
-
-def let_go(handle: Any) -> None:
-    """Ends what the resumed cell has begun on its way back, whose lock would stop another rank."""
-    if not _is_hdf5(handle):
-        handle.rollback()
-
-
-def write(handle: Any, content: bytes) -> None:
-    if _is_hdf5(handle):
+    def write(self, content: bytes) -> None:
         with sys.modules["h5py"].File(io.BytesIO(content)) as saved:
-            _mirror(saved, handle)
-        return
-    with tempfile.TemporaryDirectory() as folder:
-        (file := Path(folder, "saved")).write_bytes(content)
-        with _connected(file) as saved:
-            saved.backup(handle, progress=_refuse_to_wait)
+            _mirror(saved, self._handle)
+
+
+class _Mapped(Database):
+    def _content(self) -> bytes:
+        return self._handle.tobytes() if self._handle.nbytes <= _LARGEST else b""
+
+    def write(self, content: bytes) -> None:
+        if content != self._content():
+            saved = sys.modules["numpy"].frombuffer(content, self._handle.dtype)
+            self._handle[...] = saved.reshape(self._handle.shape)
 
 
 def copy(path: str, to: Path) -> None:
@@ -95,17 +132,8 @@ def last_changed(path: str) -> float:
     return max(os.path.getmtime(it) for each in _PARTS if os.path.exists(it := path + each))
 
 
-def _is_hdf5(handle: Any) -> bool:
-    return hasattr(handle, "attrs")
-
-
 def _connected(path: str | Path) -> Any:
     return contextlib.closing(importlib.import_module("sqlite3").connect(path))
-
-
-def _ask(connection: Any, pragma: str) -> Any:
-    """With a cursor of our own, since the user's may give rows of another form."""
-    return sys.modules["sqlite3"].Cursor(connection).execute(f"PRAGMA {pragma}").fetchall()[0]
 
 
 def _refuse_to_wait(status: int, *_: int) -> None:

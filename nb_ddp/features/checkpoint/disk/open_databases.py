@@ -54,18 +54,18 @@ class OpenDatabases:
 
     def put_back(self, found: list[tuple[Any, Any, Callable[[], bytes]]]) -> list[Path]:
         """`found` has each variable's value, facts and content. Returns the files."""
-        due = {databases.handle_of(it): (Facts(*facts), read) for it, facts, read in found}
-        due.pop(None, None)
-        for handle in due:
-            databases.let_go(handle)
+        opened = ((databases.behind(it), Facts(*facts), read) for it, facts, read in found)
+        due = {it.identity: (it, facts, read) for it, facts, read in opened if it}
+        for each, _, _ in due.values():
+            each.let_go()
         self._meetings.share("databases are free", True)
         done = []
-        for handle, (facts, read) in due.items():
+        for each, facts, read in due.values():
             # Under `--auto`, all ranks but one have a copy of their own.
-            is_own = not facts.path or databases.path_of(handle) != facts.path
+            is_own = not facts.path or each.path != facts.path
             is_best = is_own or facts.precedence == self._best[facts.path].precedence
             if facts.is_saved and is_best and facts.path not in self._left:
-                databases.write(handle, read())
+                each.write(read())
                 done += [facts.path] * (not is_own)
         return [
             Path(it) for each in self._meetings.share("databases are back", done) for it in each

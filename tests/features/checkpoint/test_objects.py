@@ -1,0 +1,132 @@
+"""Objects of many kinds that a loop changes end as in an undisturbed run, or are named."""
+
+import textwrap
+
+import pytest
+import twins
+
+pytestmark = [pytest.mark.any_pool, pytest.mark.slow, pytest.mark.feature("auto")]
+
+START = "net = model.to(device); opt = torch.optim.AdamW(net.parameters(), 0.01)\n"
+STEP = "step(net, opt, X[:8], Y[:8])"
+CHANGED = {
+    "a table that grows": """
+        import pandas
+        table = pandas.DataFrame(columns=["at", "loss"])
+        for at in range(45): table.loc[len(table)] = at, STEP; table.to_csv("table.txt")
+        found = table.values
+    """,
+    "an array in a file, and a view of it": """
+        store = np.lib.format.open_memmap("all.npy", "w+", shape=(2, 45)); row = store[1]
+        for at in range(45): row[at] += STEP
+        store.flush(); found = np.load("all.npy"); del store, row
+    """,
+    "text in memory, a heap and a set": """
+        import heapq, io
+        log, top, seen = io.StringIO(), [], set()
+        for at in range(45):
+            print(loss := STEP, file=log); heapq.heappush(top, (loss, at)); seen.add((at % 7, "a"))
+        found = log.getvalue(), sorted(seen)
+    """,
+    "objects with slots, as a function's defaults": """
+        import dataclasses
+        @dataclasses.dataclass(slots=True)
+        class Meter: total: float = 0
+        class Notes: __slots__ = "all",
+        meter, notes = Meter(), Notes(); notes.all = []
+        def add(loss, meter=meter, *, notes=notes): meter.total += loss; notes.all.append(loss)
+        for at in range(45): add(STEP)
+        found = meter.total, notes.all; del meter, notes, add
+    """,
+    "hooks and a mask that an early step has added": """
+        from torch.nn.utils import prune
+        for at in range(45):
+            if at == 5:
+                prune.l1_unstructured(net[0], "weight", 0.3)
+                net[3].weight.register_hook(lambda it: it.clamp(-0.01, 0.01))
+            losses.append(STEP)
+        prune.remove(net[0], "weight");
+    """,
+    "a function's attribute": """
+        def count(): count.calls += 1; return count.calls
+        count.calls = 0
+        for at in range(45): losses.append(STEP * count())
+    """,
+    "a library's objects that share a part, and a method that is bound on the way back": """
+        from sklearn.pipeline import make_pipeline
+        from sklearn.preprocessing import StandardScaler
+        both = make_pipeline(scaler := StandardScaler())
+        def epoch():
+            for at in range(9): losses.append(STEP)
+            return [[sum(losses[-3:])]]
+        for turn in range(5): scaler.partial_fit(epoch())
+        found = both[0].mean_, scaler.n_samples_seen_; del both, scaler
+    """,
+    "a closure that counts its calls": """
+        image, calls = X[:8].clone().to(device).requires_grad_(), [0]
+        opt = torch.optim.LBFGS([image], 0.1, max_iter=2); net.eval()
+        while calls[0] < 90:
+            def closure():
+                opt.zero_grad(); calls[0] += 1
+                (loss := F.cross_entropy(net(image), Y[:8].to(device))).backward()
+                return loss
+            opt.step(closure)
+    """,
+    "a context manager and a nonlocal": """
+        import contextlib
+        @contextlib.contextmanager
+        def section(name): losses.append(name); yield; losses.append(f"{name} is done")
+        def train():
+            best = 9
+            def note(loss): nonlocal best; best = min(best, loss)
+            for epoch in range(4):
+                with section(str(epoch)):
+                    for at in range(12): note(STEP)
+            return best
+        best = train()
+    """,
+}
+
+
+def cell(source):
+    return START + textwrap.dedent(source).replace("STEP", STEP)
+
+
+@pytest.mark.parametrize("shape", CHANGED)
+def test_it_ends_as_if_undisturbed(kernel, ranks, shape):
+    twins.assert_resumes_exactly(kernel, f"--auto --{ranks.kind}s 2", cell(CHANGED[shape]))
+
+
+def test_a_compressed_log_is_named_before_anything_runs(kernel, ranks):
+    source = """
+        import gzip
+        with gzip.open("log.gz", "wt") as log:
+            for at in range(45): print(STEP, file=log)
+    """
+    twins.begin(kernel, "", twins.killed(kernel, f"--auto --{ranks.kind}s 2", cell(source)))
+    said = kernel.fails("%ddp resume", "StateError").traceback
+    assert "`log` has a compressed file open" in said and "`from_checkpoint` has" in said
+
+
+def test_a_figure_and_a_queue_that_the_loop_fills_are_named(kernel, ranks):
+    source = """
+        import queue, matplotlib.pyplot as plt
+        (figure, axes), done = plt.subplots(), queue.Queue()
+        for at in range(45): axes.plot(at, STEP); done.put(at)
+        plt.close(); del figure, axes, done
+    """
+    twins.begin(kernel, "", twins.killed(kernel, f"--auto --{ranks.kind}s 2", cell(source)))
+    assert "as the cell makes them: `Figure`, `Queue`" in kernel.run("%ddp resume").text
+
+
+def test_a_large_array_in_a_file_is_compared_and_not_saved(kernel, ranks):
+    before = """
+        if not os.path.exists("words.bin"): np.ones(2 << 20, "f").tofile("words.bin")
+        words = np.memmap("words.bin", "f", "r")
+    """
+    source = cell("for at in range(45): losses.append(STEP * float(words[at]))")
+    folder = twins.killed(kernel, f"--auto --{ranks.kind}s 2", source, before)
+    assert kernel.value("twins.checkpoints()[-1].size()") < 4 << 20
+    (folder / "words.bin").write_bytes(bytes(8 << 20))
+    twins.begin(kernel, before, folder)
+    assert "words" in kernel.fails("%ddp resume", "StateError").traceback
