@@ -85,6 +85,14 @@ class Signal:
             if not self._subscribers:
                 self._hooked.close()
 
+    @contextlib.contextmanager
+    def hidden_from(self, order: Order) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for each in (it for it in self._subscribers if it.order == order and it.is_on):
+                stack.callback(each.turn, True)
+                each.turn(False)
+            yield
+
     def arrange(self) -> None:
         self.handlers = [each.handler for each in self._subscribers if each.is_on]
 

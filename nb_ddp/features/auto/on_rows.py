@@ -17,7 +17,7 @@ from nb_ddp.features.auto.operators import Recorder
 from nb_ddp.features.auto.refusal import Objection
 from nb_ddp.features.auto.sizes import Sizes
 from nb_ddp.features.auto.trees import Tree
-from nb_ddp.rank import stacks
+from nb_ddp.rank import events, stacks
 
 _PATIENCE = (0, 0.005, 0.05, 0)
 _NOT_TORCHS = ("random", "numpy random")
@@ -143,7 +143,8 @@ class OnRows:
         seeds = [each.detach().cos() * scale for each in outputs]
         # cuBLAS warns if it is the first to use CUDA in the thread of a backward pass.
         outputs = [each * 1 for each in outputs]
-        found = torch.autograd.grad(outputs, sources, seeds, materialize_grads=True)
+        with events.BACKWARD.hidden_from(events.Order.STOPPING):  # it is no pass of the training
+            found = torch.autograd.grad(outputs, sources, seeds, materialize_grads=True)
         return list(zip(dims, found, strict=True))
 
 

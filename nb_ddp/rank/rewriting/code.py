@@ -54,9 +54,9 @@ class Rewriting:
         def for_script(code: CodeType, scope: dict[str, Any]) -> CodeType:
             return self._module(code, ast.parse(Path(code.co_filename).read_bytes()), scope)
 
-        self.rewrites += [PathCalls(any(it.is_thorough for it in self.watchers))] * bool(
-            self.watchers
-        )
+        if self.watchers:
+            is_thorough = any(each.is_thorough for each in self.watchers)
+            self.rewrites.append(PathCalls(is_thorough, self._namespace))
         try:
             rewritten.begin(self._note, self._follow_functions)
             made = self._module(marshal.loads(cell.code), cell.tree, self._namespace)

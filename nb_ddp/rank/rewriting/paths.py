@@ -7,7 +7,9 @@ import ast
 import builtins
 import re
 from collections.abc import Iterable
+from pathlib import PurePath
 from types import CodeType
+from typing import Any
 
 from nb_ddp.base.rewritten import WRITES, Call
 from nb_ddp.model import names
@@ -38,9 +40,11 @@ class Trials:
 
 
 class PathCalls(ast.NodeTransformer):
-    def __init__(self, is_thorough: bool) -> None:
+    def __init__(self, is_thorough: bool, namespace: dict[str, Any]) -> None:
         """A thorough one may also change a model's own code, which then compiles anew."""
         self._is_thorough = is_thorough
+        self._holders = {name for name, it in [*namespace.items()] if _is_a_path(it)}
+        """The variables that hold a path, or are assigned one."""
 
     def learn(self, uses: Iterable[tuple[str, Iterable[str]]]) -> None:
         pass
@@ -51,7 +55,7 @@ class PathCalls(ast.NodeTransformer):
             return any(map(_PLAINLY_WRITES.search, used.words))
         words = *used.words, *code.co_varnames, *code.co_freevars
         has_path = any(map(_NAME_OF_A_PATH.search, words)) or any(map(_is_a_path, used.strings))
-        return has_path or any(map(_may_write, words))
+        return has_path or any(map(_may_write, words)) or not self._holders.isdisjoint(used.reads)
 
     def change(self, tree: ast.Module) -> None:
         self.visit(tree)
@@ -60,6 +64,13 @@ class PathCalls(ast.NodeTransformer):
         may_be_traced = node.name in ("forward", "backward") or nodes.is_compiled(node)
         return node if may_be_traced else self.generic_visit(node)
 
+    def visit_Assign(self, node: ast.Assign) -> ast.AST:
+        is_text = isinstance(node.value, ast.Constant | ast.JoinedStr | ast.BinOp)
+        is_joined = _name(getattr(node.value, "func", node)) in ("Path", "join")
+        if (is_text or is_joined) and _has_a_path([node.value], self._holders):
+            self._holders.update(filter(None, map(_name, node.targets)))
+        return self.generic_visit(node)
+
     def _leave_alone(self, node: ast.AST) -> ast.AST:
         """Such code may outlive the cell, and cannot be changed back."""
         return node
@@ -67,7 +78,7 @@ class PathCalls(ast.NodeTransformer):
     visit_AsyncFunctionDef = visit_Lambda = _leave_alone
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
-        is_wanted = not nodes.has_ours(node.func) and _may_name_a_file(node)
+        is_wanted = not nodes.has_ours(node.func) and _may_name_a_file(node, self._holders)
         is_wanted &= self._is_thorough or bool(_PLAINLY_WRITES.search(_name(node.func)))
         self.generic_visit(node)
         if not is_wanted:
@@ -77,24 +88,30 @@ class PathCalls(ast.NodeTransformer):
         return ast.copy_location(ast.Call(nodes.hook("end"), [made], []), node)
 
 
-def _is_a_path(text: str) -> bool:
-    return len(text) < 4096 and bool(PATH.fullmatch(text) or QUOTED_PATH.search(text))
+def _is_a_path(value: object) -> bool:
+    if type(value) is not str:
+        return issubclass(type(value), PurePath)
+    return len(value) < 4096 and bool(PATH.fullmatch(value) or QUOTED_PATH.search(value))
+
+
+def _has_a_path(expressions: Iterable[ast.AST], holders: set[str]) -> bool:
+    parts = [it for each in expressions for it in ast.walk(each)]
+    has_name = any(it in holders or _NAME_OF_A_PATH.search(it) for it in map(_name, parts))
+    return has_name or any(_is_a_path(it.value) for it in parts if isinstance(it, ast.Constant))
 
 
 def _may_write(name: str) -> bool:
     return bool(WRITES.search(name) or _OPENS.fullmatch(name))
 
 
-def _may_name_a_file(call: ast.Call) -> bool:
+def _may_name_a_file(call: ast.Call, holders: set[str]) -> bool:
     first, last = call.func, _name(call.func)
     while isinstance(first, ast.Attribute):
         first = first.value
     is_builtin = isinstance(call.func, ast.Name) and hasattr(builtins, last)
     if is_builtin or _name(first) in _SEEN_OTHERWISE or (_name(first) == "os" and last != "system"):
         return False
-    given = [it for each in (*call.args, *call.keywords) for it in ast.walk(each)]
-    texts = (it.value for it in given if isinstance(it, ast.Constant) and type(it.value) is str)
-    has_path = any(map(_is_a_path, texts)) or any(map(_NAME_OF_A_PATH.search, map(_name, given)))
+    has_path = _has_a_path(given := [*call.args, *call.keywords], holders)
     return has_path or bool(_may_write(last) if given else WRITES.search(last))
 
 

@@ -8,6 +8,7 @@ pytestmark = [pytest.mark.any_pool, pytest.mark.slow]
 
 LIBRARIES = """
 import pathlib, tokenizers, pyarrow as pa, pyarrow.dataset, pyarrow.orc, pyarrow.parquet as pq
+KEPT = pathlib.Path("kept.log")
 """
 WRAPPER = "Wrapper = nn.parallel.DistributedDataParallel"
 CASES = {
@@ -35,6 +36,13 @@ CASES = {
         for step in range(10):
             with pa.OSFile("steps.log", "ab") as log: log.write(f"{step}\\n".encode())
         print(open("steps.log").read()); del log
+    """,
+    "a path in a variable, where no word tells of it": """
+        out = "steps" + ".log"; sink = pa.OSFile
+        for step in range(10):
+            with sink(out, "ab") as log: log.write(f"{step}\\n".encode())
+            with sink(str(KEPT), "ab") as log: log.write(f"{step}\\n".encode())
+        print(open(out).read(), KEPT.read_text()); del log, sink
     """,
     "a folder that must be new, and an error that the cell catches": """
         for step in range(2):

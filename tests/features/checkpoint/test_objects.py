@@ -130,3 +130,15 @@ def test_a_large_array_in_a_file_is_compared_and_not_saved(kernel, ranks):
     (folder / "words.bin").write_bytes(bytes(8 << 20))
     twins.begin(kernel, before, folder)
     assert "words" in kernel.fails("%ddp resume", "StateError").traceback
+
+
+def test_the_backward_passes_of_a_trial_are_no_steps(kernel, ranks):
+    """Its steps are by hand, so a checkpoint's step is the number of backward passes."""
+    source = """
+        for at in range(45):
+            F.cross_entropy(net(X[:8].to(device)), Y[:8].to(device)).backward()
+            nn.utils.clip_grad_norm_(net.parameters(), 1); net.zero_grad()
+    """
+    twins.begin(kernel, "", twins.killed(kernel, f"--auto --{ranks.kind}s 2", cell(source)))
+    step = kernel.value("twins.checkpoints()[-1].latest()['step']")
+    assert f"--auto: {45 - step} model calls" in kernel.run("%ddp resume").text
