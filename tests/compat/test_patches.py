@@ -24,9 +24,9 @@ if "RANK" in os.environ or "nb_ddp.compat.patches" in open("/proc/self/cmdline")
 
 def test_every_entry_is_used_and_has_a_reason_and_a_loss():
     source = "".join(file.read_text() for file in Path(nb_ddp.__file__).parent.rglob("*.py"))
-    entries = {name for name, it in vars(patches).items() if isinstance(it, patching.Patch)}
-    entries -= set() if "profile" in features.REGISTERED else {"OTHER_PROFILER"}
-    assert set(re.findall(r"\bpatches\.([A-Z0-9_]+)[.,)]", source)) - {"ALL", "MODULES"} == entries
+    entries = {name for name, it in vars(patches).items() if isinstance(it, patching.Patch | list)}
+    entries -= {"ALL"} if "profile" in features.REGISTERED else {"ALL", "OTHER_PROFILER"}
+    assert set(re.findall(r"\bpatches\.([A-Z0-9_]+)\b", source)) - {"MODULES"} == entries
     assert all(each.reason.endswith(".") and each.loss.endswith(".") for each in patches.ALL)
 
 
