@@ -14,7 +14,7 @@ _SUFFIXES = ("", "-wal")
 
 class Copies:
     def __init__(self, folder: Path) -> None:
-        self._folder = folder
+        self._folder = folder.resolve()
         self._made: dict[str, str] = {}
 
     def find(self, path: str) -> str | None:
@@ -43,11 +43,19 @@ class Copies:
     def forget(self, path: str) -> None:
         self._made.pop(path, None)
 
+    def forget_closed(self) -> None:
+        """For when another program may have changed any of the files."""
+        held = _open_files() if self._made else ()
+        self._made = {path: copy for path, copy in self._made.items() if copy in held}
+
     def remove_unused(self, keeps: Iterable[str] = ()) -> None:
         """A connection may outlive the cell. Its copy then goes later, or with the pool."""
         if self._folder.exists():
-            files = *keeps, *(each.path for each in psutil.Process().open_files())
-            used = {part for each in files for part in Path(each).parts}
+            used = {part for each in (*keeps, *_open_files()) for part in Path(each).parts}
             for each in self._folder.iterdir():
                 if each.name not in used:
                     shutil.rmtree(each)
+
+
+def _open_files() -> set[str]:
+    return {each.path for each in psutil.Process().open_files()}

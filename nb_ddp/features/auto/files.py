@@ -172,6 +172,7 @@ class Files:
         return result if is_writer or instead else answers[0][0]
 
     def _do_once(self, call: Any, *args: Any, **kwargs: Any) -> Any:
+        self._copies.forget_closed()
         return self._once("", lambda: call(*args, **kwargs))
 
     def _run_command(self, run: Any, *args: Any, **kwargs: Any) -> Any:
@@ -232,6 +233,7 @@ class Files:
 
         if self._who(path) != "each":
             self._opened.add(path)
+            self._copies.forget(path)
         return self._once(path, lambda: plain(file, mode, *args, **kwargs), open_a_scratch_file)
 
     def _open_sqlite(self, connect: Any, database: Any, *args: Any, **kwargs: Any) -> Any:

@@ -201,6 +201,22 @@ SAME = {
             os.remove("kept.db")
         stored = list(store())
         """,
+    "a database that a command changes, and that is put back from its bytes": """
+        import contextlib, sqlite3, subprocess, sys
+        def add_and_count():
+            with contextlib.closing(sqlite3.connect("runs.db")) as own, own:
+                own.execute("create table if not exists runs (n)")
+                own.execute("insert into runs values (1)")
+                return own.execute("select count(*) from runs").fetchone()[0]
+        counts = [add_and_count()]
+        with open("runs.db", "rb") as file: content = file.read()
+        more = "it = sqlite3.connect('runs.db'); it.execute('insert into runs values (2)')"
+        subprocess.run([sys.executable, "-c", f"import sqlite3; {more}; it.commit()"])
+        counts.append(add_and_count())
+        with open("runs.db", "wb") as file: file.write(content)
+        counts.append(add_and_count()); os.remove("runs.db"); del content, file
+        for count in counts: fit(model, torch.optim.SGD(model.parameters(), count / 50), loader)
+        """,
     "files that native code writes, and a buffer in their place": """
         import io, pyarrow, pyarrow.csv
         fit(model, sgd(model), loader)
