@@ -5,10 +5,10 @@ from its top, skips to that iteration, and gets the saved values into the object
 
     kernel -> inputs: what the cell read      commands, listing: resume, and what can be resumed
            -> successor: goes on with no kernel
-    rank -> rewriting -> loops, trainers: where the cell is, and the way back there
+    rank -> rewriting -> loops, frameworks: where the cell is, and the way back there
          -> saver -> store: when the ranks save, and what is on disk
          -> disk: the files that the cell reads and writes
-         -> variables -> capture, restoring -> kinds, memory, passes: the values
+         -> variables -> capture, restoring -> kinds, hooks, memory, passes: the values
 """
 
 from nb_ddp.model.features import Command, Feature

@@ -21,7 +21,7 @@ from nb_ddp.compat import generators, library_state
 from nb_ddp.compat.adapters.sharding import plain_class
 from nb_ddp.compat.internals import tensors
 from nb_ddp.compat.slices import Slice, is_sliced, slice_of
-from nb_ddp.features.checkpoint import memory
+from nb_ddp.features.checkpoint import hooks, memory
 from nb_ddp.features.checkpoint.memory import Content
 
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, range})
@@ -124,11 +124,11 @@ def _of_model(model: Any) -> Description:
     parts = _attributes(model)
     if type(model).__name__ == "FullyShardedDataParallel":  # its first call sets up the rest
         parts = {name: it for name, it in parts.items() if name in (*TABLES, "training")}
+    empty = {name for name, table in hooks.tables(model).items() if not table}
     for name in [*parts]:
-        is_empty_table = type(name) is str and "_hooks" in name and not parts[name]
         # The user's own `step` may be a counter, where a scheduler puts a function.
         is_counter = name == "step" and not callable(parts[name])
-        if is_empty_table or (name in _SET_BY_FRAMEWORKS and not is_counter):
+        if name in empty or (name in _SET_BY_FRAMEWORKS and not is_counter):
             del parts[name]
     if "param_groups" in parts:  # so the parameters are matched by their order in the groups
         parts = {"param_groups": None} | parts
@@ -140,6 +140,8 @@ def _of_torch(value: Any, torch: Any) -> Description | None:
         return Description("device", value.type)
     if type(value) is torch.UntypedStorage:
         return Description("storage", value.device.type != "cpu", {}, Content(memory.flat(value)))
+    if type(value) is hooks.handle_class():
+        return Description("stated")  # its state is set once the hooks are back
     if type(value) is Slice:
         content = Content(value.own.contiguous().view(torch.uint8))
         form = not value.own.is_cpu, value.size, _name(value.dtype)
@@ -153,7 +155,8 @@ def _of_torch(value: Any, torch: Any) -> Description | None:
     facts: dict[str, Any] = {"shape": tuple(value.shape), "is_parameter": is_parameter}
     facts |= {"learns": value.requires_grad and value.is_leaf}
     parts: dict[Any, Any] = {"grad": value.grad} if value.is_leaf else {}
-    parts |= users_hooks(value) if facts["learns"] else {}
+    for label, (table, key) in hooks.of_the_user(value).items() if facts["learns"] else ():
+        parts[label] = table[key]
     if type(value).__name__ == "DTensor":
         place = tensors.shard_place(value)
         facts |= {"stride": value.stride(), "placements": dumps(value.placements)}
@@ -170,15 +173,6 @@ def _of_torch(value: Any, torch: Any) -> Description | None:
         return KEPT  # FSDP has freed it
     facts |= {"stride": value.stride(), "start": value.storage_offset()}
     return Description("tensor", facts | {"dtype": _name(value.dtype)}, parts | {"data": storage})
-
-
-def users_hooks(tensor: Any) -> dict[tuple[int, int], Any]:
-    """By their table and their place among the user's."""
-    found: dict[tuple[int, int], Any] = {}
-    for table, hooks in enumerate(tensors.hooks(tensor)):
-        own = (it for it in (hooks or {}).values() if type(it) is types.FunctionType)
-        found |= {(table, at): it for at, it in enumerate(filter(_may_hold_state, own))}
-    return found
 
 
 def _name(dtype: Any) -> str:

@@ -15,11 +15,21 @@ from nb_ddp.compat import library_state
 from nb_ddp.compat.adapters.base import mode
 from nb_ddp.compat.internals import modules
 from nb_ddp.errors import StateError
-from nb_ddp.features.checkpoint import engines, handlers, kinds, loops, messages, place, variables
+from nb_ddp.features.checkpoint import (
+    frameworks,
+    handlers,
+    hooks,
+    kinds,
+    loops,
+    messages,
+    place,
+    variables,
+)
 from nb_ddp.features.checkpoint.capture import RUNNING, Capture
 from nb_ddp.features.checkpoint.disk import databases
 from nb_ddp.features.checkpoint.disk.since import Since
 from nb_ddp.features.checkpoint.findings import Findings, as_plain_data
+from nb_ddp.features.checkpoint.frameworks import deepspeed
 from nb_ddp.features.checkpoint.kinds import Description
 from nb_ddp.features.checkpoint.loops import Loops
 from nb_ddp.features.checkpoint.memory import Content
@@ -29,7 +39,6 @@ from nb_ddp.features.checkpoint.rewriting import TrainingLoops
 from nb_ddp.features.checkpoint.saver import Saver
 from nb_ddp.features.checkpoint.snapshot import Snapshot
 from nb_ddp.features.checkpoint.streams import Streams
-from nb_ddp.features.checkpoint.trainers import Trainers
 from nb_ddp.features.checkpoint.variables import CLOCKS, MODELS, Variables
 from nb_ddp.model.protocol import Execute
 from nb_ddp.rank import events
@@ -92,7 +101,7 @@ class Part(RankPart):
         setattr(builtins, LOOPS, self._loops)
         stack.callback(setattr, self._loops, "thread", None)
         facts = self._loops, self._passes, self._random
-        stack.enter_context(Trainers(*facts, lambda: self._replay.for_trainer()))
+        stack.enter_context(frameworks.following(*facts, lambda: self._replay.for_trainer()))
         self._tools.rewriting.rewrites.append(self._rewrite)
 
     def _go_on(self, name: str, steps: int) -> None:
@@ -157,8 +166,8 @@ class Part(RankPart):
             if self._tools.draws:
                 capture.add("held", self._tools.draws.held.read())
             self._since.note_for(name, capture.objects.values(), bool(framework))
-        loose = engines.among(capture) if running and not framework else {}
-        obstacle = engines.save([*loose.values()], own_files) or obstacle
+        loose = deepspeed.among(capture) if running and not framework else {}
+        obstacle = deepspeed.save([*loose.values()], own_files) or obstacle
         has_one_voice = mode.is_alone and self._cell.has_one_device
         if has_one_voice and place.LOCAL_RANK:
             capture.drop_shared_contents()
@@ -181,6 +190,8 @@ class Part(RankPart):
             "began": self._since.run_began,
             "places": framework.places() if framework else [],
             "handlers": handlers.count(),
+            "hook handles": hooks.read_handles(capture.objects),
+            "hooks made": hooks.handle_class().next_id,
             "clocks": {clock: read() for clock, read in CLOCKS.items()},
             "buckets": {
                 at: order

@@ -12,11 +12,13 @@ from typing import Any
 from nb_ddp.base import text
 from nb_ddp.compat.internals import modules
 from nb_ddp.errors import StateError
-from nb_ddp.features.checkpoint import engines, handlers, messages, place, store, variables
+from nb_ddp.features.checkpoint import handlers, hooks, messages, place, store, variables
 from nb_ddp.features.checkpoint.capture import RUNNING
 from nb_ddp.features.checkpoint.disk import data_files, guard
 from nb_ddp.features.checkpoint.disk.open_databases import OpenDatabases
 from nb_ddp.features.checkpoint.disk.since import REPLAY, Since
+from nb_ddp.features.checkpoint.frameworks import deepspeed
+from nb_ddp.features.checkpoint.frameworks.trainers import Saved
 from nb_ddp.features.checkpoint.loops import Loop, Loops
 from nb_ddp.features.checkpoint.meetings import Meetings
 from nb_ddp.features.checkpoint.passes import Passes
@@ -25,7 +27,6 @@ from nb_ddp.features.checkpoint.restoring import Restoring
 from nb_ddp.features.checkpoint.store import Folder
 from nb_ddp.features.checkpoint.streams import Streams
 from nb_ddp.features.checkpoint.tensors import Tensors
-from nb_ddp.features.checkpoint.trainers import Saved
 from nb_ddp.features.checkpoint.variables import CLOCKS, MODELS, Variables
 from nb_ddp.rank.notebook import link
 from nb_ddp.rank.parts import Tools
@@ -77,6 +78,7 @@ class Replay:
         state = self._checkpoint.state
         self.path, self.trained = state["path"], set(state["trained"])
         self.findings, self.repeated = state.get("findings", []), state.get("repeated", [])
+        hooks.handle_class().next_id += state.get("hooks made", 0)  # no saved key is used again
         self._frameworks_folder: Path = folder.path / latest["framework"]
         self.data_files: dict[str, str] = latest.get("data_files", {})
         if self._is_first and self._order.is_remote:
@@ -166,6 +168,7 @@ class Replay:
                 if roots.get(key) in restoring.claimed:
                     restoring.value(roots[key])
             restoring.finish()
+            hooks.write_handles(checkpoint.state.get("hook handles", {}), restoring.restored)
             found.assign(values | (self._moved_readings(found, values) if is_final else {}))
             if is_final:
                 self._finish(restoring)
@@ -190,7 +193,7 @@ class Replay:
             self._tools.draws.held.write(restoring.value(state["roots"]["held"]))
         self._since.writers.catch_up(_THREADS_MAY_TAKE)
         self._watching.close()
-        engines.load(
+        deepspeed.load(
             [restoring.value(it) for it in state.get("engines", ())], self._frameworks_folder
         )
         for path in self._databases.put_back(restoring.databases):

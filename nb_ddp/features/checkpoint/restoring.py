@@ -21,7 +21,7 @@ from nb_ddp.base import raw
 from nb_ddp.base.sources import is_users_module
 from nb_ddp.compat import generators
 from nb_ddp.errors import StateError
-from nb_ddp.features.checkpoint import capture, kinds
+from nb_ddp.features.checkpoint import capture, hooks, kinds
 from nb_ddp.features.checkpoint.capture import Record, Reference
 from nb_ddp.features.checkpoint.kinds import Description
 from nb_ddp.features.checkpoint.reading import Checkpoint
@@ -160,6 +160,9 @@ class Restoring:
             self._done[saved] = made
         return self._done[saved]
 
+    def restored(self, saved: Reference) -> Any:
+        return self._done.get(saved)
+
     def _has_all_items(self, record: Record) -> bool:
         is_container = record.kind in ("items", "mapping")
         return not is_container or all(map(self.can_give, record.parts.values()))
@@ -204,14 +207,29 @@ class Restoring:
 
     def _object(self, saved: Reference, record: Record, old: Any) -> Any:
         made = self._shell(saved, record, old)
-        own = raw.attributes(made)
-        for label, each in record.parts.items():
-            # Each process numbers its hooks in its own way.
-            has_hooks = type(label) is str and "_hooks" in label and own.get(label)
-            if has_hooks and len(own[label]) == len(self._checkpoint.record(each).parts):
-                self._done[each] = self.claimed[each] = own[label]
+        if old is not ABSENT and kinds.is_trained(old):
+            self._match_hooks(record, old)
+        if old is not ABSENT and self._tensors.is_final:
+            _delete_attributes(old, self._descriptions[saved].parts.keys() - record.parts.keys())
         _set_attributes(made, self._parts(record))
         return made
+
+    def _match_hooks(self, record: Record, model: Any) -> None:
+        """A table with as many hooks as the saved one keeps its keys. Any other is built anew."""
+        own = hooks.tables(model)
+        for (name, _), (table, key) in hooks.of_the_user(model).items():
+            if name not in record.parts:  # a skipped step has removed all of its hooks
+                del table[key]
+        saved = {it: self._checkpoint.record(record.parts[it]) for it in own if it in record.parts}
+        differing = tuple(it for it in saved if len(saved[it].parts) != len(own[it]))
+        for name in saved:
+            if name.startswith(differing):  # a table of options is named after its hooks' table
+                continue
+            table = self._done[record.parts[name]] = self.claimed[record.parts[name]] = own[name]
+            for (key, hook), each in zip([*table.items()], saved[name].parts.values(), strict=True):
+                if hooks.is_users(hook):
+                    self.claim(each, hook)
+                    table[key] = self.value(each) if self.can_give(each) else hook
 
     _holder = _object
 
@@ -403,6 +421,15 @@ def _is_same(first: Any, second: Any) -> bool:
 
 def _set_attributes(value: Any, parts: dict[Any, Any]) -> None:
     raw.attributes(value).update({k: v for k, v in parts.items() if type(k) is str})
+
+
+def _delete_attributes(value: Any, names: Collection[Any]) -> None:
+    """Those that a skipped step has deleted. A library's own may differ with each process."""
+    is_trained, cls = kinds.is_trained(value), type(value)
+    if is_trained or cls is types.SimpleNamespace or is_users_module(cls.__module__):
+        for name in names:
+            if type(name) is str and not (is_trained and name.startswith("_")):
+                raw.attributes(value).pop(name, None)
 
 
 def _find_class(path: tuple[str, str]) -> type:

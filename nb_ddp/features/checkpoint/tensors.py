@@ -7,9 +7,9 @@ from typing import Any
 
 from nb_ddp.compat.internals import tensors
 from nb_ddp.compat.slices import Slice, is_sliced, slice_of
-from nb_ddp.features.checkpoint import memory
+from nb_ddp.features.checkpoint import hooks, memory
 from nb_ddp.features.checkpoint.capture import Record, Reference
-from nb_ddp.features.checkpoint.kinds import Description, users_hooks
+from nb_ddp.features.checkpoint.kinds import Description
 from nb_ddp.features.checkpoint.memory import Content
 from nb_ddp.features.checkpoint.reading import Checkpoint, size_of
 
@@ -156,10 +156,8 @@ class Tensors:
             tensor.requires_grad_(record.data["learns"])
         if self._device and self.is_final:
             tensor.grad = give(record.parts.get("grad"))
-            adders = tensor.register_hook, tensor.register_post_accumulate_grad_hook
-            for label, each in record.parts.items():  # a skipped step may have added a hook
-                if type(label) is tuple and label not in users_hooks(tensor):
-                    adders[label[0]](give(each))
+            if record.data["learns"]:
+                _give_hooks(tensor, record, give)
         return tensor
 
     def _rows(self, saved: Reference, record: Record, _old: Any, _give: Give) -> Any:
@@ -198,3 +196,17 @@ class Tensors:
             form = {"shape": self._torch.Size(facts["shape"]), "stride": facts["stride"]}
             old = self._as_new(record, DTensor.from_local(local, *layout, **form))
         return self._complete(record, old, give)
+
+
+def _give_hooks(tensor: Any, record: Record, give: Give) -> None:
+    """A skipped step may have added, replaced or removed some."""
+    own = hooks.of_the_user(tensor)
+    adders = tensor.register_hook, tensor.register_post_accumulate_grad_hook
+    for label in (it for it in record.parts if type(it) is tuple):
+        if label in own:
+            table, key = own.pop(label)
+            table[key] = give(record.parts[label])
+        else:
+            adders[label[0]](give(record.parts[label]))
+    for table, key in own.values():
+        del table[key]

@@ -47,6 +47,49 @@ CHANGED = {
             losses.append(STEP)
         prune.remove(net[0], "weight");
     """,
+    "hooks that an early step adds, and a late one removes": """
+        handles = []
+        for at in range(45):
+            if at == 5:
+                handles.append(net[0].register_forward_hook(lambda _, x, y: 2 * y))
+                handles.append(net[3].register_forward_pre_hook(lambda *it: None, with_kwargs=True))
+                handles.append(net[3].weight.register_hook(lambda it: it.clamp(-0.01, 0.01)))
+            if at == 40:
+                for each in handles: each.remove()
+            losses.append(STEP)
+        found = len(net[3]._forward_pre_hooks_with_kwargs)
+    """,
+    "hooks of the set-up that an early step removes": """
+        from torch.nn.utils import prune
+        prune.l1_unstructured(net[3], "weight", 0.3)
+        handles = [net[0].register_forward_hook(lambda _, x, y: 2 * y)]
+        handles.append(net[0].weight.register_hook(lambda it: it.clamp(-0.01, 0.01)))
+        for at in range(45):
+            if at == 5: prune.remove(net[3], "weight")
+            while at == 5 and handles: handles.pop().remove()
+            losses.append(STEP)
+    """,
+    "hooks that each round replaces": """
+        def scale(by): return lambda _, x, y: by * y
+        for turn in range(5):
+            first = net[0].register_forward_hook(scale(1 + turn))
+            second = net[0].bias.register_hook(lambda it, by=turn: it + by)
+            for at in range(9): losses.append(STEP)
+            first.remove(); second.remove()
+        losses.append(STEP)
+    """,
+    "attributes that an early step deletes": """
+        import functools, types
+        class Plan:
+            rate = 1.0
+            @functools.cached_property
+            def _scale(self): return 2 * self.rate
+        plan, options = Plan(), types.SimpleNamespace(is_warming_up=True)
+        for at in range(45):
+            if at == 5: plan.rate = 0.5; del plan._scale, options.is_warming_up
+            scale = plan._scale if at < 5 or at > 35 else 1
+            losses.append(STEP * scale + hasattr(options, "is_warming_up"))
+    """,
     "a function's attribute": """
         def count(): count.calls += 1; return count.calls
         count.calls = 0

@@ -5,7 +5,9 @@ import pickle
 from collections.abc import Iterator
 from typing import Any
 
+from nb_ddp.compat import patches
 from nb_ddp.compat.adapters.fastai import run_epoch
+from nb_ddp.compat.patching import Patch
 from nb_ddp.features.checkpoint import kinds
 from nb_ddp.features.checkpoint.loops import TRAINER, Loops
 from nb_ddp.features.checkpoint.streams import Streams
@@ -17,7 +19,10 @@ class Learners:
     def __init__(self, loops: Loops, random: Streams) -> None:
         self._loops, self._random = loops, random
 
-    def run_epochs(self, plain: Any, learner: Any) -> None:
+    def wrappers(self) -> dict[Patch, Any]:
+        return {patches.FASTAI_EPOCHS: self._run_epochs, patches.FASTAI_BATCHES: self._run_batches}
+
+    def _run_epochs(self, plain: Any, learner: Any) -> None:
         """A search for the learning rate is short, and must be whole if it is repeated."""
         if any(type(each).__name__ == "LRFinder" for each in learner.cbs):
             plain(learner)
@@ -31,7 +36,7 @@ class Learners:
                     break
                 run_epoch(learner, epoch)
 
-    def run_batches(self, plain: Any, learner: Any) -> None:
+    def _run_batches(self, plain: Any, learner: Any) -> None:
         if not (learner.training and self._loops.running[-1].key == _EPOCHS):
             plain(learner)
             return
