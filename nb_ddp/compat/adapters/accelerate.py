@@ -26,7 +26,7 @@ from nb_ddp.compat.adapters.base import (
 from nb_ddp.compat.slices import is_sliced
 
 _PREPARED = "_is_accelerate_prepared"
-_USE_FSDP = "ACCELERATE_USE_FSDP"
+_OF_PLUGINS = frozenset({"ACCELERATE_USE_FSDP", "ACCELERATE_USE_DEEPSPEED"})
 _SINGLETONS = ("PartialState", "AcceleratorState", "GradientState")
 _FOR_ONE_DEVICE = (
     "This Accelerator was made for one device, and has a model that is in no variable, list, "
@@ -78,7 +78,7 @@ class _Hooks(Hooks):
         self._singletons = accelerate.state
         self._patch_environment = accelerate.utils.patch_environment
         self._is_first_of_cell = True
-        self._has_set_variable = False
+        self._set_variables: set[str] = set()
         self._accelerators: weakref.WeakSet[Any] = weakref.WeakSet()
         self._makers: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
         self._renewed: weakref.WeakKeyDictionary[Any, dict[int, tuple[Any, Any]]]
@@ -162,10 +162,9 @@ class _Hooks(Hooks):
         return call(accelerator, *args, **kwargs)
 
     def end_cell(self, failed: bool) -> None:
-        """With an FSDP plugin, accelerate sets a variable that would shard later cells' models."""
-        if self._has_set_variable:
-            self._has_set_variable = False
-            os.environ.pop(_USE_FSDP, None)
+        """With a plugin, accelerate sets a variable that would shard later cells' models."""
+        while self._set_variables:
+            os.environ.pop(self._set_variables.pop(), None)
 
     def repair(self) -> None:
         """The ranks may have stopped at different steps of gradient accumulation."""
@@ -182,11 +181,11 @@ class _Hooks(Hooks):
             self._singletons.GradientState._reset_state()
             self._singletons.GradientState()
             process = self._singletons.PartialState._shared_state
-            if (kind := process.get("distributed_type")) == "FSDP":
+            if (kind := process.get("distributed_type")) in ("FSDP", "DEEPSPEED"):
                 process["distributed_type"] = type(kind).MULTI_GPU
-        was_set = _USE_FSDP in os.environ
+        unset = _OF_PLUGINS.difference(os.environ)
         init(accelerator, *args, **kwargs)
-        self._has_set_variable |= _USE_FSDP in os.environ and not was_set
+        self._set_variables.update(filter(os.getenv, unset))
         self._accelerators.add(accelerator)
 
     def _prepare_all(self, prepare: Any, accelerator: Any, *objects: Any, **kwargs: Any) -> Any:
