@@ -58,7 +58,7 @@ libraries() {
   local folder=$PWD/.venv/libraries/site-packages status=0
   uv pip install --quiet --system-certs --target "$folder" --excludes <(echo torch) \
     torchvision==0.25.0 fastai ultralytics-opencv-headless torchinfo mlflow-skinny sqlalchemy \
-    alembic polars soundfile faiss-cpu lightgbm xgboost-cpu deepspeed duckdb optuna &&
+    alembic polars soundfile faiss-cpu lightgbm xgboost-cpu deepspeed duckdb optuna pyro-ppl &&
     scripts/build_simulator.sh || return
   local run=(scripts/simulated.sh pytest tests/features/auto/test_libraries.py "${options[@]}")
   run+=(tests/features/checkpoint/test_library_loops.py)

@@ -50,6 +50,8 @@ HELD: Attributes = {
     },
 }
 """Only the user's code can make such an object, and these attributes have its state."""
+IN_GLOBALS = {"pyro.poutine.runtime": "_PYRO_PARAM_STORE"}
+"""By a module's name: the global in which it keeps weights that no model has."""
 COMPARED: Attributes = {
     "transformers.trainer.Trainer": "model train_dataset",
     "datasets.arrow_dataset.Dataset": "_fingerprint",

@@ -17,20 +17,31 @@ class Reach:
         self.functions: dict[types.FunctionType, None] = {}
         self.words: set[str] = set()
         """Every name that the cell or those functions mention."""
-        seen: set[int] = set()
+        self.modules: dict[str, dict[str, Any]] = {}
+        """The globals of the user's modules that they use, by the module's name."""
+        seen: set[object] = set()
         todo = [(code, scope)]
         while todo:
             code, scope = todo.pop()
             self.words |= (words := names.usage(code).words)
             values = [scope[each] for each in words if each in scope]
             while values:
-                if id(value := values.pop()) in seen or type(value) in (int, float, str, bytes):
+                is_module = type(value := values.pop()) is types.ModuleType
+                key = (id(value), code) if is_module else id(value)  # each names its own part of it
+                if key in seen or type(value) in (int, float, str, bytes):
                     continue
-                seen.add(id(value))
+                seen.add(key)
                 values += _leads_to(value, words)
                 if type(value) is types.FunctionType and is_users_file(value.__code__.co_filename):
                     self.functions[value] = None
                     todo.append((value.__code__, value.__globals__))
+                    self._note_module(value.__globals__)
+                elif is_module:
+                    self._note_module(vars(value))
+
+    def _note_module(self, scope: dict[str, Any]) -> None:
+        if (name := scope.get("__name__", "__main__")) != "__main__" and is_users_module(name):
+            self.modules[name] = scope
 
     def uses(self) -> Iterator[tuple[str, frozenset[str]]]:
         return ((it.__name__, names.usage(it.__code__).words) for it in self.functions)

@@ -17,6 +17,7 @@ import torch
 from nb_ddp.compat.internals.autograd import may_use_tensors
 from nb_ddp.features.checkpoint.kinds import ATOMS
 from nb_ddp.features.checkpoint.variables import Variables
+from nb_ddp.rank.rewriting.code import Rewriting
 
 _LARGEST, _MOST_NUMBERS, _MOST_TENSORS = 64 << 10, 1024, 256
 _FREE_SECONDS, _SHARE_OF_TIME = 0.1, 0.001
@@ -30,21 +31,21 @@ _Value = tuple[bytes, list[Any]]
 
 
 class Findings:
-    def __init__(self, words: set[str]) -> None:
-        self._words, self._began, self._spent = words, time.monotonic(), 0.0
+    def __init__(self, reached: Rewriting) -> None:
+        self._reached, self._began, self._spent = reached, time.monotonic(), 0.0
 
     def read(self) -> dict[str, _Value]:
         """A loop that ends many times a second gets only some readings."""
         now = time.monotonic()
         if self._spent > _FREE_SECONDS + _SHARE_OF_TIME * (now - self._began):
             return {}
-        values = Variables(self._words).values
+        values = Variables(self._reached).values
         found = {key: it for key, each in values.items() if (it := _Pickler().copy_of(each))}
         self._spent += time.monotonic() - now
         return found
 
     def write(self, saved: dict[str, _Value]) -> None:
-        found, values = Variables(self._words), {}
+        found, values = Variables(self._reached), {}
         for key, value in saved.items():
             own = _Pickler()
             if as_plain_data(own.copy_of(found.values.get(key, ...))) != value:

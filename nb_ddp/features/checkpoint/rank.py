@@ -55,7 +55,7 @@ class Part(RankPart):
         self._order: messages.Order = cell.orders["checkpoint"]
         self._rewrite, self._random = TrainingLoops(), Streams(tools)
         self._passes, steps = Passes(self._random), tools.steps
-        findings = Findings(tools.rewriting.words)
+        findings = Findings(tools.rewriting)
         self._loops = Loops(lambda: (steps.progress.steps, steps.passes), self._offer, findings)
         self._saver = Saver(tools, self._order, cell.selected, self._want)
         self._since = Since(self._saver.folder, lambda: self._saver.kept)
@@ -129,7 +129,7 @@ class Part(RankPart):
 
     def _take(self, name: str, has_only_models: bool = False) -> Snapshot:
         running = [] if has_only_models else self._loops.running[1:]
-        found = Variables(self._tools.rewriting.words)
+        found = Variables(self._tools.rewriting)
         framework = running[-1].framework if running else None
         own_files = self._saver.folder.path / f"{name}.files"
         if framework:

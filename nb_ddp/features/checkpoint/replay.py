@@ -141,7 +141,7 @@ class Replay:
         undue = () if is_final else checkpoint.state.get("made", ())
         restoring = Restoring(checkpoint, tensors, self._passes, untouched, undue)
         callbacks = framework.callbacks if framework else {}
-        found = Variables(self._tools.rewriting.words)
+        found = Variables(self._tools.rewriting)
         iterators = running_iterators(running) if is_final else {}
         limit = sys.getrecursionlimit()
         sys.setrecursionlimit(max(limit, _DEEPEST))
@@ -171,6 +171,7 @@ class Replay:
             hooks.write_handles(checkpoint.state.get("hook handles", {}), restoring.restored)
             found.assign(values | (self._moved_readings(found, values) if is_final else {}))
             if is_final:
+                found.delete_all_but(roots)
                 self._finish(restoring)
         finally:
             sys.setrecursionlimit(limit)

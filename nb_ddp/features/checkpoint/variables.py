@@ -1,19 +1,20 @@
-"""The variables of the running cell: its globals, and the locals of the user's functions."""
+"""The variables of the running cell: its globals, and those and the locals of the user's code."""
 
 import ast
 import dis
 import sys
 import time
 import types
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any
 
 from nb_ddp.base import raw, sources
 from nb_ddp.base.sources import OWN_FOLDER, is_users_file
-from nb_ddp.compat import training
+from nb_ddp.compat import library_state, training
 from nb_ddp.features.checkpoint import kinds, rewriting
 from nb_ddp.model import names
 from nb_ddp.rank import stacks
+from nb_ddp.rank.rewriting.code import Rewriting
 
 MODELS = "models"
 """The name of a root that has the models, optimizers and schedulers, by their paths."""
@@ -29,20 +30,33 @@ def _frames() -> list[types.FrameType]:
 
 
 class Variables:
-    """A global is called `0 name`, and a local `main 1 name`, by the places in the stack."""
+    """A global is called `0 name`, and a local `main 1 name`, by the places in the stack.
 
-    def __init__(self, words: set[str]) -> None:
+    A global of a module that is not in the stack is called `module utils name`.
+    """
+
+    def __init__(self, reached: Rewriting) -> None:
         self._frames = [it for it in _frames() if is_users_file(it.f_code.co_filename)]
         self._homes: dict[str, Any] = {}
         self.values: dict[str, Any] = {}
         scopes = [*{id(it.f_globals): it.f_globals for it in self._frames}.values()]
-        words = words.union(*(names.usage(each.f_code).words for each in self._frames))
+        words = reached.words.union(*(names.usage(each.f_code).words for each in self._frames))
+        words |= reached.computed_names()
+        for module, name in library_state.IN_GLOBALS.items():
+            if module in sys.modules:
+                self._add_globals(f"module {module}", vars(sys.modules[module]), {name})
+        for module, scope in sorted(reached.modules.items()):
+            if not any(scope is each for each in scopes):
+                self._add_globals(f"module {module}", scope, words)
         for place, scope in enumerate(scopes):
-            wanted = sorted(it for it in words & scope.keys() if names.may_travel(it))
-            self._add(str(place), scope, {name: scope[name] for name in wanted})
+            self._add_globals(str(place), scope, words)
         for place, frame in enumerate(self._frames):
             if frame.f_code.co_name != "<module>":
                 self._add(f"{frame.f_code.co_name} {place}", frame, stacks.locals_of(frame))
+
+    def _add_globals(self, prefix: str, scope: dict[str, Any], words: set[str]) -> None:
+        wanted = sorted(it for it in words & scope.keys() if names.may_travel(it))
+        self._add(prefix, scope, {name: scope[name] for name in wanted})
 
     def _add(self, prefix: str, home: Any, values: dict[str, Any]) -> None:
         self._homes[prefix] = home
@@ -72,10 +86,26 @@ class Variables:
             own = {shown(k): v for k, v in values.items() if k.rpartition(" ")[0] == prefix}
             home.update(own) if isinstance(home, dict) else raw.set_locals(home, own)
 
+    def delete_all_but(self, saved: Container[str]) -> None:
+        """Of those that a `del` names, since a skipped step may have freed a large one."""
+        doomed = {
+            node.id
+            for node in self._nodes()
+            if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Del)
+        }
+        for key in [it for it in self.values if it not in saved and shown(it) in doomed]:
+            if isinstance(home := self._homes[key.rpartition(" ")[0]], dict):
+                del home[shown(key)]
+            else:  # a local variable cannot be unbound from outside
+                raw.set_locals(home, {shown(key): None})
+
+    def _nodes(self) -> Iterator[ast.AST]:
+        files = {each.f_code.co_filename for each in self._frames}
+        return (node for file in files for node in ast.walk(sources.tree_of(file)))
+
     def readings(self) -> dict[str, str]:
         """The names that are assigned a clock's reading, such as a deadline, with that clock."""
-        trees = map(sources.tree_of, {each.f_code.co_filename for each in self._frames})
-        return dict(pair for tree in trees for node in ast.walk(tree) for pair in _readings(node))
+        return dict(pair for node in self._nodes() for pair in _readings(node))
 
 
 def _readings(node: ast.AST) -> Iterator[tuple[str, str]]:

@@ -21,6 +21,7 @@ from nb_ddp.rank.rewriting import nodes
 from nb_ddp.rank.rewriting.paths import PathCalls
 
 _ANNOTATIONS = __future__.annotations.compiler_flag
+_BINDERS = "globals", "locals", "exec"
 _Place = tuple[str, str, int]
 
 
@@ -47,13 +48,22 @@ class Rewriting:
         self.watchers = rewritten.watchers = []
         self.words: set[str] = set()
         """Every name that the cell or its functions mention."""
+        self.modules: dict[str, dict[str, Any]] = {}
+        """The globals of the user's modules that they use."""
         self._plain: dict[_Place, CodeType] = {}
+        self._bound_before: dict[str, int] = {}
+
+    def computed_names(self) -> set[str]:
+        """The variables that the cell may have bound without a mention, as through `globals()`."""
+        bound = () if self.words.isdisjoint(_BINDERS) else [*self._namespace.items()]
+        return {name for name, it in bound if self._bound_before.get(name) != id(it)}
 
     @contextlib.contextmanager
     def applied(self, cell: Execute) -> Iterator[None]:
         def for_script(code: CodeType, scope: dict[str, Any]) -> CodeType:
             return self._module(code, ast.parse(Path(code.co_filename).read_bytes()), scope)
 
+        self._bound_before = {name: id(it) for name, it in self._namespace.items()}
         if self.watchers:
             is_thorough = any(each.is_thorough for each in self.watchers)
             self.rewrites.append(PathCalls(is_thorough, self._namespace))
@@ -83,6 +93,7 @@ class Rewriting:
         """For the functions that other cells and the user's modules have defined."""
         found = Reach(self._code, scope)
         self.words |= found.words
+        self.modules |= found.modules
         for each in self.rewrites:
             each.learn([*found.uses(), *self._defined])
         compiled: dict[str, dict[_Place, CodeType]] = {}

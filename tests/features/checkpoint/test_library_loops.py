@@ -153,3 +153,20 @@ for epoch in range(4):
     for x, y in batches: losses.append(step(net, opt, x + rank, y))"""
     twins.begin(kernel, FASTAI, twins.killed(kernel, f"--{ranks.kind}s 2", source, FASTAI))
     assert "DataLoaderIter` cannot be saved" in kernel.fails("%ddp resume", "StateError").traceback
+
+
+@pytest.mark.feature("auto")
+def test_weights_in_pyros_store_go_on(kernel, ranks):
+    pytest.importorskip("pyro", reason="scripts/test_versions.sh libraries runs them")
+    source = """
+        import pyro, pyro.distributions as D
+        net, x = model.to(device).eval(), X[:8].to(device)
+        def generate(x):
+            shift, scale = (pyro.param(it, x.new_ones(())) for it in ("shift", "scale"))
+            pyro.sample("x", D.Normal(net(x) + shift, scale.exp()).to_event(2), obs=x[:, :3])
+        adam, elbo = pyro.optim.Adam({"lr": 0.01}), pyro.infer.Trace_ELBO()
+        svi = pyro.infer.SVI(generate, lambda x: None, adam, elbo)
+        for at in range(30): losses.append(svi.step(x))
+        found = [pyro.param(it).item() for it in ("shift", "scale")]; del svi, adam
+    """
+    twins.assert_resumes_exactly(kernel, f"--auto --{ranks.kind}s 2", source, step=40)

@@ -90,6 +90,13 @@ CHANGED = {
             scale = plan._scale if at < 5 or at > 35 else 1
             losses.append(STEP * scale + hasattr(options, "is_warming_up"))
     """,
+    "variables with computed names, and one that an early step deletes": """
+        teacher = copy.deepcopy(net)
+        for at in range(45):
+            if at == 5: del teacher
+            globals()[f"loss{at}"] = STEP + ("teacher" in globals())
+            exec(f"last{at % 30} = at")
+    """,
     "a function's attribute": """
         def count(): count.calls += 1; return count.calls
         count.calls = 0
@@ -138,6 +145,28 @@ def cell(source):
 @pytest.mark.parametrize("shape", CHANGED)
 def test_it_ends_as_if_undisturbed(kernel, ranks, shape):
     twins.assert_resumes_exactly(kernel, f"--auto --{ranks.kind}s 2", cell(CHANGED[shape]))
+
+
+HELPERS = """
+calls, recent = 0, []
+def factor(loss):
+    global calls
+    calls += 1; recent.append(loss)
+    return min(1, calls / 30) * sum(recent[-20:])
+"""
+
+
+def test_the_globals_of_the_users_modules_go_on(kernel, ranks):
+    before = f"""
+        open("helpers.py", "w").write({HELPERS!r}); open("settings.py", "w").write("best = 9")
+    """
+    source = """
+        import settings; from helpers import factor
+        for at in range(45):
+            losses.append(factor(STEP)); settings.best = min(settings.best, losses[-1] + at)
+        best = settings.best; del settings, factor
+    """
+    twins.assert_resumes_exactly(kernel, f"--auto --{ranks.kind}s 2", cell(source), before)
 
 
 def test_a_compressed_log_is_named_before_anything_runs(kernel, ranks):
