@@ -184,8 +184,10 @@ class _Hooks(Hooks):
             if (kind := process.get("distributed_type")) in ("FSDP", "DEEPSPEED"):
                 process["distributed_type"] = type(kind).MULTI_GPU
         unset = _OF_PLUGINS.difference(os.environ)
-        init(accelerator, *args, **kwargs)
-        self._set_variables.update(filter(os.getenv, unset))
+        try:
+            init(accelerator, *args, **kwargs)
+        finally:
+            self._set_variables.update(filter(os.getenv, unset))
         self._accelerators.add(accelerator)
 
     def _prepare_all(self, prepare: Any, accelerator: Any, *objects: Any, **kwargs: Any) -> Any:
