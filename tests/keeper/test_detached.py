@@ -238,6 +238,7 @@ def test_a_new_kernel_gets_every_ranks_part_and_a_sharded_local(new_notebook, ra
     assert second.on_ranks("min(preds)") == list(range(ranks.count))
 
 
+@pytest.mark.slow
 def test_a_run_outlives_its_folders_and_keeps_no_secret(new_notebook, runs, tmp_path_factory):
     temporary = tmp_path_factory.mktemp("t")
     first = new_notebook(env={"TMPDIR": str(temporary), "A_TOKEN": "s3cr3t-value"})

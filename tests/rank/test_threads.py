@@ -132,6 +132,7 @@ def test_a_timeout_of_the_users_own_reaches_the_users_except(nb, name):
 
 
 @pytest.mark.parametrize("delay", [0.5, 2.5], ids=["between cells", "in the next cell"])
+@pytest.mark.slow_on_gpus
 def test_a_late_call_never_pairs_with_the_next_cell(nb, ranks, delay):
     nb.run(f"%%ddp\nif rank == 1: threading.Timer({delay}, total, [100]).start()")
     nb.run("time.sleep(1.2)")
@@ -141,6 +142,7 @@ def test_a_late_call_never_pairs_with_the_next_cell(nb, ranks, delay):
 
 
 @pytest.mark.parametrize("delays", [(0, 1.5), (1, 2)], ids=["half issued", "all late"])
+@pytest.mark.slow_on_gpus
 def test_threads_of_all_ranks_go_on_together_in_a_later_cell(nb, ranks, delays):
     first = nb.run(f"""
         %%ddp

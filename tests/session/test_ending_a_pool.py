@@ -47,6 +47,7 @@ def test_every_part_is_kept_and_goes_back_to_its_rank(nb, ranks, ending):
     )
 
 
+@pytest.mark.slow_on_gpus
 def test_a_later_change_in_the_kernel_wins(nb, ranks):
     nb.run("%%ddp\ncount, seen = rank, [rank]")
     nb.run("%ddp restart")
@@ -55,6 +56,7 @@ def test_a_later_change_in_the_kernel_wins(nb, ranks):
 
 
 @pytest.mark.parametrize("who", ["True", "rank == 1"])
+@pytest.mark.slow_on_gpus
 def test_what_cannot_travel_is_named_before_anything_ends(nb, who):
     nb.run(f"%%ddp\nstream = (n for n in [7]) if {who} else None\ngroup = dist.new_group()")
     pids = nb.on_ranks("os.getpid()")

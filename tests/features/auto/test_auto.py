@@ -284,6 +284,7 @@ def succeeds(nb, source):
 
 @pytest.mark.parametrize("case", SAME)
 @pytest.mark.slow_on_gpus("a data set", "a sample", "rows that", "learning", "a lazy", "batches")
+@pytest.mark.slow_on_gpus("files", "databases", "a database", "a function that prints")
 def test_it_gives_what_one_device_gives(auto_notebook, ranks, case):
     found = oracle.run_both(auto_notebook, ranks, BEFORE, SAME[case])
     assert min(found.shares) < 0.95 and "split among" in found.cell.text
@@ -371,6 +372,7 @@ def test_workers_that_an_earlier_cell_has_started_give_whole_batches(nb):
 
 
 @pytest.mark.parametrize("magic", ["%%ddp", "%%ddp --auto"])
+@pytest.mark.slow_on_gpus
 def test_workers_that_outlive_their_cell_give_whole_batches(nb, magic):
     succeeds(nb, "batches = iter(DataLoader(Rows(), 8, num_workers=1)); first = next(batches)[0]")
     nb.run(f"{magic}\nseen = torch.cat([first, *(x for x, _ in batches)]); del batches")
@@ -488,6 +490,7 @@ def test_if_nothing_can_be_split_no_weight_changes(nb, case):
     )
 
 
+@pytest.mark.slow_on_gpus
 def test_one_voice_for_displays_bars_and_logged_numbers(nb):
     cell = succeeds(
         nb,
@@ -510,6 +513,7 @@ def test_what_an_import_prints_is_shown_once(nb):
     assert succeeds(nb, "greeting;").text.count("hello") == 1
 
 
+@pytest.mark.slow_on_gpus
 def test_trackers_get_one_run_wherever_they_were_made(nb):
     makes = "writer = SummaryWriter('{0}')\n"
     makes += "run = wandb.init(mode='offline', dir='{0}', config={{'rate': 7}})"
@@ -537,6 +541,7 @@ def test_trackers_get_one_run_wherever_they_were_made(nb):
     assert len(marks) == 1 and min(marks) >= 4
 
 
+@pytest.mark.slow_on_gpus
 def test_a_module_that_has_read_its_rank_at_import_follows_each_cell(nb, ranks):
     nb.run("""
         os.mkdir("latching"); os.sys.path.insert(0, os.getcwd())
@@ -710,6 +715,7 @@ def test_an_interrupt_leaves_equal_replicas_that_train_on(nb, ranks):
     succeeds(nb, "fit(model, opt, loader)")
 
 
+@pytest.mark.slow_on_gpus
 def test_a_handler_for_an_interrupt_saves(nb):
     loop = textwrap.indent(WIDE.format("print('on')"), "    ")
     source = f"%%ddp --auto\ntry:{loop}except KeyboardInterrupt:\n    torch.save(step, 'last.pt')"
@@ -718,6 +724,7 @@ def test_a_handler_for_an_interrupt_saves(nb):
     assert nb.value("torch.load('last.pt') == step") and cell.warnings == []
 
 
+@pytest.mark.slow_on_gpus
 def test_it_runs_in_the_background_and_can_be_peeked_at(nb):
     auto(nb, WIDE.format("pass"), "--background")
     nb.run("""

@@ -64,7 +64,7 @@ def test_it_has_forty_notebooks_of_which_a_tenth_may_run_partly_whole():
 
 @pytest.mark.parametrize("name", CORPUS)
 @pytest.mark.slow(*SLOW_ON_GPUS[::2])
-@pytest.mark.slow_on_gpus(*SLOW_ON_GPUS)
+@pytest.mark.slow_on_gpus(*SLOW_ON_GPUS, "word_language")
 def test_it_is_equal_and_divided(auto_notebook, ranks, name):
     check(auto_notebook, ranks, name)
 
@@ -99,5 +99,6 @@ def test_on_three_ranks(auto_notebook, ranks, name):
 
 @pytest.mark.parametrize("name", CORPUS)
 @pytest.mark.slow(*(name for name in CORPUS if name not in ("tiny_gpt", "dcgan")))
+@pytest.mark.slow_on_gpus("dcgan")
 def test_sharded(auto_notebook, ranks, name):
     check(auto_notebook, ranks, name, flags="--shard")

@@ -145,7 +145,7 @@ def program(seed):
 
 
 @pytest.mark.parametrize("seed", range(24), ids="{:02}".format)
-@pytest.mark.slow(*(f"{seed:02}" for seed in range(4, 24)))
+@pytest.mark.slow(*(f"{seed:02}" for seed in range(2, 24)))
 @pytest.mark.slow_on_gpus
 def test_eight_programs(auto_notebook, ranks, seed):
     source = "".join(program(8 * seed + each) for each in range(8))

@@ -57,7 +57,7 @@ def assert_same(nb, ranks, name, is_made_there=False, flags=""):
 
 
 @pytest.mark.parametrize("name", cases(*NOTEBOOKS))
-@pytest.mark.slow("dpo", "grpo", "sentences", "sft]", "eight_bits", "lightning_one", "tuner")
+@pytest.mark.slow("dpo", "grpo", "sentences", "sft", "eight_bits", "lightning_one", "tuner")
 @pytest.mark.slow_on_gpus
 def test_a_trainer_of_an_earlier_cell_gives_the_run_of_one_device(auto_notebook, ranks, name):
     assert_same(auto_notebook, ranks, name)
