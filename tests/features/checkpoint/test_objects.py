@@ -97,6 +97,28 @@ CHANGED = {
             globals()[f"loss{at}"] = STEP + ("teacher" in globals())
             exec(f"last{at % 30} = at")
     """,
+    "an average with a warm-up, which takes the weights' place for validation": """
+        class Average:
+            updates = 0
+            def __init__(self): self.own = [it.detach().clone() for it in net.parameters()]
+            def update(self):
+                self.updates += 1
+                for own, it in zip(self.own, net.parameters()): own.lerp_(it.data, self.updates**-1)
+            def swap(self):
+                for a, b in zip(self.own, net.parameters()): a.data, b.data = b.data, a.data
+        average = Average()
+        for epoch in range(5):
+            for at in range(9): STEP; average.update()
+            average.swap(); losses.append(net(X.to(device)).sum().item()); average.swap()
+    """,
+    "schedules in sequence, and one that counts bad steps": """
+        from torch.optim import lr_scheduler as rates
+        parts = [rates.LinearLR(opt, 0.1, total_iters=9), rates.ExponentialLR(opt, 0.95)]
+        schedule = rates.SequentialLR(opt, parts, [9])
+        plateau = rates.ReduceLROnPlateau(opt, patience=12)
+        for at in range(45):
+            STEP; schedule.step(); plateau.step(at); losses.append(opt.param_groups[0]["lr"])
+    """,
     "a function's attribute": """
         def count(): count.calls += 1; return count.calls
         count.calls = 0
