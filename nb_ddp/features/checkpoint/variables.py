@@ -1,4 +1,4 @@
-"""The variables of the running cell: its globals, and those and the locals of the user's code."""
+"""The variables of the running cell, and of the user's functions and modules that it uses."""
 
 import ast
 import dis

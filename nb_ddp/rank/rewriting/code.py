@@ -21,7 +21,7 @@ from nb_ddp.rank.rewriting import nodes
 from nb_ddp.rank.rewriting.paths import PathCalls
 
 _ANNOTATIONS = __future__.annotations.compiler_flag
-_BINDERS = "globals", "locals", "exec"
+_BINDERS = "globals", "locals", "exec"  # not all of DYNAMIC_ACCESS, since `model.eval()` is common
 _Place = tuple[str, str, int]
 
 
